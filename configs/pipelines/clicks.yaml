@@ -1,0 +1,21 @@
+# A busy stream that the KPL writes to, read from two hours back by four tasks.
+name: clicks
+tasks: ${CLICK_TASKS:-4}
+source:
+  type: kinesis
+  stream: arn:aws:kinesis:eu-west-1:123456789012:stream/clicks
+  start: 2h ago
+  # Right for the KPL from 0.15.11 only: see docs/configuration.md.
+  out_of_range: drop_record
+sink:
+  type: kafka
+  brokers: [kafka-1.example:9092, kafka-2.example:9092]
+  topic: clicks
+  partitions: 24
+  topic_config:
+    max.message.bytes: 2097152
+  properties:
+    compression.type: lz4
+    linger.ms: 20
+commit:
+  interval: 500ms

@@ -1,0 +1,25 @@
+//! What a record weighs against a topic's `max.message.bytes`.
+
+use shardgate_api::{Bytes, Record};
+
+const BATCH_HEADER: usize = 61;
+
+/// The size of an uncompressed batch that holds only `record`.
+pub(crate) fn as_batch(record: &Record) -> usize {
+    let field = |part: &Option<Bytes>| with_length(part.as_ref().map_or(0, Bytes::len));
+    let headers: usize =
+        record.headers.iter().map(|h| with_length(h.name.len()) + field(&h.value)).sum();
+    // Attributes, timestamp delta and offset delta take a byte each in a batch's first record.
+    let body =
+        3 + field(&record.key) + field(&record.value) + varint(record.headers.len()) + headers;
+    BATCH_HEADER + with_length(body)
+}
+
+fn with_length(length: usize) -> usize {
+    varint(length) + length
+}
+
+/// Kafka's varints are zigzag encoded, which doubles a number that is not negative.
+fn varint(number: usize) -> usize {
+    ((number * 2) | 1).ilog2() as usize / 7 + 1
+}

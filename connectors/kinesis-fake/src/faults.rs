@@ -1,0 +1,54 @@
+//! Scripted faults.
+
+/// The calls that the fake answers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Call {
+    DescribeStreamSummary,
+    ListShards,
+    /// ListShards with a token.
+    ListMoreShards,
+    GetShardIterator,
+    GetRecords,
+}
+
+/// What a call gets in place of its answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// The exception of this name.
+    Exception(&'static str),
+    /// A body that stops halfway.
+    CutBody,
+    /// For GetRecords: no records, although there may be some.
+    EmptyPage,
+    /// For GetRecords: no records, no iterator and no children.
+    FalseEnd,
+}
+
+struct Scripted {
+    call: Call,
+    shard: Option<usize>,
+    fault: Fault,
+    times: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Faults(Vec<Scripted>);
+
+impl Faults {
+    pub(crate) fn push(&mut self, call: Call, shard: Option<usize>, fault: Fault, times: usize) {
+        self.0.push(Scripted { call, shard, fault, times });
+    }
+
+    pub(crate) fn take(&mut self, call: Call, shard: Option<usize>) -> Option<Fault> {
+        let applies = |s: &&mut Scripted| {
+            s.times > 0 && s.call == call && (s.shard.is_none() || s.shard == shard)
+        };
+        let scripted = self.0.iter_mut().find(applies)?;
+        scripted.times -= 1;
+        Some(scripted.fault)
+    }
+
+    pub(crate) fn clear(&mut self) -> usize {
+        self.0.drain(..).fold(0, |sum, scripted| scripted.times.saturating_add(sum))
+    }
+}

@@ -1,0 +1,182 @@
+//! The stream: its shards, their records, and reshards.
+
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use md5::{Digest, Md5};
+
+use crate::limits::{ByteRate, CallRate};
+
+/// Makes sequence numbers as long as the service's, which do not fit 128 bits.
+const SEQUENCE_PREFIX: &str = "495903382714902566085596925383615710";
+
+/// The hash key of a partition key.
+pub fn hash_key(key: &str) -> u128 {
+    u128::from_be_bytes(Md5::digest(key).into())
+}
+
+pub(crate) fn sequence_number(serial: u64) -> String {
+    format!("{SEQUENCE_PREFIX}{serial:020}")
+}
+
+pub(crate) fn serial(sequence_number: &str) -> Option<u64> {
+    sequence_number.strip_prefix(SEQUENCE_PREFIX)?.parse().ok()
+}
+
+pub(crate) fn now_millis() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64
+}
+
+#[derive(Clone)]
+pub(crate) struct Record {
+    pub serial: u64,
+    pub arrival_millis: u64,
+    pub key: String,
+    pub data: Arc<[u8]>,
+}
+
+/// A shard. It is known by its index in the stream.
+pub struct Shard {
+    pub range: RangeInclusive<u128>,
+    pub parents: Vec<usize>,
+    /// Whether it has passed the retention period, and is no longer listed.
+    pub is_expired: bool,
+    pub(crate) records: Vec<Record>,
+    pub(crate) first_serial: u64,
+    /// Set once the shard is closed.
+    pub(crate) last_serial: Option<u64>,
+    pub(crate) iterator_calls: CallRate,
+    pub(crate) record_calls: CallRate,
+    pub(crate) bytes: ByteRate,
+}
+
+impl Shard {
+    /// The id of the shard with this index.
+    pub fn id(index: usize) -> String {
+        format!("shardId-{index:012}")
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.last_serial.is_some()
+    }
+
+    pub fn record_count(&self) -> usize {
+        self.records.len()
+    }
+}
+
+pub struct Stream {
+    pub shards: Vec<Shard>,
+    /// False makes every call answer that there is no such stream.
+    pub exists: bool,
+    pub retention_hours: u32,
+    /// Whether a closed shard's end comes on a page of its own, after the last records.
+    pub ends_with_empty_page: bool,
+    /// Seconds since the epoch.
+    pub(crate) created: u64,
+    next_serial: u64,
+}
+
+impl Stream {
+    pub(crate) fn new(shards: usize, created: u64) -> Self {
+        let mut stream = Self {
+            shards: Vec::new(),
+            exists: true,
+            retention_hours: 24,
+            ends_with_empty_page: false,
+            created,
+            next_serial: 0,
+        };
+        let count = shards as u128;
+        let start = |index: u128| index * (u128::MAX / count) + index.min(1);
+        for index in 0..count {
+            let end = if index + 1 == count { u128::MAX } else { start(index + 1) - 1 };
+            stream.add_shard(start(index)..=end, Vec::new());
+        }
+        stream
+    }
+
+    pub fn arn(&self) -> String {
+        format!("arn:aws:kinesis:us-east-1:123456789012:stream/{}", crate::STREAM)
+    }
+
+    /// The ARN and the creation time.
+    pub fn identity(&self) -> String {
+        format!("{}@{}", self.arn(), self.created)
+    }
+
+    /// The open shard that takes `key`.
+    pub fn shard_for(&self, key: &str) -> usize {
+        let hash = hash_key(key);
+        let takes = |shard: &Shard| !shard.is_closed() && shard.range.contains(&hash);
+        self.shards.iter().position(takes).expect("the open shards cover every hash key")
+    }
+
+    /// Adds a record to the shard that takes `key`, and returns its sequence number.
+    pub fn put(&mut self, key: &str, data: impl Into<Arc<[u8]>>) -> String {
+        self.put_in(self.shard_for(key), key, data)
+    }
+
+    /// Adds a record to an open shard, as an explicit hash key would.
+    pub fn put_in(&mut self, shard: usize, key: &str, data: impl Into<Arc<[u8]>>) -> String {
+        assert!(!self.shards[shard].is_closed(), "a closed shard takes no records");
+        let serial = self.take_serial();
+        let record =
+            Record { serial, arrival_millis: now_millis(), key: key.to_owned(), data: data.into() };
+        self.shards[shard].records.push(record);
+        sequence_number(serial)
+    }
+
+    /// Makes the records put so far older.
+    pub fn backdate(&mut self, millis: u64) {
+        for record in self.shards.iter_mut().flat_map(|shard| &mut shard.records) {
+            record.arrival_millis -= millis;
+        }
+    }
+
+    /// Splits an open shard in the middle, and returns its children.
+    pub fn split(&mut self, shard: usize) -> [usize; 2] {
+        let (start, end) = self.close(shard).into_inner();
+        let middle = start.midpoint(end);
+        [start..=middle, middle + 1..=end].map(|range| self.add_shard(range, vec![shard]))
+    }
+
+    /// Merges an open shard with the open one just above it, and returns their child.
+    pub fn merge(&mut self, lower: usize, upper: usize) -> usize {
+        let (low, high) = (self.close(lower), self.close(upper));
+        assert_eq!(low.end() + 1, *high.start(), "only adjacent shards merge");
+        self.add_shard(*low.start()..=*high.end(), vec![lower, upper])
+    }
+
+    /// The ending sequence number is the last record's own, which is the hardest case for a reader.
+    fn close(&mut self, index: usize) -> RangeInclusive<u128> {
+        let shard = &mut self.shards[index];
+        assert!(!shard.is_closed(), "the shard is closed already");
+        shard.last_serial =
+            Some(shard.records.last().map_or(shard.first_serial, |record| record.serial));
+        shard.range.clone()
+    }
+
+    fn add_shard(&mut self, range: RangeInclusive<u128>, parents: Vec<usize>) -> usize {
+        let first_serial = self.take_serial();
+        self.shards.push(Shard {
+            range,
+            parents,
+            is_expired: false,
+            records: Vec::new(),
+            first_serial,
+            last_serial: None,
+            iterator_calls: CallRate::default(),
+            record_calls: CallRate::default(),
+            bytes: ByteRate::default(),
+        });
+        self.shards.len() - 1
+    }
+
+    /// Sequence numbers rise, but are not consecutive.
+    fn take_serial(&mut self) -> u64 {
+        self.next_serial += 7;
+        self.next_serial
+    }
+}

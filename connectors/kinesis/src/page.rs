@@ -1,0 +1,186 @@
+//! Turns one GetRecords response into batches.
+
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use aws_sdk_kinesis::types;
+use bytes::Bytes;
+use jiff::Timestamp;
+use metrics::Counter;
+use shardgate_api::{Batch, Origin, Record, Rejected};
+use tracing::warn;
+
+use crate::aggregate::{Aggregate, Unpacked, unpack};
+use crate::config::OutOfRange;
+use crate::position::Position;
+
+/// A page of aggregates can hold millions of records. It is handed on in batches of this many.
+const BATCH_RECORDS: usize = 10_000;
+
+/// How a source treats aggregates.
+pub(crate) struct Rules {
+    pub deaggregate: bool,
+    pub out_of_range: OutOfRange,
+    pub strays: Counter,
+    pub has_warned: AtomicBool,
+}
+
+impl Rules {
+    fn count(&self, aggregate: &Aggregate) {
+        self.strays.increment(aggregate.strays);
+        if aggregate.strays > 0 && !self.has_warned.swap(true, Ordering::Relaxed) {
+            warn!(
+                out_of_range = ?self.out_of_range,
+                "an aggregate holds records whose keys belong to another shard; check that \
+                 `out_of_range` suits the producer. Further ones are only counted"
+            );
+        }
+    }
+}
+
+/// An aggregate that is partly handed on.
+struct Unpacking {
+    aggregate: Aggregate,
+    sequence_number: Bytes,
+    arrival: Option<i64>,
+    /// Sub-records before this index were delivered before the shard was reopened.
+    first: u32,
+}
+
+pub(crate) struct Page {
+    records: std::vec::IntoIter<types::Record>,
+    unpacking: Option<Unpacking>,
+    /// The position that the page was fetched from.
+    from: Option<Position>,
+    range: RangeInclusive<u128>,
+    rules: Arc<Rules>,
+}
+
+impl Page {
+    pub(crate) fn new(
+        records: Vec<types::Record>,
+        from: Option<Position>,
+        range: RangeInclusive<u128>,
+        rules: Arc<Rules>,
+    ) -> Self {
+        Self { records: records.into_iter(), unpacking: None, from, range, rules }
+    }
+
+    pub(crate) fn is_finished(&self) -> bool {
+        self.unpacking.is_none() && self.records.len() == 0
+    }
+
+    /// The next batch. Its position covers all input used, also what yielded no record.
+    pub(crate) fn next_batch(&mut self) -> Batch<Position> {
+        let mut batch = Batch::empty();
+        batch.records.reserve_exact(self.records.len());
+        let mut last = None;
+        while batch.records.len() < BATCH_RECORDS && batch.rejected.is_none() {
+            let Some(mut unpacking) = self.unpacking.take() else {
+                let Some(record) = self.records.next() else { break };
+                last = Some(self.open(record, &mut batch));
+                continue;
+            };
+            batch.retained += unpacking.aggregate.size();
+            let part = self.take_from(&mut unpacking, &mut batch.records);
+            last = Some((Origin::new(unpacking.sequence_number.clone(), part), unpacking.arrival));
+            self.unpacking = part.map(|_| unpacking);
+        }
+        if let Some((origin, arrival)) = last {
+            batch.position = Some(position_after(&origin));
+            batch.read_through =
+                arrival.and_then(|millis| Timestamp::from_millisecond(millis).ok());
+        }
+        batch
+    }
+
+    /// Adds a plain record to the batch, or begins to unpack an aggregate.
+    fn open(
+        &mut self,
+        record: types::Record,
+        batch: &mut Batch<Position>,
+    ) -> (Origin, Option<i64>) {
+        let first = match &self.from {
+            Some(Position::Within(number, index)) if *number == record.sequence_number => {
+                index.saturating_add(1)
+            }
+            _ => 0,
+        };
+        let arrival = record.approximate_arrival_timestamp.and_then(arrival_millis);
+        let origin = Origin::new(record.sequence_number.into(), None);
+        let data = Bytes::from(record.data.into_inner());
+        // An aggregate that was begun is finished, even if `deaggregate` was turned off since.
+        let unpacked = if self.rules.deaggregate || first > 0 {
+            unpack(&data, &self.range)
+        } else {
+            Unpacked::Plain
+        };
+
+        let whole = |origin: &Origin| {
+            let key = record.partition_key.filter(|key| !key.is_empty()).map(Bytes::from);
+            new_record(key, data, arrival, origin.clone())
+        };
+        match unpacked {
+            // The KCL numbers a plain record 0, so a position within one is past it.
+            Unpacked::Plain if first > 0 => {}
+            Unpacked::Plain => {
+                let record = whole(&origin);
+                batch.retained += record.size() + origin.offset.len();
+                batch.records.push(record);
+            }
+            Unpacked::Invalid(reason) => {
+                let reason =
+                    format!("{reason}. With `deaggregate: false` it is delivered as it is");
+                batch.rejected = Some(Rejected::new(whole(&origin), reason));
+            }
+            Unpacked::Aggregate(aggregate) => {
+                self.rules.count(&aggregate);
+                if aggregate.strays == 0 || self.rules.out_of_range != OutOfRange::DropAggregate {
+                    let sequence_number = origin.offset.clone();
+                    self.unpacking = Some(Unpacking { aggregate, sequence_number, arrival, first });
+                }
+            }
+        }
+        (origin, arrival)
+    }
+
+    /// Fills the batch. Returns the last index taken if the batch was full before the aggregate's end.
+    fn take_from(&self, unpacking: &mut Unpacking, records: &mut Vec<Record>) -> Option<u32> {
+        let keeps_strays = self.rules.out_of_range == OutOfRange::Keep;
+        for sub in &mut unpacking.aggregate {
+            if sub.index >= unpacking.first && (sub.in_range || keeps_strays) {
+                let origin = Origin::new(unpacking.sequence_number.clone(), Some(sub.index));
+                records.push(new_record(Some(sub.key), sub.data, unpacking.arrival, origin));
+                if records.len() == BATCH_RECORDS {
+                    return Some(sub.index);
+                }
+            }
+        }
+        None
+    }
+}
+
+/// The time comes as a float of seconds, which can fall just short of its millisecond.
+fn arrival_millis(time: aws_sdk_kinesis::primitives::DateTime) -> Option<i64> {
+    time.secs()
+        .checked_mul(1000)?
+        .checked_add((i64::from(time.subsec_nanos()) + 500_000) / 1_000_000)
+}
+
+fn new_record(key: Option<Bytes>, data: Bytes, arrival: Option<i64>, origin: Origin) -> Record {
+    let mut record = Record::new(key, Some(data));
+    (record.timestamp, record.origin) = (arrival, origin);
+    record
+}
+
+pub(crate) fn position_after(origin: &Origin) -> Position {
+    let number = String::from_utf8_lossy(&origin.offset).into_owned();
+    match origin.part {
+        Some(index) => Position::Within(number, index),
+        None => Position::After(number),
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,103 @@
+use aws_sdk_kinesis::primitives::{Blob, DateTime};
+use shardgate_kinesis_fake::{aggregate, hash_key};
+
+use super::*;
+
+/// A page of a shard to which only the key "in" belongs. Its records are numbered from 1.
+fn page(
+    data: Vec<Vec<u8>>,
+    from: Option<Position>,
+    deaggregate: bool,
+    out_of_range: OutOfRange,
+) -> Page {
+    let record = |(index, data): (usize, Vec<u8>)| {
+        let record = types::Record::builder()
+            .sequence_number((index + 1).to_string())
+            .partition_key("outer");
+        record
+            .data(Blob::new(data))
+            .approximate_arrival_timestamp(DateTime::from_secs_f64(1_769_846_400.123))
+            .build()
+            .unwrap()
+    };
+    let rules = Rules {
+        deaggregate,
+        out_of_range,
+        strays: Counter::noop(),
+        has_warned: AtomicBool::new(false),
+    };
+    Page::new(
+        data.into_iter().enumerate().map(record).collect(),
+        from,
+        hash_key("in")..=hash_key("in"),
+        Arc::new(rules),
+    )
+}
+
+fn values(batch: &Batch<Position>) -> Vec<&str> {
+    batch
+        .records
+        .iter()
+        .map(|record| str::from_utf8(record.value.as_ref().unwrap()).unwrap())
+        .collect()
+}
+
+#[test]
+fn each_rule_treats_strays_its_own_way_and_the_position_advances_under_all() {
+    for (rule, expected) in [
+        (OutOfRange::Keep, &["a", "b", "c"][..]),
+        (OutOfRange::DropRecord, &["a", "c"]),
+        (OutOfRange::DropAggregate, &[]),
+    ] {
+        let batch =
+            page(vec![aggregate(&[("in", "a"), ("out", "b"), ("in", "c")])], None, true, rule)
+                .next_batch();
+        assert_eq!(values(&batch), expected);
+        assert_eq!(batch.position, Some(Position::After("1".into())));
+    }
+}
+
+#[test]
+fn sub_records_keep_their_inner_key_original_index_and_arrival_time() {
+    let data = vec![aggregate(&[("out", "a"), ("in", "b")])];
+    let [record] =
+        page(data, None, true, OutOfRange::DropRecord).next_batch().records.try_into().unwrap();
+    assert_eq!(record.key, Some("in".into()));
+    assert_eq!(record.origin, Origin::new("1".into(), Some(1)));
+    assert_eq!(record.timestamp, Some(1_769_846_400_123));
+}
+
+#[test]
+fn a_position_within_an_aggregate_yields_the_rest_even_if_deaggregation_was_turned_off() {
+    for deaggregate in [true, false] {
+        let data = vec![aggregate(&[("in", "a"), ("in", "b"), ("in", "c")]), b"d".to_vec()];
+        let batch =
+            page(data, Some(Position::Within("1".into(), 0)), deaggregate, OutOfRange::Keep)
+                .next_batch();
+        assert_eq!(values(&batch), ["b", "c", "d"]);
+    }
+}
+
+#[test]
+fn without_deaggregation_an_aggregate_is_delivered_as_it_is() {
+    let data = aggregate(&[("out", "a")]);
+    let batch = page(vec![data.clone()], None, false, OutOfRange::DropAggregate).next_batch();
+    assert_eq!(batch.records[0].value, Some(data.into()));
+    assert_eq!(batch.records[0].key, Some("outer".into()));
+}
+
+#[test]
+fn a_huge_aggregate_is_handed_on_in_bounded_batches_with_positions_inside_it() {
+    let data = vec![b"first".to_vec(), aggregate(&vec![("in", ""); 25_000])];
+    let mut page = page(data, None, true, OutOfRange::Keep);
+    let mut batches = Vec::new();
+    while !page.is_finished() {
+        let batch = page.next_batch();
+        batches.push((batch.records.len(), batch.position.unwrap()));
+    }
+    let within = |index| Position::Within("2".into(), index);
+    assert_eq!(
+        batches,
+        [(10_000, within(9_998)), (10_000, within(19_998)), (5_001, Position::After("2".into()))]
+    );
+}

@@ -1,0 +1,41 @@
+//! Walks the fields of a protobuf message without collecting them.
+//!
+//! A generated decoder would build every record of an aggregate at once, which for millions of
+//! empty ones takes twenty times the aggregate's size.
+
+pub(crate) struct Malformed;
+
+pub(crate) enum Field<'a> {
+    Number(u64),
+    Bytes(&'a [u8]),
+    Fixed,
+}
+
+/// Takes the first field off `message`, with its number.
+pub(crate) fn take_field<'a>(message: &mut &'a [u8]) -> Result<(u64, Field<'a>), Malformed> {
+    let tag = take_varint(message)?;
+    let field = match tag & 7 {
+        0 => Field::Number(take_varint(message)?),
+        1 => take(message, 8).map(|_| Field::Fixed)?,
+        2 => Field::Bytes(take_varint(message).and_then(|length| take(message, length))?),
+        5 => take(message, 4).map(|_| Field::Fixed)?,
+        _ => return Err(Malformed),
+    };
+    if tag >> 3 == 0 { Err(Malformed) } else { Ok((tag >> 3, field)) }
+}
+
+fn take<'a>(message: &mut &'a [u8], length: u64) -> Result<&'a [u8], Malformed> {
+    message.split_off(..usize::try_from(length).map_err(|_| Malformed)?).ok_or(Malformed)
+}
+
+fn take_varint(message: &mut &[u8]) -> Result<u64, Malformed> {
+    let mut number = 0;
+    for shift in (0..64).step_by(7) {
+        let byte = *message.split_off_first().ok_or(Malformed)?;
+        number |= u64::from(byte & 0x7f) << shift;
+        if byte < 0x80 {
+            return Ok(number);
+        }
+    }
+    Err(Malformed)
+}

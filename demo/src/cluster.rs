@@ -1,0 +1,97 @@
+//! The demo's Kafka: a mock, or a real one on which it leaves nothing behind.
+
+use std::fmt;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rdkafka::ClientConfig;
+use rdkafka::admin::{AdminClient, AdminOptions};
+use rdkafka::client::DefaultClientContext;
+use rdkafka::mocking::MockCluster;
+use rdkafka::producer::DefaultProducerContext;
+
+pub(crate) const PARTITIONS: i32 = 4;
+
+const TIMEOUT: Duration = Duration::from_secs(8);
+
+enum Kind {
+    Mock { _running: MockCluster<'static, DefaultProducerContext> },
+    Real(AdminClient<DefaultClientContext>),
+}
+
+pub(crate) struct Cluster {
+    pub brokers: String,
+    /// The pipeline's name, new in each run.
+    pub pipeline: String,
+    kind: Kind,
+}
+
+impl Cluster {
+    pub(crate) fn open(brokers: Option<&str>) -> Result<Self> {
+        let pipeline = format!("demo-{:08x}", fastrand::u32(..));
+        if let Some(brokers) = brokers {
+            let admin: AdminClient<_> =
+                ClientConfig::new().set("bootstrap.servers", brokers).create()?;
+            admin
+                .inner()
+                .fetch_metadata(None, TIMEOUT)
+                .with_context(|| format!("cannot reach Kafka at {brokers}"))?;
+            return Ok(Self { brokers: brokers.to_owned(), pipeline, kind: Kind::Real(admin) });
+        }
+        // The mock has no admin calls, so its topics are made beforehand.
+        let mock = MockCluster::new(1)?;
+        let [topic, checkpoints] = topics(&pipeline);
+        mock.create_topic(&topic, PARTITIONS, 1)?;
+        mock.create_topic(&checkpoints, 1, 1)?;
+        Ok(Self {
+            brokers: mock.bootstrap_servers(),
+            pipeline,
+            kind: Kind::Mock { _running: mock },
+        })
+    }
+
+    pub(crate) fn is_real(&self) -> bool {
+        matches!(self.kind, Kind::Real(_))
+    }
+
+    pub(crate) fn topic(&self) -> String {
+        let [topic, _] = topics(&self.pipeline);
+        topic
+    }
+
+    pub(crate) fn checkpoint_topic(&self) -> String {
+        let [_, checkpoints] = topics(&self.pipeline);
+        checkpoints
+    }
+}
+
+fn topics(pipeline: &str) -> [String; 2] {
+    [format!("shardgate.{pipeline}.orders"), format!("shardgate.{pipeline}.checkpoints")]
+}
+
+impl fmt::Display for Cluster {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.kind {
+            Kind::Real(_) => write!(f, "a real cluster at {}. The demo's two topics are deleted at the end.", self.brokers),
+            Kind::Mock { .. } => f.write_str(
+                "a mock broker, which cannot abort a transaction and so cannot show a crash.\n         \
+                 For that, pass --brokers with a real one.",
+            ),
+        }
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        let Kind::Real(admin) = &self.kind else { return };
+        let topics = topics(&self.pipeline);
+        let options = AdminOptions::new().request_timeout(Some(TIMEOUT));
+        let delete = admin.delete_topics(&[&topics[0], &topics[1]], &options);
+        let deleted = tokio::runtime::Builder::new_current_thread()
+            .build()
+            .map(|runtime| runtime.block_on(delete));
+        if !matches!(deleted, Ok(Ok(results)) if results.iter().all(Result::is_ok)) {
+            eprintln!("could not delete the topics {}", topics.join(" and "));
+        }
+    }
+}

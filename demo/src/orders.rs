@@ -1,0 +1,84 @@
+//! The demo's records, and the check that each arrived once and in order.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, ensure};
+use shardgate_kinesis_fake::{FakeKinesis, aggregate};
+
+use crate::topic::Message;
+
+const CUSTOMERS: usize = 200;
+
+/// What was written: each customer's orders, in order.
+#[derive(Default)]
+pub(crate) struct Orders {
+    by_customer: BTreeMap<String, Vec<String>>,
+    count: usize,
+}
+
+impl Orders {
+    pub(crate) fn count(&self) -> usize {
+        self.count
+    }
+
+    /// Writes `count` orders. Every other ten are one customer's, in an aggregate.
+    pub(crate) fn put(&mut self, kinesis: &FakeKinesis, count: usize) {
+        kinesis.stream(|stream| {
+            for ten in 0..count / 10 {
+                let customer = format!("customer-{}", fastrand::usize(..CUSTOMERS));
+                let orders: Vec<_> = (0..10).map(|_| (&customer, self.next(&customer))).collect();
+                if ten % 2 == 0 {
+                    stream.put(&customer, aggregate(&orders));
+                } else {
+                    for (key, order) in orders {
+                        stream.put(key, order.into_bytes());
+                    }
+                }
+            }
+        });
+    }
+
+    fn next(&mut self, customer: &str) -> String {
+        self.count += 1;
+        let order = format!(r#"{{"order":{},"cents":{}}}"#, self.count, fastrand::u16(..));
+        self.by_customer.entry(customer.to_owned()).or_default().push(order.clone());
+        order
+    }
+
+    pub(crate) fn check(&self, received: &[Message]) -> Result<()> {
+        let mut by_customer = BTreeMap::<&str, Vec<&str>>::new();
+        for Message { key, value } in received {
+            by_customer.entry(key).or_default().push(value);
+        }
+        ensure!(
+            received.len() == self.count,
+            "MISMATCH: {} orders were written, {} arrived",
+            self.count,
+            received.len()
+        );
+        for (customer, written) in &self.by_customer {
+            let is_same =
+                by_customer.get(customer.as_str()).is_some_and(|arrived| arrived == written);
+            ensure!(is_same, "MISMATCH: the orders of {customer} differ from those written");
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_loss_a_repeat_and_a_swap_are_each_a_mismatch() {
+        let mut orders = Orders::default();
+        let written = [orders.next("a"), orders.next("a")];
+        let matches = |indexes: &[usize]| {
+            let message =
+                |&index: &usize| Message { key: "a".into(), value: written[index].clone() };
+            orders.check(&indexes.iter().map(message).collect::<Vec<_>>()).is_ok()
+        };
+        assert!(matches(&[0, 1]));
+        assert!(!matches(&[0]) && !matches(&[0, 1, 1]) && !matches(&[0, 0]) && !matches(&[1, 0]));
+    }
+}

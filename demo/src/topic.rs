@@ -1,0 +1,90 @@
+//! Reads a topic as any consumer would.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::KafkaError;
+use rdkafka::{ClientConfig, Message as _, Offset, TopicPartitionList};
+
+use crate::PATIENCE;
+use crate::cluster::Cluster;
+
+pub(crate) struct Message {
+    pub key: String,
+    pub value: String,
+}
+
+pub(crate) struct Topic {
+    consumer: BaseConsumer,
+    partitions: usize,
+    messages: Vec<Message>,
+}
+
+impl Topic {
+    /// Reads from the beginning, once the topic exists.
+    pub(crate) fn open(cluster: &Cluster, name: &str, isolation: &str) -> Result<Self> {
+        let consumer: BaseConsumer = ClientConfig::new()
+            .set("bootstrap.servers", &cluster.brokers)
+            .set("group.id", &cluster.pipeline)
+            .set("isolation.level", isolation)
+            .set("enable.auto.commit", "false")
+            .set("enable.partition.eof", "true")
+            .set("fetch.wait.max.ms", "20")
+            .create()?;
+        let deadline = Instant::now() + PATIENCE / 4;
+        let partitions = loop {
+            let metadata = consumer.fetch_metadata(Some(name), PATIENCE)?;
+            match metadata.topics().first().map_or(0, |topic| topic.partitions().len()) {
+                0 if Instant::now() > deadline => {
+                    bail!("the worker did not create the topic {name}")
+                }
+                0 => std::thread::sleep(Duration::from_millis(50)),
+                partitions => break partitions,
+            }
+        };
+        let mut assignment = TopicPartitionList::new();
+        for partition in 0..partitions {
+            assignment.add_partition_offset(name, partition as i32, Offset::Beginning)?;
+        }
+        consumer.assign(&assignment)?;
+        Ok(Self { consumer, partitions, messages: Vec::new() })
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.messages.len()
+    }
+
+    /// Takes in what has arrived, and returns all messages so far.
+    pub(crate) fn poll(&mut self) -> Result<&[Message]> {
+        while self.take(Duration::ZERO)?.is_some() {}
+        Ok(&self.messages)
+    }
+
+    /// Everything committed to a topic that nothing is writing to.
+    pub(crate) fn read_whole(cluster: &Cluster, name: &str) -> Result<Vec<Message>> {
+        let mut topic = Self::open(cluster, name, "read_committed")?;
+        let (mut ends, deadline) = (0, Instant::now() + PATIENCE);
+        while ends < topic.partitions {
+            ensure!(Instant::now() < deadline, "cannot read {name} to its end");
+            ends += usize::from(topic.take(Duration::from_millis(100))? == Some(true));
+        }
+        Ok(topic.messages)
+    }
+
+    /// Takes in one event, and says whether it was the end of a partition.
+    fn take(&mut self, timeout: Duration) -> Result<Option<bool>> {
+        let text =
+            |bytes: Option<&[u8]>| String::from_utf8_lossy(bytes.unwrap_or_default()).into_owned();
+        match self.consumer.poll(timeout) {
+            None => Ok(None),
+            Some(Err(KafkaError::PartitionEOF(_))) => Ok(Some(true)),
+            Some(message) => {
+                let message = message?;
+                self.messages
+                    .push(Message { key: text(message.key()), value: text(message.payload()) });
+                Ok(Some(false))
+            }
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! Draws the shard tree, with what the checkpoint topic says of each shard.
+
+use std::fmt::Write;
+
+use serde_json::Value;
+use shardgate_kinesis_fake::{Shard, Stream};
+
+use crate::topic::Message;
+
+pub(crate) fn draw(stream: &Stream, checkpoints: &[Message]) -> String {
+    let mut out =
+        format!("{:<32}{:<12}{:>16}   checkpoint\n", "shard", "hash range", "Kinesis records");
+    for root in (0..stream.shards.len()).filter(|&shard| stream.shards[shard].parents.is_empty()) {
+        branch(&mut out, stream, checkpoints, root, ["", ""].map(String::from));
+    }
+    out
+}
+
+/// `indents` are those of the shard's own line and of the lines below it.
+fn branch(
+    out: &mut String,
+    stream: &Stream,
+    checkpoints: &[Message],
+    index: usize,
+    indents: [String; 2],
+) {
+    let (id, shard) = (Shard::id(index), &stream.shards[index]);
+    let eighths = shard.range.start() >> 125..=shard.range.end() >> 125;
+    let range: String =
+        (0..8).map(|eighth| if eighths.contains(&eighth) { '█' } else { '·' }).collect();
+    let name = format!("{}{id}", indents[0]);
+    let _ = writeln!(
+        out,
+        "{name:<32}{range:<12}{:>16}   {}",
+        shard.record_count(),
+        describe(&id, checkpoints)
+    );
+
+    let mut children =
+        (0..stream.shards.len()).filter(|&c| stream.shards[c].parents.contains(&index)).peekable();
+    while let Some(child) = children.next() {
+        let marks =
+            if children.peek().is_some() { ["├─ ", "│  "] } else { ["└─ ", "   "] };
+        let below = marks.map(|mark| format!("{}{mark}", indents[1]));
+        if stream.shards[child].parents[0] == index {
+            branch(out, stream, checkpoints, child, below);
+        } else {
+            let _ = writeln!(out, "{}{} (merged; see above)", below[0], Shard::id(child));
+        }
+    }
+}
+
+fn describe(shard: &str, checkpoints: &[Message]) -> String {
+    let newest = checkpoints.iter().rfind(|message| message.key.contains(shard));
+    let checkpoint: Value =
+        newest.and_then(|message| serde_json::from_str(&message.value).ok()).unwrap_or_default();
+    match checkpoint["position"]["sequence_number"].as_str() {
+        Some(number) => {
+            format!("after …{}", number.get(number.len().saturating_sub(8)..).unwrap_or(number))
+        }
+        None => checkpoint["stage"].as_str().unwrap_or("none").to_owned(),
+    }
+}

@@ -1,0 +1,86 @@
+//! The demo's worker: this same program, as `shardgate run`, in a process that can be killed.
+
+use std::fs::{self, File};
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+
+use anyhow::{Result, bail, ensure};
+use rustix::process::{Pid, Signal, kill_process};
+use shardgate_kinesis_fake::{AWS_ENV, FakeKinesis, STREAM};
+use tempfile::TempDir;
+
+use crate::cluster::{Cluster, PARTITIONS};
+
+pub(crate) struct Worker {
+    process: Child,
+    folder: TempDir,
+}
+
+impl Worker {
+    pub(crate) fn start(cluster: &Cluster, kinesis: &FakeKinesis) -> Result<Self> {
+        let pipeline = serde_json::json!({
+            "name": cluster.pipeline,
+            "tasks": 2,
+            "source": { "type": "kinesis", "stream": STREAM, "endpoint": kinesis.endpoint() },
+            "sink": { "type": "kafka", "brokers": cluster.brokers, "topic": cluster.topic(), "partitions": PARTITIONS },
+            // A transaction must stay open long enough to be caught in.
+            "commit": { "interval": if cluster.is_real() { "1s" } else { "100ms" } },
+        });
+        let folder = tempfile::tempdir()?;
+        fs::write(folder.path().join("pipeline.json"), pipeline.to_string())?;
+        Ok(Self { process: spawn(folder.path())?, folder })
+    }
+
+    pub(crate) fn kill(&mut self) -> Result<()> {
+        self.process.kill()?;
+        self.process.wait()?;
+        Ok(())
+    }
+
+    pub(crate) fn restart(&mut self) -> Result<()> {
+        self.process = spawn(self.folder.path())?;
+        Ok(())
+    }
+
+    pub(crate) fn stop(&mut self) -> Result<()> {
+        self.check_alive()?;
+        kill_process(Pid::from_child(&self.process), Signal::TERM)?;
+        let status = self.process.wait()?;
+        ensure!(status.success(), "the worker ended with {status}. Its log:\n{}", self.log());
+        Ok(())
+    }
+
+    pub(crate) fn check_alive(&mut self) -> Result<()> {
+        if let Some(status) = self.process.try_wait()? {
+            bail!("the worker ended with {status}. Its log:\n{}", self.log());
+        }
+        Ok(())
+    }
+
+    pub(crate) fn log(&self) -> String {
+        fs::read_to_string(self.folder.path().join("log")).unwrap_or_default()
+    }
+}
+
+fn spawn(folder: &Path) -> Result<Child> {
+    let mut command = Command::new(std::env::current_exe()?);
+    // The user's own AWS set-up, a profile or a session token, must play no part.
+    for (name, _) in
+        std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("AWS_"))
+    {
+        command.env_remove(name);
+    }
+    let command = command
+        .args(["run", "--listen", "127.0.0.1:0"])
+        .arg(folder.join("pipeline.json"))
+        .envs(AWS_ENV)
+        .stdin(Stdio::null())
+        .stderr(File::options().create(true).append(true).open(folder.join("log"))?);
+    Ok(command.spawn()?)
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        let _ = self.kill();
+    }
+}

@@ -1,0 +1,9 @@
+//! Reading a section of a pipeline or worker file into a struct.
+
+mod error;
+mod parse;
+mod values;
+
+pub use error::ConfigError;
+pub use parse::parse;
+pub use values::{ByteSize, Interval, Secret};

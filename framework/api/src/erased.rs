@@ -1,0 +1,60 @@
+//! Hides a source's position type behind JSON, so that the runtime needs no generics.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::{Batch, Error, Origin, Reader, Result, Resume, Source, Split, SplitId, Start};
+
+/// A source whose positions are in their stored form.
+pub type AnySource = Arc<dyn Source<Position = Value>>;
+
+pub(crate) struct Erased<T>(pub(crate) T);
+
+fn to_json(position: Option<impl Serialize>) -> Result<Option<Value>> {
+    let json = position.map(serde_json::to_value).transpose();
+    json.map_err(|error| Error::fail(format!("the source's position cannot be stored: {error}")))
+}
+
+#[async_trait]
+impl<S: Source> Source for Erased<S> {
+    type Position = Value;
+
+    async fn starts(&self, pinned: &[&str]) -> Result<Vec<Start<Value>>> {
+        let erase = |Start { stream, setting, position, needs_stored }| {
+            Ok(Start { stream, setting, position: to_json(position)?, needs_stored })
+        };
+        self.0.starts(pinned).await?.into_iter().map(erase).collect()
+    }
+
+    async fn splits(&self) -> Result<Vec<Split>> {
+        self.0.splits().await
+    }
+
+    async fn open(&self, split: &SplitId, resume: Resume<Value>) -> Result<Box<dyn Reader<Value>>> {
+        let Resume { position, read_through, budget } = resume;
+        let position = position.map(serde_json::from_value).transpose().map_err(|error| {
+            Error::fail(format!(
+                "the stored position cannot be read: {error}. Nothing was reset: run the version \
+                 that stored it, or store a valid checkpoint"
+            ))
+        })?;
+        let reader = self.0.open(split, Resume { position, read_through, budget }).await?;
+        Ok(Box::new(Erased(reader)))
+    }
+
+    fn position_after(&self, origin: &Origin) -> Option<Value> {
+        to_json(self.0.position_after(origin)).ok()?
+    }
+}
+
+#[async_trait]
+impl<P: Serialize + Send> Reader<Value> for Erased<Box<dyn Reader<P>>> {
+    async fn next(&mut self) -> Result<Batch<Value>> {
+        let Batch { records, rejected, position, read_through, end, retained } =
+            self.0.next().await?;
+        Ok(Batch { records, rejected, position: to_json(position)?, read_through, end, retained })
+    }
+}

@@ -1,0 +1,148 @@
+//! Where records come from.
+
+use async_trait::async_trait;
+use jiff::Timestamp;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::{Budget, Origin, Record, Rejected, Result, Split, SplitId};
+
+/// A system that holds records in ordered splits.
+///
+/// All tasks of a pipeline in one worker share one source and call it concurrently. Any call may
+/// be cancelled. After [`Error::retry`](crate::Error::retry) the call is repeated with backoff.
+#[async_trait]
+pub trait Source: Send + Sync + 'static {
+    /// Where to resume a split. It is stored as JSON, so later versions must still read it.
+    /// Parse strictly: a damaged position that is read as another one loses or repeats records.
+    type Position: Serialize + DeserializeOwned + Send + 'static;
+
+    /// Says where each stream starts. The runtime stores the first answer for a stream and ignores
+    /// later ones, so "latest" is worked out once. `pinned` lists the streams that it has stored.
+    ///
+    /// Called before anything is read, and again when a listing shows a new stream. A source that
+    /// always starts at the beginning needs no starts; any other must name every stream it lists.
+    async fn starts(&self, pinned: &[&str]) -> Result<Vec<Start<Self::Position>>> {
+        let _ = pinned;
+        Ok(Vec::new())
+    }
+
+    /// Lists every split that still exists, finished or not. Called at a task's start, whenever a
+    /// split has ended, and every ten seconds.
+    async fn splits(&self) -> Result<Vec<Split>>;
+
+    /// Opens a split whose parents have ended. A split that was listed once is opened even if it
+    /// has vanished since: then fail, or let the reader answer [`End::Expired`].
+    async fn open(
+        &self,
+        split: &SplitId,
+        resume: Resume<Self::Position>,
+    ) -> Result<Box<dyn Reader<Self::Position>>>;
+
+    /// The position just after the record at `origin`. With it, the records that precede a
+    /// rejected one in the same batch are committed; without it, only earlier batches are.
+    fn position_after(&self, origin: &Origin) -> Option<Self::Position> {
+        let _ = origin;
+        None
+    }
+}
+
+/// Reads one split.
+#[async_trait]
+pub trait Reader<P>: Send {
+    /// Returns the next batch, which may be empty. It is called again as soon as the runtime has
+    /// room for the last one, so an idle reader must wait here.
+    ///
+    /// It need not be cancel safe: after a cancelled call, an error or an end, the reader is
+    /// dropped. After a retriable error a new one is opened at the last position returned.
+    async fn next(&mut self) -> Result<Batch<P>>;
+}
+
+/// Where the splits of a stream start while they have no position of their own.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Start<P> {
+    /// The stream, as in [`SplitId::stream`].
+    pub stream: String,
+    /// The setting as the user wrote it, so that a later edit can be pointed out.
+    pub setting: String,
+    /// The start. `None` is the beginning.
+    pub position: Option<P>,
+    /// Refuse to run unless checkpoints for this stream are stored already.
+    pub needs_stored: bool,
+}
+
+impl<P> Start<P> {
+    /// Starts `stream` at `position`.
+    pub fn new(stream: impl Into<String>, setting: impl Into<String>, position: Option<P>) -> Self {
+        Self { stream: stream.into(), setting: setting.into(), position, needs_stored: false }
+    }
+}
+
+/// What a reader is opened with.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Resume<P> {
+    /// The split's position, else its stream's [`Start`]. `None` is the beginning.
+    pub position: Option<P>,
+    /// No unread record is older than this. Compare it with the retention period to detect loss.
+    pub read_through: Option<Timestamp>,
+    /// Reserve from this before a page enters memory. Keep the reservation until `next` is called
+    /// after the page's last batch, and hold none while waiting for data.
+    pub budget: Budget,
+}
+
+impl<P> Resume<P> {
+    /// Resumes at `position`.
+    pub fn new(position: Option<P>, budget: Budget) -> Self {
+        Self { position, read_through: None, budget }
+    }
+}
+
+/// Why a split has no more records.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum End {
+    /// Every record was read.
+    Drained,
+    /// The split is gone, perhaps with unread records.
+    Expired,
+}
+
+/// Consecutive records of one split.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Batch<P> {
+    /// The records, in order.
+    pub records: Vec<Record>,
+    /// A record that follows `records` and cannot be delivered.
+    pub rejected: Option<Rejected>,
+    /// The position after this batch, also if all of its input was filtered out. `None` leaves the
+    /// position as it is, and is allowed only without records.
+    pub position: Option<P>,
+    /// After this batch, no unread record is older than this.
+    pub read_through: Option<Timestamp>,
+    /// Set on the split's last batch.
+    pub end: Option<End>,
+    /// The bytes that the records keep alive, if they are slices of something larger.
+    pub retained: usize,
+}
+
+impl<P> Batch<P> {
+    /// A batch of `records` that ends at `position`.
+    pub fn new(records: Vec<Record>, position: P) -> Self {
+        Self { records, position: Some(position), ..Self::empty() }
+    }
+
+    /// A batch that says that there was nothing to read.
+    pub fn empty() -> Self {
+        Self {
+            records: Vec::new(),
+            rejected: None,
+            position: None,
+            read_through: None,
+            end: None,
+            retained: 0,
+        }
+    }
+}

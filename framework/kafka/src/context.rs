@@ -1,0 +1,77 @@
+//! Takes librdkafka's callbacks. They run inside `poll`, on the client's own thread.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::consumer::ConsumerContext;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::producer::{DeliveryResult, ProducerContext};
+use rdkafka::{ClientContext, Message};
+use tracing::{debug, warn};
+
+/// What the callbacks have said so far.
+#[derive(Default)]
+pub(crate) struct Reports {
+    /// Why a connection last failed. The call that suffers from it reports only a timeout.
+    pub connection_error: Option<String>,
+    /// A request to the transaction coordinator may have been sent twice.
+    pub lost_coordinator: bool,
+    /// The first record that was not delivered: its topic and the cause.
+    pub undelivered: Option<(String, KafkaError)>,
+    /// The offset of the record acknowledged last.
+    pub last_offset: i64,
+}
+
+#[derive(Default)]
+pub(crate) struct Callbacks {
+    reports: Mutex<Reports>,
+    /// Every task has several clients. One of them saying that Kafka is down is enough.
+    warns: bool,
+}
+
+impl Callbacks {
+    pub(crate) fn warning() -> Self {
+        Self { warns: true, ..Self::default() }
+    }
+
+    pub(crate) fn reports(&self) -> MutexGuard<'_, Reports> {
+        self.reports.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl ClientContext for Callbacks {
+    fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
+        debug!(target: "librdkafka", facility, "{message}");
+        if matches!(facility, "FAIL" | "REQTMOUT") && message.contains("TxnCoordinator") {
+            self.reports().lost_coordinator = true;
+        }
+    }
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        debug!(target: "librdkafka", %error, "{reason}");
+        if error.rdkafka_error_code() != Some(RDKafkaErrorCode::AllBrokersDown) {
+            let is_first = self.reports().connection_error.replace(reason.to_owned()).is_none();
+            if self.warns && is_first {
+                warn!(error = reason, "cannot reach a Kafka broker; retrying");
+            }
+        }
+    }
+}
+
+impl ConsumerContext for Callbacks {}
+
+impl ProducerContext for Callbacks {
+    type DeliveryOpaque = ();
+
+    fn delivery(&self, result: &DeliveryResult<'_>, (): ()) {
+        let mut reports = self.reports();
+        match result {
+            Ok(message) => reports.last_offset = message.offset(),
+            Err((error, message)) => {
+                reports
+                    .undelivered
+                    .get_or_insert_with(|| (message.topic().to_owned(), error.clone()));
+            }
+        }
+    }
+}

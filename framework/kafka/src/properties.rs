@@ -1,0 +1,106 @@
+//! The user's librdkafka properties, without those that would break a guarantee.
+
+use std::collections::BTreeMap;
+
+use rdkafka::ClientConfig;
+use rdkafka::error::KafkaError;
+use rdkafka::producer::BaseProducer;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use shardgate_api::config::{ConfigError, Secret};
+
+/// Each property with its aliases, the values that are harmless, and why others are refused.
+const GUARDED: &[(&[&str], &[&str], &str)] = &[
+    (&["bootstrap.servers", "metadata.broker.list"], &[], "set `brokers` instead"),
+    (&["message.max.bytes"], &[], "the topic's limit is used; see `max_message_bytes`"),
+    (&["transactional.id"], &[], "each task has its own id, which fences its predecessor"),
+    (&["enable.idempotence"], &["true"], "retries would repeat and reorder records"),
+    (&["acks", "request.required.acks"], &["all", "-1"], "committed records could be lost"),
+    (&["queuing.strategy"], &["fifo"], "records would be reordered"),
+    (
+        &["partitioner"],
+        &["murmur2_random", "murmur2", "consistent_random", "consistent", "fnv1a_random", "fnv1a"],
+        "records of one key would not stay in one partition",
+    ),
+    (&["delivery.report.only.error"], &["false"], "the offset of a task's claim would be unknown"),
+    (&["isolation.level"], &["read_committed"], "aborted checkpoints would be trusted"),
+    (
+        &["allow.auto.create.topics"],
+        &["false"],
+        "the checkpoint topic could be created without compaction",
+    ),
+    (
+        &[
+            "group.id",
+            "group.instance.id",
+            "enable.auto.commit",
+            "auto.commit.enable",
+            "auto.offset.reset",
+            "enable.partition.eof",
+        ],
+        &[],
+        "the checkpoint topic must be read whole",
+    ),
+    (&["test.mock.num.brokers"], &[], "records would not reach the brokers"),
+    (&["plugin.library.paths"], &[], "plugins can change what is sent"),
+];
+
+/// Properties passed to every librdkafka client.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(transparent)]
+pub struct Properties(BTreeMap<String, Secret>);
+
+impl Properties {
+    /// Refuses unsafe properties, and those that librdkafka would refuse. Connects to nothing.
+    pub(crate) fn check(&self) -> Result<(), ConfigError> {
+        for (name, value) in &self.0 {
+            check_one(name, value.expose()).map_err(|error| error.under(name))?;
+        }
+        if self.0.is_empty() {
+            return Ok(());
+        }
+        let mut config = ClientConfig::new();
+        self.apply(config.set("transactional.id", "check"));
+        match config.create::<BaseProducer>() {
+            Ok(_) => Ok(()),
+            Err(error) => Err(ConfigError::new(format!("these do not work together: {error}"))),
+        }
+    }
+
+    pub(crate) fn number(&self, name: &str) -> Option<usize> {
+        self.0.get(name)?.expose().trim().parse().ok()
+    }
+
+    pub(crate) fn apply(&self, config: &mut ClientConfig) {
+        for (name, value) in &self.0 {
+            config.set(plain(name), value.expose());
+        }
+    }
+}
+
+/// librdkafka also takes a topic's properties with this prefix.
+fn plain(name: &str) -> &str {
+    name.strip_prefix("topic.")
+        .filter(|rest| !rest.starts_with("metadata.") && *rest != "blacklist")
+        .unwrap_or(name)
+}
+
+fn check_one(name: &str, value: &str) -> Result<(), ConfigError> {
+    let bare = name.trim_start_matches("topic.");
+    if let Some((_, harmless, reason)) = GUARDED.iter().find(|(names, ..)| names.contains(&bare))
+        && !harmless.contains(&value)
+    {
+        return Err(ConfigError::new(format!("this setting is refused: {reason}. Remove it")));
+    }
+    match ClientConfig::new().set(plain(name), value).create_native_config() {
+        Ok(_) => Ok(()),
+        Err(KafkaError::ClientConfig(_, reason, ..)) if reason.starts_with("No such") => {
+            Err(ConfigError::new("librdkafka has no such property; see its CONFIGURATION.md"))
+        }
+        Err(KafkaError::ClientConfig(_, reason, ..)) if reason.contains("build") => {
+            Err(ConfigError::new("this build of librdkafka does not support that"))
+        }
+        // librdkafka's own message quotes the value.
+        Err(_) => Err(ConfigError::new("librdkafka refuses this value; see its CONFIGURATION.md")),
+    }
+}

@@ -1,0 +1,209 @@
+//! A transactional producer's blocking calls. After any error it is only good for dropping.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use rdkafka::ClientConfig;
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
+use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer, PurgeConfig};
+use shardgate_api::{Error, Record, Result};
+
+use crate::context::Callbacks;
+use crate::errors::classify;
+use crate::metadata;
+
+/// How long any one step may take before the task recovers.
+const DEADLINE: Duration = Duration::from_secs(20);
+const ABORT_DEADLINE: Duration = Duration::from_secs(2);
+
+/// A commit that took longer may have been sent twice.
+const SLOW_COMMIT: Duration = Duration::from_secs(5);
+
+/// The library's own flush waits in steps of 100 ms, which every commit would then take.
+const POLL_STEP: Duration = Duration::from_micros(500);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Idle,
+    Open,
+    /// A commit failed or may still be under way. Aborting would conflict with it.
+    Unknown,
+    /// The last commit succeeded, but a second copy of its request may yet arrive, and would end
+    /// whichever transaction this producer has open by then.
+    Suspect,
+}
+
+pub(crate) struct Transactions {
+    producer: BaseProducer<Callbacks>,
+    brokers: String,
+    state: State,
+}
+
+impl Transactions {
+    /// Takes the transactional id, which fences its previous holder.
+    pub(crate) fn init(config: &ClientConfig, checkpoint_topic: &str) -> Result<Self> {
+        // Without a connection, the search for the coordinator is put off by half a second.
+        let (producer, _) = metadata::connect(config, checkpoint_topic)?;
+        let this = Self {
+            producer,
+            brokers: config.get("bootstrap.servers").unwrap_or_default().to_owned(),
+            state: State::Idle,
+        };
+        this.until_deadline("take the transactional id", |left| {
+            this.producer.init_transactions(left)
+        })?;
+        Ok(this)
+    }
+
+    /// Queues a record, opening a transaction if needed. A full queue is waited out, so that no
+    /// later record overtakes this one.
+    pub(crate) fn send(&mut self, topic: &str, record: &Record) -> Result<()> {
+        self.begin()?;
+        let headers = (!record.headers.is_empty()).then(|| {
+            record.headers.iter().fold(OwnedHeaders::new(), |headers, header| {
+                headers.insert(Header { key: &header.name, value: header.value.as_deref() })
+            })
+        });
+        let mut message: BaseRecord<'_, [u8], [u8]> = BaseRecord {
+            topic,
+            partition: record.partition,
+            key: record.key.as_deref(),
+            payload: record.value.as_deref(),
+            timestamp: record.timestamp,
+            headers,
+            delivery_opaque: (),
+        };
+        let mut flushed = false;
+        loop {
+            match self.producer.send(message) {
+                Ok(()) => return Ok(()),
+                Err((KafkaError::MessageProduction(RDKafkaErrorCode::QueueFull), returned)) => {
+                    if flushed {
+                        return Err(Error::fail(format!(
+                            "a record of {} bytes does not fit the producer's queue. Raise \
+                             `queue.buffering.max.kbytes` in `sink.properties`",
+                            record.size()
+                        )));
+                    }
+                    self.flush()?;
+                    (message, flushed) = (returned, true);
+                }
+                Err((error, _)) => return Err(self.explain(&format!("write to {topic}"), &error)),
+            }
+        }
+    }
+
+    /// Waits until every queued record is acknowledged.
+    pub(crate) fn flush(&self) -> Result<()> {
+        let deadline = Instant::now() + DEADLINE;
+        loop {
+            self.poll();
+            let flushed = self.producer.flush(Duration::ZERO);
+            self.check_deliveries()?;
+            match flushed {
+                Ok(()) => return Ok(()),
+                Err(error) if Instant::now() > deadline => {
+                    return Err(self.explain("deliver records", &error));
+                }
+                Err(_) => sleep(POLL_STEP),
+            }
+        }
+    }
+
+    /// Commits the open transaction. Returns the offset of the record acknowledged last.
+    pub(crate) fn commit(&mut self) -> Result<i64> {
+        self.begin()?;
+        self.flush()?;
+        self.state = State::Unknown;
+        self.producer.context().reports().lost_coordinator = false;
+        let started = Instant::now();
+        self.until_deadline("commit", |left| self.producer.commit_transaction(left))?;
+        self.poll();
+        let mut reports = self.producer.context().reports();
+        let is_suspect = reports.lost_coordinator || started.elapsed() > SLOW_COMMIT;
+        self.state = if is_suspect { State::Suspect } else { State::Idle };
+        reports.connection_error = None;
+        Ok(reports.last_offset)
+    }
+
+    /// Aborts an open transaction, so that consumers need not wait for its timeout.
+    pub(crate) fn abort(&mut self) {
+        if std::mem::replace(&mut self.state, State::Unknown) == State::Open {
+            // An abort waits for every delivery report, and nothing else would poll for them.
+            self.producer.purge(PurgeConfig::default().queue().inflight());
+            let _ = self.producer.flush(ABORT_DEADLINE);
+            let _ = self.producer.abort_transaction(ABORT_DEADLINE);
+        }
+    }
+
+    /// Serves the callbacks that are waiting.
+    pub(crate) fn poll(&self) {
+        // The count includes waiting events, and each poll serves one.
+        let mut waiting = self.producer.in_flight_count();
+        while waiting > 0 {
+            self.producer.poll(Duration::ZERO);
+            let before = std::mem::replace(&mut waiting, self.producer.in_flight_count());
+            if waiting >= before {
+                break;
+            }
+        }
+    }
+
+    fn begin(&mut self) -> Result<()> {
+        match self.state {
+            State::Open => Ok(()),
+            State::Idle => {
+                self.producer
+                    .begin_transaction()
+                    .map_err(|error| self.explain("begin a transaction", &error))?;
+                self.state = State::Open;
+                Ok(())
+            }
+            State::Unknown | State::Suspect => Err(Error::retry(
+                "the last commit was slow or lost its connection, so its producer is replaced",
+            )),
+        }
+    }
+
+    /// A retriable call goes on in the background, and must be repeated rather than replaced.
+    fn until_deadline(
+        &self,
+        action: &str,
+        call: impl Fn(Duration) -> KafkaResult<()>,
+    ) -> Result<()> {
+        let deadline = Instant::now() + DEADLINE;
+        loop {
+            match call(Duration::from_secs(1)) {
+                Ok(()) => return Ok(()),
+                Err(KafkaError::Transaction(error))
+                    if error.is_retriable() && Instant::now() < deadline =>
+                {
+                    sleep(Duration::from_millis(10));
+                }
+                Err(KafkaError::Flush(_)) if Instant::now() < deadline => {}
+                Err(error) => return Err(self.explain(action, &error)),
+            }
+        }
+    }
+
+    fn check_deliveries(&self) -> Result<()> {
+        match &self.producer.context().reports().undelivered {
+            Some((topic, error)) => {
+                Err(classify(format_args!("write to {topic} at {}", self.brokers), error))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Finds the cause of `error`, which often only a callback names.
+    fn explain(&self, action: &str, error: &KafkaError) -> Error {
+        self.poll();
+        if let Err(undelivered) = self.check_deliveries() {
+            return undelivered;
+        }
+        let cause = self.producer.context().reports().connection_error.take();
+        let cause = cause.map(|cause| format!(" ({cause})")).unwrap_or_default();
+        classify(format_args!("{action} at {}{cause}", self.brokers), error)
+    }
+}

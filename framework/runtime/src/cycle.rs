@@ -1,0 +1,170 @@
+//! The commit cycle: what each commit stores, and when it is due. No I/O; time is passed in.
+//!
+//! G1, G5: a commit stores the position of every bundle written since the last one, with or
+//! without records.
+//!
+//! G3: a split with an uncommitted position is first stored as drained. Only
+//! [`Cycle::committed`], which needs that commit, turns it into an end.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde_json::Value;
+use shardgate_api::{End, Entry, SplitId};
+use tokio::time::Instant;
+
+use crate::stored::{Checkpoint, Stage, Stored};
+
+/// A transaction that has grown to this many bytes commits without waiting for the interval.
+const SIZE_LIMIT: usize = 64 << 20;
+
+/// How often the "read through" time of idle splits is stored.
+const IDLE_INTERVAL: Duration = Duration::from_secs(60);
+
+/// What one bundle does to its split.
+#[derive(Debug, Default)]
+pub(crate) struct Progress {
+    pub position: Option<Value>,
+    pub read_through: Option<Timestamp>,
+    pub end: Option<End>,
+}
+
+/// A commit under way. If it fails, the whole cycle is dropped with it.
+#[must_use]
+pub(crate) struct Commit {
+    drained: Vec<SplitId>,
+}
+
+pub(crate) struct Cycle {
+    interval: Duration,
+    /// The task's splits until their end is stored, as the next commit would store them.
+    splits: BTreeMap<SplitId, Checkpoint>,
+    /// Splits with a position that is not committed.
+    moved: BTreeSet<SplitId>,
+    /// Splits with any other change that the next commit must store.
+    changed: BTreeSet<SplitId>,
+    /// Splits of which only the "read through" time changed.
+    idle: BTreeSet<SplitId>,
+    bytes: usize,
+    due: Option<Instant>,
+    idle_due: Instant,
+}
+
+impl Cycle {
+    /// Starts from the task's stored splits. One that is drained ends without being opened.
+    pub(crate) fn new(
+        interval: Duration,
+        stored: impl IntoIterator<Item = (SplitId, Checkpoint)>,
+        now: Instant,
+    ) -> Self {
+        let mut cycle = Self {
+            interval,
+            splits: BTreeMap::new(),
+            moved: BTreeSet::new(),
+            changed: BTreeSet::new(),
+            idle: BTreeSet::new(),
+            bytes: 0,
+            due: None,
+            idle_due: now + IDLE_INTERVAL,
+        };
+        for (id, checkpoint) in stored {
+            let stage = checkpoint.stage;
+            if stage != Stage::Ended {
+                cycle.splits.insert(id.clone(), checkpoint);
+            }
+            if stage == Stage::Drained {
+                cycle.end(id, now);
+            }
+        }
+        cycle
+    }
+
+    /// Stores a split that has not been opened yet.
+    pub(crate) fn announce(&mut self, id: SplitId, checkpoint: Checkpoint, now: Instant) {
+        self.splits.insert(id.clone(), checkpoint);
+        self.change(id, now);
+    }
+
+    /// Notes a bundle whose `bytes` of records were written to the transaction.
+    pub(crate) fn written(&mut self, id: SplitId, progress: Progress, bytes: usize, now: Instant) {
+        let split = self.splits.get_mut(&id).filter(|split| split.stage == Stage::Open);
+        let split = split.expect("a lane starts on an open split and sends nothing after its end");
+        if progress.read_through.is_some() {
+            split.read_through = progress.read_through;
+            self.idle.insert(id.clone());
+        }
+        if progress.position.is_some() {
+            split.position = progress.position;
+            self.moved.insert(id.clone());
+            self.bytes += bytes;
+            let due = if self.bytes < SIZE_LIMIT { now + self.interval } else { now };
+            self.due = Some(self.due.map_or(due, |earlier| earlier.min(due)));
+        }
+        if let Some(end) = progress.end {
+            split.expired = end == End::Expired;
+            split.stage = Stage::Drained;
+            if !self.moved.contains(&id) {
+                self.end(id, now);
+            }
+        }
+    }
+
+    /// Whether anything but idle time is uncommitted.
+    pub(crate) fn has_work(&self) -> bool {
+        self.due.is_some()
+    }
+
+    /// When to commit next, if there is anything to store.
+    pub(crate) fn due(&self) -> Option<Instant> {
+        self.due.or((!self.idle.is_empty()).then_some(self.idle_due))
+    }
+
+    /// Begins a commit and returns its checkpoint. No bundle may be written until it has succeeded.
+    pub(crate) fn begin(&mut self, now: Instant) -> (Commit, Vec<Entry>) {
+        let mut ids = std::mem::take(&mut self.moved);
+        ids.append(&mut self.changed);
+        if now >= self.idle_due {
+            ids.append(&mut self.idle);
+            self.idle_due = now + IDLE_INTERVAL;
+        }
+        (self.bytes, self.due) = (0, None);
+
+        let mut commit = Commit { drained: Vec::new() };
+        let mut entries = Vec::with_capacity(ids.len());
+        for id in ids {
+            self.idle.remove(&id);
+            let checkpoint = self.splits[&id].clone();
+            match checkpoint.stage {
+                Stage::Open => {}
+                Stage::Drained => commit.drained.push(id.clone()),
+                Stage::Ended => drop(self.splits.remove(&id)),
+            }
+            entries.push(Stored::Split(id, checkpoint).encode());
+        }
+        (commit, entries)
+    }
+
+    /// The commit has succeeded: the splits that it drained may end.
+    pub(crate) fn committed(&mut self, commit: Commit, now: Instant) {
+        for id in commit.drained {
+            self.end(id, now);
+        }
+    }
+
+    fn end(&mut self, id: SplitId, now: Instant) {
+        if let Some(split) = self.splits.get_mut(&id) {
+            (split.stage, split.position) = (Stage::Ended, None);
+            self.change(id, now);
+        }
+    }
+
+    /// A change joins the open transaction, or else opens one by itself at once.
+    fn change(&mut self, id: SplitId, now: Instant) {
+        self.changed.insert(id);
+        self.due.get_or_insert(now);
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,109 @@
+use serde_json::json;
+
+use super::*;
+
+const INTERVAL: Duration = Duration::from_millis(100);
+
+fn id() -> SplitId {
+    SplitId::new("stream", "shard")
+}
+
+fn cycle_with(stage: Stage, position: Option<u64>, now: Instant) -> Cycle {
+    let checkpoint =
+        Checkpoint { stage, position: position.map(Value::from), ..Checkpoint::new(0, Vec::new()) };
+    Cycle::new(INTERVAL, [(id(), checkpoint)], now)
+}
+
+fn progress(position: Option<u64>, end: Option<End>) -> Progress {
+    Progress { position: position.map(Value::from), end, read_through: None }
+}
+
+/// Commits, and returns the stage and position that were stored.
+fn commit(cycle: &mut Cycle, now: Instant) -> Vec<(Stage, Option<Value>)> {
+    let (commit, entries) = cycle.begin(now);
+    cycle.committed(commit, now);
+    let stored = |entry: Entry| match Stored::decode(&entry.key, &entry.value.unwrap()).unwrap() {
+        Stored::Split(_, checkpoint) => (checkpoint.stage, checkpoint.position),
+        other => panic!("{other:?}"),
+    };
+    entries.into_iter().map(stored).collect()
+}
+
+#[test]
+fn a_final_batch_with_records_commits_before_the_end() {
+    let now = Instant::now();
+    let mut cycle = cycle_with(Stage::Open, None, now);
+    cycle.written(id(), progress(Some(5), Some(End::Drained)), 1, now);
+    assert_eq!(commit(&mut cycle, now), [(Stage::Drained, Some(json!(5)))]);
+    assert_eq!(cycle.due(), Some(now));
+    assert_eq!(commit(&mut cycle, now), [(Stage::Ended, None)]);
+    assert_eq!(cycle.due(), None);
+}
+
+#[test]
+fn an_empty_final_batch_waits_for_the_batch_before_it() {
+    let now = Instant::now();
+    let mut cycle = cycle_with(Stage::Open, None, now);
+    cycle.written(id(), progress(Some(5), None), 1, now);
+    cycle.written(id(), progress(None, Some(End::Drained)), 1, now);
+    assert_eq!(commit(&mut cycle, now), [(Stage::Drained, Some(json!(5)))]);
+    assert_eq!(commit(&mut cycle, now), [(Stage::Ended, None)]);
+}
+
+#[test]
+fn a_split_with_nothing_uncommitted_ends_at_once() {
+    for position in [None, Some(5)] {
+        let now = Instant::now();
+        let mut cycle = cycle_with(Stage::Open, position, now);
+        cycle.written(id(), progress(None, Some(End::Drained)), 1, now);
+        assert_eq!(cycle.due(), Some(now));
+        assert_eq!(commit(&mut cycle, now), [(Stage::Ended, None)]);
+    }
+}
+
+#[test]
+fn no_end_is_due_until_the_last_commit_has_succeeded() {
+    let now = Instant::now();
+    let mut cycle = cycle_with(Stage::Open, None, now);
+    cycle.written(id(), progress(Some(5), Some(End::Drained)), 1, now);
+    let _under_way = cycle.begin(now);
+    assert_eq!(cycle.due(), None);
+}
+
+#[test]
+fn recovery_ends_a_drained_split() {
+    let now = Instant::now();
+    let mut cycle = cycle_with(Stage::Drained, Some(5), now);
+    assert_eq!(cycle.due(), Some(now));
+    assert_eq!(commit(&mut cycle, now), [(Stage::Ended, None)]);
+}
+
+#[test]
+fn a_commit_is_due_an_interval_after_its_first_bundle_or_at_the_size_limit() {
+    let now = Instant::now();
+    let mut cycle = cycle_with(Stage::Open, None, now);
+    assert_eq!(cycle.due(), None);
+    cycle.written(id(), progress(Some(1), None), 1, now);
+    let later = now + INTERVAL / 2;
+    cycle.written(id(), progress(Some(2), None), 1, later);
+    assert_eq!(cycle.due(), Some(now + INTERVAL));
+    cycle.written(id(), progress(Some(3), None), SIZE_LIMIT, later);
+    assert_eq!(cycle.due(), Some(later));
+    assert_eq!(commit(&mut cycle, later), [(Stage::Open, Some(json!(3)))]);
+}
+
+#[test]
+fn an_idle_split_is_stored_once_a_minute_and_keeps_its_position() {
+    let now = Instant::now();
+    let mut cycle = cycle_with(Stage::Open, Some(5), now);
+    cycle.written(
+        id(),
+        Progress { read_through: Some(Timestamp::UNIX_EPOCH), ..Progress::default() },
+        1,
+        now,
+    );
+    assert!(!cycle.has_work());
+    assert_eq!(cycle.due(), Some(now + IDLE_INTERVAL));
+    assert_eq!(commit(&mut cycle, now + IDLE_INTERVAL), [(Stage::Open, Some(json!(5)))]);
+    assert_eq!(cycle.due(), None);
+}

@@ -1,0 +1,48 @@
+//! Lists a source's splits again and again.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use metrics::Counter;
+use shardgate_api::{AnySource, ErrorKind, Result, Split};
+use tokio::sync::{Notify, mpsc};
+use tokio::time::{sleep, timeout};
+use tracing::warn;
+
+use crate::backoff::Backoff;
+
+const INTERVAL: Duration = Duration::from_secs(10);
+
+/// A listing may lag behind a split's end, so the next ones follow soon.
+const INTERVAL_AFTER_END: Duration = Duration::from_millis(500);
+
+/// Sends listings until the task stops taking them. `ended` is notified when any split has ended.
+pub(crate) async fn discover(
+    source: AnySource,
+    listings: mpsc::Sender<Vec<Split>>,
+    ended: Arc<Notify>,
+    errors: Counter,
+) -> Result<()> {
+    let mut backoff = Backoff::new();
+    let mut interval = INTERVAL;
+    loop {
+        match source.splits().await {
+            Ok(listing) => {
+                if listings.send(listing).await.is_err() {
+                    return Ok(());
+                }
+                interval = match timeout(interval, ended.notified()).await {
+                    Ok(()) => INTERVAL_AFTER_END,
+                    Err(_) => INTERVAL.min(interval * 2),
+                };
+            }
+            Err(error) if error.kind() == ErrorKind::Retry => {
+                let delay = backoff.next();
+                warn!(%error, retry_in = ?delay, "cannot list the splits");
+                errors.increment(1);
+                sleep(delay).await;
+            }
+            Err(error) => return Err(error),
+        }
+    }
+}

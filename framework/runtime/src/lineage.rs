@@ -1,0 +1,179 @@
+//! When a split may be read. No I/O.
+//!
+//! G2: a split is released only by what the checkpoint log says, never by what this task or a
+//! listing believes. The log must hold the split's own checkpoint, and for each parent either
+//!
+//! - its end, or
+//! - nothing at all, although the split's checkpoint says that a listing lacked that parent.
+//!
+//! The second case is a parent that expired before anyone met it. It is safe because every split
+//! is stored before it is read: had a task read the parent, the parent would have been stored
+//! before that listing, and so would precede this split's checkpoint in the log.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use serde_json::Value;
+use shardgate_api::{Split, SplitId};
+
+use crate::stored::{Checkpoint, Generation, Stage, owner};
+
+/// A split that may be read, and from where.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Released {
+    pub id: SplitId,
+    pub position: Option<Value>,
+    pub read_through: Option<Timestamp>,
+}
+
+/// What the log says of a split of any task.
+enum Logged {
+    Unfinished,
+    Ended { read_through: Option<Timestamp> },
+}
+
+pub(crate) struct Lineage {
+    task: u32,
+    generation: Generation,
+    logged: BTreeMap<SplitId, Logged>,
+    /// This task's splits that it has announced and the log has yet to show.
+    announced: BTreeSet<SplitId>,
+    /// This task's logged splits that it has not released.
+    waiting: BTreeMap<SplitId, Checkpoint>,
+    /// The streams of the last listing. Splits of others are left alone, and keep their positions.
+    streams: BTreeSet<Arc<str>>,
+}
+
+impl Lineage {
+    pub(crate) fn new(
+        task: u32,
+        generation: Generation,
+        stored: BTreeMap<SplitId, Checkpoint>,
+    ) -> Self {
+        let mut lineage = Self {
+            task,
+            generation,
+            logged: BTreeMap::new(),
+            announced: BTreeSet::new(),
+            waiting: BTreeMap::new(),
+            streams: BTreeSet::new(),
+        };
+        for (id, checkpoint) in stored {
+            if lineage.owns(checkpoint.placement) && checkpoint.stage == Stage::Open {
+                lineage.announced.insert(id.clone());
+            }
+            lineage.observe(id, checkpoint);
+        }
+        lineage
+    }
+
+    fn owns(&self, placement: u32) -> bool {
+        owner(placement, self.generation.tasks) == self.task
+    }
+
+    /// Whether a logged checkpoint shows that another worker has taken this task. It would
+    /// otherwise go unnoticed by a task that has nothing to commit.
+    pub(crate) fn is_from_rival(&self, id: &SplitId, checkpoint: &Checkpoint) -> bool {
+        self.owns(checkpoint.placement)
+            && !self.logged.contains_key(id)
+            && !self.announced.contains(id)
+    }
+
+    /// Notes a committed checkpoint of any task.
+    pub(crate) fn observe(&mut self, id: SplitId, checkpoint: Checkpoint) {
+        let logged = match checkpoint.stage {
+            Stage::Ended => Logged::Ended { read_through: checkpoint.read_through },
+            Stage::Open | Stage::Drained => Logged::Unfinished,
+        };
+        if self.announced.remove(&id) || self.waiting.contains_key(&id) {
+            self.waiting.insert(id.clone(), checkpoint);
+        }
+        self.logged.insert(id, logged);
+    }
+
+    /// Whether the listing has a stream whose start is not pinned, in a pipeline that pins starts.
+    pub(crate) fn lacks_start(&self, listing: &[Split]) -> bool {
+        let starts = &self.generation.starts;
+        !starts.is_empty() && listing.iter().any(|split| !starts.contains_key(&*split.id.stream))
+    }
+
+    /// Notes a listing. Returns the checkpoints to store: of this task's new splits, and of its
+    /// waiting ones with a parent that turns out to be gone.
+    pub(crate) fn listed(&mut self, listing: &[Split]) -> Vec<(SplitId, Checkpoint)> {
+        self.streams = listing.iter().map(|split| Arc::clone(&split.id.stream)).collect();
+        let present: BTreeSet<&SplitId> = listing.iter().map(|split| &split.id).collect();
+        let unlisted = |id: &SplitId, parents: &[Arc<str>]| -> Vec<Arc<str>> {
+            let ids = parents.iter().map(|parent| sibling(id, parent));
+            let gone = ids.filter(|id| !present.contains(id) && !self.logged.contains_key(id));
+            gone.map(|parent| parent.name).collect()
+        };
+
+        let mut store = Vec::new();
+        for (id, checkpoint) in
+            self.waiting.iter().filter(|(id, _)| self.streams.contains(&id.stream))
+        {
+            let unlisted_parents = unlisted(id, &checkpoint.parents);
+            if unlisted_parents.iter().any(|parent| !checkpoint.unlisted_parents.contains(parent)) {
+                store.push((id.clone(), Checkpoint { unlisted_parents, ..checkpoint.clone() }));
+            }
+        }
+        for Split { id, parents, placement, .. } in listing {
+            if self.owns(*placement)
+                && !self.logged.contains_key(id)
+                && self.announced.insert(id.clone())
+            {
+                let mut checkpoint = Checkpoint::new(*placement, parents.clone());
+                checkpoint.unlisted_parents = unlisted(id, parents);
+                store.push((id.clone(), checkpoint));
+            }
+        }
+        store
+    }
+
+    /// Returns the splits that may now be read. Each is returned once.
+    pub(crate) fn release(&mut self) -> Vec<Released> {
+        let ready = self.waiting.iter().filter(|(id, checkpoint)| self.is_ready(id, checkpoint));
+        let released: Vec<_> = ready.map(|(id, checkpoint)| self.resume(id, checkpoint)).collect();
+        for split in &released {
+            self.waiting.remove(&split.id);
+        }
+        released
+    }
+
+    fn is_ready(&self, id: &SplitId, checkpoint: &Checkpoint) -> bool {
+        self.streams.contains(&id.stream)
+            && checkpoint.parents.iter().all(|parent| match self.logged.get(&sibling(id, parent)) {
+                Some(Logged::Ended { .. }) => true,
+                Some(Logged::Unfinished) => false,
+                None => checkpoint.unlisted_parents.contains(parent),
+            })
+    }
+
+    fn resume(&self, id: &SplitId, checkpoint: &Checkpoint) -> Released {
+        let (mut position, mut read_through) =
+            (checkpoint.position.clone(), checkpoint.read_through);
+        if position.is_none() {
+            // G5: without a position of its own, a split starts where its stream was pinned.
+            let pin = self.generation.starts.get(&*id.stream);
+            position = pin.and_then(|pin| pin.position.clone());
+            // Its records follow its parents', and what expired before the pin was never wanted.
+            let parents = checkpoint.parents.iter().map(|parent| {
+                match self.logged.get(&sibling(id, parent)) {
+                    Some(Logged::Ended { read_through }) => *read_through,
+                    _ => None,
+                }
+            });
+            read_through =
+                read_through.or(parents.min().flatten()).max(pin.map(|pin| pin.pinned_at));
+        }
+        Released { id: id.clone(), position, read_through }
+    }
+}
+
+fn sibling(id: &SplitId, name: &Arc<str>) -> SplitId {
+    SplitId::new(Arc::clone(&id.stream), Arc::clone(name))
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,100 @@
+//! What the checkpoint store held when a claim was made.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use shardgate_api::{CheckpointLog, Error, LogEvent, Result, SplitId};
+use tokio::time::{Instant, timeout};
+
+use crate::stored::{Checkpoint, Generation, Phase, Stored};
+
+/// Silence never means "no checkpoint": after this much of it, loading has failed.
+const GIVE_UP_AFTER: Duration = Duration::from_secs(30);
+const STALLED_AFTER: Duration = Duration::from_millis(500);
+
+#[derive(Default)]
+pub(crate) struct Snapshot {
+    pub splits: BTreeMap<SplitId, Checkpoint>,
+    pub generations: BTreeMap<(u32, Phase), Generation>,
+}
+
+impl Snapshot {
+    pub(crate) fn newest(&self) -> Option<(u32, Phase, &Generation)> {
+        let (&(number, phase), generation) = self.generations.last_key_value()?;
+        Some((number, phase, generation))
+    }
+
+    /// How many task ids have ever been in use.
+    pub(crate) fn most_tasks(&self) -> u32 {
+        self.generations.values().map(|generation| generation.tasks).max().unwrap_or(0)
+    }
+}
+
+/// Reads a log up to its claim. Only the newest value of a key is parsed, so storing a valid value
+/// mends a damaged one.
+pub(crate) struct Loader {
+    newest: BTreeMap<Vec<u8>, Vec<u8>>,
+    heard: Instant,
+}
+
+impl Loader {
+    pub(crate) fn new() -> Self {
+        Self { newest: BTreeMap::new(), heard: Instant::now() }
+    }
+
+    pub(crate) async fn load(log: &mut dyn CheckpointLog) -> Result<Snapshot> {
+        let mut loader = Self::new();
+        while !loader.advance(log).await? {}
+        loader.finish()
+    }
+
+    /// Reads until the claim is reached, which yields true, or the log stalls.
+    pub(crate) async fn advance(&mut self, log: &mut dyn CheckpointLog) -> Result<bool> {
+        while let Ok(event) = timeout(STALLED_AFTER, log.next()).await {
+            self.heard = Instant::now();
+            match event? {
+                LogEvent::Loaded => return Ok(true),
+                LogEvent::Entry(entry) => match entry.value {
+                    Some(value) => drop(self.newest.insert(entry.key, value)),
+                    None => drop(self.newest.remove(&entry.key)),
+                },
+                _ => {}
+            }
+        }
+        if self.heard.elapsed() > GIVE_UP_AFTER {
+            return Err(Error::retry(
+                "the checkpoints cannot be read to their end: the store is unreachable, or \
+                 another writer has left a transaction open",
+            ));
+        }
+        Ok(false)
+    }
+
+    /// The readable part of what has come so far. Nothing may be resumed from it.
+    pub(crate) fn partial(&self) -> Snapshot {
+        self.decoded().flatten().collect()
+    }
+
+    pub(crate) fn finish(self) -> Result<Snapshot> {
+        self.decoded().collect()
+    }
+
+    fn decoded(&self) -> impl Iterator<Item = Result<Stored>> {
+        self.newest.iter().map(|(key, value)| Stored::decode(key, value))
+    }
+}
+
+impl FromIterator<Stored> for Snapshot {
+    fn from_iter<I: IntoIterator<Item = Stored>>(entries: I) -> Self {
+        let mut snapshot = Self::default();
+        for entry in entries {
+            match entry {
+                Stored::Split(id, checkpoint) => drop(snapshot.splits.insert(id, checkpoint)),
+                Stored::Generation(number, phase, generation) => {
+                    snapshot.generations.insert((number, phase), generation);
+                }
+            }
+        }
+        snapshot
+    }
+}

@@ -1,0 +1,100 @@
+//! What a pipeline tells the outside: task states and metrics.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use metrics::{Counter, Gauge, Histogram, counter, gauge, histogram};
+
+/// What a task is doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum TaskState {
+    /// It has not run yet.
+    Starting,
+    /// It holds its claim and moves records.
+    Running,
+    /// It met an error and is going to try again.
+    Restarting,
+    /// It met an error that needs a person.
+    Failed,
+    /// It was told not to run.
+    Stopped,
+}
+
+impl TaskState {
+    const ALL: [Self; 5] =
+        [Self::Starting, Self::Running, Self::Restarting, Self::Failed, Self::Stopped];
+
+    /// The name used in metrics and replies.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Starting => "starting",
+            Self::Running => "running",
+            Self::Restarting => "restarting",
+            Self::Failed => "failed",
+            Self::Stopped => "stopped",
+        }
+    }
+}
+
+/// The states of one pipeline's tasks. Clones share them.
+#[derive(Clone, Debug)]
+pub struct Status {
+    pipeline: Arc<str>,
+    tasks: Arc<Mutex<Vec<TaskState>>>,
+}
+
+impl Status {
+    /// The status of a pipeline whose tasks are all in `state`.
+    pub fn new(pipeline: &str, tasks: u32, state: TaskState) -> Self {
+        let states = Mutex::new(vec![state; tasks as usize]);
+        let status = Self { pipeline: pipeline.into(), tasks: Arc::new(states) };
+        for task in 0..tasks {
+            status.set(task, state);
+            // Registered now, so that they read zero rather than being absent.
+            status.metrics(task);
+        }
+        status
+    }
+
+    /// The pipeline's name.
+    pub fn pipeline(&self) -> &str {
+        &self.pipeline
+    }
+
+    /// The state of each task.
+    pub fn tasks(&self) -> Vec<TaskState> {
+        self.tasks.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    pub(crate) fn set(&self, task: u32, state: TaskState) {
+        self.tasks.lock().unwrap_or_else(PoisonError::into_inner)[task as usize] = state;
+        for each in TaskState::ALL {
+            let (pipeline, task) = (Arc::clone(&self.pipeline), task.to_string());
+            gauge!("shardgate_task_state", "pipeline" => pipeline, "task" => task, "state" => each.name())
+                .set(u8::from(each == state));
+        }
+    }
+
+    pub(crate) fn metrics(&self, task: u32) -> TaskMetrics {
+        let pipeline = [("pipeline", self.pipeline.to_string())];
+        let task = [pipeline[0].clone(), ("task", task.to_string())];
+        TaskMetrics {
+            records_read: counter!("shardgate_records_read_total", &pipeline),
+            records_committed: counter!("shardgate_records_committed_total", &pipeline),
+            source_errors: counter!("shardgate_source_errors_total", &pipeline),
+            commit_duration: histogram!("shardgate_commit_duration_seconds", &pipeline),
+            buffered_bytes: gauge!("shardgate_buffered_bytes", &pipeline),
+            restarts: counter!("shardgate_task_restarts_total", &task),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct TaskMetrics {
+    pub records_read: Counter,
+    pub records_committed: Counter,
+    pub source_errors: Counter,
+    pub commit_duration: Histogram,
+    pub buffered_bytes: Gauge,
+    pub restarts: Counter,
+}

@@ -1,0 +1,206 @@
+//! The stored format, as `docs/stored-format.md` describes it. Every later version must read it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use shardgate_api::{Entry, Error, Result, SplitId};
+
+const VERSION: u64 = 1;
+
+/// The most tasks that a pipeline may have.
+pub(crate) const MAX_TASKS: u32 = 256;
+
+/// How far a split has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Stage {
+    Open,
+    /// Its last position is in this checkpoint. It is never opened again.
+    Drained,
+    #[serde(rename = "SHARD_END")]
+    Ended,
+}
+
+/// One split's checkpoint.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Checkpoint {
+    pub stage: Stage,
+    /// Written even when null, so that a value that lost it is refused rather than started anew.
+    #[serde(deserialize_with = "Option::deserialize")]
+    pub position: Option<Value>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub read_through: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub expired: bool,
+    pub placement: u32,
+    pub parents: Vec<Arc<str>>,
+    /// The parents that a listing lacked before this checkpoint was written.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unlisted_parents: Vec<Arc<str>>,
+}
+
+impl Checkpoint {
+    /// The checkpoint of a split that was just discovered.
+    pub(crate) fn new(placement: u32, parents: Vec<Arc<str>>) -> Self {
+        Self {
+            stage: Stage::Open,
+            position: None,
+            read_through: None,
+            expired: false,
+            placement,
+            parents,
+            unlisted_parents: Vec::new(),
+        }
+    }
+}
+
+/// The task that owns the split at `placement`.
+pub(crate) fn owner(placement: u32, tasks: u32) -> u32 {
+    ((u64::from(placement) * u64::from(tasks)) >> 32) as u32
+}
+
+/// Where a stream starts, fixed when the pipeline first met it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Pin {
+    pub setting: String,
+    #[serde(deserialize_with = "Option::deserialize")]
+    pub position: Option<Value>,
+    pub pinned_at: Timestamp,
+}
+
+/// One version of a pipeline.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Generation {
+    /// A digest, so that no secret in the definition is stored.
+    pub definition: String,
+    pub revision: u64,
+    pub tasks: u32,
+    pub starts: BTreeMap<String, Pin>,
+}
+
+/// A generation is stored twice, under two keys, so that compaction removes neither.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Phase {
+    Changing,
+    Ready,
+}
+
+/// An entry of the checkpoint store.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Stored {
+    Split(SplitId, Checkpoint),
+    Generation(u32, Phase, Generation),
+}
+
+#[derive(Serialize)]
+struct Versioned<'a, T> {
+    version: u64,
+    #[serde(flatten)]
+    body: &'a T,
+}
+
+impl Stored {
+    pub(crate) fn encode(&self) -> Entry {
+        fn entry(key: Value, body: &impl Serialize) -> Entry {
+            let value = serde_json::to_vec(&Versioned { version: VERSION, body });
+            Entry::new(key.to_string().into_bytes(), Some(value.expect("all keys are strings")))
+        }
+        match self {
+            Self::Split(id, checkpoint) => entry(json!(["split", id.stream, id.name]), checkpoint),
+            Self::Generation(number, phase, generation) => {
+                entry(json!(["generation", number, phase]), generation)
+            }
+        }
+    }
+
+    pub(crate) fn decode(key: &[u8], value: &[u8]) -> Result<Self> {
+        Self::parse(key, value).map_err(|reason| {
+            let key =
+                String::from_utf8_lossy(&key[..key.len().min(400)]).replace(char::is_control, "?");
+            Error::fail(format!(
+                "the stored checkpoint with the key {key} cannot be read: {reason}. Nothing was \
+                 reset: run the version that stored it, or store a valid value under that key"
+            ))
+        })
+    }
+
+    fn parse(key: &[u8], value: &[u8]) -> Result<Self, Box<dyn std::error::Error>> {
+        let parts: Value = serde_json::from_slice(key).unwrap_or_default();
+        // Another spelling would be another key to the store, and could outlive newer values.
+        if parts.to_string().as_bytes() != key {
+            return Err("the key is not a JSON array without spaces".into());
+        }
+        match parts.as_array().map(Vec::as_slice) {
+            Some([kind, Value::String(stream), Value::String(name)]) if kind == "split" => {
+                Ok(Self::Split(SplitId::new(stream.as_str(), name.as_str()), body(value)?))
+            }
+            Some([kind, number, phase]) if kind == "generation" => {
+                let generation: Generation = body(value)?;
+                if !(1..=MAX_TASKS).contains(&generation.tasks) {
+                    return Err("its task count is out of range".into());
+                }
+                Ok(Self::Generation(
+                    u32::deserialize(number)?,
+                    Phase::deserialize(phase)?,
+                    generation,
+                ))
+            }
+            _ => Err("the key is of an unknown kind".into()),
+        }
+    }
+}
+
+fn body<T: DeserializeOwned>(value: &[u8]) -> Result<T, Box<dyn std::error::Error>> {
+    let mut fields: serde_json::Map<String, Value> = serde_json::from_slice(value)?;
+    match fields.remove("version").as_ref().and_then(Value::as_u64) {
+        Some(VERSION) => Ok(T::deserialize(Value::Object(fields))?),
+        Some(other) => Err(format!("it has format version {other}, not {VERSION}").into()),
+        None => Err("it has no format version".into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FIXTURE: &str = include_str!("../fixtures/format-1.tsv");
+
+    #[test]
+    fn format_1_is_read_and_written_unchanged() {
+        for (key, value) in FIXTURE.lines().map(|line| line.split_once('\t').unwrap()) {
+            let entry = Stored::decode(key.as_bytes(), value.as_bytes()).unwrap().encode();
+            assert_eq!(String::from_utf8(entry.key).unwrap(), key);
+            assert_eq!(String::from_utf8(entry.value.unwrap()).unwrap(), value);
+        }
+    }
+
+    #[test]
+    fn damaged_and_newer_entries_are_refused_with_the_reason() {
+        let key = r#"["split","s","a"]"#;
+        for (key, value, reason) in [
+            (key, "not json", "expected"),
+            (key, "{}", "no format version"),
+            (key, r#"{"version":2}"#, "format version 2"),
+            (key, r#"{"version":1,"stage":"open","placement":0,"parents":[]}"#, "position"),
+            (r#"["split", "s", "a"]"#, "{}", "without spaces"),
+            (r#"["state","s"]"#, "{}", "unknown kind"),
+        ] {
+            let error = Stored::decode(key.as_bytes(), value.as_bytes()).unwrap_err().to_string();
+            assert!(error.contains(reason) && error.contains(key), "{error}");
+        }
+    }
+
+    #[test]
+    fn the_ring_is_cut_into_equal_arcs() {
+        let owners = [0, (1 << 30) - 1, 1 << 30, 1 << 31, u32::MAX].map(|point| owner(point, 4));
+        assert_eq!(owners, [0, 0, 1, 2, 3]);
+    }
+}

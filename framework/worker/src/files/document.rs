@@ -1,0 +1,54 @@
+//! One YAML document, which can say in which line a mistake lies.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+use shardgate_api::config::ConfigError;
+
+use super::outline::Outline;
+use super::{Mistake, expand, text, yaml};
+
+pub(super) struct Document {
+    pub path: PathBuf,
+    /// With `${...}` as it was written.
+    pub tree: Value,
+    outline: Outline,
+}
+
+impl Document {
+    /// The documents of a file. There is at least one.
+    pub(super) fn read_all(path: &Path) -> Result<Vec<Self>, Mistake> {
+        let text = text::read(path)
+            .map_err(|reason| Mistake::new(path, None, format!("the file {reason}")))?;
+        let documents =
+            yaml::parse(&text).map_err(|(line, message)| Mistake::new(path, line, message))?;
+        let mut documents: Vec<_> = documents
+            .into_iter()
+            .map(|(tree, outline)| Self { path: path.to_owned(), tree, outline })
+            .collect();
+        if documents.is_empty() {
+            documents.push(Self {
+                path: path.to_owned(),
+                tree: Value::Null,
+                outline: Outline::default(),
+            });
+        }
+        Ok(documents)
+    }
+
+    /// The tree with `${...}` expanded. It may hold secrets.
+    pub(super) fn expanded(&self) -> Result<Value, Vec<Mistake>> {
+        let mut tree = self.tree.clone();
+        let folder = self.path.parent().unwrap_or(Path::new(""));
+        let errors = expand::expand(&mut tree, &|name| std::env::var(name).ok(), folder);
+        if errors.is_empty() { Ok(tree) } else { Err(self.locate_all(errors)) }
+    }
+
+    pub(super) fn locate(&self, error: &ConfigError) -> Mistake {
+        Mistake::new(&self.path, Some(self.outline.line_of(error.path()).max(1)), error)
+    }
+
+    pub(super) fn locate_all(&self, errors: impl IntoIterator<Item = ConfigError>) -> Vec<Mistake> {
+        errors.into_iter().map(|error| self.locate(&error)).collect()
+    }
+}

@@ -1,0 +1,109 @@
+//! Reads pipeline files and the worker file.
+
+mod document;
+mod expand;
+mod outline;
+mod pipeline;
+mod text;
+mod worker;
+mod yaml;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use shardgate_api::Registry;
+use shardgate_api::config::ConfigError;
+
+use self::document::Document;
+pub(crate) use self::pipeline::PipelineFile;
+pub(crate) use self::worker::{Listen, WorkerFile};
+
+/// Something wrong with a file.
+#[derive(Debug)]
+pub(crate) struct Mistake {
+    pub file: PathBuf,
+    pub line: Option<usize>,
+    pub message: String,
+}
+
+impl Mistake {
+    fn new(file: &Path, line: Option<usize>, message: impl fmt::Display) -> Self {
+        Self { file: file.to_owned(), line, message: message.to_string() }
+    }
+}
+
+impl fmt::Display for Mistake {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let line = self.line.map(|line| format!(":{line}")).unwrap_or_default();
+        write!(f, "{}{line}: {}", self.file.display(), self.message)
+    }
+}
+
+pub(crate) struct Loaded {
+    pub worker: WorkerFile,
+    pub pipelines: Vec<PipelineFile>,
+}
+
+/// Loads everything, or nothing: one wrong file keeps all from running.
+pub(crate) fn load(
+    paths: &[PathBuf],
+    config: Option<&Path>,
+    registry: &Registry,
+) -> Result<Loaded, Vec<Mistake>> {
+    let worker = config.map(WorkerFile::read).transpose()?.unwrap_or_default();
+    let (mut pipelines, mut mistakes) = (Vec::<PipelineFile>::new(), Vec::new());
+    let mut files = Vec::new();
+    for path in paths {
+        match files_at(path, config) {
+            Ok(found) => files.extend(found),
+            Err(mistake) => mistakes.push(mistake),
+        }
+    }
+    for file in files {
+        for document in Document::read_all(&file).unwrap_or_else(|mistake| {
+            mistakes.push(mistake);
+            Vec::new()
+        }) {
+            match PipelineFile::build(&document, &worker.cluster, registry) {
+                Ok(new) => {
+                    match pipelines.iter().find(|other| other.pipeline.name == new.pipeline.name) {
+                        Some(other) => {
+                            let message = format!(
+                                "{} has a pipeline of this name too; rename one",
+                                other.path.display()
+                            );
+                            mistakes
+                                .push(document.locate(&ConfigError::new(message).under("name")));
+                        }
+                        None => pipelines.push(new),
+                    }
+                }
+                Err(found) => mistakes.extend(found),
+            }
+        }
+    }
+    if mistakes.is_empty() { Ok(Loaded { worker, pipelines }) } else { Err(mistakes) }
+}
+
+/// The file itself, or a folder's pipeline files: those that are neither hidden nor the worker file.
+fn files_at(path: &Path, config: Option<&Path>) -> Result<Vec<PathBuf>, Mistake> {
+    if !path.is_dir() {
+        return Ok(vec![path.to_owned()]);
+    }
+    let config = config.and_then(|config| config.canonicalize().ok());
+    let is_pipeline = |file: &PathBuf| {
+        let name = file.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+        [".yaml", ".yml", ".json"].iter().any(|extension| name.ends_with(extension))
+            && !name.starts_with('.')
+            && (config.is_none() || file.canonicalize().ok() != config)
+    };
+    let entries =
+        path.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let mut files: Vec<PathBuf> = entries.map_err(|error| Mistake::new(path, None, error))?;
+    files.retain(is_pipeline);
+    files.sort();
+    if files.is_empty() {
+        return Err(Mistake::new(path, None, "this folder has no .yaml, .yml or .json file"));
+    }
+    Ok(files)
+}

@@ -1,0 +1,157 @@
+//! Finds what `serde_yaml`'s values lose: each key's line, and each scalar as it was written.
+//! It runs first, so it also refuses a file that would be costly to expand.
+
+use std::collections::BTreeMap;
+
+use saphyr_parser::{Event, Parser, StrInput};
+
+const MAX_DEPTH: usize = 32;
+
+/// Counted with aliases expanded.
+const MAX_EXPANDED_BYTES: usize = 4 << 20;
+const NODE_BYTES: usize = 32;
+
+/// A syntax error or an exceeded limit, and its line.
+pub(super) type Refusal = (Option<usize>, String);
+
+/// A key's line, its value's text if that is a scalar, and the keys below it.
+#[derive(Clone, Default)]
+pub(super) struct Outline {
+    pub line: usize,
+    pub text: Option<String>,
+    children: BTreeMap<String, Outline>,
+    weight: usize,
+}
+
+impl Outline {
+    /// The outline of each document in `text`.
+    pub(super) fn parse(text: &str) -> Result<Vec<Self>, Refusal> {
+        let mut reader = Reader {
+            text,
+            events: Parser::new_from_str(text),
+            anchors: BTreeMap::new(),
+            weight: 0,
+        };
+        let mut documents = Vec::new();
+        loop {
+            match reader.event()? {
+                (Event::StreamEnd, _) => return Ok(documents),
+                (Event::DocumentStart(_), _) => documents.extend(reader.node(0)?),
+                _ => {}
+            }
+        }
+    }
+
+    /// The value at `key`, which may have been merged in with `<<`.
+    pub(super) fn child(&self, key: &str) -> Option<&Self> {
+        self.children.get(key).or_else(|| {
+            let merged = self.children.get("<<")?;
+            merged.child(key).or_else(|| {
+                (0..).map_while(|i| merged.children.get(&i.to_string())).find_map(|m| m.child(key))
+            })
+        })
+    }
+
+    /// The line of the last key of `path` that exists.
+    pub(super) fn line_of(&self, path: &[String]) -> usize {
+        match path.split_first().and_then(|(key, rest)| Some((self.child(key)?, rest))) {
+            Some((child, rest)) => child.line_of(rest),
+            None => self.line,
+        }
+    }
+}
+
+struct Reader<'a> {
+    text: &'a str,
+    events: Parser<'a, StrInput<'a>>,
+    anchors: BTreeMap<usize, Outline>,
+    weight: usize,
+}
+
+impl<'a> Reader<'a> {
+    fn event(&mut self) -> Result<(Event<'a>, usize), Refusal> {
+        match self.events.next() {
+            Some(Ok((event, span))) => Ok((event, span.start.line())),
+            Some(Err(error)) => {
+                let mut line = error.marker().line();
+                let mut advice =
+                    "Check the indentation, and quote values that hold `: `, `{` or `#`";
+                if error.info().ends_with("tab") {
+                    // The parser points at the value before the tab.
+                    let mut lines = self.text.lines().skip(line.saturating_sub(1));
+                    line += lines
+                        .position(|line| line.trim_start_matches(' ').starts_with('\t'))
+                        .unwrap_or(0);
+                    advice = "Indent with spaces";
+                }
+                Err((Some(line), format!("invalid YAML: {}. {advice}", error.info())))
+            }
+            None => Ok((Event::StreamEnd, 0)),
+        }
+    }
+
+    /// Reads one value, or the end of the list or map that would have held it.
+    fn node(&mut self, depth: usize) -> Result<Option<Outline>, Refusal> {
+        let (event, line) = self.event()?;
+        if depth > MAX_DEPTH {
+            return Err((Some(line), format!("nested more than {MAX_DEPTH} levels deep")));
+        }
+        let before = self.weight;
+        let mut node = Outline { line, ..Outline::default() };
+        let anchor = match event {
+            Event::Alias(anchor) => {
+                let anchored = self
+                    .anchors
+                    .get(&anchor)
+                    .ok_or((Some(line), "an alias refers to itself".into()))?;
+                node = Outline { line, ..anchored.clone() };
+                self.weight += node.weight;
+                0
+            }
+            Event::Scalar(text, _, anchor, _) => {
+                self.weight += text.len();
+                node.text = Some(text.into_owned());
+                anchor
+            }
+            Event::SequenceStart(anchor, _) => {
+                while let Some(item) = self.node(depth + 1)? {
+                    node.children.insert(node.children.len().to_string(), item);
+                }
+                anchor
+            }
+            Event::MappingStart(anchor, _) => {
+                while let Some(key) = self.node(depth + 1)? {
+                    let name = key.text.ok_or((
+                        Some(key.line),
+                        "a key must be a single value; quote values that hold `{`".into(),
+                    ))?;
+                    let value =
+                        Outline { line: key.line, ..self.node(depth + 1)?.unwrap_or_default() };
+                    if let Some(first) = node.children.insert(name.clone(), value) {
+                        let message = format!(
+                            "`{}` is also set in line {}; remove one",
+                            name.escape_debug(),
+                            first.line
+                        );
+                        return Err((Some(key.line), message));
+                    }
+                }
+                anchor
+            }
+            _ => return Ok(None),
+        };
+        self.weight += NODE_BYTES;
+        node.weight = self.weight - before;
+        if anchor != 0 {
+            self.weight += node.weight;
+            self.anchors.insert(anchor, node.clone());
+        }
+        if self.weight > MAX_EXPANDED_BYTES {
+            return Err((
+                Some(line),
+                "the file is larger than 4MiB once parsed and its aliases expanded".into(),
+            ));
+        }
+        Ok(Some(node))
+    }
+}

@@ -1,0 +1,64 @@
+//! Sets up logs and metrics.
+
+use std::io::IsTerminal;
+
+use metrics::{describe_counter, describe_gauge, describe_histogram};
+use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandle};
+use tracing_subscriber::EnvFilter;
+use tracing_subscriber::filter::filter_fn;
+use tracing_subscriber::prelude::*;
+
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+pub(crate) enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+pub(crate) fn start_logs(format: LogFormat) {
+    let levels =
+        EnvFilter::builder().with_default_directive(tracing::Level::INFO.into()).from_env_lossy();
+    // The AWS libraries log tokens and record data, and their errors reach us anyway.
+    let without_aws = filter_fn(|event| !event.target().starts_with("aws_"));
+    let logs = tracing_subscriber::fmt::layer()
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .log_internal_errors(false);
+    let logs = match format {
+        LogFormat::Text => logs.with_ansi(std::io::stderr().is_terminal()).boxed(),
+        LogFormat::Json => logs.json().flatten_event(true).with_span_list(false).boxed(),
+    };
+    // A custom worker may have set up its own logs.
+    let _ = tracing_subscriber::registry().with(levels).with(without_aws).with(logs).try_init();
+}
+
+pub(crate) fn start_metrics() -> Result<PrometheusHandle, BuildError> {
+    let seconds = [0.0025, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0];
+    let handle = PrometheusBuilder::new().set_buckets(&seconds)?.install_recorder()?;
+    describe_counter!(
+        "shardgate_records_read_total",
+        "Records taken from the source, those read again after a restart included"
+    );
+    describe_counter!(
+        "shardgate_records_committed_total",
+        "Records in transactions that are known to have committed"
+    );
+    describe_counter!(
+        "shardgate_source_errors_total",
+        "Failed calls to the source that were retried, throttling aside"
+    );
+    describe_counter!(
+        "shardgate_task_restarts_total",
+        "Times that a task went back to its checkpoint"
+    );
+    describe_gauge!(
+        "shardgate_buffered_bytes",
+        "Memory of the records that were read and that the sink has not acknowledged"
+    );
+    describe_gauge!("shardgate_task_state", "1 for the state that a task is in, 0 for the others");
+    describe_histogram!(
+        "shardgate_commit_duration_seconds",
+        "Time from the end of a transaction's input until it has committed"
+    );
+    Ok(handle)
+}

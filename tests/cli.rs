@@ -1,0 +1,200 @@
+//! The commands that need no server.
+
+use std::fs;
+use std::process::Command;
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+const GOOD: &str = "\
+name: orders
+source:
+  type: kinesis
+  stream: orders
+sink:
+  type: kafka
+  brokers: 127.0.0.1:1
+  topic: orders
+";
+
+/// Runs `shardgate` in a folder that holds `files`. Returns its exit code, stdout and stderr.
+fn shardgate(arguments: &[&str], files: &[(&str, &[u8])]) -> (i32, String, String) {
+    let folder = TempDir::new().unwrap();
+    for (name, content) in files {
+        fs::write(folder.path().join(name), content).unwrap();
+    }
+    let mut command = Command::new(env!("CARGO_BIN_EXE_shardgate"));
+    command.args(arguments).current_dir(&folder).env("SECRET", "hunter2").env("FOUR", "4");
+    let output = command.envs(shardgate_kinesis_fake::AWS_ENV).output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    (output.status.code().unwrap(), text(output.stdout), text(output.stderr))
+}
+
+fn validate(file: impl AsRef<[u8]>) -> (i32, String, String) {
+    shardgate(&["validate", "p.yaml"], &[("p.yaml", file.as_ref())])
+}
+
+/// The good file with `lines` added to the source, from line 5.
+fn with_source(lines: &str) -> String {
+    GOOD.replace("sink:", &format!("  {lines}\nsink:"))
+}
+
+#[test]
+fn the_examples_are_valid() {
+    let configs = concat!(env!("CARGO_MANIFEST_DIR"), "/configs");
+    let arguments = [
+        "validate",
+        "--config",
+        &format!("{configs}/worker.yaml"),
+        &format!("{configs}/pipelines"),
+    ];
+    let (code, stdout, stderr) = shardgate(&arguments, &[]);
+    assert_eq!((code, stdout.lines().count(), stderr.as_str()), (0, 2, ""));
+}
+
+#[test]
+fn a_mistake_gets_exit_2_with_file_line_and_advice() {
+    let sink = |lines: &str| format!("{GOOD}  {lines}\n");
+    for (file, expected) in [
+        (
+            with_source("strat: latest"),
+            "p.yaml:5: source.strat: unknown key; did you mean `start`?",
+        ),
+        (
+            with_source("start: lastest"),
+            "p.yaml:5: source.start: unknown start; did you mean `latest`?",
+        ),
+        (
+            with_source("out_of_range: drop_records"),
+            ":5: source.out_of_range: unknown value; did you mean `drop_record`?",
+        ),
+        (with_source("deaggregate: maybe"), ":5: source.deaggregate: expected `true` or `false`"),
+        (with_source("endpoint: localhost:4567"), ":5: source.endpoint: expected a URL"),
+        (with_source("stream: twice"), ":5: `stream` is also set in line 4"),
+        (
+            with_source("region: ${UNSET_VARIABLE}"),
+            ":5: source.region: the variable UNSET_VARIABLE is not set",
+        ),
+        (
+            GOOD.replace("kinesis", "kinesys"),
+            ":3: source.type: unknown type; did you mean `kinesis`?",
+        ),
+        (GOOD.replace("  topic: orders\n", ""), ":5: sink: the key `topic` is required"),
+        (GOOD.replace("127.0.0.1:1", "kafka://host:1"), ":7: sink.brokers: expected `HOST:PORT`"),
+        (GOOD.replace("name: orders", "name: a/b"), ":1: name: expected 1 to 100 letters"),
+        (GOOD.replace("  stream", "\tstream"), ":4: invalid YAML"),
+        (format!("{GOOD}task: 2"), ":9: task: unknown key; did you mean `tasks`?"),
+        (format!("{GOOD}tasks: 0"), ":9: tasks: must be from 1 to 256"),
+        (
+            format!("{GOOD}commit:\n  interval: 100"),
+            ":10: commit.interval: expected a length of time with its unit",
+        ),
+        (format!("{GOOD}---\n{GOOD}"), ":10: name: p.yaml has a pipeline of this name too"),
+        (sink("properties:\n    acks: 1"), ":10: sink.properties.acks: this setting is refused"),
+        (sink("properties: { topic.request.required.acks: 0 }"), "this setting is refused"),
+        (sink("properties: { transactional.id: mine }"), "this setting is refused"),
+        (sink("properties: { isolation.level: read_uncommitted }"), "this setting is refused"),
+        (
+            sink("properties: { max.in.flight: 6 }"),
+            ":9: sink.properties: these do not work together",
+        ),
+        (sink("properties: { lingerms: 5 }"), "librdkafka has no such property"),
+        (String::new(), ":1: the key `name` is required"),
+    ] {
+        let (code, stdout, stderr) = validate(&file);
+        assert!(code == 2 && stdout.is_empty() && stderr.contains(expected), "{file}\n{stderr}");
+    }
+}
+
+#[test]
+fn run_refuses_a_wrong_file_as_validate_does() {
+    let (code, _, stderr) =
+        shardgate(&["run", "p.yaml", "missing.yaml"], &[("p.yaml", b"nmae: x")]);
+    assert_eq!(code, 2);
+    assert!(stderr.contains("p.yaml:1: nmae: unknown key; did you mean `name`?"), "{stderr}");
+    assert!(stderr.contains("missing.yaml: the file cannot be read"), "{stderr}");
+}
+
+#[test]
+fn a_wrong_worker_file_is_refused() {
+    for (file, expected) in [
+        ("cluster: a.b", "w.yaml:1: cluster: expected"),
+        ("\nmemory_limit: 64", "w.yaml:2: memory_limit: must be at least 16MiB"),
+        ("memory: 1GiB", "did you mean `memory_limit`?"),
+    ] {
+        let files = [("p.yaml", GOOD.as_bytes()), ("w.yaml", file.as_bytes())];
+        let (code, _, stderr) = shardgate(&["validate", "--config", "w.yaml", "."], &files);
+        assert!(code == 2 && stderr.contains(expected), "{stderr}");
+    }
+}
+
+#[test]
+fn an_expanded_value_is_never_shown() {
+    for file in [
+        format!("{GOOD}tasks: ${{SECRET}}"),
+        format!("{GOOD}commit: ${{SECRET}}"),
+        format!("{GOOD}  properties:\n    linger.ms: ${{SECRET}}"),
+        with_source("start: ${SECRET}"),
+        with_source("mode: ${SECRET}"),
+        with_source("endpoint: http://user:${SECRET}@host"),
+    ] {
+        let (code, _, stderr) = validate(&file);
+        assert!(code == 2 && !stderr.contains("hunter2"), "{stderr}");
+    }
+}
+
+#[test]
+fn files_work_as_people_save_and_write_them() {
+    let utf16 = format!("\u{feff}{GOOD}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for file in [
+        format!("\u{feff}{}", GOOD.replace('\n', "\r\n")).into_bytes(),
+        utf16,
+        format!("# ${{NOT_EXPANDED}}\n---\n{GOOD}tasks: ${{FOUR}}\ncommit:\ntransforms: []\n---\n")
+            .into_bytes(),
+        GOOD.replace("stream: orders", "stream: 2024").replace("kinesis", "Kinesis").into_bytes(),
+        with_source("<<: &defaults { start: 2026-01-31 08:00:00+01:00, deaggregate: False }")
+            .into_bytes(),
+        GOOD.replace("127.0.0.1:1", "\"a:1, [::1]:2\"").into_bytes(),
+    ] {
+        assert_eq!(
+            validate(file),
+            (0, "p.yaml: the pipeline orders is valid\n".into(), String::new())
+        );
+    }
+}
+
+#[test]
+fn a_name_that_looks_like_a_number_stays_as_it_was_written() {
+    let file = GOOD.replace("name: orders", "name: 1.10");
+    let (code, stdout, _) =
+        shardgate(&["validate", "--json", "p.yaml"], &[("p.yaml", file.as_bytes())]);
+    let report: Value = serde_json::from_str(&stdout).unwrap();
+    assert_eq!(
+        (code, &report["valid"], &report["pipelines"][0]["name"]),
+        (0, &true.into(), &"1.10".into())
+    );
+}
+
+#[test]
+fn files_past_the_limits_are_refused() {
+    let aliases = (1..30).map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}, *a{0}]\n", n - 1));
+    for (file, expected) in [
+        (format!("a0: &a0 x\n{}", aliases.collect::<String>()), "larger than 4MiB"),
+        (format!("a: {}{}", "[".repeat(100), "]".repeat(100)), "levels deep"),
+        ("a: &a [*a]".to_owned(), "refers to itself"),
+        ("#".repeat(2 << 20), "larger than 1MiB"),
+    ] {
+        let (code, _, stderr) = validate(file);
+        assert!(code == 2 && stderr.contains(expected), "{stderr}");
+    }
+}
+
+#[test]
+fn the_demo_ends_by_itself_and_says_that_its_broker_is_a_mock() {
+    let (code, stdout, stderr) = shardgate(&["demo"], &[]);
+    assert_eq!((code, stderr.as_str()), (0, ""), "{stdout}");
+    for part in ["a mock broker", "└─ shardId-000000000004", "SHARD_END", "OK: all 15000 orders"]
+    {
+        assert!(stdout.contains(part), "{stdout}");
+    }
+}

@@ -1,0 +1,157 @@
+//! Two workers on one pipeline, and changes of generation.
+
+use serde_json::json;
+use shardgate_test_rig::{Gate, Isolation, Rig, Worker, wait_until};
+
+use crate::{rig, rig_with_broker};
+
+/// Starts a worker, and freezes it while each of `tasks` tasks has records in an open transaction.
+fn freeze_in_a_transaction(rig: &mut Rig, tasks: u32) -> Worker {
+    rig.pipeline["tasks"] = json!(tasks);
+    rig.put(200);
+    rig.close_gate(Gate::HoldRecords);
+    let worker = rig.start_gated();
+    for task in 0..tasks {
+        worker.wait_for_log(&format!("task-{task} is held"));
+    }
+    worker.process.freeze();
+    rig.open_gate(Gate::HoldRecords);
+    worker
+}
+
+/// Lets another worker deliver everything and stop. The frozen one then wakes and carries on.
+fn take_over_and_wake(rig: &mut Rig, frozen: Worker, before_waking: impl FnOnce(&Rig)) {
+    rig.put(100);
+    let successor = rig.start();
+    rig.finish(successor);
+    before_waking(rig);
+
+    frozen.process.thaw();
+    frozen.wait_for_metric("task_restarts_total", 1);
+    rig.put(100);
+    rig.finish(frozen);
+}
+
+#[test]
+fn a_worker_that_wakes_after_a_takeover_commits_nothing_from_memory() {
+    let mut rig = rig(1);
+    let frozen = freeze_in_a_transaction(&mut rig, 1);
+    take_over_and_wake(&mut rig, frozen, |_| ());
+}
+
+#[test]
+fn an_expired_transactional_id_neither_revives_a_zombie_nor_stalls_an_idle_task() {
+    let expiry = [
+        "transactional.id.expiration.ms=2000",
+        "transaction.remove.expired.transaction.cleanup.interval.ms=200",
+    ];
+    let mut rig = rig_with_broker(1, &expiry);
+    let frozen = freeze_in_a_transaction(&mut rig, 1);
+    take_over_and_wake(&mut rig, frozen, |rig| {
+        rig.kafka.wait_until_forgotten(&rig.transactional_id(0))
+    });
+
+    let idle = rig.start();
+    idle.wait_until_ready();
+    rig.kafka.wait_until_forgotten(&rig.transactional_id(0));
+    rig.put(1);
+    idle.wait_for_metric("task_restarts_total", 1);
+    rig.finish(idle);
+}
+
+#[test]
+fn a_task_that_was_removed_while_frozen_cannot_commit_when_it_wakes() {
+    let mut rig = rig(4);
+    let frozen = freeze_in_a_transaction(&mut rig, 4);
+    rig.pipeline["tasks"] = json!(2);
+    let successor = rig.start();
+    successor.wait_for_metric("records_committed_total", 200);
+
+    frozen.process.thaw();
+    let error = frozen.wait_for_failure();
+    assert!(error.contains("replaced this definition with generation 2"), "{error}");
+    assert_eq!(frozen.metric("records_committed_total"), 0.0);
+    rig.put(100);
+    rig.finish(successor);
+    assert_eq!(rig.generations(), ["1 changing", "1 ready", "2 changing", "2 ready"]);
+}
+
+#[test]
+fn two_live_workers_take_turns_without_loss_or_repeat() {
+    let mut rig = rig(4);
+    rig.pipeline["tasks"] = json!(2);
+    let workers = [rig.start(), rig.start()];
+    wait_until("each has delivered, and been fenced", || {
+        rig.put(20);
+        workers.iter().all(|w| {
+            w.metric("records_committed_total") > 0.0 && w.metric("task_restarts_total") >= 4.0
+        })
+    });
+    rig.kinesis.stream(|stream| stream.split(0));
+    rig.put(200);
+    rig.wait_for_all();
+    let [first, second] = workers;
+    first.stop();
+    rig.put(200);
+    rig.finish(second);
+}
+
+#[test]
+fn a_change_whose_maker_died_is_finished_by_the_next_worker_with_its_pinned_start() {
+    let mut rig = rig(2);
+    rig.pipeline["source"]["start"] = json!("latest");
+    rig.close_gate(Gate::HoldReady);
+    let maker = rig.start_gated();
+    maker.wait_for_log("is held");
+    rig.put(100);
+    maker.kill();
+    assert_eq!(rig.generations(), ["1 changing"]);
+
+    let worker = rig.start();
+    rig.finish(worker);
+    assert_eq!(rig.generations(), ["1 changing", "1 ready"]);
+}
+
+#[test]
+fn a_worker_that_is_idle_gives_way_to_a_changed_definition() {
+    let mut rig = rig(1);
+    let old = rig.start();
+    old.wait_until_ready();
+    rig.pipeline["commit"] = json!({ "interval": "50ms" });
+    let new = rig.start();
+
+    assert!(old.wait_for_failure().contains("replaced this definition"));
+    rig.put(10);
+    rig.finish(new);
+    assert_eq!(old.metric("records_read_total"), 0.0);
+}
+
+#[test]
+fn a_lower_revision_does_not_replace_a_higher_one() {
+    let mut rig = rig(1);
+    rig.pipeline["revision"] = json!(2);
+    let newer = rig.start();
+    newer.wait_until_ready();
+    rig.pipeline["revision"] = json!(1);
+
+    assert!(rig.start().wait_for_failure().contains("revision 2"));
+    rig.put(10);
+    rig.finish(newer);
+    assert_eq!(rig.generations(), ["1 changing", "1 ready"]);
+}
+
+#[test]
+fn a_paused_pipeline_is_ready_and_touches_nothing() {
+    let mut rig = rig(1);
+    rig.put(10);
+    let worker = rig.start();
+    rig.finish(worker);
+    rig.put(10);
+
+    rig.pipeline["state"] = json!("paused");
+    let paused = rig.start();
+    paused.wait_until_ready();
+    assert_eq!(paused.metric_where("task_state", "\"stopped\""), 1.0);
+    paused.stop();
+    assert_eq!(rig.read(Isolation::Uncommitted).len(), 10);
+}

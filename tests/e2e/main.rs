@@ -1,0 +1,30 @@
+//! Tests of the `shardgate` binary on real Apache Kafka. `tests/run` starts the broker.
+
+mod commits;
+mod crashes;
+mod demo;
+mod fencing;
+mod kinesis_local;
+mod loading;
+mod outages;
+mod polling;
+mod shard_ends;
+mod sink;
+mod slow;
+mod starts;
+
+use shardgate_test_rig::{Kafka, Rig};
+
+const PROGRAM: &str = env!("CARGO_BIN_EXE_shardgate");
+
+/// A pipeline from a stream of `shards` shards into the shared broker.
+fn rig(shards: usize) -> Rig {
+    Rig::new(PROGRAM, Kafka::shared(), shards)
+}
+
+/// The same, into a broker of the test's own.
+fn rig_with_broker(shards: usize, settings: &[&str]) -> Rig {
+    let mut kafka = Kafka::own(settings);
+    kafka.start();
+    Rig::new(PROGRAM, kafka, shards)
+}

@@ -1,0 +1,106 @@
+//! What the Kafka sink writes, and what it refuses to.
+
+use jiff::Timestamp;
+use serde_json::json;
+use shardgate_kinesis_fake::aggregate;
+use shardgate_test_rig::Isolation;
+
+use crate::rig;
+
+#[test]
+fn a_record_has_the_partition_that_java_picks_and_its_arrival_time() {
+    let mut rig = rig(2);
+    rig.pipeline["sink"]["partitions"] = json!(12);
+    let before = Timestamp::now().as_millisecond();
+    rig.put(50);
+    rig.put_aggregate(&["größe-中", "", "a"]);
+    let after = Timestamp::now().as_millisecond();
+    rig.kinesis.stream(|stream| stream.backdate(60_000));
+
+    let worker = rig.start();
+    let messages = rig.finish(worker);
+    assert!(
+        messages.iter().all(|message| (before..=after).contains(&(message.timestamp + 60_000)))
+    );
+
+    // What `BuiltInPartitioner.partitionForKey` of Apache Kafka 4.4 gives for 12 partitions.
+    let keys = ["key-0", "key-1", "key-2", "key-10", "key-49", "größe-中", "", "a"];
+    let partitions =
+        keys.map(|key| messages.iter().find(|message| message.key == key).unwrap().partition);
+    assert_eq!(partitions, [1, 0, 2, 2, 11, 4, 9, 4]);
+}
+
+#[test]
+fn missing_topics_are_created_with_their_settings() {
+    let mut rig = rig(1);
+    rig.pipeline["sink"]["partitions"] = json!(3);
+    rig.pipeline["sink"]["topic_config"] = json!({ "retention.ms": 123_456_789 });
+    rig.put(10);
+
+    let worker = rig.start();
+    assert_eq!(worker.wait_for_log("created a topic")["replication"], 1);
+    rig.finish(worker);
+    assert_eq!(rig.kafka.partitions(&rig.name), 3);
+    assert_eq!(rig.kafka.setting(&rig.name, "retention.ms"), "123456789");
+    assert_eq!(rig.kafka.partitions(&rig.checkpoint_topic()), 1);
+    assert_eq!(rig.kafka.setting(&rig.checkpoint_topic(), "cleanup.policy"), "compact");
+}
+
+#[test]
+fn a_producer_queue_of_10_drops_and_reorders_none_of_10_000_records() {
+    let mut rig = rig(1);
+    rig.pipeline["sink"]["properties"] = json!({ "queue.buffering.max.messages": 10 });
+    rig.put(10_000);
+    let worker = rig.start();
+    rig.wait_for_all();
+    assert_eq!(worker.metric("task_restarts_total"), 0.0);
+    rig.finish(worker);
+}
+
+#[test]
+fn a_record_too_large_for_the_topic_stops_its_task_after_those_before_it() {
+    let mut rig = rig(1);
+    rig.kafka.create_topic(&rig.name, 1, &[("max.message.bytes", "10000")]);
+    // More than the limit together, and then the largest record that the broker takes.
+    rig.put(2_000);
+    let (fits, too_large) = ("x".repeat(9_927), "x".repeat(9_928));
+    let records = [("k", fits.as_str()), ("k", &too_large), ("k", "after")];
+    let number = rig.kinesis.stream(|stream| stream.put("k", aggregate(&records)));
+    rig.ledger.expect("k", &fits);
+
+    let worker = rig.start();
+    let error = worker.wait_for_failure();
+    for part in [
+        "shardId-000000000000",
+        &number,
+        "sub sequence number 1",
+        "9929 bytes",
+        "`max.message.bytes`",
+    ] {
+        assert!(error.contains(part), "{part} is not in: {error}");
+    }
+    rig.finish(worker);
+
+    rig.kafka.configure_topic(&rig.name, &[("max.message.bytes", "3000000")]);
+    records[1..].iter().for_each(|(key, value)| rig.ledger.expect(key, value));
+    let above_the_client_s_default = "x".repeat(2 << 20);
+    rig.kinesis.stream(|stream| stream.put("k", above_the_client_s_default.as_bytes()));
+    rig.ledger.expect("k", &above_the_client_s_default);
+    let worker = rig.start();
+    rig.finish(worker);
+}
+
+#[test]
+fn a_record_that_the_broker_refuses_commits_no_position() {
+    let mut rig = rig(1);
+    rig.kafka.create_topic(&rig.name, 1, &[("message.timestamp.before.max.ms", "1000")]);
+    rig.put(10);
+    rig.kinesis.stream(|stream| stream.backdate(60_000));
+
+    let error = rig.start().wait_for_failure();
+    assert!(error.contains("message.timestamp.before.max.ms"), "{error}");
+    assert_eq!(rig.read(Isolation::Committed).len(), 0);
+    rig.kafka.configure_topic(&rig.name, &[("message.timestamp.before.max.ms", "600000")]);
+    let worker = rig.start();
+    rig.finish(worker);
+}

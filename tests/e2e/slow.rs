@@ -1,0 +1,59 @@
+//! Tests that must outwait one of the worker's own long timers. `tests/run --full` runs them.
+
+use jiff::Timestamp;
+use serde_json::json;
+use shardgate_test_rig::{Gate, Isolation, wait_until};
+
+use crate::{rig, rig_with_broker};
+
+#[test]
+fn an_outage_longer_than_every_deadline_is_recovered_from() {
+    let mut rig = rig_with_broker(2, &[]);
+    rig.pipeline["tasks"] = json!(2);
+    rig.put(100);
+    let worker = rig.start();
+    rig.wait_for_all();
+
+    rig.kafka.process().kill();
+    rig.put(100);
+    worker.wait_for_metric("task_restarts_total", 4);
+    assert_eq!((worker.get("/readyz").0, worker.metric("buffered_bytes")), (503, 0.0));
+    rig.kinesis.stream(|stream| stream.merge(0, 1));
+    rig.put(100);
+    rig.kafka.start();
+    rig.finish(worker);
+}
+
+#[test]
+fn a_transaction_that_timed_out_is_delivered_again_once() {
+    let mut rig = rig(1);
+    rig.pipeline["sink"]["properties"] = json!({ "transaction.timeout.ms": 3000 });
+    rig.put(100);
+    rig.close_gate(Gate::HoldRecords);
+    let worker = rig.start_gated();
+    worker.wait_for_log("is held");
+
+    let visible = rig.tail(Isolation::Committed);
+    wait_until("the broker has aborted the transaction", || visible.end_offsets()[0] > 0);
+    rig.open_gate(Gate::HoldRecords);
+    worker.wait_for_metric("task_restarts_total", 1);
+    rig.finish(worker);
+}
+
+#[test]
+fn an_idle_task_commits_only_to_store_how_far_it_has_read() {
+    let mut rig = rig(1);
+    rig.put(10);
+    let worker = rig.start();
+    worker.wait_for_metric("records_committed_total", 10);
+    let commits = worker.metric("commit_duration_seconds_count");
+
+    worker.wait_for_metric("commit_duration_seconds_count", commits as usize + 1);
+    let checkpoints = rig.checkpoints(0);
+    let [.., busy, idle] = &checkpoints[..] else { panic!("{checkpoints:?}") };
+    let time = |value: &serde_json::Value| {
+        value["read_through"].as_str().unwrap().parse::<Timestamp>().unwrap()
+    };
+    assert_eq!(busy.position, idle.position);
+    assert!(time(&idle.value).as_second() - time(&busy.value).as_second() > 30);
+}

@@ -1,0 +1,119 @@
+//! The real worker, with gates in front of the Kafka sink's commits, so that a test can hold or
+//! spoil one at an exact step. A gate is closed while a file of its name lies in `$GATES`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use shardgate_api::config::ConfigError;
+use shardgate_api::{
+    Claim, Context, Entry, Error, Holder, Record, Rejected, Result, SinkConfig, TransactionalSink,
+    Writer, async_trait,
+};
+use shardgate_connector_kafka::KafkaSinkConfig;
+use shardgate_connector_kinesis::KinesisSourceConfig;
+use shardgate_test_rig::Gate;
+use shardgate_worker::{Registry, Worker};
+
+fn main() -> ExitCode {
+    Worker::new(Registry::default().source::<KinesisSourceConfig>().sink::<GatedConfig>()).main()
+}
+
+#[derive(serde::Deserialize, schemars::JsonSchema)]
+struct GatedConfig(KafkaSinkConfig);
+
+impl SinkConfig for GatedConfig {
+    const TYPE: &'static str = "kafka";
+
+    fn build(self, context: &Context) -> Result<impl TransactionalSink, ConfigError> {
+        self.0.build(context).map(GatedSink)
+    }
+}
+
+struct GatedSink<S>(S);
+
+#[async_trait]
+impl<S: TransactionalSink> TransactionalSink for GatedSink<S> {
+    fn default_commit_interval(&self) -> Duration {
+        self.0.default_commit_interval()
+    }
+
+    async fn prepare(&self) -> Result<()> {
+        self.0.prepare().await
+    }
+
+    async fn claim(&self, holder: Holder) -> Result<Claim> {
+        let Claim { writer, log, .. } = self.0.claim(holder).await?;
+        Ok(Claim::new(Box::new(GatedWriter { writer, holder, has_records: false }), log))
+    }
+
+    async fn fence(&self, holder: Holder) -> Result<()> {
+        self.0.fence(holder).await
+    }
+}
+
+struct GatedWriter {
+    writer: Box<dyn Writer>,
+    holder: Holder,
+    has_records: bool,
+}
+
+fn file(gate: Gate) -> PathBuf {
+    PathBuf::from(std::env::var_os("GATES").unwrap()).join(format!("{gate:?}"))
+}
+
+/// Whether the gate was closed. It is open afterwards.
+fn take(gate: Gate) -> bool {
+    std::fs::remove_file(file(gate)).is_ok()
+}
+
+async fn pass(holder: Holder, gate: Gate, applies: bool) {
+    if applies && file(gate).exists() {
+        // One write, so that it cannot mix with the log's lines.
+        let line = format!("{{\"message\":\"{holder} is held at {gate:?}\"}}\n");
+        eprint!("{line}");
+        while file(gate).exists() {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    }
+}
+
+#[async_trait]
+impl Writer for GatedWriter {
+    async fn write(&mut self, records: Vec<Record>) -> Result<Vec<Rejected>> {
+        self.has_records = true;
+        self.writer.write(records).await
+    }
+
+    async fn flush(&mut self) -> Result<()> {
+        self.writer.flush().await
+    }
+
+    async fn commit(&mut self, mut checkpoint: Vec<Entry>) -> Result<()> {
+        let has_records = std::mem::take(&mut self.has_records);
+        let holds = |text: &str| {
+            let mut parts =
+                checkpoint.iter().flat_map(|entry| entry.value.iter().chain([&entry.key]));
+            parts.any(|part| String::from_utf8_lossy(part).contains(text))
+        };
+        let (has_end, has_ready) = (holds("SHARD_END"), holds("\"ready\""));
+        pass(self.holder, Gate::HoldRecords, has_records).await;
+        pass(self.holder, Gate::HoldEnds, has_end).await;
+        pass(self.holder, Gate::HoldReady, has_ready).await;
+        if has_records && take(Gate::LoseRequest) {
+            return Err(Error::retry("the commit's request was lost"));
+        }
+        if has_records && take(Gate::SpoilCheckpoint) {
+            checkpoint.push(Entry::new(b"too large".to_vec(), Some(vec![0; 4 << 20])));
+        }
+        self.writer.commit(checkpoint).await?;
+        if has_records && take(Gate::LoseReply) {
+            return Err(Error::retry("the commit's reply was lost"));
+        }
+        Ok(())
+    }
+
+    async fn close(self: Box<Self>) {
+        self.writer.close().await;
+    }
+}

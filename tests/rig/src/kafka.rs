@@ -1,0 +1,275 @@
+//! A real Kafka, and plain clients of it.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::process::Command;
+use std::time::Duration;
+
+use rdkafka::admin::{
+    AdminClient, AdminOptions, AlterConfig, NewTopic, ResourceSpecifier, TopicReplication,
+};
+use rdkafka::client::DefaultClientContext;
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::KafkaError;
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
+use rdkafka::{ClientConfig, Message as _, Offset, TopicPartitionList};
+use tempfile::TempDir;
+
+use crate::process::free_port;
+use crate::{PATIENCE, Process, block_on, required_env, wait_until};
+
+pub struct Kafka {
+    pub brokers: String,
+    own: Option<OwnBroker>,
+}
+
+struct OwnBroker {
+    process: Option<Process>,
+    command: Command,
+    _folder: TempDir,
+}
+
+#[derive(Clone, Copy)]
+pub enum Isolation {
+    Committed,
+    Uncommitted,
+}
+
+#[derive(Clone, Debug)]
+pub struct Message {
+    pub key: String,
+    pub value: String,
+    pub partition: i32,
+    pub offset: i64,
+    pub timestamp: i64,
+}
+
+impl Kafka {
+    /// The broker that `tests/run` started.
+    pub fn shared() -> Self {
+        let kafka = Self { brokers: required_env("SHARDGATE_BROKERS"), own: None };
+        kafka.wait_until_up();
+        kafka
+    }
+
+    /// A broker for one test, which may stop it. It is not started yet.
+    pub fn own(settings: &[&str]) -> Self {
+        let (folder, port) = (TempDir::new().unwrap(), free_port());
+        let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../servers/kafka"));
+        let log = File::create(folder.path().join("log")).unwrap();
+        command.env("SHARDGATE_SERVERS", required_env("SHARDGATE_SERVERS"));
+        command
+            .arg(folder.path())
+            .args([port, free_port()].map(|port| port.to_string()))
+            .args(settings);
+        command.stdout(log.try_clone().unwrap()).stderr(log);
+        Self {
+            brokers: format!("127.0.0.1:{port}"),
+            own: Some(OwnBroker { process: None, command, _folder: folder }),
+        }
+    }
+
+    pub fn start(&mut self) {
+        let own = self.own.as_mut().unwrap();
+        own.process = Some(Process::start(&mut own.command));
+        self.wait_until_up();
+    }
+
+    pub fn process(&mut self) -> &mut Process {
+        self.own
+            .as_mut()
+            .and_then(|own| own.process.as_mut())
+            .expect("the test runs its own broker")
+    }
+
+    fn wait_until_up(&self) {
+        let probe: BaseProducer = self.config().create().unwrap();
+        let brokers = || {
+            probe.client().fetch_metadata(None, Duration::from_secs(1)).map(|m| m.brokers().len())
+        };
+        wait_until("Kafka is up", || brokers() == Ok(1));
+    }
+
+    pub fn config(&self) -> ClientConfig {
+        let mut config = ClientConfig::new();
+        config.set("bootstrap.servers", &self.brokers).set("reconnect.backoff.max.ms", "200");
+        config
+    }
+
+    fn admin(&self) -> AdminClient<DefaultClientContext> {
+        self.config().create().unwrap()
+    }
+
+    pub fn create_topic(&self, name: &str, partitions: i32, settings: &[(&str, &str)]) {
+        let topic = NewTopic::new(name, partitions, TopicReplication::Fixed(1));
+        let topic = settings.iter().fold(topic, |topic, (name, value)| topic.set(name, value));
+        block_on(self.admin().create_topics([&topic], &AdminOptions::new()))
+            .unwrap()
+            .remove(0)
+            .unwrap();
+        self.partitions(name);
+    }
+
+    /// Replaces the topic's settings.
+    pub fn configure_topic(&self, name: &str, settings: &[(&str, &str)]) {
+        let change = AlterConfig::new(ResourceSpecifier::Topic(name));
+        let change = settings.iter().fold(change, |change, (name, value)| change.set(name, value));
+        block_on(self.admin().alter_configs([&change], &AdminOptions::new()))
+            .unwrap()
+            .remove(0)
+            .unwrap();
+        wait_until("the settings apply", || {
+            settings.iter().all(|(key, value)| self.setting(name, key) == *value)
+        });
+    }
+
+    pub fn setting(&self, topic: &str, name: &str) -> String {
+        let described = block_on(
+            self.admin().describe_configs([&ResourceSpecifier::Topic(topic)], &AdminOptions::new()),
+        );
+        described.unwrap().remove(0).unwrap().get(name).unwrap().value.clone().unwrap()
+    }
+
+    pub fn delete_topics(&self, names: &[&str]) {
+        block_on(self.admin().delete_topics(names, &AdminOptions::new())).unwrap();
+    }
+
+    /// Waits for the topic, and returns its partition count.
+    pub fn partitions(&self, topic: &str) -> usize {
+        let probe: BaseProducer =
+            self.config().set("allow.auto.create.topics", "false").create().unwrap();
+        let mut count = 0;
+        wait_until(&format!("the topic {topic} exists"), || {
+            let metadata = probe.client().fetch_metadata(Some(topic), PATIENCE);
+            count = metadata.map_or(0, |metadata| metadata.topics()[0].partitions().len());
+            count > 0
+        });
+        count
+    }
+
+    /// How many offsets of the topic lie before its open transactions: records and markers.
+    pub fn committed_offsets(&self, topic: &str, partitions: i32) -> usize {
+        let probe: BaseConsumer = self.config().create().unwrap();
+        (0..partitions)
+            .map(|partition| probe.fetch_watermarks(topic, partition, PATIENCE).unwrap().1 as usize)
+            .sum()
+    }
+
+    /// Writes one message, outside any transaction.
+    pub fn produce(&self, topic: &str, key: &str, value: &str) {
+        let producer: BaseProducer = self.config().create().unwrap();
+        producer.send(BaseRecord::to(topic).key(key).payload(value)).unwrap();
+        producer.flush(PATIENCE).unwrap();
+    }
+
+    /// Writes one message in a transaction, and leaves that open.
+    pub fn open_transaction(&self, id: &str, topic: &str, key: &str, value: &str) -> BaseProducer {
+        let mut config = self.config();
+        let producer: BaseProducer = config
+            .set("transactional.id", id)
+            .set("transaction.timeout.ms", "600000")
+            .create()
+            .unwrap();
+        producer.init_transactions(PATIENCE).unwrap();
+        producer.begin_transaction().unwrap();
+        producer.send(BaseRecord::to(topic).key(key).payload(value)).unwrap();
+        producer.flush(PATIENCE).unwrap();
+        producer
+    }
+
+    /// Waits until the broker has let a transactional id expire, which leaves a tombstone.
+    pub fn wait_until_forgotten(&self, id: &str) {
+        let mut states = self.tail("__transaction_state", Isolation::Uncommitted);
+        let end = states.end_offsets()[0];
+        wait_until("the transactional id has expired", || {
+            let states = states.poll();
+            let newest = states.iter().rfind(|state| state.key.ends_with(id));
+            states.last().is_some_and(|last| last.offset + 1 >= end)
+                && newest.is_some_and(|state| state.value.is_empty())
+        });
+    }
+
+    /// Follows a topic from its beginning.
+    pub fn tail(&self, topic: &str, isolation: Isolation) -> Tail {
+        let partitions = self.partitions(topic);
+        let isolation = match isolation {
+            Isolation::Committed => "read_committed",
+            Isolation::Uncommitted => "read_uncommitted",
+        };
+        let consumer: BaseConsumer =
+            (self.config().set("group.id", "test").set("isolation.level", isolation))
+                .set("enable.auto.commit", "false")
+                .set("enable.partition.eof", "true")
+                .set("auto.offset.reset", "earliest")
+                .set("fetch.wait.max.ms", "20")
+                .set("fetch.queue.backoff.ms", "10")
+                .create()
+                .unwrap();
+        let mut assignment = TopicPartitionList::new();
+        for partition in 0..partitions {
+            assignment.add_partition_offset(topic, partition as i32, Offset::Beginning).unwrap();
+        }
+        consumer.assign(&assignment).unwrap();
+        Tail {
+            consumer,
+            topic: topic.to_owned(),
+            partitions,
+            at_end: BTreeSet::new(),
+            messages: Vec::new(),
+        }
+    }
+
+    /// What a consumer can see of a topic now.
+    pub fn read(&self, topic: &str, isolation: Isolation) -> Vec<Message> {
+        let mut tail = self.tail(topic, isolation);
+        wait_until("the topic's end is reached", || {
+            tail.poll();
+            tail.at_end.len() == tail.partitions
+        });
+        tail.messages
+    }
+}
+
+pub struct Tail {
+    consumer: BaseConsumer,
+    topic: String,
+    partitions: usize,
+    at_end: BTreeSet<i32>,
+    messages: Vec<Message>,
+}
+
+impl Tail {
+    /// Takes in what has arrived, and returns all messages so far.
+    pub fn poll(&mut self) -> &[Message] {
+        let text =
+            |bytes: Option<&[u8]>| String::from_utf8_lossy(bytes.unwrap_or_default()).into_owned();
+        while let Some(event) = self.consumer.poll(Duration::from_millis(2)) {
+            match event {
+                Ok(message) => self.messages.push(Message {
+                    key: text(message.key()),
+                    value: text(message.payload()),
+                    partition: message.partition(),
+                    offset: message.offset(),
+                    timestamp: message.timestamp().to_millis().unwrap(),
+                }),
+                Err(KafkaError::PartitionEOF(partition)) => drop(self.at_end.insert(partition)),
+                Err(_) => {}
+            }
+        }
+        &self.messages
+    }
+
+    /// Where each partition ends now, under this tail's isolation.
+    pub fn end_offsets(&self) -> Vec<i64> {
+        let end = |partition| {
+            self.consumer.fetch_watermarks(&self.topic, partition as i32, PATIENCE).unwrap().1
+        };
+        (0..self.partitions).map(end).collect()
+    }
+
+    #[track_caller]
+    pub fn wait_for(&mut self, count: usize) -> &[Message] {
+        wait_until(&format!("{count} messages have arrived"), || self.poll().len() >= count);
+        &self.messages
+    }
+}

@@ -1,0 +1,41 @@
+//! Starts workers and servers, and looks at them as a user would. It shares no code with the
+//! product, and panics when something is not as expected.
+
+mod kafka;
+mod kinesis;
+mod ledger;
+mod process;
+mod rig;
+mod worker;
+
+use std::time::{Duration, Instant};
+
+pub use kafka::{Isolation, Kafka, Message, Tail};
+pub use kinesis::{KinesisLocal, kinesis_client};
+pub use ledger::Ledger;
+pub use process::Process;
+pub use rig::{Checkpoint, Gate, Rig};
+pub use worker::Worker;
+
+/// Long enough for a loaded machine. No test passes by waiting this out.
+const PATIENCE: Duration = Duration::from_secs(90);
+
+/// Waits until `condition` holds.
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !condition() {
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+/// Runs `future` to its end.
+pub fn block_on<T>(future: impl Future<Output = T>) -> T {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(future)
+}
+
+fn required_env(name: &str) -> String {
+    std::env::var(name)
+        .unwrap_or_else(|_| panic!("{name} is not set: this needs real servers, so use tests/run"))
+}

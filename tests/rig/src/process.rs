@@ -1,0 +1,102 @@
+//! A child process that never outlives its test.
+
+use std::net::TcpListener;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU16, Ordering};
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process};
+use shardgate_kinesis_fake::AWS_ENV;
+
+use crate::wait_until;
+
+pub struct Process(Child);
+
+impl Process {
+    /// Starts `command` with no AWS set-up but static credentials.
+    pub fn start(command: &mut Command) -> Self {
+        for (name, _) in
+            std::env::vars().filter(|(name, _)| name.starts_with("AWS_") || name == "RUST_LOG")
+        {
+            if !command.get_envs().any(|(set, _)| *set == *name) {
+                command.env_remove(name);
+            }
+        }
+        for (name, value) in AWS_ENV {
+            if !command.get_envs().any(|(set, value)| set == name && value.is_some()) {
+                command.env(name, value);
+            }
+        }
+        Self(
+            command
+                .stdin(Stdio::null())
+                .spawn()
+                .unwrap_or_else(|error| panic!("{command:?}: {error}")),
+        )
+    }
+
+    pub fn freeze(&self) {
+        self.signal(Signal::STOP);
+    }
+
+    pub fn thaw(&self) {
+        self.signal(Signal::CONT);
+    }
+
+    pub fn terminate(&self) {
+        self.signal(Signal::TERM);
+    }
+
+    pub fn kill(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+
+    pub fn has_exited(&mut self) -> bool {
+        self.0.try_wait().unwrap().is_some()
+    }
+
+    pub fn wait(&mut self) -> ExitStatus {
+        wait_until("the process exits", || self.has_exited());
+        self.0.wait().unwrap()
+    }
+
+    /// The most memory that it has had resident, in MiB. Linux only.
+    pub fn peak_memory(&self) -> f64 {
+        let status = self.proc_file("status");
+        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+        line.trim_end_matches("kB").trim().parse::<f64>().unwrap() / 1024.0
+    }
+
+    /// The user and system time of all its threads. Linux only.
+    pub fn cpu_time(&self) -> Duration {
+        let stat = self.proc_file("stat");
+        let fields = stat.rsplit_once(") ").unwrap().1.split(' ');
+        let ticks: u32 = fields.skip(11).take(2).map(|ticks| ticks.parse::<u32>().unwrap()).sum();
+        Duration::from_millis(10) * ticks
+    }
+
+    fn proc_file(&self, name: &str) -> String {
+        std::fs::read_to_string(format!("/proc/{}/{name}", self.0.id())).unwrap()
+    }
+
+    fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.0), signal).unwrap();
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+/// A port for a server that cannot pick its own. It lies below those that the system gives out.
+pub(crate) fn free_port() -> u16 {
+    static NEXT: LazyLock<AtomicU16> =
+        LazyLock::new(|| AtomicU16::new(fastrand::u16(21_000..31_000)));
+    std::iter::repeat_with(|| NEXT.fetch_add(1, Ordering::Relaxed))
+        .find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok())
+        .unwrap()
+}

@@ -1,0 +1,214 @@
+//! One pipeline between a fake Kinesis and a real Kafka.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::{Value, json};
+use shardgate_kinesis_fake::{FakeKinesis, STREAM, Shard, aggregate};
+use tempfile::TempDir;
+
+use crate::{Isolation, Kafka, Ledger, Message, Tail, Worker, wait_until};
+
+pub struct Rig {
+    pub kafka: Kafka,
+    pub kinesis: FakeKinesis,
+    pub ledger: Ledger,
+    /// The pipeline file and the worker file of the next worker to start.
+    pub pipeline: Value,
+    pub worker_file: Value,
+    /// The name of the pipeline, and of its topic.
+    pub name: String,
+    program: PathBuf,
+    folder: TempDir,
+    started: usize,
+}
+
+/// One value of a shard's key in the checkpoint topic.
+#[derive(Debug)]
+pub struct Checkpoint {
+    pub stage: String,
+    pub position: Value,
+    pub value: Value,
+    /// Counts the gaps that transaction markers leave. With one task, it numbers the transactions.
+    pub transaction: usize,
+}
+
+/// What the gated worker does with a commit, in place of making it at once.
+#[derive(Clone, Copy, Debug)]
+pub enum Gate {
+    /// Holds each commit that has records.
+    HoldRecords,
+    /// Holds each commit that has a `SHARD_END`.
+    HoldEnds,
+    /// Holds each commit that makes a generation ready.
+    HoldReady,
+    /// Once: commits records, and reports a failure.
+    LoseReply,
+    /// Once: reports a failure without committing the records.
+    LoseRequest,
+    /// Once: adds a checkpoint entry that the producer refuses as it is sent.
+    SpoilCheckpoint,
+}
+
+impl Rig {
+    /// `program` is the `shardgate` binary.
+    pub fn new(program: &str, kafka: Kafka, shards: usize) -> Self {
+        let (name, kinesis) =
+            (format!("t{:08x}", fastrand::u32(..)), FakeKinesis::start(shards).unwrap());
+        Self {
+            pipeline: json!({
+                "name": name,
+                "source": { "type": "kinesis", "stream": STREAM, "endpoint": kinesis.endpoint() },
+                "sink": { "type": "kafka", "brokers": kafka.brokers, "topic": name },
+            }),
+            worker_file: json!({ "cluster": "test" }),
+            ledger: Ledger::default(),
+            program: program.into(),
+            folder: TempDir::new().unwrap(),
+            started: 0,
+            kafka,
+            kinesis,
+            name,
+        }
+    }
+
+    pub fn start(&mut self) -> Worker {
+        self.start_with(&[])
+    }
+
+    pub fn start_with(&mut self, environment: &[(&str, &str)]) -> Worker {
+        self.launch(Command::new(&self.program).envs(environment.iter().copied()))
+    }
+
+    /// Starts a worker that obeys [`Gate`]s. It differs from the real one in nothing else.
+    pub fn start_gated(&mut self) -> Worker {
+        let program = self.program.with_file_name("examples/gated-worker");
+        self.launch(Command::new(program).env("GATES", self.folder.path()))
+    }
+
+    fn launch(&mut self, command: &mut Command) -> Worker {
+        self.started += 1;
+        let file = |name: &str| self.folder.path().join(format!("{}-{name}", self.started));
+        fs::write(file("pipeline.json"), self.pipeline.to_string()).unwrap();
+        fs::write(file("worker.json"), self.worker_file.to_string()).unwrap();
+        Worker::start(
+            command.arg("run").arg(file("pipeline.json")).arg("--config").arg(file("worker.json")),
+            file("log"),
+        )
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    pub fn close_gate(&self, gate: Gate) {
+        fs::write(self.folder().join(format!("{gate:?}")), "").unwrap();
+    }
+
+    pub fn open_gate(&self, gate: Gate) {
+        fs::remove_file(self.folder().join(format!("{gate:?}"))).unwrap();
+    }
+
+    /// Puts `count` records, whose keys are the same from call to call.
+    pub fn put(&mut self, count: usize) {
+        self.kinesis.stream(|stream| {
+            for index in 0..count {
+                let key = format!("key-{}", index % 50);
+                stream.put(&key, self.ledger.next(&key).into_bytes());
+            }
+        });
+    }
+
+    /// Puts one aggregate with a record for each of `keys`, in the shard of the first.
+    pub fn put_aggregate(&mut self, keys: &[impl AsRef<str>]) -> String {
+        let records: Vec<_> =
+            keys.iter().map(|key| (key, self.ledger.next(key.as_ref()))).collect();
+        self.kinesis.stream(|stream| {
+            stream.put_in(stream.shard_for(keys[0].as_ref()), "a", aggregate(&records))
+        })
+    }
+
+    pub fn tail(&self, isolation: Isolation) -> Tail {
+        self.kafka.tail(&self.name, isolation)
+    }
+
+    pub fn read(&self, isolation: Isolation) -> Vec<Message> {
+        self.kafka.read(&self.name, isolation)
+    }
+
+    /// Waits until as many records are visible as were put.
+    #[track_caller]
+    pub fn wait_for_all(&self) {
+        self.tail(Isolation::Committed).wait_for(self.ledger.count());
+    }
+
+    /// Waits for every record, stops the worker, and checks the topic against what was put.
+    #[track_caller]
+    pub fn finish(&self, worker: Worker) -> Vec<Message> {
+        self.wait_for_all();
+        worker.stop();
+        let messages = self.read(Isolation::Committed);
+        self.ledger.assert_matches(&messages);
+        messages
+    }
+
+    pub fn checkpoint_topic(&self) -> String {
+        format!("test.{}.checkpoints", self.name)
+    }
+
+    pub fn transactional_id(&self, task: u32) -> String {
+        format!("test.{}.task-{task}", self.name)
+    }
+
+    pub fn checkpoint_key(&self, shard: usize) -> String {
+        json!(["split", self.kinesis.stream(|stream| stream.identity()), Shard::id(shard)])
+            .to_string()
+    }
+
+    /// The shard's committed checkpoints, oldest first.
+    pub fn checkpoints(&self, shard: usize) -> Vec<Checkpoint> {
+        let key = self.checkpoint_key(shard);
+        let messages = self.kafka.read(&self.checkpoint_topic(), Isolation::Committed);
+        let of_shard = messages.into_iter().enumerate().filter(|(_, message)| message.key == key);
+        let parse = |(index, message): (usize, Message)| {
+            let value: Value = serde_json::from_str(&message.value).unwrap_or_default();
+            Checkpoint {
+                stage: value["stage"].as_str().unwrap_or_default().to_owned(),
+                position: value["position"].clone(),
+                transaction: message.offset as usize - index,
+                value,
+            }
+        };
+        of_shard.map(parse).collect()
+    }
+
+    /// Stores the shard's newest checkpoint again, with `change` made to it.
+    pub fn edit_checkpoint(&self, shard: usize, change: impl FnOnce(&mut Value)) {
+        let mut value = self.checkpoints(shard).pop().unwrap().value;
+        change(&mut value);
+        self.kafka.produce(
+            &self.checkpoint_topic(),
+            &self.checkpoint_key(shard),
+            &value.to_string(),
+        );
+    }
+
+    #[track_caller]
+    pub fn wait_for_stage(&self, shard: usize, stage: &str) {
+        let has_stage =
+            || self.checkpoints(shard).iter().any(|checkpoint| checkpoint.stage == stage);
+        wait_until(&format!("shard {shard} is stored as {stage}"), has_stage);
+    }
+
+    /// The keys of the generation records, oldest first.
+    pub fn generations(&self) -> Vec<String> {
+        let messages = self.kafka.read(&self.checkpoint_topic(), Isolation::Committed);
+        let parts =
+            messages.iter().map(|message| serde_json::from_str::<Value>(&message.key).unwrap());
+        parts
+            .filter(|key| key[0] == "generation")
+            .map(|key| format!("{} {}", key[1], key[2].as_str().unwrap()))
+            .collect()
+    }
+}

@@ -1,0 +1,120 @@
+//! A running `shardgate run`.
+
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::path::PathBuf;
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::{PATIENCE, Process, wait_until};
+
+pub struct Worker {
+    pub process: Process,
+    log: PathBuf,
+    address: String,
+}
+
+impl Worker {
+    pub(crate) fn start(command: &mut Command, log: PathBuf) -> Self {
+        command
+            .args(["--log-format", "json", "--listen", "127.0.0.1:0"])
+            .stderr(File::create(&log).unwrap());
+        let mut worker = Self { process: Process::start(command), log, address: String::new() };
+        worker.address =
+            worker.wait_for_log("\"listening\"")["address"].as_str().unwrap().to_owned();
+        worker
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(&self.log).unwrap()
+    }
+
+    /// Waits for a log line that holds `text`, and returns it.
+    #[track_caller]
+    pub fn wait_for_log(&self, text: &str) -> Value {
+        let mut found = None;
+        wait_until(&format!("the log has {text}"), || {
+            found = self
+                .log()
+                .lines()
+                .find(|line| line.contains(text))
+                .and_then(|line| serde_json::from_str(line).ok());
+            found.is_some()
+        });
+        found.unwrap()
+    }
+
+    /// Waits until a task has failed for good, and returns the error.
+    #[track_caller]
+    pub fn wait_for_failure(&self) -> String {
+        let error = self.wait_for_log("\"level\":\"ERROR\"")["error"].as_str().unwrap().to_owned();
+        wait_until(
+            "/readyz names a failed task",
+            || matches!(self.get("/readyz"), (503, body) if body.contains("failed")),
+        );
+        error
+    }
+
+    #[track_caller]
+    pub fn wait_until_ready(&self) {
+        wait_until("the worker is ready", || self.get("/readyz").0 == 200);
+    }
+
+    /// The status and body of a GET.
+    pub fn get(&self, path: &str) -> (u16, String) {
+        let mut socket = TcpStream::connect(&self.address).unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).unwrap();
+        let mut response = String::new();
+        socket.read_to_string(&mut response).unwrap();
+        (response[9..12].parse().unwrap(), response.split_once("\r\n\r\n").unwrap().1.to_owned())
+    }
+
+    /// The sum of all series of `shardgate_NAME`. There must be one.
+    #[track_caller]
+    pub fn metric(&self, name: &str) -> f64 {
+        self.metric_where(name, "pipeline=")
+    }
+
+    /// The sum of the series of `shardgate_NAME` whose labels hold `label`.
+    #[track_caller]
+    pub fn metric_where(&self, name: &str, label: &str) -> f64 {
+        let (page, prefix) = (self.get("/metrics").1, format!("shardgate_{name}{{"));
+        let series = page.lines().filter(|line| line.starts_with(&prefix) && line.contains(label));
+        let values = series.map(|line| line.rsplit_once(' ').unwrap().1.parse::<f64>().unwrap());
+        values
+            .reduce(|sum, value| sum + value)
+            .unwrap_or_else(|| panic!("no metric {name} with {label}"))
+    }
+
+    #[track_caller]
+    pub fn wait_for_metric(&self, name: &str, least: usize) {
+        wait_until(&format!("{name} reaches {least}"), || self.metric(name) >= least as f64);
+    }
+
+    /// Sends SIGTERM, and expects exit code 0.
+    #[track_caller]
+    pub fn stop(mut self) {
+        self.process.terminate();
+        assert_eq!(self.process.wait().code(), Some(0));
+    }
+
+    /// `kill -9`.
+    pub fn kill(self) {}
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let log = fs::read_to_string(&self.log).unwrap_or_default();
+            let lines: Vec<_> = log.lines().collect();
+            eprintln!(
+                "the end of {}:\n{}",
+                self.log.display(),
+                lines[lines.len().saturating_sub(30)..].join("\n")
+            );
+        }
+    }
+}
