@@ -4,6 +4,7 @@
 
 #![warn(missing_docs)]
 
+mod allocator;
 mod cli;
 mod files;
 mod http;
