@@ -5,10 +5,12 @@ use shardgate_test_rig::{Gate, Isolation, Rig, Worker};
 
 use crate::rig;
 
-/// Holds the commit of 10 records, and has 100 more read meanwhile, in two pages.
-fn read_during_a_commit() -> (Rig, Worker) {
+/// Holds the commit of 10 records, and has 100 more read meanwhile, in two pages. Also returns
+/// the sequence number of the tenth.
+fn read_during_a_commit() -> (Rig, Worker, String) {
     let mut rig = rig(1);
-    rig.put(10);
+    rig.put(9);
+    let tenth = rig.put_aggregate(&["key-9"]);
     rig.close_gate(Gate::HoldRecords);
     let worker = rig.start_gated();
     worker.wait_for_log("is held");
@@ -18,12 +20,12 @@ fn read_during_a_commit() -> (Rig, Worker) {
     }
     assert!(worker.metric("buffered_bytes") > 1000.0);
     assert_eq!(rig.read(Isolation::Uncommitted).len(), 10, "nothing joins a closing transaction");
-    (rig, worker)
+    (rig, worker, tenth)
 }
 
 #[test]
 fn what_is_read_during_a_commit_lands_in_a_later_transaction() {
-    let (rig, worker) = read_during_a_commit();
+    let (rig, worker, tenth) = read_during_a_commit();
     rig.open_gate(Gate::HoldRecords);
 
     let messages = rig.finish(worker);
@@ -31,12 +33,16 @@ fn what_is_read_during_a_commit_lands_in_a_later_transaction() {
     assert_eq!((messages[9].offset, messages[10].offset), (9, 11), "a commit marker lies between");
     let positions: Vec<_> =
         rig.checkpoints(0).into_iter().filter(|c| !c.position.is_null()).collect();
-    assert!(positions[0].position != positions[1].position, "each commit has its own position");
+    assert_eq!(
+        positions[0].position["sequence_number"], tenth,
+        "the held commit has its own position"
+    );
+    assert_ne!(positions[1].position["sequence_number"], tenth);
 }
 
 #[test]
 fn what_is_read_during_a_commit_is_not_visible_if_the_worker_dies() {
-    let (mut rig, worker) = read_during_a_commit();
+    let (mut rig, worker, _) = read_during_a_commit();
     worker.kill();
     assert_eq!(rig.read(Isolation::Committed).len(), 0);
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::json;
-use shardgate_kinesis_fake::Call;
+use shardgate_kinesis_fake::{Call, aggregate};
 use shardgate_test_rig::{Gate, Isolation, Kafka, Rig, wait_until};
 
 use crate::{PROGRAM, rig, rig_with_broker};
@@ -62,13 +62,20 @@ fn with_the_coordinator_gone_mid_commit_the_endpoints_answer_and_sigterm_keeps_i
 
 #[test]
 fn two_hundred_shards_of_full_pages_stay_within_the_memory_limit_while_the_sink_is_blocked() {
-    const PAGE: usize = 10 << 20;
+    assert_memory_is_bounded(vec![b'x'; 512 << 10].into(), 40);
+}
+
+#[test]
+fn two_hundred_shards_of_tiny_aggregated_records_stay_within_the_memory_limit_too() {
+    assert_memory_is_bounded(aggregate(&vec![("key", "twenty bytes of data"); 10_000]).into(), 1);
+}
+
+fn assert_memory_is_bounded(data: Arc<[u8]>, records_per_shard: usize) {
     let mut rig = rig(200);
     rig.pipeline["tasks"] = json!(2);
     rig.worker_file["memory_limit"] = json!("64MiB");
-    let data: Arc<[u8]> = vec![b'x'; PAGE / 20].into();
     rig.kinesis.stream(|stream| {
-        for shard in (0..200).cycle().take(200 * 40) {
+        for shard in (0..200).cycle().take(200 * records_per_shard) {
             stream.put_in(shard, "key", Arc::clone(&data));
         }
     });
@@ -83,7 +90,7 @@ fn two_hundred_shards_of_full_pages_stay_within_the_memory_limit_while_the_sink_
         unchanged == 100
     });
     let buffered = worker.metric("buffered_bytes");
-    assert!((PAGE as f64..=f64::from(32 << 20)).contains(&buffered), "{buffered}");
+    assert!((f64::from(8 << 20)..=f64::from(32 << 20)).contains(&buffered), "{buffered}");
     println!("peak memory: {:.0} MiB", worker.process.peak_memory());
     assert!(worker.process.peak_memory() < 64.0 + 100.0);
     assert_eq!(rig.read(Isolation::Committed).len(), 0);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::json;
 use shardgate_kinesis_fake::{Call, Fault, aggregate, hash_key, seal};
-use shardgate_test_rig::{Isolation, wait_until};
+use shardgate_test_rig::{Isolation, TlsFront, wait_until};
 
 use crate::rig;
 
@@ -188,6 +188,19 @@ fn a_stream_is_found_by_its_arn_with_credentials_from_a_profile_that_never_reach
     ]);
     rig.wait_for_all();
     assert!(!worker.log().contains("hunter2"));
+    rig.finish(worker);
+}
+
+#[test]
+fn tls_needs_a_trusted_certificate_and_never_shares_a_connection_through_http_2() {
+    let mut rig = rig(1);
+    let front = TlsFront::start(&rig.kinesis.endpoint(), rig.folder());
+    rig.pipeline["source"]["endpoint"] = json!(front.endpoint);
+    rig.put(10);
+    rig.start().wait_for_log("invalid peer certificate");
+
+    // The front offers HTTP/2, and the fake behind it does not speak it.
+    let worker = rig.start_with(&[("SSL_CERT_FILE", front.certificate.to_str().unwrap())]);
     rig.finish(worker);
 }
 

@@ -146,14 +146,22 @@ fn a_merged_child_waits_for_a_slow_parent_of_another_task() {
     rig.put(100);
     let child = rig.kinesis.stream(|stream| stream.merge(0, 1));
     rig.put(100);
-    rig.kinesis.inject(Call::GetRecords, Some(1), Fault::EmptyPage, usize::MAX);
+
+    // Placement differs from stream to stream, so a first run finds out whose the child is.
+    rig.kinesis.inject(Call::GetRecords, None, Fault::EmptyPage, usize::MAX);
+    let worker = rig.start();
+    (0..=child).for_each(|shard| rig.wait_for_stage(shard, "open"));
+    worker.stop();
+    let task = |shard| rig.checkpoints(shard)[0].value["placement"].as_u64().unwrap() >> 31;
+    let slow = (0..2).find(|&parent| task(parent) != task(child)).unwrap();
+    rig.kinesis.clear_faults();
+    rig.kinesis.inject(Call::GetRecords, Some(slow), Fault::EmptyPage, usize::MAX);
 
     let worker = rig.start();
-    rig.wait_for_stage(0, "SHARD_END");
-    let polls = rig.kinesis.calls(Call::GetRecords, Some(1));
-    wait_until("the slow parent is polled on", || {
-        rig.kinesis.calls(Call::GetRecords, Some(1)) > polls + 5
-    });
+    rig.wait_for_stage(1 - slow, "SHARD_END");
+    let polls = || rig.kinesis.calls(Call::GetRecords, Some(slow));
+    let before = polls();
+    wait_until("the slow parent is polled on", || polls() > before + 5);
     assert_eq!(rig.kinesis.calls(Call::GetShardIterator, Some(child)), 0);
     rig.kinesis.clear_faults();
     rig.finish(worker);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::{Timestamp, ToSpan};
 use serde_json::json;
 use shardgate_kinesis_fake::{Call, Fault, aggregate};
-use shardgate_test_rig::{Isolation, Rig, wait_until};
+use shardgate_test_rig::{Gate, Isolation, Rig, wait_until};
 
 use crate::rig;
 
@@ -162,21 +162,53 @@ fn a_stored_position_inside_an_aggregate_yields_exactly_the_rest() {
 }
 
 #[test]
-fn a_position_older_than_the_retention_period_is_reported() {
+fn a_backlog_that_has_left_the_retention_period_is_reported() {
+    let mut rig = rig(1);
+    let large = "x".repeat(900_000);
+    for _ in 0..12 {
+        rig.kinesis.stream(|stream| stream.put("large", large.as_bytes()));
+        rig.ledger.expect("large", &large);
+    }
+    rig.kinesis.stream(|stream| stream.backdate(23 * 3_600_000));
+    rig.close_gate(Gate::HoldRecords);
+    let worker = rig.start_gated();
+    worker.wait_for_log("is held");
+    // The first page, which lacks the last record, commits. The second is never served.
+    rig.kinesis.inject(
+        Call::GetRecords,
+        None,
+        Fault::Exception("InternalFailureException"),
+        usize::MAX,
+    );
+    rig.open_gate(Gate::HoldRecords);
+    worker.wait_for_metric("records_committed_total", 11);
+    worker.kill();
+    rig.kinesis.clear_faults();
+
+    rig.kinesis.stream(|stream| stream.retention_hours = 22);
+    assert!(rig.start().wait_for_failure().contains("may have expired unread"));
+    rig.kinesis.stream(|stream| stream.retention_hours = 24);
+    let worker = rig.start();
+    rig.finish(worker);
+}
+
+#[test]
+fn a_closed_shard_hands_its_children_the_time_of_its_last_record() {
     let mut rig = rig(1);
     rig.put(10);
-    let worker = rig.start();
-    rig.finish(worker);
-
-    rig.edit_checkpoint(0, |value| {
-        value["read_through"] = json!((Timestamp::now() - 25.hours()).to_string())
+    rig.kinesis.stream(|stream| {
+        stream.backdate(23 * 3_600_000);
+        stream.ends_with_empty_page = true;
+        stream.split(0);
     });
-    assert!(rig.start().wait_for_failure().contains("may have expired unread"));
-
-    rig.kinesis.stream(|stream| stream.retention_hours = 48);
-    rig.put(10);
     let worker = rig.start();
+    rig.wait_for_stage(0, "SHARD_END");
     rig.finish(worker);
+    let end = rig.checkpoints(0).pop().unwrap().value;
+    assert!(
+        end["read_through"].as_str().unwrap().parse::<Timestamp>().unwrap()
+            < Timestamp::now() - 22.hours()
+    );
 }
 
 #[test]

@@ -2,7 +2,6 @@
 
 use std::error::Error as _;
 use std::fmt;
-use std::time::Duration;
 
 use aws_config::BehaviorVersion;
 use aws_sdk_kinesis::Client;
@@ -13,6 +12,7 @@ use aws_sdk_kinesis::error::{ProvideErrorMetadata, SdkError};
 use aws_sdk_kinesis::operation::get_records::GetRecordsOutput;
 use aws_sdk_kinesis::primitives::DateTime;
 use aws_sdk_kinesis::types::{Shard, ShardIteratorType, StreamDescriptionSummary};
+use aws_smithy_http_client::tls::{Provider, rustls_provider::CryptoMode};
 use shardgate_api::{Budget, Error, Reservation, Result};
 use tokio::sync::Semaphore;
 
@@ -70,9 +70,10 @@ pub(crate) struct Calls {
 
 impl Calls {
     pub(crate) async fn connect(config: &KinesisSourceConfig) -> Result<Self> {
-        let client = http::plain_client();
+        let client =
+            aws_smithy_http_client::Builder::new().tls_provider(Provider::Rustls(CryptoMode::Ring));
         let mut loader =
-            aws_config::defaults(BehaviorVersion::latest()).http_client(client.clone());
+            aws_config::defaults(BehaviorVersion::latest()).http_client(client.build_https());
         if let Some(region) = &config.region {
             loader = loader.region(Region::new(region.clone()));
         }
@@ -83,13 +84,11 @@ impl Calls {
         })?;
 
         let mut builder = aws_sdk_kinesis::config::Builder::from(&shared)
-            .http_client(http::metering_client(client))
+            .http_client(http::client()?)
             // Hidden retries would spend a shard's five calls a second.
             .retry_config(RetryConfig::disabled())
             // A call may wait long for the budget. The HTTP client times what it should.
-            .timeout_config(
-                TimeoutConfig::builder().connect_timeout(Duration::from_secs(4)).build(),
-            )
+            .timeout_config(TimeoutConfig::disabled())
             .stalled_stream_protection(StalledStreamProtectionConfig::disabled());
         if let Some(endpoint) = &config.endpoint {
             builder = builder.endpoint_url(endpoint);

@@ -15,8 +15,19 @@ use crate::aggregate::{Aggregate, Unpacked, unpack};
 use crate::config::OutOfRange;
 use crate::position::Position;
 
-/// A page of aggregates can hold millions of records. It is handed on in batches of this many.
+/// Aggregates expand: into millions of records, or into one long key repeated many times. So a page
+/// is handed on in batches of at most this many records, and about this many bytes.
 const BATCH_RECORDS: usize = 10_000;
+const BATCH_BYTES: usize = 10 << 20;
+
+/// A record's room in a batch, whose list may be half empty.
+const SLOT_BYTES: usize = 2 * size_of::<Record>();
+
+/// The bytes that count against a shard's rate.
+pub(crate) fn size(records: &[types::Record]) -> usize {
+    let key = |record: &types::Record| record.partition_key.as_ref().map_or(0, String::len);
+    records.iter().map(|record| record.data.as_ref().len() + key(record)).sum()
+}
 
 /// How a source treats aggregates.
 pub(crate) struct Rules {
@@ -51,6 +62,8 @@ struct Unpacking {
 pub(crate) struct Page {
     records: std::vec::IntoIter<types::Record>,
     unpacking: Option<Unpacking>,
+    /// Chosen so that a batch takes no more memory than the page's response did.
+    batch_records: usize,
     /// The position that the page was fetched from.
     from: Option<Position>,
     range: RangeInclusive<u128>,
@@ -64,7 +77,15 @@ impl Page {
         range: RangeInclusive<u128>,
         rules: Arc<Rules>,
     ) -> Self {
-        Self { records: records.into_iter(), unpacking: None, from, range, rules }
+        let batch_records =
+            (size(&records) / SLOT_BYTES).max(records.len()).clamp(16, BATCH_RECORDS);
+        Self { records: records.into_iter(), unpacking: None, batch_records, from, range, rules }
+    }
+
+    /// The memory of what is left of the page, and of one batch that waits to be taken.
+    pub(crate) fn memory(&self) -> usize {
+        let left = self.records.as_slice();
+        size(left) + size_of_val(left) + self.batch_records * SLOT_BYTES
     }
 
     pub(crate) fn is_finished(&self) -> bool {
@@ -75,15 +96,15 @@ impl Page {
     pub(crate) fn next_batch(&mut self) -> Batch<Position> {
         let mut batch = Batch::empty();
         batch.records.reserve_exact(self.records.len());
-        let mut last = None;
-        while batch.records.len() < BATCH_RECORDS && batch.rejected.is_none() {
+        let (mut last, mut unpacked_bytes) = (None, 0);
+        while !self.is_full(&batch.records, unpacked_bytes) && batch.rejected.is_none() {
             let Some(mut unpacking) = self.unpacking.take() else {
                 let Some(record) = self.records.next() else { break };
                 last = Some(self.open(record, &mut batch));
                 continue;
             };
             batch.retained += unpacking.aggregate.size();
-            let part = self.take_from(&mut unpacking, &mut batch.records);
+            let part = self.take_from(&mut unpacking, &mut batch.records, &mut unpacked_bytes);
             last = Some((Origin::new(unpacking.sequence_number.clone(), part), unpacking.arrival));
             self.unpacking = part.map(|_| unpacking);
         }
@@ -93,6 +114,10 @@ impl Page {
                 arrival.and_then(|millis| Timestamp::from_millisecond(millis).ok());
         }
         batch
+    }
+
+    fn is_full(&self, records: &[Record], unpacked_bytes: usize) -> bool {
+        records.len() >= self.batch_records || unpacked_bytes >= BATCH_BYTES
     }
 
     /// Adds a plain record to the batch, or begins to unpack an aggregate.
@@ -146,13 +171,19 @@ impl Page {
     }
 
     /// Fills the batch. Returns the last index taken if the batch was full before the aggregate's end.
-    fn take_from(&self, unpacking: &mut Unpacking, records: &mut Vec<Record>) -> Option<u32> {
+    fn take_from(
+        &self,
+        unpacking: &mut Unpacking,
+        records: &mut Vec<Record>,
+        bytes: &mut usize,
+    ) -> Option<u32> {
         let keeps_strays = self.rules.out_of_range == OutOfRange::Keep;
         for sub in &mut unpacking.aggregate {
             if sub.index >= unpacking.first && (sub.in_range || keeps_strays) {
+                *bytes += sub.key.len() + sub.data.len();
                 let origin = Origin::new(unpacking.sequence_number.clone(), Some(sub.index));
                 records.push(new_record(Some(sub.key), sub.data, unpacking.arrival, origin));
-                if records.len() == BATCH_RECORDS {
+                if self.is_full(records, *bytes) {
                     return Some(sub.index);
                 }
             }

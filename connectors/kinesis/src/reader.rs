@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aws_sdk_kinesis::operation::get_records::GetRecordsOutput;
-use aws_sdk_kinesis::types;
+
 use jiff::Timestamp;
 use metrics::Counter;
 use shardgate_api::{
@@ -16,7 +16,7 @@ use tracing::{debug, warn};
 
 use crate::calls::{CallError, Cause};
 use crate::config::OnDataLoss;
-use crate::page::{Page, Rules};
+use crate::page::{self, Page, Rules};
 use crate::position::Position;
 use crate::stream::{Listing, Stream};
 
@@ -37,10 +37,11 @@ pub(crate) struct Shared {
     pub throttled: Counter,
 }
 
-/// An iterator, and the hash range of the shard that it is for.
+/// An iterator, and its shard as it was listed when it was opened.
 struct Cursor {
     iterator: String,
     range: RangeInclusive<u128>,
+    is_closed: bool,
 }
 
 /// A page that is being handed on, and what holds once it has been.
@@ -77,12 +78,15 @@ impl Reader<Position> for ShardReader {
             batch.read_through = fetched.read_through.or(batch.read_through);
             batch.end = fetched.end;
         }
-        // Arrival times can run backwards.
-        self.read_through = self.read_through.max(batch.read_through);
-        batch.read_through = self.read_through;
         if batch.position.is_some() {
             self.position.clone_from(&batch.position);
         }
+        // Before the first record, pages only pass over time that the pipeline never asked for.
+        self.read_through = match self.position {
+            None | Some(Position::At(_)) => self.read_through.max(batch.read_through),
+            Some(_) => batch.read_through.or(self.read_through),
+        };
+        batch.read_through = self.read_through;
         self.fetched = Some(fetched);
         Ok(batch)
     }
@@ -126,7 +130,7 @@ impl ShardReader {
             let asked_at = Timestamp::now();
             match self.shared.stream.calls.records(&cursor.iterator, &self.budget).await {
                 Ok((output, reservation)) => {
-                    return self.accept(output, reservation, cursor.range, asked_at).await;
+                    return self.accept(output, reservation, cursor, asked_at).await;
                 }
                 Err(error) if error.cause == Cause::Throttled => {
                     self.next_call = Instant::now() + self.throttled(&error);
@@ -145,7 +149,7 @@ impl ShardReader {
         &mut self,
         output: GetRecordsOutput,
         mut reservation: Option<Reservation>,
-        range: RangeInclusive<u128>,
+        cursor: Cursor,
         asked_at: Timestamp,
     ) -> Result<Fetched> {
         let GetRecordsOutput {
@@ -155,13 +159,7 @@ impl ShardReader {
             child_shards,
             ..
         } = output;
-        let size = |record: &types::Record| {
-            record.data.as_ref().len() + record.partition_key.as_ref().map_or(0, String::len)
-        };
-        let bytes: usize = records.iter().map(size).sum();
-        if let Some(reservation) = &mut reservation {
-            reservation.shrink_to(bytes + records.len() * 512);
-        }
+        let bytes = page::size(&records);
         let behind =
             millis_behind_latest.map(|millis| Duration::from_millis(millis.unsigned_abs()));
         let is_caught_up = behind == Some(Duration::ZERO);
@@ -181,10 +179,21 @@ impl ShardReader {
                 return Err(Error::retry("GetRecords ended a shard that is not listed as closed"));
             }
         }
-        self.cursor = next_shard_iterator.map(|iterator| Cursor { iterator, range: range.clone() });
-        let read_through = behind.filter(|_| is_caught_up || records.is_empty());
+        // At a closed shard's end "caught up" says nothing of the time, which its children inherit.
+        let tells_time = !cursor.is_closed && end.is_none() && (is_caught_up || records.is_empty());
+        let read_through = behind.filter(|_| tells_time);
+        let page = Page::new(
+            records,
+            self.position.clone(),
+            cursor.range.clone(),
+            Arc::clone(&self.shared.rules),
+        );
+        if let Some(reservation) = &mut reservation {
+            reservation.shrink_to(page.memory());
+        }
+        self.cursor = next_shard_iterator.map(|iterator| Cursor { iterator, ..cursor });
         Ok(Fetched {
-            page: Page::new(records, self.position.clone(), range, Arc::clone(&self.shared.rules)),
+            page,
             read_through: read_through.and_then(|behind| asked_at.checked_sub(behind).ok()),
             end,
             _reservation: reservation,
@@ -208,7 +217,8 @@ impl ShardReader {
         match (opened, listing.shards.get(&self.shard.name)) {
             (Ok(iterator), Some(shard)) => {
                 self.check_retention(&listing)?;
-                Ok(Ok(Cursor { iterator, range: shard.range.clone() }))
+                let is_closed = shard.ending_sequence_number.is_some();
+                Ok(Ok(Cursor { iterator, range: shard.range.clone(), is_closed }))
             }
             (Ok(_), None) => Err(Error::retry("the shard is missing from the stream's listing")),
             (Err(error), None) if error.cause == Cause::NotFound => {

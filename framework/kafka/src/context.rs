@@ -14,7 +14,8 @@ use tracing::{debug, warn};
 pub(crate) struct Reports {
     /// Why a connection last failed. The call that suffers from it reports only a timeout.
     pub connection_error: Option<String>,
-    /// A request to the transaction coordinator may have been sent twice.
+    /// A request to the transaction coordinator may have been sent twice. It is never reset,
+    /// because librdkafka keeps quiet about a failure that repeats the last one.
     pub lost_coordinator: bool,
     /// The first record that was not delivered: its topic and the cause.
     pub undelivered: Option<(String, KafkaError)>,
@@ -40,9 +41,12 @@ impl Callbacks {
 }
 
 impl ClientContext for Callbacks {
-    fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
+    fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
         debug!(target: "librdkafka", facility, "{message}");
-        if matches!(facility, "FAIL" | "REQTMOUT") && message.contains("TxnCoordinator") {
+        // Orderly closes are logged at the debug level.
+        let is_failure =
+            matches!(facility, "FAIL" | "REQTMOUT") && !matches!(level, RDKafkaLogLevel::Debug);
+        if is_failure && message.contains("TxnCoordinator") {
             self.reports().lost_coordinator = true;
         }
     }

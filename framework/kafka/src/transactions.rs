@@ -94,11 +94,16 @@ impl Transactions {
         }
     }
 
-    /// Waits until every queued record is acknowledged.
+    /// Waits until every queued record is acknowledged. Slow progress, as under a quota, is no
+    /// failure: starting over would only meet the same page again.
     pub(crate) fn flush(&self) -> Result<()> {
-        let deadline = Instant::now() + DEADLINE;
+        let (mut deadline, mut fewest) = (Instant::now(), i32::MAX);
         loop {
             self.poll();
+            let waiting = self.producer.in_flight_count();
+            if waiting < fewest {
+                (deadline, fewest) = (Instant::now() + DEADLINE, waiting);
+            }
             let flushed = self.producer.flush(Duration::ZERO);
             self.check_deliveries()?;
             match flushed {
@@ -116,7 +121,7 @@ impl Transactions {
         self.begin()?;
         self.flush()?;
         self.state = State::Unknown;
-        self.producer.context().reports().lost_coordinator = false;
+
         let started = Instant::now();
         self.until_deadline("commit", |left| self.producer.commit_transaction(left))?;
         self.poll();
@@ -205,5 +210,33 @@ impl Transactions {
         let cause = self.producer.context().reports().connection_error.take();
         let cause = cause.map(|cause| format!(" ({cause})")).unwrap_or_default();
         classify(format_args!("{action} at {}{cause}", self.brokers), error)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rdkafka::mocking::MockCluster;
+    use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr};
+
+    use super::*;
+    use crate::{Brokers, Connection, Properties};
+
+    #[test]
+    fn a_producer_whose_commit_was_sent_twice_opens_no_further_transaction() {
+        let cluster = MockCluster::new(1).unwrap();
+        cluster.create_topic("topic", 1, 1).unwrap();
+        let connection =
+            Connection::new(Brokers::Text(cluster.bootstrap_servers()), Properties::default());
+        let mut config = connection.unwrap().client_config();
+        let mut producer =
+            Transactions::init(config.set("transactional.id", "id"), "topic").unwrap();
+        let mut commit_one =
+            || producer.send("topic", &Record::default()).and_then(|()| producer.commit());
+
+        assert!(commit_one().is_ok() && commit_one().is_ok());
+        cluster
+            .request_errors(RDKafkaApiKey::EndTxn, &[RDKafkaRespErr::RD_KAFKA_RESP_ERR__TRANSPORT]);
+        commit_one().unwrap();
+        assert!(commit_one().unwrap_err().to_string().contains("producer is replaced"));
     }
 }

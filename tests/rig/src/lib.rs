@@ -6,6 +6,7 @@ mod kinesis;
 mod ledger;
 mod process;
 mod rig;
+mod tls;
 mod worker;
 
 use std::time::{Duration, Instant};
@@ -15,6 +16,7 @@ pub use kinesis::{KinesisLocal, kinesis_client};
 pub use ledger::Ledger;
 pub use process::Process;
 pub use rig::{Checkpoint, Gate, Rig};
+pub use tls::TlsFront;
 pub use worker::Worker;
 
 /// Long enough for a loaded machine. No test passes by waiting this out.

@@ -86,18 +86,35 @@ fn without_deaggregation_an_aggregate_is_delivered_as_it_is() {
     assert_eq!(batch.records[0].key, Some("outer".into()));
 }
 
-#[test]
-fn a_huge_aggregate_is_handed_on_in_bounded_batches_with_positions_inside_it() {
-    let data = vec![b"first".to_vec(), aggregate(&vec![("in", ""); 25_000])];
-    let mut page = page(data, None, true, OutOfRange::Keep);
+/// Checks that each batch's position is that of its last record, and returns the batches' records.
+fn batches(mut page: Page) -> Vec<Vec<Record>> {
     let mut batches = Vec::new();
     while !page.is_finished() {
         let batch = page.next_batch();
-        batches.push((batch.records.len(), batch.position.unwrap()));
+        let expected = match batch.records.last() {
+            Some(last) if !page.is_finished() => position_after(&last.origin),
+            _ => Position::After("1".into()),
+        };
+        assert_eq!(batch.position, Some(expected));
+        batches.push(batch.records);
     }
-    let within = |index| Position::Within("2".into(), index);
-    assert_eq!(
-        batches,
-        [(10_000, within(9_998)), (10_000, within(19_998)), (5_001, Position::After("2".into()))]
-    );
+    batches
+}
+
+#[test]
+fn an_aggregate_of_tiny_records_is_handed_on_in_batches_no_larger_than_itself() {
+    let data = aggregate(&vec![("in", ""); 25_000]);
+    let size = data.len();
+    let batches = batches(page(vec![data], None, true, OutOfRange::Keep));
+    assert!(batches.iter().all(|batch| batch.capacity() * size_of::<Record>() <= size));
+    assert!(batches.concat().iter().map(|record| record.origin.part.unwrap()).eq(0..25_000));
+}
+
+#[test]
+fn a_long_key_that_many_records_share_does_not_make_a_huge_batch() {
+    let key = "k".repeat(500_000);
+    let batches =
+        batches(page(vec![aggregate(&vec![(&key, ""); 1_000])], None, true, OutOfRange::Keep));
+    assert!(batches.iter().all(|batch| batch.iter().map(Record::size).sum::<usize>() < 11 << 20));
+    assert_eq!(batches.concat().len(), 1_000);
 }

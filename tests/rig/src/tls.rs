@@ -1,0 +1,36 @@
+//! TLS in front of a plain server.
+
+use std::net::TcpStream;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::process::free_port;
+use crate::{Process, wait_until};
+
+pub struct TlsFront {
+    pub endpoint: String,
+    /// The self-signed certificate, and its key.
+    pub certificate: PathBuf,
+    _process: Process,
+}
+
+impl TlsFront {
+    /// Forwards to the loopback URL `backend`, and keeps its certificate in `folder`.
+    pub fn start(backend: &str, folder: &Path) -> Self {
+        let arguments = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout - -subj /CN=test \
+                         -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE";
+        let made = Command::new("openssl").args(arguments.split(' ')).output().unwrap();
+        assert!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
+        let (certificate, port) = (folder.join("front.pem"), free_port());
+        std::fs::write(&certificate, made.stdout).unwrap();
+
+        let mut command = Command::new("node");
+        command
+            .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/../servers/tls-front.cjs"))
+            .arg(&certificate);
+        let process =
+            Process::start(command.arg(port.to_string()).arg(backend.rsplit_once(':').unwrap().1));
+        wait_until("the TLS front listens", || TcpStream::connect(("127.0.0.1", port)).is_ok());
+        Self { endpoint: format!("https://127.0.0.1:{port}"), certificate, _process: process }
+    }
+}
