@@ -42,12 +42,7 @@ fn with_source(lines: &str) -> String {
 #[test]
 fn the_examples_are_valid() {
     let configs = concat!(env!("CARGO_MANIFEST_DIR"), "/configs");
-    let arguments = [
-        "validate",
-        "--config",
-        &format!("{configs}/worker.yaml"),
-        &format!("{configs}/pipelines"),
-    ];
+    let arguments = ["validate", "--config", &format!("{configs}/worker/worker.yaml"), configs];
     let (code, stdout, stderr) = shardgate(&arguments, &[]);
     assert_eq!((code, stdout.lines().count(), stderr.as_str()), (0, 2, ""));
 }
@@ -83,7 +78,9 @@ fn a_mistake_gets_exit_2_with_file_line_and_advice() {
         (GOOD.replace("127.0.0.1:1", "kafka://host:1"), ":7: sink.brokers: expected `HOST:PORT`"),
         (GOOD.replace("name: orders", "name: a/b"), ":1: name: expected 1 to 100 letters"),
         (GOOD.replace("  stream", "\tstream"), ":4: invalid YAML"),
+        (GOOD.replace("name: ", "name:\u{a0}"), "This line has a no-break space"),
         (format!("{GOOD}task: 2"), ":9: task: unknown key; did you mean `tasks`?"),
+        (format!("{GOOD}commit.interval: 1s"), "write `commit:`, and the rest indented"),
         (format!("{GOOD}tasks: 0"), ":9: tasks: must be from 1 to 256"),
         (
             format!("{GOOD}commit:\n  interval: 100"),

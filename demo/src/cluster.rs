@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, anyhow};
 use rdkafka::ClientConfig;
 use rdkafka::admin::{AdminClient, AdminOptions};
 use rdkafka::client::DefaultClientContext;
@@ -35,7 +35,7 @@ impl Cluster {
             admin
                 .inner()
                 .fetch_metadata(None, TIMEOUT)
-                .with_context(|| format!("cannot reach Kafka at {brokers}"))?;
+                .map_err(|error| anyhow!("cannot reach Kafka at {brokers}: {error}"))?;
             return Ok(Self { brokers: brokers.to_owned(), pipeline, kind: Kind::Real(admin) });
         }
         // The mock has no admin calls, so its topics are made beforehand.

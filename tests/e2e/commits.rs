@@ -1,7 +1,8 @@
 //! G1 and G4: what is read during a commit, and commits that go wrong.
 
+use jiff::{Timestamp, ToSpan};
 use serde_json::json;
-use shardgate_test_rig::{Gate, Isolation, Rig, Worker};
+use shardgate_test_rig::{Gate, Isolation, Rig, Worker, wait_until};
 
 use crate::rig;
 
@@ -80,6 +81,31 @@ fn nothing_becomes_visible_when_the_checkpoint_s_send_fails_at_once() {
 
     let worker = rig.start();
     rig.finish(worker);
+}
+
+#[test]
+fn lag_shows_the_backlog_until_it_is_committed_and_rises_while_the_task_is_down() {
+    let mut rig = rig(1);
+    let worker = rig.start();
+    rig.put(10);
+    rig.finish(worker);
+    let two_hours_ago = (Timestamp::now() - 2.hours()).to_string();
+    rig.edit_checkpoint(0, |value| value["read_through"] = json!(two_hours_ago));
+    rig.put(10);
+    rig.close_gate(Gate::HoldRecords);
+
+    let worker = rig.start_gated();
+    worker.wait_for_log("is held");
+    assert!((7200.0..7400.0).contains(&worker.metric("lag_seconds")));
+    rig.open_gate(Gate::HoldRecords);
+    rig.kinesis.stream(|stream| stream.split(0));
+    rig.wait_for_stage(0, "SHARD_END");
+    wait_until("there is no lag", || worker.metric("lag_seconds") == 0.0);
+
+    rig.close_gate(Gate::SpoilCheckpoint);
+    rig.put(10);
+    worker.wait_for_failure();
+    worker.wait_for_metric("lag_seconds", 5);
 }
 
 #[test]

@@ -80,6 +80,8 @@ fn a_task_that_was_removed_while_frozen_cannot_commit_when_it_wakes() {
 fn two_live_workers_take_turns_without_loss_or_repeat() {
     let mut rig = rig(4);
     rig.pipeline["tasks"] = json!(2);
+    // Longer than any turn.
+    rig.pipeline["commit"] = json!({ "interval": "10m" });
     let workers = [rig.start(), rig.start()];
     wait_until("each has delivered, and been fenced", || {
         rig.put(20);
@@ -87,13 +89,14 @@ fn two_live_workers_take_turns_without_loss_or_repeat() {
             w.metric("records_committed_total") > 0.0 && w.metric("task_restarts_total") >= 4.0
         })
     });
+    assert!(workers.iter().any(|worker| worker.log().contains("fenced, by another worker")));
     rig.kinesis.stream(|stream| stream.split(0));
     rig.put(200);
-    rig.wait_for_all();
-    let [first, second] = workers;
-    first.stop();
-    rig.put(200);
-    rig.finish(second);
+    drop(workers);
+
+    rig.pipeline["commit"] = json!({});
+    let worker = rig.start();
+    rig.finish(worker);
 }
 
 #[test]

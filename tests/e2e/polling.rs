@@ -104,8 +104,8 @@ fn a_reader_that_shares_its_shard_backs_off_and_stays_alive() {
         rig.put(5);
         rig.kinesis.refusals(THROTTLED) >= 3
     });
-    let (calls, refused) =
-        (rig.kinesis.calls(Call::GetRecords, None), rig.kinesis.refusals(THROTTLED));
+    let (refused, calls) =
+        (rig.kinesis.refusals(THROTTLED), rig.kinesis.calls(Call::GetRecords, None));
     assert!(refused * 2 <= calls, "after each refusal it waits long enough to be served");
     assert_eq!(worker.metric("task_restarts_total"), 0.0);
     rig.finish(worker);

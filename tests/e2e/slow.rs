@@ -41,6 +41,20 @@ fn a_transaction_that_timed_out_is_delivered_again_once() {
 }
 
 #[test]
+fn a_deleted_topic_is_named_and_not_created_again_behind_the_operator_s_back() {
+    let mut rig = rig(1);
+    let worker = rig.start();
+    worker.wait_until_ready();
+    rig.kafka.delete_topics(&[&rig.name]);
+    rig.put(10);
+
+    worker.wait_for_log(&format!("the topic {} does not exist", rig.name));
+    assert_eq!(worker.get("/readyz").0, 503);
+    rig.kafka.create_topic(&rig.name, 1, &[]);
+    rig.finish(worker);
+}
+
+#[test]
 fn an_idle_task_commits_only_to_store_how_far_it_has_read() {
     let mut rig = rig(1);
     rig.put(10);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::{Timestamp, ToSpan};
 use serde_json::json;
 use shardgate_kinesis_fake::{Call, Fault, aggregate};
-use shardgate_test_rig::{Gate, Isolation, Rig, wait_until};
+use shardgate_test_rig::{Isolation, Rig, wait_until};
 
 use crate::rig;
 
@@ -170,17 +170,15 @@ fn a_backlog_that_has_left_the_retention_period_is_reported() {
         rig.ledger.expect("large", &large);
     }
     rig.kinesis.stream(|stream| stream.backdate(23 * 3_600_000));
-    rig.close_gate(Gate::HoldRecords);
-    let worker = rig.start_gated();
-    worker.wait_for_log("is held");
     // The first page, which lacks the last record, commits. The second is never served.
+    rig.kinesis.inject(Call::GetRecords, None, Fault::Spared, 1);
     rig.kinesis.inject(
         Call::GetRecords,
         None,
         Fault::Exception("InternalFailureException"),
         usize::MAX,
     );
-    rig.open_gate(Gate::HoldRecords);
+    let worker = rig.start();
     worker.wait_for_metric("records_committed_total", 11);
     worker.kill();
     rig.kinesis.clear_faults();

@@ -52,8 +52,9 @@ impl TransactionalSink for KafkaSink {
 
     async fn claim(&self, holder: Holder) -> Result<Claim> {
         let limit = self.limit.load(Ordering::Relaxed);
-        let (transaction, log) = self.checkpoints.claim(holder, limit).await?;
-        let writer = KafkaWriter { transaction, topic: self.topic.name.as_str().into(), limit };
+        let topic: Arc<str> = self.topic.name.as_str().into();
+        let (transaction, log) = self.checkpoints.claim(holder, Arc::clone(&topic), limit).await?;
+        let writer = KafkaWriter { transaction, topic, limit };
         Ok(Claim::new(Box::new(writer), log))
     }
 
@@ -88,7 +89,7 @@ impl Writer for KafkaWriter {
         // The broker would refuse the record's whole batch, without saying which record it was.
         let too_large = records.extract_if(.., |record| size::as_batch(record) > self.limit);
         let rejected = too_large.map(|record| self.reject(record)).collect();
-        self.transaction.send(Arc::clone(&self.topic), records).await?;
+        self.transaction.send(records).await?;
         Ok(rejected)
     }
 

@@ -14,6 +14,8 @@ pub enum Call {
 /// What a call gets in place of its answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
+    /// The answer after all, so that a later fault spares these calls.
+    Spared,
     /// The exception of this name.
     Exception(&'static str),
     /// A body that stops halfway.

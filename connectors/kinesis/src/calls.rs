@@ -12,7 +12,7 @@ use aws_sdk_kinesis::error::{ProvideErrorMetadata, SdkError};
 use aws_sdk_kinesis::operation::get_records::GetRecordsOutput;
 use aws_sdk_kinesis::primitives::DateTime;
 use aws_sdk_kinesis::types::{Shard, ShardIteratorType, StreamDescriptionSummary};
-use aws_smithy_http_client::tls::{Provider, rustls_provider::CryptoMode};
+
 use shardgate_api::{Budget, Error, Reservation, Result};
 use tokio::sync::Semaphore;
 
@@ -70,10 +70,7 @@ pub(crate) struct Calls {
 
 impl Calls {
     pub(crate) async fn connect(config: &KinesisSourceConfig) -> Result<Self> {
-        let client =
-            aws_smithy_http_client::Builder::new().tls_provider(Provider::Rustls(CryptoMode::Ring));
-        let mut loader =
-            aws_config::defaults(BehaviorVersion::latest()).http_client(client.build_https());
+        let mut loader = aws_config::defaults(BehaviorVersion::latest());
         if let Some(region) = &config.region {
             loader = loader.region(Region::new(region.clone()));
         }

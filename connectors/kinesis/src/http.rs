@@ -55,8 +55,9 @@ pub(crate) async fn metered<T>(
 }
 
 pub(crate) fn client() -> Result<SharedHttpClient> {
-    let tls =
-        ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()));
+    let tls = ClientConfig::builder_with_provider(Arc::new(
+        rustls::crypto::aws_lc_rs::default_provider(),
+    ));
     let tls = tls.with_safe_default_protocol_versions().map_err(Error::fail)?;
     // A machine without CA certificates can still use a plain endpoint.
     let tls = tls

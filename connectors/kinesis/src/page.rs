@@ -42,7 +42,6 @@ impl Rules {
         self.strays.increment(aggregate.strays);
         if aggregate.strays > 0 && !self.has_warned.swap(true, Ordering::Relaxed) {
             warn!(
-                out_of_range = ?self.out_of_range,
                 "an aggregate holds records whose keys belong to another shard; check that \
                  `out_of_range` suits the producer. Further ones are only counted"
             );

@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use metrics::{counter, describe_counter};
 use shardgate_api::{
     Error, Origin, Reader, Result, Resume, Source, Split, SplitId, Start, async_trait,
 };
@@ -20,6 +21,9 @@ use crate::stream::{Listing, Stream};
 
 /// Tasks that ask within this time of each other share a listing.
 const LISTING_AGE: Duration = Duration::from_millis(400);
+
+const STRAYS: &str = "shardgate_kinesis_out_of_range_records_total";
+const THROTTLED: &str = "shardgate_kinesis_throttled_total";
 
 pub(crate) struct KinesisSource {
     config: KinesisSourceConfig,
@@ -41,18 +45,20 @@ impl KinesisSource {
 
     async fn connect(&self) -> Result<&Arc<Shared>> {
         let connect = async || {
+            describe_counter!(STRAYS, "Records in aggregates whose keys belong to another shard");
+            describe_counter!(THROTTLED, "Calls that a shard's rate limit refused");
             let labels = [("pipeline", self.pipeline.clone())];
             let rules = Rules {
                 deaggregate: self.config.deaggregate,
                 out_of_range: self.config.out_of_range,
-                strays: metrics::counter!("shardgate_kinesis_out_of_range_records_total", &labels),
+                strays: counter!(STRAYS, &labels),
                 has_warned: AtomicBool::new(false),
             };
             Ok(Arc::new(Shared {
                 stream: Stream::new(Box::pin(Calls::connect(&self.config)).await?),
                 rules: Arc::new(rules),
                 on_data_loss: self.config.on_data_loss,
-                throttled: metrics::counter!("shardgate_kinesis_throttled_total", &labels),
+                throttled: counter!(THROTTLED, &labels),
             }))
         };
         self.connected.get_or_try_init(connect).await

@@ -6,13 +6,13 @@ use std::time::Duration;
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, ResourceSpecifier, TopicReplication};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 
-use rdkafka::types::RDKafkaRespErr;
 use shardgate_api::{Error, Result};
 use tracing::info;
 
+use crate::Connection;
 use crate::context::Callbacks;
 use crate::errors::classify;
-use crate::{Connection, metadata};
+use crate::metadata::{self, Presence};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -43,12 +43,6 @@ pub struct Admin {
     connection: Connection,
     /// `None` only while being dropped.
     client: Option<AdminClient<Callbacks>>,
-}
-
-/// What the cluster's metadata says about a topic.
-struct Presence {
-    exists: bool,
-    brokers: Vec<i32>,
 }
 
 impl Admin {
@@ -83,24 +77,9 @@ impl Admin {
         self.client.as_ref().expect("the client is taken only on drop")
     }
 
-    /// Asks through a producer, because an admin client cannot be polled for the cause of a failure.
     async fn presence(&self, topic: &str) -> Result<Presence> {
         let (config, topic) = (self.connection.client_config(), topic.to_owned());
-        let ask = move || {
-            let (_, metadata) = metadata::connect(&config, &topic)?;
-            let exists = match metadata.topics().first().and_then(|topic| topic.error()) {
-                None => true,
-                Some(RDKafkaRespErr::RD_KAFKA_RESP_ERR_UNKNOWN_TOPIC_OR_PART) => false,
-                Some(other) => {
-                    let error = KafkaError::MetadataFetch(other.into());
-                    return Err(classify(format_args!("look up the topic {topic}"), &error));
-                }
-            };
-            Ok(Presence {
-                exists,
-                brokers: metadata.brokers().iter().map(|broker| broker.id()).collect(),
-            })
-        };
+        let ask = move || metadata::look_up(&metadata::producer(&config)?, &config, &topic);
         tokio::task::spawn_blocking(ask).await.map_err(Error::retry)?
     }
 

@@ -92,10 +92,11 @@ impl CheckpointTopic {
     }
 
     /// Takes over from `holder`: fence, commit a claim, read up to it. Safety rests on this order.
-    /// No batch of the returned producer is larger than `max_batch_bytes`.
+    /// The returned producer is for `topic`, which takes batches of `max_batch_bytes`.
     pub async fn claim(
         &self,
         holder: Holder,
+        topic: Arc<str>,
         max_batch_bytes: usize,
     ) -> Result<(Transaction, Box<dyn CheckpointLog>)> {
         let batch_bytes = self.connection.properties.number("batch.size").unwrap_or(BATCH_BYTES);
@@ -108,8 +109,10 @@ impl CheckpointTopic {
                 "message.max.bytes",
                 (max_batch_bytes + 1024).clamp(BATCH_BYTES, 1_000_000_000).to_string(),
             );
-        let producer = ProducerThread::start(config, Arc::clone(&self.topic)).await?;
-        let transaction = Transaction { producer, checkpoints: Arc::clone(&self.topic) };
+        let producer =
+            ProducerThread::start(config, vec![Arc::clone(&self.topic), Arc::clone(&topic)])
+                .await?;
+        let transaction = Transaction { producer, topic, checkpoints: Arc::clone(&self.topic) };
 
         let key = format!(r#"{CLAIM_KEY_PREFIX}"{holder}"]"#);
         let claim = Entry::new(key.into_bytes(), Some(br#"{"version":1}"#.to_vec()));
@@ -126,7 +129,9 @@ impl CheckpointTopic {
 
     /// Fences `holder`. Kafka has no call for that but to take its id.
     pub async fn fence(&self, holder: Holder) -> Result<()> {
-        ProducerThread::start(self.producer_config(holder), Arc::clone(&self.topic)).await.map(drop)
+        ProducerThread::start(self.producer_config(holder), vec![Arc::clone(&self.topic)])
+            .await
+            .map(drop)
     }
 
     fn producer_config(&self, holder: Holder) -> ClientConfig {
@@ -141,12 +146,14 @@ impl CheckpointTopic {
 /// Writes records and their checkpoint in one Kafka transaction after another.
 pub struct Transaction {
     producer: ProducerThread,
+    topic: Arc<str>,
     checkpoints: Arc<str>,
 }
 
 impl Transaction {
-    /// Queues `records`, for `topic` unless they name their own.
-    pub async fn send(&self, topic: Arc<str>, records: Vec<Record>) -> Result<()> {
+    /// Queues `records`, for the claim's topic unless they name their own.
+    pub async fn send(&self, records: Vec<Record>) -> Result<()> {
+        let topic = Arc::clone(&self.topic);
         self.producer
             .run(move |producer| {
                 records

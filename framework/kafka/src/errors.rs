@@ -34,9 +34,14 @@ pub(crate) fn classify(action: impl Display, error: &KafkaError) -> Error {
             | Code::InvalidReplicationFactor
             | Code::InvalidTopic
             | Code::PolicyViolation,
-        ) => "Check `topic`, `partitions`, `replication_factor` and `topic_config`",
+        ) => "Check `partitions`, `replication_factor`, and the keys and values of `topic_config`",
         _ if matches!(error, KafkaError::ClientConfig(..) | KafkaError::ClientCreation(_)) => {
             "Check `sink.properties`"
+        }
+        Some(Code::Fenced | Code::ProducerFenced | Code::InvalidProducerEpoch) => {
+            let cause =
+                "fenced, by another worker with this pipeline or because a transaction timed out";
+            return Error::retry(format!("cannot {action}: {cause}"));
         }
         _ => return Error::retry(format!("cannot {action}: {error}")),
     };

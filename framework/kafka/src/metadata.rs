@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use rdkafka::ClientConfig;
-use rdkafka::metadata::Metadata;
+use rdkafka::error::KafkaError;
 use rdkafka::producer::{BaseProducer, Producer};
+use rdkafka::types::RDKafkaRespErr;
 use shardgate_api::{Error, Result};
 
 use crate::context::Callbacks;
@@ -13,24 +14,40 @@ use crate::errors::classify;
 /// Short enough that an unreachable cluster is named within ten seconds.
 const TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Makes a producer, and blocks until it has the metadata of `topic`.
-pub(crate) fn connect(
+/// What the cluster says when asked about a topic.
+pub(crate) struct Presence {
+    pub exists: bool,
+    pub brokers: Vec<i32>,
+}
+
+pub(crate) fn producer(config: &ClientConfig) -> Result<BaseProducer<Callbacks>> {
+    config
+        .create_with_context(Callbacks::default())
+        .map_err(|error| classify("make a Kafka client", &error))
+}
+
+/// Blocks. It asks through a producer, because an admin client cannot be polled for the cause of a failure.
+pub(crate) fn look_up(
+    producer: &BaseProducer<Callbacks>,
     config: &ClientConfig,
     topic: &str,
-) -> Result<(BaseProducer<Callbacks>, Metadata)> {
-    let producer: BaseProducer<Callbacks> = config
-        .create_with_context(Callbacks::default())
-        .map_err(|error| classify("make a Kafka client", &error))?;
-    match producer.client().fetch_metadata(Some(topic), TIMEOUT) {
-        Ok(metadata) => Ok((producer, metadata)),
-        Err(error) => {
-            producer.poll(Duration::from_millis(20));
-            let cause = producer.context().reports().connection_error.take();
-            Err(Error::retry(format!(
-                "cannot reach Kafka at {}: {}",
-                config.get("bootstrap.servers").unwrap_or_default(),
-                cause.unwrap_or_else(|| error.to_string())
-            )))
+) -> Result<Presence> {
+    let metadata = producer.client().fetch_metadata(Some(topic), TIMEOUT).map_err(|error| {
+        producer.poll(Duration::from_millis(20));
+        let cause = producer.context().reports().connection_error.take();
+        let brokers = config.get("bootstrap.servers").unwrap_or_default();
+        Error::retry(format!(
+            "cannot reach Kafka at {brokers}: {}",
+            cause.unwrap_or_else(|| error.to_string())
+        ))
+    })?;
+    let exists = match metadata.topics().first().and_then(|topic| topic.error()) {
+        None => true,
+        Some(RDKafkaRespErr::RD_KAFKA_RESP_ERR_UNKNOWN_TOPIC_OR_PART) => false,
+        Some(other) => {
+            let error = KafkaError::MetadataFetch(other.into());
+            return Err(classify(format_args!("look up the topic {topic}"), &error));
         }
-    }
+    };
+    Ok(Presence { exists, brokers: metadata.brokers().iter().map(|broker| broker.id()).collect() })
 }

@@ -20,11 +20,11 @@ pub(crate) struct ProducerThread {
 
 impl ProducerThread {
     /// Starts a producer and takes its transactional id.
-    pub(crate) async fn start(config: ClientConfig, checkpoint_topic: Arc<str>) -> Result<Self> {
+    pub(crate) async fn start(config: ClientConfig, topics: Vec<Arc<str>>) -> Result<Self> {
         let (jobs, queue) = mpsc::channel::<Job>();
         let (started, start) = oneshot::channel();
         let serve = move || {
-            let mut transactions = match Transactions::init(&config, &checkpoint_topic) {
+            let mut transactions = match Transactions::init(&config, &topics) {
                 Ok(transactions) => transactions,
                 Err(error) => return drop(started.send(Err(error))),
             };

@@ -1,5 +1,6 @@
 //! A transactional producer's blocking calls. After any error it is only good for dropping.
 
+use std::sync::Arc;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -41,10 +42,18 @@ pub(crate) struct Transactions {
 }
 
 impl Transactions {
-    /// Takes the transactional id, which fences its previous holder.
-    pub(crate) fn init(config: &ClientConfig, checkpoint_topic: &str) -> Result<Self> {
-        // Without a connection, the search for the coordinator is put off by half a second.
-        let (producer, _) = metadata::connect(config, checkpoint_topic)?;
+    /// Takes the transactional id, which fences its previous holder, if all `topics` exist. A record
+    /// for one that was deleted would only time out.
+    pub(crate) fn init(config: &ClientConfig, topics: &[Arc<str>]) -> Result<Self> {
+        let producer = metadata::producer(config)?;
+        // This also connects, without which the search for the coordinator is put off by half a second.
+        for topic in topics {
+            if !metadata::look_up(&producer, config, topic)?.exists {
+                return Err(Error::retry(format!(
+                    "the topic {topic} does not exist. Missing topics are created only when the worker starts"
+                )));
+            }
+        }
         let this = Self {
             producer,
             brokers: config.get("bootstrap.servers").unwrap_or_default().to_owned(),
@@ -193,12 +202,12 @@ impl Transactions {
     }
 
     fn check_deliveries(&self) -> Result<()> {
-        match &self.producer.context().reports().undelivered {
-            Some((topic, error)) => {
-                Err(classify(format_args!("write to {topic} at {}", self.brokers), error))
-            }
-            None => Ok(()),
-        }
+        let Some((topic, error)) = self.producer.context().reports().undelivered.clone() else {
+            return Ok(());
+        };
+        // After a fatal error the records are only said to be purged.
+        let fatal = self.producer.client().fatal_error().map(|(code, _)| KafkaError::Global(code));
+        Err(classify(format_args!("write to {topic} at {}", self.brokers), &fatal.unwrap_or(error)))
     }
 
     /// Finds the cause of `error`, which often only a callback names.
@@ -229,7 +238,7 @@ mod tests {
             Connection::new(Brokers::Text(cluster.bootstrap_servers()), Properties::default());
         let mut config = connection.unwrap().client_config();
         let mut producer =
-            Transactions::init(config.set("transactional.id", "id"), "topic").unwrap();
+            Transactions::init(config.set("transactional.id", "id"), &["topic".into()]).unwrap();
         let mut commit_one =
             || producer.send("topic", &Record::default()).and_then(|()| producer.commit());
 

@@ -31,7 +31,8 @@ impl Backoff {
         if self.last.elapsed() > FORGIVEN_AFTER {
             *self = Self::new();
         }
-        let delay = self.delays.next().unwrap_or(LONGEST);
+        // Whole milliseconds read better in the log.
+        let delay = Duration::from_millis(self.delays.next().unwrap_or(LONGEST).as_millis() as u64);
         self.last = Instant::now() + delay;
         delay
     }

@@ -9,7 +9,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 use shardgate_api::{End, Entry, SplitId};
 use tokio::time::Instant;
@@ -21,6 +21,13 @@ const SIZE_LIMIT: usize = 64 << 20;
 
 /// How often the "read through" time of idle splits is stored.
 const IDLE_INTERVAL: Duration = Duration::from_secs(60);
+
+/// A "read through" time that leaps this far is stored at once. It is what puts an end to the
+/// report that a split's records may have expired.
+const LEAP: SignedDuration = SignedDuration::from_mins(30);
+
+/// The first interval after a restart.
+const FIRST_INTERVAL: Duration = Duration::from_millis(100);
 
 /// What one bundle does to its split.
 #[derive(Debug, Default)]
@@ -38,6 +45,7 @@ pub(crate) struct Commit {
 
 pub(crate) struct Cycle {
     interval: Duration,
+    configured_interval: Duration,
     /// The task's splits until their end is stored, as the next commit would store them.
     splits: BTreeMap<SplitId, Checkpoint>,
     /// Splits with a position that is not committed.
@@ -60,6 +68,7 @@ impl Cycle {
     ) -> Self {
         let mut cycle = Self {
             interval,
+            configured_interval: interval,
             splits: BTreeMap::new(),
             moved: BTreeSet::new(),
             changed: BTreeSet::new(),
@@ -80,6 +89,12 @@ impl Cycle {
         cycle
     }
 
+    /// Commits early at first, doubling the interval each time. A task that is knocked over again
+    /// and again, as by a second worker, then gets something done in each attempt.
+    pub(crate) fn start_cautiously(&mut self) {
+        self.interval = self.interval.min(FIRST_INTERVAL);
+    }
+
     /// Stores a split that has not been opened yet.
     pub(crate) fn announce(&mut self, id: SplitId, checkpoint: Checkpoint, now: Instant) {
         self.splits.insert(id.clone(), checkpoint);
@@ -90,8 +105,14 @@ impl Cycle {
     pub(crate) fn written(&mut self, id: SplitId, progress: Progress, bytes: usize, now: Instant) {
         let split = self.splits.get_mut(&id).filter(|split| split.stage == Stage::Open);
         let split = split.expect("a lane starts on an open split and sends nothing after its end");
-        if progress.read_through.is_some() {
-            split.read_through = progress.read_through;
+        if let Some(through) = progress.read_through {
+            if split
+                .read_through
+                .replace(through)
+                .is_some_and(|before| through.duration_since(before) > LEAP)
+            {
+                self.idle_due = now;
+            }
             self.idle.insert(id.clone());
         }
         if progress.position.is_some() {
@@ -147,6 +168,7 @@ impl Cycle {
 
     /// The commit has succeeded: the splits that it drained may end.
     pub(crate) fn committed(&mut self, commit: Commit, now: Instant) {
+        self.interval = self.configured_interval.min(self.interval * 2);
         for id in commit.drained {
             self.end(id, now);
         }

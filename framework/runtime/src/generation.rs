@@ -99,7 +99,8 @@ async fn pin_starts(pipeline: &Pipeline, snapshot: &Snapshot) -> Result<BTreeMap
                     stream = start.stream,
                     pinned = pin.setting,
                     configured = start.setting,
-                    "`start` was edited after the stream's start was pinned, and has no effect"
+                    "`start` was edited after the stream's start was pinned, and has no effect. To start \
+                     over, give the pipeline a new `name`"
                 );
             }
         } else if start.needs_stored

@@ -9,6 +9,7 @@ mod cycle;
 mod discovery;
 mod generation;
 mod hold;
+mod lag;
 mod lane;
 mod lineage;
 mod pipeline;

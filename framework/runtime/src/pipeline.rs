@@ -1,7 +1,6 @@
 //! Keeps a pipeline's tasks running. This is the one recovery path: whatever went wrong, the
 //! attempt is dropped whole, and the next one claims and reads the checkpoints.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -16,7 +15,7 @@ use tracing::{Instrument, error, error_span, warn};
 
 use crate::backoff::Backoff;
 use crate::stored::{Generation, MAX_TASKS};
-use crate::task::{Outcome, attempt};
+use crate::task::{History, Outcome, attempt};
 use crate::{Memory, Status, TaskState, generation};
 
 /// A pipeline, ready to run.
@@ -111,11 +110,12 @@ impl Shared {
 
     async fn run_task(self: Arc<Self>, number: u32, stop: CancellationToken) -> Outcome {
         let mut backoff = Backoff::new();
-        let mut refusals = BTreeMap::new();
+        let mut history = History::default();
         loop {
-            match catch_panic(attempt(&self, number, &mut refusals, &stop)).await {
+            match catch_panic(attempt(&self, number, &mut history, &stop)).await {
                 Ok(outcome) => return outcome,
                 Err(error) => {
+                    history.has_failed = true;
                     if !self.wait_to_retry(number..number + 1, &error, &mut backoff, &stop).await {
                         return Outcome::Stopped;
                     }
@@ -142,7 +142,7 @@ impl Shared {
             return false;
         }
         let delay = backoff.next();
-        warn!(%error, retry_in = ?delay, "restarting from the checkpoint");
+        warn!(%error, retry_in = ?delay, "cannot run; starting over from what is stored");
         for task in tasks {
             self.status.set(task, TaskState::Restarting);
             self.status.metrics(task).restarts.increment(1);

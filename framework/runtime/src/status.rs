@@ -1,8 +1,11 @@
 //! What a pipeline tells the outside: task states and metrics.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use jiff::Timestamp;
 use metrics::{Counter, Gauge, Histogram, counter, gauge, histogram};
+
+use crate::lag::Lag;
 
 /// What a task is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,13 +44,15 @@ impl TaskState {
 pub struct Status {
     pipeline: Arc<str>,
     tasks: Arc<Mutex<Vec<TaskState>>>,
+    lags: Arc<[Mutex<Lag>]>,
 }
 
 impl Status {
     /// The status of a pipeline whose tasks are all in `state`.
     pub fn new(pipeline: &str, tasks: u32, state: TaskState) -> Self {
         let states = Mutex::new(vec![state; tasks as usize]);
-        let status = Self { pipeline: pipeline.into(), tasks: Arc::new(states) };
+        let lags = (0..tasks).map(|_| Mutex::new(Lag::new(Timestamp::now()))).collect();
+        let status = Self { pipeline: pipeline.into(), tasks: Arc::new(states), lags };
         for task in 0..tasks {
             status.set(task, state);
             // Registered now, so that they read zero rather than being absent.
@@ -64,6 +69,18 @@ impl Status {
     /// The state of each task.
     pub fn tasks(&self) -> Vec<TaskState> {
         self.tasks.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// Brings the metrics that change with time alone up to date. Call it before a scrape.
+    pub fn refresh_metrics(&self) {
+        let now = Timestamp::now();
+        let lag = (0..self.lags.len() as u32).map(|task| self.lag(task).at(now)).max();
+        gauge!("shardgate_lag_seconds", "pipeline" => Arc::clone(&self.pipeline))
+            .set(lag.unwrap_or_default());
+    }
+
+    pub(crate) fn lag(&self, task: u32) -> MutexGuard<'_, Lag> {
+        self.lags[task as usize].lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn set(&self, task: u32, state: TaskState) {

@@ -127,7 +127,7 @@ impl Stored {
                 String::from_utf8_lossy(&key[..key.len().min(400)]).replace(char::is_control, "?");
             Error::fail(format!(
                 "the stored checkpoint with the key {key} cannot be read: {reason}. Nothing was \
-                 reset: run the version that stored it, or store a valid value under that key"
+                 reset: run the version that stored it, or mend the entry as docs/operating.md describes"
             ))
         })
     }

@@ -3,7 +3,7 @@
 //! Everything here is dropped at the end of the attempt. The next one knows only the checkpoints.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, MutexGuard};
 use std::time::Duration;
 
 use shardgate_api::{
@@ -18,6 +18,7 @@ use tracing::{Instrument, info};
 use crate::cycle::Cycle;
 use crate::discovery::discover;
 use crate::hold::{self, Bundle, Held, Inlet, Outlet};
+use crate::lag::Lag;
 use crate::lane::{Lane, Refusal};
 use crate::lineage::Lineage;
 use crate::pipeline::Shared;
@@ -38,11 +39,18 @@ pub(crate) enum Outcome {
     Unsettled,
 }
 
-/// Runs task `number` once. `refusals` outlives the attempt: see [`Refusal`].
+/// What a task remembers of its earlier attempts. None of it says what was delivered.
+#[derive(Default)]
+pub(crate) struct History {
+    pub has_failed: bool,
+    refusals: BTreeMap<SplitId, Refusal>,
+}
+
+/// Runs task `number` once.
 pub(crate) async fn attempt(
     shared: &Shared,
     number: u32,
-    refusals: &mut BTreeMap<SplitId, Refusal>,
+    history: &mut History,
     stop: &CancellationToken,
 ) -> Result<Outcome> {
     let pipeline = &shared.pipeline;
@@ -73,14 +81,19 @@ pub(crate) async fn attempt(
         ended: Arc::new(Notify::new()),
         unflushed: Unflushed::default(),
         uncommitted_records: 0,
+        number,
         shared,
-        refusals,
+        refusals: &mut history.refusals,
         writer,
         log,
         inlet,
         outlet,
         metrics,
     };
+    if history.has_failed {
+        task.cycle.start_cautiously();
+    }
+    shared.status.lag(number).restart();
     shared.status.set(number, TaskState::Running);
     info!("task is running");
     let outcome = task.run(stop).await;
@@ -97,6 +110,7 @@ struct Unflushed {
 
 struct Task<'a> {
     shared: &'a Shared,
+    number: u32,
     refusals: &'a mut BTreeMap<SplitId, Refusal>,
     writer: Box<dyn Writer>,
     log: Box<dyn CheckpointLog>,
@@ -109,6 +123,7 @@ struct Task<'a> {
     outlet: Outlet,
     unflushed: Unflushed,
     uncommitted_records: u64,
+
     metrics: TaskMetrics,
 }
 
@@ -157,6 +172,7 @@ impl Task<'_> {
             self.cycle.announce(id, checkpoint, Instant::now());
         }
         self.start_lanes();
+        self.lag().complete();
     }
 
     fn logged(&mut self, id: SplitId, checkpoint: Checkpoint) -> Result<()> {
@@ -178,6 +194,7 @@ impl Task<'_> {
     fn start_lanes(&mut self) {
         for at in self.lineage.release() {
             info!(split = &*at.id.name, stream = &*at.id.stream, "reading");
+            self.lag().delivered(at.id.clone(), at.read_through);
             let lane = Lane {
                 refusal: self.refusals.get(&at.id).cloned(),
                 source: Arc::clone(&self.shared.pipeline.source),
@@ -211,6 +228,7 @@ impl Task<'_> {
         if progress.end.is_some() {
             info!(split = &*split.name, stream = &*split.stream, "read to its end");
         }
+        self.lag().written(&split, &progress);
         self.cycle.written(split, progress, bytes, Instant::now());
         if self.unflushed.bytes >= FLUSH_BYTES {
             self.flush().await?;
@@ -230,6 +248,7 @@ impl Task<'_> {
         self.flush().await?;
         self.writer.commit(checkpoint).await?;
         self.cycle.committed(commit, Instant::now());
+        self.lag().committed();
         self.metrics.commit_duration.record(started.elapsed());
         self.metrics.records_committed.increment(std::mem::take(&mut self.uncommitted_records));
         Ok(())
@@ -244,6 +263,10 @@ impl Task<'_> {
             self.commit().await?;
         }
         Ok(())
+    }
+
+    fn lag(&self) -> MutexGuard<'_, Lag> {
+        self.shared.status.lag(self.number)
     }
 
     /// Drops the readers and the buffer, so that closing the writer holds up no other task.

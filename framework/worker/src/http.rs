@@ -47,6 +47,7 @@ async fn readiness(State(observed): State<Arc<Observed>>) -> (StatusCode, String
 }
 
 async fn metrics(State(observed): State<Arc<Observed>>) -> impl IntoResponse {
+    observed.pipelines.iter().for_each(Status::refresh_metrics);
     (
         [(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")],
         observed.metrics.render(),

@@ -10,7 +10,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use tracing::{error, info, warn};
+use tracing::{error, error_span, info, warn};
 
 use crate::files::{Listen, Loaded};
 use crate::http::{self, Observed};
@@ -53,7 +53,8 @@ async fn serve(loaded: Loaded, listen: Option<Listen>) -> Result<(), Box<dyn Err
     for file in pipelines {
         let pipeline = file.pipeline;
         let state = if file.should_run { TaskState::Starting } else { TaskState::Stopped };
-        info!(pipeline = pipeline.name, tasks = pipeline.tasks, state = state.name(), "loaded");
+        error_span!("pipeline", pipeline = pipeline.name)
+            .in_scope(|| info!(tasks = pipeline.tasks, state = state.name(), "loaded"));
         let status = Status::new(&pipeline.name, pipeline.tasks, state);
         observed.pipelines.push(status.clone());
         if file.should_run {

@@ -16,8 +16,9 @@ pub(crate) enum LogFormat {
 }
 
 pub(crate) fn start_logs(format: LogFormat) {
-    let levels =
-        EnvFilter::builder().with_default_directive(tracing::Level::INFO.into()).from_env_lossy();
+    // RUST_LOG refines the default, so one meant for another program silences nothing.
+    let levels = EnvFilter::builder()
+        .parse_lossy(format!("info,{}", std::env::var("RUST_LOG").unwrap_or_default()));
     // The AWS libraries log tokens and record data, and their errors reach us anyway.
     let without_aws = filter_fn(|event| !event.target().starts_with("aws_"));
     let logs = tracing_subscriber::fmt::layer()
@@ -54,6 +55,10 @@ pub(crate) fn start_metrics() -> Result<PrometheusHandle, BuildError> {
     describe_gauge!(
         "shardgate_buffered_bytes",
         "Memory of the records that were read and that the sink has not acknowledged"
+    );
+    describe_gauge!(
+        "shardgate_lag_seconds",
+        "How long ago the time lies through which every split is delivered"
     );
     describe_gauge!("shardgate_task_state", "1 for the state that a task is in, 0 for the others");
     describe_histogram!(

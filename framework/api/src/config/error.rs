@@ -82,7 +82,12 @@ impl de::Error for ConfigError {
     }
 
     fn unknown_field(field: &str, valid: &'static [&'static str]) -> Self {
-        Self::unknown("key", field, valid)
+        match field.split_once('.') {
+            Some((outer, _)) if valid.contains(&outer) => {
+                Self::new(format!("unknown key; write `{outer}:`, and the rest indented below it"))
+            }
+            _ => Self::unknown("key", field, valid),
+        }
     }
 
     fn missing_field(field: &'static str) -> Self {

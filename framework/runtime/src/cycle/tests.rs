@@ -107,3 +107,14 @@ fn an_idle_split_is_stored_once_a_minute_and_keeps_its_position() {
     assert_eq!(commit(&mut cycle, now + IDLE_INTERVAL), [(Stage::Open, Some(json!(5)))]);
     assert_eq!(cycle.due(), None);
 }
+
+#[test]
+fn a_leap_of_an_idle_split_s_time_is_stored_at_once() {
+    let now = Instant::now();
+    let mut cycle = cycle_with(Stage::Open, Some(5), now);
+    for (hour, due) in [(1, now + IDLE_INTERVAL), (2, now)] {
+        let read_through = Timestamp::from_second(hour * 3600).ok();
+        cycle.written(id(), Progress { read_through, ..Progress::default() }, 1, now);
+        assert_eq!(cycle.due(), Some(due));
+    }
+}

@@ -84,6 +84,11 @@ impl<'a> Reader<'a> {
                         .unwrap_or(0);
                     advice = "Indent with spaces";
                 }
+                if let Some(index) =
+                    self.text.lines().take(line).position(|line| line.contains('\u{a0}'))
+                {
+                    (line, advice) = (index + 1, "This line has a no-break space: type it again");
+                }
                 Err((Some(line), format!("invalid YAML: {}. {advice}", error.info())))
             }
             None => Ok((Event::StreamEnd, 0)),

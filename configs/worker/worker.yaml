@@ -1,4 +1,4 @@
-# shardgate run --config configs/worker.yaml configs/pipelines
+# shardgate run --config configs/worker/worker.yaml configs/orders.yaml
 cluster: shardgate
 memory_limit: 256MiB
 shutdown_timeout: 25s
