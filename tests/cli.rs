@@ -44,7 +44,7 @@ fn the_examples_are_valid() {
     let configs = concat!(env!("CARGO_MANIFEST_DIR"), "/configs");
     let arguments = ["validate", "--config", &format!("{configs}/worker/worker.yaml"), configs];
     let (code, stdout, stderr) = shardgate(&arguments, &[]);
-    assert_eq!((code, stdout.lines().count(), stderr.as_str()), (0, 2, ""));
+    assert_eq!((code, stdout.lines().count(), stderr.as_str()), (0, 4, ""));
 }
 
 #[test]
@@ -96,6 +96,55 @@ fn a_mistake_gets_exit_2_with_file_line_and_advice() {
             ":9: sink.properties: these do not work together",
         ),
         (sink("properties: { lingerms: 5 }"), "librdkafka has no such property"),
+        (GOOD.replace("  stream: orders\n", ""), ":2: source: needs `stream` or `streams`"),
+        (with_source("streams: [a]"), ":5: source.streams: does not go with `stream`"),
+        (
+            GOOD.replace("stream: orders", "streams:\n  - a\n  - stream: b\n    regoin: c"),
+            ":7: source.streams.1.regoin: unknown key; did you mean `region`?",
+        ),
+        (
+            GOOD.replace("stream: orders", "streams: [a, b/c]"),
+            ":4: source.streams.1.stream: expected",
+        ),
+        (with_source("consumer_name: mine"), ":5: source.consumer_name: needs `mode: fan_out`"),
+        (with_source("mode: fan_out\n  consumer_arn: mine"), ":6: source.consumer_arn: expected"),
+        (with_source("poll_interval: 10ms"), ":5: source.poll_interval: must be from 200ms to 4m"),
+        (
+            with_source("assume_role: { arn: reader }"),
+            ":5: source.assume_role.arn: expected an ARN",
+        ),
+        (
+            GOOD.replace("topic: orders", "topic: k.{steam}"),
+            ":8: sink.topic: unknown placeholder; did you mean `stream`?",
+        ),
+        (
+            GOOD.replace("topic: orders", "topic: shardgate.{stream}.checkpoints"),
+            "checkpoint topic",
+        ),
+        (sink("connection: main"), ":9: sink.connection: needs a worker file"),
+        (sink("tls: maybe"), ":9: sink.tls: expected `true` or `false`, or a map"),
+        (sink("tls: { ca_fil: a }"), ":9: sink.tls.ca_fil: unknown key; did you mean `ca_file`?"),
+        (sink("tls: { ca_file: missing }"), ":9: sink.tls.ca_file: the file cannot be read"),
+        (sink("tls: { ca_file: p.yaml }"), "The files must be PEM"),
+        (sink("tls: { cert_file: p.yaml }"), "needs both `cert_file` and `key_file`"),
+        (
+            sink("tls: false\n  auth: { type: aws_msk_iam }"),
+            ":9: sink.tls: `aws_msk_iam` works only over TLS",
+        ),
+        (sink("auth: { type: SCRAM-SHA-512 }"), "did you mean `scram_sha_512`?"),
+        (
+            sink("auth: { type: plain, username: a }"),
+            ":9: sink.auth: the key `password` is required",
+        ),
+        (sink("auth: { type: oauthbearer }"), "needs one of `token_endpoint`"),
+        (
+            sink("auth: { type: aws_msk_iam, username: a }"),
+            ":9: sink.auth.username: does not go with",
+        ),
+        (
+            sink("tls: true\n  properties: { security.protocol: plaintext }"),
+            ":10: sink.properties.security.protocol: `tls` and `auth` set this already",
+        ),
         (String::new(), ":1: the key `name` is required"),
     ] {
         let (code, stdout, stderr) = validate(&file);
@@ -118,8 +167,23 @@ fn a_wrong_worker_file_is_refused() {
         ("cluster: a.b", "w.yaml:1: cluster: expected"),
         ("\nmemory_limit: 64", "w.yaml:2: memory_limit: must be at least 16MiB"),
         ("memory: 1GiB", "did you mean `memory_limit`?"),
+        (
+            "names: { checkpoint_topic: offsets }",
+            "names.checkpoint_topic: expected `{pipeline}` once",
+        ),
+        ("connections: { main: b }", "w.yaml:1: connections.main: expected a map"),
+        (
+            "connections: { mainz: {} }",
+            "p.yaml:9: sink.connection: unknown connection; did you mean `mainz`?",
+        ),
+        ("connections:\n  main:\n    tsl: true", "w.yaml:3: connections.main.tsl: unknown key"),
+        (
+            "connections:\n  main:\n    properties: { acks: 1 }",
+            "w.yaml:3: connections.main.properties.acks",
+        ),
     ] {
-        let files = [("p.yaml", GOOD.as_bytes()), ("w.yaml", file.as_bytes())];
+        let pipeline = format!("{GOOD}  connection: main\n  properties: {{ linger.ms: 1 }}");
+        let files = [("p.yaml", pipeline.as_bytes()), ("w.yaml", file.as_bytes())];
         let (code, _, stderr) = shardgate(&["validate", "--config", "w.yaml", "."], &files);
         assert!(code == 2 && stderr.contains(expected), "{stderr}");
     }
@@ -131,6 +195,11 @@ fn an_expanded_value_is_never_shown() {
         format!("{GOOD}tasks: ${{SECRET}}"),
         format!("{GOOD}commit: ${{SECRET}}"),
         format!("{GOOD}  properties:\n    linger.ms: ${{SECRET}}"),
+        format!("{GOOD}  tls: ${{SECRET}}"),
+        format!("{GOOD}  tls:\n    ca_file: ${{SECRET}}"),
+        format!("{GOOD}  auth: ${{SECRET}}"),
+        format!("{GOOD}  connection: ${{SECRET}}"),
+        with_source("assume_role: { arn: 'arn:aws:iam::1:role/a', external_id: '${SECRET} !' }"),
         with_source("start: ${SECRET}"),
         with_source("mode: ${SECRET}"),
         with_source("endpoint: http://user:${SECRET}@host"),

@@ -8,7 +8,9 @@ use std::time::Duration;
 use serde_json::json;
 use shardgate_test_rig::{Isolation, Message, Rig, wait_until};
 
-use crate::rig;
+use crate::modes::{Mode, in_both_modes};
+
+in_both_modes!(a_hundred_thousand_records_survive_ten_kills_a_split_a_merge_and_a_change_of_tasks,);
 
 const RECORDS: usize = 100_000;
 const KILLS: usize = 10;
@@ -22,9 +24,8 @@ fn put_some(rig: &mut Rig) {
     rig.put_aggregate(&vec![format!("key-{}", fastrand::usize(..500)); 20]);
 }
 
-#[test]
-fn a_hundred_thousand_records_survive_ten_kills_a_split_a_merge_and_a_change_of_tasks() {
-    let mut rig = rig(4);
+fn a_hundred_thousand_records_survive_ten_kills_a_split_a_merge_and_a_change_of_tasks(mode: Mode) {
+    let mut rig = mode.rig(4);
     rig.pipeline["tasks"] = json!(4);
     rig.pipeline["sink"]["partitions"] = json!(6);
     rig.pipeline["commit"] = json!({ "interval": "400ms" });

@@ -4,9 +4,9 @@ use aws_sdk_kinesis::primitives::Blob;
 use aws_sdk_kinesis::types::{PutRecordsRequestEntry, StreamStatus};
 use serde_json::json;
 use shardgate_kinesis_fake::{STREAM, Shard, aggregate};
-use shardgate_test_rig::{KinesisLocal, Ledger, block_on, kinesis_client, wait_until};
+use shardgate_test_rig::{KinesisLocal, Ledger, Rig, block_on, kinesis_client, wait_until};
 
-use crate::rig;
+use crate::modes::Mode;
 
 fn wait_until_active(endpoint: &str) {
     wait_until("the stream is active", || {
@@ -41,9 +41,9 @@ fn put(endpoint: &str, ledger: &mut Ledger) {
     }
 }
 
-#[test]
-fn records_survive_a_split_a_merge_and_a_kill_on_kinesis_local() {
-    let (mut rig, server) = (rig(1), KinesisLocal::start());
+/// A pipeline from a stream of two shards, with records in it.
+fn rig_on_kinesis_local(mode: Mode) -> (Rig, KinesisLocal) {
+    let (mut rig, server) = (mode.rig(1), KinesisLocal::start());
     let endpoint = server.endpoint.as_str();
     block_on(kinesis_client(endpoint).create_stream().stream_name(STREAM).shard_count(2).send())
         .unwrap();
@@ -51,6 +51,29 @@ fn records_survive_a_split_a_merge_and_a_kill_on_kinesis_local() {
     rig.pipeline["source"]["endpoint"] = json!(endpoint);
     rig.pipeline["tasks"] = json!(2);
     put(endpoint, &mut rig.ledger);
+    (rig, server)
+}
+
+/// Its subscriptions never end a shard, so this has no reshard.
+#[test]
+fn records_survive_a_kill_under_fan_out_from_kinesis_local() {
+    let (mut rig, server) = rig_on_kinesis_local(Mode::FanOut);
+    let worker = rig.start();
+    worker.wait_for_log("registered a fan-out consumer");
+    rig.wait_for_all();
+    put(&server.endpoint, &mut rig.ledger);
+    worker.wait_for_metric("records_read_total", rig.ledger.count());
+    worker.kill();
+
+    put(&server.endpoint, &mut rig.ledger);
+    let worker = rig.start();
+    rig.finish(worker);
+}
+
+#[test]
+fn records_survive_a_split_a_merge_and_a_kill_on_kinesis_local() {
+    let (mut rig, server) = rig_on_kinesis_local(Mode::Polling);
+    let endpoint = server.endpoint.as_str();
     let worker = rig.start();
     rig.wait_for_all();
 

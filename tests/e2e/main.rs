@@ -1,17 +1,25 @@
 //! Tests of the `shardgate` binary on real Apache Kafka. `tests/run` starts the broker.
 
+mod aws_access;
 mod commits;
 mod crashes;
 mod demo;
+mod fan_out;
 mod fencing;
 mod kinesis_local;
 mod loading;
+mod losses;
+mod modes;
 mod outages;
 mod polling;
+mod records;
+mod security;
 mod shard_ends;
 mod sink;
 mod slow;
 mod starts;
+mod streams;
+mod worker_file;
 
 use shardgate_test_rig::{Kafka, Rig};
 

@@ -7,12 +7,19 @@ use serde_json::json;
 use shardgate_kinesis_fake::{Call, aggregate};
 use shardgate_test_rig::{Gate, Isolation, Kafka, Rig, wait_until};
 
-use crate::{PROGRAM, rig, rig_with_broker};
+use crate::modes::{Mode, in_both_modes};
+use crate::{PROGRAM, rig_with_broker};
 
-#[test]
-fn an_unreachable_broker_is_named_and_awaited_and_an_outage_past_the_iterator_s_life_leaves_no_gap()
-{
-    let mut rig = Rig::new(PROGRAM, Kafka::own(&[]), 2);
+in_both_modes!(
+    an_unreachable_broker_is_named_and_awaited_and_an_outage_past_the_iterator_s_life_leaves_no_gap,
+    two_hundred_shards_of_full_pages_stay_within_the_memory_limit_while_the_sink_is_blocked,
+    two_hundred_shards_of_tiny_aggregated_records_stay_within_the_memory_limit_too,
+);
+
+fn an_unreachable_broker_is_named_and_awaited_and_an_outage_past_the_iterator_s_life_leaves_no_gap(
+    mode: Mode,
+) {
+    let mut rig = mode.apply(Rig::new(PROGRAM, Kafka::own(&[]), 2));
     rig.pipeline["source"]["start"] = json!("latest");
     let worker = rig.start();
     rig.put(100);
@@ -34,7 +41,7 @@ fn an_unreachable_broker_is_named_and_awaited_and_an_outage_past_the_iterator_s_
     rig.put(100);
     rig.kafka.start();
     rig.finish(worker);
-    assert!(rig.kinesis.refusals("ExpiredIteratorException") > 0);
+    assert!(rig.kinesis.calls(mode.open(), None) >= 4, "both shards were opened again");
 }
 
 #[test]
@@ -60,18 +67,22 @@ fn with_the_coordinator_gone_mid_commit_the_endpoints_answer_and_sigterm_keeps_i
     rig.finish(worker);
 }
 
-#[test]
-fn two_hundred_shards_of_full_pages_stay_within_the_memory_limit_while_the_sink_is_blocked() {
-    assert_memory_is_bounded(vec![b'x'; 512 << 10].into(), 40);
+fn two_hundred_shards_of_full_pages_stay_within_the_memory_limit_while_the_sink_is_blocked(
+    mode: Mode,
+) {
+    assert_memory_is_bounded(mode, vec![b'x'; 512 << 10].into(), 40);
 }
 
-#[test]
-fn two_hundred_shards_of_tiny_aggregated_records_stay_within_the_memory_limit_too() {
-    assert_memory_is_bounded(aggregate(&vec![("key", "twenty bytes of data"); 10_000]).into(), 1);
+fn two_hundred_shards_of_tiny_aggregated_records_stay_within_the_memory_limit_too(mode: Mode) {
+    assert_memory_is_bounded(
+        mode,
+        aggregate(&vec![("key", "twenty bytes of data"); 10_000]).into(),
+        1,
+    );
 }
 
-fn assert_memory_is_bounded(data: Arc<[u8]>, records_per_shard: usize) {
-    let mut rig = rig(200);
+fn assert_memory_is_bounded(mode: Mode, data: Arc<[u8]>, records_per_shard: usize) {
+    let mut rig = mode.rig(200);
     rig.pipeline["tasks"] = json!(2);
     rig.worker_file["memory_limit"] = json!("64MiB");
     rig.kinesis.stream(|stream| {

@@ -1,10 +1,22 @@
 //! G2 and G3: a shard ends after its last position, and its children start after that.
 
 use serde_json::json;
-use shardgate_kinesis_fake::{Call, Fault};
+use shardgate_kinesis_fake::Fault;
 use shardgate_test_rig::{Gate, Isolation, Rig, wait_until};
 
-use crate::rig;
+use crate::modes::{Mode, in_both_modes};
+
+in_both_modes!(
+    records_in_the_final_batch_commit_before_the_end,
+    an_empty_final_batch_does_not_end_a_shard_whose_batch_before_is_uncommitted,
+    a_shard_that_never_had_a_record_ends_without_waiting,
+    after_a_crash_between_its_last_position_and_its_end_a_shard_ends_unopened,
+    a_shard_that_closed_at_its_stored_position_ends_although_kinesis_refuses_to_reopen_it,
+    descendants_proceed_past_a_short_lived_shard_without_records,
+    a_merged_child_waits_for_a_slow_parent_of_another_task,
+    children_of_a_parent_that_expired_before_the_first_run_are_read_without_alarm,
+    a_parent_that_expired_unread_stops_the_task_until_the_loss_is_accepted,
+);
 
 /// The shard's end follows its last position in a later transaction, and nothing follows the end.
 #[track_caller]
@@ -19,9 +31,8 @@ fn assert_ends_after(rig: &Rig, shard: usize, last_sequence_number: &str) {
     assert!(last.transaction < end.transaction, "{checkpoints:?}");
 }
 
-#[test]
-fn records_in_the_final_batch_commit_before_the_end() {
-    let mut rig = rig(1);
+fn records_in_the_final_batch_commit_before_the_end(mode: Mode) {
+    let mut rig = mode.rig(1);
     rig.put(4);
     let last = rig.put_aggregate(&["key-0"]);
     rig.kinesis.stream(|stream| stream.split(0));
@@ -29,17 +40,12 @@ fn records_in_the_final_batch_commit_before_the_end() {
 
     let worker = rig.start();
     rig.finish(worker);
-    assert_eq!(
-        rig.kinesis.calls(Call::GetRecords, Some(0)),
-        1,
-        "the five records came with the end"
-    );
+    assert_eq!(rig.kinesis.calls(mode.read(), Some(0)), 1, "the five records came with the end");
     assert_ends_after(&rig, 0, &last);
 }
 
-#[test]
-fn an_empty_final_batch_does_not_end_a_shard_whose_batch_before_is_uncommitted() {
-    let mut rig = rig(1);
+fn an_empty_final_batch_does_not_end_a_shard_whose_batch_before_is_uncommitted(mode: Mode) {
+    let mut rig = mode.rig(1);
     rig.put(99);
     let last = rig.put_aggregate(&["key-0"]);
     rig.kinesis.stream(|stream| {
@@ -54,7 +60,7 @@ fn an_empty_final_batch_does_not_end_a_shard_whose_batch_before_is_uncommitted()
     rig.tail(Isolation::Uncommitted).wait_for(100);
     worker.kill();
     assert!(rig.checkpoints(0).iter().all(|checkpoint| checkpoint.stage == "open"));
-    assert_eq!(rig.kinesis.calls(Call::GetShardIterator, None), 1, "no child was opened");
+    assert_eq!(rig.kinesis.calls(mode.open(), None), 1, "no child was opened");
 
     // Again both batches are in one transaction, and this time it commits.
     let worker = rig.start();
@@ -70,9 +76,8 @@ fn an_empty_final_batch_does_not_end_a_shard_whose_batch_before_is_uncommitted()
     assert!((0..100).map(serial).eq(0..100), "the parent's records come before any child's");
 }
 
-#[test]
-fn a_shard_that_never_had_a_record_ends_without_waiting() {
-    let mut rig = rig(1);
+fn a_shard_that_never_had_a_record_ends_without_waiting(mode: Mode) {
+    let mut rig = mode.rig(1);
     rig.kinesis.stream(|stream| stream.split(0));
     rig.pipeline["commit"] = json!({ "interval": "10m" });
 
@@ -83,9 +88,8 @@ fn a_shard_that_never_had_a_record_ends_without_waiting() {
     assert_eq!(stored, [("open".into(), json!(null)), ("SHARD_END".into(), json!(null))]);
 }
 
-#[test]
-fn after_a_crash_between_its_last_position_and_its_end_a_shard_ends_unopened() {
-    let mut rig = rig(1);
+fn after_a_crash_between_its_last_position_and_its_end_a_shard_ends_unopened(mode: Mode) {
+    let mut rig = mode.rig(1);
     let last = rig.put_aggregate(&["key-0", "key-1"]);
     rig.kinesis.stream(|stream| stream.split(0));
     rig.put(50);
@@ -98,13 +102,14 @@ fn after_a_crash_between_its_last_position_and_its_end_a_shard_ends_unopened() {
 
     let worker = rig.start();
     rig.finish(worker);
-    assert_eq!(rig.kinesis.calls(Call::GetShardIterator, Some(0)), 1);
+    assert_eq!(rig.kinesis.calls(mode.open(), Some(0)), 1);
     assert_ends_after(&rig, 0, &last);
 }
 
-#[test]
-fn a_shard_that_closed_at_its_stored_position_ends_although_kinesis_refuses_to_reopen_it() {
-    let mut rig = rig(1);
+fn a_shard_that_closed_at_its_stored_position_ends_although_kinesis_refuses_to_reopen_it(
+    mode: Mode,
+) {
+    let mut rig = mode.rig(1);
     rig.put(10);
     let worker = rig.start();
     rig.finish(worker);
@@ -116,9 +121,8 @@ fn a_shard_that_closed_at_its_stored_position_ends_although_kinesis_refuses_to_r
     assert_eq!(rig.kinesis.refusals("InvalidArgumentException"), 1);
 }
 
-#[test]
-fn descendants_proceed_past_a_short_lived_shard_without_records() {
-    let mut rig = rig(1);
+fn descendants_proceed_past_a_short_lived_shard_without_records(mode: Mode) {
+    let mut rig = mode.rig(1);
     rig.pipeline["tasks"] = json!(3);
     rig.put(100);
     let worker = rig.start();
@@ -139,37 +143,35 @@ fn descendants_proceed_past_a_short_lived_shard_without_records() {
     }
 }
 
-#[test]
-fn a_merged_child_waits_for_a_slow_parent_of_another_task() {
-    let mut rig = rig(2);
+fn a_merged_child_waits_for_a_slow_parent_of_another_task(mode: Mode) {
+    let mut rig = mode.rig(2);
     rig.pipeline["tasks"] = json!(2);
     rig.put(100);
     let child = rig.kinesis.stream(|stream| stream.merge(0, 1));
     rig.put(100);
 
     // Placement differs from stream to stream, so a first run finds out whose the child is.
-    rig.kinesis.inject(Call::GetRecords, None, Fault::EmptyPage, usize::MAX);
+    rig.kinesis.inject(mode.read(), None, Fault::EmptyPage, usize::MAX);
     let worker = rig.start();
     (0..=child).for_each(|shard| rig.wait_for_stage(shard, "open"));
     worker.stop();
     let task = |shard| rig.checkpoints(shard)[0].value["placement"].as_u64().unwrap() >> 31;
     let slow = (0..2).find(|&parent| task(parent) != task(child)).unwrap();
     rig.kinesis.clear_faults();
-    rig.kinesis.inject(Call::GetRecords, Some(slow), Fault::EmptyPage, usize::MAX);
+    rig.kinesis.inject(mode.read(), Some(slow), Fault::EmptyPage, usize::MAX);
 
     let worker = rig.start();
     rig.wait_for_stage(1 - slow, "SHARD_END");
-    let polls = || rig.kinesis.calls(Call::GetRecords, Some(slow));
+    let polls = || rig.kinesis.calls(mode.read(), Some(slow));
     let before = polls();
-    wait_until("the slow parent is polled on", || polls() > before + 5);
-    assert_eq!(rig.kinesis.calls(Call::GetShardIterator, Some(child)), 0);
+    wait_until("the slow parent is read on", || polls() > before + 5);
+    assert_eq!(rig.kinesis.calls(mode.open(), Some(child)), 0);
     rig.kinesis.clear_faults();
     rig.finish(worker);
 }
 
-#[test]
-fn children_of_a_parent_that_expired_before_the_first_run_are_read_without_alarm() {
-    let mut rig = rig(1);
+fn children_of_a_parent_that_expired_before_the_first_run_are_read_without_alarm(mode: Mode) {
+    let mut rig = mode.rig(1);
     rig.kinesis.stream(|stream| {
         stream.split(0);
         stream.shards[0].is_expired = true;
@@ -182,9 +184,8 @@ fn children_of_a_parent_that_expired_before_the_first_run_are_read_without_alarm
     rig.finish(worker);
 }
 
-#[test]
-fn a_parent_that_expired_unread_stops_the_task_until_the_loss_is_accepted() {
-    let mut rig = rig(1);
+fn a_parent_that_expired_unread_stops_the_task_until_the_loss_is_accepted(mode: Mode) {
+    let mut rig = mode.rig(1);
     rig.put(10);
     let worker = rig.start();
     rig.finish(worker);

@@ -104,3 +104,18 @@ fn a_record_that_the_broker_refuses_commits_no_position() {
     let worker = rig.start();
     rig.finish(worker);
 }
+
+#[test]
+fn every_codec_reaches_the_broker_s_log() {
+    for codec in ["none", "gzip", "snappy", "lz4", "zstd"] {
+        let mut rig = rig(1);
+        rig.sink(json!({ "properties": { "compression.type": codec } }));
+        // A batch that compression would not shrink is sent as it is.
+        let value = "x".repeat(1000);
+        rig.kinesis.stream(|stream| stream.put("key", value.as_bytes()));
+        rig.ledger.expect("key", &value);
+        let worker = rig.start();
+        rig.finish(worker);
+        assert_eq!(rig.kafka.stored_codec(&rig.name), codec);
+    }
+}

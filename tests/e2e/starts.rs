@@ -1,13 +1,22 @@
-//! G5 and G6: where a pipeline starts, and that it never starts anew by itself.
+//! G5: where a pipeline starts, and that it never starts anew by itself.
 
 use std::time::Duration;
 
 use jiff::{Timestamp, ToSpan};
 use serde_json::json;
-use shardgate_kinesis_fake::{Call, Fault, aggregate};
-use shardgate_test_rig::{Isolation, Rig, wait_until};
+use shardgate_kinesis_fake::{Fault, aggregate};
+use shardgate_test_rig::{Rig, wait_until};
 
+use crate::modes::{Mode, in_both_modes};
 use crate::rig;
+
+in_both_modes!(
+    a_time_or_an_age_skips_older_records_in_children_too,
+    latest_on_an_idle_shard_misses_nothing_when_the_iterator_expires_or_the_worker_is_down,
+    a_first_page_that_drop_aggregate_removes_whole_advances_the_position_and_keeps_the_start,
+    a_start_that_is_in_the_future_by_the_service_s_clock_is_waited_for,
+    a_stored_position_inside_an_aggregate_yields_exactly_the_rest,
+);
 
 /// Puts a record in each open shard, two hours ago, that must not arrive.
 fn put_old_records(rig: &Rig) {
@@ -19,10 +28,9 @@ fn put_old_records(rig: &Rig) {
     });
 }
 
-#[test]
-fn a_time_or_an_age_skips_older_records_in_children_too() {
+fn a_time_or_an_age_skips_older_records_in_children_too(mode: Mode) {
     for start in [(Timestamp::now() - 1.hour()).to_string(), "1h ago".to_owned()] {
-        let mut rig = rig(1);
+        let mut rig = mode.rig(1);
         rig.kinesis.stream(|stream| {
             stream.put("old", &b"old"[..]);
             stream.split(0);
@@ -36,39 +44,34 @@ fn a_time_or_an_age_skips_older_records_in_children_too() {
     }
 }
 
-#[test]
-fn latest_on_an_idle_shard_misses_nothing_when_the_iterator_expires_or_the_worker_is_down() {
-    let mut rig = rig(2);
+fn latest_on_an_idle_shard_misses_nothing_when_the_iterator_expires_or_the_worker_is_down(
+    mode: Mode,
+) {
+    let mut rig = mode.rig(2);
     put_old_records(&rig);
     rig.pipeline["source"]["start"] = json!("latest");
     let worker = rig.start();
     wait_until("both shards are polled", || {
-        (0..2).all(|shard| rig.kinesis.calls(Call::GetRecords, Some(shard)) > 0)
+        (0..2).all(|shard| rig.kinesis.calls(mode.read(), Some(shard)) > 0)
     });
 
-    rig.kinesis.inject(Call::GetRecords, Some(0), Fault::EmptyPage, usize::MAX);
-    let put_in = |rig: &mut Rig, shard: usize| {
-        for _ in 0..10 {
-            let key = format!("in-{shard}");
-            let value = rig.ledger.next(&key);
-            rig.kinesis.stream(|stream| stream.put_in(shard, &key, value.into_bytes()));
-        }
-    };
-    put_in(&mut rig, 0);
+    rig.kinesis.inject(mode.read(), Some(0), Fault::EmptyPage, usize::MAX);
+    rig.put_in(0, 0, 10);
     rig.kinesis.age_iterators(Duration::from_secs(301));
-    wait_until("the shard is reopened", || rig.kinesis.calls(Call::GetShardIterator, Some(0)) > 1);
+    wait_until("the shard is reopened", || rig.kinesis.calls(mode.open(), Some(0)) > 1);
     rig.kinesis.clear_faults();
     rig.wait_for_all();
     worker.kill();
 
-    put_in(&mut rig, 1);
+    rig.put_in(0, 1, 10);
     let worker = rig.start();
     rig.finish(worker);
 }
 
-#[test]
-fn a_first_page_that_drop_aggregate_removes_whole_advances_the_position_and_keeps_the_start() {
-    let mut rig = rig(2);
+fn a_first_page_that_drop_aggregate_removes_whole_advances_the_position_and_keeps_the_start(
+    mode: Mode,
+) {
+    let mut rig = mode.rig(2);
     put_old_records(&rig);
     let strays: Vec<_> = (0..20).map(|index| (format!("stray-{index}"), "dropped")).collect();
     let dropped = rig.kinesis.stream(|stream| stream.put_in(0, "a", aggregate(&strays)));
@@ -127,26 +130,19 @@ fn stored_runs_only_with_checkpoints() {
     }
 }
 
-#[test]
-fn a_start_in_the_future_is_waited_for() {
-    let mut rig = rig(1);
+fn a_start_that_is_in_the_future_by_the_service_s_clock_is_waited_for(mode: Mode) {
+    let mut rig = mode.rig(1);
     put_old_records(&rig);
     rig.pipeline["source"]["start"] = json!("latest");
-    rig.kinesis.inject(
-        Call::GetShardIterator,
-        None,
-        Fault::Exception("InvalidArgumentException"),
-        2,
-    );
+    rig.kinesis.inject(mode.open(), None, Fault::Exception("InvalidArgumentException"), 2);
     let worker = rig.start();
     worker.wait_for_log("is in the future");
     rig.put(10);
     rig.finish(worker);
 }
 
-#[test]
-fn a_stored_position_inside_an_aggregate_yields_exactly_the_rest() {
-    let mut rig = rig(1);
+fn a_stored_position_inside_an_aggregate_yields_exactly_the_rest(mode: Mode) {
+    let mut rig = mode.rig(1);
     let worker = rig.start();
     rig.wait_for_stage(0, "open");
     worker.stop();
@@ -162,61 +158,26 @@ fn a_stored_position_inside_an_aggregate_yields_exactly_the_rest() {
 }
 
 #[test]
-fn a_backlog_that_has_left_the_retention_period_is_reported() {
-    let mut rig = rig(1);
-    let large = "x".repeat(900_000);
-    for _ in 0..12 {
-        rig.kinesis.stream(|stream| stream.put("large", large.as_bytes()));
-        rig.ledger.expect("large", &large);
-    }
-    rig.kinesis.stream(|stream| stream.backdate(23 * 3_600_000));
-    // The first page, which lacks the last record, commits. The second is never served.
-    rig.kinesis.inject(Call::GetRecords, None, Fault::Spared, 1);
-    rig.kinesis.inject(
-        Call::GetRecords,
-        None,
-        Fault::Exception("InternalFailureException"),
-        usize::MAX,
-    );
+fn a_start_in_the_future_is_named_once_and_waited_for() {
+    let mut rig = rig(4);
+    let start = Timestamp::now() + 10.seconds();
+    rig.source(json!({ "start": start.to_string() }));
+    rig.kinesis.stream(|stream| stream.put("early", &b"early"[..]));
     let worker = rig.start();
-    worker.wait_for_metric("records_committed_total", 11);
-    worker.kill();
-    rig.kinesis.clear_faults();
-
-    rig.kinesis.stream(|stream| stream.retention_hours = 22);
-    assert!(rig.start().wait_for_failure().contains("may have expired unread"));
-    rig.kinesis.stream(|stream| stream.retention_hours = 24);
-    let worker = rig.start();
+    worker.wait_for_log("is in the future");
+    wait_until("the start has come", || Timestamp::now() > start);
+    rig.put(100);
+    rig.wait_for_all();
+    assert_eq!(worker.log().matches("WARN").count(), 1, "{}", worker.log());
     rig.finish(worker);
 }
 
 #[test]
-fn a_closed_shard_hands_its_children_the_time_of_its_last_record() {
+fn a_start_older_than_the_retention_period_is_pointed_out() {
     let mut rig = rig(1);
+    rig.source(json!({ "start": "2d ago" }));
     rig.put(10);
-    rig.kinesis.stream(|stream| {
-        stream.backdate(23 * 3_600_000);
-        stream.ends_with_empty_page = true;
-        stream.split(0);
-    });
     let worker = rig.start();
-    rig.wait_for_stage(0, "SHARD_END");
+    worker.wait_for_log("older than the retention period");
     rig.finish(worker);
-    let end = rig.checkpoints(0).pop().unwrap().value;
-    assert!(
-        end["read_through"].as_str().unwrap().parse::<Timestamp>().unwrap()
-            < Timestamp::now() - 22.hours()
-    );
-}
-
-#[test]
-fn a_stream_that_is_created_again_is_not_taken_for_the_old_one() {
-    let mut rig = rig(1);
-    let worker = rig.start();
-    wait_until("the shard is polled", || rig.kinesis.calls(Call::GetRecords, None) > 0);
-
-    rig.kinesis.recreate(1);
-    rig.put(10);
-    assert!(worker.wait_for_failure().contains("deleted and created again"));
-    assert_eq!(rig.read(Isolation::Uncommitted).len(), 0);
 }

@@ -3,6 +3,7 @@
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::Duration;
 
 use shardgate_api::config::ConfigError;
@@ -40,6 +41,14 @@ impl<S: TransactionalSink> TransactionalSink for GatedSink<S> {
 
     async fn prepare(&self) -> Result<()> {
         self.0.prepare().await
+    }
+
+    async fn topic_for(&self, labels: &[(&str, String)]) -> Result<Option<Arc<str>>> {
+        self.0.topic_for(labels).await
+    }
+
+    fn fencing_scope(&self) -> String {
+        self.0.fencing_scope()
     }
 
     async fn claim(&self, holder: Holder) -> Result<Claim> {

@@ -1,16 +1,16 @@
 //! The keys of a `kafka` sink.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use shardgate_api::config::{ByteSize, ConfigError};
+use shardgate_api::config::{ByteSize, ConfigError, Template};
 use shardgate_api::{Context, SinkConfig, TransactionalSink};
-use shardgate_kafka::{
-    Brokers, CheckpointTopic, Connection, Properties, TopicSpec, check_topic_name,
-};
+use shardgate_kafka::{Auth, Brokers, CheckpointTopic, Connection, Properties, Tls, TopicSpec};
 
 use crate::sink::KafkaSink;
+use crate::topics::Topics;
 
 /// Kafka's default `max.message.bytes`.
 const DEFAULT_MAX_MESSAGE_BYTES: usize = 1_048_588;
@@ -21,8 +21,12 @@ const DEFAULT_MAX_MESSAGE_BYTES: usize = 1_048_588;
 pub struct KafkaSinkConfig {
     /// The brokers to connect to first.
     brokers: Brokers,
-    /// The topic. It is created if it is missing.
-    topic: String,
+    /// `true`, or the files for a private CA or mutual TLS. Default: off, except with `aws_msk_iam`.
+    tls: Option<Tls>,
+    /// How to log in with SASL.
+    auth: Option<Auth>,
+    /// The topic, or a template such as `kinesis.{stream}`. It is created if it is missing.
+    topic: Template,
     /// Partitions of the topic, if it is created. Default: the brokers' `num.partitions`.
     partitions: Option<i32>,
     /// Replicas of the topic, if it is created. Default: 3, or the number of brokers if lower.
@@ -41,13 +45,6 @@ impl SinkConfig for KafkaSinkConfig {
     const TYPE: &'static str = "kafka";
 
     fn build(self, context: &Context) -> Result<impl TransactionalSink, ConfigError> {
-        check_topic_name(&self.topic).map_err(|error| error.under("topic"))?;
-        if self.topic.starts_with(&format!("{}.", context.cluster))
-            && self.topic.ends_with(".checkpoints")
-        {
-            return Err(ConfigError::new("this is the name of a checkpoint topic; choose another")
-                .under("topic"));
-        }
         let replication_factor = self.replication_factor.map(i32::from);
         for (key, count) in
             [("partitions", self.partitions), ("replication_factor", replication_factor)]
@@ -60,14 +57,23 @@ impl SinkConfig for KafkaSinkConfig {
         if !(1024..=1_000_000_000).contains(&assumed_limit) {
             return Err(ConfigError::new("must be from 1KiB to 1GB").under("max_message_bytes"));
         }
-        let connection = Connection::new(self.brokers, self.properties)?;
-        let checkpoints = CheckpointTopic::new(connection.clone(), context)?;
-        let topic = TopicSpec {
-            name: self.topic,
+        let connection = Connection::new(self.brokers, self.tls, self.auth, self.properties)?;
+        let spec = TopicSpec {
+            name: String::new(),
             partitions: self.partitions,
             replication_factor,
             config: self.topic_config,
         };
-        Ok(KafkaSink::new(connection, checkpoints, topic, assumed_limit))
+        let sink = KafkaSink {
+            checkpoints: CheckpointTopic::new(connection.clone(), context)?,
+            topics: Arc::new(Topics::new(connection, context.create_topics, spec, assumed_limit)),
+            template: self.topic,
+        };
+        // A source that is wrong itself has no labels to check against.
+        if sink.template.as_fixed().is_some() || !context.label_names.is_empty() {
+            let labels: Vec<_> = context.label_names.iter().map(|name| (*name, "x")).collect();
+            sink.render(&labels).map_err(|error| error.under("topic"))?;
+        }
+        Ok(sink)
     }
 }

@@ -3,5 +3,6 @@
 mod config;
 mod sink;
 mod size;
+mod topics;
 
 pub use config::KafkaSinkConfig;

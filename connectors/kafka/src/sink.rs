@@ -1,33 +1,36 @@
 //! The sink and its writer.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
+use shardgate_api::config::{ConfigError, Template};
 use shardgate_api::{
-    Claim, Entry, Holder, Record, Rejected, Result, TransactionalSink, Writer, async_trait,
+    Claim, Entry, Error, Holder, Record, Rejected, Result, TransactionalSink, Writer, async_trait,
 };
-use shardgate_kafka::{Admin, CheckpointTopic, Connection, TopicSpec, Transaction};
-use tracing::warn;
+use shardgate_kafka::{CheckpointTopic, Transaction, check_topic_name};
 
 use crate::size;
+use crate::topics::Topics;
 
 pub(crate) struct KafkaSink {
-    connection: Connection,
-    checkpoints: CheckpointTopic,
-    topic: TopicSpec,
-    /// The topic's `max.message.bytes`: as configured, until `prepare` has read it.
-    limit: AtomicUsize,
+    pub checkpoints: CheckpointTopic,
+    pub template: Template,
+    pub topics: Arc<Topics>,
 }
 
 impl KafkaSink {
-    pub(crate) fn new(
-        connection: Connection,
-        checkpoints: CheckpointTopic,
-        topic: TopicSpec,
-        limit: usize,
-    ) -> Self {
-        Self { connection, checkpoints, topic, limit: AtomicUsize::new(limit) }
+    /// The topic of the split with these labels.
+    pub(crate) fn render(&self, labels: &[(&str, impl AsRef<str>)]) -> Result<String, ConfigError> {
+        let topic = self.template.render(labels)?;
+        check_topic_name(&topic)?;
+        if self.checkpoints.is_like(&topic) {
+            return Err(ConfigError::new("this is the name of a checkpoint topic; choose another"));
+        }
+        Ok(topic)
+    }
+
+    fn fixed_topic(&self) -> Option<Arc<str>> {
+        self.template.as_fixed().map(Arc::from)
     }
 }
 
@@ -38,23 +41,32 @@ impl TransactionalSink for KafkaSink {
     }
 
     async fn prepare(&self) -> Result<()> {
-        let admin = Admin::new(&self.connection)?;
-        match admin.ensure(&self.topic).await? {
-            Some(settings) => self.limit.store(settings.max_message_bytes, Ordering::Relaxed),
-            None => warn!(
-                topic = self.topic.name,
-                max_message_bytes = self.limit.load(Ordering::Relaxed),
-                "may not read the topic's settings; taking its limit from `sink.max_message_bytes`"
-            ),
+        if let Some(topic) = self.fixed_topic() {
+            self.topics.prepare(&topic).await?;
         }
-        self.checkpoints.prepare(&admin).await
+        self.checkpoints.prepare(&self.topics.admin().await?).await
+    }
+
+    async fn topic_for(&self, labels: &[(&str, String)]) -> Result<Option<Arc<str>>> {
+        if self.template.as_fixed().is_some() {
+            return Ok(None);
+        }
+        let unusable = |error| Error::fail(format!("`sink.topic` yields no usable name: {error}"));
+        let topic = self.render(labels).map_err(unusable)?.into();
+        self.topics.prepare(&topic).await?;
+        Ok(Some(topic))
+    }
+
+    fn fencing_scope(&self) -> String {
+        self.checkpoints.id_prefix().to_owned()
     }
 
     async fn claim(&self, holder: Holder) -> Result<Claim> {
-        let limit = self.limit.load(Ordering::Relaxed);
-        let topic: Arc<str> = self.topic.name.as_str().into();
-        let (transaction, log) = self.checkpoints.claim(holder, Arc::clone(&topic), limit).await?;
-        let writer = KafkaWriter { transaction, topic, limit };
+        let (fixed, lowest) =
+            (self.fixed_topic(), self.topics.lowest_limit().unwrap_or(usize::MAX));
+        let limits = lowest..=if fixed.is_some() { lowest } else { usize::MAX };
+        let (transaction, log) = self.checkpoints.claim(holder, fixed.as_slice(), limits).await?;
+        let writer = KafkaWriter { transaction, fixed, topics: Arc::clone(&self.topics) };
         Ok(Claim::new(Box::new(writer), log))
     }
 
@@ -65,31 +77,50 @@ impl TransactionalSink for KafkaSink {
 
 struct KafkaWriter {
     transaction: Transaction,
-    topic: Arc<str>,
-    limit: usize,
+    /// The topic of records that name none.
+    fixed: Option<Arc<str>>,
+    topics: Arc<Topics>,
 }
 
 impl KafkaWriter {
-    fn reject(&self, record: Record) -> Rejected {
-        let reason = format!(
-            "its {} bytes take {} in Kafka, and the topic {} takes {}. Raise the topic's \
-             `max.message.bytes` (and `sink.max_message_bytes`, if the topic's settings may not be read)",
-            record.size(),
-            size::as_batch(&record),
-            self.topic,
-            self.limit,
-        );
-        Rejected::new(record, reason)
+    async fn write_to(&self, topic: Arc<str>, mut records: Vec<Record>) -> Result<Vec<Rejected>> {
+        let limit = self.topics.prepare(&topic).await?;
+        if limit < self.transaction.batch_bytes() {
+            return Err(Error::retry(format!(
+                "the topic {topic} takes smaller batches than those before it, so the producer is replaced"
+            )));
+        }
+        // The broker would refuse the record's whole batch, without saying which record it was.
+        let too_large = records.extract_if(.., |record| size::as_batch(record) > limit);
+        let rejected = too_large.map(|record| reject(record, &topic, limit)).collect();
+        self.transaction.send(topic, records).await?;
+        Ok(rejected)
     }
+}
+
+fn reject(record: Record, topic: &str, limit: usize) -> Rejected {
+    let reason = format!(
+        "its {} bytes take {} in Kafka, and the topic {topic} takes {limit}. Raise the topic's \
+         `max.message.bytes` (and `sink.max_message_bytes`, if the topic's settings may not be read)",
+        record.size(),
+        size::as_batch(&record),
+    );
+    Rejected::new(record, reason)
 }
 
 #[async_trait]
 impl Writer for KafkaWriter {
     async fn write(&mut self, mut records: Vec<Record>) -> Result<Vec<Rejected>> {
-        // The broker would refuse the record's whole batch, without saying which record it was.
-        let too_large = records.extract_if(.., |record| size::as_batch(record) > self.limit);
-        let rejected = too_large.map(|record| self.reject(record)).collect();
-        self.transaction.send(records).await?;
+        let mut rejected = Vec::new();
+        while let Some(first) = records.first() {
+            let topic = first.topic.clone().or_else(|| self.fixed.clone());
+            let topic = topic.ok_or_else(|| Error::fail("a record has no topic"))?;
+            let run = match records.iter().position(|record| record.topic != first.topic) {
+                Some(length) => records.drain(..length).collect(),
+                None => std::mem::take(&mut records),
+            };
+            rejected.extend(self.write_to(topic, run).await?);
+        }
         Ok(rejected)
     }
 

@@ -9,6 +9,13 @@ pub enum Call {
     ListMoreShards,
     GetShardIterator,
     GetRecords,
+    DescribeStreamConsumer,
+    RegisterStreamConsumer,
+    SubscribeToShard,
+    /// Not a call, but each event of a subscription.
+    Event,
+    /// Of STS.
+    AssumeRole,
 }
 
 /// What a call gets in place of its answer.
@@ -20,10 +27,12 @@ pub enum Fault {
     Exception(&'static str),
     /// A body that stops halfway.
     CutBody,
-    /// For GetRecords: no records, although there may be some.
+    /// For a page or an event: no records, although there may be some.
     EmptyPage,
-    /// For GetRecords: no records, no iterator and no children.
+    /// For a page or an event: no records, nothing to go on from, and no children.
     FalseEnd,
+    /// For an event: the subscription stays open, and sends nothing more.
+    Silence,
 }
 
 struct Scripted {

@@ -1,15 +1,23 @@
 //! A Kinesis server on loopback, for the demo and for tests.
 //!
-//! It speaks the service's JSON protocol for the calls that a reader makes, and is as strict as the
-//! service is documented to be: rate limits, expiring iterators and tokens, paged listings, ends of
-//! shards. Records, reshards and faults are scripted through [`FakeKinesis`].
+//! It speaks the service's JSON protocol for the calls that a reader makes, by polling or by fan-out,
+//! and STS's AssumeRole. It is as strict as the service is documented to be: rate limits, expiring
+//! iterators, subscriptions and credentials, paged listings, ends of shards, retention and accounts.
+//! Records, reshards and faults are scripted through [`FakeKinesis`].
 
 mod aggregate;
+mod consumers;
 mod faults;
 mod limits;
-mod operations;
+mod polling;
+mod reading;
 mod server;
+mod service;
 mod stream;
+mod sts;
+mod subscription;
+mod token;
+mod wire;
 
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -20,11 +28,18 @@ use tokio::sync::oneshot;
 pub use aggregate::{aggregate, seal};
 pub use faults::{Call, Fault};
 pub use stream::{Shard, Stream, hash_key};
+pub use sts::Role;
 
-use crate::operations::Service;
+use crate::service::Service;
 
 /// The name of the stream that every fake starts with.
 pub const STREAM: &str = "orders";
+
+/// The account of that stream, and of every caller that has assumed no role.
+pub const ACCOUNT: &str = "123456789012";
+
+/// Every stream is older than its retention period.
+const AGE_SECONDS: u64 = 30 * 86_400;
 
 /// The environment under which an AWS client looks nowhere but at the endpoint it is given.
 pub const AWS_ENV: [(&str, &str); 6] = [
@@ -36,7 +51,7 @@ pub const AWS_ENV: [(&str, &str); 6] = [
     ("AWS_SHARED_CREDENTIALS_FILE", "/dev/null"),
 ];
 
-/// A running server with one stream, [`STREAM`]. It stops when this is dropped.
+/// A running server whose first stream is [`STREAM`]. It stops when this is dropped.
 pub struct FakeKinesis {
     service: Arc<Mutex<Service>>,
     address: SocketAddr,
@@ -46,7 +61,7 @@ pub struct FakeKinesis {
 impl FakeKinesis {
     /// Starts a server on a free port, with a stream of `shards` equal shards.
     pub fn start(shards: usize) -> std::io::Result<Self> {
-        let service = Arc::new(Mutex::new(Service::new(shards)));
+        let service = Arc::new(Mutex::new(Service::new(new_stream(ACCOUNT, STREAM, shards))));
         let (stop, stopped) = oneshot::channel();
         let address = server::spawn(Arc::clone(&service), stopped)?;
         Ok(Self { service, address, _stop: stop })
@@ -57,18 +72,34 @@ impl FakeKinesis {
         format!("http://{}", self.address)
     }
 
-    /// Reads or changes the stream. No call is answered meanwhile.
+    /// Reads or changes the first stream. No call is answered meanwhile.
     pub fn stream<T>(&self, action: impl FnOnce(&mut Stream) -> T) -> T {
-        action(&mut self.service().stream)
+        self.stream_at(0, action)
     }
 
-    /// Deletes the stream and creates it again with `shards` empty shards.
+    /// The same for any stream.
+    pub fn stream_at<T>(&self, index: usize, action: impl FnOnce(&mut Stream) -> T) -> T {
+        action(&mut self.change().streams[index])
+    }
+
+    /// Adds a stream of `shards` equal shards, and returns its index.
+    pub fn add_stream(&self, account: &str, name: &str, shards: usize) -> usize {
+        let streams = &mut self.service().streams;
+        streams.push(new_stream(account, name, shards));
+        streams.len() - 1
+    }
+
+    /// Lets callers assume `role`.
+    pub fn add_role(&self, role: Role) {
+        self.service().roles.known.push(role);
+    }
+
+    /// Deletes the first stream and creates it again with `shards` empty shards.
     pub fn recreate(&self, shards: usize) {
-        let mut service = self.service();
-        service.stream = Stream::new(shards, service.stream.created + 1);
+        self.stream(|stream| *stream = Stream::new(ACCOUNT, STREAM, shards, stream.created + 1));
     }
 
-    /// Answers the next `times` calls of this kind with `fault`: of one shard, or of any.
+    /// Answers the next `times` calls of this kind with `fault`: of the shards with one index, or of any.
     pub fn inject(&self, call: Call, shard: Option<usize>, fault: Fault, times: usize) {
         self.service().faults.push(call, shard, fault, times);
     }
@@ -78,9 +109,9 @@ impl FakeKinesis {
         self.service().faults.clear()
     }
 
-    /// Ages every iterator and token that has been handed out.
+    /// Ages every iterator, token and subscription that has been handed out.
     pub fn age_iterators(&self, by: Duration) {
-        self.service().aged += by;
+        self.change().aged += by;
     }
 
     /// Lets another reader use `calls` of each shard's five calls a second.
@@ -103,7 +134,23 @@ impl FakeKinesis {
         self.service().refusals.get(exception).copied().unwrap_or(0)
     }
 
+    /// How many requests came over HTTP/2.
+    pub fn http2_calls(&self) -> usize {
+        self.service().http2_calls
+    }
+
+    /// The subscriptions look again once the lock is released.
+    fn change(&self) -> MutexGuard<'_, Service> {
+        let service = self.service();
+        service.changes.send_replace(());
+        service
+    }
+
     fn service(&self) -> MutexGuard<'_, Service> {
         self.service.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+fn new_stream(account: &str, name: &str, shards: usize) -> Stream {
+    Stream::new(account, name, shards, stream::now_millis() / 1000 - AGE_SECONDS)
 }

@@ -1,21 +1,35 @@
-//! The wire: AWS JSON 1.1 over HTTP.
+//! HTTP/1.1 and HTTP/2, on one port without TLS.
 
+use std::convert::Infallible;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use axum::Router;
-use axum::body::Bytes;
-use axum::extract::State;
-use axum::http::{HeaderMap, StatusCode, header};
-use axum::response::{IntoResponse, Response};
-use axum::routing::post;
-use axum::serve::ListenerExt;
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full, Limited, StreamBody};
+use hyper::body::{Frame, Incoming};
+use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::http::request::Parts;
+use hyper::service::service_fn;
+use hyper::{Request, StatusCode, Version};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::server::conn::auto;
 use serde_json::json;
 use tokio::sync::oneshot;
 
-use crate::operations::{Answer, Exception, Service};
+use crate::faults::Call;
+use crate::service::{Reply, Service};
+use crate::subscription::Subscription;
+use crate::wire::{Exception, frame, invalid, refuse};
 
-const CONTENT_TYPE: &str = "application/x-amz-json-1.1";
+const JSON: &str = "application/x-amz-json-1.1";
+
+/// A client that sends more subscriptions over one connection sees the rest hang.
+const STREAMS_PER_CONNECTION: u32 = 20;
+
+type Body = UnsyncBoxBody<Bytes, Infallible>;
+type Response = hyper::Response<Body>;
 
 /// Serves on a thread of its own, so that the caller needs no async runtime and may block.
 pub(crate) fn spawn(
@@ -28,30 +42,47 @@ pub(crate) fn spawn(
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let listener = {
         let _entered = runtime.enter();
-        tokio::net::TcpListener::from_std(listener)?.tap_io(|socket| drop(socket.set_nodelay(true)))
+        tokio::net::TcpListener::from_std(listener)?
     };
-    let routes = Router::new().route("/", post(respond)).with_state(service);
-    std::thread::Builder::new().name("fake-kinesis".into()).spawn(move || {
-        runtime.spawn(axum::serve(listener, routes).into_future());
-        let _ = runtime.block_on(stop);
-    })?;
+    runtime.spawn(async move {
+        loop {
+            let Ok((socket, _)) = listener.accept().await else { continue };
+            let _ = socket.set_nodelay(true);
+            let service = Arc::clone(&service);
+            tokio::spawn(async move {
+                let mut server = auto::Builder::new(TokioExecutor::new());
+                server.http2().max_concurrent_streams(STREAMS_PER_CONNECTION);
+                let respond = service_fn(|request| respond(Arc::clone(&service), request));
+                let _ = server.serve_connection(TokioIo::new(socket), respond).await;
+            });
+        }
+    });
+    std::thread::Builder::new()
+        .name("fake-kinesis".into())
+        .spawn(move || runtime.block_on(stop))?;
     Ok(address)
 }
 
 async fn respond(
-    State(service): State<Arc<Mutex<Service>>>,
-    headers: HeaderMap,
-    body: Bytes,
-) -> Response {
-    let (status, body) = match answer(&service, &headers, &body) {
-        Ok(answer) => {
-            let is_cut = answer.is_cut;
+    service: Arc<Mutex<Service>>,
+    request: Request<Incoming>,
+) -> Result<Response, Infallible> {
+    let (head, body) = request.into_parts();
+    let body = Limited::new(body, 1 << 20).collect().await.unwrap_or_default().to_bytes();
+    let mut locked = service.lock().unwrap_or_else(PoisonError::into_inner);
+    locked.http2_calls += usize::from(head.version == Version::HTTP_2);
+    if header(&head, "content-type").starts_with("application/x-www-form-urlencoded") {
+        return Ok(sts(&mut locked, &head, &body));
+    }
+    let reply = kinesis(&mut locked, &head, &body);
+    drop(locked);
+    Ok(match reply {
+        Ok(Reply::Answer(answer)) => {
             let mut body = answer.encode().into_bytes();
-            if is_cut {
-                body.truncate(body.len() / 2);
-            }
-            (StatusCode::OK, body)
+            body.truncate(body.len() / if answer.is_cut { 2 } else { 1 });
+            whole(StatusCode::OK, JSON, body)
         }
+        Ok(Reply::Events(subscription)) => events(subscription, service),
         Err(Exception { name, message }) => {
             let is_internal = name.starts_with("InternalFailure");
             let status = if is_internal {
@@ -59,27 +90,67 @@ async fn respond(
             } else {
                 StatusCode::BAD_REQUEST
             };
-            (status, json!({ "__type": name, "message": message }).to_string().into_bytes())
+            whole(status, JSON, json!({ "__type": name, "message": message }).to_string())
         }
-    };
-    (status, [(header::CONTENT_TYPE, CONTENT_TYPE)], body).into_response()
+    })
 }
 
-fn answer(service: &Mutex<Service>, headers: &HeaderMap, body: &[u8]) -> Result<Answer, Exception> {
-    let text =
-        |name: &str| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
-    if !text("authorization").starts_with("AWS4-HMAC-SHA256 ") {
-        return Err(Exception {
-            name: "MissingAuthenticationTokenException",
-            message: "The request is not signed",
-        });
-    }
+fn header<'a>(head: &'a Parts, name: &str) -> &'a str {
+    head.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
+}
+
+fn caller(service: &mut Service, head: &Parts) -> Result<String, Exception> {
+    let account =
+        service.roles.caller(header(head, "authorization"), header(head, "x-amz-security-token"));
+    account.inspect_err(|exception| service.count_refusal(exception))
+}
+
+fn kinesis(service: &mut Service, head: &Parts, body: &[u8]) -> Result<Reply, Exception> {
+    let account = caller(service, head)?;
     let request =
-        serde_json::from_slice(body).ok().filter(|_| text("content-type") == CONTENT_TYPE);
-    let request = request.ok_or(Exception {
-        name: "SerializationException",
-        message: "The request cannot be read",
-    })?;
-    let operation = text("x-amz-target").strip_prefix("Kinesis_20131202.").unwrap_or_default();
-    service.lock().unwrap_or_else(PoisonError::into_inner).answer(operation, &request)
+        serde_json::from_slice(body).ok().filter(|_| header(head, "content-type") == JSON);
+    let Some(request) = request else {
+        return refuse("SerializationException", "The request cannot be read");
+    };
+    let operation =
+        header(head, "x-amz-target").strip_prefix("Kinesis_20131202.").unwrap_or_default();
+    if operation == "SubscribeToShard" && head.version != Version::HTTP_2 {
+        return invalid("SubscribeToShard needs HTTP/2");
+    }
+    service.answer(operation, &request, &account)
+}
+
+fn sts(service: &mut Service, head: &Parts, form: &[u8]) -> Response {
+    let allowed = caller(service, head).and_then(|_| service.note(Call::AssumeRole, None));
+    match allowed.and_then(|_| service.roles.assume(form)) {
+        Ok(answer) => whole(StatusCode::OK, "text/xml", answer),
+        Err(Exception { name, message }) => {
+            let error = format!("<Error><Code>{name}</Code><Message>{message}</Message></Error>");
+            whole(
+                StatusCode::FORBIDDEN,
+                "text/xml",
+                format!("<ErrorResponse>{error}</ErrorResponse>"),
+            )
+        }
+    }
+}
+
+fn events(subscription: Subscription, service: Arc<Mutex<Service>>) -> Response {
+    let events = stream::unfold((subscription, service), async |(mut subscription, service)| {
+        Some((subscription.next(&service).await?, (subscription, service)))
+    });
+    let frames = stream::iter([frame("event", "initial-response", "{}")]).chain(events);
+    let body = StreamBody::new(frames.map(|frame| Ok(Frame::data(frame.into()))));
+    response(StatusCode::OK, "application/vnd.amazon.eventstream", Body::new(body))
+}
+
+fn whole(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Response {
+    response(status, content_type, Body::new(Full::new(body.into())))
+}
+
+fn response(status: StatusCode, content_type: &'static str, body: Body) -> Response {
+    let mut response = Response::new(body);
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
 }

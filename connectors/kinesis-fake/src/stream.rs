@@ -1,11 +1,13 @@
 //! The stream: its shards, their records, and reshards.
 
+use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use md5::{Digest, Md5};
 
+use crate::consumers::Consumer;
 use crate::limits::{ByteRate, CallRate};
 
 /// Makes sequence numbers as long as the service's, which do not fit 128 bits.
@@ -46,6 +48,8 @@ pub struct Shard {
     pub(crate) first_serial: u64,
     /// Set once the shard is closed.
     pub(crate) last_serial: Option<u64>,
+    /// Given out by idle subscriptions. They belong to no record, and are valid positions.
+    pub(crate) continuations: BTreeSet<u64>,
     pub(crate) iterator_calls: CallRate,
     pub(crate) record_calls: CallRate,
     pub(crate) bytes: ByteRate,
@@ -70,23 +74,36 @@ pub struct Stream {
     pub shards: Vec<Shard>,
     /// False makes every call answer that there is no such stream.
     pub exists: bool,
+    /// Whether a resource policy lets other accounts read it.
+    pub is_shared: bool,
     pub retention_hours: u32,
+    /// How long records stay after the retention period.
+    pub trims_late_hours: u32,
     /// Whether a closed shard's end comes on a page of its own, after the last records.
     pub ends_with_empty_page: bool,
+    pub(crate) account: String,
+    pub(crate) name: String,
+    pub(crate) consumers: Vec<Consumer>,
     /// Seconds since the epoch.
     pub(crate) created: u64,
     next_serial: u64,
 }
 
 impl Stream {
-    pub(crate) fn new(shards: usize, created: u64) -> Self {
+    pub(crate) fn new(account: &str, name: &str, shards: usize, created: u64) -> Self {
         let mut stream = Self {
             shards: Vec::new(),
             exists: true,
+            is_shared: false,
             retention_hours: 24,
+            trims_late_hours: 0,
+            account: account.to_owned(),
+            name: name.to_owned(),
+            consumers: Vec::new(),
             ends_with_empty_page: false,
             created,
-            next_serial: 0,
+            // As in the service, sequence numbers depend on the time.
+            next_serial: created * 1_000_000_000,
         };
         let count = shards as u128;
         let start = |index: u128| index * (u128::MAX / count) + index.min(1);
@@ -98,7 +115,7 @@ impl Stream {
     }
 
     pub fn arn(&self) -> String {
-        format!("arn:aws:kinesis:us-east-1:123456789012:stream/{}", crate::STREAM)
+        format!("arn:aws:kinesis:us-east-1:{}:stream/{}", self.account, self.name)
     }
 
     /// The ARN and the creation time.
@@ -118,7 +135,7 @@ impl Stream {
         self.put_in(self.shard_for(key), key, data)
     }
 
-    /// Adds a record to an open shard, as an explicit hash key would.
+    /// Adds a record to an open shard, as an explicit hash key would. An empty `key` stands for none.
     pub fn put_in(&mut self, shard: usize, key: &str, data: impl Into<Arc<[u8]>>) -> String {
         assert!(!self.shards[shard].is_closed(), "a closed shard takes no records");
         let serial = self.take_serial();
@@ -167,6 +184,7 @@ impl Stream {
             records: Vec::new(),
             first_serial,
             last_serial: None,
+            continuations: BTreeSet::new(),
             iterator_calls: CallRate::default(),
             record_calls: CallRate::default(),
             bytes: ByteRate::default(),
@@ -175,7 +193,7 @@ impl Stream {
     }
 
     /// Sequence numbers rise, but are not consecutive.
-    fn take_serial(&mut self) -> u64 {
+    pub(crate) fn take_serial(&mut self) -> u64 {
         self.next_serial += 7;
         self.next_serial
     }

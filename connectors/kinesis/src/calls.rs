@@ -1,115 +1,53 @@
-//! The four Kinesis calls that polling needs, each made once, with their errors sorted.
+//! The calls to Kinesis for one stream, each made once.
 
-use std::error::Error as _;
-use std::fmt;
+use std::sync::Arc;
 
-use aws_config::BehaviorVersion;
-use aws_sdk_kinesis::Client;
-use aws_sdk_kinesis::config::retry::RetryConfig;
-use aws_sdk_kinesis::config::timeout::TimeoutConfig;
-use aws_sdk_kinesis::config::{Region, StalledStreamProtectionConfig};
-use aws_sdk_kinesis::error::{ProvideErrorMetadata, SdkError};
 use aws_sdk_kinesis::operation::get_records::GetRecordsOutput;
+use aws_sdk_kinesis::operation::subscribe_to_shard::SubscribeToShardOutput;
 use aws_sdk_kinesis::primitives::DateTime;
-use aws_sdk_kinesis::types::{Shard, ShardIteratorType, StreamDescriptionSummary};
+use aws_sdk_kinesis::types::{
+    ConsumerDescription, Shard, ShardIteratorType, StartingPosition, StreamDescriptionSummary,
+};
 
-use shardgate_api::{Budget, Error, Reservation, Result};
-use tokio::sync::Semaphore;
-
-use crate::config::KinesisSourceConfig;
-use crate::http;
+use crate::call_error::{CallError, Cause};
+use crate::clients::Clients;
+use crate::http::Meter;
 use crate::position::Position;
-
-/// Bounds connections, and the buffers of responses that wait for the budget.
-const CALLS_AT_ONCE: usize = 64;
+use crate::target::ConsumerId;
 
 /// A listing's token lasts five minutes, so it expires only if we were frozen.
 const LISTING_ATTEMPTS: usize = 3;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Cause {
-    Throttled,
-    ExpiredIterator,
-    ExpiredToken,
-    NotFound,
-    InvalidArgument,
-    /// Transport, the service's own failures, credentials, permissions and KMS: all can pass.
-    Other,
-}
-
-#[derive(Debug)]
-pub(crate) struct CallError {
-    pub cause: Cause,
-    message: String,
-}
-
-impl fmt::Display for CallError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
-    }
-}
-
-impl From<CallError> for Error {
-    fn from(error: CallError) -> Self {
-        match error.cause {
-            Cause::InvalidArgument => Self::fail(error),
-            _ => Self::retry(error),
-        }
-    }
-}
-
+/// The futures of the SDK's calls are large, so those that every shard makes are boxed.
 pub(crate) struct Calls {
-    client: Client,
+    clients: Arc<Clients>,
     /// Exactly one of these is set.
     name: Option<String>,
     arn: Option<String>,
     /// The stream and where it is looked for, for messages.
-    target: String,
-    turns: Semaphore,
+    pub target: String,
 }
 
 impl Calls {
-    pub(crate) async fn connect(config: &KinesisSourceConfig) -> Result<Self> {
-        let mut loader = aws_config::defaults(BehaviorVersion::latest());
-        if let Some(region) = &config.region {
-            loader = loader.region(Region::new(region.clone()));
+    /// `stream` is a name or an ARN.
+    pub(crate) fn new(clients: Arc<Clients>, stream: &str) -> Self {
+        let is_arn = stream.starts_with("arn:");
+        Self {
+            name: (!is_arn).then(|| stream.to_owned()),
+            arn: is_arn.then(|| stream.to_owned()),
+            target: format!("the stream {stream} in {}", clients.place),
+            clients,
         }
-        let shared = loader.load().await;
-        // The chain's last link is the instance's metadata service, which may answer next time.
-        let region = shared.region().ok_or_else(|| {
-            Error::retry("no AWS region is known. Set `source.region` or AWS_REGION")
-        })?;
-
-        let mut builder = aws_sdk_kinesis::config::Builder::from(&shared)
-            .http_client(http::client()?)
-            // Hidden retries would spend a shard's five calls a second.
-            .retry_config(RetryConfig::disabled())
-            // A call may wait long for the budget. The HTTP client times what it should.
-            .timeout_config(TimeoutConfig::disabled())
-            .stalled_stream_protection(StalledStreamProtectionConfig::disabled());
-        if let Some(endpoint) = &config.endpoint {
-            builder = builder.endpoint_url(endpoint);
-        }
-        let is_arn = config.stream.starts_with("arn:");
-        Ok(Self {
-            client: Client::from_conf(builder.build()),
-            name: (!is_arn).then(|| config.stream.clone()),
-            arn: is_arn.then(|| config.stream.clone()),
-            target: format!(
-                "the stream {} in {}",
-                config.stream,
-                config.endpoint.as_deref().unwrap_or(region.as_ref())
-            ),
-            turns: Semaphore::new(CALLS_AT_ONCE),
-        })
     }
 
     pub(crate) async fn describe(&self) -> Result<StreamDescriptionSummary, CallError> {
-        let call = self.client.describe_stream_summary();
+        const CALL: &str = "DescribeStreamSummary";
+        self.clients.pace_describing().await;
+        let call = self.clients.calls.describe_stream_summary();
         let call = call.set_stream_name(self.name.clone()).set_stream_arn(self.arn.clone());
         let output =
-            call.send().await.map_err(|error| self.sort("DescribeStreamSummary", &error))?;
-        output.stream_description_summary.ok_or_else(|| self.incomplete("DescribeStreamSummary"))
+            call.send().await.map_err(|error| CallError::new(CALL, &self.target, &error))?;
+        output.stream_description_summary.ok_or_else(|| self.incomplete(CALL))
     }
 
     pub(crate) async fn list_shards(&self) -> Result<Vec<Shard>, CallError> {
@@ -118,13 +56,18 @@ impl Calls {
             // A later page must name no stream.
             let call = match token.take() {
                 None => self
-                    .client
+                    .clients
+                    .calls
                     .list_shards()
                     .set_stream_name(self.name.clone())
                     .set_stream_arn(self.arn.clone()),
-                token => self.client.list_shards().set_next_token(token),
+                token => self.clients.calls.list_shards().set_next_token(token),
             };
-            match call.send().await.map_err(|error| self.sort("ListShards", &error)) {
+            match call
+                .send()
+                .await
+                .map_err(|error| CallError::new("ListShards", &self.target, &error))
+            {
                 Ok(page) => {
                     shards.extend(page.shards.unwrap_or_default());
                     token = page.next_token.filter(|token| !token.is_empty());
@@ -146,70 +89,97 @@ impl Calls {
         shard: &str,
         position: Option<&Position>,
     ) -> Result<String, CallError> {
-        let call = self.client.get_shard_iterator().shard_id(shard);
-        let call = call.set_stream_name(self.name.clone()).set_stream_arn(self.arn.clone());
-        let call = match position {
-            None => call.shard_iterator_type(ShardIteratorType::TrimHorizon),
-            Some(Position::At(time)) => call
-                .shard_iterator_type(ShardIteratorType::AtTimestamp)
-                .timestamp(DateTime::from_millis(time.as_millisecond())),
-            Some(Position::After(number)) => call
-                .shard_iterator_type(ShardIteratorType::AfterSequenceNumber)
-                .starting_sequence_number(number),
-            Some(Position::Within(number, _)) => call
-                .shard_iterator_type(ShardIteratorType::AtSequenceNumber)
-                .starting_sequence_number(number),
+        const CALL: &str = "GetShardIterator";
+        let _turn = self.clients.turns.acquire().await;
+        let send = async {
+            let (kind, number, time) = starting_at(position);
+            let call = self.clients.calls.get_shard_iterator().shard_id(shard);
+            let call = call.set_stream_name(self.name.clone()).set_stream_arn(self.arn.clone());
+            let call = call.shard_iterator_type(kind).set_starting_sequence_number(number);
+            let output = call.set_timestamp(time).send().await;
+            output.map_err(|error| CallError::new(CALL, &self.target, &error))
         };
-        let _turn = self.turns.acquire().await;
-        let output =
-            Box::pin(call.send()).await.map_err(|error| self.sort("GetShardIterator", &error))?;
-        output.shard_iterator.ok_or_else(|| self.incomplete("GetShardIterator"))
+        Box::pin(send).await?.shard_iterator.ok_or_else(|| self.incomplete(CALL))
     }
 
-    /// Fetches a page, and returns it with its share of `budget`.
+    /// Fetches a page of at most `limit` records. Run it under a [`Meter`].
     pub(crate) async fn records(
         &self,
         iterator: &str,
-        budget: &Budget,
-    ) -> Result<(GetRecordsOutput, Option<Reservation>), CallError> {
-        let _turn = self.turns.acquire().await;
-        let call =
-            self.client.get_records().shard_iterator(iterator).set_stream_arn(self.arn.clone());
-        // Boxed, because the call's future is large, and every idle shard would carry it.
-        let (output, reservation) = http::metered(budget, Box::pin(call.send())).await;
-        Ok((output.map_err(|error| self.sort("GetRecords", &error))?, reservation))
+        limit: Option<i32>,
+    ) -> Result<GetRecordsOutput, CallError> {
+        let _turn = self.clients.turns.acquire().await;
+        let send = async {
+            let call = self.clients.calls.get_records().shard_iterator(iterator).set_limit(limit);
+            let output = call.set_stream_arn(self.arn.clone()).send().await;
+            output.map_err(|error| CallError::new("GetRecords", &self.target, &error))
+        };
+        Box::pin(send).await
     }
 
-    fn sort<E>(&self, call: &str, error: &SdkError<E>) -> CallError
-    where
-        E: ProvideErrorMetadata + std::error::Error + 'static,
-    {
-        let cause = match error.code() {
-            Some("ProvisionedThroughputExceededException") => Cause::Throttled,
-            Some("ExpiredIteratorException") => Cause::ExpiredIterator,
-            Some("ExpiredNextTokenException") => Cause::ExpiredToken,
-            Some("ResourceNotFoundException") => Cause::NotFound,
-            Some("InvalidArgumentException" | "ValidationException") => Cause::InvalidArgument,
-            _ => Cause::Other,
+    pub(crate) async fn subscribe(
+        &self,
+        consumer_arn: &str,
+        shard: &str,
+        position: Option<&Position>,
+        meter: &Arc<Meter>,
+    ) -> Result<Box<SubscribeToShardOutput>, CallError> {
+        let _turn = self.clients.turns.acquire().await;
+        let send = async {
+            let (kind, number, time) = starting_at(position);
+            let start = StartingPosition::builder().r#type(kind).set_sequence_number(number);
+            let start = start.set_timestamp(time).build().map_err(CallError::other)?;
+            let call = self.clients.subscriptions.subscribe_to_shard().consumer_arn(consumer_arn);
+            let output = meter.run(call.shard_id(shard).starting_position(start).send()).await;
+            output.map(Box::new).map_err(|e| CallError::new("SubscribeToShard", &self.target, &e))
         };
-        let detail = match error.code() {
-            // A signature error quotes the request after its first line, session token included.
-            Some(code) => format!(
-                "{code}: {}",
-                error.message().and_then(|m| m.lines().next()).unwrap_or_default()
-            ),
-            None => {
-                let causes = std::iter::successors(error.source(), |&cause| cause.source());
-                causes.fold(error.to_string(), |text, cause| format!("{text}: {cause}"))
-            }
+        Box::pin(send).await
+    }
+
+    pub(crate) async fn describe_consumer(
+        &self,
+        stream_arn: &str,
+        consumer: &ConsumerId,
+    ) -> Result<ConsumerDescription, CallError> {
+        const CALL: &str = "DescribeStreamConsumer";
+        let call = self.clients.calls.describe_stream_consumer();
+        let call = match consumer {
+            ConsumerId::Name(name) => call.stream_arn(stream_arn).consumer_name(name),
+            ConsumerId::Arn(arn) => call.consumer_arn(arn),
         };
-        CallError { cause, message: format!("{call} failed for {}: {detail}", self.target) }
+        let output =
+            call.send().await.map_err(|error| CallError::new(CALL, &self.target, &error))?;
+        output.consumer_description.ok_or_else(|| self.incomplete(CALL))
+    }
+
+    pub(crate) async fn register(&self, stream_arn: &str, name: &str) -> Result<(), CallError> {
+        let call = self.clients.calls.register_stream_consumer();
+        let output = call.stream_arn(stream_arn).consumer_name(name).send().await;
+        output
+            .map(drop)
+            .map_err(|error| CallError::new("RegisterStreamConsumer", &self.target, &error))
     }
 
     fn incomplete(&self, call: &str) -> CallError {
-        CallError {
-            cause: Cause::Other,
-            message: format!("{call} gave an empty answer for {}", self.target),
+        CallError::other(format!("{call} gave an empty answer for {}", self.target))
+    }
+}
+
+fn starting_at(
+    position: Option<&Position>,
+) -> (ShardIteratorType, Option<String>, Option<DateTime>) {
+    match position {
+        None => (ShardIteratorType::TrimHorizon, None, None),
+        Some(Position::At(time)) => (
+            ShardIteratorType::AtTimestamp,
+            None,
+            Some(DateTime::from_millis(time.as_millisecond())),
+        ),
+        Some(Position::After(number)) => {
+            (ShardIteratorType::AfterSequenceNumber, Some(number.clone()), None)
+        }
+        Some(Position::Within(number, _)) => {
+            (ShardIteratorType::AtSequenceNumber, Some(number.clone()), None)
         }
     }
 }

@@ -1,31 +1,52 @@
 //! The keys of a `kinesis` source.
 
-use aws_sdk_kinesis::config::http::HttpRequest;
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
 use schemars::JsonSchema;
 use serde::Deserialize;
-use shardgate_api::config::ConfigError;
+use shardgate_api::config::{ConfigError, Interval, Shorthand};
 use shardgate_api::{Context, Source, SourceConfig};
+use shardgate_aws::AssumeRole;
 
 use crate::source::KinesisSource;
 use crate::start::StartSetting;
+use crate::target::{Access, Defaults, StreamKeys, Target, is_name};
 
-/// Reads an Amazon Kinesis data stream. Credentials come from the AWS chain.
+const MOST_STREAMS: usize = 500;
+
+/// From a shard's five calls a second to just under an iterator's life.
+const POLL_INTERVALS: RangeInclusive<Duration> =
+    Duration::from_millis(200)..=Duration::from_secs(240);
+
+/// Reads Amazon Kinesis data streams. Credentials come from the AWS chain.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct KinesisSourceConfig {
     /// The stream's name or ARN.
-    pub(crate) stream: String,
+    stream: Option<String>,
+    /// In place of `stream`: several, each a name, an ARN, or a map with `stream` and its own keys.
+    streams: Option<Vec<Shorthand<String, StreamKeys>>>,
     /// Default: the ARN's region, else the AWS chain's.
-    pub(crate) region: Option<String>,
+    region: Option<String>,
     /// A URL to call in place of AWS.
-    pub(crate) endpoint: Option<String>,
-    /// Where a pipeline that has never read the stream starts: `trim_horizon`, `latest`, a time
+    endpoint: Option<String>,
+    /// A role to read as.
+    assume_role: Option<AssumeRole>,
+    /// Where a pipeline that has never read a stream starts: `trim_horizon`, `latest`, a time
     /// such as `2026-01-31T08:00:00Z` or `2h ago`, or `stored` to refuse to run without checkpoints.
     #[serde(default)]
-    pub(crate) start: StartSetting,
+    start: StartSetting,
     /// How records are fetched.
     #[serde(default)]
     mode: Mode,
+    /// For polling: the pause once a shard is caught up. Default: 200ms, or 1s after an empty page.
+    pub(crate) poll_interval: Option<Interval>,
+    /// For fan-out: the consumer, which is registered if it is missing. Default: `CLUSTER.PIPELINE`.
+    consumer_name: Option<String>,
+    /// For fan-out from one stream: a consumer that someone else has registered.
+    consumer_arn: Option<String>,
     /// Whether KPL aggregates are taken apart.
     #[serde(default = "yes")]
     pub(crate) deaggregate: bool,
@@ -35,6 +56,13 @@ pub struct KinesisSourceConfig {
     /// What happens when records may have expired unread.
     #[serde(default)]
     pub(crate) on_data_loss: OnDataLoss,
+    /// What happens when a stream was deleted and created again.
+    #[serde(default)]
+    pub(crate) on_stream_recreated: OnStreamRecreated,
+    /// Whether records get the headers `kinesis.stream`, `kinesis.shard_id`,
+    /// `kinesis.sequence_number` and `kinesis.sub_sequence_number`.
+    #[serde(default)]
+    pub(crate) metadata_headers: bool,
 }
 
 fn yes() -> bool {
@@ -47,6 +75,18 @@ enum Mode {
     /// With GetRecords.
     #[default]
     Polling,
+    /// With SubscribeToShard, as an enhanced fan-out consumer.
+    FanOut,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum OnStreamRecreated {
+    /// The pipeline stops.
+    #[default]
+    Fail,
+    /// A warning is logged, and the new stream is read from its first record.
+    Restart,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
@@ -75,47 +115,77 @@ impl SourceConfig for KinesisSourceConfig {
     const TYPE: &'static str = "kinesis";
 
     fn build(mut self, context: &Context) -> Result<impl Source, ConfigError> {
-        let Mode::Polling = self.mode;
-        let wrong = |key, message| Err(ConfigError::new(message).under(key));
-        let name = match self.stream.split(':').collect::<Vec<_>>()[..] {
-            [name] => Some(name),
-            ["arn", _, "kinesis", region, _, resource] => {
-                if self.region.get_or_insert_with(|| region.to_owned()) != region {
-                    return wrong(
-                        "region",
-                        "differs from the region in the stream's ARN; remove it",
-                    );
-                }
-                resource.strip_prefix("stream/")
-            }
-            _ => None,
+        let defaults = Defaults {
+            consumer_name: self.consumer_name(context)?,
+            start: self.start.clone(),
+            access: Access {
+                region: self.region.clone(),
+                endpoint: self.endpoint.take(),
+                assume_role: self.assume_role.take(),
+            },
         };
-        if !name.is_some_and(|name| is_word(name, "_.-")) {
-            return wrong(
-                "stream",
-                "expected a stream's ARN, or its name: 1 to 128 letters, digits, `_`, `.` or `-`",
-            );
-        }
-        if self.region.as_deref().is_some_and(|region| !is_word(region, "-")) {
-            return wrong("region", "expected a region such as `us-east-1`");
-        }
-        if self.endpoint.as_deref().is_some_and(|endpoint| !is_url(endpoint)) {
-            return wrong(
-                "endpoint",
-                "expected a URL such as `http://127.0.0.1:4567`, without a password",
-            );
-        }
-        Ok(KinesisSource::new(self, &context.pipeline))
+        defaults.access.check()?;
+        let targets = self.targets(&defaults)?;
+        Ok(KinesisSource::new(self, targets, &context.pipeline))
     }
 }
 
-fn is_word(text: &str, punctuation: &str) -> bool {
-    (1..=128).contains(&text.len())
-        && text.chars().all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c))
+fn wrong<T>(key: &str, message: impl Display) -> Result<T, ConfigError> {
+    Err(ConfigError::new(message).under(key))
 }
 
-fn is_url(text: &str) -> bool {
-    let rest = text.strip_prefix("http://").or(text.strip_prefix("https://"));
-    rest.is_some_and(|rest| !rest.is_empty() && !rest.contains('@'))
-        && HttpRequest::get(text).is_ok()
+impl KinesisSourceConfig {
+    /// Checks the keys that belong to one mode. `None` means polling.
+    fn consumer_name(&mut self, context: &Context) -> Result<Option<String>, ConfigError> {
+        match (self.mode, self.consumer_name.take(), self.poll_interval) {
+            (Mode::Polling, Some(_), _) => wrong("consumer_name", "needs `mode: fan_out`"),
+            (Mode::Polling, _, Some(interval)) if !POLL_INTERVALS.contains(&interval.0) => {
+                wrong("poll_interval", "must be from 200ms to 4m")
+            }
+            (Mode::Polling, ..) => Ok(None),
+            (Mode::FanOut, _, Some(_)) => wrong("poll_interval", "needs `mode: polling`"),
+            (Mode::FanOut, Some(_), _) if self.consumer_arn.is_some() => {
+                wrong("consumer_name", "does not go with `consumer_arn`; remove one")
+            }
+            (Mode::FanOut, name, _) => {
+                let default = || format!("{}.{}", context.cluster, context.pipeline);
+                match name.unwrap_or_else(default) {
+                    name if is_name(&name) => Ok(Some(name)),
+                    _ => {
+                        wrong("consumer_name", "expected 1 to 128 letters, digits, `_`, `.` or `-`")
+                    }
+                }
+            }
+        }
+    }
+
+    fn targets(&mut self, defaults: &Defaults) -> Result<Vec<Target>, ConfigError> {
+        let entries = match (self.stream.take(), self.streams.take()) {
+            (Some(stream), None) => {
+                let (region, consumer_arn) = (self.region.take(), self.consumer_arn.take());
+                let keys = StreamKeys { stream, region, consumer_arn, ..StreamKeys::default() };
+                return Ok(vec![keys.resolve(defaults)?]);
+            }
+            (None, None) => return Err(ConfigError::new("needs `stream` or `streams`; add one")),
+            (Some(_), Some(_)) => return wrong("streams", "does not go with `stream`; remove one"),
+            (None, Some(_)) if self.consumer_arn.is_some() => {
+                return wrong(
+                    "consumer_arn",
+                    "belongs to one stream; move it to an entry of `streams`",
+                );
+            }
+            (None, Some(entries)) if (1..=MOST_STREAMS).contains(&entries.len()) => entries,
+            (None, Some(_)) => {
+                return wrong("streams", format!("needs 1 to {MOST_STREAMS} entries"));
+            }
+        };
+        let resolve = |(index, entry): (usize, _)| {
+            let keys = match entry {
+                Shorthand::Short(stream) => StreamKeys { stream, ..StreamKeys::default() },
+                Shorthand::Long(keys) => keys,
+            };
+            keys.resolve(defaults).map_err(|error| error.under(index.to_string()).under("streams"))
+        };
+        entries.into_iter().enumerate().map(resolve).collect()
+    }
 }

@@ -1,15 +1,26 @@
-//! The `kinesis` source: polls every shard of a stream, through splits and merges.
+//! The `kinesis` source: reads every shard of its streams, through splits and merges, by polling
+//! or by enhanced fan-out.
 
 mod aggregate;
+mod call_error;
 mod calls;
+mod clients;
 mod config;
+mod consumer;
+mod counters;
+mod feed;
 mod http;
 mod page;
+mod polling;
 mod position;
 mod protobuf;
 mod reader;
+mod recent;
+mod retention;
 mod source;
 mod start;
 mod stream;
+mod subscription;
+mod target;
 
 pub use config::KinesisSourceConfig;

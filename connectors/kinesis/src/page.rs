@@ -1,4 +1,4 @@
-//! Turns one GetRecords response into batches.
+//! Turns one page or event into batches.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -8,12 +8,14 @@ use aws_sdk_kinesis::types;
 use bytes::Bytes;
 use jiff::Timestamp;
 use metrics::Counter;
-use shardgate_api::{Batch, Origin, Record, Rejected};
+use shardgate_api::{Batch, Header, Origin, Record, Rejected, SplitId};
 use tracing::warn;
 
 use crate::aggregate::{Aggregate, Unpacked, unpack};
 use crate::config::OutOfRange;
 use crate::position::Position;
+use crate::stream::arn_of;
+use crate::target::Arn;
 
 /// Aggregates expand: into millions of records, or into one long key repeated many times. So a page
 /// is handed on in batches of at most this many records, and about this many bytes.
@@ -23,16 +25,27 @@ const BATCH_BYTES: usize = 10 << 20;
 /// A record's room in a batch, whose list may be half empty.
 const SLOT_BYTES: usize = 2 * size_of::<Record>();
 
+const HEADERS: [&str; 4] = [
+    "kinesis.stream",
+    "kinesis.shard_id",
+    "kinesis.sequence_number",
+    "kinesis.sub_sequence_number",
+];
+
+/// What the list of those headers, and their values, add to a record.
+const HEADER_BYTES: usize = HEADERS.len() * size_of::<Header>() + 64;
+
 /// The bytes that count against a shard's rate.
 pub(crate) fn size(records: &[types::Record]) -> usize {
     let key = |record: &types::Record| record.partition_key.as_ref().map_or(0, String::len);
     records.iter().map(|record| record.data.as_ref().len() + key(record)).sum()
 }
 
-/// How a source treats aggregates.
+/// How a source treats records.
 pub(crate) struct Rules {
     pub deaggregate: bool,
     pub out_of_range: OutOfRange,
+    pub metadata_headers: bool,
     pub strays: Counter,
     pub has_warned: AtomicBool,
 }
@@ -46,6 +59,48 @@ impl Rules {
                  `out_of_range` suits the producer. Further ones are only counted"
             );
         }
+    }
+}
+
+/// What all pages of a shard share.
+pub(crate) struct Setting {
+    rules: Arc<Rules>,
+    range: RangeInclusive<u128>,
+    /// The headers of a plain record, but for its sequence number. Empty if none are wanted.
+    headers: Vec<Header>,
+}
+
+impl Setting {
+    pub(crate) fn new(rules: Arc<Rules>, shard: &SplitId, range: RangeInclusive<u128>) -> Self {
+        let stream = Arn::parse(arn_of(&shard.stream)).unwrap_or_default().name;
+        let header = |(name, value): (&str, &str)| {
+            Header::new(name.into(), Some(Bytes::copy_from_slice(value.as_bytes())))
+        };
+        let headers = HEADERS.into_iter().zip([stream, &shard.name, "", "0"]).map(header);
+        Self { headers: headers.filter(|_| rules.metadata_headers).collect(), rules, range }
+    }
+
+    fn slot_bytes(&self) -> usize {
+        SLOT_BYTES + if self.headers.is_empty() { 0 } else { HEADER_BYTES }
+    }
+
+    fn record(
+        &self,
+        key: Option<Bytes>,
+        data: Bytes,
+        arrival: Option<i64>,
+        origin: Origin,
+    ) -> Record {
+        let mut record = Record::new(key, Some(data));
+        record.headers = self.headers.clone();
+        if let [.., number, sub_number] = &mut record.headers[..] {
+            number.value = Some(origin.offset.clone());
+            if let Some(index) = origin.part {
+                sub_number.value = Some(index.to_string().into());
+            }
+        }
+        (record.timestamp, record.origin) = (arrival, origin);
+        record
     }
 }
 
@@ -65,26 +120,24 @@ pub(crate) struct Page {
     batch_records: usize,
     /// The position that the page was fetched from.
     from: Option<Position>,
-    range: RangeInclusive<u128>,
-    rules: Arc<Rules>,
+    setting: Arc<Setting>,
 }
 
 impl Page {
     pub(crate) fn new(
         records: Vec<types::Record>,
         from: Option<Position>,
-        range: RangeInclusive<u128>,
-        rules: Arc<Rules>,
+        setting: Arc<Setting>,
     ) -> Self {
         let batch_records =
-            (size(&records) / SLOT_BYTES).max(records.len()).clamp(16, BATCH_RECORDS);
-        Self { records: records.into_iter(), unpacking: None, batch_records, from, range, rules }
+            (size(&records) / setting.slot_bytes()).max(records.len()).clamp(16, BATCH_RECORDS);
+        Self { records: records.into_iter(), unpacking: None, batch_records, from, setting }
     }
 
     /// The memory of what is left of the page, and of one batch that waits to be taken.
     pub(crate) fn memory(&self) -> usize {
         let left = self.records.as_slice();
-        size(left) + size_of_val(left) + self.batch_records * SLOT_BYTES
+        size(left) + size_of_val(left) + self.batch_records * self.setting.slot_bytes()
     }
 
     pub(crate) fn is_finished(&self) -> bool {
@@ -135,15 +188,15 @@ impl Page {
         let origin = Origin::new(record.sequence_number.into(), None);
         let data = Bytes::from(record.data.into_inner());
         // An aggregate that was begun is finished, even if `deaggregate` was turned off since.
-        let unpacked = if self.rules.deaggregate || first > 0 {
-            unpack(&data, &self.range)
+        let unpacked = if self.setting.rules.deaggregate || first > 0 {
+            unpack(&data, &self.setting.range)
         } else {
             Unpacked::Plain
         };
 
         let whole = |origin: &Origin| {
             let key = record.partition_key.filter(|key| !key.is_empty()).map(Bytes::from);
-            new_record(key, data, arrival, origin.clone())
+            self.setting.record(key, data, arrival, origin.clone())
         };
         match unpacked {
             // The KCL numbers a plain record 0, so a position within one is past it.
@@ -159,8 +212,10 @@ impl Page {
                 batch.rejected = Some(Rejected::new(whole(&origin), reason));
             }
             Unpacked::Aggregate(aggregate) => {
-                self.rules.count(&aggregate);
-                if aggregate.strays == 0 || self.rules.out_of_range != OutOfRange::DropAggregate {
+                self.setting.rules.count(&aggregate);
+                if aggregate.strays == 0
+                    || self.setting.rules.out_of_range != OutOfRange::DropAggregate
+                {
                     let sequence_number = origin.offset.clone();
                     self.unpacking = Some(Unpacking { aggregate, sequence_number, arrival, first });
                 }
@@ -176,12 +231,17 @@ impl Page {
         records: &mut Vec<Record>,
         bytes: &mut usize,
     ) -> Option<u32> {
-        let keeps_strays = self.rules.out_of_range == OutOfRange::Keep;
+        let keeps_strays = self.setting.rules.out_of_range == OutOfRange::Keep;
         for sub in &mut unpacking.aggregate {
             if sub.index >= unpacking.first && (sub.in_range || keeps_strays) {
                 *bytes += sub.key.len() + sub.data.len();
                 let origin = Origin::new(unpacking.sequence_number.clone(), Some(sub.index));
-                records.push(new_record(Some(sub.key), sub.data, unpacking.arrival, origin));
+                records.push(self.setting.record(
+                    Some(sub.key),
+                    sub.data,
+                    unpacking.arrival,
+                    origin,
+                ));
                 if self.is_full(records, *bytes) {
                     return Some(sub.index);
                 }
@@ -196,12 +256,6 @@ fn arrival_millis(time: aws_sdk_kinesis::primitives::DateTime) -> Option<i64> {
     time.secs()
         .checked_mul(1000)?
         .checked_add((i64::from(time.subsec_nanos()) + 500_000) / 1_000_000)
-}
-
-fn new_record(key: Option<Bytes>, data: Bytes, arrival: Option<i64>, origin: Origin) -> Record {
-    let mut record = Record::new(key, Some(data));
-    (record.timestamp, record.origin) = (arrival, origin);
-    record
 }
 
 pub(crate) fn position_after(origin: &Origin) -> Position {

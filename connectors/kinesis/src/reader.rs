@@ -1,53 +1,68 @@
-//! Polls one shard, within its limits, until Kinesis says that it has ended.
+//! Reads one shard from its feed, and decides what counts as its end and as a loss.
 
-use std::ops::RangeInclusive;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use aws_sdk_kinesis::operation::get_records::GetRecordsOutput;
-
 use jiff::Timestamp;
-use metrics::Counter;
-use shardgate_api::{
-    Batch, Budget, End, Error, Reader, Reservation, Result, Resume, SplitId, async_trait,
-};
-use tokio::time::{Instant, sleep, sleep_until};
+use shardgate_api::{Batch, End, Error, Reader, Reservation, Result, Resume, SplitId, async_trait};
+use tokio::sync::Mutex;
+use tokio::time::{Instant, sleep};
 use tracing::{debug, warn};
 
-use crate::calls::{CallError, Cause};
+use crate::call_error::{CallError, Cause};
 use crate::config::OnDataLoss;
-use crate::page::{self, Page, Rules};
+use crate::consumer::Consumer;
+use crate::counters::Counters;
+use crate::feed::{Delivery, Feed};
+use crate::page::{Page, Rules, Setting};
+use crate::polling::Polling;
 use crate::position::Position;
+use crate::retention::{Progress, report_loss};
 use crate::stream::{Listing, Stream};
+use crate::subscription::Subscription;
 
-/// A shard serves five calls and 2 MiB a second.
-const PAUSE: Duration = Duration::from_millis(200);
-const BYTES_PER_SECOND: f64 = (2 << 20) as f64;
-const PAUSE_WHEN_IDLE: Duration = Duration::from_secs(1);
 const PAUSE_WHEN_THROTTLED: Duration = Duration::from_secs(1);
 
 /// How far our clock may be from the service's. Beyond it, no signature is accepted anyway.
 const CLOCK_SKEW: Duration = Duration::from_secs(300);
 
-/// What all readers of a source share.
+/// How often a shard whose start lies in the future says that it is not behind.
+const WAITING_STEP: Duration = Duration::from_secs(10);
+
+/// A closed shard that ends this often in a row, with neither records nor children, has none.
+const CHILDLESS_ENDS: u8 = 3;
+
+/// What all readers of a stream share.
 pub(crate) struct Shared {
     pub stream: Stream,
+    /// `None` for polling.
+    pub consumer: Option<Arc<Consumer>>,
+    pub poll_interval: Option<Duration>,
     pub rules: Arc<Rules>,
     pub on_data_loss: OnDataLoss,
-    pub throttled: Counter,
+    pub counters: Counters,
+    /// Whether it was logged that the start is in the future.
+    pub awaits_start: AtomicBool,
+    /// Shared by all streams of the source.
+    pub probing: Arc<Mutex<()>>,
 }
 
-/// An iterator, and its shard as it was listed when it was opened.
-struct Cursor {
-    iterator: String,
-    range: RangeInclusive<u128>,
-    is_closed: bool,
+impl Shared {
+    /// Counts a throttled call, and returns how long to wait.
+    pub(crate) fn throttled(&self, error: &CallError) -> Duration {
+        debug!(%error, "throttled");
+        self.counters.throttled.increment(1);
+        PAUSE_WHEN_THROTTLED.mul_f64(1.0 + fastrand::f64())
+    }
 }
 
 /// A page that is being handed on, and what holds once it has been.
+#[derive(Default)]
 struct Fetched {
-    page: Page,
+    page: Option<Page>,
     read_through: Option<Timestamp>,
+    idle_for: Duration,
     end: Option<End>,
     _reservation: Option<Reservation>,
 }
@@ -55,39 +70,39 @@ struct Fetched {
 pub(crate) struct ShardReader {
     shared: Arc<Shared>,
     shard: SplitId,
-    budget: Budget,
-    /// After the last batch returned, or the pinned start.
-    position: Option<Position>,
-    read_through: Option<Timestamp>,
-    cursor: Option<Cursor>,
-    fetched: Option<Fetched>,
-    next_call: Instant,
+    feed: Box<dyn Feed>,
+    progress: Progress,
+    /// Set while the feed is open.
+    setting: Option<Arc<Setting>>,
+    fetched: Fetched,
+    /// A loss was reported, and the reader has not got back within the retention period since.
+    is_losing: bool,
+    childless_ends: u8,
 }
 
 #[async_trait]
 impl Reader<Position> for ShardReader {
     async fn next(&mut self) -> Result<Batch<Position>> {
-        // The runtime has taken the page's last batch, so its reservation can go.
-        let unfinished = self.fetched.take().filter(|fetched| !fetched.page.is_finished());
-        let mut fetched = match unfinished {
-            Some(fetched) => fetched,
-            None => self.fetch().await?,
-        };
-        let mut batch = fetched.page.next_batch();
-        if fetched.page.is_finished() {
-            batch.read_through = fetched.read_through.or(batch.read_through);
-            batch.end = fetched.end;
+        if self.fetched.page.as_ref().is_none_or(Page::is_finished) {
+            // The runtime has taken the page's last batch, so its reservation can go.
+            self.fetched = Fetched::default();
+            self.fetched = self.fetch().await?;
         }
+        let Fetched { page, read_through, idle_for, end, .. } = &mut self.fetched;
+        let mut batch = page.as_mut().map_or_else(Batch::empty, Page::next_batch);
+        if page.as_ref().is_none_or(Page::is_finished) {
+            batch.read_through = read_through.or(batch.read_through);
+            (batch.idle_for, batch.end) = (*idle_for, *end);
+        }
+        let progress = &mut self.progress;
         if batch.position.is_some() {
-            self.position.clone_from(&batch.position);
+            progress.position.clone_from(&batch.position);
+            progress.read_through = batch.read_through.or(progress.read_through);
+        } else {
+            // Empty pages can pass over time that was read before, or that nobody asked for.
+            progress.read_through = progress.read_through.max(batch.read_through);
         }
-        // Before the first record, pages only pass over time that the pipeline never asked for.
-        self.read_through = match self.position {
-            None | Some(Position::At(_)) => self.read_through.max(batch.read_through),
-            Some(_) => batch.read_through.or(self.read_through),
-        };
-        batch.read_through = self.read_through;
-        self.fetched = Some(fetched);
+        batch.read_through = progress.read_through;
         Ok(batch)
     }
 }
@@ -95,138 +110,114 @@ impl Reader<Position> for ShardReader {
 impl ShardReader {
     pub(crate) fn new(shared: Arc<Shared>, shard: SplitId, resume: Resume<Position>) -> Self {
         let Resume { position, read_through, budget, .. } = resume;
-        let next_call = Instant::now();
+        let feed: Box<dyn Feed> = match shared.consumer.clone() {
+            Some(consumer) => {
+                Box::new(Subscription::new(Arc::clone(&shared), consumer, shard.clone(), budget))
+            }
+            None => Box::new(Polling::new(Arc::clone(&shared), Arc::clone(&shard.name), budget)),
+        };
         Self {
             shared,
             shard,
-            budget,
-            position,
-            read_through,
-            cursor: None,
-            fetched: None,
-            next_call,
+            feed,
+            progress: Progress { position, read_through },
+            setting: None,
+            fetched: Fetched::default(),
+            is_losing: false,
+            childless_ends: 0,
         }
     }
 
     async fn fetch(&mut self) -> Result<Fetched> {
+        if let Some(Position::At(start)) = self.progress.position
+            && let Ok(left) = Duration::try_from(start.duration_since(Timestamp::now()))
+        {
+            if !self.shared.awaits_start.swap(true, Ordering::Relaxed) {
+                let stream = &self.shared.stream.calls.target;
+                warn!(stream, %start, "`start` is in the future; nothing is read until then");
+            }
+            sleep(left.min(WAITING_STEP)).await;
+            let read_through = Some(Timestamp::now().min(start));
+            return Ok(Fetched { read_through, idle_for: WAITING_STEP, ..Fetched::default() });
+        }
         loop {
-            sleep_until(self.next_call).await;
-            let cursor = match self.cursor.take() {
-                Some(cursor) => cursor,
-                None => match self.open().await? {
-                    Ok(cursor) => cursor,
-                    Err(end) => {
-                        let page =
-                            Page::new(Vec::new(), None, 0..=0, Arc::clone(&self.shared.rules));
-                        return Ok(Fetched {
-                            page,
-                            read_through: None,
-                            end: Some(end),
-                            _reservation: None,
-                        });
-                    }
+            let was_at_risk = Box::pin(self.check_retention()).await?;
+            let setting = match self.setting.take() {
+                Some(setting) => setting,
+                None => match Box::pin(self.open()).await? {
+                    Ok(setting) => setting,
+                    Err(end) => return Ok(Fetched { end: Some(end), ..Fetched::default() }),
                 },
             };
-            let asked_at = Timestamp::now();
-            match self.shared.stream.calls.records(&cursor.iterator, &self.budget).await {
-                Ok((output, reservation)) => {
-                    return self.accept(output, reservation, cursor, asked_at).await;
-                }
-                Err(error) if error.cause == Cause::Throttled => {
-                    self.next_call = Instant::now() + self.throttled(&error);
-                    self.cursor = Some(cursor);
-                }
-                Err(error) if error.cause == Cause::ExpiredIterator => {
-                    self.next_call = Instant::now() + PAUSE
-                }
-                // Whatever is wrong with the iterator, opening anew mends it or names the cause.
-                Err(error) => return Err(Error::retry(error)),
+            let delivery = self.feed.next(self.progress.position.as_ref()).await?;
+            // If the horizon has passed us during a long wait, this page may lie beyond a gap.
+            let is_unchecked = !was_at_risk && self.at_risk()?.is_some();
+            if let Some(delivery) = delivery.filter(|_| !is_unchecked) {
+                return self.accept(delivery, setting);
             }
         }
     }
 
-    async fn accept(
-        &mut self,
-        output: GetRecordsOutput,
-        mut reservation: Option<Reservation>,
-        cursor: Cursor,
-        asked_at: Timestamp,
-    ) -> Result<Fetched> {
-        let GetRecordsOutput {
-            records,
-            next_shard_iterator,
-            millis_behind_latest,
-            child_shards,
-            ..
-        } = output;
-        let bytes = page::size(&records);
-        let behind =
-            millis_behind_latest.map(|millis| Duration::from_millis(millis.unsigned_abs()));
-        let is_caught_up = behind == Some(Duration::ZERO);
-        let pause = if records.is_empty() && is_caught_up { PAUSE_WHEN_IDLE } else { PAUSE };
-        self.next_call =
-            Instant::now() + pause.max(Duration::from_secs_f64(bytes as f64 / BYTES_PER_SECOND));
-
-        // Only a missing iterator ends a shard, and only a shard that has children or is closed.
-        let end = next_shard_iterator.is_none().then_some(End::Drained);
-        if end.is_some() && child_shards.unwrap_or_default().is_empty() {
-            let listing = self.listing().await?;
-            if listing
-                .shards
-                .get(&self.shard.name)
-                .is_none_or(|shard| shard.ending_sequence_number.is_none())
-            {
-                return Err(Error::retry("GetRecords ended a shard that is not listed as closed"));
-            }
+    fn accept(&mut self, delivery: Delivery, setting: Arc<Setting>) -> Result<Fetched> {
+        let Delivery { records, behind, made_after, is_last, mut reservation, .. } = delivery;
+        let is_closed = self.latest()?.ending_sequence_number(&self.shard.name).is_some();
+        // An end without children is believed only if opening the shard anew keeps leading to it.
+        self.childless_ends =
+            if is_last && records.is_empty() { self.childless_ends + 1 } else { 0 };
+        let is_end = is_last && (delivery.has_children || self.childless_ends >= CHILDLESS_ENDS);
+        if is_end && !delivery.has_children && !is_closed {
+            return Err(Error::retry("Kinesis ended a shard that is not listed as closed"));
         }
         // At a closed shard's end "caught up" says nothing of the time, which its children inherit.
-        let tells_time = !cursor.is_closed && end.is_none() && (is_caught_up || records.is_empty());
-        let read_through = behind.filter(|_| tells_time);
-        let page = Page::new(
-            records,
-            self.position.clone(),
-            cursor.range.clone(),
-            Arc::clone(&self.shared.rules),
-        );
+        let is_caught_up = behind == Some(Duration::ZERO);
+        let tells_time = !is_last && !is_closed && (is_caught_up || records.is_empty());
+        let read_through =
+            behind.filter(|_| tells_time).and_then(|by| made_after.checked_sub(by).ok());
+
+        let page = Page::new(records, self.progress.position.clone(), Arc::clone(&setting));
         if let Some(reservation) = &mut reservation {
             reservation.shrink_to(page.memory());
         }
-        self.cursor = next_shard_iterator.map(|iterator| Cursor { iterator, ..cursor });
+        self.setting = (!is_last).then_some(setting);
         Ok(Fetched {
-            page,
-            read_through: read_through.and_then(|behind| asked_at.checked_sub(behind).ok()),
-            end,
+            page: Some(page),
+            read_through,
+            idle_for: if is_caught_up { delivery.idle_for } else { Duration::ZERO },
+            end: is_end.then_some(End::Drained),
             _reservation: reservation,
         })
     }
 
-    /// Gets an iterator at the position, or finds that the shard has nothing more.
-    async fn open(&self) -> Result<Result<Cursor, End>> {
-        let opened = loop {
-            match self.shared.stream.calls.iterator(&self.shard.name, self.position.as_ref()).await
-            {
-                Err(error) if error.cause == Cause::Throttled => {
-                    sleep(self.throttled(&error)).await
+    /// Opens the feed at the position, or finds that the shard has nothing more.
+    async fn open(&mut self) -> Result<Result<Arc<Setting>, End>> {
+        let opened = self.feed.open(self.progress.position.as_ref()).await?;
+        if let Err(error) = &opened
+            && !matches!(error.cause, Cause::NotFound | Cause::InvalidArgument)
+        {
+            return Err(Error::retry(error));
+        }
+        // Taken after the call, so it proves that the feed is not one of a re-created stream.
+        let listing = self.shared.stream.listing_since(Instant::now()).await?;
+        let listing = self.ours(listing)?;
+        match (opened, listing.shards.get(&self.shard.name), &self.progress.position) {
+            (Ok(()), Some(shard), _) => {
+                let rules = Arc::clone(&self.shared.rules);
+                Ok(Ok(Arc::new(Setting::new(rules, &self.shard, shard.range.clone()))))
+            }
+            (Ok(()), None, _) => {
+                Err(Error::retry("the shard is missing from the stream's listing"))
+            }
+            (Err(error), None, position) if error.cause == Cause::NotFound => {
+                let is_unwanted =
+                    matches!(position, Some(Position::At(t)) if *t >= listing.horizon());
+                if !is_unwanted && !self.is_losing {
+                    let reason = "the shard expired before it was read to its end";
+                    report_loss(&self.shared, &self.shard.name, reason)?;
                 }
-                Err(error) if error.cause == Cause::Other => return Err(error.into()),
-                opened => break opened,
-            }
-        };
-        // Taken after the call, so it proves that the iterator is not one of a re-created stream.
-        let listing = self.listing().await?;
-        match (opened, listing.shards.get(&self.shard.name)) {
-            (Ok(iterator), Some(shard)) => {
-                self.check_retention(&listing)?;
-                let is_closed = shard.ending_sequence_number.is_some();
-                Ok(Ok(Cursor { iterator, range: shard.range.clone(), is_closed }))
-            }
-            (Ok(_), None) => Err(Error::retry("the shard is missing from the stream's listing")),
-            (Err(error), None) if error.cause == Cause::NotFound => {
-                self.data_loss("the shard expired before it was read to its end")?;
                 Ok(Err(End::Expired))
             }
-            (Err(error), Some(shard)) if error.cause == Cause::InvalidArgument => {
-                match &self.position {
+            (Err(error), Some(shard), position) if error.cause == Cause::InvalidArgument => {
+                match position {
                     // Kinesis refuses to go on after a closed shard's very last record.
                     Some(Position::After(number))
                         if shard.ending_sequence_number.as_ref() == Some(number) =>
@@ -241,41 +232,44 @@ impl ShardReader {
                     _ => Err(error.into()),
                 }
             }
-            (Err(error), _) => Err(Error::retry(error)),
+            (Err(error), ..) => Err(Error::retry(error)),
         }
     }
 
-    async fn listing(&self) -> Result<Arc<Listing>> {
-        let listing = self.shared.stream.fresh_listing().await?;
+    /// Reports a loss if the next records may be gone. Returns whether they are past their time.
+    async fn check_retention(&mut self) -> Result<bool> {
+        let Some(wanted) = self.at_risk()? else {
+            self.is_losing = false;
+            return Ok(false);
+        };
+        if !self.is_losing && !self.progress.is_still_kept(&self.shared, &self.shard.name).await? {
+            let horizon = self.latest()?.horizon();
+            let reason = format!(
+                "it was read through {wanted:.0}, and the stream keeps records only since {horizon:.0}"
+            );
+            report_loss(&self.shared, &self.shard.name, &reason)?;
+            self.is_losing = true;
+        }
+        Ok(true)
+    }
+
+    fn at_risk(&self) -> Result<Option<Timestamp>> {
+        Ok(self.progress.at_risk(&self.shard.name, &*self.latest()?))
+    }
+
+    fn latest(&self) -> Result<Arc<Listing>> {
+        self.ours(
+            self.shared
+                .stream
+                .latest()
+                .ok_or_else(|| Error::retry("the stream is not listed yet"))?,
+        )
+    }
+
+    fn ours(&self, listing: Arc<Listing>) -> Result<Arc<Listing>> {
         if listing.identity != self.shard.stream {
             return Err(Error::retry(format!("{} was deleted and created again", listing.arn)));
         }
         Ok(listing)
-    }
-
-    /// A trimmed position raises no error, so only the time can tell.
-    fn check_retention(&self, listing: &Listing) -> Result<()> {
-        match (self.read_through, Timestamp::now().checked_sub(listing.retention)) {
-            (Some(read_through), Ok(horizon)) if read_through < horizon => self.data_loss(&format!(
-                "it was read through {read_through:.0}, and the stream keeps records only since {horizon:.0}"
-            )),
-            _ => Ok(()),
-        }
-    }
-
-    fn data_loss(&self, reason: &str) -> Result<()> {
-        if self.shared.on_data_loss == OnDataLoss::Fail {
-            return Err(Error::fail(format!(
-                "records may have expired unread: {reason}. To go on with what is left, set `on_data_loss: continue`"
-            )));
-        }
-        warn!(split = &*self.shard.name, reason, "records may have expired unread");
-        Ok(())
-    }
-
-    fn throttled(&self, error: &CallError) -> Duration {
-        debug!(split = &*self.shard.name, %error, "throttled");
-        self.shared.throttled.increment(1);
-        PAUSE_WHEN_THROTTLED.mul_f64(1.0 + fastrand::f64())
     }
 }

@@ -1,76 +1,165 @@
-//! The source: one stream, its start and its shards.
+//! The source: its streams, their starts and their shards.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
-use metrics::{counter, describe_counter};
 use shardgate_api::{
     Error, Origin, Reader, Result, Resume, Source, Split, SplitId, Start, async_trait,
 };
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
+use tracing::warn;
 
 use crate::calls::Calls;
-use crate::config::KinesisSourceConfig;
+use crate::clients::Clients;
+use crate::config::{KinesisSourceConfig, OnStreamRecreated};
+use crate::consumer::Consumer;
+use crate::counters::Counters;
 use crate::page::{Rules, position_after};
 use crate::position::Position;
 use crate::reader::{ShardReader, Shared};
-use crate::stream::{Listing, Stream};
+use crate::start::StartSetting;
+use crate::stream::{Listing, Stream, arn_of};
+use crate::target::{Access, Arn, Target};
 
 /// Tasks that ask within this time of each other share a listing.
 const LISTING_AGE: Duration = Duration::from_millis(400);
-
-const STRAYS: &str = "shardgate_kinesis_out_of_range_records_total";
-const THROTTLED: &str = "shardgate_kinesis_throttled_total";
+const LISTINGS_AT_ONCE: usize = 16;
 
 pub(crate) struct KinesisSource {
     config: KinesisSourceConfig,
+    targets: Vec<Target>,
     pipeline: String,
     /// What `latest` means. Taken now, so that nothing is skipped while Kafka or Kinesis is awaited.
     started: Timestamp,
-    connected: OnceCell<Arc<Shared>>,
+    /// One for each target.
+    connected: OnceCell<Vec<Connected>>,
+}
+
+struct Connected {
+    start: StartSetting,
+    shared: Arc<Shared>,
+    /// Its last listing failed, and that was logged.
+    is_unlisted: AtomicBool,
 }
 
 impl KinesisSource {
-    pub(crate) fn new(config: KinesisSourceConfig, pipeline: &str) -> Self {
-        Self {
-            config,
-            pipeline: pipeline.to_owned(),
-            started: Timestamp::now(),
-            connected: OnceCell::new(),
-        }
+    pub(crate) fn new(config: KinesisSourceConfig, targets: Vec<Target>, pipeline: &str) -> Self {
+        let (pipeline, started) = (pipeline.to_owned(), Timestamp::now());
+        Self { config, targets, pipeline, started, connected: OnceCell::new() }
     }
 
-    async fn connect(&self) -> Result<&Arc<Shared>> {
-        let connect = async || {
-            describe_counter!(STRAYS, "Records in aggregates whose keys belong to another shard");
-            describe_counter!(THROTTLED, "Calls that a shard's rate limit refused");
-            let labels = [("pipeline", self.pipeline.clone())];
-            let rules = Rules {
-                deaggregate: self.config.deaggregate,
-                out_of_range: self.config.out_of_range,
-                strays: counter!(STRAYS, &labels),
-                has_warned: AtomicBool::new(false),
+    async fn connect(&self) -> Result<Vec<Connected>> {
+        let (config, counters) = (&self.config, Counters::new(&self.pipeline));
+        let rules = Arc::new(Rules {
+            deaggregate: config.deaggregate,
+            out_of_range: config.out_of_range,
+            metadata_headers: config.metadata_headers,
+            strays: counters.strays.clone(),
+            has_warned: AtomicBool::new(false),
+        });
+        let probing = Arc::default();
+        let (mut known, mut connected) = (Vec::<(&Access, Arc<Clients>)>::new(), Vec::new());
+        for target in &self.targets {
+            let clients = match known.iter().find(|(access, _)| **access == target.access) {
+                Some((_, clients)) => Arc::clone(clients),
+                None => Arc::new(Clients::connect(&target.access).await?),
             };
-            Ok(Arc::new(Shared {
-                stream: Stream::new(Box::pin(Calls::connect(&self.config)).await?),
-                rules: Arc::new(rules),
-                on_data_loss: self.config.on_data_loss,
-                throttled: counter!(THROTTLED, &labels),
-            }))
-        };
-        self.connected.get_or_try_init(connect).await
+            known.push((&target.access, Arc::clone(&clients)));
+            let shared = Arc::new(Shared {
+                stream: Stream::new(Calls::new(clients, &target.stream)),
+                consumer: target.consumer.clone().map(Consumer::new).map(Arc::new),
+                poll_interval: config.poll_interval.map(|interval| interval.0),
+                rules: Arc::clone(&rules),
+                on_data_loss: config.on_data_loss,
+                counters: counters.clone(),
+                awaits_start: AtomicBool::new(false),
+                probing: Arc::clone(&probing),
+            });
+            connected.push(Connected {
+                start: target.start.clone(),
+                shared,
+                is_unlisted: false.into(),
+            });
+        }
+        Ok(connected)
     }
 
-    async fn recent_listing(&self) -> Result<Arc<Listing>> {
-        let now = Instant::now();
-        self.connect()
-            .await?
-            .stream
-            .listing_since(now.checked_sub(LISTING_AGE).unwrap_or(now))
-            .await
+    async fn streams(&self) -> Result<&[Connected]> {
+        Ok(self.connected.get_or_try_init(|| Box::pin(self.connect())).await?)
+    }
+
+    /// A listing of each stream, once even if two entries name it.
+    ///
+    /// One stream that cannot be listed does not hold up the others' reshards: its last listing
+    /// stands in. That is safe, since a stale listing only lacks children.
+    async fn listings(&self) -> Result<Vec<(&Connected, Arc<Listing>)>> {
+        let (streams, now) = (self.streams().await?, Instant::now());
+        let since = now.checked_sub(LISTING_AGE).unwrap_or(now);
+        let looks: Vec<_> =
+            streams.iter().map(|each| each.shared.stream.listing_since(since)).collect();
+        let found: Vec<_> = stream::iter(looks).buffered(LISTINGS_AT_ONCE).collect().await;
+        let any_is_listed = found.iter().any(Result::is_ok);
+
+        let (mut listings, mut seen) = (Vec::new(), BTreeSet::new());
+        for (each, found) in streams.iter().zip(found) {
+            let was_unlisted = each.is_unlisted.swap(found.is_err(), Ordering::Relaxed);
+            let listing = match (found, each.shared.stream.latest()) {
+                (Ok(listing), _) => listing,
+                (Err(error), Some(latest)) if any_is_listed => {
+                    if !was_unlisted {
+                        warn!(%error, "cannot list a stream's shards; retrying");
+                    }
+                    latest
+                }
+                (Err(error), _) => return Err(error),
+            };
+            if seen.insert(listing.arn.clone()) {
+                listings.push((each, listing));
+            }
+        }
+        Ok(listings)
+    }
+
+    fn start(
+        &self,
+        stream: &Connected,
+        listing: &Listing,
+        pinned: &[&str],
+    ) -> Result<Start<Position>> {
+        let (mut start, arn) = (stream.start.pin(&listing.identity, self.started), &listing.arn);
+        if pinned.contains(&&*listing.identity) {
+            return Ok(start);
+        }
+        if pinned.iter().any(|identity| arn_of(identity) == arn) {
+            if self.config.on_stream_recreated == OnStreamRecreated::Fail {
+                return Err(Error::fail(format!(
+                    "{arn} was deleted and created again, so its unread records are lost and the stored \
+                     positions do not apply. To read the new stream, set `on_stream_recreated: restart`"
+                )));
+            }
+            warn!(
+                stream = arn,
+                "the stream was deleted and created again; its unread records are lost, and the new \
+                 one is read from its beginning"
+            );
+            stream.shared.counters.losses.increment(1);
+            (start.position, start.needs_stored) = (None, false);
+        }
+        if let Some(Position::At(time)) = start.position
+            && time.max(listing.created) < listing.horizon()
+        {
+            warn!(
+                stream = arn,
+                start = %time,
+                "`start` is older than the retention period; beginning with the oldest record"
+            );
+        }
+        Ok(start)
     }
 }
 
@@ -79,21 +168,12 @@ impl Source for KinesisSource {
     type Position = Position;
 
     async fn starts(&self, pinned: &[&str]) -> Result<Vec<Start<Position>>> {
-        let listing = self.recent_listing().await?;
-        let has_arn =
-            |identity: &&str| identity.rsplit_once('@').is_some_and(|(arn, _)| arn == listing.arn);
-        if !pinned.contains(&&*listing.identity) && pinned.iter().any(has_arn) {
-            return Err(Error::fail(format!(
-                "{} was deleted and created again, so its unread records are lost and the stored \
-                 positions do not apply. To read the new stream, give the pipeline a new `name`",
-                listing.arn
-            )));
-        }
-        Ok(vec![self.config.start.pin(&listing.identity, self.started)])
+        let listings = self.listings().await?;
+        listings.iter().map(|(stream, listing)| self.start(stream, listing, pinned)).collect()
     }
 
     async fn splits(&self) -> Result<Vec<Split>> {
-        Ok(self.recent_listing().await?.splits())
+        Ok(self.listings().await?.iter().flat_map(|(_, listing)| listing.splits()).collect())
     }
 
     async fn open(
@@ -101,11 +181,25 @@ impl Source for KinesisSource {
         split: &SplitId,
         resume: Resume<Position>,
     ) -> Result<Box<dyn Reader<Position>>> {
-        let shared = Arc::clone(self.connect().await?);
-        Ok(Box::new(ShardReader::new(shared, split.clone(), resume)))
+        let has_it = |each: &&Connected| {
+            each.shared.stream.latest().is_some_and(|listing| listing.arn == arn_of(&split.stream))
+        };
+        let stream = self.streams().await?.iter().find(has_it);
+        let stream =
+            stream.ok_or_else(|| Error::retry("the shard's stream is not among those listed"))?;
+        Ok(Box::new(ShardReader::new(Arc::clone(&stream.shared), split.clone(), resume)))
     }
 
     fn position_after(&self, origin: &Origin) -> Option<Position> {
         Some(position_after(origin))
+    }
+
+    fn label_names(&self) -> &'static [&'static str] {
+        &["stream", "shard", "account", "region"]
+    }
+
+    fn label_values(&self, split: &SplitId) -> Vec<String> {
+        let arn = Arn::parse(arn_of(&split.stream)).unwrap_or_default();
+        [arn.name, &split.name, arn.account, arn.region].map(str::to_owned).into()
     }
 }

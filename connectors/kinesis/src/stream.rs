@@ -4,22 +4,29 @@
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use jiff::Timestamp;
 use md5::{Digest, Md5};
 use shardgate_api::{Error, Result, Split, SplitId};
-use tokio::sync::Mutex;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::Instant;
 
 use crate::calls::Calls;
+use crate::recent::Recent;
 
 /// The least time between two looks at the stream.
 const SPACING: Duration = Duration::from_millis(250);
 
+/// How long a stream whose shards are unchanged goes without being described again.
+const SUMMARY_AGE: Duration = Duration::from_secs(60);
+
+#[derive(PartialEq)]
 pub(crate) struct Shard {
     parents: Vec<Arc<str>>,
     pub range: RangeInclusive<u128>,
+    /// It differs in a stream that was created again.
+    starting_sequence_number: Option<String>,
     /// Set once the shard is closed.
     pub ending_sequence_number: Option<String>,
 }
@@ -29,16 +36,29 @@ pub(crate) struct Listing {
     pub arn: String,
     /// The ARN and the creation time: a re-created stream repeats its ARN and its shard ids.
     pub identity: Arc<str>,
+    pub created: Timestamp,
     pub retention: Duration,
+    described: Instant,
     pub shards: BTreeMap<Arc<str>, Shard>,
 }
 
 impl Listing {
+    /// Records that arrived before this time may be gone.
+    pub(crate) fn horizon(&self) -> Timestamp {
+        Timestamp::now().checked_sub(self.retention).unwrap_or(Timestamp::MIN)
+    }
+
+    /// Set if the shard is listed as closed.
+    pub(crate) fn ending_sequence_number(&self, shard: &str) -> Option<&String> {
+        self.shards.get(shard)?.ending_sequence_number.as_ref()
+    }
+
     pub(crate) fn splits(&self) -> Vec<Split> {
         let split = |(id, shard): (&Arc<str>, &Shard)| {
             let id = SplitId::new(Arc::clone(&self.identity), Arc::clone(id));
             let mut split = Split::new(id, placement(&self.identity, &shard.range));
             split.parents.clone_from(&shard.parents);
+            split.retention = Some(self.retention);
             split
         };
         self.shards.iter().map(split).collect()
@@ -52,39 +72,43 @@ fn placement(identity: &str, range: &RangeInclusive<u128>) -> u32 {
     (range.start().midpoint(*range.end()).wrapping_add(turn) >> 96) as u32
 }
 
+/// The ARN in a stream's identity.
+pub(crate) fn arn_of(identity: &str) -> &str {
+    identity.rsplit_once('@').map_or(identity, |(arn, _)| arn)
+}
+
 pub(crate) struct Stream {
     pub calls: Calls,
-    /// When the last look began, and what it found.
-    last: Mutex<Option<(Instant, Result<Arc<Listing>>)>>,
+    listings: Recent<Result<Arc<Listing>>>,
+    latest: Mutex<Option<Arc<Listing>>>,
 }
 
 impl Stream {
     pub(crate) fn new(calls: Calls) -> Self {
-        Self { calls, last: Mutex::new(None) }
+        Self { calls, listings: Recent::new(SPACING), latest: Mutex::new(None) }
     }
 
-    /// A listing that was begun no earlier than this call.
-    pub(crate) async fn fresh_listing(&self) -> Result<Arc<Listing>> {
-        self.listing_since(Instant::now()).await
+    /// The last listing that succeeded, however old.
+    pub(crate) fn latest(&self) -> Option<Arc<Listing>> {
+        self.latest_slot().clone()
     }
 
     /// A listing that was begun at `since` or later.
     pub(crate) async fn listing_since(&self, since: Instant) -> Result<Arc<Listing>> {
-        let mut last = self.last.lock().await;
-        match &*last {
-            Some((begun, found)) if *begun >= since => return found.clone(),
-            Some((begun, _)) => sleep_until(*begun + SPACING).await,
-            None => {}
-        }
-        let begun = Instant::now();
-        let found = Box::pin(self.look()).await.map(Arc::new);
-        *last = Some((begun, found.clone()));
-        found
+        let look = async || {
+            let listing = self.look().await?;
+            *self.latest_slot() = Some(Arc::clone(&listing));
+            Ok(listing)
+        };
+        self.listings.since(since, look).await
     }
 
-    async fn look(&self) -> Result<Listing> {
+    fn latest_slot(&self) -> MutexGuard<'_, Option<Arc<Listing>>> {
+        self.latest.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    async fn look(&self) -> Result<Arc<Listing>> {
         let listed = self.calls.list_shards().await?;
-        let summary = self.calls.describe().await?;
         let mut shards = BTreeMap::new();
         for shard in listed {
             let range = shard.hash_key_range.as_ref().and_then(|range| {
@@ -95,26 +119,32 @@ impl Stream {
             })?;
             let parents = [shard.parent_shard_id, shard.adjacent_parent_shard_id];
             let parents = parents.into_iter().flatten().map(Arc::from).collect();
-            let ending_sequence_number =
-                shard.sequence_number_range.and_then(|range| range.ending_sequence_number);
-            shards.insert(shard.shard_id.into(), Shard { parents, range, ending_sequence_number });
+            let (starting_sequence_number, ending_sequence_number) = (shard.sequence_number_range)
+                .map(|range| (Some(range.starting_sequence_number), range.ending_sequence_number))
+                .unwrap_or_default();
+            let listed = Shard { parents, range, starting_sequence_number, ending_sequence_number };
+            shards.insert(shard.shard_id.into(), listed);
         }
         if shards.is_empty() {
-            return Err(Error::retry(format!("{} has no shards yet", summary.stream_arn)));
+            return Err(Error::retry(format!("{} has no shards yet", self.calls.target)));
         }
-        Ok(Listing {
-            identity: format!(
-                "{}@{}",
-                summary.stream_arn,
-                summary.stream_creation_timestamp.secs()
-            )
-            .into(),
-            retention: Duration::from_secs(
-                u64::from(summary.retention_period_hours.unsigned_abs()) * 3600,
-            ),
+        if let Some(latest) = self.latest()
+            && latest.described.elapsed() < SUMMARY_AGE
+            && latest.shards == shards
+        {
+            return Ok(latest);
+        }
+        let summary = self.calls.describe().await?;
+        let created = summary.stream_creation_timestamp.secs();
+        let hours = u64::from(summary.retention_period_hours.unsigned_abs());
+        Ok(Arc::new(Listing {
+            identity: format!("{}@{created}", summary.stream_arn).into(),
+            created: Timestamp::from_second(created).unwrap_or_default(),
+            retention: Duration::from_secs(hours * 3600),
+            described: Instant::now(),
             arn: summary.stream_arn,
             shards,
-        })
+        }))
     }
 }
 

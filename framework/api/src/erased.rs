@@ -48,13 +48,29 @@ impl<S: Source> Source for Erased<S> {
     fn position_after(&self, origin: &Origin) -> Option<Value> {
         to_json(self.0.position_after(origin)).ok()?
     }
+
+    fn label_names(&self) -> &'static [&'static str] {
+        self.0.label_names()
+    }
+
+    fn label_values(&self, split: &SplitId) -> Vec<String> {
+        self.0.label_values(split)
+    }
 }
 
 #[async_trait]
 impl<P: Serialize + Send> Reader<Value> for Erased<Box<dyn Reader<P>>> {
     async fn next(&mut self) -> Result<Batch<Value>> {
-        let Batch { records, rejected, position, read_through, end, retained } =
+        let Batch { records, rejected, position, read_through, idle_for, end, retained } =
             self.0.next().await?;
-        Ok(Batch { records, rejected, position: to_json(position)?, read_through, end, retained })
+        Ok(Batch {
+            records,
+            rejected,
+            position: to_json(position)?,
+            read_through,
+            idle_for,
+            end,
+            retained,
+        })
     }
 }

@@ -9,6 +9,7 @@
 
 mod budget;
 pub mod config;
+mod context;
 mod erased;
 mod error;
 mod record;
@@ -22,10 +23,11 @@ pub use bytes::Bytes;
 pub use jiff::Timestamp;
 
 pub use budget::{Budget, Reservation};
+pub use context::{Context, Names};
 pub use erased::AnySource;
 pub use error::{Error, ErrorKind, Result};
 pub use record::{Header, Origin, Record, Rejected};
-pub use registry::{Context, Registry, SinkConfig, SourceConfig};
+pub use registry::{Registry, SinkConfig, SourceConfig};
 pub use sink::{CheckpointLog, Claim, Entry, Holder, LogEvent, TransactionalSink, Writer};
 pub use source::{Batch, End, Reader, Resume, Source, Start};
 pub use split::{Split, SplitId};

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
@@ -10,26 +9,7 @@ use serde_json::Value;
 
 use crate::config::{self, ConfigError};
 use crate::erased::Erased;
-use crate::{AnySource, Source, TransactionalSink};
-
-/// What a connector is told about its pipeline.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Context {
-    /// The cluster's name: letters, digits, `-` and `_`.
-    pub cluster: String,
-    /// The pipeline's name: letters, digits, `-`, `_` and `.`.
-    pub pipeline: String,
-    /// The commit interval, if the pipeline sets one.
-    pub commit_interval: Option<Duration>,
-}
-
-impl Context {
-    /// The context of `pipeline` in `cluster`.
-    pub fn new(cluster: impl Into<String>, pipeline: impl Into<String>) -> Self {
-        Self { cluster: cluster.into(), pipeline: pipeline.into(), commit_interval: None }
-    }
-}
+use crate::{AnySource, Context, Source, TransactionalSink};
 
 /// The keys of a `source:` section. Give the struct `#[serde(deny_unknown_fields)]`, and write its
 /// field comments for operators.

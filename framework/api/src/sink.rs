@@ -1,6 +1,7 @@
 //! Where records and checkpoints go.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -18,6 +19,17 @@ pub trait TransactionalSink: Send + Sync + 'static {
 
     /// Creates and checks what the pipeline writes to. Called until it succeeds, before any claim.
     async fn prepare(&self) -> Result<()>;
+
+    /// Picks the topic for the split with these [labels](crate::Source::label_names), and makes it
+    /// ready. Called before the split is read; its records that name no topic then get this one.
+    async fn topic_for(&self, labels: &[(&str, String)]) -> Result<Option<Arc<str>>> {
+        let _ = labels;
+        Ok(None)
+    }
+
+    /// Names the set of writers that [`fence`](Self::fence) reaches. It is stored, and a worker
+    /// with another scope refuses to run, since it could not fence those before it.
+    fn fencing_scope(&self) -> String;
 
     /// Takes over from whoever acts as `holder`, in this process or another. Fences them as
     /// [`fence`](Self::fence) does, and only then fixes the point up to which the log is loaded.

@@ -1,5 +1,7 @@
 //! Where records come from.
 
+use std::time::Duration;
+
 use async_trait::async_trait;
 use jiff::Timestamp;
 use serde::Serialize;
@@ -44,6 +46,18 @@ pub trait Source: Send + Sync + 'static {
     fn position_after(&self, origin: &Origin) -> Option<Self::Position> {
         let _ = origin;
         None
+    }
+
+    /// What people know a split by. These are the labels of its metrics, and the placeholders of a
+    /// sink's templates.
+    fn label_names(&self) -> &'static [&'static str] {
+        &["stream", "split"]
+    }
+
+    /// A value for each of [`label_names`](Self::label_names), in their order. It must not change
+    /// for a split, since it can decide where the split's records go.
+    fn label_values(&self, split: &SplitId) -> Vec<String> {
+        vec![split.stream.to_string(), split.name.to_string()]
     }
 }
 
@@ -122,6 +136,9 @@ pub struct Batch<P> {
     pub position: Option<P>,
     /// After this batch, no unread record is older than this.
     pub read_through: Option<Timestamp>,
+    /// If the reader has caught up: how old `read_through` may get before it next finds out more.
+    /// Until then the split's lag counts as zero.
+    pub idle_for: Duration,
     /// Set on the split's last batch.
     pub end: Option<End>,
     /// The bytes that the records keep alive, if they are slices of something larger.
@@ -141,6 +158,7 @@ impl<P> Batch<P> {
             rejected: None,
             position: None,
             read_through: None,
+            idle_for: Duration::ZERO,
             end: None,
             retained: 0,
         }

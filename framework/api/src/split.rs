@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 /// Names a split for good. It is the key of the split's checkpoint.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -38,11 +39,13 @@ pub struct Split {
     /// A point on a ring that is cut into one equal arc per task. Every worker must compute the
     /// same point for the same split, in every version of the connector.
     pub placement: u32,
+    /// How long the split keeps a record, if that is known and not for ever.
+    pub retention: Option<Duration>,
 }
 
 impl Split {
     /// A split without parents.
     pub fn new(id: SplitId, placement: u32) -> Self {
-        Self { id, parents: Vec::new(), placement }
+        Self { id, parents: Vec::new(), placement, retention: None }
     }
 }

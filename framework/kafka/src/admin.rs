@@ -10,8 +10,9 @@ use shardgate_api::{Error, Result};
 use tracing::info;
 
 use crate::Connection;
+use crate::client::AnyClient;
 use crate::context::Callbacks;
-use crate::errors::classify;
+use crate::errors::{Acl, classify};
 use crate::metadata::{self, Presence};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -41,16 +42,16 @@ pub struct TopicSettings {
 /// A short-lived admin client.
 pub struct Admin {
     connection: Connection,
+    may_create: bool,
     /// `None` only while being dropped.
     client: Option<AdminClient<Callbacks>>,
 }
 
 impl Admin {
     /// Makes a client, which connects on first use.
-    pub fn new(connection: &Connection) -> Result<Self> {
-        let client = connection.client_config().create_with_context(Callbacks::default());
-        let client = client.map_err(|error| classify("make a Kafka client", &error))?;
-        Ok(Self { connection: connection.clone(), client: Some(client) })
+    pub async fn new(connection: &Connection, may_create: bool) -> Result<Self> {
+        let client = connection.blueprint().await?.create(false)?;
+        Ok(Self { connection: connection.clone(), may_create, client: Some(client) })
     }
 
     /// Creates the topic unless it exists. Returns its settings, unless we may not read them.
@@ -61,6 +62,15 @@ impl Admin {
         let broker = fastrand::choice(&presence.brokers).copied();
         if presence.exists {
             return self.describe(&topic.name, broker).await;
+        }
+        if !self.may_create {
+            return Err(Error::retry(format!(
+                "the topic {} does not exist, and `create_topics` is false. Create it{}",
+                topic.name,
+                (topic.config.get("cleanup.policy"))
+                    .map(|policy| format!(" with cleanup.policy={policy}"))
+                    .unwrap_or_default()
+            )));
         }
         self.create(topic, presence.brokers.len()).await?;
         // Until a broker has heard of the topic, describing it looks the same as being denied.
@@ -74,12 +84,15 @@ impl Admin {
     }
 
     fn client(&self) -> &AdminClient<Callbacks> {
-        self.client.as_ref().expect("the client is taken only on drop")
+        let client = self.client.as_ref().expect("the client is taken only on drop");
+        client.renew_token();
+        client
     }
 
     async fn presence(&self, topic: &str) -> Result<Presence> {
-        let (config, topic) = (self.connection.client_config(), topic.to_owned());
-        let ask = move || metadata::look_up(&metadata::producer(&config)?, &config, &topic);
+        let (blueprint, topic) = (self.connection.blueprint().await?, topic.to_owned());
+        let brokers = blueprint.brokers();
+        let ask = move || metadata::look_up(&blueprint.create(false)?, &brokers, &topic);
         tokio::task::spawn_blocking(ask).await.map_err(Error::retry)?
     }
 
@@ -101,13 +114,8 @@ impl Admin {
                 return Ok(());
             }
         };
-        if is_not_allowed(&error) {
-            return Err(Error::retry(format!(
-                "the topic {} does not exist, and we may not create it: {error}",
-                topic.name
-            )));
-        }
-        Err(classify(format_args!("create the topic {}", topic.name), &error))
+        let action = format!("create the missing topic {}", topic.name);
+        Err(classify(action, &error, &[Acl::Topic("Create", &topic.name)]))
     }
 
     async fn describe(&self, topic: &str, broker: Option<i32>) -> Result<Option<TopicSettings>> {
@@ -117,7 +125,7 @@ impl Admin {
                 Ok(mut results) => results.pop().and_then(|result| result.ok()),
                 Err(error) if is_not_allowed(&error) => None,
                 Err(error) => {
-                    return Err(classify(format_args!("describe the topic {topic}"), &error));
+                    return Err(classify(format_args!("describe the topic {topic}"), &error, &[]));
                 }
             };
         // A denied topic comes back without entries.

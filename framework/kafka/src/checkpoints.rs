@@ -1,15 +1,15 @@
 //! A pipeline's checkpoint topic, and the transactions that write to it.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rdkafka::ClientConfig;
 use shardgate_api::config::ConfigError;
-use shardgate_api::{CheckpointLog, Context, Entry, Error, Holder, Record, Result};
+use shardgate_api::{CheckpointLog, Context, Entry, Error, Holder, Names, Record, Result};
 use tracing::warn;
 
+use crate::client::Blueprint;
 use crate::follower::Follower;
-use crate::names::Names;
 use crate::producer::ProducerThread;
 use crate::{Admin, Connection, TopicSpec};
 
@@ -26,6 +26,8 @@ const TIMEOUT_MARGIN: Duration = Duration::from_secs(60);
 pub struct CheckpointTopic {
     connection: Connection,
     names: Names,
+    /// Each id is this and a holder, whose name has no dot, so no two pipelines share one.
+    id_prefix: String,
     topic: Arc<str>,
     transaction_timeout_ms: usize,
 }
@@ -44,18 +46,26 @@ impl CheckpointTopic {
             Some(timeout) => timeout,
             None => (interval + TIMEOUT_MARGIN).as_millis() as usize,
         };
-        let names = Names::new(context);
+        let (names, pipeline) = (context.names.clone(), &context.pipeline);
+        let (before, after) = &names.checkpoint_topic;
         Ok(Self {
-            topic: names.checkpoint_topic().into(),
+            topic: format!("{before}{pipeline}{after}").into(),
+            id_prefix: format!("{}{pipeline}.", names.transactional_id_prefix),
             connection,
             names,
             transaction_timeout_ms,
         })
     }
 
-    /// The topic's name.
-    pub fn name(&self) -> &str {
-        &self.topic
+    /// What the pipeline's transactional ids start with.
+    pub fn id_prefix(&self) -> &str {
+        &self.id_prefix
+    }
+
+    /// Whether `topic` is this pipeline's checkpoint topic, or could be another's.
+    pub fn is_like(&self, topic: &str) -> bool {
+        let (before, after) = &self.names.checkpoint_topic;
+        topic.strip_prefix(before).and_then(|rest| rest.strip_suffix(after)).is_some()
     }
 
     /// Creates the topic if it is missing, and checks that it keeps checkpoints for good.
@@ -84,7 +94,7 @@ impl CheckpointTopic {
             None => {
                 warn!(
                     topic = &*self.topic,
-                    "may not read the topic's settings; it must have cleanup.policy=compact"
+                    "may not read the topic's settings without the ACL DescribeConfigs on it; it must have cleanup.policy=compact"
                 );
                 Ok(())
             }
@@ -92,27 +102,28 @@ impl CheckpointTopic {
     }
 
     /// Takes over from `holder`: fence, commit a claim, read up to it. Safety rests on this order.
-    /// The returned producer is for `topic`, which takes batches of `max_batch_bytes`.
+    /// It fails unless the `topics` exist, and sends batches within `limits.start()` and records
+    /// within `limits.end()`.
     pub async fn claim(
         &self,
         holder: Holder,
-        topic: Arc<str>,
-        max_batch_bytes: usize,
+        topics: &[Arc<str>],
+        limits: RangeInclusive<usize>,
     ) -> Result<(Transaction, Box<dyn CheckpointLog>)> {
-        let batch_bytes = self.connection.properties.number("batch.size").unwrap_or(BATCH_BYTES);
-        let mut config = self.producer_config(holder);
-        config
-            // The topic's limit applies to a batch, and a refused batch is not split.
-            .set("batch.size", batch_bytes.min(max_batch_bytes).min(BATCH_BYTES).to_string())
-            // The client's own check counts more overhead than the broker's.
-            .set(
-                "message.max.bytes",
-                (max_batch_bytes + 1024).clamp(BATCH_BYTES, 1_000_000_000).to_string(),
-            );
-        let producer =
-            ProducerThread::start(config, vec![Arc::clone(&self.topic), Arc::clone(&topic)])
-                .await?;
-        let transaction = Transaction { producer, topic, checkpoints: Arc::clone(&self.topic) };
+        let wanted = self.connection.properties.number("batch.size").unwrap_or(BATCH_BYTES);
+        // A topic's limit applies to a batch, and a refused batch is not split.
+        let batch_bytes = wanted.min(*limits.start()).min(BATCH_BYTES);
+        // The client's own check counts more overhead than the broker's.
+        let record_bytes = limits.end().saturating_add(1024).clamp(BATCH_BYTES, 1_000_000_000);
+        let mut blueprint = self.producer_blueprint(holder).await?;
+        blueprint
+            .config
+            .set("batch.size", batch_bytes.to_string())
+            .set("message.max.bytes", record_bytes.to_string());
+        let checkpoints = Arc::clone(&self.topic);
+        let topics = [&[Arc::clone(&checkpoints)], topics].concat();
+        let producer = ProducerThread::start(blueprint, topics).await?;
+        let transaction = Transaction { producer, checkpoints, batch_bytes };
 
         let key = format!(r#"{CLAIM_KEY_PREFIX}"{holder}"]"#);
         let claim = Entry::new(key.into_bytes(), Some(br#"{"version":1}"#.to_vec()));
@@ -122,45 +133,44 @@ impl CheckpointTopic {
             return Err(Error::retry("the offset of the claim is unknown"));
         }
 
-        let mut config = self.connection.client_config();
-        config.set("group.id", self.names.group());
-        Ok((transaction, Box::new(Follower::start(config, self.topic.to_string(), offset)?)))
+        let mut blueprint = self.connection.blueprint().await?;
+        // librdkafka wants a group even of a consumer that joins none and commits nothing.
+        blueprint.config.set("group.id", &self.names.group);
+        Ok((transaction, Box::new(Follower::start(blueprint, self.topic.to_string(), offset)?)))
     }
 
     /// Fences `holder`. Kafka has no call for that but to take its id.
     pub async fn fence(&self, holder: Holder) -> Result<()> {
-        ProducerThread::start(self.producer_config(holder), vec![Arc::clone(&self.topic)])
-            .await
-            .map(drop)
+        let blueprint = self.producer_blueprint(holder).await?;
+        ProducerThread::start(blueprint, vec![Arc::clone(&self.topic)]).await.map(drop)
     }
 
-    fn producer_config(&self, holder: Holder) -> ClientConfig {
-        let mut config = self.connection.client_config();
-        config
-            .set("transactional.id", self.names.transactional_id(holder))
+    async fn producer_blueprint(&self, holder: Holder) -> Result<Blueprint> {
+        let mut blueprint = self.connection.blueprint().await?;
+        blueprint
+            .config
+            .set("transactional.id", format!("{}{holder}", self.id_prefix))
             .set("transaction.timeout.ms", self.transaction_timeout_ms.to_string());
-        config
+        Ok(blueprint)
     }
 }
 
 /// Writes records and their checkpoint in one Kafka transaction after another.
 pub struct Transaction {
     producer: ProducerThread,
-    topic: Arc<str>,
     checkpoints: Arc<str>,
+    batch_bytes: usize,
 }
 
 impl Transaction {
-    /// Queues `records`, for the claim's topic unless they name their own.
-    pub async fn send(&self, records: Vec<Record>) -> Result<()> {
-        let topic = Arc::clone(&self.topic);
-        self.producer
-            .run(move |producer| {
-                records
-                    .into_iter()
-                    .try_for_each(|r| producer.send(r.topic.as_ref().unwrap_or(&topic), &r))
-            })
-            .await
+    /// The most bytes that it sends as one batch of several records.
+    pub fn batch_bytes(&self) -> usize {
+        self.batch_bytes
+    }
+
+    /// Queues `records` for `topic`.
+    pub async fn send(&self, topic: Arc<str>, records: Vec<Record>) -> Result<()> {
+        self.producer.run(move |producer| producer.send(&topic, records)).await
     }
 
     /// Waits until every queued record is acknowledged.
@@ -189,11 +199,12 @@ impl Transaction {
             .run(move |producer| {
                 // Whatever ends this transaction early must never find a checkpoint without its data.
                 producer.flush()?;
-                for Entry { key, value, .. } in checkpoint {
+                let record = |Entry { key, value, .. }| {
                     let mut record = Record::new(Some(key.into()), value.map(Into::into));
                     record.partition = Some(0);
-                    producer.send(&topic, &record)?;
-                }
+                    record
+                };
+                producer.send(&topic, checkpoint.into_iter().map(record))?;
                 producer.commit()
             })
             .await

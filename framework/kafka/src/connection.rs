@@ -1,14 +1,19 @@
 //! How to reach a Kafka cluster.
 
-use std::fmt;
+use std::sync::Arc;
 
 use rdkafka::ClientConfig;
 use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::producer::BaseProducer;
 use schemars::JsonSchema;
 use serde::Deserialize;
+use shardgate_api::Result;
 use shardgate_api::config::ConfigError;
 
-use crate::Properties;
+use crate::client::Blueprint;
+use crate::context::Callbacks;
+use crate::security::{Settings, Tokens};
+use crate::{Auth, Properties, Tls};
 
 /// `HOST:PORT` addresses, as a list or separated by commas.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -20,16 +25,23 @@ pub enum Brokers {
     List(Vec<String>),
 }
 
-/// A cluster's addresses and client settings. It prints as the addresses.
-#[derive(Clone, Debug)]
+/// A cluster's addresses, credentials and client settings. Clones share their tokens.
+#[derive(Clone)]
 pub struct Connection {
     brokers: String,
+    security: Settings,
+    tokens: Option<Arc<Tokens>>,
     pub(crate) properties: Properties,
 }
 
 impl Connection {
-    /// Checks the keys `brokers` and `properties`. Connects to nothing.
-    pub fn new(brokers: Brokers, properties: Properties) -> Result<Self, ConfigError> {
+    /// Checks the keys of these names. Connects to nothing.
+    pub fn new(
+        brokers: Brokers,
+        tls: Option<Tls>,
+        auth: Option<Auth>,
+        properties: Properties,
+    ) -> Result<Self, ConfigError> {
         let text = match brokers {
             Brokers::Text(text) => text,
             Brokers::List(list) => list.join(","),
@@ -40,12 +52,26 @@ impl Connection {
                 "expected `HOST:PORT` addresses without a scheme, such as `127.0.0.1:9092`";
             return Err(ConfigError::new(message).under("brokers"));
         }
-        properties.check().map_err(|error| error.under("properties"))?;
-        Ok(Self { brokers: addresses.join(","), properties })
+        let brokers = addresses.join(",");
+        let (security, tokens) = security(&brokers, tls, auth)?;
+        try_out(&security, &Properties::default()).map_err(|cause| {
+            let advice =
+                "The files must be PEM, and the key the certificate's, with its `key_password`";
+            ConfigError::new(format!("{cause}. {advice}")).under("tls")
+        })?;
+        properties.check(&security).map_err(|error| error.under("properties"))?;
+        try_out(&security, &properties).map_err(|cause| {
+            ConfigError::new(format!("these do not work together: {cause}")).under("properties")
+        })?;
+        Ok(Self { brokers, security, tokens: tokens.map(Arc::new), properties })
     }
 
-    /// The settings of every client: our defaults, then the user's.
-    pub(crate) fn client_config(&self) -> ClientConfig {
+    /// The settings of every client: our defaults, then the user's. Waits for a token if one is needed.
+    pub(crate) async fn blueprint(&self) -> Result<Blueprint> {
+        let renewal = match &self.tokens {
+            Some(tokens) => Some(tokens.renewal().await?),
+            None => None,
+        };
         let mut config = ClientConfig::new();
         config
             .set("bootstrap.servers", &self.brokers)
@@ -57,9 +83,48 @@ impl Connection {
             .set("retry.backoff.ms", "5")
             .set("partitioner", "murmur2_random")
             .set_log_level(RDKafkaLogLevel::Debug);
-        self.properties.apply(&mut config);
-        config
+        apply(&self.security, &self.properties, &mut config);
+        Ok(Blueprint { config, renewal })
     }
+}
+
+fn security(
+    brokers: &str,
+    tls: Option<Tls>,
+    auth: Option<Auth>,
+) -> Result<(Settings, Option<Tokens>), ConfigError> {
+    let needs_tls = auth.as_ref().is_some_and(Auth::needs_tls);
+    let tls = tls.or(needs_tls.then_some(Tls::ON)).map(Tls::settings).transpose();
+    let tls = tls.map_err(|error| error.under("tls"))?.flatten();
+    let protocol = match (tls.is_some(), auth.is_some()) {
+        (false, _) if needs_tls => {
+            return Err(ConfigError::new("`aws_msk_iam` works only over TLS").under("tls"));
+        }
+        (false, false) => return Ok((Vec::new(), None)),
+        (true, false) => "ssl",
+        (false, true) => "sasl_plaintext",
+        (true, true) => "sasl_ssl",
+    };
+    let sasl = auth.map(|auth| auth.build(brokers)).transpose();
+    let (mut settings, tokens) = sasl.map_err(|error| error.under("auth"))?.unwrap_or_default();
+    settings.push(("security.protocol", protocol.to_owned()));
+    settings.extend(tls.unwrap_or_default());
+    Ok((settings, tokens))
+}
+
+fn apply(security: &Settings, properties: &Properties, config: &mut ClientConfig) {
+    for (name, value) in security {
+        config.set(*name, value);
+    }
+    properties.apply(config);
+}
+
+/// Makes a producer that knows no broker, which finds what librdkafka would refuse later.
+fn try_out(security: &Settings, properties: &Properties) -> Result<(), String> {
+    let mut config = ClientConfig::new();
+    apply(security, properties, config.set("transactional.id", "check"));
+    let made = config.create_with_context::<_, BaseProducer<_>>(Callbacks::new(false, None));
+    made.map(drop).map_err(|error| error.to_string().replace("Client creation error: ", ""))
 }
 
 fn is_address(address: &str) -> bool {
@@ -69,10 +134,4 @@ fn is_address(address: &str) -> bool {
     };
     let is_legal = |c: char| c.is_ascii_alphanumeric() || "._-[]:".contains(c);
     !host.is_empty() && host.chars().all(is_legal) && port.parse::<u16>().is_ok()
-}
-
-impl fmt::Display for Connection {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.brokers)
-    }
 }

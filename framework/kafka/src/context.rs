@@ -4,16 +4,19 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::ConsumerContext;
-use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::error::KafkaError;
 use rdkafka::producer::{DeliveryResult, ProducerContext};
 use rdkafka::{ClientContext, Message};
 use tracing::{debug, warn};
+
+use crate::errors::ConnectionFailure;
+use crate::security::Renewal;
 
 /// What the callbacks have said so far.
 #[derive(Default)]
 pub(crate) struct Reports {
     /// Why a connection last failed. The call that suffers from it reports only a timeout.
-    pub connection_error: Option<String>,
+    pub connection_error: Option<ConnectionFailure>,
     /// A request to the transaction coordinator may have been sent twice. It is never reset,
     /// because librdkafka keeps quiet about a failure that repeats the last one.
     pub lost_coordinator: bool,
@@ -23,16 +26,16 @@ pub(crate) struct Reports {
     pub last_offset: i64,
 }
 
-#[derive(Default)]
 pub(crate) struct Callbacks {
     reports: Mutex<Reports>,
     /// Every task has several clients. One of them saying that Kafka is down is enough.
     warns: bool,
+    pub renewal: Option<Renewal>,
 }
 
 impl Callbacks {
-    pub(crate) fn warning() -> Self {
-        Self { warns: true, ..Self::default() }
+    pub(crate) fn new(warns: bool, renewal: Option<Renewal>) -> Self {
+        Self { reports: Mutex::default(), warns, renewal }
     }
 
     pub(crate) fn reports(&self) -> MutexGuard<'_, Reports> {
@@ -53,11 +56,16 @@ impl ClientContext for Callbacks {
 
     fn error(&self, error: KafkaError, reason: &str) {
         debug!(target: "librdkafka", %error, "{reason}");
-        if error.rdkafka_error_code() != Some(RDKafkaErrorCode::AllBrokersDown) {
-            let is_first = self.reports().connection_error.replace(reason.to_owned()).is_none();
-            if self.warns && is_first {
-                warn!(error = reason, "cannot reach a Kafka broker; retrying");
-            }
+        let Some(failure) = ConnectionFailure::new(&error, reason) else { return };
+        let mut reports = self.reports();
+        if self.warns && reports.connection_error.is_none() {
+            warn!(error = %failure, "cannot reach a Kafka broker; retrying");
+        }
+        // A broker that refuses us also hangs up, which says less.
+        if failure.is_refusal()
+            || !reports.connection_error.as_ref().is_some_and(|f| f.is_refusal())
+        {
+            reports.connection_error = Some(failure);
         }
     }
 }

@@ -1,26 +1,52 @@
-//! Decides which of Kafka's errors need a person.
+//! Says what Kafka's errors mean, and decides which need a person.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use shardgate_api::Error;
 
-/// Classes `error`, met while trying to do `action`. Anything not known to be permanent is retried,
-/// being fenced included: a transaction's timeout looks the same.
-pub(crate) fn classify(action: impl Display, error: &KafkaError) -> Error {
+/// The permission that an action needs.
+#[derive(Clone, Copy)]
+pub(crate) enum Acl<'a> {
+    /// An operation, and the topic.
+    Topic(&'static str, &'a str),
+    TransactionalId(&'a str),
+}
+
+impl Display for Acl<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Topic(operation, topic) => write!(f, "{operation} on Topic {topic}"),
+            Self::TransactionalId(id) => write!(f, "Write on TransactionalId {id}"),
+        }
+    }
+}
+
+/// Classes `error`, met while trying to do `action`, which `needs` these permissions. Anything not
+/// known to be permanent is retried: being fenced, since a transaction's timeout looks the same,
+/// and being denied, since an ACL takes effect without a restart.
+pub(crate) fn classify(action: impl Display, error: &KafkaError, needs: &[Acl<'_>]) -> Error {
     let code = match error {
         KafkaError::AdminOp(code) => Some(*code),
         other => other.rdkafka_error_code(),
     };
+    let is_denied = |acl: &&Acl<'_>| match acl {
+        Acl::Topic(..) => code == Some(Code::TopicAuthorizationFailed),
+        Acl::TransactionalId(_) => code == Some(Code::TransactionalIdAuthorizationFailed),
+    };
+    let mut denied: Vec<_> = needs.iter().filter(is_denied).map(Acl::to_string).collect();
+    if code == Some(Code::ClusterAuthorizationFailed) {
+        // Brokers before 2.8 ask this of every idempotent producer.
+        denied.push("IdempotentWrite on Cluster".into());
+    }
+    if !denied.is_empty() {
+        let missing = denied.join(", or ");
+        return Error::retry(format!("cannot {action}: denied. Grant the ACL {missing}"));
+    }
     let advice = match code {
         Some(Code::MessageSizeTooLarge | Code::MessageBatchTooLarge) => {
             "Raise the topic's `max.message.bytes`, or set `sink.max_message_bytes` to its value"
         }
-        Some(
-            Code::TopicAuthorizationFailed
-            | Code::ClusterAuthorizationFailed
-            | Code::TransactionalIdAuthorizationFailed,
-        ) => "Grant the missing permission",
         Some(Code::InvalidTransactionTimeout) => {
             "Shorten `commit.interval`, or raise the brokers' `transaction.max.timeout.ms`"
         }
@@ -35,9 +61,6 @@ pub(crate) fn classify(action: impl Display, error: &KafkaError) -> Error {
             | Code::InvalidTopic
             | Code::PolicyViolation,
         ) => "Check `partitions`, `replication_factor`, and the keys and values of `topic_config`",
-        _ if matches!(error, KafkaError::ClientConfig(..) | KafkaError::ClientCreation(_)) => {
-            "Check `sink.properties`"
-        }
         Some(Code::Fenced | Code::ProducerFenced | Code::InvalidProducerEpoch) => {
             let cause =
                 "fenced, by another worker with this pipeline or because a transaction timed out";
@@ -50,4 +73,45 @@ pub(crate) fn classify(action: impl Display, error: &KafkaError) -> Error {
 
 pub(crate) fn no_thread(error: std::io::Error) -> Error {
     Error::retry(format!("cannot start a thread for a Kafka client: {error}"))
+}
+
+pub(crate) const WRONG_PORT: &str = "Check that `tls` and `auth` are what this port expects";
+
+/// Why a connection to a broker failed, and what to check.
+pub(crate) struct ConnectionFailure {
+    reason: String,
+    advice: &'static str,
+}
+
+impl ConnectionFailure {
+    /// `None` for an error that only sums up others, or is not about the connection.
+    pub(crate) fn new(error: &KafkaError, reason: &str) -> Option<Self> {
+        let advice = match error.rdkafka_error_code() {
+            Some(Code::AllBrokersDown | Code::GroupAuthorizationFailed) => return None,
+            Some(Code::Authentication) => "Check `auth`",
+            _ if reason.contains("certificate verify failed") => {
+                "The broker's certificate is not trusted, or not for this name: check `tls.ca_file`"
+            }
+            _ if reason.contains("alert") && reason.contains("certificate") => {
+                "The broker wants a client certificate that it trusts: check `tls.cert_file`"
+            }
+            Some(Code::SSL) => "Check `tls`, and that this port speaks it",
+            _ if ["security.protocol", "SASL", "SSL"].iter().any(|word| reason.contains(word)) => {
+                WRONG_PORT
+            }
+            _ => "",
+        };
+        Some(Self { reason: reason.to_owned(), advice })
+    }
+
+    /// Whether the broker answered, and we or it turned the other down.
+    pub(crate) fn is_refusal(&self) -> bool {
+        !self.advice.is_empty()
+    }
+}
+
+impl Display for ConnectionFailure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}{}", self.reason, if self.is_refusal() { ". " } else { "" }, self.advice)
+    }
 }

@@ -1,17 +1,19 @@
 //! Reads the checkpoint topic up to a claim, and then follows it.
 
+use std::sync::Once;
 use std::time::Duration;
 
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
-use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
+use rdkafka::{Message, Offset, TopicPartitionList};
 use shardgate_api::{CheckpointLog, Entry, Error, LogEvent, Result, async_trait};
 use tokio::sync::mpsc;
-use tracing::Span;
+use tracing::{Span, info};
 
 use crate::checkpoints::CLAIM_KEY_PREFIX;
+use crate::client::{AnyClient, Blueprint};
 use crate::context::Callbacks;
-use crate::errors::{classify, no_thread};
+use crate::errors::{Acl, classify, no_thread};
 
 pub(crate) struct Follower {
     events: mpsc::Receiver<Result<LogEvent>>,
@@ -20,8 +22,9 @@ pub(crate) struct Follower {
 impl Follower {
     /// `claim` is the offset of a committed record. Loading ends there and nowhere earlier: the
     /// partition's apparent end may be another task's open transaction, with commits behind it.
-    pub(crate) fn start(mut config: ClientConfig, topic: String, claim: i64) -> Result<Self> {
-        config
+    pub(crate) fn start(mut blueprint: Blueprint, topic: String, claim: i64) -> Result<Self> {
+        blueprint
+            .config
             .set("isolation.level", "read_committed")
             .set("enable.auto.commit", "false")
             .set("auto.offset.reset", "error")
@@ -32,8 +35,8 @@ impl Follower {
         let (sender, events) = mpsc::channel(256);
         let span = Span::current();
         let follow = move || {
-            if let Err(error) = span.in_scope(|| follow(&config, &topic, claim, &sender)) {
-                let _ = sender.blocking_send(Err(classify(format_args!("read {topic}"), &error)));
+            if let Err(error) = span.in_scope(|| follow(blueprint, &topic, claim, &sender)) {
+                let _ = sender.blocking_send(Err(error));
             }
         };
         std::thread::Builder::new()
@@ -53,21 +56,33 @@ impl CheckpointLog for Follower {
 }
 
 fn follow(
-    config: &ClientConfig,
+    blueprint: Blueprint,
     topic: &str,
     claim: i64,
     events: &mpsc::Sender<Result<LogEvent>>,
-) -> Result<(), KafkaError> {
-    let consumer: BaseConsumer<Callbacks> = config.create_with_context(Callbacks::warning())?;
+) -> Result<()> {
+    let failed =
+        |error| classify(format_args!("read {topic}"), &error, &[Acl::Topic("Read", topic)]);
+    let group = blueprint.config.get("group.id").unwrap_or_default().to_owned();
+    let consumer: BaseConsumer<Callbacks> = blueprint.create(true)?;
     let mut partitions = TopicPartitionList::new();
-    partitions.add_partition_offset(topic, 0, Offset::Beginning)?;
-    consumer.assign(&partitions)?;
+    partitions.add_partition_offset(topic, 0, Offset::Beginning).map_err(failed)?;
+    consumer.assign(&partitions).map_err(failed)?;
 
     let mut is_loaded = false;
     while !events.is_closed() {
+        consumer.renew_token();
         let message = match consumer.poll(Duration::from_millis(250)) {
             Some(Ok(message)) => message,
-            Some(Err(error)) if !heals_by_itself(&error) => return Err(error),
+            // The group is never used, but librdkafka looks for its coordinator all the same.
+            Some(Err(KafkaError::MessageConsumption(Code::GroupAuthorizationFailed))) => {
+                static SAID: Once = Once::new();
+                SAID.call_once(|| {
+                    info!("the ACL Describe on Group {group} is missing, which only fills the brokers' log");
+                });
+                continue;
+            }
+            Some(Err(error)) if !heals_by_itself(&error) => return Err(failed(error)),
             _ => continue,
         };
         consumer.context().reports().connection_error = None;
@@ -92,9 +107,9 @@ fn heals_by_itself(error: &KafkaError) -> bool {
             Code::BrokerTransportFailure
                 | Code::AllBrokersDown
                 | Code::Resolve
+                | Code::SSL
+                | Code::Authentication
                 | Code::OperationTimedOut
-                // The group is never used.
-                | Code::GroupAuthorizationFailed
         )
     )
 }

@@ -5,6 +5,7 @@
 
 mod admin;
 mod checkpoints;
+mod client;
 mod connection;
 mod context;
 mod errors;
@@ -13,6 +14,7 @@ mod metadata;
 mod names;
 mod producer;
 mod properties;
+mod security;
 mod transactions;
 
 pub use admin::{Admin, TopicSettings, TopicSpec};
@@ -20,3 +22,4 @@ pub use checkpoints::{CheckpointTopic, Transaction};
 pub use connection::{Brokers, Connection};
 pub use names::check_topic_name;
 pub use properties::Properties;
+pub use security::{Auth, Tls};

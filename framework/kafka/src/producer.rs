@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-use rdkafka::ClientConfig;
 use shardgate_api::{Error, Result};
 use tokio::sync::oneshot;
 
+use crate::client::Blueprint;
 use crate::errors::no_thread;
 use crate::transactions::Transactions;
 
@@ -20,11 +20,11 @@ pub(crate) struct ProducerThread {
 
 impl ProducerThread {
     /// Starts a producer and takes its transactional id.
-    pub(crate) async fn start(config: ClientConfig, topics: Vec<Arc<str>>) -> Result<Self> {
+    pub(crate) async fn start(blueprint: Blueprint, topics: Vec<Arc<str>>) -> Result<Self> {
         let (jobs, queue) = mpsc::channel::<Job>();
         let (started, start) = oneshot::channel();
         let serve = move || {
-            let mut transactions = match Transactions::init(&config, &topics) {
+            let mut transactions = match Transactions::init(blueprint, &topics) {
                 Ok(transactions) => transactions,
                 Err(error) => return drop(started.send(Err(error))),
             };

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use rdkafka::ClientConfig;
 use rdkafka::error::KafkaError;
-use rdkafka::producer::BaseProducer;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::{ConfigError, Secret};
+
+use crate::security::Settings;
 
 /// Each property with its aliases, the values that are harmless, and why others are refused.
 const GUARDED: &[(&[&str], &[&str], &str)] = &[
@@ -52,20 +53,20 @@ const GUARDED: &[(&[&str], &[&str], &str)] = &[
 pub struct Properties(BTreeMap<String, Secret>);
 
 impl Properties {
-    /// Refuses unsafe properties, and those that librdkafka would refuse. Connects to nothing.
-    pub(crate) fn check(&self) -> Result<(), ConfigError> {
+    /// Refuses unsafe properties, those that librdkafka would refuse, and those that would undo
+    /// what `tls` and `auth` have set.
+    pub(crate) fn check(&self, security: &Settings) -> Result<(), ConfigError> {
         for (name, value) in &self.0 {
             check_one(name, value.expose()).map_err(|error| error.under(name))?;
+            let is_taken = |(taken, _): &(&str, _)| {
+                taken.trim_end_matches('s') == plain(name).trim_end_matches('s')
+            };
+            if security.iter().any(is_taken) {
+                let error = ConfigError::new("`tls` and `auth` set this already; remove it");
+                return Err(error.under(name));
+            }
         }
-        if self.0.is_empty() {
-            return Ok(());
-        }
-        let mut config = ClientConfig::new();
-        self.apply(config.set("transactional.id", "check"));
-        match config.create::<BaseProducer>() {
-            Ok(_) => Ok(()),
-            Err(error) => Err(ConfigError::new(format!("these do not work together: {error}"))),
-        }
+        Ok(())
     }
 
     pub(crate) fn number(&self, name: &str) -> Option<usize> {

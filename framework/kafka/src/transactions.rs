@@ -1,17 +1,18 @@
 //! A transactional producer's blocking calls. After any error it is only good for dropping.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use rdkafka::ClientConfig;
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer, PurgeConfig};
 use shardgate_api::{Error, Record, Result};
 
+use crate::client::{AnyClient, Blueprint};
 use crate::context::Callbacks;
-use crate::errors::classify;
+use crate::errors::{Acl, classify};
 use crate::metadata;
 
 /// How long any one step may take before the task recovers.
@@ -38,37 +39,60 @@ enum State {
 pub(crate) struct Transactions {
     producer: BaseProducer<Callbacks>,
     brokers: String,
+    id: String,
+    /// The topics that were seen to exist.
+    topics: BTreeSet<Arc<str>>,
+    /// Those of the open transaction, one of which is the cause if it is denied.
+    in_use: BTreeSet<Arc<str>>,
     state: State,
 }
 
 impl Transactions {
-    /// Takes the transactional id, which fences its previous holder, if all `topics` exist. A record
-    /// for one that was deleted would only time out.
-    pub(crate) fn init(config: &ClientConfig, topics: &[Arc<str>]) -> Result<Self> {
-        let producer = metadata::producer(config)?;
-        // This also connects, without which the search for the coordinator is put off by half a second.
-        for topic in topics {
-            if !metadata::look_up(&producer, config, topic)?.exists {
-                return Err(Error::retry(format!(
-                    "the topic {topic} does not exist. Missing topics are created only when the worker starts"
-                )));
-            }
-        }
-        let this = Self {
-            producer,
-            brokers: config.get("bootstrap.servers").unwrap_or_default().to_owned(),
+    /// Takes the transactional id, which fences its previous holder, if all `topics` exist.
+    pub(crate) fn init(blueprint: Blueprint, topics: &[Arc<str>]) -> Result<Self> {
+        let mut this = Self {
+            brokers: blueprint.brokers(),
+            id: blueprint.config.get("transactional.id").unwrap_or_default().to_owned(),
+            producer: blueprint.create(false)?,
+            topics: BTreeSet::new(),
+            in_use: BTreeSet::new(),
             state: State::Idle,
         };
+        // This also connects, without which the search for the coordinator is put off by half a second.
+        topics.iter().try_for_each(|topic| this.require(topic))?;
         this.until_deadline("take the transactional id", |left| {
             this.producer.init_transactions(left)
         })?;
         Ok(this)
     }
 
-    /// Queues a record, opening a transaction if needed. A full queue is waited out, so that no
-    /// later record overtakes this one.
-    pub(crate) fn send(&mut self, topic: &str, record: &Record) -> Result<()> {
+    /// Fails unless `topic` exists. A record for one that was deleted would only time out.
+    fn require(&mut self, topic: &Arc<str>) -> Result<()> {
+        if !self.topics.contains(topic) {
+            if !metadata::look_up(&self.producer, &self.brokers, topic)?.exists {
+                return Err(Error::retry(format!(
+                    "the topic {topic} does not exist. One that was deleted is created again only when the worker starts"
+                )));
+            }
+            self.topics.insert(Arc::clone(topic));
+        }
+        Ok(())
+    }
+
+    /// Queues records, opening a transaction if needed. Each is freed once it is copied.
+    pub(crate) fn send(
+        &mut self,
+        topic: &Arc<str>,
+        records: impl IntoIterator<Item = Record>,
+    ) -> Result<()> {
+        self.require(topic)?;
         self.begin()?;
+        self.in_use.insert(Arc::clone(topic));
+        records.into_iter().try_for_each(|record| self.queue(topic, &record))
+    }
+
+    /// A full queue is waited out, so that no later record overtakes this one.
+    fn queue(&self, topic: &str, record: &Record) -> Result<()> {
         let headers = (!record.headers.is_empty()).then(|| {
             record.headers.iter().fold(OwnedHeaders::new(), |headers, header| {
                 headers.insert(Header { key: &header.name, value: header.value.as_deref() })
@@ -153,6 +177,7 @@ impl Transactions {
 
     /// Serves the callbacks that are waiting.
     pub(crate) fn poll(&self) {
+        self.producer.renew_token();
         // The count includes waiting events, and each poll serves one.
         let mut waiting = self.producer.in_flight_count();
         while waiting > 0 {
@@ -172,6 +197,7 @@ impl Transactions {
                     .begin_transaction()
                     .map_err(|error| self.explain("begin a transaction", &error))?;
                 self.state = State::Open;
+                self.in_use.clear();
                 Ok(())
             }
             State::Unknown | State::Suspect => Err(Error::retry(
@@ -188,6 +214,7 @@ impl Transactions {
     ) -> Result<()> {
         let deadline = Instant::now() + DEADLINE;
         loop {
+            self.producer.renew_token();
             match call(Duration::from_secs(1)) {
                 Ok(()) => return Ok(()),
                 Err(KafkaError::Transaction(error))
@@ -205,9 +232,22 @@ impl Transactions {
         let Some((topic, error)) = self.producer.context().reports().undelivered.clone() else {
             return Ok(());
         };
-        // After a fatal error the records are only said to be purged.
+        // Once a transaction has failed, its queued records are only said to be purged. Beginning
+        // another is then refused, with the cause.
+        let cause = match error.rdkafka_error_code() {
+            Some(RDKafkaErrorCode::PurgeQueue) => self.producer.begin_transaction().err(),
+            _ => None,
+        };
         let fatal = self.producer.client().fatal_error().map(|(code, _)| KafkaError::Global(code));
-        Err(classify(format_args!("write to {topic} at {}", self.brokers), &fatal.unwrap_or(error)))
+        Err(self.classify(
+            &format!("write to {topic} at {}", self.brokers),
+            &fatal.or(cause).unwrap_or(error),
+        ))
+    }
+
+    fn classify(&self, action: &str, error: &KafkaError) -> Error {
+        let topics = self.in_use.iter().map(|topic| Acl::Topic("Write", topic));
+        classify(action, error, &topics.chain([Acl::TransactionalId(&self.id)]).collect::<Vec<_>>())
     }
 
     /// Finds the cause of `error`, which often only a callback names.
@@ -218,7 +258,7 @@ impl Transactions {
         }
         let cause = self.producer.context().reports().connection_error.take();
         let cause = cause.map(|cause| format!(" ({cause})")).unwrap_or_default();
-        classify(format_args!("{action} at {}{cause}", self.brokers), error)
+        self.classify(&format!("{action} at {}{cause}", self.brokers), error)
     }
 }
 
@@ -230,17 +270,17 @@ mod tests {
     use super::*;
     use crate::{Brokers, Connection, Properties};
 
-    #[test]
-    fn a_producer_whose_commit_was_sent_twice_opens_no_further_transaction() {
+    #[tokio::test]
+    async fn a_producer_whose_commit_was_sent_twice_opens_no_further_transaction() {
         let cluster = MockCluster::new(1).unwrap();
         cluster.create_topic("topic", 1, 1).unwrap();
-        let connection =
-            Connection::new(Brokers::Text(cluster.bootstrap_servers()), Properties::default());
-        let mut config = connection.unwrap().client_config();
-        let mut producer =
-            Transactions::init(config.set("transactional.id", "id"), &["topic".into()]).unwrap();
+        let brokers = Brokers::Text(cluster.bootstrap_servers());
+        let connection = Connection::new(brokers, None, None, Properties::default()).unwrap();
+        let mut blueprint = connection.blueprint().await.unwrap();
+        blueprint.config.set("transactional.id", "id");
+        let mut producer = Transactions::init(blueprint, &["topic".into()]).unwrap();
         let mut commit_one =
-            || producer.send("topic", &Record::default()).and_then(|()| producer.commit());
+            || producer.send(&"topic".into(), [Record::default()]).and_then(|()| producer.commit());
 
         assert!(commit_one().is_ok() && commit_one().is_ok());
         cluster

@@ -34,6 +34,7 @@ const FIRST_INTERVAL: Duration = Duration::from_millis(100);
 pub(crate) struct Progress {
     pub position: Option<Value>,
     pub read_through: Option<Timestamp>,
+    pub idle_for: Duration,
     pub end: Option<End>,
 }
 

@@ -10,6 +10,7 @@ use tokio::time::{sleep, timeout};
 use tracing::warn;
 
 use crate::backoff::Backoff;
+use crate::repeats::Repeats;
 
 const INTERVAL: Duration = Duration::from_secs(10);
 
@@ -22,6 +23,7 @@ pub(crate) async fn discover(
     listings: mpsc::Sender<Vec<Split>>,
     ended: Arc<Notify>,
     errors: Counter,
+    repeats: Repeats,
 ) -> Result<()> {
     let mut backoff = Backoff::new();
     let mut interval = INTERVAL;
@@ -37,10 +39,11 @@ pub(crate) async fn discover(
                 };
             }
             Err(error) if error.kind() == ErrorKind::Retry => {
-                let delay = backoff.next();
-                warn!(%error, retry_in = ?delay, "cannot list the splits");
+                if repeats.is_news(&error) {
+                    warn!(%error, "cannot list the splits; retrying");
+                }
                 errors.increment(1);
-                sleep(delay).await;
+                sleep(backoff.next()).await;
             }
             Err(error) => return Err(error),
         }

@@ -25,6 +25,7 @@ pub(crate) async fn settle(pipeline: &Pipeline, is_starting: bool) -> Result<()>
     let Claim { mut writer, mut log, .. } = pipeline.sink.claim(Holder::Generations).await?;
     let result = async {
         let snapshot = load(pipeline, &mut *log).await?;
+        check_scope(pipeline, &snapshot)?;
         if let Some((number, Phase::Changing, unfinished)) = snapshot.newest() {
             finish(pipeline, &mut *writer, &snapshot, number, unfinished.clone()).await?;
         }
@@ -34,6 +35,7 @@ pub(crate) async fn settle(pipeline: &Pipeline, is_starting: bool) -> Result<()>
             definition: pipeline.definition.clone(),
             revision: pipeline.revision,
             tasks: pipeline.tasks,
+            fencing_scope: pipeline.sink.fencing_scope(),
             starts: pin_starts(pipeline, &snapshot).await?,
         };
         let number = match snapshot.newest() {
@@ -64,6 +66,20 @@ async fn load(pipeline: &Pipeline, log: &mut dyn CheckpointLog) -> Result<Snapsh
         fenced = known;
     }
     loader.finish()
+}
+
+/// Under another scope, fencing would miss a writer that is still alive.
+fn check_scope(pipeline: &Pipeline, snapshot: &Snapshot) -> Result<()> {
+    let ours = pipeline.sink.fencing_scope();
+    match snapshot.generations.values().find(|generation| generation.fencing_scope != ours) {
+        Some(other) => Err(Error::fail(format!(
+            "these checkpoints belong to writers whose ids start with `{}`, which a worker whose \
+             ids start with `{ours}` cannot fence. Restore `names.transactional_id_prefix` and \
+             `cluster`, or use another checkpoint topic",
+            other.fencing_scope
+        ))),
+        None => Ok(()),
+    }
 }
 
 fn check_may_run(pipeline: &Pipeline, snapshot: &Snapshot, is_starting: bool) -> Result<()> {

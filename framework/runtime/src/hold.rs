@@ -4,7 +4,7 @@
 //! G7: a bundle counts from before it enters until the sink has let go of its records.
 
 use metrics::Gauge;
-use shardgate_api::{Budget, Record, Reservation, SplitId};
+use shardgate_api::{Budget, Header, Record, Reservation, SplitId};
 use tokio::sync::mpsc;
 
 use crate::cycle::Progress;
@@ -66,7 +66,11 @@ impl Inlet {
     /// Waits for room, then adds the bundle. Its records keep at least `retained` bytes alive.
     pub(crate) async fn push(&self, bundle: Bundle, retained: usize) {
         let payload = bundle.records.iter().map(Record::size).sum::<usize>().max(retained);
-        let bytes = payload + bundle.records.capacity() * size_of::<Record>() + size_of::<Bundle>();
+        let headers: usize = bundle.records.iter().map(|record| record.headers.capacity()).sum();
+        let bytes = payload
+            + headers * size_of::<Header>()
+            + bundle.records.capacity() * size_of::<Record>()
+            + size_of::<Bundle>();
         let reservation = self.budget.reserve(bytes).await;
         self.gauge.increment(bytes as f64);
         let held = Held { bytes, gauge: self.gauge.clone(), _reservation: reservation };

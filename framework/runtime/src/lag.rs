@@ -1,74 +1,130 @@
 //! How far a task is behind. It outlives the task's attempts, so it keeps rising while one is down.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use shardgate_api::SplitId;
+use shardgate_api::{Split, SplitId};
 
 use crate::cycle::Progress;
 
-/// An idle split is polled now and then, and so is always a moment behind. That counts as zero.
+/// Even a split that is caught up is a call and a commit behind. That counts as zero.
 const CAUGHT_UP: Duration = Duration::from_secs(3);
+
+/// What people know a split by.
+pub(crate) type Labels = Arc<[(&'static str, String)]>;
+
+/// The time through which a split is delivered.
+#[derive(Clone, Copy, Debug)]
+struct Mark {
+    through: Timestamp,
+    idle_for: Duration,
+}
+
+impl Mark {
+    fn lag(self, now: Timestamp) -> Duration {
+        let behind = now.duration_since(self.through).try_into().ok();
+        behind
+            .filter(|behind| *behind > CAUGHT_UP.saturating_add(self.idle_for))
+            .unwrap_or_default()
+    }
+}
+
+#[derive(Debug)]
+struct Tracked {
+    labels: Labels,
+    mark: Option<Mark>,
+}
+
+pub(crate) struct SplitLag {
+    pub labels: Labels,
+    pub lag: Duration,
+    /// The time left until its oldest unread record expires.
+    pub headroom: Option<Duration>,
+}
 
 #[derive(Debug)]
 pub(crate) struct Lag {
-    /// The time through which each of the task's splits is delivered.
-    splits: BTreeMap<SplitId, Timestamp>,
-    /// The same, as it will be once the open transaction has committed.
-    uncommitted: BTreeMap<SplitId, Option<Timestamp>>,
-    /// Stands in for `splits` until the task has listed and released its splits.
-    since: Option<Timestamp>,
+    splits: BTreeMap<SplitId, Tracked>,
+    /// The marks that hold once the open transaction has committed. `None` is a split's end.
+    uncommitted: BTreeMap<SplitId, Option<Mark>>,
+    /// Splits of an earlier attempt, which this one may not have.
+    inherited: BTreeSet<SplitId>,
+    retentions: BTreeMap<Arc<str>, Duration>,
+    /// Stands in for the splits until the task has first listed and released them.
+    started: Option<Timestamp>,
 }
 
 impl Lag {
     pub(crate) fn new(now: Timestamp) -> Self {
-        Self { splits: BTreeMap::new(), uncommitted: BTreeMap::new(), since: Some(now) }
+        Self {
+            splits: BTreeMap::new(),
+            uncommitted: BTreeMap::new(),
+            inherited: BTreeSet::new(),
+            retentions: BTreeMap::new(),
+            started: Some(now),
+        }
     }
 
-    /// Notes a split's time. `None` forgets a split that has no more to deliver.
-    pub(crate) fn delivered(&mut self, split: SplitId, through: Option<Timestamp>) {
-        match through {
-            Some(through) => self.splits.insert(split, through),
-            None => self.splits.remove(&split),
-        };
+    /// Begins an attempt.
+    pub(crate) fn restart(&mut self) {
+        self.inherited = self.splits.keys().cloned().collect();
+        self.uncommitted.clear();
+    }
+
+    pub(crate) fn released(&mut self, split: SplitId, labels: Labels, through: Option<Timestamp>) {
+        self.inherited.remove(&split);
+        let mark = through.map(|through| Mark { through, idle_for: Duration::ZERO });
+        self.splits.insert(split, Tracked { labels, mark });
+    }
+
+    /// Every split of `listing` that can be read has been released.
+    pub(crate) fn listed(&mut self, listing: &[Split]) {
+        self.started = None;
+        for split in std::mem::take(&mut self.inherited) {
+            self.splits.remove(&split);
+        }
+        let retention = |split: &Split| Some((Arc::clone(&split.id.stream), split.retention?));
+        self.retentions = listing.iter().filter_map(retention).collect();
     }
 
     pub(crate) fn written(&mut self, split: &SplitId, progress: &Progress) {
-        if progress.read_through.is_some() || progress.end.is_some() {
-            let through = progress.read_through.filter(|_| progress.end.is_none());
-            if progress.position.is_some() || self.uncommitted.contains_key(split) {
-                self.uncommitted.insert(split.clone(), through);
-            } else {
-                self.delivered(split.clone(), through);
-            }
+        let mark = match (progress.end, progress.read_through) {
+            (Some(_), _) => None,
+            (None, Some(through)) => Some(Mark { through, idle_for: progress.idle_for }),
+            (None, None) => return,
+        };
+        if progress.position.is_some() || self.uncommitted.contains_key(split) {
+            self.uncommitted.insert(split.clone(), mark);
+        } else {
+            self.delivered(split, mark);
         }
     }
 
     pub(crate) fn committed(&mut self) {
-        for (split, through) in std::mem::take(&mut self.uncommitted) {
-            self.delivered(split, through);
+        for (split, mark) in std::mem::take(&mut self.uncommitted) {
+            self.delivered(&split, mark);
         }
     }
 
-    /// Begins an attempt, which may find other splits than the last one had.
-    pub(crate) fn restart(&mut self) {
-        self.since = self.oldest();
-        self.splits.clear();
-        self.uncommitted.clear();
+    fn delivered(&mut self, split: &SplitId, mark: Option<Mark>) {
+        match self.splits.get_mut(split) {
+            Some(tracked) if mark.is_some() => tracked.mark = mark,
+            _ => drop(self.splits.remove(split)),
+        }
     }
 
-    /// Every split that can be read has been noted.
-    pub(crate) fn complete(&mut self) {
-        self.since = None;
+    /// The lag of a task that knows no splits yet.
+    pub(crate) fn while_starting(&self, now: Timestamp) -> Option<Duration> {
+        Some(Mark { through: self.started?, idle_for: Duration::ZERO }.lag(now))
     }
 
-    pub(crate) fn at(&self, now: Timestamp) -> Duration {
-        let behind = self.oldest().and_then(|oldest| now.duration_since(oldest).try_into().ok());
-        behind.filter(|behind| *behind > CAUGHT_UP).unwrap_or_default()
-    }
-
-    fn oldest(&self) -> Option<Timestamp> {
-        self.splits.values().copied().chain(self.since).min()
+    pub(crate) fn splits(&self, now: Timestamp) -> impl Iterator<Item = SplitLag> {
+        self.splits.iter().filter_map(move |(id, tracked)| {
+            let lag = tracked.mark?.lag(now);
+            let headroom = self.retentions.get(&id.stream).map(|kept| kept.saturating_sub(lag));
+            Some(SplitLag { labels: Arc::clone(&tracked.labels), lag, headroom })
+        })
     }
 }

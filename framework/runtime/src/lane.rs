@@ -1,13 +1,19 @@
 //! A lane reads one split into the hold buffer, in order, until it ends.
 
+use std::sync::Arc;
+
 use serde_json::Value;
-use shardgate_api::{AnySource, Batch, Budget, Error, ErrorKind, Origin, Rejected, Result, Resume};
+use shardgate_api::{
+    AnySource, Batch, Budget, Error, ErrorKind, Origin, Rejected, Result, Resume, TransactionalSink,
+};
 use tracing::warn;
 
 use crate::backoff::Backoff;
 use crate::cycle::Progress;
 use crate::hold::{Bundle, Inlet};
+use crate::lag::Labels;
 use crate::lineage::Released;
+use crate::repeats::Repeats;
 use crate::status::TaskMetrics;
 
 /// A record that the sink has refused.
@@ -24,10 +30,13 @@ pub(crate) struct Lane {
     /// Moves on with every bundle that enters the buffer.
     pub at: Released,
     pub refusal: Option<Refusal>,
+    pub labels: Labels,
     pub source: AnySource,
+    pub sink: Arc<dyn TransactionalSink>,
     pub budget: Budget,
     pub inlet: Inlet,
     pub metrics: TaskMetrics,
+    pub repeats: Repeats,
 }
 
 impl Lane {
@@ -37,10 +46,11 @@ impl Lane {
         loop {
             match self.read().await {
                 Err(error) if error.kind() == ErrorKind::Retry => {
-                    let delay = backoff.next();
-                    warn!(split = &*self.at.id.name, %error, retry_in = ?delay, "cannot read");
+                    if self.repeats.is_news(&error) {
+                        warn!(split = &*self.at.id.name, %error, "cannot read; retrying");
+                    }
                     self.metrics.source_errors.increment(1);
-                    tokio::time::sleep(delay).await;
+                    tokio::time::sleep(backoff.next()).await;
                 }
                 done => return done.map_err(|error| error.context(&self.at.id)),
             }
@@ -48,6 +58,7 @@ impl Lane {
     }
 
     async fn read(&mut self) -> Result<()> {
+        let topic = self.sink.topic_for(&self.labels).await?;
         let mut resume = Resume::new(self.at.position.clone(), self.budget.clone());
         resume.read_through = self.at.read_through;
         let mut reader = self.source.open(&self.at.id, resume).await?;
@@ -55,6 +66,11 @@ impl Lane {
             let mut batch = reader.next().await?;
             if batch.position.is_none() && !batch.records.is_empty() {
                 return Err(Error::fail("the source returned records without a position"));
+            }
+            if let Some(topic) = &topic {
+                for record in &mut batch.records {
+                    record.topic.get_or_insert_with(|| Arc::clone(topic));
+                }
             }
             if let Some(rejected) = self.first_rejected(&mut batch) {
                 return Err(self.stop_before(batch, &rejected).await);
@@ -97,13 +113,13 @@ impl Lane {
     }
 
     async fn hand_on(&mut self, batch: Batch<Value>) {
-        let Batch { records, position, read_through, end, retained, .. } = batch;
+        let Batch { records, position, read_through, idle_for, end, retained, .. } = batch;
         if position.is_some() {
             self.at.position.clone_from(&position);
         }
         self.at.read_through = read_through.or(self.at.read_through);
         let count = records.len() as u64;
-        let progress = Progress { position, read_through, end };
+        let progress = Progress { position, read_through, idle_for, end };
         self.inlet.push(Bundle { split: self.at.id.clone(), records, progress }, retained).await;
         self.metrics.records_read.increment(count);
     }

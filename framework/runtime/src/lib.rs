@@ -13,6 +13,7 @@ mod lag;
 mod lane;
 mod lineage;
 mod pipeline;
+mod repeats;
 mod snapshot;
 mod status;
 mod stored;

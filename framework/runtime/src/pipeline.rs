@@ -14,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, error, error_span, warn};
 
 use crate::backoff::Backoff;
+use crate::repeats::Repeats;
 use crate::stored::{Generation, MAX_TASKS};
 use crate::task::{History, Outcome, attempt};
 use crate::{Memory, Status, TaskState, generation};
@@ -41,6 +42,7 @@ pub(crate) struct Shared {
     pub pipeline: Pipeline,
     pub memory: Memory,
     pub status: Status,
+    pub repeats: Repeats,
 }
 
 impl Pipeline {
@@ -51,7 +53,8 @@ impl Pipeline {
     /// Dropping the future is as safe as a crash.
     pub async fn run(self, memory: Memory, status: Status, stop: CancellationToken) {
         let span = error_span!("pipeline", pipeline = self.name);
-        Arc::new(Shared { pipeline: self, memory, status }).run(stop).instrument(span).await;
+        let shared = Shared { pipeline: self, memory, status, repeats: Repeats::default() };
+        Arc::new(shared).run(stop).instrument(span).await;
     }
 
     pub(crate) fn matches(&self, generation: &Generation) -> bool {

@@ -71,12 +71,28 @@ impl Status {
         self.tasks.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    /// Brings the metrics that change with time alone up to date. Call it before a scrape.
-    pub fn refresh_metrics(&self) {
+    /// Records the gauges of lag. Splits come and go, so give each scrape a recorder of its own.
+    pub fn record_lag(&self) {
         let now = Timestamp::now();
-        let lag = (0..self.lags.len() as u32).map(|task| self.lag(task).at(now)).max();
-        gauge!("shardgate_lag_seconds", "pipeline" => Arc::clone(&self.pipeline))
-            .set(lag.unwrap_or_default());
+        let pipeline = [("pipeline", self.pipeline.to_string())];
+        let (mut lags, mut headrooms) = (Vec::new(), Vec::new());
+        for task in 0..self.lags.len() as u32 {
+            let lag = self.lag(task);
+            lags.extend(lag.while_starting(now));
+            for split in lag.splits(now) {
+                let labels = [&pipeline[..], &split.labels].concat();
+                gauge!("shardgate_split_lag_seconds", &labels).set(split.lag);
+                if let Some(headroom) = split.headroom {
+                    gauge!("shardgate_split_retention_headroom_seconds", &labels).set(headroom);
+                    headrooms.push(headroom);
+                }
+                lags.push(split.lag);
+            }
+        }
+        gauge!("shardgate_lag_seconds", &pipeline).set(lags.into_iter().max().unwrap_or_default());
+        if let Some(least) = headrooms.into_iter().min() {
+            gauge!("shardgate_retention_headroom_seconds", &pipeline).set(least);
+        }
     }
 
     pub(crate) fn lag(&self, task: u32) -> MutexGuard<'_, Lag> {

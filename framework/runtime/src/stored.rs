@@ -82,6 +82,8 @@ pub(crate) struct Generation {
     pub definition: String,
     pub revision: u64,
     pub tasks: u32,
+    /// The writers that a change fences. It is the same in all generations.
+    pub fencing_scope: String,
     pub starts: BTreeMap<String, Pin>,
 }
 

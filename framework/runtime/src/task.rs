@@ -18,7 +18,7 @@ use tracing::{Instrument, info};
 use crate::cycle::Cycle;
 use crate::discovery::discover;
 use crate::hold::{self, Bundle, Held, Inlet, Outlet};
-use crate::lag::Lag;
+use crate::lag::{Labels, Lag};
 use crate::lane::{Lane, Refusal};
 use crate::lineage::Lineage;
 use crate::pipeline::Shared;
@@ -123,17 +123,20 @@ struct Task<'a> {
     outlet: Outlet,
     unflushed: Unflushed,
     uncommitted_records: u64,
-
     metrics: TaskMetrics,
 }
 
 impl Task<'_> {
     async fn run(&mut self, stop: &CancellationToken) -> Result<Outcome> {
         let (sender, mut listings) = mpsc::channel(1);
-        let (source, errors) =
-            (Arc::clone(&self.shared.pipeline.source), self.metrics.source_errors.clone());
-        self.readers
-            .spawn(discover(source, sender, Arc::clone(&self.ended), errors).in_current_span());
+        let discovery = discover(
+            Arc::clone(&self.shared.pipeline.source),
+            sender,
+            Arc::clone(&self.ended),
+            self.metrics.source_errors.clone(),
+            self.shared.repeats.clone(),
+        );
+        self.readers.spawn(discovery.in_current_span());
 
         let outcome = loop {
             tokio::select! {
@@ -172,7 +175,7 @@ impl Task<'_> {
             self.cycle.announce(id, checkpoint, Instant::now());
         }
         self.start_lanes();
-        self.lag().complete();
+        self.lag().listed(listing);
     }
 
     fn logged(&mut self, id: SplitId, checkpoint: Checkpoint) -> Result<()> {
@@ -194,10 +197,16 @@ impl Task<'_> {
     fn start_lanes(&mut self) {
         for at in self.lineage.release() {
             info!(split = &*at.id.name, stream = &*at.id.stream, "reading");
-            self.lag().delivered(at.id.clone(), at.read_through);
+            let source = &self.shared.pipeline.source;
+            let labels: Labels =
+                source.label_names().iter().copied().zip(source.label_values(&at.id)).collect();
+            self.lag().released(at.id.clone(), Arc::clone(&labels), at.read_through);
             let lane = Lane {
                 refusal: self.refusals.get(&at.id).cloned(),
-                source: Arc::clone(&self.shared.pipeline.source),
+                source: Arc::clone(source),
+                sink: Arc::clone(&self.shared.pipeline.sink),
+                repeats: self.shared.repeats.clone(),
+                labels,
                 budget: self.shared.memory.fetch.clone(),
                 inlet: self.inlet.clone(),
                 metrics: self.metrics.clone(),

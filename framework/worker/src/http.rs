@@ -12,6 +12,8 @@ use metrics_exporter_prometheus::PrometheusHandle;
 use shardgate_runtime::{Status, TaskState};
 use tokio_util::sync::CancellationToken;
 
+use crate::telemetry;
+
 pub(crate) struct Observed {
     pub pipelines: Vec<Status>,
     pub metrics: PrometheusHandle,
@@ -47,9 +49,6 @@ async fn readiness(State(observed): State<Arc<Observed>>) -> (StatusCode, String
 }
 
 async fn metrics(State(observed): State<Arc<Observed>>) -> impl IntoResponse {
-    observed.pipelines.iter().for_each(Status::refresh_metrics);
-    (
-        [(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")],
-        observed.metrics.render(),
-    )
+    let page = observed.metrics.render() + &telemetry::render_lag(&observed.pipelines);
+    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], page)
 }

@@ -44,6 +44,10 @@ async fn serve(loaded: Loaded, listen: Option<Listen>) -> Result<(), Box<dyn Err
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let metrics = telemetry::start_metrics()?;
     let listener = bind(listen.or(worker.api.listen)).await?;
+    let metrics_listener = match worker.metrics.listen {
+        Some(address) => bind(Some(address)).await?,
+        None => None,
+    };
 
     let memory = Memory::new(worker.memory_limit.0);
     let stop = CancellationToken::new();
@@ -61,9 +65,12 @@ async fn serve(loaded: Loaded, listen: Option<Listen>) -> Result<(), Box<dyn Err
             running.spawn(pipeline.run(memory.clone(), status, stop.clone()));
         }
     }
-    if let Some(listener) = listener {
-        info!(address = %listener.local_addr()?, "listening");
-        tokio::spawn(axum::serve(listener, http::routes(observed)).into_future());
+    let routes = http::routes(observed);
+    for (listener, message) in [(metrics_listener, "serving metrics"), (listener, "listening")] {
+        if let Some(listener) = listener {
+            info!(address = %listener.local_addr()?, "{message}");
+            tokio::spawn(axum::serve(listener, routes.clone()).into_future());
+        }
     }
 
     loop {

@@ -4,6 +4,7 @@ use std::io::IsTerminal;
 
 use metrics::{describe_counter, describe_gauge, describe_histogram};
 use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandle};
+use shardgate_runtime::Status;
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::filter_fn;
 use tracing_subscriber::prelude::*;
@@ -56,14 +57,29 @@ pub(crate) fn start_metrics() -> Result<PrometheusHandle, BuildError> {
         "shardgate_buffered_bytes",
         "Memory of the records that were read and that the sink has not acknowledged"
     );
-    describe_gauge!(
-        "shardgate_lag_seconds",
-        "How long ago the time lies through which every split is delivered"
-    );
     describe_gauge!("shardgate_task_state", "1 for the state that a task is in, 0 for the others");
     describe_histogram!(
         "shardgate_commit_duration_seconds",
         "Time from the end of a transaction's input until it has committed"
     );
     Ok(handle)
+}
+
+/// The gauges of lag, from a recorder of their own: the global one would keep ended splits for ever.
+pub(crate) fn render_lag(pipelines: &[Status]) -> String {
+    let recorder = PrometheusBuilder::new().build_recorder();
+    metrics::with_local_recorder(&recorder, || {
+        describe_gauge!("shardgate_lag_seconds", "How far the slowest split is behind");
+        describe_gauge!(
+            "shardgate_split_lag_seconds",
+            "How long ago the time lies through which the split is delivered"
+        );
+        describe_gauge!("shardgate_retention_headroom_seconds", "The least headroom of any split");
+        describe_gauge!(
+            "shardgate_split_retention_headroom_seconds",
+            "The time left until the split's oldest undelivered record expires"
+        );
+        pipelines.iter().for_each(Status::record_lag);
+    });
+    recorder.handle().render()
 }

@@ -11,6 +11,7 @@ use rdkafka::admin::{
 use rdkafka::client::DefaultClientContext;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::KafkaError;
+use rdkafka::message::Headers;
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use rdkafka::{ClientConfig, Message as _, Offset, TopicPartitionList};
 use tempfile::TempDir;
@@ -42,6 +43,10 @@ pub struct Message {
     pub partition: i32,
     pub offset: i64,
     pub timestamp: i64,
+    /// Whether the key and the value are null rather than empty.
+    pub nulls: (bool, bool),
+    /// Each as `NAME=VALUE`.
+    pub headers: Vec<String>,
 }
 
 impl Kafka {
@@ -155,6 +160,14 @@ impl Kafka {
             .sum()
     }
 
+    /// The compression codec of the first batch in the shared broker's own file for the topic.
+    pub fn stored_codec(&self, topic: &str) -> &'static str {
+        const ATTRIBUTES_END: usize = 22;
+        let folder = required_env("SHARDGATE_KAFKA_DATA");
+        let log = std::fs::read(format!("{folder}/{topic}-0/{:020}.log", 0)).unwrap();
+        ["none", "gzip", "snappy", "lz4", "zstd"][usize::from(log[ATTRIBUTES_END] & 7)]
+    }
+
     /// Writes one message, outside any transaction.
     pub fn produce(&self, topic: &str, key: &str, value: &str) {
         let producer: BaseProducer = self.config().create().unwrap();
@@ -251,6 +264,10 @@ impl Tail {
                     partition: message.partition(),
                     offset: message.offset(),
                     timestamp: message.timestamp().to_millis().unwrap(),
+                    nulls: (message.key().is_none(), message.payload().is_none()),
+                    headers: (message.headers().iter().flat_map(|headers| headers.iter()))
+                        .map(|header| format!("{}={}", header.key, text(header.value)))
+                        .collect(),
                 }),
                 Err(KafkaError::PartitionEOF(partition)) => drop(self.at_end.insert(partition)),
                 Err(_) => {}

@@ -4,8 +4,10 @@
 mod kafka;
 mod kinesis;
 mod ledger;
+mod oauth;
 mod process;
 mod rig;
+mod secured;
 mod tls;
 mod worker;
 
@@ -14,8 +16,10 @@ use std::time::{Duration, Instant};
 pub use kafka::{Isolation, Kafka, Message, Tail};
 pub use kinesis::{KinesisLocal, kinesis_client};
 pub use ledger::Ledger;
+pub use oauth::{TokenEndpoint, unsecured_token};
 pub use process::Process;
 pub use rig::{Checkpoint, Gate, Rig};
+pub use secured::{Acl, PASSWORD, Secured};
 pub use tls::TlsFront;
 pub use worker::Worker;
 

@@ -120,6 +120,25 @@ impl Rig {
         });
     }
 
+    /// Puts `count` records with one key in a shard of the stream with this index.
+    pub fn put_in(&mut self, stream: usize, shard: usize, count: usize) {
+        let key = format!("in-{stream}-{shard}");
+        for _ in 0..count {
+            let value = self.ledger.next(&key).into_bytes();
+            self.kinesis.stream_at(stream, |stream| stream.put_in(shard, &key, value));
+        }
+    }
+
+    /// Sets these keys of the source. A null removes one.
+    pub fn source(&mut self, keys: Value) {
+        merge(&mut self.pipeline["source"], keys);
+    }
+
+    /// The same for the sink.
+    pub fn sink(&mut self, keys: Value) {
+        merge(&mut self.pipeline["sink"], keys);
+    }
+
     /// Puts one aggregate with a record for each of `keys`, in the shard of the first.
     pub fn put_aggregate(&mut self, keys: &[impl AsRef<str>]) -> String {
         let records: Vec<_> =
@@ -211,4 +230,10 @@ impl Rig {
             .map(|key| format!("{} {}", key[1], key[2].as_str().unwrap()))
             .collect()
     }
+}
+
+fn merge(section: &mut Value, keys: Value) {
+    let section = section.as_object_mut().unwrap();
+    section.extend(keys.as_object().unwrap().clone());
+    section.retain(|_, value| !value.is_null());
 }

@@ -46,6 +46,12 @@ impl Worker {
         found.unwrap()
     }
 
+    /// Waits for a logged error that holds `text`, and returns it.
+    #[track_caller]
+    pub fn wait_for_error(&self, text: &str) -> String {
+        self.wait_for_log(text)["error"].as_str().unwrap().to_owned()
+    }
+
     /// Waits until a task has failed for good, and returns the error.
     #[track_caller]
     pub fn wait_for_failure(&self) -> String {
@@ -64,7 +70,11 @@ impl Worker {
 
     /// The status and body of a GET.
     pub fn get(&self, path: &str) -> (u16, String) {
-        let mut socket = TcpStream::connect(&self.address).unwrap();
+        Self::get_from(&self.address, path)
+    }
+
+    pub fn get_from(address: &str, path: &str) -> (u16, String) {
+        let mut socket = TcpStream::connect(address).unwrap();
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         socket.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).unwrap();
         let mut response = String::new();

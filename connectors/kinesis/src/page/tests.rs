@@ -23,15 +23,13 @@ fn page(
     let rules = Rules {
         deaggregate,
         out_of_range,
+        metadata_headers: false,
         strays: Counter::noop(),
         has_warned: AtomicBool::new(false),
     };
-    Page::new(
-        data.into_iter().enumerate().map(record).collect(),
-        from,
-        hash_key("in")..=hash_key("in"),
-        Arc::new(rules),
-    )
+    let range = hash_key("in")..=hash_key("in");
+    let setting = Setting::new(Arc::new(rules), &SplitId::new("stream", "shard"), range);
+    Page::new(data.into_iter().enumerate().map(record).collect(), from, Arc::new(setting))
 }
 
 fn values(batch: &Batch<Position>) -> Vec<&str> {

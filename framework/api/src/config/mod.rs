@@ -2,8 +2,12 @@
 
 mod error;
 mod parse;
+mod shorthand;
+mod template;
 mod values;
 
 pub use error::ConfigError;
 pub use parse::parse;
+pub use shorthand::Shorthand;
+pub use template::Template;
 pub use values::{ByteSize, Interval, Secret};

@@ -15,7 +15,7 @@ fn cycle_with(stage: Stage, position: Option<u64>, now: Instant) -> Cycle {
 }
 
 fn progress(position: Option<u64>, end: Option<End>) -> Progress {
-    Progress { position: position.map(Value::from), end, read_through: None }
+    Progress { position: position.map(Value::from), end, ..Progress::default() }
 }
 
 /// Commits, and returns the stage and position that were stored.

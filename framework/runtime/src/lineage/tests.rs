@@ -35,6 +35,7 @@ fn lineage(stored: &[(&str, Checkpoint)]) -> Lineage {
         definition: String::new(),
         revision: 0,
         tasks: 2,
+        fencing_scope: String::new(),
         starts: [("stream".into(), pin)].into(),
     };
     Lineage::new(

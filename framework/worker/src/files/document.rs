@@ -39,9 +39,13 @@ impl Document {
     /// The tree with `${...}` expanded. It may hold secrets.
     pub(super) fn expanded(&self) -> Result<Value, Vec<Mistake>> {
         let mut tree = self.tree.clone();
-        let folder = self.path.parent().unwrap_or(Path::new(""));
-        let errors = expand::expand(&mut tree, &|name| std::env::var(name).ok(), folder);
+        let errors = expand::expand(&mut tree, &|name| std::env::var(name).ok(), self.folder());
         if errors.is_empty() { Ok(tree) } else { Err(self.locate_all(errors)) }
+    }
+
+    /// Where the document's relative paths start.
+    pub(super) fn folder(&self) -> &Path {
+        self.path.parent().unwrap_or(Path::new(""))
     }
 
     pub(super) fn locate(&self, error: &ConfigError) -> Mistake {

@@ -2,8 +2,10 @@
 
 mod document;
 mod expand;
+mod names;
 mod outline;
 mod pipeline;
+mod section;
 mod text;
 mod worker;
 mod yaml;
@@ -19,7 +21,7 @@ pub(crate) use self::pipeline::PipelineFile;
 pub(crate) use self::worker::{Listen, WorkerFile};
 
 /// Something wrong with a file.
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub(crate) struct Mistake {
     pub file: PathBuf,
     pub line: Option<usize>,
@@ -64,7 +66,7 @@ pub(crate) fn load(
             mistakes.push(mistake);
             Vec::new()
         }) {
-            match PipelineFile::build(&document, &worker.cluster, registry) {
+            match PipelineFile::build(&document, &worker, registry) {
                 Ok(new) => {
                     match pipelines.iter().find(|other| other.pipeline.name == new.pipeline.name) {
                         Some(other) => {
@@ -82,6 +84,8 @@ pub(crate) fn load(
             }
         }
     }
+    // A connection's mistake comes once for each pipeline that names it.
+    mistakes.dedup();
     if mistakes.is_empty() { Ok(Loaded { worker, pipelines }) } else { Err(mistakes) }
 }
 

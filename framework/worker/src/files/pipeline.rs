@@ -11,8 +11,9 @@ use shardgate_api::config::{self, ConfigError, Interval};
 use shardgate_api::{Context, Registry};
 use shardgate_runtime::Pipeline;
 
-use super::Mistake;
 use super::document::Document;
+use super::section::Section;
+use super::{Mistake, WorkerFile};
 
 /// With its margin, this stays within the brokers' default limit on a transaction's time.
 const MAX_COMMIT_INTERVAL: Duration = Duration::from_secs(600);
@@ -68,16 +69,23 @@ pub(crate) struct PipelineFile {
 impl PipelineFile {
     pub(super) fn build(
         document: &Document,
-        cluster: &str,
+        worker: &WorkerFile,
         registry: &Registry,
     ) -> Result<Self, Vec<Mistake>> {
         let keys: Keys =
             config::parse(&document.expanded()?).map_err(|error| document.locate_all([error]))?;
-        let mut context = Context::new(cluster, &keys.name);
+        let mut context = Context::new(&worker.cluster, &keys.name);
         context.commit_interval = keys.commit.interval.map(|interval| interval.0);
-        let source =
-            registry.build_source(&keys.source, &context).map_err(|error| error.under("source"));
-        let sink = registry.build_sink(&keys.sink, &context).map_err(|error| error.under("sink"));
+        context.create_topics = worker.create_topics;
+        context.names = worker.names.resolve(&worker.cluster).unwrap_or(context.names);
+
+        let source = Section::new("source", &keys.source, document, worker).and_then(|section| {
+            registry.build_source(&section.keys, &context).map_err(|error| section.locate(error))
+        });
+        context.label_names = source.as_ref().map_or(&[], |source| source.label_names());
+        let sink = Section::new("sink", &keys.sink, document, worker).and_then(|section| {
+            registry.build_sink(&section.keys, &context).map_err(|error| section.locate(error))
+        });
 
         match (keys.mistakes(), source, sink) {
             (mistakes, Ok(source), Ok(sink)) if mistakes.is_empty() => Ok(Self {
@@ -96,7 +104,8 @@ impl PipelineFile {
                 },
             }),
             (mistakes, source, sink) => {
-                Err(document.locate_all(mistakes.into_iter().chain(source.err()).chain(sink.err())))
+                let mistakes = document.locate_all(mistakes).into_iter();
+                Err(mistakes.chain(source.err()).chain(sink.err()).collect())
             }
         }
     }

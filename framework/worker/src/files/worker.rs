@@ -1,15 +1,18 @@
 //! The worker file.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::str::FromStr;
 use std::time::Duration;
 
 use serde::Deserialize;
+use serde_json::Value;
 use shardgate_api::config::{self, ByteSize, ConfigError, Interval};
 
 use super::Mistake;
 use super::document::Document;
+use super::names::NameKeys;
 
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -17,12 +20,19 @@ pub(crate) struct WorkerFile {
     pub cluster: String,
     pub memory_limit: ByteSize,
     pub shutdown_timeout: Interval,
-    pub api: Api,
+    pub api: Endpoint,
+    pub metrics: Endpoint,
+    pub create_topics: bool,
+    pub names: NameKeys,
+    /// Each is a map, once the file is checked.
+    pub connections: BTreeMap<String, Value>,
+    #[serde(skip)]
+    pub(super) document: Option<Document>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Api {
+pub(crate) struct Endpoint {
     pub listen: Option<Listen>,
 }
 
@@ -32,7 +42,12 @@ impl Default for WorkerFile {
             cluster: "shardgate".into(),
             memory_limit: ByteSize(256 << 20),
             shutdown_timeout: Interval(Duration::from_secs(25)),
-            api: Api::default(),
+            api: Endpoint::default(),
+            metrics: Endpoint::default(),
+            create_topics: true,
+            names: NameKeys::default(),
+            connections: BTreeMap::new(),
+            document: None,
         }
     }
 }
@@ -40,7 +55,7 @@ impl Default for WorkerFile {
 impl WorkerFile {
     pub(super) fn read(path: &Path) -> Result<Self, Vec<Mistake>> {
         let documents = Document::read_all(path).map_err(|mistake| vec![mistake])?;
-        let [document] = &documents[..] else {
+        let Ok([document]) = <[Document; 1]>::try_from(documents) else {
             return Err(vec![Mistake::new(
                 path,
                 None,
@@ -48,7 +63,8 @@ impl WorkerFile {
             )]);
         };
         let file = config::parse::<Self>(&document.expanded()?).and_then(Self::check);
-        file.map_err(|error| document.locate_all([error]))
+        let file = file.map_err(|error| document.locate_all([error]))?;
+        Ok(Self { document: Some(document), ..file })
     }
 
     fn check(self) -> Result<Self, ConfigError> {
@@ -60,6 +76,11 @@ impl WorkerFile {
         }
         if self.memory_limit.0 < 16 << 20 {
             return Err(ConfigError::new("must be at least 16MiB").under("memory_limit"));
+        }
+        self.names.resolve(&self.cluster).map_err(|error| error.under("names"))?;
+        if let Some((name, _)) = self.connections.iter().find(|(_, keys)| !keys.is_object()) {
+            let error = ConfigError::new("expected a map of keys, such as `brokers` and `auth`");
+            return Err(error.under(name).under("connections"));
         }
         Ok(self)
     }

@@ -1,0 +1,219 @@
+//! The service's state, and what every call goes through: faults, finding its stream, permission.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+use tokio::sync::watch;
+
+use crate::faults::{Call, Fault, Faults};
+use crate::limits::CallRate;
+use crate::stream::{Shard, Stream, sequence_number};
+use crate::sts::Roles;
+use crate::subscription::Subscription;
+use crate::token::Token;
+use crate::wire::{Answer, Exception, Request, invalid, not_found, refuse};
+
+const SHARDS_PER_PAGE: usize = 1000;
+
+pub(crate) enum Reply {
+    Answer(Answer),
+    Events(Subscription),
+}
+
+pub(crate) struct Service {
+    pub streams: Vec<Stream>,
+    pub roles: Roles,
+    pub faults: Faults,
+    pub aged: Duration,
+    pub rival_calls: usize,
+    pub calls: BTreeMap<(Call, Option<usize>), usize>,
+    pub refusals: BTreeMap<&'static str, usize>,
+    pub http2_calls: usize,
+    /// Wakes the subscriptions.
+    pub changes: watch::Sender<()>,
+    started: Instant,
+    summary_calls: BTreeMap<String, CallRate>,
+}
+
+impl Service {
+    pub(crate) fn new(first: Stream) -> Self {
+        Self {
+            streams: vec![first],
+            roles: Roles::default(),
+            faults: Faults::default(),
+            aged: Duration::ZERO,
+            rival_calls: 0,
+            calls: BTreeMap::new(),
+            refusals: BTreeMap::new(),
+            http2_calls: 0,
+            changes: watch::Sender::new(()),
+            started: Instant::now(),
+            summary_calls: BTreeMap::new(),
+        }
+    }
+
+    /// The clock of iterators, tokens and subscriptions.
+    pub(crate) fn clock(&self) -> Duration {
+        self.started.elapsed() + self.aged
+    }
+
+    /// Counts a call, and returns its scripted fault.
+    pub(crate) fn note(
+        &mut self,
+        call: Call,
+        shard: Option<usize>,
+    ) -> Result<Option<Fault>, Exception> {
+        *self.calls.entry((call, shard)).or_default() += 1;
+        match self.faults.take(call, shard) {
+            Some(Fault::Exception(name)) => refuse(name, "a scripted fault"),
+            fault => Ok(fault),
+        }
+    }
+
+    pub(crate) fn count_refusal(&mut self, exception: &Exception) {
+        *self.refusals.entry(exception.name).or_default() += 1;
+    }
+
+    /// Answers a call from `account`.
+    pub(crate) fn answer(
+        &mut self,
+        operation: &str,
+        request: &Request,
+        account: &str,
+    ) -> Result<Reply, Exception> {
+        let call = match operation {
+            "DescribeStreamSummary" => Call::DescribeStreamSummary,
+            "ListShards" if request.next_token.is_some() => Call::ListMoreShards,
+            "ListShards" => Call::ListShards,
+            "GetShardIterator" => Call::GetShardIterator,
+            "GetRecords" => Call::GetRecords,
+            "DescribeStreamConsumer" => Call::DescribeStreamConsumer,
+            "RegisterStreamConsumer" => Call::RegisterStreamConsumer,
+            "SubscribeToShard" => Call::SubscribeToShard,
+            _ => {
+                let unknown = refuse("UnknownOperationException", "The fake lacks this operation");
+                return unknown.inspect_err(|exception| self.count_refusal(exception));
+            }
+        };
+        let token = request.shard_iterator.as_ref().or(request.next_token.as_ref());
+        let token = token.and_then(|text| Token::parse(text));
+        let shard = match call {
+            Call::GetRecords => token.map(|token| token.shard),
+            _ => {
+                request.shard_id.as_deref().and_then(|id| id.strip_prefix("shardId-")?.parse().ok())
+            }
+        };
+        let fault = self.note(call, shard)?;
+
+        let reply = self.find_stream(call, request, token, account).and_then(|stream| {
+            let shard = shard.unwrap_or(usize::MAX);
+            let answer = match call {
+                Call::SubscribeToShard => {
+                    return self.subscribe(stream, shard, request).map(Reply::Events);
+                }
+                Call::DescribeStreamSummary => self.describe(stream, account),
+                Call::GetShardIterator => self.get_iterator(stream, shard, request),
+                Call::GetRecords => self.get_records(token, request, fault),
+                Call::DescribeStreamConsumer => self.streams[stream].describe_consumer(request),
+                Call::RegisterStreamConsumer => self.streams[stream].register_consumer(request),
+                _ => self.list_shards(stream, token, request),
+            }?;
+            Ok(Reply::Answer(Answer { is_cut: fault == Some(Fault::CutBody), ..answer }))
+        });
+        reply.inspect_err(|exception| self.count_refusal(exception))
+    }
+
+    fn find_stream(
+        &self,
+        call: Call,
+        request: &Request,
+        token: Option<Token>,
+        account: &str,
+    ) -> Result<usize, Exception> {
+        let consumer_s =
+            request.consumer_arn.as_deref().and_then(|arn| arn.split("/consumer/").next());
+        let (name, arn) =
+            (request.stream_name.as_deref(), request.stream_arn.as_deref().or(consumer_s));
+        let is_named = name.is_some() || arn.is_some();
+        match (call, token) {
+            (Call::ListMoreShards, _) if is_named => {
+                return invalid("NextToken and a stream cannot be given together");
+            }
+            (Call::ListMoreShards | Call::GetRecords, None) => {
+                return invalid("The token is not valid");
+            }
+            (_, None) if !is_named => return invalid("StreamName or StreamARN is required"),
+            _ => {}
+        }
+        let found = self.streams.iter().enumerate().find(|(index, stream)| {
+            stream.exists
+                && token
+                    .is_none_or(|token| (token.stream, token.created) == (*index, stream.created))
+                && name.is_none_or(|name| name == stream.name)
+                && match arn {
+                    Some(arn) => arn == stream.arn(),
+                    None => call == Call::ListMoreShards || stream.account == account,
+                }
+        });
+        match found {
+            None => not_found("Stream not found"),
+            // A resource policy cannot let another account register a consumer.
+            Some((_, stream))
+                if stream.account != account
+                    && (!stream.is_shared || call == Call::RegisterStreamConsumer) =>
+            {
+                refuse("AccessDeniedException", "No resource-based policy allows this action")
+            }
+            Some((index, _)) => Ok(index),
+        }
+    }
+
+    fn describe(&mut self, stream: usize, account: &str) -> Result<Answer, Exception> {
+        if !self.summary_calls.entry(account.to_owned()).or_default().admit(20) {
+            return refuse("LimitExceededException", "Rate exceeded for DescribeStreamSummary");
+        }
+        let stream = &self.streams[stream];
+        let summary = json!({
+            "StreamName": stream.name,
+            "StreamARN": stream.arn(),
+            "StreamStatus": "ACTIVE",
+            "StreamCreationTimestamp": stream.created,
+            "RetentionPeriodHours": stream.retention_hours,
+            "OpenShardCount": stream.shards.iter().filter(|shard| !shard.is_closed()).count(),
+            "EnhancedMonitoring": [],
+        });
+        Ok(json!({ "StreamDescriptionSummary": summary }).into())
+    }
+
+    fn list_shards(
+        &self,
+        stream: usize,
+        token: Option<Token>,
+        request: &Request,
+    ) -> Result<Answer, Exception> {
+        if token.is_some_and(|token| token.has_expired(self)) {
+            return refuse("ExpiredNextTokenException", "The token is older than five minutes");
+        }
+        let page_size = request.max_results.unwrap_or(SHARDS_PER_PAGE).min(SHARDS_PER_PAGE);
+        let shards = self.streams[stream].shards.iter().enumerate();
+        let mut listed = shards
+            .skip(token.map_or(0, |token| token.shard))
+            .filter(|(_, shard)| !shard.is_expired);
+        let describe = |(index, shard): (usize, &Shard)| {
+            json!({
+                "ShardId": Shard::id(index),
+                "ParentShardId": shard.parents.first().copied().map(Shard::id),
+                "AdjacentParentShardId": shard.parents.get(1).copied().map(Shard::id),
+                "HashKeyRange": shard.hash_range(),
+                "SequenceNumberRange": {
+                    "StartingSequenceNumber": sequence_number(shard.first_serial),
+                    "EndingSequenceNumber": shard.last_serial.map(sequence_number),
+                },
+            })
+        };
+        let shards: Vec<_> = listed.by_ref().take(page_size).map(describe).collect();
+        let token = listed.next().map(|(shard, _)| Token::issue(self, stream, shard, 0));
+        Ok(json!({ "Shards": shards, "NextToken": token }).into())
+    }
+}

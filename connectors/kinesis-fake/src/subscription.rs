@@ -1,0 +1,166 @@
+//! SubscribeToShard, and the events of one subscription.
+
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep_until, timeout_at};
+
+use crate::faults::{Call, Fault};
+use crate::reading::RECORDS_PER_PAGE;
+use crate::service::Service;
+use crate::stream::sequence_number;
+use crate::token::LIFE;
+use crate::wire::{Answer, Exception, Request, frame, invalid, not_found, refuse};
+
+/// The least time between two subscriptions, and the most between two events.
+const FIVE_SECONDS: Duration = Duration::from_secs(5);
+
+const BYTES_PER_SECOND: usize = 2 << 20;
+const PAUSE: Duration = Duration::from_millis(5);
+const PAUSE_AFTER_FAULT: Duration = Duration::from_millis(200);
+
+pub(crate) struct Subscription {
+    stream: usize,
+    shard: usize,
+    consumer_arn: String,
+    /// By the service's clock. It also tells this subscription from a later one.
+    began: Duration,
+    record: usize,
+    earliest: Instant,
+    heartbeat: Instant,
+    is_over: bool,
+}
+
+enum Step {
+    Event(Answer),
+    Wait,
+    Expired,
+    Silence,
+}
+
+impl Service {
+    pub(crate) fn subscribe(
+        &mut self,
+        stream: usize,
+        shard: usize,
+        request: &Request,
+    ) -> Result<Subscription, Exception> {
+        let (Some(arn), Some(start)) = (&request.consumer_arn, &request.starting_position) else {
+            return invalid("ConsumerARN and StartingPosition are required");
+        };
+        let began = self.clock();
+        let record = self.streams[stream].live_shard(shard)?.locate(start);
+        let consumers = self.streams[stream].live_consumers();
+        let Some(consumer) = consumers.iter_mut().find(|consumer| consumer.arn == *arn) else {
+            return not_found("Consumer not found");
+        };
+        if consumer.status() != "ACTIVE" {
+            return refuse("ResourceInUseException", "The consumer is not ACTIVE");
+        }
+        let record = record?;
+        if consumer.subscribed.get(&shard).is_some_and(|last| began < *last + FIVE_SECONDS) {
+            return refuse("ResourceInUseException", "Another subscription began within 5 seconds");
+        }
+        consumer.subscribed.insert(shard, began);
+        self.changes.send_replace(());
+        let (consumer_arn, now) = (arn.clone(), Instant::now());
+        Ok(Subscription {
+            stream,
+            shard,
+            consumer_arn,
+            began,
+            record,
+            earliest: now,
+            heartbeat: now,
+            is_over: false,
+        })
+    }
+}
+
+impl Subscription {
+    /// The next frame. It is asked for only when the client has room for it.
+    pub(crate) async fn next(&mut self, service: &Arc<Mutex<Service>>) -> Option<Vec<u8>> {
+        let lock = || service.lock().unwrap_or_else(PoisonError::into_inner);
+        while !self.is_over {
+            if self.earliest > Instant::now() {
+                sleep_until(self.earliest).await;
+            }
+            let mut changes = lock().changes.subscribe();
+            let step = self.step(&mut lock());
+            match step {
+                Ok(Step::Event(event)) => {
+                    let mut frame = frame("event", "SubscribeToShardEvent", &event.encode());
+                    frame.truncate(frame.len() / if event.is_cut { 2 } else { 1 });
+                    return Some(frame);
+                }
+                Ok(Step::Wait) => drop(timeout_at(self.heartbeat, changes.changed()).await),
+                Ok(Step::Expired) => break,
+                Ok(Step::Silence) => std::future::pending().await,
+                Err(Exception { name, message }) => {
+                    self.is_over = true;
+                    return Some(frame(
+                        "exception",
+                        name,
+                        &json!({ "message": message }).to_string(),
+                    ));
+                }
+            }
+        }
+        None
+    }
+
+    fn step(&mut self, service: &mut Service) -> Result<Step, Exception> {
+        if service.clock() > self.began + LIFE {
+            return Ok(Step::Expired);
+        }
+        let stream = &mut service.streams[self.stream];
+        let exists = stream.exists;
+        let mut consumers = stream.live_consumers().iter();
+        match consumers
+            .find(|consumer| consumer.arn == self.consumer_arn && consumer.status() == "ACTIVE")
+        {
+            Some(consumer) if consumer.subscribed[&self.shard] != self.began => {
+                return refuse("ResourceInUseException", "Another subscription has taken over");
+            }
+            Some(_) if exists => {}
+            _ => return not_found("Consumer not found"),
+        }
+        let shard = stream.live_shard(self.shard)?;
+        if self.record >= shard.records.len()
+            && !shard.is_closed()
+            && Instant::now() < self.heartbeat
+        {
+            return Ok(Step::Wait);
+        }
+        let fault = service.note(Call::Event, Some(self.shard))?;
+        if fault == Some(Fault::Silence) {
+            return Ok(Step::Silence);
+        }
+
+        let stream = &mut service.streams[self.stream];
+        let mut page =
+            stream.page(self.shard, self.record, (RECORDS_PER_PAGE, BYTES_PER_SECOND), fault);
+        let fresh = stream.take_serial();
+        let shard = &mut stream.shards[self.shard];
+        let continuation = if page.records.is_empty() && page.next >= shard.records.len() {
+            // It advances on an idle shard.
+            shard.continuations.insert(fresh);
+            fresh
+        } else {
+            page.next.checked_sub(1).map_or(shard.first_serial, |last| shard.records[last].serial)
+        };
+        if !page.is_last {
+            page.fields["ContinuationSequenceNumber"] = sequence_number(continuation).into();
+        } else if self.shard.is_multiple_of(2) {
+            // Half of the shards end with a null, and the others without the field.
+            page.fields["ContinuationSequenceNumber"] = Value::Null;
+        }
+        let pause = if fault == Some(Fault::EmptyPage) { PAUSE_AFTER_FAULT } else { PAUSE };
+        let paid_off = Duration::from_secs_f64(page.bytes as f64 / BYTES_PER_SECOND as f64);
+        let (now, is_cut) = (Instant::now(), fault == Some(Fault::CutBody));
+        (self.earliest, self.heartbeat) = (now + pause.max(paid_off), now + FIVE_SECONDS);
+        (self.record, self.is_over) = (page.next, page.is_last || is_cut);
+        Ok(Step::Event(Answer { fields: page.fields, records: Some(page.records), is_cut }))
+    }
+}

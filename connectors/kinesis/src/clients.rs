@@ -1,0 +1,60 @@
+//! The SDK's clients, shared by the streams that are reached in the same way.
+
+use std::time::Duration;
+
+use aws_sdk_kinesis::Client;
+use aws_sdk_kinesis::config::StalledStreamProtectionConfig;
+use aws_sdk_kinesis::config::retry::RetryConfig;
+use aws_sdk_kinesis::config::timeout::TimeoutConfig;
+use shardgate_api::Result;
+use tokio::sync::{Mutex, Semaphore};
+use tokio::time::sleep;
+
+use crate::http;
+use crate::target::Access;
+
+/// Bounds new connections, and the buffers of responses that wait for the budget.
+const CALLS_AT_ONCE: usize = 64;
+
+/// An account may describe 20 streams a second, and we are not its only user.
+const DESCRIBE_SPACING: Duration = Duration::from_millis(100);
+
+pub(crate) struct Clients {
+    pub calls: Client,
+    pub subscriptions: Client,
+    /// The endpoint or the region, for messages.
+    pub place: String,
+    pub turns: Semaphore,
+    describing: Mutex<()>,
+}
+
+impl Clients {
+    pub(crate) async fn connect(access: &Access) -> Result<Self> {
+        let (region, endpoint) = (access.region.as_deref(), access.endpoint.as_deref());
+        let aws = shardgate_aws::load(region, endpoint, access.assume_role.as_ref()).await?;
+        let mut builder = aws_sdk_kinesis::config::Builder::from(&aws)
+            // Hidden retries would spend a shard's five calls a second.
+            .retry_config(RetryConfig::disabled())
+            // A call may wait long for the budget. The HTTP clients time what they should.
+            .timeout_config(TimeoutConfig::disabled())
+            .stalled_stream_protection(StalledStreamProtectionConfig::disabled());
+        if let Some(endpoint) = endpoint {
+            builder = builder.endpoint_url(endpoint);
+        }
+        let client = |http| Client::from_conf(builder.clone().http_client(http).build());
+        let (calls, subscriptions) = http::clients()?;
+        Ok(Self {
+            calls: client(calls),
+            subscriptions: client(subscriptions),
+            place: endpoint.or(aws.region().map(AsRef::as_ref)).unwrap_or_default().to_owned(),
+            turns: Semaphore::new(CALLS_AT_ONCE),
+            describing: Mutex::new(()),
+        })
+    }
+
+    /// Waits until DescribeStreamSummary may be called.
+    pub(crate) async fn pace_describing(&self) {
+        let _turn = self.describing.lock().await;
+        sleep(DESCRIBE_SPACING).await;
+    }
+}

@@ -1,0 +1,110 @@
+//! A stream's fan-out consumer: adopted or registered, and never deregistered, since its place in
+//! the stream's quota may be hard to get back and another worker may be using it.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use aws_sdk_kinesis::types::ConsumerStatus;
+use shardgate_api::{Error, Result};
+use tokio::time::Instant;
+use tracing::info;
+
+use crate::call_error::Cause;
+use crate::calls::Calls;
+use crate::recent::Recent;
+use crate::target::{ConsumerId, is_consumer_of};
+
+const SPACING: Duration = Duration::from_millis(500);
+
+/// A consumer takes seconds to be created or deleted. One that takes longer is reported.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+pub(crate) struct Consumer {
+    id: ConsumerId,
+    active: Mutex<Option<Arc<str>>>,
+    /// Its ARN, or the status that keeps it from being used.
+    looks: Recent<Result<Result<Arc<str>, ConsumerStatus>>>,
+}
+
+impl Consumer {
+    pub(crate) fn new(id: ConsumerId) -> Self {
+        Self { id, active: Mutex::new(None), looks: Recent::new(SPACING) }
+    }
+
+    /// Waits until the consumer is ACTIVE, and returns its ARN.
+    pub(crate) async fn arn(&self, calls: &Calls, stream_arn: &str) -> Result<Arc<str>> {
+        let began = Instant::now();
+        loop {
+            if let Some(arn) = self.active().clone() {
+                return Ok(arn);
+            }
+            match self.looks.since(Instant::now(), || self.look(calls, stream_arn)).await? {
+                Ok(arn) => return Ok(arn),
+                Err(status) if began.elapsed() > PATIENCE => {
+                    let target = &calls.target;
+                    return Err(Error::retry(format!(
+                        "the consumer of {target} is still {status}"
+                    )));
+                }
+                Err(_) => {}
+            }
+        }
+    }
+
+    /// The consumer with this ARN may be gone. One that is registered again has another.
+    pub(crate) fn doubt(&self, arn: &str) {
+        self.active().take_if(|active| **active == *arn);
+    }
+
+    async fn look(
+        &self,
+        calls: &Calls,
+        stream_arn: &str,
+    ) -> Result<Result<Arc<str>, ConsumerStatus>> {
+        if let ConsumerId::Arn(arn) = &self.id
+            && !is_consumer_of(arn, stream_arn)
+        {
+            return Err(Error::fail(format!(
+                "`consumer_arn` is not a consumer of {stream_arn}. Name the stream by its ARN"
+            )));
+        }
+        match (calls.describe_consumer(stream_arn, &self.id).await, &self.id) {
+            (Ok(found), _) if found.consumer_status == ConsumerStatus::Active => {
+                let arn: Arc<str> = found.consumer_arn.into();
+                *self.active() = Some(Arc::clone(&arn));
+                Ok(Ok(arn))
+            }
+            (Ok(found), _) => Ok(Err(found.consumer_status)),
+            (Err(error), ConsumerId::Name(name)) if error.cause == Cause::NotFound => {
+                register(calls, stream_arn, name).await?;
+                Ok(Err(ConsumerStatus::Creating))
+            }
+            (Err(error), ConsumerId::Arn(_)) if error.cause == Cause::NotFound => Err(error
+                .advise("Set `consumer_arn` to a consumer that exists, or use `consumer_name`")
+                .into()),
+            (Err(error), _) => Err(error.into()),
+        }
+    }
+
+    fn active(&self) -> MutexGuard<'_, Option<Arc<str>>> {
+        self.active.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+async fn register(calls: &Calls, stream_arn: &str, name: &str) -> Result<()> {
+    match calls.register(stream_arn, name).await {
+        Ok(()) => {
+            info!(consumer = name, stream = stream_arn, "registered a fan-out consumer");
+            Ok(())
+        }
+        // Another worker was quicker, or the stream is being changed.
+        Err(error) if error.cause == Cause::InUse => Ok(()),
+        Err(error) if error.cause == Cause::LimitExceeded => Err(error
+            .advise(
+                "Unless this passes, the stream's quota of consumers is used up: deregister one, \
+                 name an unused one in `consumer_name`, or use `mode: polling`",
+            )
+            .into()),
+        Err(error) => Err(error.into()),
+    }
+}

@@ -1,0 +1,145 @@
+//! Polls one shard: at once while it is behind, within its limits, and at a set pace otherwise.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use shardgate_api::{Budget, Error, Result, async_trait};
+use tokio::time::{Instant, sleep_until};
+
+use crate::call_error::{CallError, Cause};
+use crate::feed::{Delivery, Feed};
+use crate::http::Meter;
+use crate::page;
+use crate::position::Position;
+use crate::reader::Shared;
+
+/// A shard serves five calls and 2 MiB a second.
+const CALLS_PER_SECOND: usize = 5;
+const BYTES_PER_SECOND: f64 = (2 << 20) as f64;
+
+/// The pauses of a shard that is caught up, unless `poll_interval` is set.
+const PAUSE_AFTER_RECORDS: Duration = Duration::from_millis(200);
+const PAUSE_WHEN_IDLE: Duration = Duration::from_secs(1);
+
+/// When the next call may be made. Times are those of answers, which the service saw no later.
+struct Pace {
+    /// When each of the last calls leaves the shard's one-second window, oldest first.
+    window: [Instant; CALLS_PER_SECOND],
+    next: Instant,
+}
+
+impl Pace {
+    fn new(now: Instant) -> Self {
+        Self { window: [now; CALLS_PER_SECOND], next: now }
+    }
+
+    fn answered(&mut self, now: Instant, bytes: usize, pause: Duration) {
+        self.window.rotate_left(1);
+        self.window[CALLS_PER_SECOND - 1] = now + Duration::from_secs(1);
+        let paid_off = Duration::from_secs_f64(bytes as f64 / BYTES_PER_SECOND);
+        self.next = self.window[0].max(now + pause.max(paid_off));
+    }
+}
+
+pub(crate) struct Polling {
+    shared: Arc<Shared>,
+    shard: Arc<str>,
+    meter: Arc<Meter>,
+    iterator: Option<String>,
+    pace: Pace,
+}
+
+impl Polling {
+    pub(crate) fn new(shared: Arc<Shared>, shard: Arc<str>, budget: Budget) -> Self {
+        let (meter, pace) = (Meter::new(budget), Pace::new(Instant::now()));
+        Self { shared, shard, meter, iterator: None, pace }
+    }
+}
+
+#[async_trait]
+impl Feed for Polling {
+    async fn open(&mut self, position: Option<&Position>) -> Result<Result<(), CallError>> {
+        loop {
+            sleep_until(self.pace.next).await;
+            match self.shared.stream.calls.iterator(&self.shard, position).await {
+                Err(error) if error.cause == Cause::Throttled => {
+                    self.pace.next = Instant::now() + self.shared.throttled(&error);
+                }
+                opened => return Ok(opened.map(|iterator| self.iterator = Some(iterator))),
+            }
+        }
+    }
+
+    async fn next(&mut self, _: Option<&Position>) -> Result<Option<Delivery>> {
+        let Some(iterator) = self.iterator.take() else { return Ok(None) };
+        let (output, reservation, made_after) = loop {
+            sleep_until(self.pace.next).await;
+            let asked_at = Timestamp::now();
+            let answer = self.meter.run(self.shared.stream.calls.records(&iterator, None)).await;
+            let reservation = self.meter.reading().reservation.take();
+            match answer {
+                Ok(output) => break (output, reservation, asked_at),
+                Err(error) if error.cause == Cause::Throttled => {
+                    self.pace.answered(Instant::now(), 0, self.shared.throttled(&error));
+                }
+                Err(error) if error.cause == Cause::ExpiredIterator => {
+                    self.pace.answered(Instant::now(), 0, PAUSE_AFTER_RECORDS);
+                    return Ok(None);
+                }
+                // Whatever is wrong with the iterator, opening anew mends it or names the cause.
+                Err(error) => return Err(Error::retry(error)),
+            }
+        };
+        let behind = output.millis_behind_latest.map(|ms| Duration::from_millis(ms.unsigned_abs()));
+        let pause = match self.shared.poll_interval {
+            _ if behind.is_some_and(|behind| !behind.is_zero()) => Duration::ZERO,
+            Some(interval) => interval,
+            None if output.records.is_empty() => PAUSE_WHEN_IDLE,
+            None => PAUSE_AFTER_RECORDS,
+        };
+        // A closed shard gets no more records, so there is nothing to wait for but its end.
+        let is_closed = (self.shared.stream.latest())
+            .is_some_and(|listing| listing.ending_sequence_number(&self.shard).is_some());
+        let pause = if is_closed { pause.min(PAUSE_AFTER_RECORDS) } else { pause };
+        self.pace.answered(Instant::now(), page::size(&output.records), pause);
+        self.iterator = output.next_shard_iterator;
+        Ok(Some(Delivery {
+            records: output.records,
+            behind,
+            made_after,
+            idle_for: pause,
+            is_last: self.iterator.is_none(),
+            has_children: output.child_shards.is_some_and(|children| !children.is_empty()),
+            reservation,
+        }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The milliseconds at which calls are made, if each is answered after 10.
+    fn calls(bytes: usize, pause_ms: u64) -> Vec<u128> {
+        let start = Instant::now();
+        let mut pace = Pace::new(start);
+        let call = |_| {
+            let made = pace.next;
+            pace.answered(made + Duration::from_millis(10), bytes, Duration::from_millis(pause_ms));
+            (made - start).as_millis()
+        };
+        (0..7).map(call).collect()
+    }
+
+    #[test]
+    fn a_shard_that_is_behind_is_polled_at_once_but_only_five_times_a_second() {
+        assert_eq!(calls(0, 0), [0, 10, 20, 30, 40, 1010, 1020]);
+    }
+
+    #[test]
+    fn a_large_page_is_paid_off_and_a_pause_is_kept() {
+        assert_eq!(calls(10 << 20, 200)[..3], [0, 5010, 10020]);
+        assert_eq!(calls(1000, 2000)[..3], [0, 2010, 4020]);
+    }
+}

@@ -1,0 +1,55 @@
+//! Text with `{name}` placeholders.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::ConfigError;
+
+/// Text such as `kinesis.{stream}`.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(transparent)]
+pub struct Template(String);
+
+impl Template {
+    /// Fills in the placeholders. One that `values` lacks is a mistake. A value stays text, whatever
+    /// it holds.
+    pub fn render(&self, values: &[(&str, impl AsRef<str>)]) -> Result<String, ConfigError> {
+        let (mut rendered, mut rest) = (String::new(), self.0.as_str());
+        while let Some((before, after)) = rest.split_once('{') {
+            let (name, after) =
+                after.split_once('}').ok_or_else(|| ConfigError::new("a `{` is never closed"))?;
+            let Some((_, value)) = values.iter().find(|(known, _)| *known == name.trim()) else {
+                let names: Vec<_> = values.iter().map(|(name, _)| *name).collect();
+                return Err(ConfigError::unknown("placeholder", name, &names));
+            };
+            rendered.extend([before, value.as_ref()]);
+            rest = after;
+        }
+        Ok(rendered + rest)
+    }
+
+    /// The text, if it has no placeholder.
+    pub fn as_fixed(&self) -> Option<&str> {
+        (!self.0.contains('{')).then_some(&self.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn render(text: &str) -> Result<String, String> {
+        Template(text.into()).render(&[("stream", "{a}"), ("a", "1")]).map_err(|e| e.to_string())
+    }
+
+    #[test]
+    fn a_value_is_not_filled_in_again() {
+        assert_eq!(render("x.{stream}.{ a }{a}").unwrap(), "x.{a}.11");
+    }
+
+    #[test]
+    fn a_wrong_placeholder_names_its_cause() {
+        assert!(render("{steam}").unwrap_err().contains("did you mean `stream`"));
+        assert!(render("{stream").unwrap_err().contains("never closed"));
+    }
+}

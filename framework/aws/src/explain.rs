@@ -1,0 +1,44 @@
+//! Puts an SDK error into one line.
+
+use std::error::Error;
+
+use aws_credential_types::provider::error::CredentialsError;
+use aws_smithy_types::error::ErrorMetadata;
+
+/// The SDK's wrappers, which say nothing.
+const FILLER: [&str; 5] =
+    ["dispatch failure", "other", "io error", "service error", "unhandled error"];
+
+/// An error and its causes. Each is cut to its first line, since a signature error goes on to quote
+/// the request, session token included.
+pub fn explain(error: &(dyn Error + 'static)) -> String {
+    let mut lines = Vec::<String>::new();
+    for cause in std::iter::successors(Some(error), |&cause| cause.source()) {
+        let text = if let Some(answer) = cause.downcast_ref::<ErrorMetadata>() {
+            answer.message().unwrap_or_default().to_owned()
+        } else if cause.is::<CredentialsError>() && cause.source().is_some() {
+            lines.clear();
+            "no AWS credentials".to_owned()
+        } else {
+            cause.to_string()
+        };
+        let line = text.lines().next().unwrap_or_default();
+        if !FILLER.contains(&line) && !lines.iter().any(|earlier| earlier.contains(line)) {
+            lines.push(line.to_owned());
+        }
+    }
+    lines.join(": ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_follows_an_error_s_first_line_is_left_out() {
+        let answer =
+            ErrorMetadata::builder().message("bad signature\nx-amz-security-token:hunter2");
+        let error = CredentialsError::provider_error(answer.build());
+        assert_eq!(explain(&error), "no AWS credentials: bad signature");
+    }
+}

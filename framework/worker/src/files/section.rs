@@ -1,0 +1,92 @@
+//! A pipeline's source or sink, with the keys of the connection that it names merged in.
+
+use serde_json::Value;
+use shardgate_api::config::ConfigError;
+
+use super::document::Document;
+use super::{Mistake, WorkerFile};
+
+pub(super) struct Section<'a> {
+    /// What the connector is built from.
+    pub keys: Value,
+    name: &'static str,
+    own: &'a Value,
+    document: &'a Document,
+    /// The connection's name and keys, and the file that has them.
+    connection: Option<(&'a str, &'a Value, &'a Document)>,
+}
+
+impl<'a> Section<'a> {
+    /// `own` is the expanded section `name` of `document`. Its keys win over the connection's, each
+    /// as a whole, so that two kinds of `auth` never mix. Only `properties` merge one by one.
+    pub(super) fn new(
+        name: &'static str,
+        own: &'a Value,
+        document: &'a Document,
+        worker: &'a WorkerFile,
+    ) -> Result<Self, Mistake> {
+        let mut section = Self { keys: own.clone(), name, own, document, connection: None };
+        anchor_files(&mut section.keys, document);
+        let Some(keys) = section.keys.as_object_mut() else { return Ok(section) };
+        let Some(wanted) = keys.shift_remove("connection").filter(|name| !name.is_null()) else {
+            return Ok(section);
+        };
+        let wanted = wanted.as_str().unwrap_or_default();
+        let (Some((found, shared)), Some(file)) =
+            (worker.connections.get_key_value(wanted), &worker.document)
+        else {
+            let known: Vec<_> = worker.connections.keys().map(String::as_str).collect();
+            let error = match known[..] {
+                [] => ConfigError::new(
+                    "needs a worker file with `connections`; pass it with --config",
+                ),
+                _ => ConfigError::unknown("connection", wanted, &known),
+            };
+            return Err(document.locate(&error.under("connection").under(name)));
+        };
+        section.connection = Some((found, shared, file));
+
+        let mut merged = shared.clone();
+        anchor_files(&mut merged, file);
+        for (key, value) in std::mem::take(keys) {
+            match (&mut merged[&key], value) {
+                (Value::Object(shared), Value::Object(own)) if key == "properties" => {
+                    shared.extend(own);
+                }
+                // A key whose lines are all commented out must not switch `tls` or `auth` off.
+                (_, Value::Null) => {}
+                (slot, value) => *slot = value,
+            }
+        }
+        section.keys = merged;
+        Ok(section)
+    }
+
+    /// Finds a mistake of the connector's in the file that holds its key.
+    pub(super) fn locate(&self, error: ConfigError) -> Mistake {
+        let depth = if error.path().first().is_some_and(|key| key == "properties") { 2 } else { 1 };
+        let is_in = |keys: &Value| {
+            !error.path().iter().take(depth).fold(keys, |value, key| &value[key]).is_null()
+        };
+        match self.connection {
+            Some((name, shared, file)) if !is_in(self.own) && is_in(shared) => {
+                file.locate(&error.under(name).under("connections"))
+            }
+            _ => self.document.locate(&error.under(self.name)),
+        }
+    }
+}
+
+/// Lets the relative paths under `tls` and `auth` start at their file's folder, as `${file:}` does.
+fn anchor_files(keys: &mut Value, document: &Document) {
+    for group in ["tls", "auth"] {
+        for (key, value) in keys.get_mut(group).and_then(Value::as_object_mut).into_iter().flatten()
+        {
+            if let Value::String(path) = value
+                && key.ends_with("_file")
+            {
+                *path = document.folder().join(&path).to_string_lossy().into_owned();
+            }
+        }
+    }
+}

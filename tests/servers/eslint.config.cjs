@@ -1,0 +1,3 @@
+const { recommended } = require("@eslint/js").configs;
+
+module.exports = [recommended, { languageOptions: { sourceType: "commonjs", globals: { process: "readonly" } } }];
