@@ -9,7 +9,7 @@ use shardgate_test_rig::{Isolation, Kafka, Process, Rig, wait_until};
 
 use crate::{PARTITIONS, PROGRAM};
 
-const SHARDS: usize = 8;
+pub const SHARDS: usize = 8;
 const RECORDS: usize = 400_000;
 const RECORD_BYTES: usize = 1024;
 const ROUNDS: usize = 5;

@@ -19,7 +19,7 @@ pub fn run(endpoint: &str, brokers: &str, topic: &str) {
     let runtime = tokio::runtime::Runtime::new().unwrap();
     let (sender, pages) = mpsc::channel();
     let client = kinesis_client(endpoint);
-    for shard in 0..crate::SHARDS {
+    for shard in 0..crate::backlog::SHARDS {
         runtime.spawn(read(client.clone(), shard, sender.clone()));
     }
 
