@@ -5,7 +5,7 @@ source:
   type: kinesis
   stream: arn:aws:kinesis:eu-west-1:123456789012:stream/clicks
   start: 2h ago
-  # Right for the KPL from 0.15.11 only: see docs/configuration.md.
+  # Right for the KPL from 0.15.11 only: see docs/kinesis.md.
   out_of_range: drop_record
 sink:
   type: kafka

@@ -125,7 +125,7 @@ fn a_mistake_gets_exit_2_with_file_line_and_advice() {
         (sink("tls: maybe"), ":9: sink.tls: expected `true` or `false`, or a map"),
         (sink("tls: { ca_fil: a }"), ":9: sink.tls.ca_fil: unknown key; did you mean `ca_file`?"),
         (sink("tls: { ca_file: missing }"), ":9: sink.tls.ca_file: the file cannot be read"),
-        (sink("tls: { ca_file: p.yaml }"), "The files must be PEM"),
+        (sink("tls: { ca_file: p.yaml }"), ":9: sink.tls.ca_file: expected certificates as PEM"),
         (sink("tls: { cert_file: p.yaml }"), "needs both `cert_file` and `key_file`"),
         (
             sink("tls: false\n  auth: { type: aws_msk_iam }"),
@@ -190,11 +190,18 @@ fn a_wrong_worker_file_is_refused() {
 }
 
 #[test]
-fn an_expanded_value_is_never_shown() {
+fn a_value_is_never_shown_even_if_a_typo_makes_a_key_of_it() {
     for file in [
         format!("{GOOD}tasks: ${{SECRET}}"),
         format!("{GOOD}commit: ${{SECRET}}"),
         format!("{GOOD}  properties:\n    linger.ms: ${{SECRET}}"),
+        format!("{GOOD}  auth: {{ type: plain, username: a, password:hunter2 }}"),
+        format!("{GOOD}  auth: {{ type: plain, username: a, password: ab,hunter2 }}"),
+        format!("{GOOD}  properties: {{ sasl.password=hunter2 }}"),
+        GOOD.replace(
+            "stream: orders",
+            "streams: [{ stream: a, assume_role: { external_id hunter2 } }]",
+        ),
         format!("{GOOD}  tls: ${{SECRET}}"),
         format!("{GOOD}  tls:\n    ca_file: ${{SECRET}}"),
         format!("{GOOD}  auth: ${{SECRET}}"),

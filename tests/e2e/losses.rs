@@ -2,7 +2,7 @@
 
 use jiff::{Timestamp, ToSpan};
 use serde_json::json;
-use shardgate_kinesis_fake::{Fault, Shard};
+use shardgate_kinesis_fake::{Call, Fault, Shard};
 use shardgate_test_rig::{Gate, Isolation, Rig, wait_until};
 
 use crate::modes::{Mode, in_both_modes};
@@ -49,6 +49,7 @@ fn after_a_stop_longer_than_the_retention_period_on_data_loss_decides(mode: Mode
         assert_eq!(rig.read(Isolation::Uncommitted).len(), 10);
 
         rig.source(json!({ "on_data_loss": "continue" }));
+        rig.kinesis.inject(mode.read(), None, Fault::Exception("InternalFailureException"), 1);
         let worker = rig.start();
         rig.wait_for_all();
         assert_eq!(worker.metric("kinesis_data_loss_total"), 1.0);
@@ -67,14 +68,18 @@ fn records_that_are_past_their_time_but_still_kept_raise_no_alarm(mode: Mode) {
 
 fn an_idle_shard_whose_last_record_has_expired_raises_no_alarm(mode: Mode) {
     let mut rig = mode.rig(1);
-    rig.put(10);
-    rig.kinesis.stream(|stream| stream.backdate(23 * HOUR_MILLIS));
+    stop_for(&mut rig, 23, |_| ());
     let worker = rig.start();
-    rig.wait_for_all();
+    wait_until("having read nothing, it stores that it is up to date", || {
+        let stored = rig.checkpoints(0).pop().unwrap().value;
+        stored["read_through"].as_str().unwrap().parse::<Timestamp>().unwrap()
+            > Timestamp::now() - 1.hour()
+    });
 
     rig.kinesis.stream(|stream| stream.backdate(2 * HOUR_MILLIS));
+    let opened = rig.kinesis.calls(mode.open(), None);
     rig.kinesis.age_iterators(301.seconds().try_into().unwrap());
-    wait_until("it is opened again", || rig.kinesis.calls(mode.open(), None) > 1);
+    wait_until("it is opened again", || rig.kinesis.calls(mode.open(), None) > opened);
     worker.stop();
     rig.put(10);
     let worker = rig.start();
@@ -175,5 +180,33 @@ fn a_stream_that_is_created_again_stops_the_pipeline_or_is_read_from_its_beginni
         }
         worker.wait_for_log("the new one is read from its beginning");
         rig.finish(worker);
+    }
+}
+
+#[test]
+fn a_denied_look_past_the_retention_period_is_no_loss() {
+    let mut rig = crate::rig(1);
+    rig.kinesis.stream(|stream| stream.trims_late_hours = 2);
+    stop_for(&mut rig, 25, |rig| rig.put(10));
+    rig.kinesis.inject(Call::GetRecords, None, Fault::Exception("AccessDeniedException"), 2);
+    let worker = rig.start();
+    rig.finish(worker);
+}
+
+#[test]
+fn a_backlog_that_cannot_be_read_at_all_counts_from_the_start() {
+    for (start, hours) in [("23h ago", 23.0), ("trim_horizon", 24.0)] {
+        let mut rig = crate::rig(1);
+        rig.source(json!({ "start": start }));
+        rig.kinesis.inject(
+            Call::GetRecords,
+            None,
+            Fault::Exception("KMSDisabledException"),
+            usize::MAX,
+        );
+        let worker = rig.start();
+        worker.wait_for_log("KMSDisabledException");
+        assert!((worker.metric("lag_seconds") / 3600.0 - hours).abs() < 0.1);
+        assert!(worker.metric("retention_headroom_seconds") <= (24.0 - hours) * 3600.0);
     }
 }

@@ -11,6 +11,8 @@ use crate::modes::{Mode, in_both_modes};
 use crate::{PROGRAM, rig_with_broker};
 
 in_both_modes!(
+    the_largest_records_stay_within_the_memory_limit,
+    tiny_records_with_headers_stay_within_the_memory_limit,
     an_unreachable_broker_is_named_and_awaited_and_an_outage_past_the_iterator_s_life_leaves_no_gap,
     two_hundred_shards_of_full_pages_stay_within_the_memory_limit_while_the_sink_is_blocked,
     two_hundred_shards_of_tiny_aggregated_records_stay_within_the_memory_limit_too,
@@ -70,23 +72,35 @@ fn with_the_coordinator_gone_mid_commit_the_endpoints_answer_and_sigterm_keeps_i
 fn two_hundred_shards_of_full_pages_stay_within_the_memory_limit_while_the_sink_is_blocked(
     mode: Mode,
 ) {
-    assert_memory_is_bounded(mode, vec![b'x'; 512 << 10].into(), 40);
+    assert_memory_is_bounded(mode.rig(200), vec![b'x'; 512 << 10].into(), 40);
 }
 
 fn two_hundred_shards_of_tiny_aggregated_records_stay_within_the_memory_limit_too(mode: Mode) {
     assert_memory_is_bounded(
-        mode,
+        mode.rig(200),
         aggregate(&vec![("key", "twenty bytes of data"); 10_000]).into(),
         1,
     );
 }
 
-fn assert_memory_is_bounded(mode: Mode, data: Arc<[u8]>, records_per_shard: usize) {
-    let mut rig = mode.rig(200);
+fn the_largest_records_stay_within_the_memory_limit(mode: Mode) {
+    let mut rig = mode.rig(40);
+    rig.sink(json!({ "topic_config": { "max.message.bytes": 11 << 20 } }));
+    assert_memory_is_bounded(rig, vec![b'x'; 10 << 20].into(), 1);
+}
+
+fn tiny_records_with_headers_stay_within_the_memory_limit(mode: Mode) {
+    let mut rig = mode.rig(40);
+    rig.source(json!({ "metadata_headers": true }));
+    assert_memory_is_bounded(rig, b"twenty bytes of data"[..].into(), 10_000);
+}
+
+fn assert_memory_is_bounded(mut rig: Rig, data: Arc<[u8]>, records_per_shard: usize) {
     rig.pipeline["tasks"] = json!(2);
     rig.worker_file["memory_limit"] = json!("64MiB");
     rig.kinesis.stream(|stream| {
-        for shard in (0..200).cycle().take(200 * records_per_shard) {
+        let shards = stream.shards.len();
+        for shard in (0..shards).cycle().take(shards * records_per_shard) {
             stream.put_in(shard, "key", Arc::clone(&data));
         }
     });
@@ -107,7 +121,7 @@ fn assert_memory_is_bounded(mode: Mode, data: Arc<[u8]>, records_per_shard: usiz
     assert_eq!(rig.read(Isolation::Committed).len(), 0);
 
     rig.open_gate(Gate::HoldRecords);
-    worker.wait_for_metric("records_committed_total", progress.1 as usize + 100);
+    worker.wait_for_metric("records_committed_total", progress.1 as usize + 10);
     assert!(worker.process.peak_memory() < 64.0 + 100.0);
     worker.kill();
     rig.kafka.delete_topics(&[&rig.name]);

@@ -1,12 +1,14 @@
 //! A broker with TLS, SASL and ACLs. Each test has its own, without any topic at first.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use shardgate_kinesis_fake::{Call, Role};
+use shardgate_kinesis_fake::{Role, Shard};
 use shardgate_test_rig::{
-    Acl, Isolation, PASSWORD, Rig, Secured, TokenEndpoint, Worker, unsecured_token, wait_until,
+    Acl, Isolation, PASSWORD, Rig, Secured, Tap, TlsFront, TokenEndpoint, Worker, unsecured_token,
+    wait_until,
 };
 
 use crate::PROGRAM;
@@ -130,15 +132,20 @@ fn tokens_are_renewed_for_every_client_and_an_issuer_s_outage_is_outlasted() {
     let endpoint = TokenEndpoint::start(Duration::from_secs(8));
     let tls = json!({ "ca_file": broker.file("ca.pem") });
     connect(&mut rig, &broker.oauth, &tls, oauth(&endpoint, PASSWORD));
+    rig.sink(json!({ "topic": format!("{}.{{shard}}", rig.name) }));
+    let topics = [0, 1, 2].map(|shard| format!("{}.{}", rig.name, Shard::id(shard)));
+    let read = |rig: &Rig| {
+        topics.each_ref().map(|topic| rig.kafka.read(topic, Isolation::Committed)).concat()
+    };
     let worker = rig.start();
     wait_until("the first two tokens have expired", || {
         rig.put(1);
         endpoint.issued() > 4
     });
-    // Children start only once the checkpoint's consumer has seen their parent's end.
+    // Children need the consumer to see their parent's end, and the admin client for their topics.
     rig.kinesis.stream(|stream| stream.split(0));
     rig.put(50);
-    rig.wait_for_all();
+    worker.wait_for_metric("records_committed_total", rig.ledger.count());
     assert_eq!(worker.metric("task_restarts_total"), 0.0, "{}", worker.log());
 
     endpoint.set_down(true);
@@ -148,9 +155,10 @@ fn tokens_are_renewed_for_every_client_and_an_issuer_s_outage_is_outlasted() {
         worker.metric("lag_seconds") > 8.0
     });
     endpoint.set_down(false);
-    rig.wait_for_all();
+    wait_until("all have arrived", || read(&rig).len() >= rig.ledger.count());
     assert_no_secret(&worker);
-    rig.finish(worker);
+    worker.stop();
+    rig.ledger.assert_matches(&read(&rig));
 }
 
 /// Only MSK takes these tokens, so this broker can show no more than that they are made and sent.
@@ -164,13 +172,26 @@ fn an_msk_token_is_signed_as_the_role_sent_to_the_broker_and_renewed() {
         life: Duration::from_secs(4),
     });
     let auth = json!({ "type": "aws_msk_iam", "assume_role": { "arn": ROLE } });
-    connect(&mut rig, &broker.oauth, &Value::Null, auth);
-    let (sts, ca) = (rig.kinesis.endpoint(), broker.file("ca.pem"));
-    let worker = rig.start_with(&[("AWS_ENDPOINT_URL_STS", &sts), ("SSL_CERT_FILE", &ca)]);
+    let tap = Tap::start(&broker.sasl_plaintext);
+    let front = TlsFront::start(&tap.address, rig.folder());
+    connect(&mut rig, &front.endpoint.replace("https://", ""), &Value::Null, auth);
+    let (sts, ca) = (rig.kinesis.endpoint(), front.certificate.to_str().unwrap());
+    let worker = rig.start_with(&[("AWS_ENDPOINT_URL_STS", &sts), ("SSL_CERT_FILE", ca)]);
 
-    let error = worker.wait_for_error("Check `auth`");
-    assert!(error.contains("invalid_token"), "{error}");
-    wait_until("it was renewed twice", || rig.kinesis.calls(Call::AssumeRole, None) > 2);
+    let mut keys = BTreeSet::new();
+    wait_until("tokens from three of the role's sessions were sent", || {
+        for after in tap.sent().iter().filter_map(|sent| sent.split("auth=Bearer ").nth(1)) {
+            let Some((token, _)) = after.split_once('\x01') else { continue };
+            let url = base64_simd::URL_SAFE_NO_PAD.decode_to_vec(token).unwrap();
+            let url = String::from_utf8(url).unwrap();
+            assert!(url.starts_with("https://kafka.us-east-1.amazonaws.com/?Action="), "{url}");
+            let key = url.split_once("X-Amz-Credential=").unwrap().1.split_once('%').unwrap().0;
+            assert!(url.contains(&format!("X-Amz-Security-Token=session-token-of-{key}")), "{url}");
+            keys.insert(key.to_owned());
+        }
+        keys.len() >= 3
+    });
+    assert!(worker.wait_for_error("Check `auth`").contains("invalid_token"));
     assert_no_secret(&worker);
 }
 

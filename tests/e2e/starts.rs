@@ -165,7 +165,11 @@ fn a_start_in_the_future_is_named_once_and_waited_for() {
     rig.kinesis.stream(|stream| stream.put("early", &b"early"[..]));
     let worker = rig.start();
     worker.wait_for_log("is in the future");
-    wait_until("the start has come", || Timestamp::now() > start);
+    wait_until("the start has come", || {
+        let (lag, has_come) = (worker.metric("split_lag_seconds"), Timestamp::now() > start);
+        assert!(has_come || lag == 0.0, "{lag}");
+        has_come
+    });
     rig.put(100);
     rig.wait_for_all();
     assert_eq!(worker.log().matches("WARN").count(), 1, "{}", worker.log());

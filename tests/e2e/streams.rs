@@ -11,6 +11,7 @@ use crate::modes::{Mode, in_both_modes};
 use crate::rig;
 
 in_both_modes!(
+    fifty_streams_stay_within_the_account_s_limits,
     streams_of_one_name_in_three_accounts_each_reach_their_own_topic_through_a_kill_and_a_split,
 );
 
@@ -110,9 +111,8 @@ fn a_stream_that_is_gone_is_named_and_does_not_hold_up_another_s_reshard() {
     rig.finish(worker);
 }
 
-#[test]
-fn fifty_streams_stay_within_the_account_s_limits() {
-    let mut rig = rig(1);
+fn fifty_streams_stay_within_the_account_s_limits(mode: Mode) {
+    let mut rig = mode.rig(1);
     let names: Vec<_> = (1..=50).map(|index| format!("stream-{index}")).collect();
     for name in &names {
         let stream = rig.kinesis.add_stream(ACCOUNT, name, 1);

@@ -26,7 +26,7 @@ use crate::wire::{Exception, frame, invalid, refuse};
 const JSON: &str = "application/x-amz-json-1.1";
 
 /// A client that sends more subscriptions over one connection sees the rest hang.
-const STREAMS_PER_CONNECTION: u32 = 20;
+const STREAMS_PER_CONNECTION: u32 = 5;
 
 type Body = UnsyncBoxBody<Bytes, Infallible>;
 type Response = hyper::Response<Body>;

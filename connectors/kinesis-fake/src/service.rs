@@ -33,7 +33,8 @@ pub(crate) struct Service {
     /// Wakes the subscriptions.
     pub changes: watch::Sender<()>,
     started: Instant,
-    summary_calls: BTreeMap<String, CallRate>,
+    /// By account.
+    rates: BTreeMap<(Call, String), CallRate>,
 }
 
 impl Service {
@@ -49,7 +50,7 @@ impl Service {
             http2_calls: 0,
             changes: watch::Sender::new(()),
             started: Instant::now(),
-            summary_calls: BTreeMap::new(),
+            rates: BTreeMap::new(),
         }
     }
 
@@ -116,7 +117,7 @@ impl Service {
                 Call::GetShardIterator => self.get_iterator(stream, shard, request),
                 Call::GetRecords => self.get_records(token, request, fault),
                 Call::DescribeStreamConsumer => self.streams[stream].describe_consumer(request),
-                Call::RegisterStreamConsumer => self.streams[stream].register_consumer(request),
+                Call::RegisterStreamConsumer => self.register(stream, request, account),
                 _ => self.list_shards(stream, token, request),
             }?;
             Ok(Reply::Answer(Answer { is_cut: fault == Some(Fault::CutBody), ..answer }))
@@ -170,7 +171,12 @@ impl Service {
     }
 
     fn describe(&mut self, stream: usize, account: &str) -> Result<Answer, Exception> {
-        if !self.summary_calls.entry(account.to_owned()).or_default().admit(20) {
+        if !self
+            .rates
+            .entry((Call::DescribeStreamSummary, account.to_owned()))
+            .or_default()
+            .admit(20)
+        {
             return refuse("LimitExceededException", "Rate exceeded for DescribeStreamSummary");
         }
         let stream = &self.streams[stream];
@@ -184,6 +190,23 @@ impl Service {
             "EnhancedMonitoring": [],
         });
         Ok(json!({ "StreamDescriptionSummary": summary }).into())
+    }
+
+    fn register(
+        &mut self,
+        stream: usize,
+        request: &Request,
+        account: &str,
+    ) -> Result<Answer, Exception> {
+        let ours = self.streams.iter().filter(|stream| stream.account == account);
+        let creating =
+            ours.flat_map(|stream| &stream.consumers).filter(|c| c.status() == "CREATING");
+        let rate =
+            self.rates.entry((Call::RegisterStreamConsumer, account.to_owned())).or_default();
+        if !rate.admit(5) || creating.count() >= 5 {
+            return refuse("LimitExceededException", "Too many consumers are being registered");
+        }
+        self.streams[stream].register_consumer(request)
     }
 
     fn list_shards(

@@ -20,7 +20,7 @@ const LISTING_ATTEMPTS: usize = 3;
 
 /// The futures of the SDK's calls are large, so those that every shard makes are boxed.
 pub(crate) struct Calls {
-    clients: Arc<Clients>,
+    pub clients: Arc<Clients>,
     /// Exactly one of these is set.
     name: Option<String>,
     arn: Option<String>,

@@ -7,7 +7,7 @@ use aws_sdk_kinesis::config::StalledStreamProtectionConfig;
 use aws_sdk_kinesis::config::retry::RetryConfig;
 use aws_sdk_kinesis::config::timeout::TimeoutConfig;
 use shardgate_api::Result;
-use tokio::sync::{Mutex, Semaphore};
+use tokio::sync::{Mutex, Semaphore, SemaphorePermit};
 use tokio::time::sleep;
 
 use crate::http;
@@ -16,8 +16,11 @@ use crate::target::Access;
 /// Bounds new connections, and the buffers of responses that wait for the budget.
 const CALLS_AT_ONCE: usize = 64;
 
-/// An account may describe 20 streams a second, and we are not its only user.
+/// Each second, an account may describe 20 streams and register 5 consumers, and it may have 5
+/// CREATING at once. We are not its only user.
 const DESCRIBE_SPACING: Duration = Duration::from_millis(100);
+const REGISTER_SPACING: Duration = Duration::from_millis(250);
+const CREATING_AT_ONCE: usize = 4;
 
 pub(crate) struct Clients {
     pub calls: Client,
@@ -26,6 +29,8 @@ pub(crate) struct Clients {
     pub place: String,
     pub turns: Semaphore,
     describing: Mutex<()>,
+    registering: Mutex<()>,
+    creating: Semaphore,
 }
 
 impl Clients {
@@ -49,6 +54,8 @@ impl Clients {
             place: endpoint.or(aws.region().map(AsRef::as_ref)).unwrap_or_default().to_owned(),
             turns: Semaphore::new(CALLS_AT_ONCE),
             describing: Mutex::new(()),
+            registering: Mutex::new(()),
+            creating: Semaphore::new(CREATING_AT_ONCE),
         })
     }
 
@@ -56,5 +63,13 @@ impl Clients {
     pub(crate) async fn pace_describing(&self) {
         let _turn = self.describing.lock().await;
         sleep(DESCRIBE_SPACING).await;
+    }
+
+    /// Waits until a consumer may be registered. Keep the result until that one is ACTIVE.
+    pub(crate) async fn pace_registering(&self) -> Option<SemaphorePermit<'_>> {
+        let creating = self.creating.acquire().await.ok();
+        let _turn = self.registering.lock().await;
+        sleep(REGISTER_SPACING).await;
+        creating
     }
 }

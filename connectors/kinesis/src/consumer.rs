@@ -4,9 +4,9 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use aws_sdk_kinesis::types::ConsumerStatus;
+use aws_sdk_kinesis::types::{ConsumerDescription, ConsumerStatus};
 use shardgate_api::{Error, Result};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep, timeout};
 use tracing::info;
 
 use crate::call_error::Cause;
@@ -76,13 +76,23 @@ impl Consumer {
             }
             (Ok(found), _) => Ok(Err(found.consumer_status)),
             (Err(error), ConsumerId::Name(name)) if error.cause == Cause::NotFound => {
+                let _creating = calls.clients.pace_registering().await;
                 register(calls, stream_arn, name).await?;
+                let _ = timeout(PATIENCE, self.wait_while_creating(calls, stream_arn)).await;
                 Ok(Err(ConsumerStatus::Creating))
             }
             (Err(error), ConsumerId::Arn(_)) if error.cause == Cause::NotFound => Err(error
                 .advise("Set `consumer_arn` to a consumer that exists, or use `consumer_name`")
                 .into()),
             (Err(error), _) => Err(error.into()),
+        }
+    }
+
+    async fn wait_while_creating(&self, calls: &Calls, stream_arn: &str) {
+        let is_creating =
+            |found: ConsumerDescription| found.consumer_status == ConsumerStatus::Creating;
+        while calls.describe_consumer(stream_arn, &self.id).await.is_ok_and(is_creating) {
+            sleep(SPACING).await;
         }
     }
 

@@ -24,9 +24,9 @@ pub(crate) trait Feed: Send {
 pub(crate) struct Delivery {
     pub records: Vec<Record>,
     pub behind: Option<Duration>,
-    /// The service made it no earlier than this.
-    pub made_after: Timestamp,
-    /// How much older than `made_after` a shard that is caught up gets before the next one.
+    /// The service made it no earlier than this. Without it, only its records tell the time.
+    pub made_after: Option<Timestamp>,
+    /// How much older that time gets, on a shard that is caught up, before the next one.
     pub idle_for: Duration,
     /// Whether the service says that nothing follows.
     pub is_last: bool,

@@ -25,6 +25,10 @@ const BATCH_BYTES: usize = 10 << 20;
 /// A record's room in a batch, whose list may be half empty.
 const SLOT_BYTES: usize = 2 * size_of::<Record>();
 
+/// About what a record's sequence number and small allocations take. Its JSON took more than that
+/// on top, which is room for its batch.
+const RECORD_OVERHEAD: usize = 128;
+
 const HEADERS: [&str; 4] = [
     "kinesis.stream",
     "kinesis.shard_id",
@@ -129,15 +133,18 @@ impl Page {
         from: Option<Position>,
         setting: Arc<Setting>,
     ) -> Self {
-        let batch_records =
-            (size(&records) / setting.slot_bytes()).max(records.len()).clamp(16, BATCH_RECORDS);
+        let room = size(&records) + records.len() * RECORD_OVERHEAD;
+        let batch_records = (room / setting.slot_bytes()).clamp(16, BATCH_RECORDS);
         Self { records: records.into_iter(), unpacking: None, batch_records, from, setting }
     }
 
     /// The memory of what is left of the page, and of one batch that waits to be taken.
     pub(crate) fn memory(&self) -> usize {
         let left = self.records.as_slice();
-        size(left) + size_of_val(left) + self.batch_records * self.setting.slot_bytes()
+        size(left)
+            + size_of_val(left)
+            + left.len() * RECORD_OVERHEAD
+            + self.batch_records * self.setting.slot_bytes()
     }
 
     pub(crate) fn is_finished(&self) -> bool {
@@ -147,7 +154,7 @@ impl Page {
     /// The next batch. Its position covers all input used, also what yielded no record.
     pub(crate) fn next_batch(&mut self) -> Batch<Position> {
         let mut batch = Batch::empty();
-        batch.records.reserve_exact(self.records.len());
+        batch.records.reserve_exact(self.records.len().min(self.batch_records));
         let (mut last, mut unpacked_bytes) = (None, 0);
         while !self.is_full(&batch.records, unpacked_bytes) && batch.rejected.is_none() {
             let Some(mut unpacking) = self.unpacking.take() else {

@@ -79,7 +79,7 @@ impl Feed for Polling {
             let answer = self.meter.run(self.shared.stream.calls.records(&iterator, None)).await;
             let reservation = self.meter.reading().reservation.take();
             match answer {
-                Ok(output) => break (output, reservation, asked_at),
+                Ok(output) => break (output, reservation, Some(asked_at)),
                 Err(error) if error.cause == Cause::Throttled => {
                     self.pace.answered(Instant::now(), 0, self.shared.throttled(&error));
                 }

@@ -11,14 +11,13 @@ use tokio::time::{Instant, sleep};
 use tracing::{debug, warn};
 
 use crate::call_error::{CallError, Cause};
-use crate::config::OnDataLoss;
 use crate::consumer::Consumer;
 use crate::counters::Counters;
 use crate::feed::{Delivery, Feed};
 use crate::page::{Page, Rules, Setting};
 use crate::polling::Polling;
 use crate::position::Position;
-use crate::retention::{Progress, report_loss};
+use crate::retention::{Losses, Progress};
 use crate::stream::{Listing, Stream};
 use crate::subscription::Subscription;
 
@@ -40,7 +39,7 @@ pub(crate) struct Shared {
     pub consumer: Option<Arc<Consumer>>,
     pub poll_interval: Option<Duration>,
     pub rules: Arc<Rules>,
-    pub on_data_loss: OnDataLoss,
+    pub losses: Losses,
     pub counters: Counters,
     /// Whether it was logged that the start is in the future.
     pub awaits_start: AtomicBool,
@@ -75,8 +74,6 @@ pub(crate) struct ShardReader {
     /// Set while the feed is open.
     setting: Option<Arc<Setting>>,
     fetched: Fetched,
-    /// A loss was reported, and the reader has not got back within the retention period since.
-    is_losing: bool,
     childless_ends: u8,
 }
 
@@ -123,7 +120,6 @@ impl ShardReader {
             progress: Progress { position, read_through },
             setting: None,
             fetched: Fetched::default(),
-            is_losing: false,
             childless_ends: 0,
         }
     }
@@ -133,8 +129,7 @@ impl ShardReader {
             && let Ok(left) = Duration::try_from(start.duration_since(Timestamp::now()))
         {
             if !self.shared.awaits_start.swap(true, Ordering::Relaxed) {
-                let stream = &self.shared.stream.calls.target;
-                warn!(stream, %start, "`start` is in the future; nothing is read until then");
+                warn!(stream = &*self.shard.stream, %start, "`start` is in the future; nothing is read until then");
             }
             sleep(left.min(WAITING_STEP)).await;
             let read_through = Some(Timestamp::now().min(start));
@@ -172,7 +167,7 @@ impl ShardReader {
         let is_caught_up = behind == Some(Duration::ZERO);
         let tells_time = !is_last && !is_closed && (is_caught_up || records.is_empty());
         let read_through =
-            behind.filter(|_| tells_time).and_then(|by| made_after.checked_sub(by).ok());
+            behind.filter(|_| tells_time).and_then(|by| made_after?.checked_sub(by).ok());
 
         let page = Page::new(records, self.progress.position.clone(), Arc::clone(&setting));
         if let Some(reservation) = &mut reservation {
@@ -210,9 +205,9 @@ impl ShardReader {
             (Err(error), None, position) if error.cause == Cause::NotFound => {
                 let is_unwanted =
                     matches!(position, Some(Position::At(t)) if *t >= listing.horizon());
-                if !is_unwanted && !self.is_losing {
+                if !is_unwanted {
                     let reason = "the shard expired before it was read to its end";
-                    report_loss(&self.shared, &self.shard.name, reason)?;
+                    self.shared.losses.report(&self.shard, reason)?;
                 }
                 Ok(Err(End::Expired))
             }
@@ -239,16 +234,17 @@ impl ShardReader {
     /// Reports a loss if the next records may be gone. Returns whether they are past their time.
     async fn check_retention(&mut self) -> Result<bool> {
         let Some(wanted) = self.at_risk()? else {
-            self.is_losing = false;
+            self.shared.losses.recovered(&self.shard);
             return Ok(false);
         };
-        if !self.is_losing && !self.progress.is_still_kept(&self.shared, &self.shard.name).await? {
+        if !self.shared.losses.is_reported(&self.shard)
+            && !self.progress.is_still_kept(&self.shared, &self.shard.name).await?
+        {
             let horizon = self.latest()?.horizon();
             let reason = format!(
                 "it was read through {wanted:.0}, and the stream keeps records only since {horizon:.0}"
             );
-            report_loss(&self.shared, &self.shard.name, &reason)?;
-            self.is_losing = true;
+            self.shared.losses.report(&self.shard, &reason)?;
         }
         Ok(true)
     }

@@ -1,9 +1,13 @@
 //! G6: finds out whether a shard's next records may have expired. A trimmed position raises no
 //! error, so it is the time that tells.
 
+use std::collections::BTreeSet;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 use jiff::Timestamp;
-use shardgate_api::{Error, Result};
-use tokio::time::sleep;
+use metrics::Counter;
+use shardgate_api::{Error, Result, SplitId};
+use tokio::time::{Instant, sleep};
 use tracing::warn;
 
 use crate::call_error::{CallError, Cause};
@@ -61,7 +65,12 @@ impl Progress {
                 Ok(is_kept) => return Ok(is_kept),
                 Err(error) => match error.cause {
                     Cause::Throttled => sleep(shared.throttled(&error)).await,
-                    Cause::NotFound | Cause::InvalidArgument | Cause::Denied => return Ok(false),
+                    // Fan-out needs no right to poll. A stream that is out of reach has lost nothing yet.
+                    Cause::NotFound | Cause::InvalidArgument | Cause::Denied
+                        if error.cause != Cause::Denied || shared.consumer.is_some() =>
+                    {
+                        return shared.stream.listing_since(Instant::now()).await.map(|_| false);
+                    }
                     _ => return Err(error.into()),
                 },
             }
@@ -69,19 +78,46 @@ impl Progress {
     }
 }
 
-/// Does what `on_data_loss` says.
-pub(crate) fn report_loss(shared: &Shared, shard: &str, reason: &str) -> Result<()> {
-    if shared.on_data_loss == OnDataLoss::Fail {
-        return Err(Error::fail(format!(
-            "records may have expired unread: {reason}. To go on with what is left, set `on_data_loss: continue`"
-        )));
+/// Does what `on_data_loss` says, once for each time that a shard falls out of the retention period.
+pub(crate) struct Losses {
+    policy: OnDataLoss,
+    counter: Counter,
+    reported: Mutex<BTreeSet<SplitId>>,
+}
+
+impl Losses {
+    pub(crate) fn new(policy: OnDataLoss, counter: Counter) -> Self {
+        Self { policy, counter, reported: Mutex::default() }
     }
-    warn!(
-        split = shard,
-        stream = shared.stream.calls.target,
-        reason,
-        "records may have expired unread"
-    );
-    shared.counters.losses.increment(1);
-    Ok(())
+
+    pub(crate) fn report(&self, shard: &SplitId, reason: &str) -> Result<()> {
+        if self.policy == OnDataLoss::Fail {
+            return Err(Error::fail(format!(
+                "records may have expired unread: {reason}. To go on with what is left, set `on_data_loss: continue`"
+            )));
+        }
+        if self.reported().insert(shard.clone()) {
+            warn!(
+                split = &*shard.name,
+                stream = &*shard.stream,
+                reason,
+                "records may have expired unread"
+            );
+            self.counter.increment(1);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn is_reported(&self, shard: &SplitId) -> bool {
+        self.reported().contains(shard)
+    }
+
+    /// The shard is read within the retention period again.
+    pub(crate) fn recovered(&self, shard: &SplitId) {
+        self.reported().remove(shard);
+    }
+
+    fn reported(&self) -> MutexGuard<'_, BTreeSet<SplitId>> {
+        self.reported.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }

@@ -22,6 +22,7 @@ use crate::counters::Counters;
 use crate::page::{Rules, position_after};
 use crate::position::Position;
 use crate::reader::{ShardReader, Shared};
+use crate::retention::Losses;
 use crate::start::StartSetting;
 use crate::stream::{Listing, Stream, arn_of};
 use crate::target::{Access, Arn, Target};
@@ -75,7 +76,7 @@ impl KinesisSource {
                 consumer: target.consumer.clone().map(Consumer::new).map(Arc::new),
                 poll_interval: config.poll_interval.map(|interval| interval.0),
                 rules: Arc::clone(&rules),
-                on_data_loss: config.on_data_loss,
+                losses: Losses::new(config.on_data_loss, counters.losses.clone()),
                 counters: counters.clone(),
                 awaits_start: AtomicBool::new(false),
                 probing: Arc::clone(&probing),
@@ -150,9 +151,12 @@ impl KinesisSource {
             stream.shared.counters.losses.increment(1);
             (start.position, start.needs_stored) = (None, false);
         }
-        if let Some(Position::At(time)) = start.position
-            && time.max(listing.created) < listing.horizon()
-        {
+        let time = match start.position {
+            Some(Position::At(time)) => Some(time),
+            _ => None,
+        };
+        start.oldest = time.max(Some(listing.created.max(listing.horizon())));
+        if let Some(time) = time.filter(|time| listing.created.max(*time) < listing.horizon()) {
             warn!(
                 stream = arn,
                 start = %time,

@@ -101,7 +101,8 @@ impl Subscription {
     fn deliver(&mut self, event: SubscribeToShardEvent) -> Delivery {
         let (reservation, made_after) = {
             let mut reading = self.meter.reading();
-            (reading.reservation.take(), reading.drained_at)
+            // Events with records can queue up in the service, and then are older than they look.
+            (reading.reservation.take(), event.records.is_empty().then_some(reading.drained_at))
         };
         // The SDK turns the null that ends a shard into an empty string.
         let is_last = event.continuation_sequence_number.is_empty();

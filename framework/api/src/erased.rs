@@ -23,8 +23,8 @@ impl<S: Source> Source for Erased<S> {
     type Position = Value;
 
     async fn starts(&self, pinned: &[&str]) -> Result<Vec<Start<Value>>> {
-        let erase = |Start { stream, setting, position, needs_stored }| {
-            Ok(Start { stream, setting, position: to_json(position)?, needs_stored })
+        let erase = |Start { stream, setting, position, oldest, needs_stored }| {
+            Ok(Start { stream, setting, position: to_json(position)?, oldest, needs_stored })
         };
         self.0.starts(pinned).await?.into_iter().map(erase).collect()
     }

@@ -82,6 +82,8 @@ pub struct Start<P> {
     pub setting: String,
     /// The start. `None` is the beginning.
     pub position: Option<P>,
+    /// No record from there on is older than this. A split's lag counts from it until it is read.
+    pub oldest: Option<Timestamp>,
     /// Refuse to run unless checkpoints for this stream are stored already.
     pub needs_stored: bool,
 }
@@ -89,7 +91,13 @@ pub struct Start<P> {
 impl<P> Start<P> {
     /// Starts `stream` at `position`.
     pub fn new(stream: impl Into<String>, setting: impl Into<String>, position: Option<P>) -> Self {
-        Self { stream: stream.into(), setting: setting.into(), position, needs_stored: false }
+        Self {
+            stream: stream.into(),
+            setting: setting.into(),
+            position,
+            oldest: None,
+            needs_stored: false,
+        }
     }
 }
 

@@ -115,14 +115,15 @@ impl ProvideCredentials for Named {
         future::ProvideCredentials::new(async {
             self.0.provide_credentials().await.map_err(|error| {
                 let cause = explain(error.source().unwrap_or(&error));
-                let message = format!(
-                    "cannot assume the role {}: {cause}. Check its trust policy and `external_id`",
-                    self.1
-                );
-                // Through a passing failure, the SDK goes on with the credentials that it has.
+                let failed = format!("cannot assume the role {}", self.1);
                 match error {
-                    CredentialsError::ProviderError(_) => CredentialsError::provider_error(message),
-                    _ => CredentialsError::non_recoverable(message),
+                    // Through such a failure, the SDK goes on with the credentials that it has.
+                    CredentialsError::ProviderError(_) => CredentialsError::provider_error(
+                        format!("{failed}: the call to STS failed: {cause}"),
+                    ),
+                    _ => CredentialsError::non_recoverable(format!(
+                        "{failed}: {cause}. Check its trust policy and `external_id`"
+                    )),
                 }
             })
         })

@@ -54,11 +54,8 @@ impl Connection {
         }
         let brokers = addresses.join(",");
         let (security, tokens) = security(&brokers, tls, auth)?;
-        try_out(&security, &Properties::default()).map_err(|cause| {
-            let advice =
-                "The files must be PEM, and the key the certificate's, with its `key_password`";
-            ConfigError::new(format!("{cause}. {advice}")).under("tls")
-        })?;
+        try_out(&security, &Properties::default())
+            .map_err(|cause| Tls::blame(&cause).under("tls"))?;
         properties.check(&security).map_err(|error| error.under("properties"))?;
         try_out(&security, &properties).map_err(|cause| {
             ConfigError::new(format!("these do not work together: {cause}")).under("properties")

@@ -17,7 +17,11 @@ impl Display for Acl<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Topic(operation, topic) => write!(f, "{operation} on Topic {topic}"),
-            Self::TransactionalId(id) => write!(f, "Write on TransactionalId {id}"),
+            // The pipeline's ids differ only after the last dot, and it needs them all.
+            Self::TransactionalId(id) => {
+                let prefix = id.trim_end_matches(|c| c != '.');
+                write!(f, "Write on TransactionalId {prefix} (as a prefix)")
+            }
         }
     }
 }
@@ -40,8 +44,8 @@ pub(crate) fn classify(action: impl Display, error: &KafkaError, needs: &[Acl<'_
         denied.push("IdempotentWrite on Cluster".into());
     }
     if !denied.is_empty() {
-        let missing = denied.join(", or ");
-        return Error::retry(format!("cannot {action}: denied. Grant the ACL {missing}"));
+        let advice = if denied.len() == 1 { "Grant the ACL" } else { "Grant the missing one of:" };
+        return Error::retry(format!("cannot {action}: denied. {advice} {}", denied.join(", ")));
     }
     let advice = match code {
         Some(Code::MessageSizeTooLarge | Code::MessageBatchTooLarge) => {
@@ -58,9 +62,11 @@ pub(crate) fn classify(action: impl Display, error: &KafkaError, needs: &[Acl<'_
             Code::InvalidConfig
             | Code::InvalidPartitions
             | Code::InvalidReplicationFactor
-            | Code::InvalidTopic
             | Code::PolicyViolation,
         ) => "Check `partitions`, `replication_factor`, and the keys and values of `topic_config`",
+        Some(Code::InvalidTopic) => {
+            "Kafka refuses a name that differs from another topic's only in `.` and `_`"
+        }
         Some(Code::Fenced | Code::ProducerFenced | Code::InvalidProducerEpoch) => {
             let cause =
                 "fenced, by another worker with this pipeline or because a transaction timed out";
@@ -87,13 +93,17 @@ impl ConnectionFailure {
     /// `None` for an error that only sums up others, or is not about the connection.
     pub(crate) fn new(error: &KafkaError, reason: &str) -> Option<Self> {
         let advice = match error.rdkafka_error_code() {
-            Some(Code::AllBrokersDown | Code::GroupAuthorizationFailed) => return None,
+            Some(
+                Code::AllBrokersDown
+                | Code::GroupAuthorizationFailed
+                | Code::TopicAuthorizationFailed,
+            ) => return None,
             Some(Code::Authentication) => "Check `auth`",
             _ if reason.contains("certificate verify failed") => {
                 "The broker's certificate is not trusted, or not for this name: check `tls.ca_file`"
             }
             _ if reason.contains("alert") && reason.contains("certificate") => {
-                "The broker wants a client certificate that it trusts: check `tls.cert_file`"
+                "The broker wants a client certificate that it trusts and that has not expired: check `tls.cert_file`"
             }
             Some(Code::SSL) => "Check `tls`, and that this port speaks it",
             _ if ["security.protocol", "SASL", "SSL"].iter().any(|word| reason.contains(word)) => {
@@ -101,7 +111,14 @@ impl ConnectionFailure {
             }
             _ => "",
         };
-        Some(Self { reason: reason.to_owned(), advice })
+        // Between the broker and OpenSSL's verdict lie source lines, and after it librdkafka's advice.
+        let reason = match (reason.split_once(": "), reason.rsplit_once("SSL routines::")) {
+            (Some((broker, _)), Some((_, verdict))) => {
+                format!("{broker}: {}", verdict.split(':').next().unwrap_or(verdict))
+            }
+            _ => reason.to_owned(),
+        };
+        Some(Self { reason, advice })
     }
 
     /// Whether the broker answered, and we or it turned the other down.

@@ -43,6 +43,8 @@ const GUARDED: &[(&[&str], &[&str], &str)] = &[
         &[],
         "the checkpoint topic must be read whole",
     ),
+    (&["sasl.jaas.config"], &[], "it is Java's; set `auth` instead"),
+    (&["ssl.truststore.location"], &[], "it is Java's; set `tls.ca_file` instead"),
     (&["test.mock.num.brokers"], &[], "records would not reach the brokers"),
     (&["plugin.library.paths"], &[], "plugins can change what is sent"),
 ];

@@ -132,6 +132,7 @@ async fn pin_starts(pipeline: &Pipeline, snapshot: &Snapshot) -> Result<BTreeMap
                 setting: start.setting,
                 position: start.position,
                 pinned_at: Timestamp::now(),
+                oldest: start.oldest,
             };
             pins.insert(start.stream, pin);
         }

@@ -25,6 +25,8 @@ pub(crate) struct Released {
     pub id: SplitId,
     pub position: Option<Value>,
     pub read_through: Option<Timestamp>,
+    /// The same, but counting a backlog from before the pipeline first ran.
+    pub behind_since: Option<Timestamp>,
 }
 
 /// What the log says of a split of any task.
@@ -153,6 +155,7 @@ impl Lineage {
     fn resume(&self, id: &SplitId, checkpoint: &Checkpoint) -> Released {
         let (mut position, mut read_through) =
             (checkpoint.position.clone(), checkpoint.read_through);
+        let mut behind_since = read_through;
         if position.is_none() {
             // G5: without a position of its own, a split starts where its stream was pinned.
             let pin = self.generation.starts.get(&*id.stream);
@@ -164,10 +167,11 @@ impl Lineage {
                     _ => None,
                 }
             });
-            read_through =
-                read_through.or(parents.min().flatten()).max(pin.map(|pin| pin.pinned_at));
+            let known = read_through.or(parents.min().flatten());
+            read_through = known.max(pin.map(|pin| pin.pinned_at));
+            behind_since = known.max(pin.map(|pin| pin.oldest.unwrap_or(pin.pinned_at)));
         }
-        Released { id: id.clone(), position, read_through }
+        Released { id: id.clone(), position, read_through, behind_since }
     }
 }
 

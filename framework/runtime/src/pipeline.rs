@@ -67,11 +67,12 @@ impl Shared {
     async fn run(self: Arc<Self>, stop: CancellationToken) {
         let all = 0..self.pipeline.tasks;
         let mut backoff = Backoff::new();
-        let mut is_starting = true;
+        let (mut is_prepared, mut is_starting) = (false, true);
         loop {
             let settled = stop.run_until_cancelled(catch_panic(async {
-                if is_starting {
+                if !is_prepared {
                     self.pipeline.sink.prepare().await?;
+                    is_prepared = true;
                 }
                 generation::settle(&self.pipeline, is_starting).await
             }));
@@ -82,7 +83,9 @@ impl Shared {
                     is_starting = false;
                     match self.run_tasks(&stop).await {
                         Outcome::Stopped => return,
-                        Outcome::Unsettled => Error::retry("the pipeline's generation is changing"),
+                        Outcome::Unsettled => {
+                            Error::retry("the pipeline's definition or its streams have changed")
+                        }
                     }
                 }
             };
@@ -145,7 +148,7 @@ impl Shared {
             return false;
         }
         let delay = backoff.next();
-        warn!(%error, retry_in = ?delay, "cannot run; starting over from what is stored");
+        warn!(%error, retry_in = ?delay, "cannot run; trying again");
         for task in tasks {
             self.status.set(task, TaskState::Restarting);
             self.status.metrics(task).restarts.increment(1);

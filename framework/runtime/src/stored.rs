@@ -72,6 +72,8 @@ pub(crate) struct Pin {
     #[serde(deserialize_with = "Option::deserialize")]
     pub position: Option<Value>,
     pub pinned_at: Timestamp,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub oldest: Option<Timestamp>,
 }
 
 /// One version of a pipeline.

@@ -200,7 +200,7 @@ impl Task<'_> {
             let source = &self.shared.pipeline.source;
             let labels: Labels =
                 source.label_names().iter().copied().zip(source.label_values(&at.id)).collect();
-            self.lag().released(at.id.clone(), Arc::clone(&labels), at.read_through);
+            self.lag().released(at.id.clone(), Arc::clone(&labels), at.behind_since);
             let lane = Lane {
                 refusal: self.refusals.get(&at.id).cloned(),
                 source: Arc::clone(source),

@@ -45,7 +45,9 @@ async fn serve(loaded: Loaded, listen: Option<Listen>) -> Result<(), Box<dyn Err
     let metrics = telemetry::start_metrics()?;
     let listener = bind(listen.or(worker.api.listen)).await?;
     let metrics_listener = match worker.metrics.listen {
-        Some(address) => bind(Some(address)).await?,
+        Some(address) => {
+            bind(Some(address)).await.map_err(|error| format!("`metrics.listen`: {error}"))?
+        }
         None => None,
     };
 

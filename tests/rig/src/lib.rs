@@ -8,6 +8,7 @@ mod oauth;
 mod process;
 mod rig;
 mod secured;
+mod tap;
 mod tls;
 mod worker;
 
@@ -20,6 +21,7 @@ pub use oauth::{TokenEndpoint, unsecured_token};
 pub use process::Process;
 pub use rig::{Checkpoint, Gate, Rig};
 pub use secured::{Acl, PASSWORD, Secured};
+pub use tap::Tap;
 pub use tls::TlsFront;
 pub use worker::Worker;
 

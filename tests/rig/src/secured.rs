@@ -44,6 +44,9 @@ impl Secured {
             [(); 4].map(|()| format!("127.0.0.1:{}", free_port()));
         let file = |name: &str| folder.path().join(name).display().to_string();
         let module = "sasl.jaas.config=org.apache.kafka.common.security";
+        let oauth_module = format!(
+            "{module}.oauthbearer.OAuthBearerLoginModule required unsecuredLoginStringClaim_sub=\"broker\";"
+        );
         let mut settings = format!(
             "listeners=SSL://{mutual_tls},SASL_SSL://{sasl_tls},SASL_PLAINTEXT://{sasl_plaintext},OAUTH://{oauth}
             listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SSL:SSL,SASL_SSL:SASL_SSL,SASL_PLAINTEXT:SASL_PLAINTEXT,OAUTH:SASL_SSL
@@ -55,7 +58,9 @@ impl Secured {
             sasl.enabled.mechanisms=PLAIN,SCRAM-SHA-256,SCRAM-SHA-512
             listener.name.oauth.sasl.enabled.mechanisms=OAUTHBEARER
             listener.name.oauth.oauthbearer.connections.max.reauth.ms=2000
-            listener.name.oauth.oauthbearer.{module}.oauthbearer.OAuthBearerLoginModule required unsecuredLoginStringClaim_sub=\"broker\";
+            listener.name.oauth.oauthbearer.{oauth_module}
+            listener.name.sasl_plaintext.sasl.enabled.mechanisms=PLAIN,SCRAM-SHA-256,SCRAM-SHA-512,OAUTHBEARER
+            listener.name.sasl_plaintext.oauthbearer.{oauth_module}
             authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer
             super.users=User:ANONYMOUS;User:admin;User:CN=admin
             --add-scram=SCRAM-SHA-256=[name=admin,password={PASSWORD}]

@@ -43,6 +43,15 @@ impl ConfigError {
     pub fn path(&self) -> &[String] {
         &self.path
     }
+
+    /// The same mistake, with its last key replaced by `…`.
+    #[must_use]
+    pub fn without_key(mut self) -> Self {
+        if let Some(last) = self.path.last_mut() {
+            *last = "…".into();
+        }
+        self
+    }
 }
 
 impl fmt::Display for ConfigError {
@@ -69,6 +78,11 @@ impl de::Error for ConfigError {
             _ => "a single value",
         };
         let expected = expected.to_string();
+        if (found, &*expected) == ("a map", "a string") {
+            return Self::new(
+                "expected text, found a map; put quotes around text that begins with `{`",
+            );
+        }
         let expected = if expected.starts_with("struct ") { "a map of keys" } else { &expected };
         Self::new(format!("expected {expected}, found {found}"))
     }

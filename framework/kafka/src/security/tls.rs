@@ -27,6 +27,22 @@ struct Files {
 impl Tls {
     pub(crate) const ON: Self = Self(Shorthand::Short(true));
 
+    /// Turns librdkafka's refusal of the files into one that names the key.
+    pub(crate) fn blame(cause: &str) -> ConfigError {
+        let (key, expected) = match cause.split(' ').next() {
+            Some("ssl.ca.location") => {
+                ("ca_file", "certificates as PEM in ASCII, here or in SSL_CERT_FILE")
+            }
+            Some("ssl.certificate.location") => ("cert_file", "a certificate as PEM in ASCII"),
+            _ if cause.contains("ssl.key") || cause.contains("Private key") => (
+                "key_file",
+                "the key of `cert_file` as PEM in ASCII and, if it is encrypted, its `key_password`",
+            ),
+            _ => return ConfigError::new(cause),
+        };
+        ConfigError::new(format!("expected {expected}")).under(key)
+    }
+
     /// `None` if TLS is off.
     pub(crate) fn settings(self) -> Result<Option<Settings>, ConfigError> {
         let Files { ca_file, cert_file, key_file, key_password } = match self.0 {

@@ -30,6 +30,7 @@ fn lineage(stored: &[(&str, Checkpoint)]) -> Lineage {
         setting: "latest".into(),
         position: Some(json!("pin")),
         pinned_at: second(100).unwrap(),
+        oldest: second(10),
     };
     let generation = Generation {
         definition: String::new(),
@@ -137,9 +138,24 @@ fn a_split_without_a_position_starts_at_the_pin_and_no_earlier_than_its_parent_e
     assert_eq!(
         lineage.release(),
         [
-            Released { id: id("begun"), position: Some(json!(7)), read_through: second(50) },
-            Released { id: id("child"), position: Some(json!("pin")), read_through: second(200) },
-            Released { id: id("root"), position: Some(json!("pin")), read_through: second(100) },
+            Released {
+                id: id("begun"),
+                position: Some(json!(7)),
+                read_through: second(50),
+                behind_since: second(50)
+            },
+            Released {
+                id: id("child"),
+                position: Some(json!("pin")),
+                read_through: second(200),
+                behind_since: second(200)
+            },
+            Released {
+                id: id("root"),
+                position: Some(json!("pin")),
+                read_through: second(100),
+                behind_since: second(10)
+            },
         ]
     );
 }

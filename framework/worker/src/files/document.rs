@@ -49,7 +49,15 @@ impl Document {
     }
 
     pub(super) fn locate(&self, error: &ConfigError) -> Mistake {
-        Mistake::new(&self.path, Some(self.outline.line_of(error.path()).max(1)), error)
+        let line = self.outline.line_of(error.path()).max(1);
+        // In `{ password:secret }` or `{ password: se,cret }`, YAML takes the secret for a key.
+        let value = error.path().iter().try_fold(&self.tree, |value, key| match value {
+            Value::Array(items) => items.get(key.parse::<usize>().ok()?),
+            _ => value.get(key),
+        });
+        let shown =
+            if value == Some(&Value::Null) { error.clone().without_key() } else { error.clone() };
+        Mistake::new(&self.path, Some(line), shown)
     }
 
     pub(super) fn locate_all(&self, errors: impl IntoIterator<Item = ConfigError>) -> Vec<Mistake> {

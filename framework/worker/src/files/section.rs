@@ -66,7 +66,7 @@ impl<'a> Section<'a> {
     pub(super) fn locate(&self, error: ConfigError) -> Mistake {
         let depth = if error.path().first().is_some_and(|key| key == "properties") { 2 } else { 1 };
         let is_in = |keys: &Value| {
-            !error.path().iter().take(depth).fold(keys, |value, key| &value[key]).is_null()
+            error.path().iter().take(depth).try_fold(keys, |value, key| value.get(key)).is_some()
         };
         match self.connection {
             Some((name, shared, file)) if !is_in(self.own) && is_in(shared) => {
