@@ -166,6 +166,7 @@ fn a_wrong_worker_file_is_refused() {
     for (file, expected) in [
         ("cluster: a.b", "w.yaml:1: cluster: expected"),
         ("\nmemory_limit: 64", "w.yaml:2: memory_limit: must be at least 16MiB"),
+        ("cluster:", "w.yaml:1: cluster: expected a string, found no value"),
         ("memory: 1GiB", "did you mean `memory_limit`?"),
         (
             "names: { checkpoint_topic: offsets }",

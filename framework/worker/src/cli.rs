@@ -9,8 +9,8 @@ use serde_json::json;
 use shardgate_api::Registry;
 
 use crate::files::{self, Listen, Loaded, Mistake};
-use crate::run;
 use crate::telemetry::{self, LogFormat};
+use crate::{allocator, run};
 
 const BAD_USAGE: u8 = 2;
 
@@ -84,6 +84,8 @@ impl Worker {
 
     /// Carries out the process's command line.
     pub fn main(self) -> ExitCode {
+        // Checking a pipeline already starts threads.
+        allocator::limit_arenas();
         let command = Cli::command().mut_subcommand("demo", |demo| demo.hide(self.demo.is_none()));
         let cli =
             Cli::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit());

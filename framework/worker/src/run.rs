@@ -14,7 +14,7 @@ use tracing::{error, error_span, info, warn};
 
 use crate::files::{Listen, Loaded};
 use crate::http::{self, Observed};
-use crate::{allocator, telemetry};
+use crate::telemetry;
 
 const DEFAULT_LISTEN: &str = "127.0.0.1:8083";
 
@@ -22,7 +22,6 @@ const DEFAULT_LISTEN: &str = "127.0.0.1:8083";
 const METRICS_UPKEEP: Duration = Duration::from_secs(5);
 
 pub(crate) fn run(loaded: Loaded, listen: Option<Listen>) -> ExitCode {
-    allocator::limit_arenas();
     let outcome = tokio::runtime::Runtime::new().map_err(Box::from).and_then(|runtime| {
         let outcome = runtime.block_on(serve(loaded, listen));
         // A call that is stuck in a client library must not outlast `shutdown_timeout`.

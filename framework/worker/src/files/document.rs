@@ -51,13 +51,13 @@ impl Document {
     pub(super) fn locate(&self, error: &ConfigError) -> Mistake {
         let line = self.outline.line_of(error.path()).max(1);
         // In `{ password:secret }` or `{ password: se,cret }`, YAML takes the secret for a key.
-        let value = error.path().iter().try_fold(&self.tree, |value, key| match value {
-            Value::Array(items) => items.get(key.parse::<usize>().ok()?),
-            _ => value.get(key),
-        });
-        let shown =
-            if value == Some(&Value::Null) { error.clone().without_key() } else { error.clone() };
-        Mistake::new(&self.path, Some(line), shown)
+        let key = error.path().iter().try_fold(&self.outline, |outline, key| outline.child(key));
+        let is_bare = key.is_some_and(|key| key.is_bare);
+        Mistake::new(
+            &self.path,
+            Some(line),
+            if is_bare { error.clone().without_key() } else { error.clone() },
+        )
     }
 
     pub(super) fn locate_all(&self, errors: impl IntoIterator<Item = ConfigError>) -> Vec<Mistake> {

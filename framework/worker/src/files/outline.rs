@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use saphyr_parser::{Event, Parser, StrInput};
+use saphyr_parser::{Event, Parser, Span, StrInput};
 
 const MAX_DEPTH: usize = 32;
 
@@ -19,6 +19,8 @@ pub(super) type Refusal = (Option<usize>, String);
 pub(super) struct Outline {
     pub line: usize,
     pub text: Option<String>,
+    /// Whether the key stands without a value between `{` and `}`.
+    pub is_bare: bool,
     children: BTreeMap<String, Outline>,
     weight: usize,
 }
@@ -69,9 +71,9 @@ struct Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
-    fn event(&mut self) -> Result<(Event<'a>, usize), Refusal> {
+    fn event(&mut self) -> Result<(Event<'a>, Span), Refusal> {
         match self.events.next() {
-            Some(Ok((event, span))) => Ok((event, span.start.line())),
+            Some(Ok(event)) => Ok(event),
             Some(Err(error)) => {
                 let mut line = error.marker().line();
                 let mut advice =
@@ -91,13 +93,14 @@ impl<'a> Reader<'a> {
                 }
                 Err((Some(line), format!("invalid YAML: {}. {advice}", error.info())))
             }
-            None => Ok((Event::StreamEnd, 0)),
+            None => Ok((Event::StreamEnd, Span::default())),
         }
     }
 
     /// Reads one value, or the end of the list or map that would have held it.
     fn node(&mut self, depth: usize) -> Result<Option<Outline>, Refusal> {
-        let (event, line) = self.event()?;
+        let (event, span) = self.event()?;
+        let line = span.start.line();
         if depth > MAX_DEPTH {
             return Err((Some(line), format!("nested more than {MAX_DEPTH} levels deep")));
         }
@@ -130,8 +133,11 @@ impl<'a> Reader<'a> {
                         Some(key.line),
                         "a key must be a single value; quote values that hold `{`".into(),
                     ))?;
-                    let value =
-                        Outline { line: key.line, ..self.node(depth + 1)?.unwrap_or_default() };
+                    let value = self.node(depth + 1)?.unwrap_or_default();
+                    // Only a map in braces has a character of its own to begin with.
+                    let is_bare =
+                        !span.is_empty() && matches!(value.text.as_deref(), Some("" | "~"));
+                    let value = Outline { line: key.line, is_bare, ..value };
                     if let Some(first) = node.children.insert(name.clone(), value) {
                         let message = format!(
                             "`{}` is also set in line {}; remove one",
