@@ -92,16 +92,17 @@ fn an_open_reader_that_the_horizon_overtakes_stops_rather_than_skip(mode: Mode) 
     let mut rig = mode.rig(1);
     rig.worker_file["memory_limit"] = json!("16MiB");
     let worker = rig.start_gated();
-    worker.wait_until_ready();
+    wait_until("the shard is open", || rig.kinesis.calls(mode.read(), None) > 0);
 
     // The blocked sink keeps the reader from the backlog's last records until they have expired.
     rig.close_gate(Gate::HoldRecords);
-    let (large, expiry) = (vec![b'x'; 900_000], Timestamp::now() + 6.seconds());
+    let large = vec![b'x'; 900_000];
     rig.kinesis.stream(|stream| {
         (0..60).for_each(|_| drop(stream.put("large", large.clone())));
-        stream.backdate(24 * HOUR_MILLIS - 5000);
+        stream.backdate(24 * HOUR_MILLIS - 15_000);
         stream.put("after the gap", &b""[..]);
     });
+    let expiry = Timestamp::now() + 16.seconds();
     worker.wait_for_log("is held");
     wait_until("the backlog has expired", || Timestamp::now() > expiry);
     rig.open_gate(Gate::HoldRecords);
