@@ -8,5 +8,5 @@ use shardgate_worker::{Registry, Worker};
 
 fn main() -> ExitCode {
     let registry = Registry::default().source::<KinesisSourceConfig>().sink::<KafkaSinkConfig>();
-    Worker::new(registry).with_demo(shardgate_demo::run).main()
+    Worker::new(shardgate_transforms::register(registry)).with_demo(shardgate_demo::run).main()
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use shardgate_api::config::ConfigError;
 use shardgate_api::{
-    Claim, Context, Entry, Error, Holder, Record, Rejected, Result, SinkConfig, TransactionalSink,
+    Claim, Context, Entry, Error, Holder, Payload, Record, Rejected, Result, Scope, SinkConfig, TransactionalSink, Transform, TransformConfig, Verdict,
     Writer, async_trait,
 };
 use shardgate_connector_kafka::KafkaSinkConfig;
@@ -17,7 +17,26 @@ use shardgate_test_rig::Gate;
 use shardgate_worker::{Registry, Worker};
 
 fn main() -> ExitCode {
-    Worker::new(Registry::default().source::<KinesisSourceConfig>().sink::<GatedConfig>()).main()
+    let registry = Registry::default().source::<KinesisSourceConfig>().sink::<GatedConfig>();
+    Worker::new(shardgate_transforms::register(registry).transform::<Panic>()).main()
+}
+
+/// A transform with a bug.
+#[derive(serde::Deserialize, schemars::JsonSchema)]
+struct Panic {}
+
+impl TransformConfig for Panic {
+    const TYPE: &'static str = "panic";
+
+    fn build(self, _: &Context) -> Result<impl Transform, ConfigError> {
+        Ok(self)
+    }
+}
+
+impl Transform for Panic {
+    fn apply(&self, _: &mut Record<Payload>, _: &mut dyn Scope) -> Result<Verdict> {
+        panic!("on purpose")
+    }
 }
 
 #[derive(serde::Deserialize, schemars::JsonSchema)]
@@ -89,9 +108,14 @@ async fn pass(holder: Holder, gate: Gate, applies: bool) {
 
 #[async_trait]
 impl Writer for GatedWriter {
-    async fn write(&mut self, records: Vec<Record>) -> Result<Vec<Rejected>> {
+    async fn write(&mut self, records: Vec<Record>) -> Result<Vec<(usize, Rejected)>> {
         self.has_records = true;
         self.writer.write(records).await
+    }
+
+    async fn set_aside(&mut self, letters: Vec<Record>) -> Result<()> {
+        self.has_records = true;
+        self.writer.set_aside(letters).await
     }
 
     async fn flush(&mut self) -> Result<()> {

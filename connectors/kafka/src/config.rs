@@ -10,7 +10,7 @@ use shardgate_api::{Context, SinkConfig, TransactionalSink};
 use shardgate_kafka::{Auth, Brokers, CheckpointTopic, Connection, Properties, Tls, TopicSpec};
 
 use crate::sink::KafkaSink;
-use crate::topics::Topics;
+use crate::topics::{Topics, check_not_reserved};
 
 /// Kafka's default `max.message.bytes`.
 const DEFAULT_MAX_MESSAGE_BYTES: usize = 1_048_588;
@@ -65,10 +65,14 @@ impl SinkConfig for KafkaSinkConfig {
             config: self.topic_config,
         };
         let sink = KafkaSink {
-            checkpoints: CheckpointTopic::new(connection.clone(), context)?,
-            topics: Arc::new(Topics::new(connection, context.create_topics, spec, assumed_limit)),
+            checkpoints: Arc::new(CheckpointTopic::new(connection.clone(), context)?),
+            topics: Arc::new(Topics::new(connection, context, spec, assumed_limit)),
             template: self.topic,
         };
+        if let Some(topic) = &context.dead_letter_topic {
+            check_not_reserved(topic, &sink.checkpoints)
+                .map_err(|error| error.under(Context::DEAD_LETTER_TOPIC))?;
+        }
         // A source that is wrong itself has no labels to check against.
         if sink.template.as_fixed().is_some() || !context.label_names.is_empty() {
             let labels: Vec<_> = context.label_names.iter().map(|name| (*name, "x")).collect();

@@ -4,5 +4,6 @@ mod config;
 mod sink;
 mod size;
 mod topics;
+mod writer;
 
 pub use config::KafkaSinkConfig;

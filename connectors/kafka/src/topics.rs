@@ -1,25 +1,38 @@
-//! The topics that a sink writes to: each is created or checked once, and its size limit kept.
+//! The topics that a sink writes to: each is created or checked once, and its rules kept.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use shardgate_api::{Error, Result};
-use shardgate_kafka::{Admin, Connection, TopicSpec};
+use shardgate_api::config::ConfigError;
+use shardgate_api::{Context, Error, Result};
+use shardgate_kafka::{Admin, CheckpointTopic, Connection, TopicSpec, check_topic_name};
 use tokio::time::Instant;
 use tracing::warn;
 
 /// All splits that wait for one topic share a failure for this long.
 const FAILURE_LASTS: Duration = Duration::from_secs(2);
 
+/// Records can name their topics, and must not be able to create them without end.
+const MAX_TOPICS: usize = 10_000;
+
+/// What a topic takes.
+#[derive(Clone, Copy)]
+pub(crate) struct Rules {
+    pub max_bytes: usize,
+    pub is_compacted: bool,
+    pub max_millis_ahead: i64,
+}
+
 pub(crate) struct Topics {
+    pub dead_letters: Option<Arc<str>>,
     connection: Connection,
     may_create: bool,
     /// How to create one. Its name does not count.
     spec: TopicSpec,
     /// The `max.message.bytes` of a topic whose settings we may not read.
     assumed_limit: usize,
-    limits: Mutex<BTreeMap<Arc<str>, usize>>,
+    known: Mutex<BTreeMap<Arc<str>, Rules>>,
     /// Held while a topic is prepared, which takes two clients and their threads.
     failures: tokio::sync::Mutex<BTreeMap<Arc<str>, (Instant, Error)>>,
 }
@@ -27,45 +40,74 @@ pub(crate) struct Topics {
 impl Topics {
     pub(crate) fn new(
         connection: Connection,
-        may_create: bool,
-        spec: TopicSpec,
-        assumed_limit: usize,
-    ) -> Self {
-        let (limits, failures) = Default::default();
-        Self { connection, may_create, spec, assumed_limit, limits, failures }
+        context: &Context, spec: TopicSpec, assumed_limit: usize, ) -> Self {
+        Self {
+            dead_letters: context.dead_letter_topic.as_deref().map(Arc::from),
+            may_create: context.create_topics,
+            known: Mutex::default(),
+            failures: tokio::sync::Mutex::default(),
+            connection,
+            spec,
+            assumed_limit,
+        }
+    }
+
+    /// Refuses a name that records may not be written to.
+    pub(crate) fn check_name(
+        &self,
+        topic: &str,
+        checkpoints: &CheckpointTopic,
+    ) -> Result<(), ConfigError> {
+        if self.dead_letters.as_deref() == Some(topic) {
+            return Err(ConfigError::new("this is the dead-letter topic; choose another"));
+        }
+        check_not_reserved(topic, checkpoints)
     }
 
     pub(crate) async fn admin(&self) -> Result<Admin> {
         Admin::new(&self.connection, self.may_create).await
     }
 
-    /// The lowest limit of the topics prepared so far.
-    pub(crate) fn lowest_limit(&self) -> Option<usize> {
-        self.limits().values().copied().min()
+    /// The lowest and the highest `max.message.bytes` of the topics prepared so far.
+    pub(crate) fn size_limits(&self) -> Option<(usize, usize)> {
+        let known = self.known();
+        let limits = known.values().map(|rules| rules.max_bytes);
+        limits.clone().min().zip(limits.max())
     }
 
-    /// Makes sure that `topic` has existed, and returns its `max.message.bytes`.
-    pub(crate) async fn prepare(&self, topic: &Arc<str>) -> Result<usize> {
-        let known = || self.limits().get(topic).copied();
-        if let Some(limit) = known() {
-            return Ok(limit);
+    /// Makes sure that `topic` has existed.
+    pub(crate) async fn prepare(&self, topic: &Arc<str>) -> Result<Rules> {
+        let known = || self.known().get(topic).copied();
+        if let Some(rules) = known() {
+            return Ok(rules);
         }
         let mut failures = self.failures.lock().await;
         failures.retain(|_, (at, _)| at.elapsed() < FAILURE_LASTS);
         match (known(), failures.get(topic)) {
-            (Some(limit), _) => return Ok(limit),
+            (Some(rules), _) => return Ok(rules),
             (None, Some((_, error))) => return Err(error.clone()),
             (None, None) => {}
         }
-        let limit = Box::pin(self.ensure(topic)).await.inspect_err(|error| {
+        if self.known().len() >= MAX_TOPICS {
+            return Err(Error::fail(format!(
+                "the pipeline has written to {MAX_TOPICS} topics, which is the limit. Check what \
+                 its transforms make the topic from"
+            )));
+        }
+        let rules = Box::pin(self.ensure(topic)).await.inspect_err(|error| {
             failures.insert(Arc::clone(topic), (Instant::now(), error.clone()));
         })?;
-        self.limits().insert(Arc::clone(topic), limit);
-        Ok(limit)
+        self.known().insert(Arc::clone(topic), rules);
+        Ok(rules)
     }
 
-    async fn ensure(&self, topic: &str) -> Result<usize> {
-        let spec = TopicSpec { name: topic.to_owned(), ..self.spec.clone() };
+    async fn ensure(&self, topic: &str) -> Result<Rules> {
+        let mut spec = TopicSpec { name: topic.to_owned(), ..self.spec.clone() };
+        let is_for_letters = self.dead_letters.as_deref() == Some(topic);
+        if is_for_letters {
+            spec.partitions = None;
+            spec.config.retain(|name, _| name == "max.message.bytes");
+        }
         let Some(settings) = self.admin().await?.ensure(&spec).await? else {
             warn!(
                 topic,
@@ -73,12 +115,36 @@ impl Topics {
                 "may not read the topic's settings without the ACL DescribeConfigs on it; taking \
                  its limit from `sink.max_message_bytes`"
             );
-            return Ok(self.assumed_limit);
+            let max_bytes = self.assumed_limit;
+            return Ok(Rules { max_bytes, is_compacted: false, max_millis_ahead: i64::MAX });
         };
-        Ok(settings.max_message_bytes)
+        let is_compacted = settings.cleanup_policy.contains("compact");
+        if is_for_letters && is_compacted {
+            return Err(Error::fail(format!(
+                "the dead-letter topic {topic} is compacted, so a letter would replace others with \
+                 its key. Set cleanup.policy=delete"
+            )));
+        }
+        let (max_bytes, max_millis_ahead) = (settings.max_message_bytes, settings.max_millis_ahead);
+        Ok(Rules { max_bytes, is_compacted, max_millis_ahead })
     }
 
-    fn limits(&self) -> MutexGuard<'_, BTreeMap<Arc<str>, usize>> {
-        self.limits.lock().unwrap_or_else(PoisonError::into_inner)
+    fn known(&self) -> MutexGuard<'_, BTreeMap<Arc<str>, Rules>> {
+        self.known.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// Refuses a name that is invalid, or that Kafka or the cluster uses for itself.
+pub(crate) fn check_not_reserved(
+    topic: &str,
+    checkpoints: &CheckpointTopic,
+) -> Result<(), ConfigError> {
+    check_topic_name(topic)?;
+    if checkpoints.is_like(topic) {
+        return Err(ConfigError::new("this is the name of a checkpoint topic; choose another"));
+    }
+    if topic.starts_with("__") {
+        return Err(ConfigError::new("names that start with `__` are Kafka's own; choose another"));
+    }
+    Ok(())
 }

@@ -194,8 +194,8 @@ impl Source for KinesisSource {
         Ok(Box::new(ShardReader::new(Arc::clone(&stream.shared), split.clone(), resume)))
     }
 
-    fn position_after(&self, origin: &Origin) -> Option<Position> {
-        Some(position_after(origin))
+    fn position_after(&self, origin: &Origin) -> Result<Position> {
+ Ok(position_after(origin))
     }
 
     fn label_names(&self) -> &'static [&'static str] {

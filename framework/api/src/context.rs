@@ -16,11 +16,16 @@ pub struct Context {
     pub names: Names,
     /// Whether missing topics may be created.
     pub create_topics: bool,
+    /// Where the sink is to put dead letters, if anywhere.
+    pub dead_letter_topic: Option<String>,
     /// For a sink: the source's [`label_names`](crate::Source::label_names).
     pub label_names: &'static [&'static str],
 }
 
 impl Context {
+    /// A sink puts a mistake in [`dead_letter_topic`](Self::dead_letter_topic) under this key.
+    pub const DEAD_LETTER_TOPIC: &str = "errors.dead_letter_topic";
+
     /// The context of `pipeline` in `cluster`.
     pub fn new(cluster: impl Into<String>, pipeline: impl Into<String>) -> Self {
         let cluster = cluster.into();
@@ -29,6 +34,7 @@ impl Context {
             pipeline: pipeline.into(),
             commit_interval: None,
             create_topics: true,
+ dead_letter_topic: None,
             label_names: &[],
             cluster,
         }

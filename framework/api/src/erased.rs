@@ -45,8 +45,8 @@ impl<S: Source> Source for Erased<S> {
         Ok(Box::new(Erased(reader)))
     }
 
-    fn position_after(&self, origin: &Origin) -> Option<Value> {
-        to_json(self.0.position_after(origin)).ok()?
+    fn position_after(&self, origin: &Origin) -> Result<Value> {
+        to_json(Some(self.0.position_after(origin)?)).map(Option::unwrap_or_default)
     }
 
     fn label_names(&self) -> &'static [&'static str] {

@@ -11,13 +11,13 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum ErrorKind {
     /// Back off and try again, for as long as it takes.
     Retry,
+    /// Set the record aside as a dead letter. Only a transform can ask for this.
+    Reject,
     /// Stop the task until a person has mended the cause.
     Fail,
 }
 
 /// A failure, with a message for the operator. The message is logged: keep secrets out of it.
-///
-/// A fault of one record is not an error but a [`Rejected`](crate::Rejected).
 #[derive(Clone, Debug)]
 pub struct Error {
     kind: ErrorKind,
@@ -28,6 +28,11 @@ impl Error {
     /// A failure that may pass by itself.
     pub fn retry(message: impl fmt::Display) -> Self {
         Self { kind: ErrorKind::Retry, message: message.to_string() }
+    }
+
+    /// A fault of the record that a transform was given. Say what is wrong without quoting it.
+    pub fn reject(message: impl fmt::Display) -> Self {
+        Self { kind: ErrorKind::Reject, message: message.to_string() }
     }
 
     /// A failure that needs a person. Say what they should do.

@@ -4,14 +4,15 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-/// One record. Its parts may be slices of the page that it came in.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+/// One record. Its parts may be slices of the page that it came in. For a transform, key and value
+/// are [`Payload`](crate::Payload)s.
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Record {
+pub struct Record<V = Bytes> {
     /// The key. `None` differs from an empty key.
-    pub key: Option<Bytes>,
+    pub key: Option<V>,
     /// The value. `None` is a tombstone.
-    pub value: Option<Bytes>,
+    pub value: Option<V>,
     /// Headers in order. Names may repeat.
     pub headers: Vec<Header>,
     /// Milliseconds since the Unix epoch.
@@ -24,12 +25,22 @@ pub struct Record {
     pub origin: Origin,
 }
 
-impl Record {
+impl<V> Record<V> {
     /// A record with only a key and a value.
-    pub fn new(key: Option<Bytes>, value: Option<Bytes>) -> Self {
-        Self { key, value, ..Self::default() }
+    pub fn new(key: Option<V>, value: Option<V>) -> Self {
+        let (headers, timestamp, partition, topic, origin) = Default::default();
+        Self { key, value, headers, timestamp, partition, topic, origin }
     }
 
+    /// The same record, with `convert` applied to its key and its value.
+    pub fn map<W>(self, convert: impl Fn(V) -> W) -> Record<W> {
+        let Self { key, value, headers, timestamp, partition, topic, origin } = self;
+        let (key, value) = (key.map(&convert), value.map(&convert));
+        Record { key, value, headers, timestamp, partition, topic, origin }
+    }
+}
+
+impl Record {
     /// The bytes of its key, value and headers.
     pub fn size(&self) -> usize {
         let len = |part: &Option<Bytes>| part.as_ref().map_or(0, Bytes::len);
@@ -72,7 +83,8 @@ impl Origin {
     }
 }
 
-/// A record that cannot be delivered. The runtime commits what precedes it and stops the task.
+/// A record that cannot be delivered. It becomes a dead letter; where there are none, the runtime
+/// commits what precedes it and stops the task.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Rejected {

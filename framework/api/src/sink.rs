@@ -81,8 +81,12 @@ impl Claim {
 #[async_trait]
 pub trait Writer: Send {
     /// Adds records to the transaction in order, opening one if needed. Returns those that can
-    /// never be written, in order.
-    async fn write(&mut self, records: Vec<Record>) -> Result<Vec<Rejected>>;
+    /// never be written, in order, each with its index in `records`.
+    async fn write(&mut self, records: Vec<Record>) -> Result<Vec<(usize, Rejected)>>;
+
+    /// Adds dead letters to the same transaction. Called only if the [`Context`](crate::Context)
+    /// names a place for them. One that is too large is shortened, never left out.
+    async fn set_aside(&mut self, letters: Vec<Record>) -> Result<()>;
 
     /// Returns once the records written so far no longer take up memory.
     async fn flush(&mut self) -> Result<()>;
@@ -128,4 +132,9 @@ pub trait CheckpointLog: Send {
     /// Waits for the next event. An entry comes after all that were committed before it was
     /// written, except those since replaced. Must be cancel safe.
     async fn next(&mut self) -> Result<LogEvent>;
+
+    /// Another log of the same store, from its beginning. It yields [`LogEvent::Loaded`] once it has
+    /// passed the newest event of this one that was not a deletion. It must cost nothing until it is
+    /// first read.
+    fn replay(&self) -> Box<dyn CheckpointLog>;
 }

@@ -41,12 +41,9 @@ pub trait Source: Send + Sync + 'static {
         resume: Resume<Self::Position>,
     ) -> Result<Box<dyn Reader<Self::Position>>>;
 
-    /// The position just after the record at `origin`. With it, the records that precede a
-    /// rejected one in the same batch are committed; without it, only earlier batches are.
-    fn position_after(&self, origin: &Origin) -> Option<Self::Position> {
-        let _ = origin;
-        None
-    }
+    /// The position just after the record at `origin`. With it, the runtime commits a part of a
+    /// batch: when transforms make much of it, or when one of its records stops the task.
+    fn position_after(&self, origin: &Origin) -> Result<Self::Position>;
 
     /// What people know a split by. These are the labels of its metrics, and the placeholders of a
     /// sink's templates.
@@ -137,7 +134,7 @@ pub enum End {
 pub struct Batch<P> {
     /// The records, in order.
     pub records: Vec<Record>,
-    /// A record that follows `records` and cannot be delivered.
+    /// A record that follows `records` and cannot be delivered. `position` lies after it.
     pub rejected: Option<Rejected>,
     /// The position after this batch, also if all of its input was filtered out. `None` leaves the
     /// position as it is, and is allowed only without records.

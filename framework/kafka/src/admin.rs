@@ -37,6 +37,8 @@ pub struct TopicSettings {
     pub max_message_bytes: usize,
     /// Its `cleanup.policy`.
     pub cleanup_policy: String,
+    /// How many milliseconds a record's timestamp may lie in the future.
+    pub max_millis_ahead: i64,
 }
 
 /// A short-lived admin client.
@@ -131,7 +133,10 @@ impl Admin {
         // A denied topic comes back without entries.
         Ok(described.and_then(|described| {
             let value = |name| described.get(name)?.value.clone();
+            let ahead = value("message.timestamp.after.max.ms")
+                .filter(|_| value("message.timestamp.type").as_deref() != Some("LogAppendTime"));
             Some(TopicSettings {
+                max_millis_ahead: ahead.and_then(|millis| millis.parse().ok()).unwrap_or(i64::MAX),
                 max_message_bytes: value("max.message.bytes")?.parse().ok()?,
                 cleanup_policy: value("cleanup.policy")?,
             })

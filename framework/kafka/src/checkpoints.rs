@@ -9,7 +9,7 @@ use shardgate_api::{CheckpointLog, Context, Entry, Error, Holder, Names, Record,
 use tracing::warn;
 
 use crate::client::Blueprint;
-use crate::follower::Follower;
+use crate::follower::{Follower, Topic};
 use crate::producer::ProducerThread;
 use crate::{Admin, Connection, TopicSpec};
 
@@ -114,16 +114,17 @@ impl CheckpointTopic {
         // A topic's limit applies to a batch, and a refused batch is not split.
         let batch_bytes = wanted.min(*limits.start()).min(BATCH_BYTES);
         // The client's own check counts more overhead than the broker's.
-        let record_bytes = limits.end().saturating_add(1024).clamp(BATCH_BYTES, 1_000_000_000);
+        let record_bytes = *limits.end();
+ let message_bytes = record_bytes.saturating_add(1024).clamp(BATCH_BYTES, 1_000_000_000);
         let mut blueprint = self.producer_blueprint(holder).await?;
         blueprint
             .config
             .set("batch.size", batch_bytes.to_string())
-            .set("message.max.bytes", record_bytes.to_string());
+            .set("message.max.bytes", message_bytes.to_string());
         let checkpoints = Arc::clone(&self.topic);
         let topics = [&[Arc::clone(&checkpoints)], topics].concat();
         let producer = ProducerThread::start(blueprint, topics).await?;
-        let transaction = Transaction { producer, checkpoints, batch_bytes };
+        let transaction = Transaction { producer, checkpoints, limits: batch_bytes..=record_bytes };
 
         let key = format!(r#"{CLAIM_KEY_PREFIX}"{holder}"]"#);
         let claim = Entry::new(key.into_bytes(), Some(br#"{"version":1}"#.to_vec()));
@@ -133,10 +134,12 @@ impl CheckpointTopic {
             return Err(Error::retry("the offset of the claim is unknown"));
         }
 
-        let mut blueprint = self.connection.blueprint().await?;
-        // librdkafka wants a group even of a consumer that joins none and commits nothing.
-        blueprint.config.set("group.id", &self.names.group);
-        Ok((transaction, Box::new(Follower::start(blueprint, self.topic.to_string(), offset)?)))
+        let topic = Topic {
+            connection: self.connection.clone(),
+            name: Arc::clone(&self.topic),
+            group: self.names.group.clone(),
+        };
+        Ok((transaction, Box::new(Follower::new(topic, offset))))
     }
 
     /// Fences `holder`. Kafka has no call for that but to take its id.
@@ -159,18 +162,18 @@ impl CheckpointTopic {
 pub struct Transaction {
     producer: ProducerThread,
     checkpoints: Arc<str>,
-    batch_bytes: usize,
+    limits: RangeInclusive<usize>,
 }
 
 impl Transaction {
-    /// The most bytes that it sends as one batch of several records.
-    pub fn batch_bytes(&self) -> usize {
-        self.batch_bytes
+    /// Whether it can write to a topic with this `max.message.bytes`.
+    pub fn suits(&self, limit: usize) -> bool {
+        self.limits.contains(&limit)
     }
 
-    /// Queues `records` for `topic`.
-    pub async fn send(&self, topic: Arc<str>, records: Vec<Record>) -> Result<()> {
-        self.producer.run(move |producer| producer.send(&topic, records)).await
+    /// Queues records, each for the topic that it names.
+    pub async fn send(&self, records: Vec<Record>) -> Result<()> {
+        self.producer.run(move |producer| producer.send(records)).await
     }
 
     /// Waits until every queued record is acknowledged.
@@ -201,10 +204,10 @@ impl Transaction {
                 producer.flush()?;
                 let record = |Entry { key, value, .. }| {
                     let mut record = Record::new(Some(key.into()), value.map(Into::into));
-                    record.partition = Some(0);
+                    (record.topic, record.partition) = (Some(Arc::clone(&topic)), Some(0));
                     record
                 };
-                producer.send(&topic, checkpoint.into_iter().map(record))?;
+                producer.send(checkpoint.into_iter().map(record))?;
                 producer.commit()
             })
             .await

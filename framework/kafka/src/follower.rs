@@ -1,6 +1,6 @@
 //! Reads the checkpoint topic up to a claim, and then follows it.
 
-use std::sync::Once;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use rdkafka::consumer::{BaseConsumer, Consumer};
@@ -10,21 +10,42 @@ use shardgate_api::{CheckpointLog, Entry, Error, LogEvent, Result, async_trait};
 use tokio::sync::mpsc;
 use tracing::{Span, info};
 
+use crate::Connection;
 use crate::checkpoints::CLAIM_KEY_PREFIX;
 use crate::client::{AnyClient, Blueprint};
 use crate::context::Callbacks;
 use crate::errors::{Acl, classify, no_thread};
 
+/// An event, and the offset at which it lies.
+type Events = mpsc::Receiver<Result<(LogEvent, i64)>>;
+
+#[derive(Clone)]
+pub(crate) struct Topic {
+    pub connection: Connection,
+    pub name: Arc<str>,
+    /// librdkafka wants a group even of a consumer that joins none and commits nothing.
+    pub group: String,
+}
+
 pub(crate) struct Follower {
-    events: mpsc::Receiver<Result<LogEvent>>,
+    topic: Topic,
+    /// The offset of a committed record. Loading ends there and nowhere earlier: the partition's
+    /// apparent end may be another task's open transaction, with commits behind it.
+    target: i64,
+    events: Option<Events>,
 }
 
 impl Follower {
-    /// `claim` is the offset of a committed record. Loading ends there and nowhere earlier: the
-    /// partition's apparent end may be another task's open transaction, with commits behind it.
-    pub(crate) fn start(mut blueprint: Blueprint, topic: String, claim: i64) -> Result<Self> {
+    /// Connects when it is first read.
+    pub(crate) fn new(topic: Topic, target: i64) -> Self {
+        Self { topic, target, events: None }
+    }
+
+    async fn start(topic: Topic, target: i64) -> Result<Events> {
+        let mut blueprint = topic.connection.blueprint().await?;
         blueprint
             .config
+            .set("group.id", &topic.group)
             .set("isolation.level", "read_committed")
             .set("enable.auto.commit", "false")
             .set("auto.offset.reset", "error")
@@ -35,7 +56,7 @@ impl Follower {
         let (sender, events) = mpsc::channel(256);
         let span = Span::current();
         let follow = move || {
-            if let Err(error) = span.in_scope(|| follow(blueprint, &topic, claim, &sender)) {
+            if let Err(error) = span.in_scope(|| follow(blueprint, &topic.name, target, &sender)) {
                 let _ = sender.blocking_send(Err(error));
             }
         };
@@ -43,23 +64,36 @@ impl Follower {
             .name("kafka-follower".into())
             .spawn(follow)
             .map_err(no_thread)?;
-        Ok(Self { events })
+        Ok(events)
     }
 }
 
 #[async_trait]
 impl CheckpointLog for Follower {
     async fn next(&mut self) -> Result<LogEvent> {
-        let event = self.events.recv().await;
-        event.unwrap_or_else(|| Err(Error::retry("the checkpoint reader's thread has ended")))
+        let events = match &mut self.events {
+            Some(events) => events,
+            none => none.insert(Box::pin(Self::start(self.topic.clone(), self.target)).await?),
+        };
+        let ended = || Err(Error::retry("the checkpoint reader's thread has ended"));
+        let (event, offset) = events.recv().await.unwrap_or_else(ended)?;
+        // Compaction removes a tombstone without leaving anything after it.
+        if !matches!(&event, LogEvent::Entry(entry) if entry.value.is_none()) {
+            self.target = self.target.max(offset);
+        }
+        Ok(event)
+    }
+
+    fn replay(&self) -> Box<dyn CheckpointLog> {
+        Box::new(Self::new(self.topic.clone(), self.target))
     }
 }
 
 fn follow(
     blueprint: Blueprint,
     topic: &str,
-    claim: i64,
-    events: &mpsc::Sender<Result<LogEvent>>,
+    target: i64,
+ events: &mpsc::Sender<Result<(LogEvent, i64)>>,
 ) -> Result<()> {
     let failed =
         |error| classify(format_args!("read {topic}"), &error, &[Acl::Topic("Read", topic)]);
@@ -86,15 +120,15 @@ fn follow(
             _ => continue,
         };
         consumer.context().reports().connection_error = None;
-        // If compaction has removed the claim, a newer one with its key lies further on.
-        if !is_loaded && message.offset() >= claim {
-            is_loaded = true;
-            let _ = events.blocking_send(Ok(LogEvent::Loaded));
-        }
-        let key = message.key().unwrap_or_default();
-        if !key.starts_with(CLAIM_KEY_PREFIX.as_bytes()) {
-            let entry = Entry::new(key.to_vec(), message.payload().map(<[u8]>::to_vec));
-            let _ = events.blocking_send(Ok(LogEvent::Entry(entry)));
+        let (key, offset) = (message.key().unwrap_or_default(), message.offset());
+        let mut entry = (!key.starts_with(CLAIM_KEY_PREFIX.as_bytes()))
+            .then(|| Entry::new(key.to_vec(), message.payload().map(<[u8]>::to_vec)))
+            .map(LogEvent::Entry);
+        // If compaction has removed the target, a newer record with its key lies further on.
+        let loaded = (!is_loaded && offset >= target).then_some(LogEvent::Loaded);
+        is_loaded |= loaded.is_some();
+        for event in entry.take_if(|_| offset <= target).into_iter().chain(loaded).chain(entry) {
+            let _ = events.blocking_send(Ok((event, offset)));
         }
     }
     Ok(())

@@ -80,15 +80,17 @@ impl Transactions {
     }
 
     /// Queues records, opening a transaction if needed. Each is freed once it is copied.
-    pub(crate) fn send(
-        &mut self,
-        topic: &Arc<str>,
-        records: impl IntoIterator<Item = Record>,
-    ) -> Result<()> {
-        self.require(topic)?;
+    pub(crate) fn send(&mut self, records: impl IntoIterator<Item = Record>) -> Result<()> {
         self.begin()?;
-        self.in_use.insert(Arc::clone(topic));
-        records.into_iter().try_for_each(|record| self.queue(topic, &record))
+        for record in records {
+            let topic = record.topic.as_ref().ok_or_else(|| Error::fail("a record has no topic"))?;
+            if !self.in_use.contains(topic) {
+                self.require(topic)?;
+                self.in_use.insert(Arc::clone(topic));
+            }
+            self.queue(topic, &record)?;
+        }
+        Ok(())
     }
 
     /// A full queue is waited out, so that no later record overtakes this one.
@@ -279,8 +281,9 @@ mod tests {
         let mut blueprint = connection.blueprint().await.unwrap();
         blueprint.config.set("transactional.id", "id");
         let mut producer = Transactions::init(blueprint, &["topic".into()]).unwrap();
-        let mut commit_one =
-            || producer.send(&"topic".into(), [Record::default()]).and_then(|()| producer.commit());
+        let mut record = Record::new(None, None);
+ record.topic = Some("topic".into());
+ let mut commit_one = || producer.send([record.clone()]).and_then(|()| producer.commit());
 
         assert!(commit_one().is_ok() && commit_one().is_ok());
         cluster

@@ -1,9 +1,9 @@
 //! The commit cycle: what each commit stores, and when it is due. No I/O; time is passed in.
 //!
-//! G1, G5: a commit stores the position of every bundle written since the last one, with or
-//! without records.
+//! G1, G5: a commit stores the position and the state changes of every bundle written since the
+//! last one, with or without records.
 //!
-//! G3: a split with an uncommitted position is first stored as drained. Only
+//! G3: a split with anything uncommitted is first stored as drained. Only
 //! [`Cycle::committed`], which needs that commit, turns it into an end.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,10 +14,14 @@ use serde_json::Value;
 use shardgate_api::{End, Entry, SplitId};
 use tokio::time::Instant;
 
+use crate::state::Change;
 use crate::stored::{Checkpoint, Stage, Stored};
 
 /// A transaction that has grown to this many bytes commits without waiting for the interval.
 const SIZE_LIMIT: usize = 64 << 20;
+
+/// So does one with this many bytes of state changes, which wait in memory until then.
+const STATE_LIMIT: usize = 4 << 20;
 
 /// How often the "read through" time of idle splits is stored.
 const IDLE_INTERVAL: Duration = Duration::from_secs(60);
@@ -36,6 +40,13 @@ pub(crate) struct Progress {
     pub read_through: Option<Timestamp>,
     pub idle_for: Duration,
     pub end: Option<End>,
+    /// Whether it has records or dead letters. A timer's come without a position.
+    pub has_output: bool,
+    pub changes: Vec<Change>,
+    /// Whether the split has any state after it, if that may have changed.
+    pub has_state: Option<bool>,
+    /// Whether it completes the copy of the parents' state.
+    pub inherited: bool,
 }
 
 /// A commit under way. If it fails, the whole cycle is dropped with it.
@@ -47,14 +58,17 @@ pub(crate) struct Commit {
 pub(crate) struct Cycle {
     interval: Duration,
     configured_interval: Duration,
-    /// The task's splits until their end is stored, as the next commit would store them.
+    /// The task's splits until their end is stored and their state gone, as the next commit would store them.
     splits: BTreeMap<SplitId, Checkpoint>,
-    /// Splits with a position that is not committed.
+    /// Splits with a position, output or state that is not committed.
     moved: BTreeSet<SplitId>,
     /// Splits with any other change that the next commit must store.
     changed: BTreeSet<SplitId>,
     /// Splits of which only the "read through" time changed.
     idle: BTreeSet<SplitId>,
+    /// The state entries that changed: each key's newest value, and whether the store lacks the key.
+    state: BTreeMap<Vec<u8>, (Option<Vec<u8>>, bool)>,
+    state_bytes: usize,
     bytes: usize,
     due: Option<Instant>,
     idle_due: Instant,
@@ -74,13 +88,15 @@ impl Cycle {
             moved: BTreeSet::new(),
             changed: BTreeSet::new(),
             idle: BTreeSet::new(),
+state: BTreeMap::new(),
+state_bytes: 0,
             bytes: 0,
             due: None,
             idle_due: now + IDLE_INTERVAL,
         };
         for (id, checkpoint) in stored {
             let stage = checkpoint.stage;
-            if stage != Stage::Ended {
+            if stage != Stage::Ended || checkpoint.has_state {
                 cycle.splits.insert(id.clone(), checkpoint);
             }
             if stage == Stage::Drained {
@@ -104,7 +120,8 @@ impl Cycle {
 
     /// Notes a bundle whose `bytes` of records were written to the transaction.
     pub(crate) fn written(&mut self, id: SplitId, progress: Progress, bytes: usize, now: Instant) {
-        let split = self.splits.get_mut(&id).filter(|split| split.stage == Stage::Open);
+        let is_output = progress.position.is_some() || progress.has_output;
+        let split = self.splits.get_mut(&id).filter(|split| split.stage == Stage::Open || !is_output);
         let split = split.expect("a lane starts on an open split and sends nothing after its end");
         if let Some(through) = progress.read_through {
             if split
@@ -116,11 +133,19 @@ impl Cycle {
             }
             self.idle.insert(id.clone());
         }
-        if progress.position.is_some() {
-            split.position = progress.position;
+        if is_output || !progress.changes.is_empty() || progress.has_state.is_some() {
+            split.position = progress.position.or(split.position.take());
+            split.has_state = progress.has_state.unwrap_or(split.has_state);
+            split.inherited |= progress.inherited;
+            for change in progress.changes {
+                self.state_bytes += change.memory();
+                let stored = self.state.entry(change.entry.key).or_insert((None, change.is_new));
+                stored.0 = change.entry.value;
+            }
             self.moved.insert(id.clone());
             self.bytes += bytes;
-            let due = if self.bytes < SIZE_LIMIT { now + self.interval } else { now };
+            let is_full = self.bytes >= SIZE_LIMIT || self.state_bytes >= STATE_LIMIT;
+            let due = if is_full { now } else { now + self.interval };
             self.due = Some(self.due.map_or(due, |earlier| earlier.min(due)));
         }
         if let Some(end) = progress.end {
@@ -150,17 +175,21 @@ impl Cycle {
             ids.append(&mut self.idle);
             self.idle_due = now + IDLE_INTERVAL;
         }
-        (self.bytes, self.due) = (0, None);
+        (self.bytes, self.state_bytes, self.due) = (0, 0, None);
 
         let mut commit = Commit { drained: Vec::new() };
-        let mut entries = Vec::with_capacity(ids.len());
+        // An entry that came and went since the last commit need not be stored.
+        let state = std::mem::take(&mut self.state).into_iter();
+        let state = state.filter(|(_, (value, is_new))| value.is_some() || !is_new);
+        let mut entries: Vec<_> = state.map(|(key, (value, _))| Entry::new(key, value)).collect();
         for id in ids {
             self.idle.remove(&id);
             let checkpoint = self.splits[&id].clone();
             match checkpoint.stage {
                 Stage::Open => {}
                 Stage::Drained => commit.drained.push(id.clone()),
-                Stage::Ended => drop(self.splits.remove(&id)),
+                Stage::Ended if checkpoint.has_state => {}
+Stage::Ended => drop(self.splits.remove(&id)),
             }
             entries.push(Stored::Split(id, checkpoint).encode());
         }

@@ -3,11 +3,21 @@
 //! G4: lanes fill it whatever the writer is doing, and a bundle carries its own position.
 //! G7: a bundle counts from before it enters until the sink has let go of its records.
 
+use std::sync::Arc;
+
 use metrics::Gauge;
-use shardgate_api::{Budget, Header, Record, Reservation, SplitId};
-use tokio::sync::mpsc;
+use shardgate_api::{Budget, Entry, Reservation, SplitId};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use crate::cycle::Progress;
+use crate::output::Output;
+use crate::state::Change;
+
+/// About the most that a turn of the transforms takes: one record parsed, and its output.
+const TURN_BYTES: usize = 64 << 20;
+
+/// Entries that are stored by themselves go in bundles of about this size.
+const ENTRIES_BYTES: usize = 1 << 20;
 
 /// A worker's `memory_limit`, shared by all of its pipelines.
 ///
@@ -17,19 +27,28 @@ use crate::cycle::Progress;
 pub struct Memory {
     pub(crate) fetch: Budget,
     hold: Budget,
+ turns: Arc<Semaphore>,
 }
 
 impl Memory {
     /// A limit of `bytes`.
     pub fn new(bytes: usize) -> Self {
-        Self { fetch: Budget::new(bytes / 2), hold: Budget::new(bytes / 2) }
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let turns = Arc::new(Semaphore::new((bytes / TURN_BYTES).clamp(1, cores)));
+        Self { fetch: Budget::new(bytes / 2), hold: Budget::new(bytes / 2), turns }
+    }
+
+    /// The right to run transforms, to be kept until their output is in the buffer. Nobody knows
+    /// the size of that beforehand, so what bounds it is how few lanes have a turn.
+    pub(crate) async fn turn(&self) -> OwnedSemaphorePermit {
+        Arc::clone(&self.turns).acquire_owned().await.expect("the semaphore is never closed")
     }
 }
 
-/// One batch of one split, with what it does to the split's checkpoint.
+/// A run of one split's output, with what it does to the split's checkpoint and state.
 pub(crate) struct Bundle {
     pub split: SplitId,
-    pub records: Vec<Record>,
+    pub output: Output,
     pub progress: Progress,
 }
 
@@ -63,14 +82,29 @@ pub(crate) fn buffer(memory: &Memory, gauge: Gauge) -> (Inlet, Outlet) {
 }
 
 impl Inlet {
-    /// Waits for room, then adds the bundle. Its records keep at least `retained` bytes alive.
-    pub(crate) async fn push(&self, bundle: Bundle, retained: usize) {
-        let payload = bundle.records.iter().map(Record::size).sum::<usize>().max(retained);
-        let headers: usize = bundle.records.iter().map(|record| record.headers.capacity()).sum();
-        let bytes = payload
-            + headers * size_of::<Header>()
-            + bundle.records.capacity() * size_of::<Record>()
-            + size_of::<Bundle>();
+    /// Adds bundles that only change `entries` of the split's state.
+    pub(crate) async fn store(&self, split: &SplitId, entries: impl Iterator<Item = Entry>) {
+        let mut entries = entries.peekable();
+        while entries.peek().is_some() {
+            let (mut changes, mut bytes) = (Vec::new(), 0);
+            while let Some(entry) = entries.next_if(|_| bytes < ENTRIES_BYTES) {
+                let change = Change { entry, is_new: false };
+                bytes += change.memory();
+                changes.push(change);
+            }
+            self.report(split, Progress { changes, ..Progress::default() }).await;
+        }
+    }
+
+    /// Adds a bundle without output.
+    pub(crate) async fn report(&self, split: &SplitId, progress: Progress) {
+        self.push(Bundle { split: split.clone(), output: Output::default(), progress }).await;
+    }
+
+    /// Waits for room, then adds the bundle.
+    pub(crate) async fn push(&self, bundle: Bundle) {
+        let changes: usize = bundle.progress.changes.iter().map(Change::memory).sum();
+        let bytes = bundle.output.memory() + changes + size_of::<Bundle>();
         let reservation = self.budget.reserve(bytes).await;
         self.gauge.increment(bytes as f64);
         let held = Held { bytes, gauge: self.gauge.clone(), _reservation: reservation };

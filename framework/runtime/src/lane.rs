@@ -2,125 +2,85 @@
 
 use std::sync::Arc;
 
-use serde_json::Value;
-use shardgate_api::{
-    AnySource, Batch, Budget, Error, ErrorKind, Origin, Rejected, Result, Resume, TransactionalSink,
-};
+use shardgate_api::{ErrorKind, Result, Resume};
+use tokio::time::sleep;
 use tracing::warn;
 
 use crate::backoff::Backoff;
-use crate::cycle::Progress;
-use crate::hold::{Bundle, Inlet};
+use crate::chain::Chain;
+use crate::conveyor::{Conveyor, OpenBundle, Refusal};
+use crate::hold::Inlet;
 use crate::lag::Labels;
 use crate::lineage::Released;
-use crate::repeats::Repeats;
+use crate::pipeline::Shared;
+use crate::recall::Awaited;
 use crate::status::TaskMetrics;
 
-/// A record that the sink has refused.
-///
-/// By then the transaction holds records that follow it, so the task recovers, and the lane stops
-/// short of the record when it meets it again.
-#[derive(Clone)]
-pub(crate) struct Refusal {
-    pub origin: Origin,
-    pub reason: String,
-}
-
 pub(crate) struct Lane {
-    /// Moves on with every bundle that enters the buffer.
     pub at: Released,
+    pub state: Awaited,
     pub refusal: Option<Refusal>,
     pub labels: Labels,
-    pub source: AnySource,
-    pub sink: Arc<dyn TransactionalSink>,
-    pub budget: Budget,
+    pub shared: Arc<Shared>,
     pub inlet: Inlet,
     pub metrics: TaskMetrics,
-    pub repeats: Repeats,
 }
 
 impl Lane {
     /// Returns after the split's last bundle, or with an error that stops the task.
-    pub(crate) async fn run(mut self) -> Result<()> {
+    pub(crate) async fn run(self) -> Result<()> {
+        let Self { at, state, refusal, labels, shared, inlet, metrics } = self;
+        let pipeline = &shared.pipeline;
+        let state = state.settle(&at, &pipeline.transforms, &inlet).await;
+        let chain = Chain::new(
+            Arc::clone(&pipeline.transforms),
+            pipeline.keeps_dead_letters,
+            state,
+            at.behind_since.map(|time| time.as_millisecond()),
+        );
+        let (id, open) = (at.id.clone(), OpenBundle::default());
+        let mut conveyor =
+            Conveyor { at, chain, refusal, shared: Arc::clone(&shared), inlet, metrics, open };
+
         let mut backoff = Backoff::new();
         loop {
-            match self.read().await {
+            match read(&shared, &labels, &mut conveyor).await {
                 Err(error) if error.kind() == ErrorKind::Retry => {
-                    if self.repeats.is_news(&error) {
-                        warn!(split = &*self.at.id.name, %error, "cannot read; retrying");
+                    if shared.repeats.is_news(&error) {
+                        warn!(split = &*id.name, %error, "cannot read; retrying");
                     }
-                    self.metrics.source_errors.increment(1);
-                    tokio::time::sleep(backoff.next()).await;
+                    conveyor.metrics.source_errors.increment(1);
+                    let pause = sleep(backoff.next());
+                    if conveyor.chain.topic.is_none() {
+                        pause.await;
+                    } else {
+                        conveyor.meanwhile(pause).await.map_err(|error| error.context(&id))?;
+                    }
                 }
-                done => return done.map_err(|error| error.context(&self.at.id)),
+                done => return done.map_err(|error| error.context(&id)),
             }
         }
     }
+}
 
-    async fn read(&mut self) -> Result<()> {
-        let topic = self.sink.topic_for(&self.labels).await?;
-        let mut resume = Resume::new(self.at.position.clone(), self.budget.clone());
-        resume.read_through = self.at.read_through;
-        let mut reader = self.source.open(&self.at.id, resume).await?;
-        loop {
-            let mut batch = reader.next().await?;
-            if batch.position.is_none() && !batch.records.is_empty() {
-                return Err(Error::fail("the source returned records without a position"));
-            }
-            if let Some(topic) = &topic {
-                for record in &mut batch.records {
-                    record.topic.get_or_insert_with(|| Arc::clone(topic));
-                }
-            }
-            if let Some(rejected) = self.first_rejected(&mut batch) {
-                return Err(self.stop_before(batch, &rejected).await);
-            }
-            let is_last = batch.end.is_some();
-            self.hand_on(batch).await;
-            if is_last {
-                return Ok(());
-            }
-            // A reader that is always ready must not keep the thread.
-            tokio::task::consume_budget().await;
-        }
+async fn read(shared: &Shared, labels: &Labels, conveyor: &mut Conveyor) -> Result<()> {
+    conveyor.chain.topic = shared.pipeline.sink.topic_for(labels).await?;
+    let at = &conveyor.at;
+    if at.is_dormant {
+        return conveyor.drain().await;
     }
-
-    /// Cuts the batch off at its first record that cannot be delivered, and returns that record.
-    fn first_rejected(&self, batch: &mut Batch<Value>) -> Option<Rejected> {
-        let refused = self.refusal.as_ref().and_then(|refusal| {
-            let index = batch.records.iter().position(|record| record.origin == refusal.origin)?;
-            Some(Rejected::new(batch.records.drain(index..).next()?, &refusal.reason))
-        });
-        refused.or_else(|| batch.rejected.take())
-    }
-
-    async fn stop_before(&mut self, batch: Batch<Value>, rejected: &Rejected) -> Error {
-        let last = batch.records.last().map(|record| &record.origin);
-        if let Some(position) = last.and_then(|origin| self.source.position_after(origin)) {
-            let mut before = Batch::new(batch.records, position);
-            before.retained = batch.retained;
-            self.hand_on(before).await;
+    let mut resume = Resume::new(at.position.clone(), shared.memory.fetch.clone());
+    resume.read_through = at.read_through;
+    let id = at.id.clone();
+    let mut reader = conveyor.meanwhile(shared.pipeline.source.open(&id, resume)).await??;
+    loop {
+        let batch = conveyor.meanwhile(reader.next()).await??;
+        let is_last = batch.end.is_some();
+        conveyor.convey(batch).await?;
+        if is_last {
+            return Ok(());
         }
-        let origin = &rejected.record.origin;
-        let place = match self.source.position_after(origin) {
-            Some(Value::Object(fields)) => {
-                let fields = fields.iter().map(|(name, value)| format!("{name} {value}"));
-                fields.collect::<Vec<_>>().join(", ").replace('_', " ").replace('"', "")
-            }
-            _ => format!("offset {}", origin.offset.escape_ascii()),
-        };
-        Error::fail(format!("the record at {place} cannot be delivered: {}", rejected.reason))
-    }
-
-    async fn hand_on(&mut self, batch: Batch<Value>) {
-        let Batch { records, position, read_through, idle_for, end, retained, .. } = batch;
-        if position.is_some() {
-            self.at.position.clone_from(&position);
-        }
-        self.at.read_through = read_through.or(self.at.read_through);
-        let count = records.len() as u64;
-        let progress = Progress { position, read_through, idle_for, end };
-        self.inlet.push(Bundle { split: self.at.id.clone(), records, progress }, retained).await;
-        self.metrics.records_read.increment(count);
+        // A reader that is always ready must not keep the thread.
+        tokio::task::consume_budget().await;
     }
 }

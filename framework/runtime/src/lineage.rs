@@ -27,12 +27,17 @@ pub(crate) struct Released {
     pub read_through: Option<Timestamp>,
     /// The same, but counting a backlog from before the pipeline first ran.
     pub behind_since: Option<Timestamp>,
+    pub has_state: bool,
+    /// The parents whose state it must copy first.
+    pub inherits: Vec<SplitId>,
+    /// Its stream is no longer read. It is released only for the records that its state may hold.
+    pub is_dormant: bool,
 }
 
 /// What the log says of a split of any task.
 enum Logged {
     Unfinished,
-    Ended { read_through: Option<Timestamp> },
+    Ended { read_through: Option<Timestamp>, has_state: bool },
 }
 
 pub(crate) struct Lineage {
@@ -44,7 +49,9 @@ pub(crate) struct Lineage {
     /// This task's logged splits that it has not released.
     waiting: BTreeMap<SplitId, Checkpoint>,
     /// The streams of the last listing. Splits of others are left alone, and keep their positions.
-    streams: BTreeSet<Arc<str>>,
+    streams: Option<BTreeSet<Arc<str>>>,
+    /// The streams of which splits were released as dormant.
+    dormant: BTreeSet<Arc<str>>,
 }
 
 impl Lineage {
@@ -59,7 +66,8 @@ impl Lineage {
             logged: BTreeMap::new(),
             announced: BTreeSet::new(),
             waiting: BTreeMap::new(),
-            streams: BTreeSet::new(),
+            streams: None,
+dormant: BTreeSet::new(),
         };
         for (id, checkpoint) in stored {
             if lineage.owns(checkpoint.placement) && checkpoint.stage == Stage::Open {
@@ -70,7 +78,7 @@ impl Lineage {
         lineage
     }
 
-    fn owns(&self, placement: u32) -> bool {
+    pub(crate) fn owns(&self, placement: u32) -> bool {
         owner(placement, self.generation.tasks) == self.task
     }
 
@@ -85,7 +93,7 @@ impl Lineage {
     /// Notes a committed checkpoint of any task.
     pub(crate) fn observe(&mut self, id: SplitId, checkpoint: Checkpoint) {
         let logged = match checkpoint.stage {
-            Stage::Ended => Logged::Ended { read_through: checkpoint.read_through },
+            Stage::Ended => Logged::Ended { read_through: checkpoint.read_through, has_state: checkpoint.has_state },
             Stage::Open | Stage::Drained => Logged::Unfinished,
         };
         if self.announced.remove(&id) || self.waiting.contains_key(&id) {
@@ -100,10 +108,15 @@ impl Lineage {
         !starts.is_empty() && listing.iter().any(|split| !starts.contains_key(&*split.id.stream))
     }
 
+    /// Whether the listing has a stream whose splits were released as dormant, and will not be again.
+    pub(crate) fn wakes_dormant(&self, listing: &[Split]) -> bool {
+        listing.iter().any(|split| self.dormant.contains(&split.id.stream))
+    }
+
     /// Notes a listing. Returns the checkpoints to store: of this task's new splits, and of its
     /// waiting ones with a parent that turns out to be gone.
     pub(crate) fn listed(&mut self, listing: &[Split]) -> Vec<(SplitId, Checkpoint)> {
-        self.streams = listing.iter().map(|split| Arc::clone(&split.id.stream)).collect();
+        self.streams = Some(listing.iter().map(|split| Arc::clone(&split.id.stream)).collect());
         let present: BTreeSet<&SplitId> = listing.iter().map(|split| &split.id).collect();
         let unlisted = |id: &SplitId, parents: &[Arc<str>]| -> Vec<Arc<str>> {
             let ids = parents.iter().map(|parent| sibling(id, parent));
@@ -113,7 +126,7 @@ impl Lineage {
 
         let mut store = Vec::new();
         for (id, checkpoint) in
-            self.waiting.iter().filter(|(id, _)| self.streams.contains(&id.stream))
+            self.waiting.iter().filter(|(id, _)| self.is_read(id) == Some(true))
         {
             let unlisted_parents = unlisted(id, &checkpoint.parents);
             if unlisted_parents.iter().any(|parent| !checkpoint.unlisted_parents.contains(parent)) {
@@ -139,12 +152,18 @@ impl Lineage {
         let released: Vec<_> = ready.map(|(id, checkpoint)| self.resume(id, checkpoint)).collect();
         for split in &released {
             self.waiting.remove(&split.id);
+ self.dormant.extend(split.is_dormant.then(|| Arc::clone(&split.id.stream)));
         }
         released
     }
 
+    /// Whether the last listing, if there was one, had the split's stream.
+    fn is_read(&self, id: &SplitId) -> Option<bool> {
+        self.streams.as_ref().map(|streams| streams.contains(&id.stream))
+    }
+
     fn is_ready(&self, id: &SplitId, checkpoint: &Checkpoint) -> bool {
-        self.streams.contains(&id.stream)
+        self.is_read(id).is_some_and(|is_read| is_read || checkpoint.has_state)
             && checkpoint.parents.iter().all(|parent| match self.logged.get(&sibling(id, parent)) {
                 Some(Logged::Ended { .. }) => true,
                 Some(Logged::Unfinished) => false,
@@ -163,7 +182,7 @@ impl Lineage {
             // Its records follow its parents', and what expired before the pin was never wanted.
             let parents = checkpoint.parents.iter().map(|parent| {
                 match self.logged.get(&sibling(id, parent)) {
-                    Some(Logged::Ended { read_through }) => *read_through,
+                    Some(Logged::Ended { read_through, .. }) => *read_through,
                     _ => None,
                 }
             });
@@ -171,7 +190,20 @@ impl Lineage {
             read_through = known.max(pin.map(|pin| pin.pinned_at));
             behind_since = known.max(pin.map(|pin| pin.oldest.unwrap_or(pin.pinned_at)));
         }
-        Released { id: id.clone(), position, read_through, behind_since }
+        let parents = checkpoint.parents.iter().map(|parent| sibling(id, parent));
+        let inherits = parents.filter(|parent| {
+            !checkpoint.inherited
+                && matches!(self.logged.get(parent), Some(Logged::Ended { has_state: true, .. }))
+        });
+        Released {
+            id: id.clone(),
+            position,
+            read_through,
+            behind_since,
+            has_state: checkpoint.has_state,
+            inherits: inherits.collect(),
+            is_dormant: self.is_read(id) == Some(false),
+        }
     }
 }
 

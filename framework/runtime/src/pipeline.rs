@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 use std::panic::AssertUnwindSafe;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -14,10 +14,11 @@ use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, error, error_span, warn};
 
 use crate::backoff::Backoff;
+use crate::rejections::Rejections;
 use crate::repeats::Repeats;
 use crate::stored::{Generation, MAX_TASKS};
 use crate::task::{History, Outcome, attempt};
-use crate::{Memory, Status, TaskState, generation};
+use crate::{Memory, Status, Step, TaskState, generation};
 
 /// A pipeline, ready to run.
 pub struct Pipeline {
@@ -33,6 +34,16 @@ pub struct Pipeline {
     pub commit_interval: Duration,
     /// Where records come from.
     pub source: AnySource,
+    /// What happens to them, in order.
+    pub transforms: Arc<[Step]>,
+    /// The most memory that the transforms' state may take in one task.
+    pub state_limit: usize,
+    /// The [`state_name`](Step::state_name)s of former transforms whose state may be deleted.
+    pub discard_state: Vec<String>,
+    /// Whether the sink takes dead letters. If not, a rejected record stops its task.
+    pub keeps_dead_letters: bool,
+    /// The share of recent records that may be rejected, from 0 to 1.
+    pub max_rejected_share: f64,
     /// Where records and checkpoints go.
     pub sink: Arc<dyn TransactionalSink>,
 }
@@ -43,6 +54,7 @@ pub(crate) struct Shared {
     pub memory: Memory,
     pub status: Status,
     pub repeats: Repeats,
+pub rejections: Mutex<Rejections>,
 }
 
 impl Pipeline {
@@ -53,7 +65,8 @@ impl Pipeline {
     /// Dropping the future is as safe as a crash.
     pub async fn run(self, memory: Memory, status: Status, stop: CancellationToken) {
         let span = error_span!("pipeline", pipeline = self.name);
-        let shared = Shared { pipeline: self, memory, status, repeats: Repeats::default() };
+        let (repeats, rejections) = Default::default();
+let shared = Shared { pipeline: self, memory, status, repeats, rejections };
         Arc::new(shared).run(stop).instrument(span).await;
     }
 

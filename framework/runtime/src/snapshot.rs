@@ -6,10 +6,11 @@ use std::time::Duration;
 use shardgate_api::{CheckpointLog, Error, LogEvent, Result, SplitId};
 use tokio::time::{Instant, timeout};
 
+use crate::stored::state::is_state;
 use crate::stored::{Checkpoint, Generation, Phase, Stored};
 
 /// Silence never means "no checkpoint": after this much of it, loading has failed.
-const GIVE_UP_AFTER: Duration = Duration::from_secs(30);
+pub(crate) const GIVE_UP_AFTER: Duration = Duration::from_secs(30);
 const STALLED_AFTER: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
@@ -54,7 +55,9 @@ impl Loader {
             self.heard = Instant::now();
             match event? {
                 LogEvent::Loaded => return Ok(true),
-                LogEvent::Entry(entry) => match entry.value {
+                // State is read later, by the tasks that need it.
+ LogEvent::Entry(entry) if is_state(&entry.key) => {}
+ LogEvent::Entry(entry) => match entry.value {
                     Some(value) => drop(self.newest.insert(entry.key, value)),
                     None => drop(self.newest.remove(&entry.key)),
                 },

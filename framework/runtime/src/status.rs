@@ -114,7 +114,9 @@ impl Status {
         TaskMetrics {
             records_read: counter!("shardgate_records_read_total", &pipeline),
             records_committed: counter!("shardgate_records_committed_total", &pipeline),
-            source_errors: counter!("shardgate_source_errors_total", &pipeline),
+            dead_letters: counter!("shardgate_dead_letters_total", &pipeline),
+state_bytes: gauge!("shardgate_state_bytes", &task),
+source_errors: counter!("shardgate_source_errors_total", &pipeline),
             commit_duration: histogram!("shardgate_commit_duration_seconds", &pipeline),
             buffered_bytes: gauge!("shardgate_buffered_bytes", &pipeline),
             restarts: counter!("shardgate_task_restarts_total", &task),
@@ -126,7 +128,9 @@ impl Status {
 pub(crate) struct TaskMetrics {
     pub records_read: Counter,
     pub records_committed: Counter,
-    pub source_errors: Counter,
+    pub dead_letters: Counter,
+pub state_bytes: Gauge,
+pub source_errors: Counter,
     pub commit_duration: Histogram,
     pub buffered_bytes: Gauge,
     pub restarts: Counter,

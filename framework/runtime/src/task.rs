@@ -3,27 +3,34 @@
 //! Everything here is dropped at the end of the attempt. The next one knows only the checkpoints.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, MutexGuard};
+use std::sync::{Arc, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use shardgate_api::{
-    CheckpointLog, Claim, Error, Holder, LogEvent, Result, Split, SplitId, Writer,
+    CheckpointLog, Claim, Error, Holder, LogEvent, Rejected, Result, Split, SplitId, Writer,
 };
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::{Mutex, Notify, mpsc};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
-use tracing::{Instrument, info};
+use tracing::{Instrument, info, warn};
 
+use crate::conveyor::{Refusal, stopped_by_timer};
 use crate::cycle::Cycle;
 use crate::discovery::discover;
+use crate::heritage::{Heritage, sweep};
 use crate::hold::{self, Bundle, Held, Inlet, Outlet};
 use crate::lag::{Labels, Lag};
-use crate::lane::{Lane, Refusal};
+use crate::lane::Lane;
+use crate::letters::seal;
 use crate::lineage::Lineage;
+use crate::output::{Letter, Original, Output, Rejecter};
 use crate::pipeline::Shared;
+use crate::recall::{self, Awaited, Request};
 use crate::snapshot::Loader;
+use crate::state::Usage;
 use crate::status::{TaskMetrics, TaskState};
+use crate::stored::state::is_state;
 use crate::stored::{Checkpoint, Phase, Stage, Stored, owner};
 
 /// Written records count against the hold budget until a flush. These two limits keep a long
@@ -48,7 +55,7 @@ pub(crate) struct History {
 
 /// Runs task `number` once.
 pub(crate) async fn attempt(
-    shared: &Shared,
+    shared: &Arc<Shared>,
     number: u32,
     history: &mut History,
     stop: &CancellationToken,
@@ -74,13 +81,25 @@ pub(crate) async fn attempt(
         .iter()
         .filter(|(_, split)| owner(split.placement, pipeline.tasks) == number);
     let own = own.map(|(id, split)| (id.clone(), split.clone()));
+    let mut heritage = Heritage::default();
+    for (id, split) in &snapshot.splits {
+        heritage.observe(id, split, owner(split.placement, pipeline.tasks) == number);
+    }
+    let usage = Usage::new(pipeline.state_limit, metrics.state_bytes.clone());
+    let (recalls, requests) = mpsc::unbounded_channel();
+    let mut readers = JoinSet::new();
+    readers.spawn(recall::serve(Arc::clone(shared), usage.clone(), requests).in_current_span());
     let mut task = Task {
         cycle: Cycle::new(pipeline.commit_interval, own, Instant::now()),
         lineage: Lineage::new(number, generation, snapshot.splits),
-        readers: JoinSet::new(),
+        sweeping: Arc::default(),
+heritage,
+usage,
+recalls,
+readers,
         ended: Arc::new(Notify::new()),
         unflushed: Unflushed::default(),
-        uncommitted_records: 0,
+        uncommitted: Counts::default(),
         number,
         shared,
         refusals: &mut history.refusals,
@@ -108,21 +127,32 @@ struct Unflushed {
     due: Option<Instant>,
 }
 
+#[derive(Default)]
+struct Counts {
+records: usize,
+letters: usize,
+}
+
 struct Task<'a> {
-    shared: &'a Shared,
+    shared: &'a Arc<Shared>,
     number: u32,
     refusals: &'a mut BTreeMap<SplitId, Refusal>,
     writer: Box<dyn Writer>,
     log: Box<dyn CheckpointLog>,
     cycle: Cycle,
     lineage: Lineage,
-    /// The lanes and the discovery.
+    heritage: Heritage,
+    usage: Usage,
+    recalls: mpsc::UnboundedSender<Request>,
+    /// Held by the one sweep that is reading the log.
+    sweeping: Arc<Mutex<()>>,
+    /// The lanes, the discovery, and what reads state.
     readers: JoinSet<Result<()>>,
     ended: Arc<Notify>,
     inlet: Inlet,
     outlet: Outlet,
     unflushed: Unflushed,
-    uncommitted_records: u64,
+    uncommitted: Counts,
     metrics: TaskMetrics,
 }
 
@@ -153,10 +183,13 @@ impl Task<'_> {
                     if self.lineage.lacks_start(&listing) {
                         break Ok(Outcome::Unsettled);
                     }
-                    self.listed(&listing);
+                    self.listed(&listing)?;
                 }
                 event = self.log.next() => {
-                    if let LogEvent::Entry(entry) = event? && let Some(value) = entry.value {
+                    if let LogEvent::Entry(entry) = event?
+                        && !is_state(&entry.key)
+                        && let Some(value) = entry.value
+                    {
                         match Stored::decode(&entry.key, &value)? {
                             Stored::Split(id, checkpoint) => self.logged(id, checkpoint)?,
                             Stored::Generation(..) => return Ok(Outcome::Unsettled),
@@ -170,12 +203,26 @@ impl Task<'_> {
         outcome
     }
 
-    fn listed(&mut self, listing: &[Split]) {
+    fn listed(&mut self, listing: &[Split]) -> Result<()> {
+        if self.lineage.wakes_dormant(listing) {
+            return Err(Error::retry("a stream that was not listed is listed again"));
+        }
         for (id, checkpoint) in self.lineage.listed(listing) {
             self.cycle.announce(id, checkpoint, Instant::now());
         }
         self.start_lanes();
         self.lag().listed(listing);
+
+        let estates = self.heritage.settled(listing);
+        if !estates.is_empty() {
+            let sweep = sweep(estates, self.log.replay(), self.inlet.clone());
+            let sweeping = Arc::clone(&self.sweeping);
+            self.readers.spawn(async move {
+                let _alone = sweeping.lock().await;
+                sweep.await
+            }.in_current_span());
+        }
+        Ok(())
     }
 
     fn logged(&mut self, id: SplitId, checkpoint: Checkpoint) -> Result<()> {
@@ -187,7 +234,8 @@ impl Task<'_> {
         }
         // A checkpoint with a position is that of a split being read, and releases nothing.
         let may_release = checkpoint.position.is_none();
-        self.lineage.observe(id, checkpoint);
+        self.heritage.observe(&id, &checkpoint, self.lineage.owns(checkpoint.placement));
+self.lineage.observe(id, checkpoint);
         if may_release {
             self.start_lanes();
         }
@@ -196,20 +244,20 @@ impl Task<'_> {
 
     fn start_lanes(&mut self) {
         for at in self.lineage.release() {
-            info!(split = &*at.id.name, stream = &*at.id.stream, "reading");
-            let source = &self.shared.pipeline.source;
-            let labels: Labels =
-                source.label_names().iter().copied().zip(source.label_values(&at.id)).collect();
-            self.lag().released(at.id.clone(), Arc::clone(&labels), at.behind_since);
+            let pipeline = &self.shared.pipeline;
+            let (names, values) = (pipeline.source.label_names(), pipeline.source.label_values(&at.id));
+            let labels: Labels = names.iter().copied().zip(values).collect();
+            if !at.is_dormant {
+                info!(split = &*at.id.name, stream = &*at.id.stream, "reading");
+                self.lag().released(at.id.clone(), Arc::clone(&labels), at.behind_since);
+            }
             let lane = Lane {
+                state: Awaited::new(&at, &*self.log, &self.recalls, pipeline, &self.usage),
                 refusal: self.refusals.get(&at.id).cloned(),
-                source: Arc::clone(source),
-                sink: Arc::clone(&self.shared.pipeline.sink),
-                repeats: self.shared.repeats.clone(),
-                labels,
-                budget: self.shared.memory.fetch.clone(),
+                shared: Arc::clone(self.shared),
                 inlet: self.inlet.clone(),
                 metrics: self.metrics.clone(),
+                labels,
                 at,
             };
             self.readers.spawn(lane.run().in_current_span());
@@ -217,19 +265,10 @@ impl Task<'_> {
     }
 
     async fn write(&mut self, bundle: Bundle, held: Held) -> Result<()> {
-        let Bundle { split, records, progress } = bundle;
-        let bytes = held.bytes;
-        if !records.is_empty() {
-            self.uncommitted_records += records.len() as u64;
-            if let Some(rejected) = self.writer.write(records).await?.into_iter().next() {
-                let error =
-                    format!("{split}: the sink refused a record; committing those before it");
-                self.refusals.insert(
-                    split,
-                    Refusal { origin: rejected.record.origin, reason: rejected.reason },
-                );
-                return Err(Error::retry(error));
-            }
+        let Bundle { split, output, progress } = bundle;
+        let (bytes, has_output) = (held.bytes, !output.is_empty());
+        let (passed, rejected) = self.deliver(&split, output).await?;
+        if has_output {
             self.unflushed.held.push(held);
             self.unflushed.bytes += bytes;
             self.unflushed.due.get_or_insert(Instant::now() + FLUSH_AFTER);
@@ -239,10 +278,52 @@ impl Task<'_> {
         }
         self.lag().written(&split, &progress);
         self.cycle.written(split, progress, bytes, Instant::now());
-        if self.unflushed.bytes >= FLUSH_BYTES {
+
+        let rate = (self.shared.rejections.lock().unwrap_or_else(PoisonError::into_inner))
+            .note(passed, rejected, self.shared.pipeline.max_rejected_share);
+        if rate.is_err() {
+            // The letters are the evidence.
+            self.commit().await?;
+        } else if self.unflushed.bytes >= FLUSH_BYTES {
             self.flush().await?;
         }
-        Ok(())
+        rate
+    }
+
+    /// Writes records and dead letters. Returns how many records passed, and how many did not.
+    async fn deliver(&mut self, split: &SplitId, output: Output) -> Result<(usize, usize)> {
+        let Output { records, originals, mut letters, mut passed, .. } = output;
+        let pipeline = &self.shared.pipeline;
+        self.uncommitted.records += records.len();
+        let refused = if records.is_empty() { Vec::new() } else { self.writer.write(records).await? };
+        for (index, Rejected { record, reason, .. }) in refused {
+            if !pipeline.keeps_dead_letters {
+                return Err(self.refuse(split, Refusal { origin: record.origin, reason }));
+            }
+            let original = originals.get(index).cloned().unwrap_or(Original { record, made_by: None });
+            letters.push(Letter { original, by: Rejecter::Sink, reason });
+            (passed, self.uncommitted.records) = (passed - 1, self.uncommitted.records - 1);
+        }
+
+        let rejected = letters.len();
+        if let Some(first) = letters.first() {
+            if self.shared.repeats.is_news(&Error::reject("dead letters")) {
+                warn!(split = &*split.name, reason = ?first.reason, "setting records aside as dead letters");
+            }
+            let letters = letters.into_iter().map(|letter| seal(letter, pipeline, self.number, split));
+            self.writer.set_aside(letters.collect()).await?;
+            self.uncommitted.letters += rejected;
+        }
+        Ok((passed, rejected))
+    }
+
+    /// The transaction lacks a record, and must not commit.
+    fn refuse(&mut self, split: &SplitId, refusal: Refusal) -> Error {
+        if refusal.origin.offset.is_empty() {
+            return stopped_by_timer(Error::reject(refusal.reason)).context(split);
+        }
+        self.refusals.insert(split.clone(), refusal);
+        Error::retry(format!("{split}: the sink refused a record; committing those before it"))
     }
 
     async fn flush(&mut self) -> Result<()> {
@@ -259,7 +340,9 @@ impl Task<'_> {
         self.cycle.committed(commit, Instant::now());
         self.lag().committed();
         self.metrics.commit_duration.record(started.elapsed());
-        self.metrics.records_committed.increment(std::mem::take(&mut self.uncommitted_records));
+        let Counts { records, letters } = std::mem::take(&mut self.uncommitted);
+        self.metrics.records_committed.increment(records as u64);
+        self.metrics.dead_letters.increment(letters as u64);
         Ok(())
     }
 

@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
-use serde_json::json;
+use serde_json::{Value, json};
 use shardgate_api::Registry;
 
-use crate::files::{self, Listen, Loaded, Mistake};
+use crate::files::{self, Listen, Loaded, Mistake, Samples};
 use crate::telemetry::{self, LogFormat};
-use crate::{allocator, run};
+use crate::{allocator, rehearse, run};
 
 const BAD_USAGE: u8 = 2;
 
@@ -37,6 +37,14 @@ enum Command {
     },
     /// Checks pipeline files without connecting to anything.
     Validate {
+        #[command(flatten)]
+        files: Files,
+        /// Prints the result as JSON.
+        #[arg(long)]
+        json: bool,
+    },
+    /// Runs the `tests` of pipeline files on their transforms, without any server.
+    Test {
         #[command(flatten)]
         files: Files,
         /// Prints the result as JSON.
@@ -99,6 +107,9 @@ impl Worker {
             },
             Command::Validate { files, json: false } => validate(load(&files)),
             Command::Validate { files, json: true } => validate_as_json(load(&files)),
+            Command::Test { files, json } => {
+                test(files::load_samples(&files.paths, files.config.as_deref(), &self.registry), json)
+            }
             Command::Demo { brokers } => match self.demo {
                 Some(demo) => demo(brokers.as_deref()),
                 None => {
@@ -141,15 +152,51 @@ fn validate_as_json(loaded: Result<Loaded, Vec<Mistake>>) -> ExitCode {
     let pipelines = pipelines
         .iter()
         .map(|file| json!({ "file": file.path.to_string_lossy(), "name": file.pipeline.name }));
-    let errors = mistakes
-        .iter()
-        .map(|m| json!({ "file": m.file.to_string_lossy(), "line": m.line, "message": m.message }));
     print(json!({
         "valid": mistakes.is_empty(),
         "pipelines": pipelines.collect::<Vec<_>>(),
-        "errors": errors.collect::<Vec<_>>(),
+        "errors": as_json(&mistakes),
     }));
     if mistakes.is_empty() { ExitCode::SUCCESS } else { ExitCode::from(BAD_USAGE) }
+}
+
+fn as_json(mistakes: &[Mistake]) -> Value {
+    let each = |m: &Mistake| json!({ "file": m.file.to_string_lossy(), "line": m.line, "message": m.message });
+    mistakes.iter().map(each).collect()
+}
+
+fn test(loaded: Result<Vec<Samples>, Vec<Mistake>>, json: bool) -> ExitCode {
+    let files = match loaded {
+        Ok(files) => files,
+        Err(mistakes) if json => {
+            print(json!({ "passed": false, "tests": [], "errors": as_json(&mistakes) }));
+            return ExitCode::from(BAD_USAGE);
+        }
+        Err(mistakes) => return refuse(&mistakes),
+    };
+    let tests = files.iter().flat_map(|file| file.tests.iter().map(move |test| (file, test)));
+    let results: Vec<_> = tests.map(|(file, test)| (file, test, rehearse::run(file, test))).collect();
+    let failed = results.iter().filter(|(.., failure)| failure.is_some()).count();
+    if json {
+        let tests = results.iter().map(|(file, test, failure)| {
+            let file = file.path.to_string_lossy();
+            json!({ "file": file, "line": test.line, "name": test.name, "failure": failure })
+        });
+        let passed = failed == 0 && !results.is_empty();
+        print(json!({ "passed": passed, "tests": tests.collect::<Value>(), "errors": [] }));
+    } else if !results.is_empty() {
+        for (file, test, failure) in &results {
+            let verdict = if failure.is_some() { "FAILED" } else { "ok" };
+            print(format_args!("{}:{}: {}: {verdict}", file.path.display(), test.line, test.name));
+            failure.iter().for_each(print);
+        }
+        print(format_args!("{} passed, {failed} failed", results.len() - failed));
+    }
+    if results.is_empty() {
+        eprintln!("error: no file has `tests`; docs/transforms.md shows how to write them");
+        return ExitCode::from(BAD_USAGE);
+    }
+    if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
 /// Unlike `println!`, this does not panic when the reader has gone.

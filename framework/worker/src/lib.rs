@@ -8,6 +8,7 @@ mod allocator;
 mod cli;
 mod files;
 mod http;
+mod rehearse;
 mod run;
 mod telemetry;
 

@@ -10,13 +10,14 @@ use serde::de::{self, Expected, Unexpected};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ConfigError {
     path: Vec<String>,
+    line_in_value: Option<usize>,
     message: String,
 }
 
 impl ConfigError {
     /// A mistake in the section as a whole. Narrow it down with [`under`](Self::under).
     pub fn new(message: impl fmt::Display) -> Self {
-        Self { path: Vec::new(), message: message.to_string() }
+        Self { path: Vec::new(), line_in_value: None, message: message.to_string() }
     }
 
     /// Says that `given` is no valid `what`, and suggests the nearest of `valid`.
@@ -37,6 +38,23 @@ impl ConfigError {
     pub fn under(mut self, key: impl Into<String>) -> Self {
         self.path.insert(0, key.into());
         self
+    }
+
+    /// Narrows the mistake down to a line of its value, counted from 0.
+    #[must_use]
+    pub fn in_line(self, line: usize) -> Self {
+        Self { line_in_value: Some(line), ..self }
+    }
+
+    /// What [`in_line`](Self::in_line) has set.
+    pub fn line_in_value(&self) -> Option<usize> {
+        self.line_in_value
+    }
+
+    /// The same mistake, at the key that `path` leads to.
+    #[must_use]
+    pub fn moved_to(self, path: Vec<String>) -> Self {
+        Self { path, ..self }
     }
 
     /// The keys and list indexes that lead to the mistake.
@@ -99,6 +117,9 @@ impl de::Error for ConfigError {
         match field.split_once('.') {
             Some((outer, _)) if valid.contains(&outer) => {
                 Self::new(format!("unknown key; write `{outer}:`, and the rest indented below it"))
+            }
+            Some(_) if valid.contains(&&*field.replace('.', "_")) => {
+                Self::new(format!("unknown key; write it as `{}`", field.replace('.', "_")))
             }
             _ => Self::unknown("key", field, valid),
         }

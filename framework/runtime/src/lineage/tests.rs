@@ -135,29 +135,39 @@ fn a_split_without_a_position_starts_at_the_pin_and_no_earlier_than_its_parent_e
         Checkpoint { position: Some(json!(7)), read_through: second(50), ..at(Stage::Open, OURS) };
     let mut lineage = lineage(&[("parent", parent), ("begun", begun)]);
     list(&mut lineage, &[split("child", OURS, &["parent"]), split("root", OURS, &[])]);
+    let places = lineage.release().into_iter();
+    let places = places.map(|at| (at.id, at.position.unwrap(), at.read_through, at.behind_since));
     assert_eq!(
-        lineage.release(),
+        places.collect::<Vec<_>>(),
         [
-            Released {
-                id: id("begun"),
-                position: Some(json!(7)),
-                read_through: second(50),
-                behind_since: second(50)
-            },
-            Released {
-                id: id("child"),
-                position: Some(json!("pin")),
-                read_through: second(200),
-                behind_since: second(200)
-            },
-            Released {
-                id: id("root"),
-                position: Some(json!("pin")),
-                read_through: second(100),
-                behind_since: second(10)
-            },
+            (id("begun"), json!(7), second(50), second(50)),
+            (id("child"), json!("pin"), second(200), second(200)),
+            (id("root"), json!("pin"), second(100), second(10)),
         ]
     );
+}
+
+#[test]
+fn a_child_inherits_from_each_parent_with_state_until_its_copy_is_stored() {
+    let child = |inherited| Checkpoint { inherited, ..Checkpoint::new(OURS, vec!["a".into(), "b".into()]) };
+    let mut lineage = lineage(&[
+        ("a", Checkpoint { has_state: true, ..at(Stage::Ended, THEIRS) }),
+        ("b", at(Stage::Ended, THEIRS)),
+        ("copied", child(true)),
+        ("new", child(false)),
+    ]);
+    list(&mut lineage, &[split("new", OURS, &["a", "b"])]);
+    let inherits: Vec<_> = lineage.release().into_iter().map(|at| at.inherits).collect();
+    assert_eq!(inherits, [vec![], vec![id("a")]]);
+}
+
+#[test]
+fn a_split_with_state_in_a_stream_that_is_no_longer_read_is_released_as_dormant() {
+    let mut lineage = lineage(&[("a", Checkpoint { has_state: true, ..at(Stage::Open, OURS) })]);
+    assert!(lineage.release().is_empty());
+    list(&mut lineage, &[]);
+    assert!(lineage.release()[0].is_dormant);
+    assert!(lineage.wakes_dormant(&[split("a", OURS, &[])]));
 }
 
 #[test]

@@ -12,7 +12,7 @@ pub(super) struct Document {
     pub path: PathBuf,
     /// With `${...}` as it was written.
     pub tree: Value,
-    outline: Outline,
+    pub outline: Outline,
 }
 
 impl Document {
@@ -38,7 +38,11 @@ impl Document {
 
     /// The tree with `${...}` expanded. It may hold secrets.
     pub(super) fn expanded(&self) -> Result<Value, Vec<Mistake>> {
-        let mut tree = self.tree.clone();
+        self.expand(self.tree.clone())
+    }
+
+    /// The same for a part of the tree, whose keys lie where they do in the whole.
+    pub(super) fn expand(&self, mut tree: Value) -> Result<Value, Vec<Mistake>> {
         let errors = expand::expand(&mut tree, &|name| std::env::var(name).ok(), self.folder());
         if errors.is_empty() { Ok(tree) } else { Err(self.locate_all(errors)) }
     }
@@ -49,10 +53,12 @@ impl Document {
     }
 
     pub(super) fn locate(&self, error: &ConfigError) -> Mistake {
-        let line = self.outline.line_of(error.path()).max(1);
+        
         // In `{ password:secret }` or `{ password: se,cret }`, YAML takes the secret for a key.
         let key = error.path().iter().try_fold(&self.outline, |outline, key| outline.child(key));
         let is_bare = key.is_some_and(|key| key.is_bare);
+        let within = key.and_then(|key| Some(key.block_line? + error.line_in_value()?));
+        let line = within.unwrap_or_else(|| self.outline.line_of(error.path())).max(1);
         Mistake::new(
             &self.path,
             Some(line),

@@ -5,11 +5,14 @@ mod expand;
 mod names;
 mod outline;
 mod pipeline;
+mod samples;
 mod section;
 mod text;
+mod transforms;
 mod worker;
 mod yaml;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
@@ -18,6 +21,7 @@ use shardgate_api::config::ConfigError;
 
 use self::document::Document;
 pub(crate) use self::pipeline::PipelineFile;
+pub(crate) use self::samples::{Input, Sample, Samples, Test};
 pub(crate) use self::worker::{Listen, WorkerFile};
 
 /// Something wrong with a file.
@@ -53,8 +57,36 @@ pub(crate) fn load(
     registry: &Registry,
 ) -> Result<Loaded, Vec<Mistake>> {
     let worker = config.map(WorkerFile::read).transpose()?.unwrap_or_default();
-    let (mut pipelines, mut mistakes) = (Vec::<PipelineFile>::new(), Vec::new());
-    let mut files = Vec::new();
+    let mut paths_by_name = BTreeMap::new();
+    let pipelines = build_each(paths, config, |document| {
+        let new = PipelineFile::build(document, &worker, registry)?;
+        match paths_by_name.insert(new.pipeline.name.clone(), new.path.clone()) {
+            Some(other) => {
+                let message = format!("{} has a pipeline of this name too; rename one", other.display());
+                Err(document.locate_all([ConfigError::new(message).under("name")]))
+            }
+            None => Ok(new),
+        }
+    })?;
+    Ok(Loaded { worker, pipelines })
+}
+
+/// Loads only the transforms of each pipeline, and their tests.
+pub(crate) fn load_samples(
+    paths: &[PathBuf],
+    config: Option<&Path>,
+    registry: &Registry,
+) -> Result<Vec<Samples>, Vec<Mistake>> {
+    build_each(paths, config, |document| Samples::build(document, registry))
+}
+
+/// Builds something from every document at `paths`, or returns the mistakes of all.
+fn build_each<T>(
+    paths: &[PathBuf],
+    config: Option<&Path>,
+    mut build: impl FnMut(&Document) -> Result<T, Vec<Mistake>>,
+) -> Result<Vec<T>, Vec<Mistake>> {
+    let (mut files, mut built, mut mistakes) = (Vec::new(), Vec::new(), Vec::new());
     for path in paths {
         match files_at(path, config) {
             Ok(found) => files.extend(found),
@@ -62,31 +94,17 @@ pub(crate) fn load(
         }
     }
     for file in files {
-        for document in Document::read_all(&file).unwrap_or_else(|mistake| {
-            mistakes.push(mistake);
-            Vec::new()
-        }) {
-            match PipelineFile::build(&document, &worker, registry) {
-                Ok(new) => {
-                    match pipelines.iter().find(|other| other.pipeline.name == new.pipeline.name) {
-                        Some(other) => {
-                            let message = format!(
-                                "{} has a pipeline of this name too; rename one",
-                                other.path.display()
-                            );
-                            mistakes
-                                .push(document.locate(&ConfigError::new(message).under("name")));
-                        }
-                        None => pipelines.push(new),
-                    }
-                }
+        let documents = Document::read_all(&file).map_err(|mistake| mistakes.push(mistake));
+        for document in documents.unwrap_or_default() {
+            match build(&document) {
+                Ok(new) => built.push(new),
                 Err(found) => mistakes.extend(found),
             }
         }
     }
     // A connection's mistake comes once for each pipeline that names it.
     mistakes.dedup();
-    if mistakes.is_empty() { Ok(Loaded { worker, pipelines }) } else { Err(mistakes) }
+    if mistakes.is_empty() { Ok(built) } else { Err(mistakes) }
 }
 
 /// The file itself, or a folder's pipeline files: those that are neither hidden nor the worker file.

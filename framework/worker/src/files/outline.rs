@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use saphyr_parser::{Event, Parser, Span, StrInput};
+use saphyr_parser::{Event, Parser, ScalarStyle, Span, StrInput};
 
 const MAX_DEPTH: usize = 32;
 
@@ -21,6 +21,10 @@ pub(super) struct Outline {
     pub text: Option<String>,
     /// Whether the key stands without a value between `{` and `}`.
     pub is_bare: bool,
+    /// Whether the value is a scalar without quotes.
+    pub is_plain: bool,
+    /// Where the value begins, if it follows a `|` and so keeps its lines.
+    pub block_line: Option<usize>,
     children: BTreeMap<String, Outline>,
     weight: usize,
 }
@@ -116,7 +120,10 @@ impl<'a> Reader<'a> {
                 self.weight += node.weight;
                 0
             }
-            Event::Scalar(text, _, anchor, _) => {
+            Event::Scalar(text, style, anchor, _) => {
+                node.is_plain = style == ScalarStyle::Plain;
+                let blank_lines = text.len() - text.trim_start_matches('\n').len();
+                node.block_line = (style == ScalarStyle::Literal).then(|| line.saturating_sub(blank_lines));
                 self.weight += text.len();
                 node.text = Some(text.into_owned());
                 anchor

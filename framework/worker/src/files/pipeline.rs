@@ -7,16 +7,18 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
-use shardgate_api::config::{self, ConfigError, Interval};
+use shardgate_api::config::{self, ByteSize, ConfigError, Interval, List};
 use shardgate_api::{Context, Registry};
 use shardgate_runtime::Pipeline;
 
 use super::document::Document;
 use super::section::Section;
-use super::{Mistake, WorkerFile};
+use super::{Mistake, WorkerFile, samples, transforms};
 
 /// With its margin, this stays within the brokers' default limit on a transaction's time.
 const MAX_COMMIT_INTERVAL: Duration = Duration::from_secs(600);
+
+const DEFAULT_STATE_LIMIT: usize = 256 << 20;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -29,13 +31,21 @@ struct Keys {
     tasks: Option<u32>,
     source: Value,
     #[serde(default)]
-    transforms: Vec<IgnoredAny>,
+    transforms: Vec<Value>,
+state_limit: Option<ByteSize>,
+#[serde(default)]
+discard_state: List,
     sink: Value,
     /// Every sink so far meets either requirement.
     #[serde(rename = "delivery")]
     _delivery: Option<Delivery>,
     #[serde(default)]
     commit: Commit,
+    #[serde(default)]
+    errors: Errors,
+    /// Read from the document itself.
+    #[serde(rename = "tests")]
+    _tests: Option<IgnoredAny>,
 }
 
 #[derive(Default, PartialEq, Deserialize)]
@@ -60,6 +70,28 @@ struct Commit {
     interval: Option<Interval>,
 }
 
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Errors {
+    dead_letter_topic: Option<String>,
+    max_rate: Option<Share>,
+}
+
+/// From 0 to 1.
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+struct Share(f64);
+
+impl TryFrom<String> for Share {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let percent = text.trim().strip_suffix('%').and_then(|number| number.trim().parse().ok());
+        let percent = percent.filter(|percent: &f64| (0.0..=100.0).contains(percent));
+        percent.map(|percent| Self(percent / 100.0)).ok_or("expected a share from `0%` to `100%`")
+    }
+}
+
 pub(crate) struct PipelineFile {
     pub path: PathBuf,
     pub should_run: bool,
@@ -72,11 +104,11 @@ impl PipelineFile {
         worker: &WorkerFile,
         registry: &Registry,
     ) -> Result<Self, Vec<Mistake>> {
-        let keys: Keys =
-            config::parse(&document.expanded()?).map_err(|error| document.locate_all([error]))?;
+        let keys: Keys = config::parse(&document.expand(without(&document.tree, &["tests"]))?).map_err(|error| document.locate_all([error]))?;
         let mut context = Context::new(&worker.cluster, &keys.name);
         context.commit_interval = keys.commit.interval.map(|interval| interval.0);
-        context.create_topics = worker.create_topics;
+        context.dead_letter_topic.clone_from(&keys.errors.dead_letter_topic);
+context.create_topics = worker.create_topics;
         context.names = worker.names.resolve(&worker.cluster).unwrap_or(context.names);
 
         let source = Section::new("source", &keys.source, document, worker).and_then(|section| {
@@ -87,8 +119,17 @@ impl PipelineFile {
             registry.build_sink(&section.keys, &context).map_err(|error| section.locate(error))
         });
 
-        match (keys.mistakes(), source, sink) {
-            (mistakes, Ok(source), Ok(sink)) if mistakes.is_empty() => Ok(Self {
+        let mut mistakes = keys.mistakes();
+        let transforms = transforms::build(&keys.transforms, registry, &context);
+        let transforms = transforms.map_err(|errors| mistakes.extend(errors)).unwrap_or_default();
+        if transforms.iter().any(|step| keys.discard_state.0.contains(&step.state_name())) {
+            let error = ConfigError::new("names a transform that the pipeline has. To start it afresh, give it a new `id`");
+            mistakes.push(error.under("discard_state"));
+        }
+        mistakes.extend(samples::read_tests(document).err());
+
+        match (source, sink) {
+            (Ok(source), Ok(sink)) if mistakes.is_empty() => Ok(Self {
                 path: document.path.clone(),
                 should_run: keys.state == State::Running,
                 pipeline: Pipeline {
@@ -99,11 +140,13 @@ impl PipelineFile {
                     commit_interval: context
                         .commit_interval
                         .unwrap_or_else(|| sink.default_commit_interval()),
-                    source,
-                    sink,
-                },
+                    state_limit: keys.state_limit.map_or(DEFAULT_STATE_LIMIT, |limit| limit.0),
+discard_state: keys.discard_state.0,
+keeps_dead_letters: keys.errors.dead_letter_topic.is_some(),
+max_rejected_share: keys.errors.max_rate.map_or(1.0, |share| share.0),
+source, transforms, sink, },
             }),
-            (mistakes, source, sink) => {
+            (source, sink) => {
                 let mistakes = document.locate_all(mistakes).into_iter();
                 Err(mistakes.chain(source.err()).chain(sink.err()).collect())
             }
@@ -126,11 +169,9 @@ impl Keys {
                     .under("tasks"),
             );
         }
-        if !self.transforms.is_empty() {
-            mistakes.push(
-                ConfigError::new("this worker has no transforms; leave the list empty")
-                    .under("transforms"),
-            );
+        if self.errors.max_rate.is_some() && self.errors.dead_letter_topic.is_none() {
+            let error = ConfigError::new("needs a `dead_letter_topic`; without one, the first rejected record stops its task");
+            mistakes.push(error.under("max_rate").under("errors"));
         }
         if self
             .commit
@@ -156,12 +197,17 @@ pub(super) fn is_name(name: &str) -> bool {
 /// Identifies a definition, whatever its layout and key order. `${...}` is not expanded, so workers
 /// with their own addresses or credentials agree. Part of the stored format.
 fn digest(unexpanded: &Value) -> String {
-    let mut definition = unexpanded.clone();
-    if let Some(keys) = definition.as_object_mut() {
-        keys.remove("state");
-    }
+    let mut definition = without(unexpanded, &["state", "tests"]);
     definition.sort_all_objects();
     Sha256::digest(definition.to_string()).iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn without(tree: &Value, keys: &[&str]) -> Value {
+    let mut tree = tree.clone();
+    if let Some(all) = tree.as_object_mut() {
+        all.retain(|key, _| !keys.contains(&key.as_str()));
+    }
+    tree
 }
 
 #[cfg(test)]
@@ -171,11 +217,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_digest_ignores_key_order_and_state_but_no_value() {
+    fn the_digest_ignores_key_order_state_and_tests_but_no_value() {
         let first = digest(&json!({ "name": "a", "sink": { "x": "1", "y": "2" } }));
         assert_eq!(
             first,
-            digest(&json!({ "sink": { "y": "2", "x": "1" }, "state": "paused", "name": "a" }))
+            digest(&json!({ "sink": { "y": "2", "x": "1" }, "state": "paused", "tests": [], "name": "a" }))
         );
         assert_ne!(first, digest(&json!({ "name": "a", "sink": { "x": "1", "y": "3" } })));
     }

@@ -1,6 +1,7 @@
 //! A pipeline's source or sink, with the keys of the connection that it names merged in.
 
 use serde_json::Value;
+use shardgate_api::Context;
 use shardgate_api::config::ConfigError;
 
 use super::document::Document;
@@ -64,6 +65,10 @@ impl<'a> Section<'a> {
 
     /// Finds a mistake of the connector's in the file that holds its key.
     pub(super) fn locate(&self, error: ConfigError) -> Mistake {
+        if error.path() == [Context::DEAD_LETTER_TOPIC] {
+            let path = Context::DEAD_LETTER_TOPIC.split('.').map(str::to_owned).collect();
+            return self.document.locate(&error.moved_to(path));
+        }
         let depth = if error.path().first().is_some_and(|key| key == "properties") { 2 } else { 1 };
         let is_in = |keys: &Value| {
             error.path().iter().take(depth).try_fold(keys, |value, key| value.get(key)).is_some()

@@ -1,5 +1,7 @@
 //! The stored format, as `docs/stored-format.md` describes it. Every later version must read it.
 
+pub(crate) mod state;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -42,6 +44,12 @@ pub(crate) struct Checkpoint {
     /// The parents that a listing lacked before this checkpoint was written.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unlisted_parents: Vec<Arc<str>>,
+    /// Whether the store holds state entries of this split.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_state: bool,
+    /// Whether its parents had state, and all of that is copied.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub inherited: bool,
 }
 
 impl Checkpoint {
@@ -55,6 +63,8 @@ impl Checkpoint {
             placement,
             parents,
             unlisted_parents: Vec::new(),
+has_state: false,
+inherited: false,
         }
     }
 }
@@ -97,7 +107,7 @@ pub(crate) enum Phase {
     Ready,
 }
 
-/// An entry of the checkpoint store.
+/// An entry of the checkpoint store, other than state.
 #[derive(Debug, PartialEq)]
 pub(crate) enum Stored {
     Split(SplitId, Checkpoint),
@@ -126,14 +136,7 @@ impl Stored {
     }
 
     pub(crate) fn decode(key: &[u8], value: &[u8]) -> Result<Self> {
-        Self::parse(key, value).map_err(|reason| {
-            let key =
-                String::from_utf8_lossy(&key[..key.len().min(400)]).replace(char::is_control, "?");
-            Error::fail(format!(
-                "the stored checkpoint with the key {key} cannot be read: {reason}. Nothing was \
-                 reset: run the version that stored it, or mend the entry as docs/operating.md describes"
-            ))
-        })
+        Self::parse(key, value).map_err(|reason| unreadable(key, reason))
     }
 
     fn parse(key: &[u8], value: &[u8]) -> Result<Self, Box<dyn std::error::Error>> {
@@ -162,6 +165,14 @@ impl Stored {
     }
 }
 
+fn unreadable(key: &[u8], reason: impl std::fmt::Display) -> Error {
+    let key = String::from_utf8_lossy(&key[..key.len().min(400)]).replace(char::is_control, "?");
+    Error::fail(format!(
+        "the stored checkpoint with the key {key} cannot be read: {reason}. Nothing was \
+         reset: run the version that stored it, or mend the entry as docs/operating.md describes"
+    ))
+}
+
 fn body<T: DeserializeOwned>(value: &[u8]) -> Result<T, Box<dyn std::error::Error>> {
     let mut fields: serde_json::Map<String, Value> = serde_json::from_slice(value)?;
     match fields.remove("version").as_ref().and_then(Value::as_u64) {
@@ -175,7 +186,7 @@ fn body<T: DeserializeOwned>(value: &[u8]) -> Result<T, Box<dyn std::error::Erro
 mod tests {
     use super::*;
 
-    const FIXTURE: &str = include_str!("../fixtures/format-1.tsv");
+    const FIXTURE: &str = include_str!("../../fixtures/format-1.tsv");
 
     #[test]
     fn format_1_is_read_and_written_unchanged() {
@@ -195,7 +206,7 @@ mod tests {
             (key, r#"{"version":2}"#, "format version 2"),
             (key, r#"{"version":1,"stage":"open","placement":0,"parents":[]}"#, "position"),
             (r#"["split", "s", "a"]"#, "{}", "without spaces"),
-            (r#"["state","s"]"#, "{}", "unknown kind"),
+            (r#"["lease","s"]"#, "{}", "unknown kind"),
         ] {
             let error = Stored::decode(key.as_bytes(), value.as_bytes()).unwrap_err().to_string();
             assert!(error.contains(reason) && error.contains(key), "{error}");

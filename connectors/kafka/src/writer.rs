@@ -1,0 +1,132 @@
+//! Writes records and dead letters.
+//!
+//! A broker refuses a whole batch for one record in it, without saying which. So whatever a broker
+//! is known to refuse is rejected here, before it is sent.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use shardgate_api::{Bytes, Entry, Error, Header, Record, Rejected, Result, Writer, async_trait};
+use shardgate_kafka::{CheckpointTopic, Transaction};
+
+use crate::size;
+use crate::topics::{Rules, Topics};
+
+pub(crate) struct KafkaWriter {
+    pub transaction: Transaction,
+    pub topics: Arc<Topics>,
+    pub checkpoints: Arc<CheckpointTopic>,
+}
+
+impl KafkaWriter {
+    async fn rules(&self, topic: &Arc<str>) -> Result<Rules> {
+        let rules = self.topics.prepare(topic).await?;
+        if !self.transaction.suits(rules.max_bytes) {
+            return Err(Error::retry(format!(
+                "the topic {topic} has another size limit than those before it, so the producer is replaced"
+            )));
+        }
+        Ok(rules)
+    }
+}
+
+/// Why the brokers would refuse `record`.
+fn fault(record: &Record, topic: &str, rules: Rules, now: i64) -> Option<String> {
+    let (limit, time) = (rules.max_bytes, record.timestamp.unwrap_or(now));
+    Some(if size::as_batch(record) > limit {
+        format!(
+            "its {} bytes take {} in Kafka, and the topic {topic} takes {limit}. Raise the topic's \
+             `max.message.bytes` (and `sink.max_message_bytes`, if the topic's settings may not be read)",
+            record.size(),
+            size::as_batch(record),
+        )
+    } else if rules.is_compacted && record.key.is_none() {
+        format!("it has no key, and the topic {topic} is compacted")
+    } else if time < 0 {
+        "its timestamp lies before 1970, which Kafka cannot store".into()
+    } else if time - now > rules.max_millis_ahead {
+        format!(
+            "its timestamp {time} lies further in the future than `message.timestamp.after.max.ms` \
+             of the topic {topic} allows. A timestamp counts milliseconds"
+        )
+    } else {
+        return None;
+    })
+}
+
+/// Leaves out the value of a letter that is too large, then its own headers, then its key.
+fn shorten(letter: &mut Record, limit: usize) {
+    let is_ours = |header: &Header| {
+        ["__connect.errors.", "shardgate."].iter().any(|prefix| header.name.starts_with(prefix))
+    };
+    for omitted in ["value", "value,headers", "value,headers,key"] {
+        if size::as_batch(letter) <= limit {
+            return;
+        }
+        match omitted {
+            "value" => letter.value = None,
+            "value,headers" => letter.headers.retain(is_ours),
+            _ => letter.key = None,
+        }
+        letter.headers.retain(|header| &*header.name != "shardgate.omitted");
+        letter.headers.push(Header::new("shardgate.omitted".into(), Some(Bytes::from(omitted))));
+    }
+}
+
+#[async_trait]
+impl Writer for KafkaWriter {
+    async fn write(&mut self, mut records: Vec<Record>) -> Result<Vec<(usize, Rejected)>> {
+        let now = Timestamp::now().as_millisecond();
+        let (mut faults, mut last) = (Vec::new(), None);
+        for (index, record) in records.iter().enumerate() {
+            let topic = record.topic.as_ref().ok_or_else(|| Error::fail("a record has no topic"))?;
+            let rules = match last {
+                Some((known, rules)) if known == topic => rules,
+                _ => match self.topics.check_name(topic, &self.checkpoints) {
+                    Ok(()) => last.insert((topic, self.rules(topic).await?)).1,
+                    Err(error) => {
+                        faults.push((index, format!("its topic cannot be used: {error}")));
+                        continue;
+                    }
+                },
+            };
+            faults.extend(fault(record, topic, rules, now).map(|reason| (index, reason)));
+        }
+
+        let mut rejected = Vec::new();
+        if !faults.is_empty() {
+            let mut faults = faults.into_iter().peekable();
+            for (index, record) in std::mem::take(&mut records).into_iter().enumerate() {
+                match faults.next_if(|(at, _)| *at == index) {
+                    Some((_, reason)) => rejected.push((index, Rejected::new(record, reason))),
+                    None => records.push(record),
+                }
+            }
+        }
+        self.transaction.send(records).await?;
+        Ok(rejected)
+    }
+
+    async fn set_aside(&mut self, mut letters: Vec<Record>) -> Result<()> {
+        let topic = self.topics.dead_letters.as_ref();
+        let topic = topic.ok_or_else(|| Error::fail("the sink has no dead-letter topic"))?;
+        let limit = self.rules(topic).await?.max_bytes;
+        for letter in &mut letters {
+            letter.topic = Some(Arc::clone(topic));
+            shorten(letter, limit);
+        }
+        self.transaction.send(letters).await
+    }
+
+    async fn flush(&mut self) -> Result<()> {
+        self.transaction.flush().await
+    }
+
+    async fn commit(&mut self, checkpoint: Vec<Entry>) -> Result<()> {
+        self.transaction.commit(checkpoint).await
+    }
+
+    async fn close(self: Box<Self>) {
+        self.transaction.abort().await;
+    }
+}

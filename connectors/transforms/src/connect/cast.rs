@@ -1,0 +1,123 @@
+//! `cast`, with Java's rules for numbers.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use shardgate_api::config::{self, ConfigError, List};
+use shardgate_api::json::{Json, Number};
+use shardgate_api::{Context, Error, Result, Scope, Transform, TransformConfig, Verdict};
+
+use super::require_items;
+use crate::parts::{Part, Record};
+
+/// Casts fields, or the whole value, to another type.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct CastConfig {
+    /// Items such as `price:float64`, or one type for the whole value.
+    spec: List,
+    /// `value` or `key`.
+    #[serde(default)]
+    apply_to: Part,
+    #[serde(rename = "replace_null_with_default")]
+    _defaults: Option<bool>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Type {
+    Int8,
+    Int16,
+    Int32,
+    Int64,
+    Float32,
+    Float64,
+    Boolean,
+    String,
+}
+
+struct Cast {
+    part: Part,
+    /// One without a field is for the whole, and stands alone.
+    casts: Vec<(Option<String>, Type)>,
+}
+
+impl TransformConfig for CastConfig {
+    const TYPE: &'static str = "cast";
+
+    fn build(self, _: &Context) -> Result<impl Transform, ConfigError> {
+        require_items("spec", &self.spec)?;
+        let parse = |item: &String| match item.split_once(':') {
+            Some((field, to)) => Ok((Some(field.trim().to_owned()), config::parse(&to.into())?)),
+            None if self.spec.0.len() == 1 => Ok((None, config::parse(&item.as_str().into())?)),
+            None => Err(ConfigError::new("expected `FIELD:TYPE` items, or one type alone")),
+        };
+        let casts = self.spec.0.iter().map(parse).collect::<Result<_, _>>();
+        Ok(Cast { part: self.apply_to, casts: casts.map_err(|error| error.under("spec"))? })
+    }
+}
+
+impl Transform for Cast {
+    fn apply(&self, record: &mut Record, _: &mut dyn Scope) -> Result<Verdict> {
+        if let [(None, to)] = self.casts[..] {
+            let whole = to.cast(&self.part.get(record)?)?;
+            self.part.set(record, whole);
+            return Ok(Verdict::Keep);
+        }
+        self.part.edit(record, |mut object| {
+            for (field, to) in &self.casts {
+                let field = field.as_deref().unwrap_or_default();
+                let cast = to.cast(object.get(field).unwrap_or(&Json::Null));
+                object.insert(field, cast.map_err(|error| error.context(format_args!("`{field}`")))?);
+            }
+            Ok(object)
+        })?;
+        Ok(Verdict::Keep)
+    }
+}
+
+impl Type {
+    fn cast(self, json: &Json) -> Result<Json> {
+        let cast = match (json, self) {
+            (Json::Null, _) | (Json::Bool(_), Self::Boolean) | (Json::String(_), Self::String) => Some(json.clone()),
+            (Json::Bool(_) | Json::Number(_), Self::String) => Some(json.to_string().into()),
+            (Json::Bool(flag), _) => self.of_number(&i64::from(*flag).into()),
+            (Json::Number(number), _) => self.of_number(number),
+            (Json::String(text), _) => self.of_text(text),
+            (Json::Array(_) | Json::Object(_), _) => None,
+        };
+        let to = || format!("{self:?}").to_lowercase();
+        cast.ok_or_else(|| Error::reject(format!("{} cannot be cast to {}", json.kind(), to())))
+    }
+
+    /// An integer that is too large loses its high bits, and a float stops at the type's end.
+    fn of_number(self, number: &Number) -> Option<Json> {
+        let float = number.as_f64();
+        let int = number.as_i64().map_or(float as i32, |whole| whole as i32);
+        let long = number.as_i64().unwrap_or(float as i64);
+        match self {
+            Self::Int8 => Some(i64::from(int as i8).into()),
+            Self::Int16 => Some(i64::from(int as i16).into()),
+            Self::Int32 => Some(i64::from(int).into()),
+            Self::Int64 => Some(long.into()),
+            Self::Boolean => Some((long != 0).into()),
+            // By way of its shortest text, so that 0.1 stays 0.1.
+            Self::Float32 => finite((float as f32).to_string().parse().ok()?),
+            Self::Float64 | Self::String => finite(float),
+        }
+    }
+
+    fn of_text(self, text: &str) -> Option<Json> {
+        match self {
+            Self::Boolean => Some(text.eq_ignore_ascii_case("true").into()),
+            Self::Float32 | Self::Float64 => self.of_number(&text.trim().parse::<f64>().ok()?.into()),
+            _ => {
+                let whole = Number::from(text.parse::<i64>().ok()?);
+                self.of_number(&whole).filter(|cast| *cast == Json::Number(whole))
+            }
+        }
+    }
+}
+
+fn finite(float: f64) -> Option<Json> {
+    float.is_finite().then(|| float.into())
+}

@@ -1,0 +1,196 @@
+//! `insert_field`, `mask_field` and `replace_field`.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use shardgate_api::config::{ConfigError, List};
+use shardgate_api::json::{Json, Number, Object, Text};
+use shardgate_api::{Context, Error, Result, Scope, Transform, TransformConfig, Verdict};
+
+use super::require_items;
+use crate::parts::{Part, Record};
+
+/// Adds fields with the record's metadata, or with fixed text.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct InsertField {
+    /// The field for the topic.
+    topic_field: Option<String>,
+    /// The field for the partition, if the record has one yet.
+    partition_field: Option<String>,
+    /// The field for the source's offset: for Kinesis, the sequence number.
+    offset_field: Option<String>,
+    /// The field for the timestamp, in milliseconds.
+    timestamp_field: Option<String>,
+    /// The field for `static_value`.
+    static_field: Option<String>,
+    /// Fixed text.
+    static_value: Option<String>,
+    /// `value` or `key`.
+    #[serde(default)]
+    apply_to: Part,
+    #[serde(rename = "replace_null_with_default")]
+    _defaults: Option<bool>,
+}
+
+impl InsertField {
+    fn names(&self) -> [&Option<String>; 5] {
+        [&self.topic_field, &self.partition_field, &self.offset_field, &self.timestamp_field, &self.static_field]
+    }
+}
+
+impl TransformConfig for InsertField {
+    const TYPE: &'static str = "insert_field";
+
+    fn build(self, _: &Context) -> Result<impl Transform, ConfigError> {
+        if self.static_field.is_some() != self.static_value.is_some() {
+            return Err(ConfigError::new("needs both `static_field` and `static_value`, or neither"));
+        }
+        if self.names().iter().all(|name| name.is_none()) {
+            return Err(ConfigError::new("needs a field to insert, such as `timestamp_field`"));
+        }
+        Ok(self)
+    }
+}
+
+impl Transform for InsertField {
+    fn apply(&self, record: &mut Record, _: &mut dyn Scope) -> Result<Verdict> {
+        let Some(mut object) = self.apply_to.object(record)? else { return Ok(Verdict::Keep) };
+        let values: [&dyn Fn() -> Option<Json>; 5] = [
+            &|| record.topic.as_deref().map(Json::from),
+            &|| record.partition.map(|partition| i64::from(partition).into()),
+            &|| {
+                let offset = str::from_utf8(&record.origin.offset).ok().filter(|text| !text.is_empty())?;
+                Some(offset.parse::<i64>().map_or_else(|_| offset.into(), Json::from))
+            },
+            &|| record.timestamp.map(Json::from),
+            &|| self.static_value.as_deref().map(Json::from),
+        ];
+        for (name, value) in self.names().into_iter().zip(values) {
+            if let Some(name) = name
+                && let Some(value) = value()
+            {
+                // With a schema, these marks make the field required or optional.
+                object.insert(name.strip_suffix(['!', '?']).unwrap_or(name), value);
+            }
+        }
+        self.apply_to.set(record, object.into());
+        Ok(Verdict::Keep)
+    }
+}
+
+/// Replaces fields with the empty value of their type.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct MaskField {
+    /// The fields.
+    fields: List,
+    /// What to put in place of a string or a number.
+    replacement: Option<String>,
+    /// `value` or `key`.
+    #[serde(default)]
+    apply_to: Part,
+    #[serde(rename = "replace_null_with_default")]
+    _defaults: Option<bool>,
+}
+
+impl TransformConfig for MaskField {
+    const TYPE: &'static str = "mask_field";
+
+    fn build(self, _: &Context) -> Result<impl Transform, ConfigError> {
+        require_items("fields", &self.fields).map(|()| self)
+    }
+}
+
+impl MaskField {
+    fn mask(&self, json: &Json) -> Option<Json> {
+        let is_float = |number: &Number| number.to_string().contains(['.', 'e', 'E']);
+        Some(match (json, self.replacement.as_deref()) {
+            (Json::Null, _) => Json::Null,
+            (Json::String(_), replacement) => replacement.unwrap_or_default().into(),
+            (Json::Number(number), replacement) if is_float(number) => {
+                replacement.unwrap_or("0").parse::<f64>().ok()?.into()
+            }
+            (Json::Number(_), replacement) => replacement.unwrap_or("0").parse::<i64>().ok()?.into(),
+            (_, Some(_)) => return None,
+            (Json::Bool(_), None) => false.into(),
+            (Json::Array(_), None) => Vec::new().into(),
+            (Json::Object(_), None) => Object::default().into(),
+        })
+    }
+}
+
+impl Transform for MaskField {
+    fn apply(&self, record: &mut Record, _: &mut dyn Scope) -> Result<Verdict> {
+        self.apply_to.edit(record, |mut object| {
+            for field in &self.fields.0 {
+                let old = object.get(field).unwrap_or(&Json::Null);
+                let masked = self.mask(old).ok_or_else(|| {
+                    Error::reject(format!("`{field}` is {}, which `replacement` cannot stand for", old.kind()))
+                })?;
+                object.insert(field.as_str(), masked);
+            }
+            Ok(object)
+        })?;
+        Ok(Verdict::Keep)
+    }
+}
+
+/// Keeps, drops and renames fields.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct ReplaceFieldConfig {
+    /// If set, only these fields are kept.
+    #[serde(default)]
+    include: List,
+    /// These fields are dropped, also if they are in `include`.
+    #[serde(default)]
+    exclude: List,
+    /// Items such as `old:new`.
+    #[serde(default)]
+    renames: List,
+    /// `value` or `key`.
+    #[serde(default)]
+    apply_to: Part,
+    #[serde(rename = "replace_null_with_default")]
+    _defaults: Option<bool>,
+}
+
+struct ReplaceField {
+    include: BTreeSet<String>,
+    exclude: BTreeSet<String>,
+    renames: BTreeMap<String, Text>,
+    part: Part,
+}
+
+impl TransformConfig for ReplaceFieldConfig {
+    const TYPE: &'static str = "replace_field";
+
+    fn build(self, _: &Context) -> Result<impl Transform, ConfigError> {
+        let rename = |item: &String| match item.split(':').map(str::trim).collect::<Vec<_>>()[..] {
+            [old, new] if !new.is_empty() => Ok((old.to_owned(), new.into())),
+            _ => Err(ConfigError::new("expected items such as `old:new`").under("renames")),
+        };
+        Ok(ReplaceField {
+            include: self.include.0.into_iter().collect(),
+            exclude: self.exclude.0.into_iter().collect(),
+            renames: self.renames.0.iter().map(rename).collect::<Result<_, _>>()?,
+            part: self.apply_to,
+        })
+    }
+}
+
+impl Transform for ReplaceField {
+    fn apply(&self, record: &mut Record, _: &mut dyn Scope) -> Result<Verdict> {
+        let is_kept = |name: &str| {
+            !self.exclude.contains(name) && (self.include.is_empty() || self.include.contains(name))
+        };
+        self.part.edit(record, |object| {
+            let kept = object.iter().filter(|(name, _)| is_kept(name));
+            let renamed = |name: &Text| self.renames.get(&**name).unwrap_or(name).clone();
+            Ok(kept.map(|(name, value)| (renamed(name), value.clone())).collect())
+        })?;
+        Ok(Verdict::Keep)
+    }
+}

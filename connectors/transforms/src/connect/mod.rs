@@ -1,0 +1,52 @@
+//! Kafka Connect's transforms and predicates, as they treat JSON without a schema.
+//!
+//! `tests/e2e/connect` compares them with the real classes. `replace_null_with_default` is taken
+//! wherever Connect takes it, and has no effect: only a schema has defaults.
+
+mod cast;
+mod date_format;
+mod fields;
+mod headers;
+mod predicates;
+mod routers;
+mod structure;
+mod timestamps;
+
+use shardgate_api::Registry;
+use shardgate_api::config::{ConfigError, List};
+
+pub(crate) fn register(registry: Registry) -> Registry {
+    registry
+        .transform::<cast::CastConfig>()
+        .transform::<fields::InsertField>()
+        .transform::<fields::MaskField>()
+        .transform::<fields::ReplaceFieldConfig>()
+        .transform::<headers::DropHeaders>()
+        .transform::<headers::HeaderFrom>()
+        .transform::<headers::InsertHeader>()
+        .transform::<routers::Filter>()
+        .transform::<routers::RegexRouterConfig>()
+        .transform::<routers::TimestampRouterConfig>()
+        .transform::<structure::ExtractFieldConfig>()
+        .transform::<structure::Flatten>()
+        .transform::<structure::HoistField>()
+        .transform::<structure::ValueToKey>()
+        .transform::<timestamps::TimestampConverterConfig>()
+        .predicate::<predicates::HasHeaderKey>()
+        .predicate::<predicates::RecordIsTombstone>()
+        .predicate::<predicates::TopicNameMatchesConfig>()
+}
+
+fn require_items(key: &str, list: &List) -> Result<(), ConfigError> {
+    if list.0.is_empty() { Err(ConfigError::new("needs at least one item").under(key)) } else { Ok(()) }
+}
+
+/// Compiles `pattern` to match only a whole text, as Java's `matches` does.
+fn whole_match(key: &str, pattern: &str) -> Result<regex_lite::Regex, ConfigError> {
+    regex(key, pattern).and_then(|_| regex(key, &format!("^(?:{pattern})$")))
+}
+
+fn regex(key: &str, pattern: &str) -> Result<regex_lite::Regex, ConfigError> {
+    regex_lite::Regex::new(pattern)
+        .map_err(|error| ConfigError::new(format!("invalid regular expression: {error}")).under(key))
+}

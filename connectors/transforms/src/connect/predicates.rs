@@ -1,0 +1,75 @@
+//! `topic_name_matches`, `has_header_key` and `record_is_tombstone`.
+
+use regex_lite::Regex;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use shardgate_api::config::ConfigError;
+use shardgate_api::{Context, Predicate, PredicateConfig, Result};
+
+use super::whole_match;
+use crate::parts::Record;
+
+/// Holds if the whole name of the record's topic matches.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct TopicNameMatchesConfig {
+    /// A regular expression.
+    pattern: String,
+}
+
+struct TopicNameMatches(Regex);
+
+impl PredicateConfig for TopicNameMatchesConfig {
+    const TYPE: &'static str = "topic_name_matches";
+
+    fn build(self, _: &Context) -> Result<impl Predicate, ConfigError> {
+        whole_match("pattern", &self.pattern).map(TopicNameMatches)
+    }
+}
+
+impl Predicate for TopicNameMatches {
+    fn test(&self, record: &mut Record) -> Result<bool> {
+        Ok(record.topic.as_deref().is_some_and(|topic| self.0.is_match(topic)))
+    }
+}
+
+/// Holds if the record has a header of this name.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct HasHeaderKey {
+    /// The name.
+    name: String,
+}
+
+impl PredicateConfig for HasHeaderKey {
+    const TYPE: &'static str = "has_header_key";
+
+    fn build(self, _: &Context) -> Result<impl Predicate, ConfigError> {
+        Ok(self)
+    }
+}
+
+impl Predicate for HasHeaderKey {
+    fn test(&self, record: &mut Record) -> Result<bool> {
+        Ok(record.headers.iter().any(|header| *header.name == *self.name))
+    }
+}
+
+/// Holds if the record has no value.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct RecordIsTombstone {}
+
+impl PredicateConfig for RecordIsTombstone {
+    const TYPE: &'static str = "record_is_tombstone";
+
+    fn build(self, _: &Context) -> Result<impl Predicate, ConfigError> {
+        Ok(self)
+    }
+}
+
+impl Predicate for RecordIsTombstone {
+    fn test(&self, record: &mut Record) -> Result<bool> {
+        Ok(record.value.is_none())
+    }
+}

@@ -1,0 +1,147 @@
+//! `dynamodb`: a table's change as plain JSON, under the item's key.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use shardgate_api::config::ConfigError;
+use shardgate_api::json::{Json, Number, Object};
+use shardgate_api::{Context, Error, Result, Scope, Transform, TransformConfig, Verdict};
+
+use crate::parts::{Part, Record, header};
+
+/// Reads the changes that DynamoDB puts into a Kinesis stream.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct DynamoDb {
+    /// What each record's value is.
+    #[serde(default)]
+    value: Value,
+    /// Makes a tombstone of a `REMOVE`.
+    #[serde(default)]
+    tombstones: bool,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+enum Value {
+    /// The event, with the item before and after it.
+    #[default]
+    Change,
+    /// The item after the change, or before it if it was removed.
+    Item,
+}
+
+impl TransformConfig for DynamoDb {
+    const TYPE: &'static str = "dynamodb";
+
+    fn build(self, _: &Context) -> Result<impl Transform, ConfigError> {
+        Ok(self)
+    }
+}
+
+fn lacks(what: &str) -> Error {
+    Error::reject(format!("this is not a DynamoDB change: it lacks {what}"))
+}
+
+impl Transform for DynamoDb {
+    fn apply(&self, record: &mut Record, _: &mut dyn Scope) -> Result<Verdict> {
+        let event = Json::from(Part::Value.required_object(record)?);
+        let field = |name| event.get(name).cloned().unwrap_or_default();
+        let change = event.get("dynamodb").ok_or_else(|| lacks("`dynamodb`"))?;
+        let image = |name| change.get(name).map_or(Ok(Json::Null), item);
+        let is_removal = match field("eventName").as_str() {
+            Some("INSERT" | "MODIFY") => false,
+            Some("REMOVE") => true,
+            _ => return Err(lacks("a known `eventName`")),
+        };
+        let keys = match image("Keys")? {
+            Json::Object(keys) if !keys.is_empty() => sorted(&keys),
+            _ => return Err(lacks("`Keys`")),
+        };
+        let time = change.get("ApproximateCreationDateTime").cloned().unwrap_or_default();
+        let time = millis(&time);
+
+        let value = match self.value {
+            _ if is_removal && self.tombstones => Json::Null,
+            Value::Item => match image(if is_removal { "OldImage" } else { "NewImage" })? {
+                Json::Null if is_removal => keys.clone().into(),
+                Json::Null => return Err(lacks("`NewImage`")),
+                item => item,
+            },
+            Value::Change => {
+                let fields = [
+                    ("event", field("eventName")),
+                    ("event_id", field("eventID")),
+                    ("table", field("tableName")),
+                    ("time", time.map_or(Json::Null, Json::from)),
+                    ("keys", keys.clone().into()),
+                    ("old", image("OldImage")?),
+                    ("new", image("NewImage")?),
+                    ("user_identity", field("userIdentity")),
+                ];
+                Json::Object(fields.into_iter().map(|(name, value)| (name.into(), value)).collect())
+            }
+        };
+        for (name, from) in [("dynamodb.event", "eventName"), ("dynamodb.table", "tableName")] {
+            record.headers.push(header(&name.into(), &field(from))?);
+        }
+        record.timestamp = time.or(record.timestamp);
+        record.key = Some(Json::from(keys).into());
+        Part::Value.set(record, value);
+        Ok(Verdict::Keep)
+    }
+}
+
+/// DynamoDB promises no order, and compaction needs one item's key to be the same bytes each time.
+fn sorted(keys: &Object) -> Object {
+    let mut fields: Vec<_> = keys.iter().map(|(name, value)| (name.clone(), value.clone())).collect();
+    fields.sort_by(|a, b| a.0.cmp(&b.0));
+    fields.into_iter().collect()
+}
+
+/// A table's setting makes it milliseconds or microseconds, and DynamoDB Streams has seconds. For
+/// any time from 1973 to 5138, its size tells which.
+fn millis(time: &Json) -> Option<i64> {
+    let Json::Number(time) = time else { return None };
+    let time = time.as_f64();
+    let millis = if time < 1e11 { time * 1e3 } else if time < 1e14 { time } else { time / 1e3 };
+    Some(millis as i64)
+}
+
+fn item(attributes: &Json) -> Result<Json> {
+    match attributes {
+        Json::Null => Ok(Json::Null),
+        Json::Object(attributes) => {
+            let plain = attributes.iter().map(|(name, value)| Ok((name.clone(), attribute(value)?)));
+            plain.collect::<Result<Object>>().map(Json::from)
+        }
+        _ => Err(untyped()),
+    }
+}
+
+fn attribute(typed: &Json) -> Result<Json> {
+    let Json::Object(typed) = typed else { return Err(untyped()) };
+    let (kind, value) = typed.at(0).filter(|_| typed.len() == 1).ok_or_else(untyped)?;
+    let each = |items: &[Json], plain: fn(&Json) -> Result<Json>| {
+        items.iter().map(plain).collect::<Result<Vec<_>>>().map(Json::from)
+    };
+    match (&**kind, value) {
+        ("S" | "B", Json::String(_)) | ("BOOL", Json::Bool(_)) | ("SS" | "BS", Json::Array(_)) => {
+            Ok(value.clone())
+        }
+        ("NULL", _) => Ok(Json::Null),
+        ("N", _) => number(value),
+        ("M", Json::Object(_)) => item(value),
+        ("L", Json::Array(items)) => each(items, attribute),
+        ("NS", Json::Array(items)) => each(items, number),
+        _ => Err(untyped()),
+    }
+}
+
+fn number(text: &Json) -> Result<Json> {
+    let number = text.as_str().and_then(Number::parse);
+    number.map(Json::from).ok_or_else(|| Error::reject("an attribute of type `N` holds no number"))
+}
+
+fn untyped() -> Error {
+    Error::reject(r#"an attribute is not in DynamoDB's form, such as {"S":"text"}"#)
+}

@@ -1,0 +1,69 @@
+//! `dedupe`: drops a record whose identity was seen a short while ago.
+
+use std::time::Duration;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use shardgate_api::config::{ConfigError, Interval};
+use shardgate_api::json::Json;
+use shardgate_api::{Clock, Context, Error, Result, Scope, Transform, TransformConfig, Verdict};
+
+use crate::digest::digest;
+use crate::jq::Program;
+use crate::parts::Record;
+
+/// Drops repeats within a split and its descendants.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct DedupeConfig {
+    /// A jq expression that yields the record's identity, such as `.event_id`.
+    by: String,
+    /// How long after its first record an identity is remembered, by the source's timestamps.
+    ttl: Interval,
+}
+
+struct Dedupe {
+    by: Program,
+    ttl: Duration,
+}
+
+impl TransformConfig for DedupeConfig {
+    const TYPE: &'static str = "dedupe";
+
+    fn build(self, _: &Context) -> Result<impl Transform, ConfigError> {
+        if self.ttl.0 < Duration::from_millis(1) {
+            return Err(ConfigError::new("must be at least 1ms").under("ttl"));
+        }
+        Ok(Dedupe { by: Program::compile("by", &self.by)?, ttl: self.ttl.0 })
+    }
+}
+
+impl Transform for Dedupe {
+    fn apply(&self, record: &mut Record, scope: &mut dyn Scope) -> Result<Verdict> {
+        let identity = self.by.at_most_one(record)?.unwrap_or_default();
+        if is_blank(&identity) {
+            // Taking null for an identity would drop all such records but the first.
+            return Err(Error::reject(
+                "`by` yields nothing but null. To let such records pass, add a `when`",
+            ));
+        }
+        let key = digest(&identity.to_bytes()?);
+        if scope.get(&key).is_some() {
+            return Ok(Verdict::Drop);
+        }
+        scope.put(&key, b"", Some(scope.timer(Clock::Source, self.ttl)))?;
+        Ok(Verdict::Keep)
+    }
+
+    fn is_stateful(&self) -> bool {
+        true
+    }
+}
+
+fn is_blank(identity: &Json) -> bool {
+    match identity {
+        Json::Array(items) => items.iter().all(is_blank),
+        Json::Object(fields) => fields.iter().all(|(_, value)| is_blank(value)),
+        other => *other == Json::Null,
+    }
+}

@@ -1,0 +1,77 @@
+//! Bounds the steps, memory and stack of one run of an expression.
+//!
+//! jaq cannot be interrupted, and an error could be caught by the expression's own `try`. So a run
+//! that is over a limit is unwound, without the panic hook.
+
+use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
+use shardgate_api::{Error, Result};
+
+const MAX_STEPS: usize = 8_000_000;
+const MAX_BYTES: usize = 64 << 20;
+
+/// Half of a thread's stack.
+const MAX_STACK: usize = 1 << 20;
+
+/// What an item of an array takes, and a field of an object.
+pub(super) const ITEM: usize = 48;
+pub(super) const FIELD: usize = 104;
+
+thread_local! {
+    static STEPS: Cell<usize> = const { Cell::new(0) };
+    static BYTES: Cell<usize> = const { Cell::new(0) };
+    static STACK_BASE: Cell<usize> = const { Cell::new(0) };
+}
+
+struct Exceeded(String);
+
+pub(super) fn metered<T>(run: impl FnOnce() -> Result<T>) -> Result<T> {
+    STEPS.set(MAX_STEPS);
+    BYTES.set(MAX_BYTES);
+    STACK_BASE.set(stack_pointer());
+    catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|cause| match cause.downcast::<Exceeded>() {
+        Ok(exceeded) => Err(Error::reject(exceeded.0)),
+        Err(panic) => resume_unwind(panic),
+    })
+}
+
+pub(super) fn step() {
+    steps(1);
+    if stack_pointer().abs_diff(STACK_BASE.get()) > MAX_STACK {
+        stop("it recurses too deeply");
+    }
+}
+
+pub(super) fn steps(count: usize) {
+    let left = STEPS.get().checked_sub(count);
+    STEPS.set(left.unwrap_or_else(|| stop("it takes more than 8 million steps")));
+}
+
+/// Counts going through `bytes` of text.
+pub(super) fn scan(bytes: usize) {
+    steps(bytes / 64);
+}
+
+/// Counts memory for the rest of the run, also if it is freed before.
+pub(super) fn allocate(bytes: usize) {
+    borrow(bytes);
+    BYTES.set(BYTES.get() - bytes);
+}
+
+/// Checks that there is room for memory that is freed at once.
+pub(super) fn borrow(bytes: usize) {
+    if bytes > BYTES.get() {
+        stop("it builds more than 64MiB of values");
+    }
+}
+
+/// Ends the run, and rejects its record.
+pub(super) fn stop(reason: impl Into<String>) -> ! {
+    resume_unwind(Box::new(Exceeded(reason.into())))
+}
+
+fn stack_pointer() -> usize {
+    let marker = 0_u8;
+    std::ptr::from_ref(std::hint::black_box(&marker)).addr()
+}

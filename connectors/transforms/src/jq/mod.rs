@@ -1,0 +1,183 @@
+//! `jq`, as a transform and as a condition.
+//!
+//! jaq interprets the language, on the API's own JSON (`value`, `arithmetic`, `paths`) and with the
+//! functions of `library`. `meter` bounds what one run may take.
+
+mod arithmetic;
+mod library;
+mod meter;
+mod paths;
+mod program;
+mod value;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use shardgate_api::config::{ConfigError, Shorthand};
+use shardgate_api::json::{Json, Object};
+use shardgate_api::{
+    Context, Error, Predicate, PredicateConfig, Result, Scope, Timestamp, Transform,
+    TransformConfig, Verdict,
+};
+
+pub(crate) use self::program::Program;
+use crate::parts::{Part, Record, header, sibling, unquoted};
+
+/// Sets parts of a record with jq expressions. Each sees the record as it came.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct JqConfig {
+    /// The new value. No output drops the record, several make a record each, null is a tombstone.
+    value: Option<String>,
+    /// Writes a string from `value` without quotes.
+    #[serde(default)]
+    raw_output: bool,
+    /// The new key.
+    key: Option<String>,
+    /// Headers to set: an expression for each name, or one that yields an object. Null removes one.
+    headers: Option<Shorthand<String, BTreeMap<String, String>>>,
+    /// The new topic.
+    topic: Option<String>,
+    /// The new timestamp: milliseconds since the Unix epoch, or RFC 3339 text.
+    timestamp: Option<String>,
+}
+
+struct Jq {
+    value: Option<Program>,
+    raw_output: bool,
+    key: Option<Program>,
+    /// One without a name yields an object.
+    headers: Vec<(Option<String>, Program)>,
+    topic: Option<Program>,
+    timestamp: Option<Program>,
+}
+
+impl TransformConfig for JqConfig {
+    const TYPE: &'static str = "jq";
+
+    fn build(self, _: &Context) -> Result<impl Transform, ConfigError> {
+        let compile = |key, code: Option<String>| code.map(|code| Program::compile(key, &code)).transpose();
+        let named = |(name, code): (String, String)| {
+            let program = Program::compile(&name, &code).map_err(|error| error.under("headers"))?;
+            Ok((Some(name), program))
+        };
+        let jq = Jq {
+            value: compile("value", self.value)?,
+            raw_output: self.raw_output,
+            key: compile("key", self.key)?,
+            headers: match self.headers {
+                None => Vec::new(),
+                Some(Shorthand::Short(code)) => vec![(None, Program::compile("headers", &code)?)],
+                Some(Shorthand::Long(map)) => map.into_iter().map(named).collect::<Result<_, ConfigError>>()?,
+            },
+            topic: compile("topic", self.topic)?,
+            timestamp: compile("timestamp", self.timestamp)?,
+        };
+        if [&jq.value, &jq.key, &jq.topic, &jq.timestamp].iter().all(|part| part.is_none())
+            && jq.headers.is_empty()
+        {
+            return Err(ConfigError::new("needs `value`, `key`, `headers`, `topic` or `timestamp`"));
+        }
+        Ok(jq)
+    }
+}
+
+impl Transform for Jq {
+    fn apply(&self, record: &mut Record, scope: &mut dyn Scope) -> Result<Verdict> {
+        let mut values = self.value.as_ref().map(|value| value.all(record)).transpose()?;
+        if values.as_ref().is_some_and(Vec::is_empty) {
+            return Ok(Verdict::Drop);
+        }
+        self.set_all_but_the_value(record)?;
+        if let Some(only) = values.take_if(|values| values.len() == 1).and_then(|mut one| one.pop()) {
+            self.set_value(record, only)?;
+        }
+        let Some(values) = values else { return Ok(Verdict::Keep) };
+        for value in values {
+            let mut piece = sibling(record, None);
+            self.set_value(&mut piece, value)?;
+            scope.emit(piece)?;
+        }
+        Ok(Verdict::Drop)
+    }
+}
+
+impl Jq {
+    fn set_value(&self, record: &mut Record, value: Json) -> Result<()> {
+        if self.raw_output && value.as_str().is_some() {
+            record.value = unquoted(&value)?.map(Into::into);
+        } else {
+            Part::Value.set(record, value);
+        }
+        Ok(())
+    }
+
+    fn set_all_but_the_value(&self, record: &mut Record) -> Result<()> {
+        let mut headers = Object::default();
+        for (name, program) in &self.headers {
+            match (name, program.at_most_one(record)?) {
+                (_, None) => {}
+                (Some(name), Some(value)) => headers.insert(name.as_str(), value),
+                (None, Some(Json::Object(all))) => headers = all,
+                (None, Some(other)) => return Err(wrong("headers", &other, "an object")),
+            }
+        }
+        let mut run = |part: &Option<Program>| part.as_ref().map_or(Ok(None), |p| p.at_most_one(record));
+        let (key, topic, timestamp) = (run(&self.key)?, run(&self.topic)?, run(&self.timestamp)?);
+
+        if let Some(key) = key {
+            Part::Key.set(record, key);
+        }
+        if let Some(topic) = topic {
+            record.topic = Some(topic.as_str().ok_or_else(|| wrong("topic", &topic, "a string"))?.into());
+        }
+        if let Some(timestamp) = timestamp {
+            let expected = "milliseconds, or a time such as 2026-01-31T08:00:00Z";
+            record.timestamp = Some(millis(&timestamp).ok_or_else(|| wrong("timestamp", &timestamp, expected))?);
+        }
+        record.headers.retain(|header| headers.get(&header.name).is_none());
+        for (name, value) in headers.iter().filter(|(_, value)| **value != Json::Null) {
+            if name.contains('\0') {
+                return Err(Error::reject("the name of a header holds a zero byte"));
+            }
+            record.headers.push(header(&Arc::from(&**name), value)?);
+        }
+        Ok(())
+    }
+}
+
+fn millis(time: &Json) -> Option<i64> {
+    match time {
+        Json::Number(number) => Some(number.as_f64()).filter(|n| n.abs() < 1e18).map(|n| n as i64),
+        Json::String(text) => text.parse().ok().map(Timestamp::as_millisecond),
+        _ => None,
+    }
+}
+
+fn wrong(key: &str, found: &Json, expected: &str) -> Error {
+    Error::reject(format!("`{key}` yields {}, and must yield {expected}", found.kind()))
+}
+
+/// Holds if the expression yields anything but `false` and null.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct ConditionConfig {
+    /// A jq expression.
+    expression: String,
+}
+
+impl PredicateConfig for ConditionConfig {
+    const TYPE: &'static str = "jq";
+
+    fn build(self, _: &Context) -> Result<impl Predicate, ConfigError> {
+        Program::compile("expression", &self.expression).map(|program| program.called("when"))
+    }
+}
+
+impl Predicate for Program {
+    fn test(&self, record: &mut Record) -> Result<bool> {
+        Ok(self.all(record)?.iter().any(value::is_true))
+    }
+}

@@ -1,0 +1,212 @@
+//! One compiled expression, and how it is run on a record.
+
+use std::fmt::Display;
+
+use jaq_core::compile::Undefined;
+use jaq_core::load::lex::StrPart;
+use jaq_core::load::parse::{BinaryOp, Pattern, Term};
+use jaq_core::load::{self, Arena, File, Loader};
+use jaq_core::path::Part as PathPart;
+use jaq_core::{Compiler, Ctx, Filter, Vars};
+use shardgate_api::config::ConfigError;
+use shardgate_api::json::Json;
+use shardgate_api::{Error, Payload, Result};
+
+use super::library::{self, Metered, Terms};
+use super::meter;
+use super::value::Val;
+use crate::parts::{self, Part, Record};
+
+const MAX_CODE_BYTES: usize = 16 << 10;
+
+/// jaq's compiler recurses once or more for each byte of code at worst.
+const COMPILER_STACK: usize = 256 << 20;
+
+const MAX_MESSAGE_BYTES: usize = 300;
+
+type Variable = (&'static str, fn(&mut Record) -> Result<Json>);
+
+const VARIABLES: [Variable; 5] = [
+    ("$key", |record| Part::Key.get(record)),
+    ("$topic", |record| Ok(record.topic.as_deref().map_or(Json::Null, Json::from))),
+    ("$timestamp", |record| Ok(record.timestamp.map_or(Json::Null, Json::from))),
+    ("$text", |record| match &mut record.value {
+        Some(value) => parts::text(value.bytes()?.clone()).map(Json::from),
+        None => Ok(Json::Null),
+    }),
+    ("$headers", |record| {
+        let fields = record.headers.iter().map(|header| {
+            let text = header.value.as_ref().map(|value| String::from_utf8_lossy(value).into_owned());
+            ((*header.name).into(), text.map_or(Json::Null, Json::from))
+        });
+        Ok(Json::Object(fields.collect()))
+    }),
+];
+
+pub(crate) struct Program {
+    /// The key that holds it.
+    name: String,
+    filter: Filter<Metered>,
+    /// Only what it reads is worked out, so one that ignores the value takes any bytes.
+    reads_value: bool,
+    variables: Vec<Variable>,
+}
+
+impl Program {
+    /// Compiles the `code` that the key `name` holds.
+    pub(crate) fn compile(name: &str, code: &str) -> Result<Self, ConfigError> {
+        let compiled = match code.len() {
+            0..=MAX_CODE_BYTES => std::thread::scope(|scope| {
+                let compiler = std::thread::Builder::new().stack_size(COMPILER_STACK);
+                let compiler = compiler.spawn_scoped(scope, || Self::build(name, code));
+                let failed = |_| ConfigError::new("the expression cannot be compiled");
+                compiler.map_err(ConfigError::new)?.join().map_err(failed)?
+            }),
+            _ => Err(ConfigError::new("an expression may have up to 16KiB")),
+        };
+        compiled.map_err(|error| error.under(name))
+    }
+
+    fn build(name: &str, code: &str) -> Result<Self, ConfigError> {
+        let variables: Vec<_> = VARIABLES.into_iter().filter(|(name, _)| mentions(code, name)).collect();
+        let arena = Arena::default();
+        let modules = Loader::new(library::definitions()).load(&arena, File { code, path: () });
+        let modules = modules.map_err(|errors| match errors.first().map(|(_, error)| error) {
+            Some(load::Error::Lex(errors)) if let Some((what, at)) = errors.first() => {
+                mistake(code, at, format_args!("expected {}", what.as_str()))
+            }
+            Some(load::Error::Parse(errors)) if let Some((what, at)) = errors.first() => {
+                mistake(code, at, format_args!("expected {}", what.as_str().replace("nothing", "the end")))
+            }
+            _ => no_files(),
+        })?;
+        load::import(&modules, |_| Err(String::new())).map_err(|_| no_files())?;
+        let compiler = Compiler::default().with_funs(library::functions());
+        let compiler = compiler.with_global_vars(variables.iter().map(|(name, _)| *name));
+        let filter = compiler.compile(modules).map_err(|errors| {
+            match errors.first().and_then(|(_, errors)| errors.first()) {
+                Some((name, what)) => mistake(code, name, undefined(name, what)),
+                None => ConfigError::new("the expression cannot be compiled"),
+            }
+        })?;
+        let reads_value = load::parse(code, |parser| parser.term()).is_none_or(|term| reads_input(&term));
+        Ok(Self { name: name.into(), filter, reads_value, variables })
+    }
+
+    /// The same program, under another name in the reasons for which it rejects records.
+    pub(super) fn called(self, name: &str) -> Self {
+        Self { name: name.into(), ..self }
+    }
+
+    /// Its outputs. All of them together are within the limits of one JSON value.
+    pub(super) fn all(&self, record: &mut Record) -> Result<Vec<Json>> {
+        let input = if self.reads_value { Part::Value.get(record)? } else { Json::Null };
+        let variables = self.variables.iter().map(|(_, read)| read(record).map(Val));
+        let variables = Vars::new(variables.collect::<Result<Vec<_>>>()?);
+        let outputs = meter::metered(|| {
+            let context = Ctx::<Metered>::new(Terms(&self.filter.lut), variables);
+            let (mut outputs, mut bytes) = (Vec::new(), 0);
+            for output in self.filter.id.run((context, Val(input))) {
+                let output = output.map_err(|exception| reason(exception.get_err().ok()))?.0;
+                bytes += memory(&output)?;
+                if bytes > 32 << 20 {
+                    return Err(Error::reject("it yields more than 32MiB"));
+                }
+                outputs.push(output);
+            }
+            Ok(outputs)
+        });
+        outputs.map_err(|error| error.context(format_args!("`{}`", self.name)))
+    }
+
+    pub(crate) fn at_most_one(&self, record: &mut Record) -> Result<Option<Json>> {
+        let mut outputs = self.all(record)?;
+        if outputs.len() > 1 {
+            return Err(Error::reject(format!("`{}` yields several values, and may yield one", self.name)));
+        }
+        Ok(outputs.pop())
+    }
+}
+
+pub(super) fn memory(json: &Json) -> Result<usize> {
+    Payload::from(json.clone()).memory()
+}
+
+fn reason(error: Option<jaq_core::Error<Val>>) -> Error {
+    let message = match error.map(|error| error.into_val().0) {
+        Some(Json::String(text)) => text.to_string(),
+        other => format!("it raised {} as an error", other.unwrap_or_default().kind()),
+    };
+    let message = &message[..message.floor_char_boundary(MAX_MESSAGE_BYTES)];
+    Error::reject(message.replace(char::is_control, " "))
+}
+
+fn mentions(code: &str, variable: &str) -> bool {
+    let goes_on = |c: char| c.is_ascii_alphanumeric() || c == '_';
+    code.split(variable).skip(1).any(|after| !after.starts_with(goes_on))
+}
+
+/// `at` is a slice of `code`.
+fn mistake(code: &str, at: &str, what: impl Display) -> ConfigError {
+    let offset = at.as_ptr().addr().wrapping_sub(code.as_ptr().addr());
+    let end = code.trim_end();
+    let before = end.get(..offset).unwrap_or(end);
+    let (line, last) = before.split('\n').enumerate().last().unwrap_or_default();
+    let column = last.chars().count() + 1;
+    ConfigError::new(format!("invalid jq at column {column}: {what}")).in_line(line)
+}
+
+fn undefined(name: &str, what: &Undefined) -> String {
+    match what {
+        Undefined::Var => {
+            let known = VARIABLES.map(|(name, _)| name).join(", ");
+            format!("there is no variable `{name}`; the built-in ones are {known}")
+        }
+        Undefined::Filter(0) => format!(
+            "there is no function `{name}`. A field is written `.{name}`, and text in double quotes"
+        ),
+        Undefined::Filter(count) => format!("there is no function `{name}` with {count} argument(s)"),
+        other => format!("there is no {} `{name}`", other.as_str()),
+    }
+}
+
+fn no_files() -> ConfigError {
+    ConfigError::new("an expression cannot import or include files")
+}
+
+/// Whether `term` may look at `.`. In doubt it does.
+fn reads_input(term: &Term<&str>) -> bool {
+    match term {
+        Term::Num(_) | Term::Var(_) | Term::Arr(None) => false,
+        Term::Call("true" | "false" | "null" | "empty" | "now", _) => false,
+        Term::Neg(inner) | Term::Arr(Some(inner)) | Term::TryCatch(inner, _) => reads_input(inner),
+        Term::Str(_, parts) => parts.iter().any(|part| matches!(part, StrPart::Term(t) if reads_input(t))),
+        Term::Obj(fields) => fields.iter().any(|(name, value)| match value {
+            Some(value) => reads_input(name) || reads_input(value),
+            None => !matches!(name, Term::Var(_)),
+        }),
+        Term::BinOp(left, BinaryOp::Pipe(None), _) => reads_input(left),
+        Term::BinOp(
+            left,
+            BinaryOp::Pipe(Some(Pattern::Var(_)))
+            | BinaryOp::Comma
+            | BinaryOp::Alt
+            | BinaryOp::Or
+            | BinaryOp::And
+            | BinaryOp::Math(_)
+            | BinaryOp::Cmp(_),
+            right,
+        ) => reads_input(left) || reads_input(right),
+        Term::IfThenElse(branches, Some(otherwise)) => {
+            reads_input(otherwise) || branches.iter().any(|(test, then)| reads_input(test) || reads_input(then))
+        }
+        Term::Path(start, path) => {
+            reads_input(start)
+                || path.0.iter().any(|(part, _)| match part {
+                    PathPart::Index(index) => reads_input(index),
+                    PathPart::Range(from, to) => from.iter().chain(to).any(reads_input),
+                })
+        }
+        _ => true,
+    }
+}

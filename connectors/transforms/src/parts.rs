@@ -1,0 +1,109 @@
+//! Reads and sets the parts of a record as JSON.
+//!
+//! A value is JSON. Keys and headers are mostly plain text, so a string there has no quotes.
+
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use shardgate_api::json::{Json, Object, Text};
+use shardgate_api::{Bytes, Error, Header, Payload, Result};
+
+pub(crate) type Record = shardgate_api::Record<Payload>;
+
+/// The part of a record that a transform works on.
+#[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Part {
+    Key,
+    #[default]
+    Value,
+}
+
+impl Part {
+    /// The part, or null if it is missing. A key is an object if it holds one, and else its text.
+    pub(crate) fn get(self, record: &mut Record) -> Result<Json> {
+        match (self, &mut record.key, &mut record.value) {
+            (Self::Value, _, Some(value)) => value.json().cloned(),
+            (Self::Key, Some(key), _) => match key.as_bytes().cloned() {
+                Some(bytes) if !bytes.starts_with(b"{") || key.json().is_err() => {
+                    text(bytes).map(Json::from).map_err(|error| error.context("the key"))
+                }
+                _ => key.json().cloned(),
+            },
+            _ => Ok(Json::Null),
+        }
+    }
+
+    /// The part, which must be an object or null.
+    pub(crate) fn object(self, record: &mut Record) -> Result<Option<Object>> {
+        match self.get(record)? {
+            Json::Null => Ok(None),
+            Json::Object(object) => Ok(Some(object)),
+            other => Err(self.not_an_object(&other)),
+        }
+    }
+
+    /// The part, which must be an object.
+    pub(crate) fn required_object(self, record: &mut Record) -> Result<Object> {
+        self.object(record)?.ok_or_else(|| self.not_an_object(&Json::Null))
+    }
+
+    fn not_an_object(self, found: &Json) -> Error {
+        let part = if matches!(self, Self::Key) { "key" } else { "value" };
+        Error::reject(format!("the {part} is {}, and must be a JSON object", found.kind()))
+    }
+
+    /// Changes the part if it is an object, and leaves a null alone.
+    pub(crate) fn edit(
+        self,
+        record: &mut Record,
+        edit: impl FnOnce(Object) -> Result<Object>,
+    ) -> Result<()> {
+        if let Some(object) = self.object(record)? {
+            self.set(record, edit(object)?.into());
+        }
+        Ok(())
+    }
+
+    /// Sets the part. Null removes it, which makes a tombstone of a value.
+    pub(crate) fn set(self, record: &mut Record, json: Json) {
+        let part = match self {
+            Self::Key => &mut record.key,
+            Self::Value => &mut record.value,
+        };
+        match (self, json, &mut *part) {
+            (_, Json::Null, _) => *part = None,
+            (Self::Key, Json::String(text), _) => *part = Some(text.into_bytes().into()),
+            (_, json, Some(payload)) => payload.set(json),
+            (_, json, None) => *part = Some(json.into()),
+        }
+    }
+}
+
+pub(crate) fn text(bytes: Bytes) -> Result<Text> {
+    Text::try_from(bytes)
+        .map_err(|error| Error::reject(format!("invalid UTF-8 at byte {}", error.valid_up_to())))
+}
+
+/// A string's own text, the JSON of anything else, and nothing for null.
+pub(crate) fn unquoted(json: &Json) -> Result<Option<Bytes>> {
+    match json {
+        Json::Null => Ok(None),
+        Json::String(text) => Ok(Some(text.as_bytes().clone())),
+        other => other.to_bytes().map(Some),
+    }
+}
+
+pub(crate) fn header(name: &Arc<str>, value: &Json) -> Result<Header> {
+    Ok(Header::new(Arc::clone(name), unquoted(value)?))
+}
+
+/// A record like `record`, with another value.
+pub(crate) fn sibling(record: &Record, value: Option<Payload>) -> Record {
+    let mut sibling = Record::new(record.key.clone(), value);
+    sibling.headers.clone_from(&record.headers);
+    (sibling.timestamp, sibling.partition) = (record.timestamp, record.partition);
+    sibling.topic.clone_from(&record.topic);
+    sibling
+}

@@ -1,0 +1,140 @@
+//! JSON as transforms see it. Keys keep their order, numbers their digits, and a clone is cheap.
+
+mod containers;
+mod number;
+mod read;
+mod write;
+
+use std::fmt;
+
+/// A string. One that was parsed is a slice of its document.
+pub use bytestring::ByteString as Text;
+
+pub use self::containers::{Array, Object};
+pub use self::number::Number;
+use crate::{Error, Result};
+
+/// The most lists and objects that may lie inside one another.
+const MAX_DEPTH: usize = 128;
+
+/// The most memory that one value may take, parsed or written.
+const MAX_BYTES: usize = 32 << 20;
+
+/// What an item, a field and a container of either take beside their text.
+const ITEM_BYTES: usize = size_of::<Json>();
+const FIELD_BYTES: usize = size_of::<Text>() + 24;
+const CONTAINER_BYTES: usize = 96;
+
+/// A JSON value. Two are equal if they are written alike.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Json {
+    /// `null`.
+    #[default]
+    Null,
+    /// `true` or `false`.
+    Bool(bool),
+    /// A number.
+    Number(Number),
+    /// A string.
+    String(Text),
+    /// A list.
+    Array(Array),
+    /// An object.
+    Object(Object),
+}
+
+impl Json {
+    /// The field `name`, if this is an object that has it.
+    pub fn get(&self, name: &str) -> Option<&Self> {
+        match self {
+            Self::Object(object) => object.get(name),
+            _ => None,
+        }
+    }
+
+    /// The text, if this is a string.
+    pub fn as_str(&self) -> Option<&str> {
+        match self {
+            Self::String(text) => Some(text),
+            _ => None,
+        }
+    }
+
+    /// Its type, for a message: "a string", "null".
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Null => "null",
+            Self::Bool(_) => "a boolean",
+            Self::Number(_) => "a number",
+            Self::String(_) => "a string",
+            Self::Array(_) => "an array",
+            Self::Object(_) => "an object",
+        }
+    }
+
+    /// Its memory, were nothing shared. Rejects a value past the limits, without walking all of it.
+    pub(crate) fn weigh(&self) -> Result<usize> {
+        fn add(json: &Json, depth: usize, total: &mut usize) -> Result<()> {
+            *total += ITEM_BYTES;
+            match json {
+                Json::Array(_) | Json::Object(_) if depth == MAX_DEPTH => return Err(too_deep()),
+                Json::Array(items) => {
+                    *total += CONTAINER_BYTES;
+                    items.iter().try_for_each(|item| add(item, depth + 1, total))?;
+                }
+                Json::Object(fields) => {
+                    *total += CONTAINER_BYTES;
+                    for (name, value) in fields.iter() {
+                        *total += FIELD_BYTES + name.len();
+                        add(value, depth + 1, total)?;
+                    }
+                }
+                Json::String(text) => *total += text.len(),
+                Json::Number(number) => *total += number.as_written().map_or(0, str::len),
+                Json::Null | Json::Bool(_) => {}
+            }
+            if *total > MAX_BYTES { Err(too_large()) } else { Ok(()) }
+        }
+        let mut total = 0;
+        add(self, 0, &mut total).map(|()| total)
+    }
+}
+
+fn too_deep() -> Error {
+    Error::reject(format!("the JSON is nested more than {MAX_DEPTH} levels deep"))
+}
+
+fn too_large() -> Error {
+    Error::reject(format!("the JSON takes more than {}MiB of memory", MAX_BYTES >> 20))
+}
+
+/// Compact JSON, or the reason why it cannot be written.
+impl fmt::Display for Json {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.to_bytes() {
+            Ok(bytes) => f.write_str(&String::from_utf8_lossy(&bytes)),
+            Err(error) => write!(f, "<{error}>"),
+        }
+    }
+}
+
+macro_rules! from {
+    ($($variant:ident: $($source:ty),+;)+) => {$($(
+        impl From<$source> for Json {
+            fn from(value: $source) -> Self {
+                Self::$variant(value.into())
+            }
+        }
+    )+)+};
+}
+
+from! {
+    Bool: bool;
+    Number: Number, i64, f64;
+    String: Text, String, &str;
+    Array: Array, Vec<Json>;
+    Object: Object;
+}
+
+#[cfg(test)]
+mod tests;

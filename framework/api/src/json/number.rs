@@ -1,0 +1,84 @@
+//! A number that keeps its digits until something calculates with it.
+
+use std::fmt;
+
+use super::{Json, Text};
+
+/// A JSON number of any size and precision.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Number(Form);
+
+#[derive(Clone, Debug, PartialEq)]
+enum Form {
+    Whole(i64),
+    Float(f64),
+    /// Valid JSON that an `i64` would not print.
+    Written(Text),
+}
+
+impl Number {
+    /// Reads a number in JSON's syntax.
+    pub fn parse(text: &str) -> Option<Self> {
+        match Json::parse(Text::from(text).as_bytes()) {
+            Ok(Json::Number(number)) => Some(number),
+            _ => None,
+        }
+    }
+
+    /// `text` is a valid number that lies in `document`.
+    pub(super) fn lexed(text: &str, document: &Text) -> Self {
+        match text.parse() {
+            Ok(whole) if text != "-0" => Self(Form::Whole(whole)),
+            _ => Self(Form::Written(document.slice_ref(text))),
+        }
+    }
+
+    /// Its value, if it is written without a fraction or an exponent, and fits.
+    pub fn as_i64(&self) -> Option<i64> {
+        match self.0 {
+            Form::Whole(whole) => Some(whole),
+            _ => None,
+        }
+    }
+
+    /// The nearest float.
+    pub fn as_f64(&self) -> f64 {
+        match &self.0 {
+            Form::Whole(whole) => *whole as f64,
+            Form::Float(float) => *float,
+            Form::Written(text) => text.parse().unwrap_or(f64::NAN),
+        }
+    }
+
+    /// Its text, if it was parsed and is no `i64`.
+    pub fn as_written(&self) -> Option<&str> {
+        match &self.0 {
+            Form::Written(text) => Some(text),
+            _ => None,
+        }
+    }
+}
+
+impl From<i64> for Number {
+    fn from(whole: i64) -> Self {
+        Self(Form::Whole(whole))
+    }
+}
+
+/// NaN is written as `null`, and infinity as the largest float, as jq does.
+impl From<f64> for Number {
+    fn from(float: f64) -> Self {
+        Self(Form::Float(float))
+    }
+}
+
+impl fmt::Display for Number {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Form::Whole(whole) => whole.fmt(f),
+            Form::Float(float) if float.is_nan() => f.write_str("null"),
+            Form::Float(float) => write!(f, "{:?}", float.clamp(f64::MIN, f64::MAX)),
+            Form::Written(text) => f.write_str(text),
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Parses a document. Its errors give a place and never quote it.
+
+use std::borrow::Cow;
+
+use bytes::Bytes;
+use hifijson::num::LexWrite as _;
+use hifijson::str::LexAlloc as _;
+use hifijson::token::Lex as _;
+use hifijson::{Expect, SliceLexer};
+
+use super::{
+    CONTAINER_BYTES, FIELD_BYTES, ITEM_BYTES, Json, MAX_BYTES, MAX_DEPTH, Number, Text, too_deep,
+    too_large,
+};
+use crate::{Error, Result};
+
+impl Json {
+    /// Parses one value, which may begin with a byte order mark. Of a repeated key, the last value
+    /// counts. Rejects what is not JSON in UTF-8, is nested more than 128 levels deep, or would take
+    /// more than 32 MiB.
+    pub fn parse(bytes: &Bytes) -> Result<Self> {
+        let document = Text::try_from(bytes.clone()).map_err(|error| {
+            let hint = match bytes[..] {
+                [0x1f, 0x8b, ..] => "; it looks like gzip, which `decompress` reads",
+                [0x28, 0xb5, 0x2f, 0xfd, ..] => "; it looks like zstd, which `decompress` reads",
+                [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => "; it looks like UTF-16",
+                _ => "",
+            };
+            Error::reject(format!("invalid UTF-8 at byte {}{hint}", error.valid_up_to()))
+        })?;
+        let text = document.strip_prefix('\u{feff}').unwrap_or(&document);
+        let mut lexer = SliceLexer::new(text.as_bytes());
+        let mut reader = Reader { document: &document, bytes: 0, items: vec![], fields: vec![] };
+        let parsed = lexer.exactly_one(SliceLexer::ws_peek, |next, lexer| reader.value(next, lexer, 0));
+        parsed.map_err(|stop| match stop {
+            Stop::Limit(error) => error,
+            Stop::Syntax(what) => {
+                let at = document.len() - lexer.as_slice().len();
+                Error::reject(format!("invalid JSON at byte {at}: {what}"))
+            }
+        })
+    }
+}
+
+enum Stop {
+    Syntax(&'static str),
+    Limit(Error),
+}
+
+impl From<Expect> for Stop {
+    fn from(expected: Expect) -> Self {
+        Self::Syntax(match expected {
+            Expect::Value | Expect::ValueOrEnd => "expected a value",
+            Expect::CommaOrEnd => "expected a comma or a closing bracket",
+            Expect::String => "expected a key in double quotes",
+            Expect::Colon => "expected a colon",
+            Expect::Eof => "more follows the value; `split` reads a value per line",
+        })
+    }
+}
+
+struct Reader<'a> {
+    document: &'a Text,
+    bytes: usize,
+    /// The contents of all open containers, so that each is allocated once and at its size.
+    items: Vec<Json>,
+    fields: Vec<(Text, Json)>,
+}
+
+impl Reader<'_> {
+    fn value(&mut self, next: u8, lexer: &mut SliceLexer<'_>, depth: usize) -> Result<Json, Stop> {
+        self.bytes += ITEM_BYTES;
+        if self.bytes > MAX_BYTES {
+            return Err(Stop::Limit(too_large()));
+        }
+        Ok(match next {
+            b'"' => Json::String(self.string(lexer)?),
+            b'-' | b'0'..=b'9' => {
+                let lexed = lexer.num_string().validated();
+                let (text, _) = lexed.map_err(|_| Stop::Syntax("expected a digit"))?;
+                Json::Number(Number::lexed(text, self.document))
+            }
+            b'[' | b'{' if depth == MAX_DEPTH => return Err(Stop::Limit(too_deep())),
+            b'[' => {
+                self.bytes += CONTAINER_BYTES;
+                let first = self.items.len();
+                lexer.discarded().seq(b']', SliceLexer::ws_peek, |next, lexer| {
+                    self.value(next, lexer, depth + 1).map(|item| self.items.push(item))
+                })?;
+                self.items.split_off(first).into()
+            }
+            b'{' => {
+                self.bytes += CONTAINER_BYTES;
+                let first = self.fields.len();
+                lexer.discarded().seq(b'}', SliceLexer::ws_peek, |next, lexer| {
+                    self.field(next, lexer, depth + 1).map(|field| self.fields.push(field))
+                })?;
+                Json::Object(self.fields.drain(first..).collect())
+            }
+            _ => lexer.null_or_bool().ok_or(Expect::Value)?.map_or(Json::Null, Json::Bool),
+        })
+    }
+
+    fn field(
+        &mut self,
+        next: u8,
+        lexer: &mut SliceLexer<'_>,
+        depth: usize,
+    ) -> Result<(Text, Json), Stop> {
+        if next != b'"' {
+            return Err(Expect::String.into());
+        }
+        self.bytes += FIELD_BYTES;
+        let name = self.string(lexer)?;
+        lexer.expect(SliceLexer::ws_peek, b':').ok_or(Expect::Colon)?;
+        let next = lexer.ws_peek().ok_or(Expect::Value)?;
+        Ok((name, self.value(next, lexer, depth)?))
+    }
+
+    fn string(&mut self, lexer: &mut SliceLexer<'_>) -> Result<Text, Stop> {
+        let text = lexer.discarded().str_string().map_err(|_| {
+            Stop::Syntax("a string is not closed, or holds a control character or a bad escape")
+        })?;
+        self.bytes += text.len();
+        Ok(match text {
+            Cow::Borrowed("") => Text::new(),
+            Cow::Borrowed(text) => self.document.slice_ref(text),
+            Cow::Owned(text) => text.into(),
+        })
+    }
+}

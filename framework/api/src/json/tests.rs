@@ -1,0 +1,69 @@
+use bytes::Bytes;
+
+use super::*;
+
+fn parse(text: impl AsRef<[u8]>) -> Result<Json, String> {
+    Json::parse(&Bytes::copy_from_slice(text.as_ref())).map_err(|error| error.to_string())
+}
+
+#[test]
+fn key_order_and_digits_survive() {
+    let text = r#"{"z":[1.10,-0,1E+400,123456789012345678901234567890,-7],"a":{"":"é\"\n"},"m":null}"#;
+    assert_eq!(parse(text).unwrap().to_string(), text);
+}
+
+#[test]
+fn json_as_people_save_it_is_read() {
+    let json = parse("\u{feff}{\r\n\t\"a\" : \"\\u00e9\\ud83d\\ude00\",\r\n \"b\": 1, \"b\": true }\r\n");
+    assert_eq!(json.unwrap().to_string(), r#"{"a":"é😀","b":true}"#);
+}
+
+#[test]
+fn what_is_not_json_is_rejected_with_its_place_and_without_its_text() {
+    for (text, cause) in [
+        (&b""[..], "byte 0: expected a value"),
+        (b"{\"secret\":1,}", "byte 12: expected a key"),
+        (b"[1 2]", "expected a comma"),
+        (b"{} {}", "more follows"),
+        (b"01", "more follows"),
+        (b"1.", "expected a digit"),
+        (b"NaN", "expected a value"),
+        (b"\"secret", "not closed"),
+        (b"\"\\ud800\"", "bad escape"),
+        (b"\"secret\xff\"", "invalid UTF-8 at byte 7"),
+        (b"\x1f\x8b\x08", "looks like gzip"),
+    ] {
+        let error = parse(text).unwrap_err();
+        assert!(error.contains(cause) && !error.contains("secret"), "{error}");
+    }
+}
+
+#[test]
+fn depth_and_memory_are_limited() {
+    let nested = |depth| "[".repeat(depth) + &"]".repeat(depth);
+    let deepest = parse(nested(128)).unwrap();
+    assert_eq!(deepest.to_string(), nested(128));
+    assert!(deepest.weigh().is_ok());
+    assert!(parse(nested(129)).unwrap_err().contains("128 levels"));
+    assert!(parse("{\"a\":".repeat(1 << 20)).unwrap_err().contains("128 levels"));
+    assert!(parse(format!("[{}0]", "0,".repeat(1 << 20))).unwrap_err().contains("32MiB"));
+}
+
+#[test]
+fn a_value_built_past_the_limits_is_rejected_and_dropped() {
+    let deep = (0..200_000).fold(Json::Null, |inner, _| vec![inner].into());
+    let wide = (0..100).fold(Json::from("x".repeat(999)), |half, _| vec![half.clone(), half].into());
+    for json in [deep, wide] {
+        assert!(json.weigh().is_err() && json.to_bytes().is_err());
+    }
+}
+
+#[test]
+fn changing_a_clone_leaves_the_original() {
+    let Json::Object(original) = parse(r#"{"a":1,"b":2,"c":3}"#).unwrap() else { panic!() };
+    let mut clone = original.clone();
+    clone.remove("a");
+    clone.insert("b", "x");
+    assert_eq!(Json::from(clone).to_string(), r#"{"b":"x","c":3}"#);
+    assert_eq!(Json::from(original).to_string(), r#"{"a":1,"b":2,"c":3}"#);
+}

@@ -1,0 +1,79 @@
+//! A key or value on its way through the transforms.
+
+use bytes::Bytes;
+
+use crate::Result;
+use crate::json::Json;
+
+/// Bytes, JSON, or both. It is parsed at most once and written at most once, when first asked for.
+#[derive(Clone, Debug)]
+pub struct Payload(Form);
+
+#[derive(Clone, Debug)]
+enum Form {
+    Bytes(Bytes),
+    /// With a guess at its length once written.
+    Json(Json, usize),
+    Both(Bytes, Json),
+}
+
+impl Payload {
+    /// Its JSON. Rejects the record as [`Json::parse`] does.
+    pub fn json(&mut self) -> Result<&Json> {
+        if let Form::Bytes(bytes) = &mut self.0 {
+            let json = Json::parse(bytes)?;
+            self.0 = Form::Both(std::mem::take(bytes), json);
+        }
+        match &self.0 {
+            Form::Json(json, _) | Form::Both(_, json) => Ok(json),
+            Form::Bytes(_) => unreachable!("it was just parsed"),
+        }
+    }
+
+    /// Replaces its JSON. If that changes nothing, it keeps its bytes.
+    pub fn set(&mut self, json: Json) {
+        let room = match &self.0 {
+            Form::Both(_, old) if *old == json => return,
+            Form::Bytes(bytes) | Form::Both(bytes, _) => (bytes.len() + 128).min(1 << 16),
+            Form::Json(_, room) => *room,
+        };
+        self.0 = Form::Json(json, room);
+    }
+
+    /// Its bytes. Rejects the record as [`Json::to_bytes`] does.
+    pub fn bytes(&mut self) -> Result<&Bytes> {
+        if let Form::Json(json, room) = &mut self.0 {
+            let bytes = json.write_with_room(*room)?;
+            self.0 = Form::Both(bytes, std::mem::take(json));
+        }
+        Ok(self.as_bytes().expect("it was just written"))
+    }
+
+    /// Its bytes, unless they would have to be written first.
+    pub fn as_bytes(&self) -> Option<&Bytes> {
+        match &self.0 {
+            Form::Bytes(bytes) | Form::Both(bytes, _) => Some(bytes),
+            Form::Json(..) => None,
+        }
+    }
+
+    /// About how much memory it takes. Rejects JSON past the limits of [`Json::parse`].
+    pub fn memory(&self) -> Result<usize> {
+        match &self.0 {
+            Form::Bytes(bytes) | Form::Both(bytes, _) => Ok(bytes.len()),
+            Form::Json(json, _) => json.weigh(),
+        }
+    }
+}
+
+impl From<Bytes> for Payload {
+    fn from(bytes: Bytes) -> Self {
+        Self(Form::Bytes(bytes))
+    }
+}
+
+impl From<Json> for Payload {
+    fn from(json: Json) -> Self {
+        Self(Form::Json(json, 256))
+    }
+}

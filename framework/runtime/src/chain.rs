@@ -1,0 +1,319 @@
+//! Runs the records and timers of one split through the transforms. No I/O; time is passed in.
+//!
+//! G1: output and state change together. Whatever a record or a timer does is either kept whole,
+//! or undone whole, and [`Chain::take`] hands over all that was kept since it was last called.
+//!
+//! G6: a rejected record becomes a dead letter as it entered. A record that a transform emits
+//! enters there, so one bad line does not take its neighbours with it.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use shardgate_api::{
+    Bytes, Clock, Error, ErrorKind, Header, Origin, Payload, Record, Rejected, Result, Scope,
+    SplitId, Timer, Transform, Verdict,
+};
+
+use crate::output::{self, Original, Output, Rejecter, detach};
+use crate::state::{Alarm, Change, State};
+use crate::step::Step;
+use crate::stored::state::{MAX_KEY_BYTES, MAX_VALUE_BYTES, Slot};
+
+/// The most that the transforms may emit for one record, and the most that may come out of it.
+const MAX_EXPANSION: usize = 32 << 20;
+
+/// Both clocks, in milliseconds.
+#[derive(Clone, Copy)]
+struct Now {
+    wall: i64,
+    /// `None` until a record was seen. No timer on this clock fires before.
+    source: Option<i64>,
+    /// Stands in for it until then.
+    resumed_at: Option<i64>,
+}
+
+impl Now {
+    fn on(self, clock: Clock) -> i64 {
+        self.source.or(self.resumed_at).filter(|_| clock == Clock::Source).unwrap_or(self.wall)
+    }
+}
+
+/// An error, and the step that it came from.
+struct Fault(usize, Error);
+
+type Flow<T = ()> = Result<T, Fault>;
+
+pub(crate) struct Chain {
+    /// The topic of records that name none.
+    pub topic: Option<Arc<str>>,
+    steps: Arc<[Step]>,
+    keeps_letters: bool,
+    state: State,
+    output: Output,
+    now: Now,
+    /// The place of the source's record that is being handled. Empty for a timer.
+    cause: Origin,
+    expansion: Expansion,
+}
+
+/// What was made of the record that is being handled.
+#[derive(Default)]
+struct Expansion {
+    emitted: usize,
+    output_before: usize,
+    is_exceeded: bool,
+}
+
+impl Expansion {
+    fn check(&mut self, bytes: usize) -> Result<()> {
+        self.is_exceeded |= bytes > MAX_EXPANSION;
+        if self.is_exceeded {
+            return Err(Error::reject(format!("it expands to more than {}MiB", MAX_EXPANSION >> 20)));
+        }
+        Ok(())
+    }
+}
+
+impl Chain {
+    /// No unread record is older than `resumed_at`.
+    pub(crate) fn new(
+        steps: Arc<[Step]>,
+        keeps_letters: bool,
+        state: State,
+        resumed_at: Option<i64>,
+    ) -> Self {
+        let now = Now { wall: 0, source: None, resumed_at };
+        let (topic, output, cause, expansion) = Default::default();
+        Self { topic, steps, keeps_letters, state, output, now, cause, expansion }
+    }
+
+    pub(crate) fn state(&self) -> &State {
+        &self.state
+    }
+
+    /// The memory of what [`take`](Self::take) would return.
+    pub(crate) fn pending_bytes(&self) -> usize {
+        self.output.memory() + self.state.journal_bytes()
+    }
+
+    pub(crate) fn take(&mut self, split: &SplitId) -> (Output, Vec<Change>) {
+        (std::mem::take(&mut self.output), self.state.take_changes(split, &self.steps))
+    }
+
+    pub(crate) fn set_wall_clock(&mut self, now: i64) {
+        self.now.wall = now;
+    }
+
+    /// Moves the source's clock to the record that comes next.
+    pub(crate) fn expect(&mut self, record: &Record) {
+        // One timestamp from the future must not expire everything from then on.
+        let time = record.timestamp.map_or(self.now.wall, |time| time.min(self.now.wall));
+        self.now.source = self.now.source.max(Some(time));
+    }
+
+    /// Takes a batch as it is, where there are no transforms. Nothing may be pending.
+    pub(crate) fn pass(&mut self, mut records: Vec<Record>, retained: usize) {
+        for record in records.iter_mut().filter(|record| record.topic.is_none()) {
+            record.topic.clone_from(&self.topic);
+        }
+        self.output = Output::untouched(records, retained);
+    }
+
+    /// Sets aside a record that the source has rejected. Fails where no letters are kept.
+    pub(crate) fn set_aside(&mut self, rejected: Rejected) -> Result<()> {
+        if !self.keeps_letters {
+            return Err(Error::reject(rejected.reason));
+        }
+        let mut record = rejected.record.map(Payload::from);
+        record.topic = record.topic.or_else(|| self.topic.clone());
+        let original = Original { record: detach(&mut record)?, made_by: None };
+        self.output.set_aside(original, Rejecter::Source, rejected.reason);
+        Ok(())
+    }
+
+    /// Handles a record of the source. After an error it has had no effect.
+    pub(crate) fn feed(&mut self, record: Record) -> Result<()> {
+        let Origin { offset, part, .. } = &record.origin;
+        self.cause = Origin::new(Bytes::copy_from_slice(offset), *part);
+        self.atomically(|chain| chain.enter_alone(record.map(Payload::from), None))
+    }
+
+    /// Fires one timer that is due. Returns whether there was one.
+    pub(crate) fn fire(&mut self) -> Result<bool> {
+        let by_source = || self.state.due(Clock::Source, self.now.source?);
+        let Some((step, _, key)) = self.state.due(Clock::Wall, self.now.wall).or_else(by_source)
+        else {
+            return Ok(false);
+        };
+        self.wake(step, |transform, scope| {
+            let cleared = scope.state.get(step, &key).map(|s| Slot { timer: None, ..s.clone() });
+            scope.state.change(step, &key, cleared);
+            transform.on_timer(&key, scope)
+        })?;
+        Ok(true)
+    }
+
+    /// Drains the entry after `cursor`, and moves that on. Returns whether there was one. Steps are
+    /// drained in order, so each has first seen what those before it let go of.
+    pub(crate) fn drain(&mut self, cursor: &mut Option<Alarm>) -> Result<bool> {
+        let Some(alarm) = self.state.alarm_after(cursor.as_ref()) else { return Ok(false) };
+        let (step, _, key) = cursor.insert(alarm);
+        self.wake(*step, |transform, scope| transform.drain(key, scope))?;
+        Ok(true)
+    }
+
+    /// Calls a transform without a record.
+    fn wake(
+        &mut self,
+        step: usize,
+        call: impl FnOnce(&dyn Transform, &mut Calling<'_>) -> Result<()>,
+    ) -> Result<()> {
+        (self.cause, self.expansion) = Default::default();
+        self.atomically(|chain| {
+            let ((), emitted) = chain.call(step, |step, scope| call(&*step.transform, scope))?;
+            emitted.into_iter().try_for_each(|record| chain.enter_alone(record, Some(step)))
+        })
+    }
+
+    fn atomically(&mut self, work: impl FnOnce(&mut Self) -> Flow) -> Result<()> {
+        let (mark, state_before) = (self.mark(), self.state.bytes());
+        let done = work(self).map_err(|Fault(step, error)| error.context(&self.steps[step]));
+        let has_grown = self.state.bytes() > state_before;
+        done.and_then(|()| if has_grown { self.state.usage().check(1) } else { Ok(()) })
+            .inspect_err(|_| self.undo(mark))
+    }
+
+    /// Lets in a record that answers for its own expansion.
+    fn enter_alone(&mut self, record: Record<Payload>, made_by: Option<usize>) -> Flow {
+        self.expansion = Expansion { output_before: self.output.bytes, ..Expansion::default() };
+        self.enter(record, made_by, true)
+    }
+
+    fn enter(&mut self, mut record: Record<Payload>, made_by: Option<usize>, is_alone: bool) -> Flow {
+        record.origin = self.cause.clone();
+        record.topic = record.topic.or_else(|| self.topic.clone());
+        let original = self.keeps_letters.then(|| detach(&mut record)).transpose();
+        let original = original.map_err(|error| Fault(made_by.unwrap_or(0), error))?;
+        let original = original.map(|record| Original { record, made_by });
+
+        let mark = self.mark();
+        let done = self.flow(record, made_by.map_or(0, |step| step + 1), original.as_ref());
+        match (done, original) {
+            (Err(Fault(step, error)), Some(original))
+                if error.kind() == ErrorKind::Reject && (is_alone || !self.expansion.is_exceeded) =>
+            {
+                self.undo(mark);
+                self.output.set_aside(original, Rejecter::Step(step), error.to_string());
+                if is_alone { Ok(()) } else { self.check_output(step) }
+            }
+            (done, _) => done,
+        }
+    }
+
+    fn flow(&mut self, mut record: Record<Payload>, from: usize, original: Option<&Original>) -> Flow {
+        for index in from..self.steps.len() {
+            let (verdict, emitted) = self.call(index, |step, scope| match &step.when {
+                Some(when) if when.predicate.test(&mut record)? == when.negate => Ok(Verdict::Keep),
+                _ => step.transform.apply(&mut record, scope),
+            })?;
+            let is_divided = !emitted.is_empty();
+            emitted.into_iter().try_for_each(|record| self.enter(record, Some(index), false))?;
+            if verdict == Verdict::Drop {
+                self.output.passed += usize::from(!is_divided);
+                return Ok(());
+            }
+        }
+        let last = self.steps.len().saturating_sub(1);
+        record.origin = self.cause.clone();
+        record.topic = record.topic.or_else(|| self.topic.clone());
+        self.output.deliver(detach(&mut record).map_err(|error| Fault(last, error))?, original);
+        self.output.passed += 1;
+        self.check_output(last)
+    }
+
+    fn check_output(&mut self, step: usize) -> Flow {
+        let made = self.output.bytes - self.expansion.output_before;
+        self.expansion.check(made).map_err(|error| Fault(step, error))
+    }
+
+    /// Runs a step's own code. Returns what it emitted too.
+    fn call<T>(
+        &mut self,
+        index: usize,
+        call: impl FnOnce(&Step, &mut Calling<'_>) -> Result<T>,
+    ) -> Flow<(T, Vec<Record<Payload>>)> {
+        let step = &self.steps[index];
+        let mut scope = Calling {
+            step: index,
+            is_stateful: step.transform.is_stateful(),
+            now: self.now,
+            state: &mut self.state,
+            expansion: &mut self.expansion,
+            emitted: Vec::new(),
+        };
+        let done = catch_unwind(AssertUnwindSafe(|| call(step, &mut scope)))
+            .unwrap_or_else(|_| Err(Error::fail("a bug caused a panic, which is printed above")));
+        done.map(|value| (value, scope.emitted)).map_err(|error| Fault(index, error))
+    }
+
+    fn mark(&self) -> (output::Mark, usize) {
+        (self.output.mark(), self.state.mark())
+    }
+
+    fn undo(&mut self, (output, state): (output::Mark, usize)) {
+        self.output.undo(output);
+        self.state.undo(state);
+    }
+}
+
+/// What a transform can reach during one call.
+struct Calling<'a> {
+    step: usize,
+    is_stateful: bool,
+    now: Now,
+    state: &'a mut State,
+    expansion: &'a mut Expansion,
+    emitted: Vec<Record<Payload>>,
+}
+
+impl Scope for Calling<'_> {
+    fn emit(&mut self, record: Record<Payload>) -> Result<()> {
+        let mut bytes = size_of_val(&record) + record.headers.len() * size_of::<Header>();
+        for part in record.key.iter().chain(&record.value) {
+            bytes += part.memory()?;
+        }
+        self.expansion.emitted += bytes;
+        self.expansion.check(self.expansion.emitted)?;
+        self.emitted.push(record);
+        Ok(())
+    }
+
+    fn timer(&self, clock: Clock, delay: Duration) -> Timer {
+        let delay = delay.as_millis().try_into().unwrap_or(i64::MAX);
+        Timer::new(clock, self.now.on(clock).saturating_add(delay))
+    }
+
+    fn get(&self, key: &str) -> Option<(&[u8], Option<Timer>)> {
+        self.state.get(self.step, key).map(|slot| (&*slot.value, slot.timer))
+    }
+
+    fn put(&mut self, key: &str, value: &[u8], timer: Option<Timer>) -> Result<()> {
+        if !self.is_stateful {
+            return Err(Error::fail("it keeps state, but its `is_stateful` says that it does not"));
+        }
+        if key.len() > MAX_KEY_BYTES || value.len() > MAX_VALUE_BYTES {
+            return Err(Error::reject("state takes keys of up to 1KiB and values of up to 512KiB"));
+        }
+        let slot = Slot { value: value.into(), timer, written: self.now.on(Clock::Source) };
+        self.state.change(self.step, key, Some(slot));
+        Ok(())
+    }
+
+    fn remove(&mut self, key: &str) {
+        self.state.change(self.step, key, None);
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,170 @@
+//! Brings state from the store into memory, by reading the log again.
+//!
+//! A split's entries stand still while this reads them. An own split has no lane yet. A parent has
+//! ended, and keeps its entries until every child has stored that it holds them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use shardgate_api::{CheckpointLog, Entry, Error, LogEvent, Result, SplitId};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, timeout};
+use tracing::info;
+
+use crate::cycle::Progress;
+use crate::hold::Inlet;
+use crate::lineage::Released;
+use crate::pipeline::{Pipeline, Shared};
+use crate::snapshot::GIVE_UP_AFTER;
+use crate::state::{State, Usage};
+use crate::step::Step;
+use crate::stored::state::{Key, decode_key, decode_value, is_state};
+
+pub(crate) struct Request {
+    split: SplitId,
+    parents: Vec<SplitId>,
+    log: Box<dyn CheckpointLog>,
+    reply: oneshot::Sender<Recalled>,
+}
+
+pub(crate) struct Recalled {
+    state: State,
+    /// Keys of the store that belong to a transform in `discard_state`.
+    discarded: BTreeSet<Vec<u8>>,
+    /// Why the newest value of each of these keys cannot be used.
+    unusable: BTreeMap<Vec<u8>, Error>,
+}
+
+impl Recalled {
+    fn new(pipeline: &Pipeline, usage: &Usage) -> Self {
+        let state = State::new(pipeline.transforms.len(), usage.clone());
+        Self { state, discarded: BTreeSet::new(), unusable: BTreeMap::new() }
+    }
+}
+
+/// A split's state, perhaps still on its way.
+pub(crate) struct Awaited(oneshot::Receiver<Recalled>);
+
+impl Awaited {
+    /// Asks for the state of `at`, unless the log has said that there is none.
+    pub(crate) fn new(
+        at: &Released,
+        log: &dyn CheckpointLog,
+        requests: &mpsc::UnboundedSender<Request>,
+        pipeline: &Pipeline,
+        usage: &Usage,
+    ) -> Self {
+        let (reply, awaited) = oneshot::channel();
+        if at.has_state || !at.inherits.is_empty() {
+            let (split, parents) = (at.id.clone(), at.inherits.clone());
+            let _ = requests.send(Request { split, parents, log: log.replay(), reply });
+        } else {
+            let _ = reply.send(Recalled::new(pipeline, usage));
+        }
+        Self(awaited)
+    }
+
+    /// Waits for the state, and hands on what makes the store agree with it.
+    pub(crate) async fn settle(self, at: &Released, steps: &[Step], inlet: &Inlet) -> State {
+        // Without a reply, the task is stopping for the error that `serve` has returned.
+        let Ok(Recalled { state, discarded, .. }) = self.0.await else {
+            return std::future::pending().await;
+        };
+        let inherits = !at.inherits.is_empty();
+        if inherits || !discarded.is_empty() {
+            let deletions = discarded.into_iter().map(|key| Entry::new(key, None));
+            let copies = state.stored(&at.id, steps).take_while(|_| inherits);
+            inlet.store(&at.id, deletions.chain(copies)).await;
+            let has_state = Some(state.bytes() > 0);
+            inlet.report(&at.id, Progress { has_state, inherited: inherits, ..Progress::default() }).await;
+        }
+        state
+    }
+}
+
+/// Answers requests. All that are waiting share one pass over the log.
+pub(crate) async fn serve(
+    shared: Arc<Shared>,
+    usage: Usage,
+    mut requests: mpsc::UnboundedReceiver<Request>,
+) -> Result<()> {
+    let mut waiting = Vec::new();
+    while requests.recv_many(&mut waiting, usize::MAX).await > 0 {
+        let (started, pipeline) = (Instant::now(), &shared.pipeline);
+        let ids = waiting.iter().flat_map(|request| request.parents.iter().chain([&request.split]));
+        let mut found = ids.map(|id| (id.clone(), Recalled::new(pipeline, &usage))).collect();
+        let newest = waiting.last_mut().expect("one was just received");
+        load(pipeline, &mut *newest.log, &mut found, &usage).await?;
+
+        let mut replies = Vec::new();
+        for Request { split, parents, reply, .. } in waiting.drain(..) {
+            let mut own = found.remove(&split).expect("a split is released once");
+            parents.iter().for_each(|parent| own.state.inherit(&found[parent].state));
+            replies.push((reply, own));
+        }
+        drop(found);
+        usage.check(1)?;
+        info!(splits = replies.len(), took = ?started.elapsed(), "loaded the transforms' state");
+        replies.into_iter().for_each(|(reply, own)| drop(reply.send(own)));
+    }
+    Ok(())
+}
+
+async fn load(
+    pipeline: &Pipeline,
+    log: &mut dyn CheckpointLog,
+    found: &mut BTreeMap<SplitId, Recalled>,
+    usage: &Usage,
+) -> Result<()> {
+    let stateful = pipeline.transforms.iter().enumerate().filter(|(_, s)| s.transform.is_stateful());
+    let steps: BTreeMap<_, _> = stateful.map(|(index, step)| (step.state_name(), index)).collect();
+    while let Some((Key { split, owner, key }, entry)) = next_state(log).await? {
+        let Some(Recalled { state, discarded, unusable }) = found.get_mut(&split) else { continue };
+        unusable.remove(&entry.key);
+        match (steps.get(&owner), &entry.value) {
+            (Some(&step), value) => {
+                match value.as_ref().map(|value| decode_value(&entry.key, value)).transpose() {
+                    Ok(slot) => drop(state.restore(step, key.into(), slot)),
+                    Err(error) => drop(unusable.insert(entry.key, error)),
+                }
+            }
+            (None, Some(_)) => drop(discarded.insert(entry.key)),
+            (None, None) => drop(discarded.remove(&entry.key)),
+        }
+        // Entries that are deleted further on count for now.
+        usage.check(2)?;
+    }
+    for Recalled { discarded, unusable, .. } in found.values() {
+        unusable.values().next().cloned().map_or(Ok(()), Err)?;
+        for key in discarded {
+            let owner = decode_key(key)?.owner;
+            if !pipeline.discard_state.contains(&owner) {
+                return Err(orphaned(&owner));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn orphaned(owner: &str) -> Error {
+    let owner = owner.escape_debug();
+    Error::fail(format!(
+        "state is stored for the transform `{owner}`, which this pipeline no longer has. It may \
+         hold records that were never delivered. Put the transform back, with the same `type` and \
+         `id`, or delete its state with `discard_state: [{owner}]`"
+    ))
+}
+
+/// The next state entry of a replayed log, or `None` at its end.
+pub(crate) async fn next_state(log: &mut dyn CheckpointLog) -> Result<Option<(Key, Entry)>> {
+    loop {
+        let silent = |_| Error::retry("the transforms' state cannot be read: the store is unreachable");
+        match timeout(GIVE_UP_AFTER, log.next()).await.map_err(silent)?? {
+            LogEvent::Loaded => return Ok(None),
+            LogEvent::Entry(entry) if is_state(&entry.key) => {
+                return Ok(Some((decode_key(&entry.key)?, entry)));
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! The entries that hold the transforms' state.
+
+use std::borrow::Cow;
+
+use base64_simd::STANDARD as BASE64;
+use serde::{Deserialize, Serialize};
+use shardgate_api::{Clock, Entry, Result, SplitId, Timer};
+
+use super::{VERSION, body, unreadable};
+
+/// With these limits an entry fits a message of the checkpoint topic.
+pub(crate) const MAX_KEY_BYTES: usize = 1 << 10;
+pub(crate) const MAX_VALUE_BYTES: usize = 512 << 10;
+
+/// Escapes can make text six times as long.
+const MAX_TEXT_BYTES: usize = 64 << 10;
+
+/// The value of one key of one transform.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Slot {
+    pub value: Box<[u8]>,
+    pub timer: Option<Timer>,
+    /// The source's clock when it was put. It decides between the parents of a merge.
+    pub written: i64,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Body<'a> {
+    #[serde(default)]
+    version: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    text: Option<Cow<'a, str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    base64: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    timer: Option<StoredTimer>,
+    written: i64,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum StoredTimer {
+    Wall(i64),
+    Source(i64),
+}
+
+pub(crate) struct Key {
+    pub split: SplitId,
+    /// The transform's [`state_name`](crate::Step::state_name).
+    pub owner: String,
+    pub key: String,
+}
+
+/// Whether a key of the store is that of a state entry.
+pub(crate) fn is_state(key: &[u8]) -> bool {
+    key.starts_with(br#"["state","#)
+}
+
+pub(crate) fn encode(split: &SplitId, owner: &str, key: &str, slot: Option<&Slot>) -> Entry {
+    let key = serde_json::to_vec(&["state", &split.stream, &split.name, owner, key]);
+    let value = slot.map(|Slot { value, timer, written }| {
+        let text = str::from_utf8(value).ok().filter(|text| text.len() <= MAX_TEXT_BYTES);
+        let body = Body {
+            version: VERSION,
+            text: text.map(Cow::from),
+            base64: text.is_none().then(|| BASE64.encode_to_string(value)),
+            timer: timer.map(|timer| match timer.clock {
+                Clock::Source => StoredTimer::Source(timer.at),
+                _ => StoredTimer::Wall(timer.at),
+            }),
+            written: *written,
+        };
+        serde_json::to_vec(&body).expect("all keys are strings")
+    });
+    Entry::new(key.expect("a list of strings is JSON"), value)
+}
+
+pub(crate) fn decode_key(bytes: &[u8]) -> Result<Key> {
+    let [_, stream, name, owner, key]: [String; 5] =
+        serde_json::from_slice(bytes).map_err(|error| unreadable(bytes, error))?;
+    Ok(Key { split: SplitId::new(stream, name), owner, key })
+}
+
+pub(crate) fn decode_value(key: &[u8], value: &[u8]) -> Result<Slot> {
+    // The slower way names a wrong version before anything else.
+    let quick = serde_json::from_slice::<Body>(value).ok().filter(|body| body.version == VERSION);
+    let Body { text, base64, timer, written, .. } =
+        quick.map_or_else(|| body(value), Ok).map_err(|reason| unreadable(key, reason))?;
+    let value = match (text, base64) {
+        (Some(text), None) => text.into_owned().into_bytes(),
+        (None, Some(text)) => BASE64.decode_to_vec(text).map_err(|_| unreadable(key, "bad base64"))?,
+        _ => return Err(unreadable(key, "it needs either `text` or `base64`")),
+    };
+    let timer = timer.map(|timer| match timer {
+        StoredTimer::Wall(at) => Timer::new(Clock::Wall, at),
+        StoredTimer::Source(at) => Timer::new(Clock::Source, at),
+    });
+    Ok(Slot { value: value.into(), timer, written })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn format_1_is_read_and_written_unchanged() {
+        let fixture = include_str!("../../fixtures/state-1.tsv");
+        for (key, value) in fixture.lines().map(|line| line.split_once('\t').unwrap()) {
+            let (key, value) = (key.as_bytes(), value.as_bytes());
+            let (parts, slot) = (decode_key(key).unwrap(), decode_value(key, value).unwrap());
+            let entry = encode(&parts.split, &parts.owner, &parts.key, Some(&slot));
+            assert!(is_state(key));
+            assert_eq!(entry, Entry::new(key.to_vec(), Some(value.to_vec())));
+        }
+    }
+
+    #[test]
+    fn the_largest_entry_fits_a_message() {
+        for length in [MAX_TEXT_BYTES, MAX_VALUE_BYTES] {
+            let slot = Slot { value: vec![0; length].into(), timer: None, written: 0 };
+            let key = "\0".repeat(MAX_KEY_BYTES);
+            let entry = encode(&SplitId::new("s", "a"), "t", &key, Some(&slot));
+            assert!(entry.key.len() + entry.value.unwrap().len() < 900_000);
+        }
+    }
+
+    #[test]
+    fn damaged_and_newer_values_are_refused_with_the_reason() {
+        for (value, reason) in [
+            (r#"{"version":2,"text":"","written":0}"#, "format version 2"),
+            (r#"{"text":"","written":0}"#, "no format version"),
+            (r#"{"version":1,"written":0}"#, "either `text` or `base64`"),
+            (r#"{"version":1,"base64":"!","written":0}"#, "bad base64"),
+        ] {
+            let error = decode_value(b"key", value.as_bytes()).unwrap_err().to_string();
+            assert!(error.contains(reason), "{error}");
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! `shardgate test`. What was expected and what came out are written alike, and the texts compared.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+use std::sync::Arc;
+
+use shardgate_api::json::Json;
+use shardgate_api::{Bytes, Origin, Record, Rejected, Result};
+use shardgate_runtime::Rehearsal;
+use similar::TextDiff;
+
+use crate::files::{Input, Sample, Samples, Test};
+
+/// When a test begins whose first record has no timestamp: 2026-01-01T00:00:00Z.
+const START: i64 = 1_767_225_600_000;
+
+/// Runs one test. Returns what is wrong, if anything.
+pub(crate) fn run(samples: &Samples, test: &Test) -> Option<String> {
+    let outcomes = match rehearse(samples, test) {
+        Ok(outcomes) => outcomes,
+        Err(error) => return Some(format!("the task would stop: {error}\n")),
+    };
+    let expected: String = test.output.iter().map(show).collect();
+    let actual = outcomes.into_iter().enumerate();
+    let actual: String = actual.map(|(index, outcome)| show(&narrow(outcome, test.output.get(index)))).collect();
+    (expected != actual).then(|| {
+        let diff = TextDiff::from_lines(&expected, &actual);
+        diff.unified_diff().context_radius(8).header("expected", "actual").to_string()
+    })
+}
+
+fn rehearse(samples: &Samples, test: &Test) -> Result<Vec<Result<Record, Rejected>>> {
+    let start = match test.input.first() {
+        Some(Input::Record(first)) => first.timestamp.unwrap_or(START),
+        _ => START,
+    };
+    let mut rehearsal = Rehearsal::new(Arc::clone(&samples.steps), samples.topic.clone(), start);
+    for (index, input) in test.input.iter().enumerate() {
+        match input {
+            Input::Wait(time) => {
+                let millis = time.as_millis().try_into().unwrap_or(i64::MAX);
+                rehearsal.wait_until(rehearsal.now().saturating_add(millis))?;
+            }
+            Input::Record(record) => {
+                let mut record = record.clone();
+                record.timestamp.get_or_insert(rehearsal.now());
+                record.origin = Origin::new(index.to_string().into(), None);
+                rehearsal.feed(record)?;
+            }
+        }
+    }
+    rehearsal.end().map(|()| rehearsal.outcomes)
+}
+
+/// The parts of `outcome` that `expected` names, or all of them if nothing was expected.
+fn narrow(outcome: Result<Record, Rejected>, expected: Option<&Sample>) -> Sample {
+    let (record, reason) = outcome.map_or_else(|no| (no.record, Some(no.reason)), |record| (record, None));
+    let text = |bytes: Bytes| String::from_utf8_lossy(&bytes).into_owned();
+    let headers = record.headers.into_iter().map(|header| (header.name.to_string(), header.value.map(text)));
+    let all = Sample {
+        key: Some(record.key),
+        value: Some(record.value),
+        headers: headers.collect::<BTreeMap<_, _>>(),
+        topic: record.topic.map(|topic| topic.to_string()),
+        timestamp: record.timestamp,
+        rejected: reason,
+    };
+    let Some(expected) = expected else { return all };
+    let header = |name: &String| (name.clone(), all.headers.get(name).cloned().flatten());
+    Sample {
+        key: all.key.filter(|_| expected.key.is_some()),
+        value: all.value.filter(|_| expected.value.is_some()),
+        headers: expected.headers.keys().map(header).collect(),
+        topic: all.topic.filter(|_| expected.topic.is_some()),
+        timestamp: all.timestamp.filter(|_| expected.timestamp.is_some()),
+        rejected: all.rejected.map(|reason| {
+            expected.rejected.clone().filter(|part| reason.contains(part)).unwrap_or(reason)
+        }),
+    }
+}
+
+fn show(sample: &Sample) -> String {
+    let mut text = String::from("- record:\n");
+    let mut line = |name: &str, value: Option<String>| {
+        if let Some(value) = value {
+            let _ = writeln!(text, "    {name}: {}", value.replace('\n', "\n    "));
+        }
+    };
+    line("rejected", sample.rejected.as_deref().map(quoted));
+    line("topic", sample.topic.as_deref().map(quoted));
+    line("timestamp", sample.timestamp.map(|millis| millis.to_string()));
+    for (name, value) in &sample.headers {
+        line(&format!("header {}", quoted(name)), Some(value.as_deref().map_or("none".into(), quoted)));
+    }
+    line("key", sample.key.as_ref().map(show_part));
+    line("value", sample.value.as_ref().map(show_part));
+    text
+}
+
+fn quoted(text: &str) -> String {
+    format!("'{}'", text.escape_debug()).replace("\\\"", "\"")
+}
+
+fn show_part(part: &Option<Bytes>) -> String {
+    let Some(bytes) = part else { return "none".into() };
+    match (Json::parse(bytes), str::from_utf8(bytes)) {
+        (Ok(json @ (Json::Array(_) | Json::Object(_))), _) => pretty(&json),
+        (_, Ok(text)) => quoted(text),
+        _ => format!("base64 {}", base64_simd::STANDARD.encode_to_string(bytes)),
+    }
+}
+
+/// A line for each value, and keys in order of their names.
+fn pretty(json: &Json) -> String {
+    let (brackets, items): (_, Vec<_>) = match json {
+        Json::Array(items) if !items.is_empty() => (['[', ']'], items.iter().map(pretty).collect()),
+        Json::Object(fields) if !fields.is_empty() => {
+            let sorted: BTreeMap<_, _> = fields.iter().collect();
+            let lines = sorted.into_iter().map(|(name, value)| format!("{}: {}", Json::from(name.clone()), pretty(value)));
+            (['{', '}'], lines.collect())
+        }
+        other => return other.to_string(),
+    };
+    format!("{}\n  {}\n{}", brackets[0], items.join("\n").replace('\n', "\n  "), brackets[1])
+}
