@@ -44,7 +44,101 @@ fn the_examples_are_valid() {
     let configs = concat!(env!("CARGO_MANIFEST_DIR"), "/configs");
     let arguments = ["validate", "--config", &format!("{configs}/worker/worker.yaml"), configs];
     let (code, stdout, stderr) = shardgate(&arguments, &[]);
-    assert_eq!((code, stdout.lines().count(), stderr.as_str()), (0, 4, ""));
+    assert_eq!((code, stdout.lines().count(), stderr.as_str()), (0, 8, ""));
+}
+
+#[test]
+fn the_examples_and_the_built_in_transforms_pass_their_tests() {
+    let folders =
+        ["configs", "tests/transforms"].map(|f| format!("{}/{f}", env!("CARGO_MANIFEST_DIR")));
+    let (code, stdout, stderr) = shardgate(&["test", &folders[0], &folders[1]], &[]);
+    assert_eq!(code, 0, "{stdout}{stderr}");
+}
+
+#[test]
+fn a_failed_test_shows_a_diff_and_needs_neither_source_nor_sink() {
+    let file = "\
+sink: { brokers: '${UNSET_VARIABLE}' }
+transforms: [{ type: mask_field, fields: b }]
+tests:
+  - name: masks
+    input: [{ value: { a: '${data}', b: 2 } }, { value: junk }]
+    output: [{ value: { b: '0', a: '${data}' } }]
+";
+    let files = [("p.yaml", file.as_bytes())];
+    let (code, stdout, _) = shardgate(&["test", "p.yaml"], &files);
+    assert_eq!(code, 1);
+    for part in [
+        "p.yaml:4: masks: FAILED",
+        "\n       \"a\": \"${data}\"\n-      \"b\": \"0\"\n+      \"b\": 0\n",
+        "+    rejected: 'mask_field: invalid JSON at byte",
+        "0 passed, 1 failed",
+    ] {
+        assert!(stdout.contains(part), "{part} is not in: {stdout}");
+    }
+    let report: Value =
+        serde_json::from_str(&shardgate(&["test", "--json", "p.yaml"], &files).1).unwrap();
+    assert!(report["passed"] == false && report["tests"][0]["failure"].is_string());
+    let (code, _, stderr) = shardgate(&["test", "p.yaml"], &[("p.yaml", GOOD.as_bytes())]);
+    assert!(code == 2 && stderr.contains("no file has `tests`"), "{stderr}");
+}
+
+#[test]
+fn a_wrong_transform_gets_its_line() {
+    let transform = |lines: &str| format!("{GOOD}transforms:\n  - type: {lines}\n");
+    for (file, expected) in [
+        (
+            transform("jq\n    value: .a +"),
+            ":11: transforms.0.value: invalid jq at column 5: expected term",
+        ),
+        (
+            transform("jq\n    value: |\n\n      .a\n      | lenght\n      | .b"),
+            ":14: transforms.0.value: invalid jq at column 3: there is no function `lenght`",
+        ),
+        (
+            transform("filter\n    when: |\n      .a ==\n      $nope"),
+            ":13: transforms.0.when: invalid jq",
+        ),
+        (transform("filter\n    when:"), ":11: transforms.0.when: expected a jq expression"),
+        (transform("filter\n    when: { type: has_header }"), "did you mean `has_header_key`?"),
+        (transform("jq\n    value: {a: .b}"), "put quotes around text that begins with `{`"),
+        (
+            transform("maskfeild"),
+            ":10: transforms.0.type: unknown type; did you mean `mask_field`?",
+        ),
+        (
+            transform("insert_field\n    topic.field: a"),
+            ":11: transforms.0.topic.field: unknown key; write it as `topic_field`",
+        ),
+        (transform("cast\n    spec: a:int"), ":11: transforms.0.spec: unknown value"),
+        (
+            transform("regex_router\n    regex: a\n    replacement: $1"),
+            ":12: transforms.0.replacement: a `$`",
+        ),
+        (transform("timestamp_router\n    timestamp_format: YYYY"), "`YYYY` is not supported"),
+        (transform("batch\n  - type: batch"), ":11: transforms.1: state is stored by `id`"),
+        (transform("batch\ndiscard_state: batch"), ":11: discard_state: names a transform that"),
+        (
+            format!("{GOOD}errors: {{ max_rate: 5% }}"),
+            ":9: errors.max_rate: needs a `dead_letter_topic`",
+        ),
+        (format!("{GOOD}errors: {{ max_rate: 0.05 }}"), "expected a share from `0%` to `100%`"),
+        (
+            format!("{GOOD}errors:\n  dead_letter_topic: a/b"),
+            ":10: errors.dead_letter_topic: a topic's name",
+        ),
+        (
+            format!("{GOOD}errors: {{ dead_letter_topic: orders }}"),
+            ":8: sink.topic: this is the dead-letter topic",
+        ),
+        (
+            format!("{GOOD}tests:\n  - {{ name: a, input: [{{ vaule: 1 }}] }}"),
+            "did you mean `value`?",
+        ),
+    ] {
+        let (code, _, stderr) = validate(&file);
+        assert!(code == 2 && stderr.contains(expected), "{file}\n{stderr}");
+    }
 }
 
 #[test]

@@ -2,7 +2,9 @@
 
 mod aws_access;
 mod commits;
+mod connect;
 mod crashes;
+mod dead_letters;
 mod demo;
 mod fan_out;
 mod fencing;
@@ -18,7 +20,9 @@ mod shard_ends;
 mod sink;
 mod slow;
 mod starts;
+mod state;
 mod streams;
+mod transforms;
 mod worker_file;
 
 use shardgate_test_rig::{Kafka, Rig};

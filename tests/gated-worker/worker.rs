@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use shardgate_api::config::ConfigError;
 use shardgate_api::{
-    Claim, Context, Entry, Error, Holder, Payload, Record, Rejected, Result, Scope, SinkConfig, TransactionalSink, Transform, TransformConfig, Verdict,
-    Writer, async_trait,
+    Claim, Context, Entry, Error, Holder, Payload, Record, Rejected, Result, Scope, SinkConfig,
+    TransactionalSink, Transform, TransformConfig, Verdict, Writer, async_trait,
 };
 use shardgate_connector_kafka::KafkaSinkConfig;
 use shardgate_connector_kinesis::KinesisSourceConfig;

@@ -1,4 +1,4 @@
-<!-- Apache Kafka's jars, from which tests/servers/kafka runs a broker. -->
+<!-- Apache Kafka's jars, from which tests/servers/kafka runs a broker, and Connect's transforms. -->
 <project xmlns="http://maven.apache.org/POM/4.0.0">
   <modelVersion>4.0.0</modelVersion>
   <groupId>shardgate</groupId>
@@ -8,6 +8,16 @@
     <dependency>
       <groupId>org.apache.kafka</groupId>
       <artifactId>kafka_2.13</artifactId>
+      <version>4.4.0</version>
+    </dependency>
+    <dependency>
+      <groupId>org.apache.kafka</groupId>
+      <artifactId>connect-transforms</artifactId>
+      <version>4.4.0</version>
+    </dependency>
+    <dependency>
+      <groupId>org.apache.kafka</groupId>
+      <artifactId>connect-json</artifactId>
       <version>4.4.0</version>
     </dependency>
     <dependency>

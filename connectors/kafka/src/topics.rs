@@ -40,7 +40,10 @@ pub(crate) struct Topics {
 impl Topics {
     pub(crate) fn new(
         connection: Connection,
-        context: &Context, spec: TopicSpec, assumed_limit: usize, ) -> Self {
+        context: &Context,
+        spec: TopicSpec,
+        assumed_limit: usize,
+    ) -> Self {
         Self {
             dead_letters: context.dead_letter_topic.as_deref().map(Arc::from),
             may_create: context.create_topics,

@@ -79,7 +79,8 @@ impl Writer for KafkaWriter {
         let now = Timestamp::now().as_millisecond();
         let (mut faults, mut last) = (Vec::new(), None);
         for (index, record) in records.iter().enumerate() {
-            let topic = record.topic.as_ref().ok_or_else(|| Error::fail("a record has no topic"))?;
+            let topic =
+                record.topic.as_ref().ok_or_else(|| Error::fail("a record has no topic"))?;
             let rules = match last {
                 Some((known, rules)) if known == topic => rules,
                 _ => match self.topics.check_name(topic, &self.checkpoints) {

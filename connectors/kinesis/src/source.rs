@@ -195,7 +195,7 @@ impl Source for KinesisSource {
     }
 
     fn position_after(&self, origin: &Origin) -> Result<Position> {
- Ok(position_after(origin))
+        Ok(position_after(origin))
     }
 
     fn label_names(&self) -> &'static [&'static str] {

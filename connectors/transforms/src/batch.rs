@@ -10,7 +10,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use shardgate_api::config::{ByteSize, ConfigError, Interval};
 use shardgate_api::{
-    Bytes, Clock, Context, Error, Payload, Result, Scope, Timer, Transform, TransformConfig, Verdict,
+    Bytes, Clock, Context, Error, Payload, Result, Scope, Timer, Transform, TransformConfig,
+    Verdict,
 };
 
 use crate::digest::digest;
@@ -63,7 +64,9 @@ impl Format {
             Self::Lines => bytes.strip_suffix(b"\n").unwrap_or(bytes),
         };
         if self == Self::Lines && item.contains(&b'\n') {
-            return Err(Error::reject("the value has several lines, which `format: lines` would part"));
+            return Err(Error::reject(
+                "the value has several lines, which `format: lines` would part",
+            ));
         }
         Ok(bytes.slice_ref(item))
     }
@@ -123,8 +126,10 @@ impl Head {
         value.push(closing);
         scope.remove(name);
 
-        let key = self.key.map(|key| BASE64.decode_to_vec(key)).transpose().map_err(|_| damaged())?;
-        let mut record = shardgate_api::Record::new(key, Some(value)).map(|part| Bytes::from(part).into());
+        let key =
+            self.key.map(|key| BASE64.decode_to_vec(key)).transpose().map_err(|_| damaged())?;
+        let mut record =
+            shardgate_api::Record::new(key, Some(value)).map(|part| Bytes::from(part).into());
         (record.timestamp, record.partition) = (self.timestamp, self.partition);
         record.topic = self.topic.map(Into::into);
         scope.emit(record)
@@ -157,10 +162,14 @@ impl TransformConfig for BatchConfig {
             format: self.format,
         };
         if !(1..=MAX_COUNT).contains(&batch.max_count) {
-            return Err(ConfigError::new(format!("must be from 1 to {MAX_COUNT}")).under("max_count"));
+            return Err(
+                ConfigError::new(format!("must be from 1 to {MAX_COUNT}")).under("max_count")
+            );
         }
         if !(1..=MAX_SIZE).contains(&batch.max_size) {
-            return Err(ConfigError::new("must be more than zero and at most 8MiB").under("max_size"));
+            return Err(
+                ConfigError::new("must be more than zero and at most 8MiB").under("max_size")
+            );
         }
         if batch.max_wait < Duration::from_millis(1) {
             return Err(ConfigError::new("must be at least 1ms").under("max_wait"));
@@ -189,7 +198,10 @@ impl Transform for Batch {
         }
         let (mut head, timer) = open.unwrap_or((fresh, None));
         head.size += item.len() + 1;
-        if head.count + 1 >= self.max_count || head.size >= self.max_size || item.len() > MAX_HELD_BYTES {
+        if head.count + 1 >= self.max_count
+            || head.size >= self.max_size
+            || item.len() > MAX_HELD_BYTES
+        {
             head.send(&name, Some(&item), scope)?;
         } else {
             scope.put(&format!("{name}/{}", head.count), &item, None)?;

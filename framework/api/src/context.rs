@@ -34,7 +34,7 @@ impl Context {
             pipeline: pipeline.into(),
             commit_interval: None,
             create_topics: true,
- dead_letter_topic: None,
+            dead_letter_topic: None,
             label_names: &[],
             cluster,
         }

@@ -115,7 +115,7 @@ impl CheckpointTopic {
         let batch_bytes = wanted.min(*limits.start()).min(BATCH_BYTES);
         // The client's own check counts more overhead than the broker's.
         let record_bytes = *limits.end();
- let message_bytes = record_bytes.saturating_add(1024).clamp(BATCH_BYTES, 1_000_000_000);
+        let message_bytes = record_bytes.saturating_add(1024).clamp(BATCH_BYTES, 1_000_000_000);
         let mut blueprint = self.producer_blueprint(holder).await?;
         blueprint
             .config

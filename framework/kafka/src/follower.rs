@@ -93,7 +93,7 @@ fn follow(
     blueprint: Blueprint,
     topic: &str,
     target: i64,
- events: &mpsc::Sender<Result<(LogEvent, i64)>>,
+    events: &mpsc::Sender<Result<(LogEvent, i64)>>,
 ) -> Result<()> {
     let failed =
         |error| classify(format_args!("read {topic}"), &error, &[Acl::Topic("Read", topic)]);

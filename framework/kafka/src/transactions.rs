@@ -83,7 +83,8 @@ impl Transactions {
     pub(crate) fn send(&mut self, records: impl IntoIterator<Item = Record>) -> Result<()> {
         self.begin()?;
         for record in records {
-            let topic = record.topic.as_ref().ok_or_else(|| Error::fail("a record has no topic"))?;
+            let topic =
+                record.topic.as_ref().ok_or_else(|| Error::fail("a record has no topic"))?;
             if !self.in_use.contains(topic) {
                 self.require(topic)?;
                 self.in_use.insert(Arc::clone(topic));
@@ -282,8 +283,8 @@ mod tests {
         blueprint.config.set("transactional.id", "id");
         let mut producer = Transactions::init(blueprint, &["topic".into()]).unwrap();
         let mut record = Record::new(None, None);
- record.topic = Some("topic".into());
- let mut commit_one = || producer.send([record.clone()]).and_then(|()| producer.commit());
+        record.topic = Some("topic".into());
+        let mut commit_one = || producer.send([record.clone()]).and_then(|()| producer.commit());
 
         assert!(commit_one().is_ok() && commit_one().is_ok());
         cluster

@@ -69,7 +69,10 @@ impl Expansion {
     fn check(&mut self, bytes: usize) -> Result<()> {
         self.is_exceeded |= bytes > MAX_EXPANSION;
         if self.is_exceeded {
-            return Err(Error::reject(format!("it expands to more than {}MiB", MAX_EXPANSION >> 20)));
+            return Err(Error::reject(format!(
+                "it expands to more than {}MiB",
+                MAX_EXPANSION >> 20
+            )));
         }
         Ok(())
     }
@@ -190,7 +193,12 @@ impl Chain {
         self.enter(record, made_by, true)
     }
 
-    fn enter(&mut self, mut record: Record<Payload>, made_by: Option<usize>, is_alone: bool) -> Flow {
+    fn enter(
+        &mut self,
+        mut record: Record<Payload>,
+        made_by: Option<usize>,
+        is_alone: bool,
+    ) -> Flow {
         record.origin = self.cause.clone();
         record.topic = record.topic.or_else(|| self.topic.clone());
         let original = self.keeps_letters.then(|| detach(&mut record)).transpose();
@@ -201,7 +209,8 @@ impl Chain {
         let done = self.flow(record, made_by.map_or(0, |step| step + 1), original.as_ref());
         match (done, original) {
             (Err(Fault(step, error)), Some(original))
-                if error.kind() == ErrorKind::Reject && (is_alone || !self.expansion.is_exceeded) =>
+                if error.kind() == ErrorKind::Reject
+                    && (is_alone || !self.expansion.is_exceeded) =>
             {
                 self.undo(mark);
                 self.output.set_aside(original, Rejecter::Step(step), error.to_string());
@@ -211,7 +220,12 @@ impl Chain {
         }
     }
 
-    fn flow(&mut self, mut record: Record<Payload>, from: usize, original: Option<&Original>) -> Flow {
+    fn flow(
+        &mut self,
+        mut record: Record<Payload>,
+        from: usize,
+        original: Option<&Original>,
+    ) -> Flow {
         for index in from..self.steps.len() {
             let (verdict, emitted) = self.call(index, |step, scope| match &step.when {
                 Some(when) if when.predicate.test(&mut record)? == when.negate => Ok(Verdict::Keep),

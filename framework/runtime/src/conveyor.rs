@@ -212,7 +212,10 @@ impl Conveyor {
 }
 
 pub(crate) fn stopped_by_timer(error: Error) -> Error {
-    Error::fail(format!("what a transform held back cannot be delivered: {error}{}", advice(&error)))
+    Error::fail(format!(
+        "what a transform held back cannot be delivered: {error}{}",
+        advice(&error)
+    ))
 }
 
 fn advice(error: &Error) -> &'static str {

@@ -88,8 +88,8 @@ impl Cycle {
             moved: BTreeSet::new(),
             changed: BTreeSet::new(),
             idle: BTreeSet::new(),
-state: BTreeMap::new(),
-state_bytes: 0,
+            state: BTreeMap::new(),
+            state_bytes: 0,
             bytes: 0,
             due: None,
             idle_due: now + IDLE_INTERVAL,
@@ -121,7 +121,8 @@ state_bytes: 0,
     /// Notes a bundle whose `bytes` of records were written to the transaction.
     pub(crate) fn written(&mut self, id: SplitId, progress: Progress, bytes: usize, now: Instant) {
         let is_output = progress.position.is_some() || progress.has_output;
-        let split = self.splits.get_mut(&id).filter(|split| split.stage == Stage::Open || !is_output);
+        let split =
+            self.splits.get_mut(&id).filter(|split| split.stage == Stage::Open || !is_output);
         let split = split.expect("a lane starts on an open split and sends nothing after its end");
         if let Some(through) = progress.read_through {
             if split
@@ -189,7 +190,7 @@ state_bytes: 0,
                 Stage::Open => {}
                 Stage::Drained => commit.drained.push(id.clone()),
                 Stage::Ended if checkpoint.has_state => {}
-Stage::Ended => drop(self.splits.remove(&id)),
+                Stage::Ended => drop(self.splits.remove(&id)),
             }
             entries.push(Stored::Split(id, checkpoint).encode());
         }

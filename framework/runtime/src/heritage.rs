@@ -30,7 +30,11 @@ pub(crate) struct Heritage {
 impl Heritage {
     /// Notes a committed checkpoint of any task.
     pub(crate) fn observe(&mut self, id: &SplitId, checkpoint: &Checkpoint, is_own: bool) {
-        if is_own && checkpoint.stage == Stage::Ended && checkpoint.has_state && !self.swept.contains(id) {
+        if is_own
+            && checkpoint.stage == Stage::Ended
+            && checkpoint.has_state
+            && !self.swept.contains(id)
+        {
             self.estates.insert(id.clone());
         }
         if !checkpoint.parents.is_empty() {
@@ -44,14 +48,16 @@ impl Heritage {
         let known = logged.chain(listing.iter().map(|split| (&split.id, &split.parents)));
         let is_settled = |estate: &SplitId| {
             let mut heirs = (known.clone())
-                .filter(|(id, parents)| id.stream == estate.stream && parents.contains(&estate.name))
+                .filter(|(id, parents)| {
+                    id.stream == estate.stream && parents.contains(&estate.name)
+                })
                 .peekable();
             heirs.peek().is_some()
                 && heirs.all(|(id, _)| self.children.get(id).is_some_and(|(_, has)| *has))
         };
         let settled: BTreeSet<_> = self.estates.extract_if(.., is_settled).collect();
-self.swept.extend(settled.iter().cloned());
-settled
+        self.swept.extend(settled.iter().cloned());
+        settled
     }
 }
 
@@ -90,10 +96,10 @@ mod tests {
     }
 
     fn ended() -> Checkpoint {
-Checkpoint { stage: Stage::Ended, has_state: true, ..Checkpoint::new(0, vec![]) }
-}
+        Checkpoint { stage: Stage::Ended, has_state: true, ..Checkpoint::new(0, vec![]) }
+    }
 
-fn heritage(is_own: bool) -> Heritage {
+    fn heritage(is_own: bool) -> Heritage {
         let mut heritage = Heritage::default();
         heritage.observe(&id("parent"), &ended(), is_own);
         heritage
@@ -113,7 +119,7 @@ fn heritage(is_own: bool) -> Heritage {
         assert!(heritage.settled(&[]).is_empty());
         heritage.observe(&id("b"), &child(true), false);
         assert_eq!(heritage.settled(&listing), [id("parent")].into());
-heritage.observe(&id("parent"), &ended(), true);
+        heritage.observe(&id("parent"), &ended(), true);
         assert!(heritage.settled(&listing).is_empty());
     }
 

@@ -27,7 +27,7 @@ const ENTRIES_BYTES: usize = 1 << 20;
 pub struct Memory {
     pub(crate) fetch: Budget,
     hold: Budget,
- turns: Arc<Semaphore>,
+    turns: Arc<Semaphore>,
 }
 
 impl Memory {

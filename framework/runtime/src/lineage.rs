@@ -67,7 +67,7 @@ impl Lineage {
             announced: BTreeSet::new(),
             waiting: BTreeMap::new(),
             streams: None,
-dormant: BTreeSet::new(),
+            dormant: BTreeSet::new(),
         };
         for (id, checkpoint) in stored {
             if lineage.owns(checkpoint.placement) && checkpoint.stage == Stage::Open {
@@ -93,7 +93,10 @@ dormant: BTreeSet::new(),
     /// Notes a committed checkpoint of any task.
     pub(crate) fn observe(&mut self, id: SplitId, checkpoint: Checkpoint) {
         let logged = match checkpoint.stage {
-            Stage::Ended => Logged::Ended { read_through: checkpoint.read_through, has_state: checkpoint.has_state },
+            Stage::Ended => Logged::Ended {
+                read_through: checkpoint.read_through,
+                has_state: checkpoint.has_state,
+            },
             Stage::Open | Stage::Drained => Logged::Unfinished,
         };
         if self.announced.remove(&id) || self.waiting.contains_key(&id) {
@@ -125,8 +128,7 @@ dormant: BTreeSet::new(),
         };
 
         let mut store = Vec::new();
-        for (id, checkpoint) in
-            self.waiting.iter().filter(|(id, _)| self.is_read(id) == Some(true))
+        for (id, checkpoint) in self.waiting.iter().filter(|(id, _)| self.is_read(id) == Some(true))
         {
             let unlisted_parents = unlisted(id, &checkpoint.parents);
             if unlisted_parents.iter().any(|parent| !checkpoint.unlisted_parents.contains(parent)) {
@@ -152,7 +154,7 @@ dormant: BTreeSet::new(),
         let released: Vec<_> = ready.map(|(id, checkpoint)| self.resume(id, checkpoint)).collect();
         for split in &released {
             self.waiting.remove(&split.id);
- self.dormant.extend(split.is_dormant.then(|| Arc::clone(&split.id.stream)));
+            self.dormant.extend(split.is_dormant.then(|| Arc::clone(&split.id.stream)));
         }
         released
     }

@@ -54,7 +54,7 @@ pub(crate) struct Shared {
     pub memory: Memory,
     pub status: Status,
     pub repeats: Repeats,
-pub rejections: Mutex<Rejections>,
+    pub rejections: Mutex<Rejections>,
 }
 
 impl Pipeline {
@@ -66,7 +66,7 @@ impl Pipeline {
     pub async fn run(self, memory: Memory, status: Status, stop: CancellationToken) {
         let span = error_span!("pipeline", pipeline = self.name);
         let (repeats, rejections) = Default::default();
-let shared = Shared { pipeline: self, memory, status, repeats, rejections };
+        let shared = Shared { pipeline: self, memory, status, repeats, rejections };
         Arc::new(shared).run(stop).instrument(span).await;
     }
 

@@ -76,7 +76,9 @@ impl Awaited {
             let copies = state.stored(&at.id, steps).take_while(|_| inherits);
             inlet.store(&at.id, deletions.chain(copies)).await;
             let has_state = Some(state.bytes() > 0);
-            inlet.report(&at.id, Progress { has_state, inherited: inherits, ..Progress::default() }).await;
+            inlet
+                .report(&at.id, Progress { has_state, inherited: inherits, ..Progress::default() })
+                .await;
         }
         state
     }
@@ -116,7 +118,8 @@ async fn load(
     found: &mut BTreeMap<SplitId, Recalled>,
     usage: &Usage,
 ) -> Result<()> {
-    let stateful = pipeline.transforms.iter().enumerate().filter(|(_, s)| s.transform.is_stateful());
+    let stateful =
+        pipeline.transforms.iter().enumerate().filter(|(_, s)| s.transform.is_stateful());
     let steps: BTreeMap<_, _> = stateful.map(|(index, step)| (step.state_name(), index)).collect();
     while let Some((Key { split, owner, key }, entry)) = next_state(log).await? {
         let Some(Recalled { state, discarded, unusable }) = found.get_mut(&split) else { continue };
@@ -158,7 +161,8 @@ fn orphaned(owner: &str) -> Error {
 /// The next state entry of a replayed log, or `None` at its end.
 pub(crate) async fn next_state(log: &mut dyn CheckpointLog) -> Result<Option<(Key, Entry)>> {
     loop {
-        let silent = |_| Error::retry("the transforms' state cannot be read: the store is unreachable");
+        let silent =
+            |_| Error::retry("the transforms' state cannot be read: the store is unreachable");
         match timeout(GIVE_UP_AFTER, log.next()).await.map_err(silent)?? {
             LogEvent::Loaded => return Ok(None),
             LogEvent::Entry(entry) if is_state(&entry.key) => {

@@ -26,7 +26,9 @@ impl Rejections {
         }
         self.bundles.push_back((passed + rejected, rejected));
         (self.all, self.rejected) = (self.all + passed + rejected, self.rejected + rejected);
-        while let Some((all, rejected)) = self.bundles.pop_front_if(|(all, _)| self.all - *all >= WINDOW) {
+        while let Some((all, rejected)) =
+            self.bundles.pop_front_if(|(all, _)| self.all - *all >= WINDOW)
+        {
             (self.all, self.rejected) = (self.all - all, self.rejected - rejected);
         }
         if rejected == 0 || self.rejected as f64 / self.all.max(LEAST) as f64 <= most {

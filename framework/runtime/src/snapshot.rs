@@ -56,8 +56,8 @@ impl Loader {
             match event? {
                 LogEvent::Loaded => return Ok(true),
                 // State is read later, by the tasks that need it.
- LogEvent::Entry(entry) if is_state(&entry.key) => {}
- LogEvent::Entry(entry) => match entry.value {
+                LogEvent::Entry(entry) if is_state(&entry.key) => {}
+                LogEvent::Entry(entry) => match entry.value {
                     Some(value) => drop(self.newest.insert(entry.key, value)),
                     None => drop(self.newest.remove(&entry.key)),
                 },

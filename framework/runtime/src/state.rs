@@ -113,7 +113,12 @@ impl State {
     }
 
     /// Sets or removes an entry as it is stored. Returns what it replaces.
-    pub(crate) fn restore(&mut self, step: usize, key: Arc<str>, slot: Option<Slot>) -> Option<Slot> {
+    pub(crate) fn restore(
+        &mut self,
+        step: usize,
+        key: Arc<str>,
+        slot: Option<Slot>,
+    ) -> Option<Slot> {
         let (table, timers) = (&mut self.tables[step], &mut self.timers[step]);
         let before = table.remove(&key);
         if let Some(timer) = before.as_ref().and_then(|slot| slot.timer) {
@@ -146,7 +151,9 @@ impl State {
     /// The first step's earliest timer on `clock` that is due at `now`.
     pub(crate) fn due(&self, clock: Clock, now: i64) -> Option<Alarm> {
         let mut earliest = self.earliest(clock);
-        earliest.find(|(_, (timer, _))| timer.at <= now).map(|(step, (timer, key))| (step, *timer, Arc::clone(key)))
+        earliest
+            .find(|(_, (timer, _))| timer.at <= now)
+            .map(|(step, (timer, key))| (step, *timer, Arc::clone(key)))
     }
 
     /// When the next timer on `clock` is due.

@@ -93,10 +93,10 @@ pub(crate) async fn attempt(
         cycle: Cycle::new(pipeline.commit_interval, own, Instant::now()),
         lineage: Lineage::new(number, generation, snapshot.splits),
         sweeping: Arc::default(),
-heritage,
-usage,
-recalls,
-readers,
+        heritage,
+        usage,
+        recalls,
+        readers,
         ended: Arc::new(Notify::new()),
         unflushed: Unflushed::default(),
         uncommitted: Counts::default(),
@@ -129,8 +129,8 @@ struct Unflushed {
 
 #[derive(Default)]
 struct Counts {
-records: usize,
-letters: usize,
+    records: usize,
+    letters: usize,
 }
 
 struct Task<'a> {
@@ -217,10 +217,13 @@ impl Task<'_> {
         if !estates.is_empty() {
             let sweep = sweep(estates, self.log.replay(), self.inlet.clone());
             let sweeping = Arc::clone(&self.sweeping);
-            self.readers.spawn(async move {
-                let _alone = sweeping.lock().await;
-                sweep.await
-            }.in_current_span());
+            self.readers.spawn(
+                async move {
+                    let _alone = sweeping.lock().await;
+                    sweep.await
+                }
+                .in_current_span(),
+            );
         }
         Ok(())
     }
@@ -235,7 +238,7 @@ impl Task<'_> {
         // A checkpoint with a position is that of a split being read, and releases nothing.
         let may_release = checkpoint.position.is_none();
         self.heritage.observe(&id, &checkpoint, self.lineage.owns(checkpoint.placement));
-self.lineage.observe(id, checkpoint);
+        self.lineage.observe(id, checkpoint);
         if may_release {
             self.start_lanes();
         }
@@ -245,7 +248,8 @@ self.lineage.observe(id, checkpoint);
     fn start_lanes(&mut self) {
         for at in self.lineage.release() {
             let pipeline = &self.shared.pipeline;
-            let (names, values) = (pipeline.source.label_names(), pipeline.source.label_values(&at.id));
+            let (names, values) =
+                (pipeline.source.label_names(), pipeline.source.label_values(&at.id));
             let labels: Labels = names.iter().copied().zip(values).collect();
             if !at.is_dormant {
                 info!(split = &*at.id.name, stream = &*at.id.stream, "reading");
@@ -279,8 +283,11 @@ self.lineage.observe(id, checkpoint);
         self.lag().written(&split, &progress);
         self.cycle.written(split, progress, bytes, Instant::now());
 
-        let rate = (self.shared.rejections.lock().unwrap_or_else(PoisonError::into_inner))
-            .note(passed, rejected, self.shared.pipeline.max_rejected_share);
+        let rate = (self.shared.rejections.lock().unwrap_or_else(PoisonError::into_inner)).note(
+            passed,
+            rejected,
+            self.shared.pipeline.max_rejected_share,
+        );
         if rate.is_err() {
             // The letters are the evidence.
             self.commit().await?;
@@ -295,12 +302,14 @@ self.lineage.observe(id, checkpoint);
         let Output { records, originals, mut letters, mut passed, .. } = output;
         let pipeline = &self.shared.pipeline;
         self.uncommitted.records += records.len();
-        let refused = if records.is_empty() { Vec::new() } else { self.writer.write(records).await? };
+        let refused =
+            if records.is_empty() { Vec::new() } else { self.writer.write(records).await? };
         for (index, Rejected { record, reason, .. }) in refused {
             if !pipeline.keeps_dead_letters {
                 return Err(self.refuse(split, Refusal { origin: record.origin, reason }));
             }
-            let original = originals.get(index).cloned().unwrap_or(Original { record, made_by: None });
+            let original =
+                originals.get(index).cloned().unwrap_or(Original { record, made_by: None });
             letters.push(Letter { original, by: Rejecter::Sink, reason });
             (passed, self.uncommitted.records) = (passed - 1, self.uncommitted.records - 1);
         }
@@ -310,7 +319,8 @@ self.lineage.observe(id, checkpoint);
             if self.shared.repeats.is_news(&Error::reject("dead letters")) {
                 warn!(split = &*split.name, reason = ?first.reason, "setting records aside as dead letters");
             }
-            let letters = letters.into_iter().map(|letter| seal(letter, pipeline, self.number, split));
+            let letters =
+                letters.into_iter().map(|letter| seal(letter, pipeline, self.number, split));
             self.writer.set_aside(letters.collect()).await?;
             self.uncommitted.letters += rejected;
         }

@@ -107,9 +107,10 @@ impl Worker {
             },
             Command::Validate { files, json: false } => validate(load(&files)),
             Command::Validate { files, json: true } => validate_as_json(load(&files)),
-            Command::Test { files, json } => {
-                test(files::load_samples(&files.paths, files.config.as_deref(), &self.registry), json)
-            }
+            Command::Test { files, json } => test(
+                files::load_samples(&files.paths, files.config.as_deref(), &self.registry),
+                json,
+            ),
             Command::Demo { brokers } => match self.demo {
                 Some(demo) => demo(brokers.as_deref()),
                 None => {
@@ -175,7 +176,8 @@ fn test(loaded: Result<Vec<Samples>, Vec<Mistake>>, json: bool) -> ExitCode {
         Err(mistakes) => return refuse(&mistakes),
     };
     let tests = files.iter().flat_map(|file| file.tests.iter().map(move |test| (file, test)));
-    let results: Vec<_> = tests.map(|(file, test)| (file, test, rehearse::run(file, test))).collect();
+    let results: Vec<_> =
+        tests.map(|(file, test)| (file, test, rehearse::run(file, test))).collect();
     let failed = results.iter().filter(|(.., failure)| failure.is_some()).count();
     if json {
         let tests = results.iter().map(|(file, test, failure)| {

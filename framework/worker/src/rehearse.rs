@@ -22,7 +22,8 @@ pub(crate) fn run(samples: &Samples, test: &Test) -> Option<String> {
     };
     let expected: String = test.output.iter().map(show).collect();
     let actual = outcomes.into_iter().enumerate();
-    let actual: String = actual.map(|(index, outcome)| show(&narrow(outcome, test.output.get(index)))).collect();
+    let actual: String =
+        actual.map(|(index, outcome)| show(&narrow(outcome, test.output.get(index)))).collect();
     (expected != actual).then(|| {
         let diff = TextDiff::from_lines(&expected, &actual);
         diff.unified_diff().context_radius(8).header("expected", "actual").to_string()
@@ -54,9 +55,11 @@ fn rehearse(samples: &Samples, test: &Test) -> Result<Vec<Result<Record, Rejecte
 
 /// The parts of `outcome` that `expected` names, or all of them if nothing was expected.
 fn narrow(outcome: Result<Record, Rejected>, expected: Option<&Sample>) -> Sample {
-    let (record, reason) = outcome.map_or_else(|no| (no.record, Some(no.reason)), |record| (record, None));
+    let (record, reason) =
+        outcome.map_or_else(|no| (no.record, Some(no.reason)), |record| (record, None));
     let text = |bytes: Bytes| String::from_utf8_lossy(&bytes).into_owned();
-    let headers = record.headers.into_iter().map(|header| (header.name.to_string(), header.value.map(text)));
+    let headers =
+        record.headers.into_iter().map(|header| (header.name.to_string(), header.value.map(text)));
     let all = Sample {
         key: Some(record.key),
         value: Some(record.value),
@@ -90,7 +93,10 @@ fn show(sample: &Sample) -> String {
     line("topic", sample.topic.as_deref().map(quoted));
     line("timestamp", sample.timestamp.map(|millis| millis.to_string()));
     for (name, value) in &sample.headers {
-        line(&format!("header {}", quoted(name)), Some(value.as_deref().map_or("none".into(), quoted)));
+        line(
+            &format!("header {}", quoted(name)),
+            Some(value.as_deref().map_or("none".into(), quoted)),
+        );
     }
     line("key", sample.key.as_ref().map(show_part));
     line("value", sample.value.as_ref().map(show_part));
@@ -116,7 +122,9 @@ fn pretty(json: &Json) -> String {
         Json::Array(items) if !items.is_empty() => (['[', ']'], items.iter().map(pretty).collect()),
         Json::Object(fields) if !fields.is_empty() => {
             let sorted: BTreeMap<_, _> = fields.iter().collect();
-            let lines = sorted.into_iter().map(|(name, value)| format!("{}: {}", Json::from(name.clone()), pretty(value)));
+            let lines = sorted
+                .into_iter()
+                .map(|(name, value)| format!("{}: {}", Json::from(name.clone()), pretty(value)));
             (['{', '}'], lines.collect())
         }
         other => return other.to_string(),

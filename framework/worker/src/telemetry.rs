@@ -57,9 +57,15 @@ pub(crate) fn start_metrics() -> Result<PrometheusHandle, BuildError> {
         "shardgate_buffered_bytes",
         "Memory of the records that were read and that the sink has not acknowledged"
     );
-    describe_counter!("shardgate_dead_letters_total", "Dead letters in transactions that are known to have committed");
-describe_gauge!("shardgate_state_bytes", "Memory of the transforms' state, as `state_limit` counts it");
-describe_gauge!("shardgate_task_state", "1 for the state that a task is in, 0 for the others");
+    describe_counter!(
+        "shardgate_dead_letters_total",
+        "Dead letters in transactions that are known to have committed"
+    );
+    describe_gauge!(
+        "shardgate_state_bytes",
+        "Memory of the transforms' state, as `state_limit` counts it"
+    );
+    describe_gauge!("shardgate_task_state", "1 for the state that a task is in, 0 for the others");
     describe_histogram!(
         "shardgate_commit_duration_seconds",
         "Time from the end of a transaction's input until it has committed"

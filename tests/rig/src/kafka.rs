@@ -49,6 +49,13 @@ pub struct Message {
     pub headers: Vec<String>,
 }
 
+impl Message {
+    /// The value of the last header of this name.
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.iter().rev().find_map(|header| header.strip_prefix(name)?.strip_prefix('='))
+    }
+}
+
 impl Kafka {
     /// The broker that `tests/run` started.
     pub fn shared() -> Self {

@@ -1,5 +1,6 @@
 //! One pipeline between a fake Kinesis and a real Kafka.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -170,6 +171,28 @@ impl Rig {
         let messages = self.read(Isolation::Committed);
         self.ledger.assert_matches(&messages);
         messages
+    }
+
+    /// Gives the pipeline a dead-letter topic, and returns its name.
+    pub fn keep_dead_letters(&mut self) -> String {
+        let topic = format!("{}.dlq", self.name);
+        self.pipeline["errors"]["dead_letter_topic"] = json!(topic);
+        topic
+    }
+
+    /// The keys of the shard's state entries that are committed and not deleted.
+    pub fn state(&self, shard: usize) -> BTreeSet<String> {
+        let mut keys = BTreeSet::new();
+        for message in self.kafka.read(&self.checkpoint_topic(), Isolation::Committed) {
+            if message.key.starts_with("[\"state\"") && message.key.contains(&Shard::id(shard)) {
+                if message.nulls.1 {
+                    keys.remove(&message.key)
+                } else {
+                    keys.insert(message.key)
+                };
+            }
+        }
+        keys
     }
 
     pub fn checkpoint_topic(&self) -> String {

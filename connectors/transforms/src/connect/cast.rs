@@ -67,7 +67,8 @@ impl Transform for Cast {
             for (field, to) in &self.casts {
                 let field = field.as_deref().unwrap_or_default();
                 let cast = to.cast(object.get(field).unwrap_or(&Json::Null));
-                object.insert(field, cast.map_err(|error| error.context(format_args!("`{field}`")))?);
+                object
+                    .insert(field, cast.map_err(|error| error.context(format_args!("`{field}`")))?);
             }
             Ok(object)
         })?;
@@ -78,7 +79,9 @@ impl Transform for Cast {
 impl Type {
     fn cast(self, json: &Json) -> Result<Json> {
         let cast = match (json, self) {
-            (Json::Null, _) | (Json::Bool(_), Self::Boolean) | (Json::String(_), Self::String) => Some(json.clone()),
+            (Json::Null, _) | (Json::Bool(_), Self::Boolean) | (Json::String(_), Self::String) => {
+                Some(json.clone())
+            }
             (Json::Bool(_) | Json::Number(_), Self::String) => Some(json.to_string().into()),
             (Json::Bool(flag), _) => self.of_number(&i64::from(*flag).into()),
             (Json::Number(number), _) => self.of_number(number),
@@ -109,7 +112,9 @@ impl Type {
     fn of_text(self, text: &str) -> Option<Json> {
         match self {
             Self::Boolean => Some(text.eq_ignore_ascii_case("true").into()),
-            Self::Float32 | Self::Float64 => self.of_number(&text.trim().parse::<f64>().ok()?.into()),
+            Self::Float32 | Self::Float64 => {
+                self.of_number(&text.trim().parse::<f64>().ok()?.into())
+            }
             _ => {
                 let whole = Number::from(text.parse::<i64>().ok()?);
                 self.of_number(&whole).filter(|cast| *cast == Json::Number(whole))

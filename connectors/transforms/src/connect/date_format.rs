@@ -42,7 +42,8 @@ impl DateFormat {
     }
 
     pub(super) fn write(&self, millis: i64) -> Result<String> {
-        let time = Timestamp::from_millisecond(millis).and_then(|time| strtime::format(&self.writing, time));
+        let time = Timestamp::from_millisecond(millis)
+            .and_then(|time| strtime::format(&self.writing, time));
         time.map_err(|_| Error::reject("the time is out of range"))
     }
 
@@ -99,7 +100,8 @@ fn directives(letter: char, count: usize) -> Option<(&'static str, &'static str)
 
 /// The offset that `text` begins with, as `+hhmm`, and its length in `text`.
 fn zone(text: &str) -> Option<(String, usize)> {
-    let name = ["UTC", "GMT", "Z"].into_iter().find(|name| text.starts_with(name)).unwrap_or_default();
+    let name =
+        ["UTC", "GMT", "Z"].into_iter().find(|name| text.starts_with(name)).unwrap_or_default();
     let Some(digits) = text[name.len()..].strip_prefix(['+', '-']) else {
         return (!name.is_empty()).then(|| ("+0000".into(), name.len()));
     };

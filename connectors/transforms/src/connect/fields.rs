@@ -36,7 +36,13 @@ pub(super) struct InsertField {
 
 impl InsertField {
     fn names(&self) -> [&Option<String>; 5] {
-        [&self.topic_field, &self.partition_field, &self.offset_field, &self.timestamp_field, &self.static_field]
+        [
+            &self.topic_field,
+            &self.partition_field,
+            &self.offset_field,
+            &self.timestamp_field,
+            &self.static_field,
+        ]
     }
 }
 
@@ -45,7 +51,9 @@ impl TransformConfig for InsertField {
 
     fn build(self, _: &Context) -> Result<impl Transform, ConfigError> {
         if self.static_field.is_some() != self.static_value.is_some() {
-            return Err(ConfigError::new("needs both `static_field` and `static_value`, or neither"));
+            return Err(ConfigError::new(
+                "needs both `static_field` and `static_value`, or neither",
+            ));
         }
         if self.names().iter().all(|name| name.is_none()) {
             return Err(ConfigError::new("needs a field to insert, such as `timestamp_field`"));
@@ -61,7 +69,8 @@ impl Transform for InsertField {
             &|| record.topic.as_deref().map(Json::from),
             &|| record.partition.map(|partition| i64::from(partition).into()),
             &|| {
-                let offset = str::from_utf8(&record.origin.offset).ok().filter(|text| !text.is_empty())?;
+                let offset =
+                    str::from_utf8(&record.origin.offset).ok().filter(|text| !text.is_empty())?;
                 Some(offset.parse::<i64>().map_or_else(|_| offset.into(), Json::from))
             },
             &|| record.timestamp.map(Json::from),
@@ -112,7 +121,9 @@ impl MaskField {
             (Json::Number(number), replacement) if is_float(number) => {
                 replacement.unwrap_or("0").parse::<f64>().ok()?.into()
             }
-            (Json::Number(_), replacement) => replacement.unwrap_or("0").parse::<i64>().ok()?.into(),
+            (Json::Number(_), replacement) => {
+                replacement.unwrap_or("0").parse::<i64>().ok()?.into()
+            }
             (_, Some(_)) => return None,
             (Json::Bool(_), None) => false.into(),
             (Json::Array(_), None) => Vec::new().into(),
@@ -127,7 +138,10 @@ impl Transform for MaskField {
             for field in &self.fields.0 {
                 let old = object.get(field).unwrap_or(&Json::Null);
                 let masked = self.mask(old).ok_or_else(|| {
-                    Error::reject(format!("`{field}` is {}, which `replacement` cannot stand for", old.kind()))
+                    Error::reject(format!(
+                        "`{field}` is {}, which `replacement` cannot stand for",
+                        old.kind()
+                    ))
                 })?;
                 object.insert(field.as_str(), masked);
             }

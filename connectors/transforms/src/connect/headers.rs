@@ -31,7 +31,9 @@ impl TransformConfig for InsertHeader {
 
 impl Transform for InsertHeader {
     fn apply(&self, record: &mut Record, _: &mut dyn Scope) -> Result<Verdict> {
-        record.headers.push(Header::new(Arc::clone(&self.header), Some(self.value_literal.clone().into())));
+        record
+            .headers
+            .push(Header::new(Arc::clone(&self.header), Some(self.value_literal.clone().into())));
         Ok(Verdict::Keep)
     }
 }
@@ -98,7 +100,9 @@ impl Transform for HeaderFrom {
     fn apply(&self, record: &mut Record, _: &mut dyn Scope) -> Result<Verdict> {
         let mut object = self.apply_to.required_object(record)?;
         for (field, name) in self.fields.0.iter().zip(&self.headers.0) {
-            record.headers.push(header(&name.as_str().into(), object.get(field).unwrap_or(&Json::Null))?);
+            record
+                .headers
+                .push(header(&name.as_str().into(), object.get(field).unwrap_or(&Json::Null))?);
         }
         if self.operation == Operation::Move {
             self.fields.0.iter().for_each(|field| drop(object.remove(field)));

@@ -38,7 +38,11 @@ pub(crate) fn register(registry: Registry) -> Registry {
 }
 
 fn require_items(key: &str, list: &List) -> Result<(), ConfigError> {
-    if list.0.is_empty() { Err(ConfigError::new("needs at least one item").under(key)) } else { Ok(()) }
+    if list.0.is_empty() {
+        Err(ConfigError::new("needs at least one item").under(key))
+    } else {
+        Ok(())
+    }
 }
 
 /// Compiles `pattern` to match only a whole text, as Java's `matches` does.
@@ -47,6 +51,7 @@ fn whole_match(key: &str, pattern: &str) -> Result<regex_lite::Regex, ConfigErro
 }
 
 fn regex(key: &str, pattern: &str) -> Result<regex_lite::Regex, ConfigError> {
-    regex_lite::Regex::new(pattern)
-        .map_err(|error| ConfigError::new(format!("invalid regular expression: {error}")).under(key))
+    regex_lite::Regex::new(pattern).map_err(|error| {
+        ConfigError::new(format!("invalid regular expression: {error}")).under(key)
+    })
 }

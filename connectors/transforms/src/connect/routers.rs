@@ -70,7 +70,8 @@ fn from_java(replacement: &str, regex: &Regex) -> Option<String> {
             }
             '$' => {
                 let longer = |group: usize, digit: &char| {
-                    Some(group * 10 + digit.to_digit(10)? as usize).filter(|n| *n < regex.captures_len())
+                    Some(group * 10 + digit.to_digit(10)? as usize)
+                        .filter(|n| *n < regex.captures_len())
                 };
                 let mut group = longer(0, &chars.next()?)?;
                 while let Some(next) = chars.peek().and_then(|digit| longer(group, digit)) {
@@ -115,9 +116,14 @@ impl TransformConfig for TimestampRouterConfig {
     fn build(self, _: &Context) -> Result<impl Transform, ConfigError> {
         let text = self.topic_format.as_deref().unwrap_or("{topic}-{timestamp}").replace("${", "{");
         let template: Template = config::parse(&text.into())?;
-        template.render(&[("topic", ""), ("timestamp", "")]).map_err(|error| error.under("topic_format"))?;
+        template
+            .render(&[("topic", ""), ("timestamp", "")])
+            .map_err(|error| error.under("topic_format"))?;
         let format = DateFormat::new(self.timestamp_format.as_deref().unwrap_or("yyyyMMdd"));
-        Ok(TimestampRouter { template, format: format.map_err(|error| error.under("timestamp_format"))? })
+        Ok(TimestampRouter {
+            template,
+            format: format.map_err(|error| error.under("timestamp_format"))?,
+        })
     }
 }
 

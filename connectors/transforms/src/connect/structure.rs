@@ -60,7 +60,8 @@ fn dotted(mut path: &str) -> Option<Vec<String>> {
     loop {
         let rest = if let Some(quoted) = path.strip_prefix('`') {
             let (end, _) = quoted.match_indices('`').find(|(at, _)| {
-                !quoted[..*at].ends_with('\\') && quoted[at + 1..].chars().next().is_none_or(|c| c == '.')
+                !quoted[..*at].ends_with('\\')
+                    && quoted[at + 1..].chars().next().is_none_or(|c| c == '.')
             })?;
             names.push(quoted[..end].replace("\\`.", "`."));
             &quoted[end + 1..]
@@ -136,8 +137,15 @@ impl TransformConfig for Flatten {
 }
 
 impl Flatten {
-    fn add(&self, object: &Object, prefix: &str, flat: &mut Object, bytes: &mut usize) -> Result<()> {
-        let delimiter = if prefix.is_empty() { "" } else { self.delimiter.as_deref().unwrap_or(".") };
+    fn add(
+        &self,
+        object: &Object,
+        prefix: &str,
+        flat: &mut Object,
+        bytes: &mut usize,
+    ) -> Result<()> {
+        let delimiter =
+            if prefix.is_empty() { "" } else { self.delimiter.as_deref().unwrap_or(".") };
         for (name, value) in object.iter() {
             let name = [prefix, delimiter, name].concat();
             *bytes += name.len();
@@ -184,7 +192,8 @@ impl TransformConfig for ValueToKey {
 impl Transform for ValueToKey {
     fn apply(&self, record: &mut Record, _: &mut dyn Scope) -> Result<Verdict> {
         let value = Part::Value.required_object(record)?;
-        let field = |name: &String| (name.as_str().into(), value.get(name).cloned().unwrap_or_default());
+        let field =
+            |name: &String| (name.as_str().into(), value.get(name).cloned().unwrap_or_default());
         record.key = Some(Json::Object(self.fields.0.iter().map(field).collect()).into());
         Ok(Verdict::Keep)
     }

@@ -70,7 +70,8 @@ impl TransformConfig for TimestampConverterConfig {
     const TYPE: &'static str = "timestamp_converter";
 
     fn build(self, _: &Context) -> Result<impl Transform, ConfigError> {
-        let format = self.format.as_deref().filter(|format| !format.is_empty()).map(DateFormat::new);
+        let format =
+            self.format.as_deref().filter(|format| !format.is_empty()).map(DateFormat::new);
         if format.is_none() && self.target_type == Target::String {
             return Err(ConfigError::new("needs a `format` to convert to a string"));
         }
@@ -83,13 +84,17 @@ impl TimestampConverter {
     fn convert(&self, time: &Json) -> Result<Json> {
         let per_second = self.config.unix_precision.per_second();
         let scale = |time: i64, from: i128, to: i128| {
-            i64::try_from(i128::from(time) * to / from).map_err(|_| Error::reject("the time is out of range"))
+            i64::try_from(i128::from(time) * to / from)
+                .map_err(|_| Error::reject("the time is out of range"))
         };
-        let format = || self.format.as_ref().ok_or_else(|| Error::reject("a string needs a `format`"));
+        let format =
+            || self.format.as_ref().ok_or_else(|| Error::reject("a string needs a `format`"));
         let millis = match time {
             Json::Null => return Ok(Json::Null),
             Json::String(text) => format()?.read(text)?,
-            Json::Number(number) if let Some(whole) = number.as_i64() => scale(whole, per_second, 1000)?,
+            Json::Number(number) if let Some(whole) = number.as_i64() => {
+                scale(whole, per_second, 1000)?
+            }
             _ => return Err(Error::reject("a time must be a string or a whole number")),
         };
         Ok(match self.config.target_type {

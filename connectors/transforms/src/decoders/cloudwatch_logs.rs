@@ -84,7 +84,8 @@ impl Transform for CloudWatchLogs {
                 Value::Message => message.as_bytes().clone().into(),
                 Value::Event => {
                     let all = shared.iter().chain(fields.iter());
-                    Json::Object(all.map(|(name, value)| (name.clone(), value.clone())).collect()).into()
+                    Json::Object(all.map(|(name, value)| (name.clone(), value.clone())).collect())
+                        .into()
                 }
             };
             let mut event = sibling(record, Some(value));

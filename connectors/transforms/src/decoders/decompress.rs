@@ -55,7 +55,8 @@ impl Format {
     pub(super) fn decompress(self, bytes: &[u8], max_size: Option<ByteSize>) -> Result<Bytes> {
         let max_size = max_size.map_or(DEFAULT_MAX_SIZE, |size| size.0);
         let mut plain = Vec::with_capacity((bytes.len() * 4).min(max_size));
-        let mut read = |reader: &mut dyn Read| reader.take(max_size as u64 + 1).read_to_end(&mut plain);
+        let mut read =
+            |reader: &mut dyn Read| reader.take(max_size as u64 + 1).read_to_end(&mut plain);
         let length = match self {
             Self::Gzip => read(&mut flate2::bufread::MultiGzDecoder::new(bytes)),
             Self::Zstd => zstd::Decoder::with_buffer(bytes).and_then(|mut decoder| {

@@ -93,7 +93,8 @@ impl Transform for DynamoDb {
 
 /// DynamoDB promises no order, and compaction needs one item's key to be the same bytes each time.
 fn sorted(keys: &Object) -> Object {
-    let mut fields: Vec<_> = keys.iter().map(|(name, value)| (name.clone(), value.clone())).collect();
+    let mut fields: Vec<_> =
+        keys.iter().map(|(name, value)| (name.clone(), value.clone())).collect();
     fields.sort_by(|a, b| a.0.cmp(&b.0));
     fields.into_iter().collect()
 }
@@ -103,7 +104,13 @@ fn sorted(keys: &Object) -> Object {
 fn millis(time: &Json) -> Option<i64> {
     let Json::Number(time) = time else { return None };
     let time = time.as_f64();
-    let millis = if time < 1e11 { time * 1e3 } else if time < 1e14 { time } else { time / 1e3 };
+    let millis = if time < 1e11 {
+        time * 1e3
+    } else if time < 1e14 {
+        time
+    } else {
+        time / 1e3
+    };
     Some(millis as i64)
 }
 
@@ -111,7 +118,8 @@ fn item(attributes: &Json) -> Result<Json> {
     match attributes {
         Json::Null => Ok(Json::Null),
         Json::Object(attributes) => {
-            let plain = attributes.iter().map(|(name, value)| Ok((name.clone(), attribute(value)?)));
+            let plain =
+                attributes.iter().map(|(name, value)| Ok((name.clone(), attribute(value)?)));
             plain.collect::<Result<Object>>().map(Json::from)
         }
         _ => Err(untyped()),

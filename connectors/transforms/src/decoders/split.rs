@@ -50,7 +50,9 @@ impl Transform for Split {
                 let json = value.json()?;
                 let Json::Array(items) = json else {
                     let kind = json.kind();
-                    return Err(Error::reject(format!("the value is {kind}, and must be an array")));
+                    return Err(Error::reject(format!(
+                        "the value is {kind}, and must be an array"
+                    )));
                 };
                 for item in items.iter() {
                     scope.emit(sibling(record, Some(item.clone().into())))?;

@@ -33,7 +33,9 @@ impl Add for Val {
     fn add(self, right: Self) -> ValR {
         match (self.0, right.0) {
             (Json::Null, other) | (other, Json::Null) => Ok(Self(other)),
-            (Json::Number(left), Json::Number(right)) => calculate(&left, &right, i64::checked_add, f64::add),
+            (Json::Number(left), Json::Number(right)) => {
+                calculate(&left, &right, i64::checked_add, f64::add)
+            }
             (Json::String(left), Json::String(right)) => Ok([&*left, &*right].concat().into()),
             (Json::Array(mut left), Json::Array(right)) => {
                 meter::allocate(right.len() * ITEM);
@@ -57,7 +59,9 @@ impl Sub for Val {
 
     fn sub(self, right: Self) -> ValR {
         match (self.0, right.0) {
-            (Json::Number(left), Json::Number(right)) => calculate(&left, &right, i64::checked_sub, f64::sub),
+            (Json::Number(left), Json::Number(right)) => {
+                calculate(&left, &right, i64::checked_sub, f64::sub)
+            }
             (Json::Array(left), Json::Array(right)) => {
                 let stays = |item: &&Json| right.iter().all(|other| compare(item, other).is_ne());
                 Ok(left.iter().filter(stays).cloned().map(Self).collect())
@@ -72,8 +76,11 @@ impl Mul for Val {
 
     fn mul(self, right: Self) -> ValR {
         match (self.0, right.0) {
-            (Json::Number(left), Json::Number(right)) => calculate(&left, &right, i64::checked_mul, f64::mul),
-            (Json::String(text), Json::Number(times)) | (Json::Number(times), Json::String(text)) => {
+            (Json::Number(left), Json::Number(right)) => {
+                calculate(&left, &right, i64::checked_mul, f64::mul)
+            }
+            (Json::String(text), Json::Number(times))
+            | (Json::Number(times), Json::String(text)) => {
                 let times = float(&times);
                 meter::borrow(text.len().saturating_mul(times as usize));
                 Ok(if times < 0.0 { Self::default() } else { text.repeat(times as usize).into() })
@@ -104,13 +111,16 @@ impl Div for Val {
         match (self.0, right.0) {
             (Json::Number(_), Json::Number(right)) if float(&right) == 0.0 => by_zero(),
             (Json::Number(left), Json::Number(right)) => {
-                let evenly = |left: i64, right| (left.checked_rem(right)? == 0).then(|| left / right);
+                let evenly =
+                    |left: i64, right| (left.checked_rem(right)? == 0).then(|| left / right);
                 calculate(&left, &right, evenly, f64::div)
             }
             (Json::String(text), Json::String(separator)) => {
                 meter::scan(text.len());
                 let pieces = text.split(&*separator);
-                let pieces = pieces.filter(|piece| !piece.is_empty() || !(separator.is_empty() || text.is_empty()));
+                let pieces = pieces.filter(|piece| {
+                    !piece.is_empty() || !(separator.is_empty() || text.is_empty())
+                });
                 Ok(pieces.map(|piece| Self::from(piece.to_owned())).collect())
             }
             (left, right) => mismatch(left, Math::Div, right),
@@ -125,7 +135,9 @@ impl Rem for Val {
         match (self.0, right.0) {
             (Json::Number(_), Json::Number(right)) if float(&right).trunc() == 0.0 => by_zero(),
             (Json::Number(left), Json::Number(right)) => {
-                calculate(&left, &right, i64::checked_rem, |left, right| left.trunc() % right.trunc())
+                calculate(&left, &right, i64::checked_rem, |left, right| {
+                    left.trunc() % right.trunc()
+                })
             }
             (left, right) => mismatch(left, Math::Rem, right),
         }

@@ -14,7 +14,15 @@ use super::{meter, paths};
 
 /// They read the environment or the time zone, write to the log, or end the process.
 const OUTSIDE: [&str; 9] = [
-    "env", "localtime", "strflocaltime", "debug", "debug_empty", "stderr", "stderr_empty", "halt", "halt_error",
+    "env",
+    "localtime",
+    "strflocaltime",
+    "debug",
+    "debug_empty",
+    "stderr",
+    "stderr_empty",
+    "halt",
+    "halt_error",
 ];
 
 /// jaq's definitions that give way to a function here.
@@ -46,7 +54,8 @@ impl<'a> HasLut<'a, Metered> for Terms<'a> {
 }
 
 pub(super) fn definitions() -> impl Iterator<Item = Def> {
-    let ours = |code| jaq_core::load::parse(code, |parser| parser.defs()).expect("the tests run it");
+    let ours =
+        |code| jaq_core::load::parse(code, |parser| parser.defs()).expect("the tests run it");
     let is_kept = |def: &Def| !OUTSIDE.contains(&def.name) && !REPLACED.contains(&def.name);
     let jaq = jaq_core::defs().chain(jaq_std::defs()).filter(is_kept);
     ours(GUARDS).into_iter().chain(jaq).chain(ours(include_str!("library.jq")))
@@ -124,14 +133,20 @@ fn to_number(value: Val) -> ValR {
 fn sha256(text: &Val) -> ValR {
     let text = text.text()?;
     meter::scan(text.len() * 4);
-    Ok(Sha256::digest(text.as_bytes()).iter().map(|byte| format!("{byte:02x}")).collect::<String>().into())
+    Ok(Sha256::digest(text.as_bytes())
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect::<String>()
+        .into())
 }
 
 fn has(container: Val, key: Val) -> ValR {
     Ok(Val::from(match (&container.0, &key.0) {
         (Json::Null, _) => false,
         (Json::Object(fields), Json::String(name)) => fields.get(name).is_some(),
-        (Json::Array(items), Json::Number(index)) => (0.0..items.len() as f64).contains(&float(index)),
+        (Json::Array(items), Json::Number(index)) => {
+            (0.0..items.len() as f64).contains(&float(index))
+        }
         _ => return Err(Error::index(container, key)),
     }))
 }
@@ -146,9 +161,9 @@ fn contains(whole: &Json, part: &Json) -> bool {
         (Json::Array(whole), Json::Array(part)) => {
             part.iter().all(|part| whole.iter().any(|item| contains(item, part)))
         }
-        (Json::Object(whole), Json::Object(part)) => {
-            part.iter().all(|(name, part)| whole.get(name).is_some_and(|field| contains(field, part)))
-        }
+        (Json::Object(whole), Json::Object(part)) => part
+            .iter()
+            .all(|(name, part)| whole.get(name).is_some_and(|field| contains(field, part))),
         _ => compare(whole, part).is_eq(),
     }
 }
@@ -180,7 +195,9 @@ fn join(items: Val, separator: Val) -> ValR {
     for (index, item) in jaq_core::ValT::values(items).enumerate() {
         let item = match item? {
             Val(Json::Null) => Val("".into()),
-            item @ Val(Json::Array(_) | Json::Object(_)) => return Err(Error::typ(item, "a string")),
+            item @ Val(Json::Array(_) | Json::Object(_)) => {
+                return Err(Error::typ(item, "a string"));
+            }
             item => jaq_core::ValT::into_string(item),
         };
         joined.extend([if index > 0 { separator.text()? } else { "" }, item.text()?]);

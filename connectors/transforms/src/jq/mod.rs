@@ -58,7 +58,8 @@ impl TransformConfig for JqConfig {
     const TYPE: &'static str = "jq";
 
     fn build(self, _: &Context) -> Result<impl Transform, ConfigError> {
-        let compile = |key, code: Option<String>| code.map(|code| Program::compile(key, &code)).transpose();
+        let compile =
+            |key, code: Option<String>| code.map(|code| Program::compile(key, &code)).transpose();
         let named = |(name, code): (String, String)| {
             let program = Program::compile(&name, &code).map_err(|error| error.under("headers"))?;
             Ok((Some(name), program))
@@ -70,7 +71,9 @@ impl TransformConfig for JqConfig {
             headers: match self.headers {
                 None => Vec::new(),
                 Some(Shorthand::Short(code)) => vec![(None, Program::compile("headers", &code)?)],
-                Some(Shorthand::Long(map)) => map.into_iter().map(named).collect::<Result<_, ConfigError>>()?,
+                Some(Shorthand::Long(map)) => {
+                    map.into_iter().map(named).collect::<Result<_, ConfigError>>()?
+                }
             },
             topic: compile("topic", self.topic)?,
             timestamp: compile("timestamp", self.timestamp)?,
@@ -78,7 +81,9 @@ impl TransformConfig for JqConfig {
         if [&jq.value, &jq.key, &jq.topic, &jq.timestamp].iter().all(|part| part.is_none())
             && jq.headers.is_empty()
         {
-            return Err(ConfigError::new("needs `value`, `key`, `headers`, `topic` or `timestamp`"));
+            return Err(ConfigError::new(
+                "needs `value`, `key`, `headers`, `topic` or `timestamp`",
+            ));
         }
         Ok(jq)
     }
@@ -91,7 +96,8 @@ impl Transform for Jq {
             return Ok(Verdict::Drop);
         }
         self.set_all_but_the_value(record)?;
-        if let Some(only) = values.take_if(|values| values.len() == 1).and_then(|mut one| one.pop()) {
+        if let Some(only) = values.take_if(|values| values.len() == 1).and_then(|mut one| one.pop())
+        {
             self.set_value(record, only)?;
         }
         let Some(values) = values else { return Ok(Verdict::Keep) };
@@ -124,18 +130,21 @@ impl Jq {
                 (None, Some(other)) => return Err(wrong("headers", &other, "an object")),
             }
         }
-        let mut run = |part: &Option<Program>| part.as_ref().map_or(Ok(None), |p| p.at_most_one(record));
+        let mut run =
+            |part: &Option<Program>| part.as_ref().map_or(Ok(None), |p| p.at_most_one(record));
         let (key, topic, timestamp) = (run(&self.key)?, run(&self.topic)?, run(&self.timestamp)?);
 
         if let Some(key) = key {
             Part::Key.set(record, key);
         }
         if let Some(topic) = topic {
-            record.topic = Some(topic.as_str().ok_or_else(|| wrong("topic", &topic, "a string"))?.into());
+            record.topic =
+                Some(topic.as_str().ok_or_else(|| wrong("topic", &topic, "a string"))?.into());
         }
         if let Some(timestamp) = timestamp {
             let expected = "milliseconds, or a time such as 2026-01-31T08:00:00Z";
-            record.timestamp = Some(millis(&timestamp).ok_or_else(|| wrong("timestamp", &timestamp, expected))?);
+            record.timestamp =
+                Some(millis(&timestamp).ok_or_else(|| wrong("timestamp", &timestamp, expected))?);
         }
         record.headers.retain(|header| headers.get(&header.name).is_none());
         for (name, value) in headers.iter().filter(|(_, value)| **value != Json::Null) {
@@ -181,3 +190,6 @@ impl Predicate for Program {
         Ok(self.all(record)?.iter().any(value::is_true))
     }
 }
+
+#[cfg(test)]
+mod tests;

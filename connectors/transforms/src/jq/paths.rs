@@ -65,7 +65,9 @@ impl jaq_core::ValT for Val {
             meter::step();
             let (key, value) = match &self.0 {
                 Json::Array(items) => (index.into(), items.get(index)?),
-                Json::Object(fields) => fields.at(index).map(|(name, v)| (Self(name.clone().into()), v))?,
+                Json::Object(fields) => {
+                    fields.at(index).map(|(name, v)| (Self(name.clone().into()), v))?
+                }
                 _ => return None,
             };
             Some(Ok((key, Self(value.clone()))))
@@ -80,7 +82,9 @@ impl jaq_core::ValT for Val {
         let found = match (&self.0, &index.0) {
             (Json::Null, _) => None,
             (Json::Object(fields), Json::String(name)) => fields.get(name),
-            (Json::Array(items), Json::Number(index)) => place(index, items.len()).and_then(|at| items.get(at)),
+            (Json::Array(items), Json::Number(index)) => {
+                place(index, items.len()).and_then(|at| items.get(at))
+            }
             (_, Json::Object(slice)) if let Some((start, end)) = ends(slice) => {
                 return self.range(Some(&start)..Some(&end));
             }
@@ -92,7 +96,9 @@ impl jaq_core::ValT for Val {
     fn range(self, range: Range<&Self>) -> ValR {
         match &self.0 {
             Json::Null => Ok(self),
-            Json::Array(items) => Ok(items[span(&range, items.len())?].iter().cloned().map(Self).collect()),
+            Json::Array(items) => {
+                Ok(items[span(&range, items.len())?].iter().cloned().map(Self).collect())
+            }
             Json::String(text) => {
                 meter::scan(text.len() * 4);
                 let span = span(&range, text.chars().count())?;
@@ -110,7 +116,9 @@ impl jaq_core::ValT for Val {
     ) -> ValX<'a, Self> {
         meter::step();
         match &self.0 {
-            Json::Array(items) => items.iter().filter_map(|item| update(Self(item.clone())).next()).collect(),
+            Json::Array(items) => {
+                items.iter().filter_map(|item| update(Self(item.clone())).next()).collect()
+            }
             Json::Object(fields) => {
                 meter::allocate(fields.len() * FIELD);
                 let fields = fields.iter().filter_map(|(name, value)| {
@@ -131,7 +139,9 @@ impl jaq_core::ValT for Val {
         meter::step();
         let updated = |old: Option<Json>| update(Self(old.unwrap_or_default())).next().transpose();
         match (self.0, &index.0) {
-            (Json::Null, Json::String(_)) => Self(Object::default().into()).map_index(index, opt, update),
+            (Json::Null, Json::String(_)) => {
+                Self(Object::default().into()).map_index(index, opt, update)
+            }
             (Json::Null, Json::Number(_)) => Self(Vec::new().into()).map_index(index, opt, update),
             (Json::Object(mut fields), Json::String(name)) => {
                 meter::allocate(FIELD);
@@ -142,11 +152,14 @@ impl jaq_core::ValT for Val {
                 Ok(Self(fields.into()))
             }
             (Json::Array(mut array), Json::Number(index)) => {
-                let at = place(index, array.len()).ok_or_else(|| Error::str("an index lies before its array"))?;
+                let at = place(index, array.len())
+                    .ok_or_else(|| Error::str("an index lies before its array"))?;
                 let items = own_array(&mut array);
                 match updated(items.get_mut(at).map(take))? {
                     Some(new) => {
-                        meter::allocate(at.saturating_add(1).saturating_sub(items.len()).saturating_mul(ITEM));
+                        meter::allocate(
+                            at.saturating_add(1).saturating_sub(items.len()).saturating_mul(ITEM),
+                        );
                         items.resize(items.len().max(at + 1), Json::Null);
                         items[at] = new.0;
                     }
@@ -193,15 +206,20 @@ pub(super) fn delete(json: Json, paths: &[&[Json]]) -> Result<Option<Json>, Erro
     if paths.iter().any(|path| path.is_empty()) {
         return Ok(None);
     }
-    let (mut by_name, mut by_place) = (BTreeMap::<&Text, Vec<_>>::new(), BTreeMap::<usize, Vec<_>>::new());
+    let (mut by_name, mut by_place) =
+        (BTreeMap::<&Text, Vec<_>>::new(), BTreeMap::<usize, Vec<_>>::new());
     for (key, rest) in paths.iter().filter_map(|path| path.split_first()) {
         match (&json, key) {
             (Json::Null, _) => {}
             (Json::Object(_), Json::String(name)) => by_name.entry(name).or_default().push(rest),
             (Json::Array(items), Json::Number(index)) => {
-                place(index, items.len()).into_iter().for_each(|at| by_place.entry(at).or_default().push(rest));
+                place(index, items.len())
+                    .into_iter()
+                    .for_each(|at| by_place.entry(at).or_default().push(rest));
             }
-            (Json::Array(items), Json::Object(slice)) if let (Some((start, end)), []) = (ends(slice), rest) => {
+            (Json::Array(items), Json::Object(slice))
+                if let (Some((start, end)), []) = (ends(slice), rest) =>
+            {
                 for at in span(&(Some(&start)..Some(&end)), items.len())? {
                     meter::allocate(FIELD);
                     by_place.entry(at).or_default().push(rest);
@@ -223,7 +241,8 @@ pub(super) fn delete(json: Json, paths: &[&[Json]]) -> Result<Option<Json>, Erro
             fields.collect::<Result<Object, _>>()?.into()
         }
         Json::Array(items) => {
-            let items = items.iter().enumerate().filter_map(|(at, item)| rest(item, by_place.get(&at)));
+            let items =
+                items.iter().enumerate().filter_map(|(at, item)| rest(item, by_place.get(&at)));
             items.map(|item| item.map(Val)).collect::<ValR>()?.0
         }
         _ => json,

@@ -36,7 +36,8 @@ const VARIABLES: [Variable; 5] = [
     }),
     ("$headers", |record| {
         let fields = record.headers.iter().map(|header| {
-            let text = header.value.as_ref().map(|value| String::from_utf8_lossy(value).into_owned());
+            let text =
+                header.value.as_ref().map(|value| String::from_utf8_lossy(value).into_owned());
             ((*header.name).into(), text.map_or(Json::Null, Json::from))
         });
         Ok(Json::Object(fields.collect()))
@@ -68,16 +69,19 @@ impl Program {
     }
 
     fn build(name: &str, code: &str) -> Result<Self, ConfigError> {
-        let variables: Vec<_> = VARIABLES.into_iter().filter(|(name, _)| mentions(code, name)).collect();
+        let variables: Vec<_> =
+            VARIABLES.into_iter().filter(|(name, _)| mentions(code, name)).collect();
         let arena = Arena::default();
         let modules = Loader::new(library::definitions()).load(&arena, File { code, path: () });
         let modules = modules.map_err(|errors| match errors.first().map(|(_, error)| error) {
             Some(load::Error::Lex(errors)) if let Some((what, at)) = errors.first() => {
                 mistake(code, at, format_args!("expected {}", what.as_str()))
             }
-            Some(load::Error::Parse(errors)) if let Some((what, at)) = errors.first() => {
-                mistake(code, at, format_args!("expected {}", what.as_str().replace("nothing", "the end")))
-            }
+            Some(load::Error::Parse(errors)) if let Some((what, at)) = errors.first() => mistake(
+                code,
+                at,
+                format_args!("expected {}", what.as_str().replace("nothing", "the end")),
+            ),
             _ => no_files(),
         })?;
         load::import(&modules, |_| Err(String::new())).map_err(|_| no_files())?;
@@ -89,7 +93,8 @@ impl Program {
                 None => ConfigError::new("the expression cannot be compiled"),
             }
         })?;
-        let reads_value = load::parse(code, |parser| parser.term()).is_none_or(|term| reads_input(&term));
+        let reads_value =
+            load::parse(code, |parser| parser.term()).is_none_or(|term| reads_input(&term));
         Ok(Self { name: name.into(), filter, reads_value, variables })
     }
 
@@ -122,7 +127,10 @@ impl Program {
     pub(crate) fn at_most_one(&self, record: &mut Record) -> Result<Option<Json>> {
         let mut outputs = self.all(record)?;
         if outputs.len() > 1 {
-            return Err(Error::reject(format!("`{}` yields several values, and may yield one", self.name)));
+            return Err(Error::reject(format!(
+                "`{}` yields several values, and may yield one",
+                self.name
+            )));
         }
         Ok(outputs.pop())
     }
@@ -165,7 +173,9 @@ fn undefined(name: &str, what: &Undefined) -> String {
         Undefined::Filter(0) => format!(
             "there is no function `{name}`. A field is written `.{name}`, and text in double quotes"
         ),
-        Undefined::Filter(count) => format!("there is no function `{name}` with {count} argument(s)"),
+        Undefined::Filter(count) => {
+            format!("there is no function `{name}` with {count} argument(s)")
+        }
         other => format!("there is no {} `{name}`", other.as_str()),
     }
 }
@@ -180,7 +190,9 @@ fn reads_input(term: &Term<&str>) -> bool {
         Term::Num(_) | Term::Var(_) | Term::Arr(None) => false,
         Term::Call("true" | "false" | "null" | "empty" | "now", _) => false,
         Term::Neg(inner) | Term::Arr(Some(inner)) | Term::TryCatch(inner, _) => reads_input(inner),
-        Term::Str(_, parts) => parts.iter().any(|part| matches!(part, StrPart::Term(t) if reads_input(t))),
+        Term::Str(_, parts) => {
+            parts.iter().any(|part| matches!(part, StrPart::Term(t) if reads_input(t)))
+        }
         Term::Obj(fields) => fields.iter().any(|(name, value)| match value {
             Some(value) => reads_input(name) || reads_input(value),
             None => !matches!(name, Term::Var(_)),
@@ -198,7 +210,8 @@ fn reads_input(term: &Term<&str>) -> bool {
             right,
         ) => reads_input(left) || reads_input(right),
         Term::IfThenElse(branches, Some(otherwise)) => {
-            reads_input(otherwise) || branches.iter().any(|(test, then)| reads_input(test) || reads_input(then))
+            reads_input(otherwise)
+                || branches.iter().any(|(test, then)| reads_input(test) || reads_input(then))
         }
         Term::Path(start, path) => {
             reads_input(start)

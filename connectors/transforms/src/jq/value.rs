@@ -90,7 +90,9 @@ impl From<String> for Val {
 impl From<Range<Self>> for Val {
     fn from(range: Range<Self>) -> Self {
         let ends = [("start", range.start), ("end", range.end)].into_iter();
-        Self(Json::Object(ends.map(|(name, end)| (name.into(), end.unwrap_or_default().0)).collect()))
+        Self(Json::Object(
+            ends.map(|(name, end)| (name.into(), end.unwrap_or_default().0)).collect(),
+        ))
     }
 }
 
@@ -168,7 +170,8 @@ fn compare_numbers(left: &Number, right: &Number) -> Ordering {
         return left.cmp(&right);
     }
     let digits = |number: &Number| {
-        let digits = if is_integer(number) { number.to_string() } else { format!("{:.0}", number.as_f64()) };
+        let digits =
+            if is_integer(number) { number.to_string() } else { format!("{:.0}", number.as_f64()) };
         (digits.len(), digits)
     };
     let (near_left, near_right) = (float(left), float(right));
@@ -187,7 +190,8 @@ pub(super) fn float(number: &Number) -> f64 {
 }
 
 fn is_integer(number: &Number) -> bool {
-    number.as_i64().is_some() || number.as_written().is_some_and(|text| !text.contains(['.', 'e', 'E']))
+    number.as_i64().is_some()
+        || number.as_written().is_some_and(|text| !text.contains(['.', 'e', 'E']))
 }
 
 impl jaq_std::ValT for Val {

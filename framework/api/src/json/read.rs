@@ -31,7 +31,8 @@ impl Json {
         let text = document.strip_prefix('\u{feff}').unwrap_or(&document);
         let mut lexer = SliceLexer::new(text.as_bytes());
         let mut reader = Reader { document: &document, bytes: 0, items: vec![], fields: vec![] };
-        let parsed = lexer.exactly_one(SliceLexer::ws_peek, |next, lexer| reader.value(next, lexer, 0));
+        let parsed =
+            lexer.exactly_one(SliceLexer::ws_peek, |next, lexer| reader.value(next, lexer, 0));
         parsed.map_err(|stop| match stop {
             Stop::Limit(error) => error,
             Stop::Syntax(what) => {

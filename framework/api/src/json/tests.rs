@@ -8,13 +8,15 @@ fn parse(text: impl AsRef<[u8]>) -> Result<Json, String> {
 
 #[test]
 fn key_order_and_digits_survive() {
-    let text = r#"{"z":[1.10,-0,1E+400,123456789012345678901234567890,-7],"a":{"":"é\"\n"},"m":null}"#;
+    let text =
+        r#"{"z":[1.10,-0,1E+400,123456789012345678901234567890,-7],"a":{"":"é\"\n"},"m":null}"#;
     assert_eq!(parse(text).unwrap().to_string(), text);
 }
 
 #[test]
 fn json_as_people_save_it_is_read() {
-    let json = parse("\u{feff}{\r\n\t\"a\" : \"\\u00e9\\ud83d\\ude00\",\r\n \"b\": 1, \"b\": true }\r\n");
+    let json =
+        parse("\u{feff}{\r\n\t\"a\" : \"\\u00e9\\ud83d\\ude00\",\r\n \"b\": 1, \"b\": true }\r\n");
     assert_eq!(json.unwrap().to_string(), r#"{"a":"é😀","b":true}"#);
 }
 
@@ -52,7 +54,8 @@ fn depth_and_memory_are_limited() {
 #[test]
 fn a_value_built_past_the_limits_is_rejected_and_dropped() {
     let deep = (0..200_000).fold(Json::Null, |inner, _| vec![inner].into());
-    let wide = (0..100).fold(Json::from("x".repeat(999)), |half, _| vec![half.clone(), half].into());
+    let wide =
+        (0..100).fold(Json::from("x".repeat(999)), |half, _| vec![half.clone(), half].into());
     for json in [deep, wide] {
         assert!(json.weigh().is_err() && json.to_bytes().is_err());
     }

@@ -50,7 +50,8 @@ fn write(json: &Json, depth: usize, out: &mut Vec<u8>) -> Result<()> {
 
 fn string(text: &str, out: &mut Vec<u8>) {
     // Without an early exit, this compiles to vector instructions.
-    if text.bytes().fold(false, |any, byte| any | (byte < b' ') | (byte == b'"') | (byte == b'\\')) {
+    if text.bytes().fold(false, |any, byte| any | (byte < b' ') | (byte == b'"') | (byte == b'\\'))
+    {
         serde_json::to_writer(out, text).expect("memory takes every write");
     } else {
         out.push(b'"');

@@ -118,3 +118,48 @@ fn a_leap_of_an_idle_split_s_time_is_stored_at_once() {
         assert_eq!(cycle.due(), Some(due));
     }
 }
+
+fn change(key: &str, value: Option<&str>, is_new: bool) -> Change {
+    Change { entry: Entry::new(key.into(), value.map(Into::into)), is_new }
+}
+
+#[test]
+fn a_timer_s_output_commits_before_the_end() {
+    let now = Instant::now();
+    let mut cycle = cycle_with(Stage::Open, Some(5), now);
+    cycle.written(
+        id(),
+        Progress { has_output: true, ..progress(None, Some(End::Drained)) },
+        1,
+        now,
+    );
+    assert_eq!(commit(&mut cycle, now), [(Stage::Drained, Some(json!(5)))]);
+    assert_eq!(commit(&mut cycle, now), [(Stage::Ended, None)]);
+}
+
+#[test]
+fn a_commit_stores_the_last_value_of_each_changed_key_and_none_that_came_and_went() {
+    let now = Instant::now();
+    let mut cycle = cycle_with(Stage::Open, Some(5), now);
+    for changes in [
+        vec![
+            change("kept", Some("1"), true),
+            change("brief", Some("1"), true),
+            change("old", None, false),
+        ],
+        vec![
+            change("kept", Some("2"), false),
+            change("brief", None, false),
+            change("old", Some("1"), true),
+        ],
+        vec![change("old", None, false)],
+    ] {
+        cycle.written(id(), Progress { changes, ..Progress::default() }, 1, now);
+    }
+    let (_commit, entries) = cycle.begin(now);
+    assert_eq!(
+        entries[..2],
+        [change("kept", Some("2"), true).entry, change("old", None, true).entry]
+    );
+    assert_eq!((entries.len(), cycle.begin(now).1.len()), (3, 0));
+}

@@ -149,7 +149,8 @@ fn a_split_without_a_position_starts_at_the_pin_and_no_earlier_than_its_parent_e
 
 #[test]
 fn a_child_inherits_from_each_parent_with_state_until_its_copy_is_stored() {
-    let child = |inherited| Checkpoint { inherited, ..Checkpoint::new(OURS, vec!["a".into(), "b".into()]) };
+    let child =
+        |inherited| Checkpoint { inherited, ..Checkpoint::new(OURS, vec!["a".into(), "b".into()]) };
     let mut lineage = lineage(&[
         ("a", Checkpoint { has_state: true, ..at(Stage::Ended, THEIRS) }),
         ("b", at(Stage::Ended, THEIRS)),

@@ -63,8 +63,8 @@ impl Checkpoint {
             placement,
             parents,
             unlisted_parents: Vec::new(),
-has_state: false,
-inherited: false,
+            has_state: false,
+            inherited: false,
         }
     }
 }

@@ -89,7 +89,9 @@ pub(crate) fn decode_value(key: &[u8], value: &[u8]) -> Result<Slot> {
         quick.map_or_else(|| body(value), Ok).map_err(|reason| unreadable(key, reason))?;
     let value = match (text, base64) {
         (Some(text), None) => text.into_owned().into_bytes(),
-        (None, Some(text)) => BASE64.decode_to_vec(text).map_err(|_| unreadable(key, "bad base64"))?,
+        (None, Some(text)) => {
+            BASE64.decode_to_vec(text).map_err(|_| unreadable(key, "bad base64"))?
+        }
         _ => return Err(unreadable(key, "it needs either `text` or `base64`")),
     };
     let timer = timer.map(|timer| match timer {

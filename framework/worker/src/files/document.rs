@@ -53,7 +53,6 @@ impl Document {
     }
 
     pub(super) fn locate(&self, error: &ConfigError) -> Mistake {
-        
         // In `{ password:secret }` or `{ password: se,cret }`, YAML takes the secret for a key.
         let key = error.path().iter().try_fold(&self.outline, |outline, key| outline.child(key));
         let is_bare = key.is_some_and(|key| key.is_bare);

@@ -82,12 +82,10 @@ fn resolve(reference: &str, environment: Environment<'_>, folder: &Path) -> Resu
         (Some(value), Some(default)) if value.is_empty() => Ok(default.to_owned()),
         (Some(value), _) => Ok(value),
         (None, Some(default)) => Ok(default.to_owned()),
-        (None, None) => {
-            Err(format!(
-                "the variable {name} is not set. Set it, or write `${{{name}:-default}}`, or \
+        (None, None) => Err(format!(
+            "the variable {name} is not set. Set it, or write `${{{name}:-default}}`, or \
                  `$${{{name}}}` for that very text"
-            ))
-        }
+        )),
     }
 }
 

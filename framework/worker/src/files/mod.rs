@@ -62,7 +62,8 @@ pub(crate) fn load(
         let new = PipelineFile::build(document, &worker, registry)?;
         match paths_by_name.insert(new.pipeline.name.clone(), new.path.clone()) {
             Some(other) => {
-                let message = format!("{} has a pipeline of this name too; rename one", other.display());
+                let message =
+                    format!("{} has a pipeline of this name too; rename one", other.display());
                 Err(document.locate_all([ConfigError::new(message).under("name")]))
             }
             None => Ok(new),

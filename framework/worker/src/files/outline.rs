@@ -122,8 +122,7 @@ impl<'a> Reader<'a> {
             }
             Event::Scalar(text, style, anchor, _) => {
                 node.is_plain = style == ScalarStyle::Plain;
-                let blank_lines = text.len() - text.trim_start_matches('\n').len();
-                node.block_line = (style == ScalarStyle::Literal).then(|| line.saturating_sub(blank_lines));
+                node.block_line = (style == ScalarStyle::Literal).then_some(line + 1);
                 self.weight += text.len();
                 node.text = Some(text.into_owned());
                 anchor

@@ -32,9 +32,9 @@ struct Keys {
     source: Value,
     #[serde(default)]
     transforms: Vec<Value>,
-state_limit: Option<ByteSize>,
-#[serde(default)]
-discard_state: List,
+    state_limit: Option<ByteSize>,
+    #[serde(default)]
+    discard_state: List,
     sink: Value,
     /// Every sink so far meets either requirement.
     #[serde(rename = "delivery")]
@@ -104,11 +104,12 @@ impl PipelineFile {
         worker: &WorkerFile,
         registry: &Registry,
     ) -> Result<Self, Vec<Mistake>> {
-        let keys: Keys = config::parse(&document.expand(without(&document.tree, &["tests"]))?).map_err(|error| document.locate_all([error]))?;
+        let keys: Keys = config::parse(&document.expand(without(&document.tree, &["tests"]))?)
+            .map_err(|error| document.locate_all([error]))?;
         let mut context = Context::new(&worker.cluster, &keys.name);
         context.commit_interval = keys.commit.interval.map(|interval| interval.0);
         context.dead_letter_topic.clone_from(&keys.errors.dead_letter_topic);
-context.create_topics = worker.create_topics;
+        context.create_topics = worker.create_topics;
         context.names = worker.names.resolve(&worker.cluster).unwrap_or(context.names);
 
         let source = Section::new("source", &keys.source, document, worker).and_then(|section| {
@@ -123,7 +124,9 @@ context.create_topics = worker.create_topics;
         let transforms = transforms::build(&keys.transforms, registry, &context);
         let transforms = transforms.map_err(|errors| mistakes.extend(errors)).unwrap_or_default();
         if transforms.iter().any(|step| keys.discard_state.0.contains(&step.state_name())) {
-            let error = ConfigError::new("names a transform that the pipeline has. To start it afresh, give it a new `id`");
+            let error = ConfigError::new(
+                "names a transform that the pipeline has. To start it afresh, give it a new `id`",
+            );
             mistakes.push(error.under("discard_state"));
         }
         mistakes.extend(samples::read_tests(document).err());
@@ -141,10 +144,13 @@ context.create_topics = worker.create_topics;
                         .commit_interval
                         .unwrap_or_else(|| sink.default_commit_interval()),
                     state_limit: keys.state_limit.map_or(DEFAULT_STATE_LIMIT, |limit| limit.0),
-discard_state: keys.discard_state.0,
-keeps_dead_letters: keys.errors.dead_letter_topic.is_some(),
-max_rejected_share: keys.errors.max_rate.map_or(1.0, |share| share.0),
-source, transforms, sink, },
+                    discard_state: keys.discard_state.0,
+                    keeps_dead_letters: keys.errors.dead_letter_topic.is_some(),
+                    max_rejected_share: keys.errors.max_rate.map_or(1.0, |share| share.0),
+                    source,
+                    transforms,
+                    sink,
+                },
             }),
             (source, sink) => {
                 let mistakes = document.locate_all(mistakes).into_iter();
@@ -170,7 +176,9 @@ impl Keys {
             );
         }
         if self.errors.max_rate.is_some() && self.errors.dead_letter_topic.is_none() {
-            let error = ConfigError::new("needs a `dead_letter_topic`; without one, the first rejected record stops its task");
+            let error = ConfigError::new(
+                "needs a `dead_letter_topic`; without one, the first rejected record stops its task",
+            );
             mistakes.push(error.under("max_rate").under("errors"));
         }
         if self
@@ -221,7 +229,9 @@ mod tests {
         let first = digest(&json!({ "name": "a", "sink": { "x": "1", "y": "2" } }));
         assert_eq!(
             first,
-            digest(&json!({ "sink": { "y": "2", "x": "1" }, "state": "paused", "tests": [], "name": "a" }))
+            digest(
+                &json!({ "sink": { "y": "2", "x": "1" }, "state": "paused", "tests": [], "name": "a" })
+            )
         );
         assert_ne!(first, digest(&json!({ "name": "a", "sink": { "x": "1", "y": "3" } })));
     }

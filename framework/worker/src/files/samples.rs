@@ -86,8 +86,11 @@ impl Samples {
         let items: Vec<Value> = config::parse(&expanded["transforms"])
             .map_err(|error| document.locate_all([error.under("transforms")]))?;
         let context = Context::new("shardgate", part("name").as_str().unwrap_or_default());
-        let steps = transforms::build(&items, registry, &context).map_err(|errors| document.locate_all(errors))?;
-        let topic = document.expand(tree.pointer("/sink/topic").cloned().unwrap_or_default()).unwrap_or_default();
+        let steps = transforms::build(&items, registry, &context)
+            .map_err(|errors| document.locate_all(errors))?;
+        let topic = document
+            .expand(tree.pointer("/sink/topic").cloned().unwrap_or_default())
+            .unwrap_or_default();
         Ok(Self {
             path: document.path.clone(),
             topic: topic.as_str().filter(|topic| !topic.contains('{')).map(Arc::from),
@@ -125,7 +128,9 @@ impl RecordKeys {
         }
         let sample = self.into_output(node)?;
         let mut record = Record::new(sample.key.flatten(), sample.value.flatten());
-        let header = |(name, value): (String, Option<String>)| Header::new(name.into(), value.map(Bytes::from));
+        let header = |(name, value): (String, Option<String>)| {
+            Header::new(name.into(), value.map(Bytes::from))
+        };
         record.headers = sample.headers.into_iter().map(header).collect();
         (record.topic, record.timestamp) = (sample.topic.map(Arc::from), sample.timestamp);
         Ok(Input::Record(record))
@@ -136,7 +141,9 @@ impl RecordKeys {
             return Err(ConfigError::new("belongs in `input`").under("wait"));
         }
         let value = match (self.value, self.value_base64) {
-            (true, Some(_)) => return Err(ConfigError::new("takes `value` or `value_base64`, not both")),
+            (true, Some(_)) => {
+                return Err(ConfigError::new("takes `value` or `value_base64`, not both"));
+            }
             (false, Some(text)) => match base64_simd::forgiving_decode_to_vec(text.as_bytes()) {
                 Ok(bytes) => Some(Some(bytes.into())),
                 Err(_) => return Err(ConfigError::new("invalid base64").under("value_base64")),
@@ -146,7 +153,8 @@ impl RecordKeys {
         let millis = |text: String| {
             let time = text.parse().or_else(|_| text.parse().map(Timestamp::as_millisecond));
             time.map_err(|_| {
-                ConfigError::new("expected milliseconds, or a time such as 2026-01-31T08:00:00Z").under("timestamp")
+                ConfigError::new("expected milliseconds, or a time such as 2026-01-31T08:00:00Z")
+                    .under("timestamp")
             })
         };
         Ok(Sample {
@@ -185,7 +193,8 @@ impl Node<'_> {
     ) -> Result<Vec<T>, ConfigError> {
         let items = items.into_iter().enumerate().map(|(index, item)| {
             let index = index.to_string();
-            convert(item, self.child(key).child(&index)).map_err(|error| error.under(index).under(key))
+            convert(item, self.child(key).child(&index))
+                .map_err(|error| error.under(index).under(key))
         });
         items.collect()
     }
@@ -203,15 +212,19 @@ impl Node<'_> {
         match self.value {
             Value::String(text) if self.outline.is_some_and(|outline| outline.is_plain) => {
                 let flag = || text.parse::<bool>().ok().map(Json::from);
-                Number::parse(text).map(Json::from).or_else(flag).unwrap_or_else(|| text.as_str().into())
+                Number::parse(text)
+                    .map(Json::from)
+                    .or_else(flag)
+                    .unwrap_or_else(|| text.as_str().into())
             }
             Value::String(text) => text.as_str().into(),
-            Value::Array(items) => {
-                (0..items.len()).map(|index| self.child(&index.to_string()).json()).collect::<Vec<_>>().into()
-            }
-            Value::Object(keys) => {
-                Json::Object(keys.keys().map(|key| (key.as_str().into(), self.child(key).json())).collect())
-            }
+            Value::Array(items) => (0..items.len())
+                .map(|index| self.child(&index.to_string()).json())
+                .collect::<Vec<_>>()
+                .into(),
+            Value::Object(keys) => Json::Object(
+                keys.keys().map(|key| (key.as_str().into(), self.child(key).json())).collect(),
+            ),
             _ => Json::Null,
         }
     }

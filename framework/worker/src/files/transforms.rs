@@ -20,7 +20,9 @@ pub(super) fn build(
     context: &Context,
 ) -> Result<Arc<[Step]>, Vec<ConfigError>> {
     if items.len() > MAX_STEPS {
-        return Err(vec![ConfigError::new(format!("may have up to {MAX_STEPS} items")).under("transforms")]);
+        return Err(vec![
+            ConfigError::new(format!("may have up to {MAX_STEPS} items")).under("transforms"),
+        ]);
     }
     let (mut steps, mut mistakes) = (Vec::new(), Vec::new());
     for (index, item) in items.iter().enumerate() {
@@ -37,7 +39,12 @@ struct Named {
     id: Option<String>,
 }
 
-fn step(item: &Value, before: &[Step], registry: &Registry, context: &Context) -> Result<Step, ConfigError> {
+fn step(
+    item: &Value,
+    before: &[Step],
+    registry: &Registry,
+    context: &Context,
+) -> Result<Step, ConfigError> {
     let mut keys = item.as_object().cloned().unwrap_or_default();
     let when = keys.shift_remove("when");
     keys.shift_remove("id");
@@ -48,7 +55,9 @@ fn step(item: &Value, before: &[Step], registry: &Registry, context: &Context) -
     let is_taken = |id: &str| before.iter().any(|step| step.id == id);
     let id = match config::parse::<Named>(item)?.id {
         Some(id) if !is_name(&id) => {
-            return Err(ConfigError::new("expected 1 to 100 letters, digits, `_`, `.` or `-`").under("id"));
+            return Err(
+                ConfigError::new("expected 1 to 100 letters, digits, `_`, `.` or `-`").under("id")
+            );
         }
         Some(id) if is_taken(&id) => {
             return Err(ConfigError::new("an earlier transform has this id too").under("id"));
@@ -73,11 +82,19 @@ struct Negatable {
     negate: bool,
 }
 
-fn condition(when: Value, registry: &Registry, context: &Context) -> Result<Condition, ConfigError> {
+fn condition(
+    when: Value,
+    registry: &Registry,
+    context: &Context,
+) -> Result<Condition, ConfigError> {
     match when {
         Value::String(expression) => {
-            let predicate = registry.build_predicate(&json!({ "type": "jq", "expression": expression }), context);
-            Ok(Condition { predicate: predicate.map_err(|error| error.moved_to(Vec::new()))?, negate: false })
+            let predicate = registry
+                .build_predicate(&json!({ "type": "jq", "expression": expression }), context);
+            Ok(Condition {
+                predicate: predicate.map_err(|error| error.moved_to(Vec::new()))?,
+                negate: false,
+            })
         }
         Value::Object(mut keys) => {
             let Negatable { negate } = config::parse(&keys.clone().into())?;
