@@ -5,7 +5,9 @@
 //! Linux only: it reads CPU time and peak memory from `/proc`.
 
 mod backlog;
+mod bad_input;
 mod bare_loop;
+mod dedupe;
 mod latency;
 mod many_shards;
 
@@ -13,8 +15,11 @@ const PROGRAM: &str = env!("CARGO_BIN_EXE_shardgate");
 const PARTITIONS: i32 = 12;
 const MODES: [&str; 2] = ["polling", "fan_out"];
 
-const BENCHMARKS: [(&str, fn()); 5] = [
+const BENCHMARKS: [(&str, fn()); 8] = [
     ("backlog", backlog::run),
+    ("transform", backlog::with_a_transform),
+    ("dedupe", dedupe::run),
+    ("bad-input", bad_input::run),
     ("commit", latency::small_commits),
     ("latency", latency::put_to_visible),
     ("idle", many_shards::idle),

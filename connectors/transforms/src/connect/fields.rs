@@ -134,19 +134,18 @@ impl MaskField {
 
 impl Transform for MaskField {
     fn apply(&self, record: &mut Record, _: &mut dyn Scope) -> Result<Verdict> {
-        self.apply_to.edit(record, |mut object| {
-            for field in &self.fields.0 {
-                let old = object.get(field).unwrap_or(&Json::Null);
-                let masked = self.mask(old).ok_or_else(|| {
-                    Error::reject(format!(
-                        "`{field}` is {}, which `replacement` cannot stand for",
-                        old.kind()
-                    ))
-                })?;
-                object.insert(field.as_str(), masked);
-            }
-            Ok(object)
-        })?;
+        let mut object = self.apply_to.required_object(record)?;
+        for field in &self.fields.0 {
+            let old = object.get(field).unwrap_or(&Json::Null);
+            let masked = self.mask(old).ok_or_else(|| {
+                Error::reject(format!(
+                    "`{field}` is {}, which `replacement` cannot stand for",
+                    old.kind()
+                ))
+            })?;
+            object.insert(field.as_str(), masked);
+        }
+        self.apply_to.set(record, object.into());
         Ok(Verdict::Keep)
     }
 }
