@@ -16,10 +16,13 @@ transforms:
     when: .card.number != null
     value: .card.number |= "****" + (tostring | .[-4:])
   # The same address gives the same pseudonym, so that records can still be joined. Anyone who
-  # knows the salt can test a guess: set a secret one.
+  # knows the salt can test a guess, so keep it secret. It may hold letters and digits.
   - type: jq
     when: .email != null
-    value: .email |= ("${EMAIL_SALT:-example}" + ascii_downcase | sha256)
+    value: |
+      "${EMAIL_SALT:-}" as $salt
+      | if $salt == "" then error("set the variable EMAIL_SALT") end
+      | .email |= ($salt + ascii_downcase | sha256)
 sink:
   type: kafka
   brokers: ${KAFKA_BROKERS:-127.0.0.1:9092}

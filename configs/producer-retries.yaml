@@ -29,4 +29,4 @@ tests:
     input:
       - value: { try: 1 }
     output:
-      - rejected: nothing but null
+      - rejected: yields a null

@@ -110,6 +110,8 @@ fn a_wrong_transform_gets_its_line() {
             transform("insert_field\n    topic.field: a"),
             ":11: transforms.0.topic.field: unknown key; write it as `topic_field`",
         ),
+        (transform("jq\n    key: null"), ":11: transforms.0.key: needs an expression"),
+        (transform("filter\n    when: .a = 1"), ":11: transforms.0.when: `=` assigns"),
         (transform("cast\n    spec: a:int"), ":11: transforms.0.spec: unknown value"),
         (
             transform("regex_router\n    regex: a\n    replacement: $1"),
@@ -289,6 +291,7 @@ fn a_value_is_never_shown_even_if_a_typo_makes_a_key_of_it() {
     for file in [
         format!("{GOOD}tasks: ${{SECRET}}"),
         format!("{GOOD}commit: ${{SECRET}}"),
+        format!("{GOOD}transforms:\n  - type: jq\n    value: .id + ${{SECRET}}"),
         format!("{GOOD}  properties:\n    linger.ms: ${{SECRET}}"),
         format!("{GOOD}  auth: {{ type: plain, username: a, password:hunter2 }}"),
         format!("{GOOD}  auth: {{ type: plain, username: a, password: ab,hunter2 }}"),

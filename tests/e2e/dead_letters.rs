@@ -124,10 +124,11 @@ fn what_the_brokers_would_refuse_is_set_aside_without_its_neighbours() {
         (json!({ "keyless": true }), "is compacted"),
         (json!({ "time": -5 }), "before 1970"),
         (json!({ "time": 1e15 }), "in the future"),
-        (json!({ "topic": "a/b" }), "a topic's name has"),
+        (json!({ "topic": "a/b".repeat(200_000) }), "a topic's name has"),
         (json!({ "topic": rig.checkpoint_topic() }), "checkpoint topic"),
         (json!({ "topic": letters }), "the dead-letter topic"),
         (json!({ "topic": "__consumer_offsets" }), "Kafka's own"),
+        (json!({ "topic": letters.replace('.', "_") }), "only in `.` and `_`"),
     ];
     for (value, _) in &bad {
         put(&rig, value.to_string());

@@ -240,8 +240,12 @@ fn state_over_its_limit_stops_the_task_and_is_never_dropped() {
     let delivered = rig.read(Isolation::Committed).len();
     assert!((10..100).contains(&delivered) && rig.state(0).len() == delivered);
 
-    rig.pipeline["state_limit"] = json!("1KiB");
-    assert!(rig.start().wait_for_failure().contains("Nothing was dropped"));
+    rig.pipeline["state_limit"] = json!("8KiB");
+    let error = rig.start().wait_for_failure();
+    assert!(
+        error.starts_with("the state of this task") && error.contains("Nothing was dropped"),
+        "{error}"
+    );
     rig.pipeline["state_limit"] = json!("1MiB");
     values.iter().for_each(|value| put(&rig, "key", value));
     put_new(&mut rig, "key");
@@ -301,4 +305,41 @@ fn a_batch_that_the_topic_refuses_stays_in_the_state_until_it_can_be_set_aside()
     worker.stop();
     assert_eq!((letter.value.len(), letter.header("shardgate.made_by")), (3000, Some("batch")));
     assert!(rig.state(0).is_empty());
+}
+
+#[test]
+fn a_copy_of_many_commits_is_whole_when_it_says_so_also_from_a_compacted_log() {
+    let mut rig = rig(2);
+    let eager = [("cleanup.policy", "compact"), ("max.compaction.lag.ms", "100")];
+    rig.kafka.create_topic(&rig.checkpoint_topic(), 1, &eager);
+    rig.pipeline["transforms"] = json!([dedupe()]);
+    let records: Vec<_> = (0..25_000).map(|_| ("key", rig.ledger.next("key"))).collect();
+    let put_all = |rig: &Rig| rig.kinesis.stream(|stream| stream.put("key", aggregate(&records)));
+    put_all(&rig);
+    rig.close_gate(Gate::HoldAfterInheriting);
+    let worker = rig.start_gated();
+    rig.wait_for_all();
+    rig.kinesis.stream(|stream| stream.merge(0, 1));
+    worker.wait_for_log("is held");
+    worker.kill();
+
+    put_all(&rig);
+    put_new(&mut rig, "key");
+    let worker = rig.start();
+    rig.finish(worker);
+}
+
+#[test]
+fn a_batch_too_large_for_the_dead_letters_too_stops_its_task_and_loses_nothing() {
+    let mut rig = rig(1);
+    rig.pipeline["transforms"] =
+        json!([{ "type": "batch", "format": "lines", "max_size": "2MiB", "max_count": 3 }]);
+    rig.keep_dead_letters();
+    (0..3).for_each(|_| put(&rig, "key", &"x".repeat(400_000)));
+    assert!(rig.start().wait_for_failure().contains("too large for the dead-letter topic"));
+
+    rig.kafka.configure_topic(&rig.name, &[("max.message.bytes", "3000000")]);
+    let _worker = rig.start();
+    let mut batches = rig.tail(Isolation::Committed);
+    wait_until("all three have arrived", || unbatched(batches.poll()).len() == 3);
 }

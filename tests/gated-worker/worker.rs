@@ -130,6 +130,7 @@ impl Writer for GatedWriter {
             parts.any(|part| String::from_utf8_lossy(part).contains(text))
         };
         let (has_end, has_ready) = (holds("SHARD_END"), holds("\"ready\""));
+        let has_inherited = holds("\"inherited\"");
         pass(self.holder, Gate::HoldRecords, has_records).await;
         pass(self.holder, Gate::HoldEnds, has_end).await;
         pass(self.holder, Gate::HoldReady, has_ready).await;
@@ -140,6 +141,7 @@ impl Writer for GatedWriter {
             checkpoint.push(Entry::new(b"too large".to_vec(), Some(vec![0; 4 << 20])));
         }
         self.writer.commit(checkpoint).await?;
+        pass(self.holder, Gate::HoldAfterInheriting, has_inherited).await;
         if has_records && take(Gate::LoseReply) {
             return Err(Error::retry("the commit's reply was lost"));
         }

@@ -33,3 +33,35 @@ tests:
       - { value: not JSON, headers: { keep: as is } }
       - { value: { line: text }, headers: { keep: raw } }
     output: [{ value: not JSON, headers: { a: null } }, { value: text, headers: { a: 1 } }]
+---
+transforms: [{ type: mask_field, fields: ssn }, { type: jq, value: $text, raw_output: true, key: $text | length }]
+tests:
+  - name: a repeated key hides nothing from masking
+    input: [{ value: '{"ssn":"123","ssn":""}' }]
+    output: [{ key: 10 }]
+---
+transforms: [{ type: jq, value: "range(400)", headers: { big: '"x" * 1e6' } }, { type: drop_headers, headers: big }]
+tests:
+  - name: headers count towards what a record may expand to
+    input: [{ value: 1 }]
+    output: [{ rejected: expands to more than 32MiB }]
+---
+transforms:
+  - { type: filter, when: .status != "active" }
+  - { type: jq, value: "{id}", key: .id, topic: '"t-" + $key', headers: { gone: null } }
+tests:
+  - name: a tombstone meets only the expressions that need no value
+    input: [{ key: k, value: null, headers: { gone: x } }]
+    output: [{ key: k, value: null, topic: t-k, headers: { gone: null } }]
+---
+transforms: [{ type: jq, value: ". // {deleted: $key}", timestamp: .at // empty, run_on_tombstones: true }]
+tests:
+  - name: a tombstone becomes a value if that is asked for, and seconds are no timestamp
+    input: [{ key: k, value: null }, { value: { at: 1769846400 } }]
+    output: [{ value: { deleted: k } }, { rejected: not seconds }]
+---
+transforms: [{ type: replace_field, exclude: a.b }, { type: mask_field, fields: user.email }]
+tests:
+  - name: a dotted name that was meant as a path lets nothing through
+    input: [{ value: { a: { b: x } } }, { value: { user: { email: x } } }, { value: { user.email: x } }]
+    output: [{ rejected: not a path }, { rejected: not a path }, { value: { user.email: "" } }]

@@ -39,5 +39,8 @@ tests:
       - { key: a, value: { id: 1, n: 4 } }
     output: [{ value: { id: 1, n: 1 } }, { value: { id: 1, n: 2 } }, { value: { id: 1, n: 4 } }]
   - name: a record that a later transform rejects does not count as seen
-    input: [{ value: { id: 1, n: x } }, { value: { id: 1, n: 1 } }]
+    input: [{ key: a, value: { id: 1, n: x } }, { key: a, value: { id: 1, n: 1 } }]
     output: [{ rejected: cannot be cast }, { value: { id: 1, n: 1 } }]
+  - name: an identity with a missing part is rejected, and a tombstone passes
+    input: [{ key: a, value: { n: 1 } }, { key: a, value: null }, { key: a, value: null }]
+    output: [{ rejected: yields a null }, { value: null }, { value: null }]

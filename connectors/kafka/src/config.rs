@@ -10,10 +10,7 @@ use shardgate_api::{Context, SinkConfig, TransactionalSink};
 use shardgate_kafka::{Auth, Brokers, CheckpointTopic, Connection, Properties, Tls, TopicSpec};
 
 use crate::sink::KafkaSink;
-use crate::topics::{Topics, check_not_reserved};
-
-/// Kafka's default `max.message.bytes`.
-const DEFAULT_MAX_MESSAGE_BYTES: usize = 1_048_588;
+use crate::topics::{DEFAULT_MAX_MESSAGE_BYTES, Topics, check_not_reserved};
 
 /// Writes to a Kafka topic, exactly once for consumers with `isolation.level=read_committed`.
 #[derive(Debug, Deserialize, JsonSchema)]

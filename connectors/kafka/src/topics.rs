@@ -10,6 +10,9 @@ use shardgate_kafka::{Admin, CheckpointTopic, Connection, TopicSpec, check_topic
 use tokio::time::Instant;
 use tracing::warn;
 
+/// Kafka's default `max.message.bytes`.
+pub(crate) const DEFAULT_MAX_MESSAGE_BYTES: usize = 1_048_588;
+
 /// All splits that wait for one topic share a failure for this long.
 const FAILURE_LASTS: Duration = Duration::from_secs(2);
 
@@ -109,7 +112,10 @@ impl Topics {
         let is_for_letters = self.dead_letters.as_deref() == Some(topic);
         if is_for_letters {
             spec.partitions = None;
-            spec.config.retain(|name, _| name == "max.message.bytes");
+            let is_raised = |value: &str| {
+                value.parse().is_ok_and(|bytes: usize| bytes > DEFAULT_MAX_MESSAGE_BYTES)
+            };
+            spec.config.retain(|name, value| name == "max.message.bytes" && is_raised(value));
         }
         let Some(settings) = self.admin().await?.ensure(&spec).await? else {
             warn!(

@@ -6,7 +6,9 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use shardgate_api::{Bytes, Entry, Error, Header, Record, Rejected, Result, Writer, async_trait};
+use shardgate_api::{
+    Bytes, Entry, Error, ErrorKind, Header, Record, Rejected, Result, Writer, async_trait,
+};
 use shardgate_kafka::{CheckpointTopic, Transaction};
 
 use crate::size;
@@ -19,6 +21,11 @@ pub(crate) struct KafkaWriter {
 }
 
 impl KafkaWriter {
+    async fn rules_for_records(&self, topic: &Arc<str>) -> Result<Rules> {
+        self.topics.check_name(topic, &self.checkpoints).map_err(Error::reject)?;
+        self.rules(topic).await
+    }
+
     async fn rules(&self, topic: &Arc<str>) -> Result<Rules> {
         let rules = self.topics.prepare(topic).await?;
         if !self.transaction.suits(rules.max_bytes) {
@@ -56,19 +63,18 @@ fn fault(record: &Record, topic: &str, rules: Rules, now: i64) -> Option<String>
 
 /// Leaves out the value of a letter that is too large, then its own headers, then its key.
 fn shorten(letter: &mut Record, limit: usize) {
-    let is_ours = |header: &Header| {
-        ["__connect.errors.", "shardgate."].iter().any(|prefix| header.name.starts_with(prefix))
-    };
+    let first_of_ours = |header: &Header| &*header.name == "__connect.errors.connector.name";
+    let own_headers = letter.headers.iter().rposition(first_of_ours).unwrap_or(0);
     for omitted in ["value", "value,headers", "value,headers,key"] {
         if size::as_batch(letter) <= limit {
             return;
         }
         match omitted {
             "value" => letter.value = None,
-            "value,headers" => letter.headers.retain(is_ours),
+            "value,headers" => drop(letter.headers.drain(..own_headers)),
             _ => letter.key = None,
         }
-        letter.headers.retain(|header| &*header.name != "shardgate.omitted");
+        letter.headers.pop_if(|header| &*header.name == "shardgate.omitted");
         letter.headers.push(Header::new("shardgate.omitted".into(), Some(Bytes::from(omitted))));
     }
 }
@@ -83,12 +89,13 @@ impl Writer for KafkaWriter {
                 record.topic.as_ref().ok_or_else(|| Error::fail("a record has no topic"))?;
             let rules = match last {
                 Some((known, rules)) if known == topic => rules,
-                _ => match self.topics.check_name(topic, &self.checkpoints) {
-                    Ok(()) => last.insert((topic, self.rules(topic).await?)).1,
-                    Err(error) => {
+                _ => match self.rules_for_records(topic).await {
+                    Ok(rules) => last.insert((topic, rules)).1,
+                    Err(error) if error.kind() == ErrorKind::Reject => {
                         faults.push((index, format!("its topic cannot be used: {error}")));
                         continue;
                     }
+                    Err(error) => return Err(error),
                 },
             };
             faults.extend(fault(record, topic, rules, now).map(|reason| (index, reason)));
@@ -114,6 +121,15 @@ impl Writer for KafkaWriter {
         let limit = self.rules(topic).await?.max_bytes;
         for letter in &mut letters {
             letter.topic = Some(Arc::clone(topic));
+            let can_be_found =
+                letter.headers.iter().any(|header| &*header.name == "shardgate.position");
+            if size::as_batch(letter) > limit && !can_be_found {
+                return Err(Error::fail(format!(
+                    "a batch of {} bytes was rejected, and is too large for the dead-letter topic {topic} too. It \
+                     stays in the state. Raise `max.message.bytes` of its own topic, and then lower `max_size`",
+                    letter.size()
+                )));
+            }
             shorten(letter, limit);
         }
         self.transaction.send(letters).await

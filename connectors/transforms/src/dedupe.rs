@@ -40,11 +40,14 @@ impl TransformConfig for DedupeConfig {
 
 impl Transform for Dedupe {
     fn apply(&self, record: &mut Record, scope: &mut dyn Scope) -> Result<Verdict> {
+        if !self.by.applies_to(record) {
+            return Ok(Verdict::Keep);
+        }
         let identity = self.by.at_most_one(record)?.unwrap_or_default();
-        if is_blank(&identity) {
+        if has_null(&identity) {
             // Taking null for an identity would drop all such records but the first.
             return Err(Error::reject(
-                "`by` yields nothing but null. To let such records pass, add a `when`",
+                "`by` yields a null. To let such records pass, add a `when`",
             ));
         }
         let key = digest(&identity.to_bytes()?);
@@ -60,10 +63,10 @@ impl Transform for Dedupe {
     }
 }
 
-fn is_blank(identity: &Json) -> bool {
+fn has_null(identity: &Json) -> bool {
     match identity {
-        Json::Array(items) => items.iter().all(is_blank),
-        Json::Object(fields) => fields.iter().all(|(_, value)| is_blank(value)),
+        Json::Array(items) => items.is_empty() || items.iter().any(has_null),
+        Json::Object(fields) => fields.iter().any(|(_, value)| has_null(value)),
         other => *other == Json::Null,
     }
 }

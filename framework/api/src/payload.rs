@@ -14,18 +14,19 @@ enum Form {
     Bytes(Bytes),
     /// With a guess at its length once written.
     Json(Json, usize),
-    Both(Bytes, Json),
+    /// With whether the bytes repeat a key, and so hold more than the JSON does.
+    Both(Bytes, Json, bool),
 }
 
 impl Payload {
     /// Its JSON. Rejects the record as [`Json::parse`] does.
     pub fn json(&mut self) -> Result<&Json> {
         if let Form::Bytes(bytes) = &mut self.0 {
-            let json = Json::parse(bytes)?;
-            self.0 = Form::Both(std::mem::take(bytes), json);
+            let (json, has_repeats) = Json::parse_noting_repeats(bytes)?;
+            self.0 = Form::Both(std::mem::take(bytes), json, has_repeats);
         }
         match &self.0 {
-            Form::Json(json, _) | Form::Both(_, json) => Ok(json),
+            Form::Json(json, _) | Form::Both(_, json, _) => Ok(json),
             Form::Bytes(_) => unreachable!("it was just parsed"),
         }
     }
@@ -33,8 +34,8 @@ impl Payload {
     /// Replaces its JSON. If that changes nothing, it keeps its bytes.
     pub fn set(&mut self, json: Json) {
         let room = match &self.0 {
-            Form::Both(_, old) if *old == json => return,
-            Form::Bytes(bytes) | Form::Both(bytes, _) => (bytes.len() + 128).min(1 << 16),
+            Form::Both(_, old, false) if *old == json => return,
+            Form::Bytes(bytes) | Form::Both(bytes, ..) => (bytes.len() + 128).min(1 << 16),
             Form::Json(_, room) => *room,
         };
         self.0 = Form::Json(json, room);
@@ -44,7 +45,7 @@ impl Payload {
     pub fn bytes(&mut self) -> Result<&Bytes> {
         if let Form::Json(json, room) = &mut self.0 {
             let bytes = json.write_with_room(*room)?;
-            self.0 = Form::Both(bytes, std::mem::take(json));
+            self.0 = Form::Both(bytes, std::mem::take(json), false);
         }
         Ok(self.as_bytes().expect("it was just written"))
     }
@@ -52,7 +53,7 @@ impl Payload {
     /// Its bytes, unless they would have to be written first.
     pub fn as_bytes(&self) -> Option<&Bytes> {
         match &self.0 {
-            Form::Bytes(bytes) | Form::Both(bytes, _) => Some(bytes),
+            Form::Bytes(bytes) | Form::Both(bytes, ..) => Some(bytes),
             Form::Json(..) => None,
         }
     }
@@ -60,7 +61,7 @@ impl Payload {
     /// About how much memory it takes. Rejects JSON past the limits of [`Json::parse`].
     pub fn memory(&self) -> Result<usize> {
         match &self.0 {
-            Form::Bytes(bytes) | Form::Both(bytes, _) => Ok(bytes.len()),
+            Form::Bytes(bytes) | Form::Both(bytes, ..) => Ok(bytes.len()),
             Form::Json(json, _) => json.weigh(),
         }
     }

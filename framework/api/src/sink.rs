@@ -85,7 +85,8 @@ pub trait Writer: Send {
     async fn write(&mut self, records: Vec<Record>) -> Result<Vec<(usize, Rejected)>>;
 
     /// Adds dead letters to the same transaction. Called only if the [`Context`](crate::Context)
-    /// names a place for them. One that is too large is shortened, never left out.
+    /// names a place for them. One that is too large is never left out: it is shortened if its
+    /// position says where the rest is, and else fails the task.
     async fn set_aside(&mut self, letters: Vec<Record>) -> Result<()>;
 
     /// Returns once the records written so far no longer take up memory.

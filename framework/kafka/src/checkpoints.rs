@@ -76,6 +76,8 @@ impl CheckpointTopic {
             ("segment.bytes", "8388608"),
             ("segment.ms", "3600000"),
             ("min.compaction.lag.ms", "0"),
+            // A reader that has seen a value must still find its tombstone.
+            ("delete.retention.ms", "86400000"),
             ("max.message.bytes", "1048588"),
         ];
         let spec = TopicSpec {

@@ -65,7 +65,9 @@ pub(crate) fn classify(action: impl Display, error: &KafkaError, needs: &[Acl<'_
             | Code::PolicyViolation,
         ) => "Check `partitions`, `replication_factor`, and the keys and values of `topic_config`",
         Some(Code::InvalidTopic) => {
-            "Kafka refuses a name that differs from another topic's only in `.` and `_`"
+            let cause =
+                "Kafka refuses a name that differs from another topic's only in `.` and `_`";
+            return Error::reject(format!("cannot {action}: {cause}"));
         }
         Some(Code::Fenced | Code::ProducerFenced | Code::InvalidProducerEpoch) => {
             let cause =

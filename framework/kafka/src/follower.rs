@@ -16,8 +16,12 @@ use crate::client::{AnyClient, Blueprint};
 use crate::context::Callbacks;
 use crate::errors::{Acl, classify, no_thread};
 
-/// An event, and the offset at which it lies.
-type Events = mpsc::Receiver<Result<(LogEvent, i64)>>;
+/// Events, each with the offset at which it lies. Handing them over one by one takes longer than reading them.
+type Run = Vec<(LogEvent, i64)>;
+type Events = mpsc::Receiver<Result<Run>>;
+
+const RUN_EVENTS: usize = 1000;
+const RUN_BYTES: usize = 256 << 10;
 
 #[derive(Clone)]
 pub(crate) struct Topic {
@@ -33,12 +37,13 @@ pub(crate) struct Follower {
     /// apparent end may be another task's open transaction, with commits behind it.
     target: i64,
     events: Option<Events>,
+    run: std::vec::IntoIter<(LogEvent, i64)>,
 }
 
 impl Follower {
     /// Connects when it is first read.
     pub(crate) fn new(topic: Topic, target: i64) -> Self {
-        Self { topic, target, events: None }
+        Self { topic, target, events: None, run: Vec::new().into_iter() }
     }
 
     async fn start(topic: Topic, target: i64) -> Result<Events> {
@@ -53,7 +58,7 @@ impl Follower {
             .set("queued.min.messages", "1000")
             .set("fetch.queue.backoff.ms", "2")
             .set("fetch.error.backoff.ms", "50");
-        let (sender, events) = mpsc::channel(256);
+        let (sender, events) = mpsc::channel(2);
         let span = Span::current();
         let follow = move || {
             if let Err(error) = span.in_scope(|| follow(blueprint, &topic.name, target, &sender)) {
@@ -76,7 +81,12 @@ impl CheckpointLog for Follower {
             none => none.insert(Box::pin(Self::start(self.topic.clone(), self.target)).await?),
         };
         let ended = || Err(Error::retry("the checkpoint reader's thread has ended"));
-        let (event, offset) = events.recv().await.unwrap_or_else(ended)?;
+        let (event, offset) = loop {
+            match self.run.next() {
+                Some(next) => break next,
+                None => self.run = events.recv().await.unwrap_or_else(ended)?.into_iter(),
+            }
+        };
         // Compaction removes a tombstone without leaving anything after it.
         if !matches!(&event, LogEvent::Entry(entry) if entry.value.is_none()) {
             self.target = self.target.max(offset);
@@ -93,7 +103,7 @@ fn follow(
     blueprint: Blueprint,
     topic: &str,
     target: i64,
-    events: &mpsc::Sender<Result<(LogEvent, i64)>>,
+    events: &mpsc::Sender<Result<Run>>,
 ) -> Result<()> {
     let failed =
         |error| classify(format_args!("read {topic}"), &error, &[Acl::Topic("Read", topic)]);
@@ -103,10 +113,15 @@ fn follow(
     partitions.add_partition_offset(topic, 0, Offset::Beginning).map_err(failed)?;
     consumer.assign(&partitions).map_err(failed)?;
 
-    let mut is_loaded = false;
+    let (mut is_loaded, mut run, mut bytes) = (false, Run::new(), 0);
     while !events.is_closed() {
         consumer.renew_token();
-        let message = match consumer.poll(Duration::from_millis(250)) {
+        let polled = consumer.poll(Duration::from_millis(if run.is_empty() { 250 } else { 0 }));
+        if !run.is_empty() && (polled.is_none() || run.len() >= RUN_EVENTS || bytes >= RUN_BYTES) {
+            let _ = events.blocking_send(Ok(std::mem::take(&mut run)));
+            bytes = 0;
+        }
+        let message = match polled {
             Some(Ok(message)) => message,
             // The group is never used, but librdkafka looks for its coordinator all the same.
             Some(Err(KafkaError::MessageConsumption(Code::GroupAuthorizationFailed))) => {
@@ -127,9 +142,9 @@ fn follow(
         // If compaction has removed the target, a newer record with its key lies further on.
         let loaded = (!is_loaded && offset >= target).then_some(LogEvent::Loaded);
         is_loaded |= loaded.is_some();
-        for event in entry.take_if(|_| offset <= target).into_iter().chain(loaded).chain(entry) {
-            let _ = events.blocking_send(Ok((event, offset)));
-        }
+        let in_order = entry.take_if(|_| offset <= target).into_iter().chain(loaded).chain(entry);
+        run.extend(in_order.map(|event| (event, offset)));
+        bytes += message.payload_len();
     }
     Ok(())
 }

@@ -11,8 +11,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use shardgate_api::{
-    Bytes, Clock, Error, ErrorKind, Header, Origin, Payload, Record, Rejected, Result, Scope,
-    SplitId, Timer, Transform, Verdict,
+    Bytes, Clock, Error, ErrorKind, Origin, Payload, Record, Rejected, Result, Scope, SplitId,
+    Timer, Transform, Verdict,
 };
 
 use crate::output::{self, Original, Output, Rejecter, detach};
@@ -61,7 +61,8 @@ pub(crate) struct Chain {
 #[derive(Default)]
 struct Expansion {
     emitted: usize,
-    output_before: usize,
+    /// What was pending before it, in the order of [`Chain::pending`].
+    before: [usize; 3],
     is_exceeded: bool,
 }
 
@@ -189,7 +190,7 @@ impl Chain {
 
     /// Lets in a record that answers for its own expansion.
     fn enter_alone(&mut self, record: Record<Payload>, made_by: Option<usize>) -> Flow {
-        self.expansion = Expansion { output_before: self.output.bytes, ..Expansion::default() };
+        self.expansion = Expansion { before: self.pending(), ..Expansion::default() };
         self.enter(record, made_by, true)
     }
 
@@ -214,7 +215,7 @@ impl Chain {
             {
                 self.undo(mark);
                 self.output.set_aside(original, Rejecter::Step(step), error.to_string());
-                if is_alone { Ok(()) } else { self.check_output(step) }
+                Ok(())
             }
             (done, _) => done,
         }
@@ -232,7 +233,10 @@ impl Chain {
                 _ => step.transform.apply(&mut record, scope),
             })?;
             let is_divided = !emitted.is_empty();
-            emitted.into_iter().try_for_each(|record| self.enter(record, Some(index), false))?;
+            for record in emitted {
+                self.enter(record, Some(index), false)?;
+                self.check_growth(index)?;
+            }
             if verdict == Verdict::Drop {
                 self.output.passed += usize::from(!is_divided);
                 return Ok(());
@@ -243,12 +247,18 @@ impl Chain {
         record.topic = record.topic.or_else(|| self.topic.clone());
         self.output.deliver(detach(&mut record).map_err(|error| Fault(last, error))?, original);
         self.output.passed += 1;
-        self.check_output(last)
+        self.check_growth(last)
     }
 
-    fn check_output(&mut self, step: usize) -> Flow {
-        let made = self.output.bytes - self.expansion.output_before;
-        self.expansion.check(made).map_err(|error| Fault(step, error))
+    /// The journal has an entry twice that is put and then sent.
+    fn pending(&self) -> [usize; 3] {
+        [self.output.bytes, self.output.original_bytes, self.state.journal_bytes() / 2]
+    }
+
+    fn check_growth(&mut self, step: usize) -> Flow {
+        let grown =
+            self.pending().into_iter().zip(self.expansion.before).map(|(now, before)| now - before);
+        self.expansion.check(grown.max().unwrap_or(0)).map_err(|error| Fault(step, error))
     }
 
     /// Runs a step's own code. Returns what it emitted too.
@@ -293,7 +303,7 @@ struct Calling<'a> {
 
 impl Scope for Calling<'_> {
     fn emit(&mut self, record: Record<Payload>) -> Result<()> {
-        let mut bytes = size_of_val(&record) + record.headers.len() * size_of::<Header>();
+        let mut bytes = size_of_val(&record) + output::trimmings(&record);
         for part in record.key.iter().chain(&record.value) {
             bytes += part.memory()?;
         }
@@ -304,7 +314,8 @@ impl Scope for Calling<'_> {
     }
 
     fn timer(&self, clock: Clock, delay: Duration) -> Timer {
-        let delay = delay.as_millis().try_into().unwrap_or(i64::MAX);
+        // A timer that sets itself again at once must not keep the thread.
+        let delay = delay.as_millis().max(1).try_into().unwrap_or(i64::MAX);
         Timer::new(clock, self.now.on(clock).saturating_add(delay))
     }
 

@@ -176,10 +176,10 @@ impl Conveyor {
     }
 
     async fn hand_on(&mut self) -> Result<()> {
-        let OpenBundle { mut progress, last, records_read, turn } = std::mem::take(&mut self.open);
-        if let Some(origin) = last {
-            progress.position = Some(self.position_after(&origin)?);
-        }
+        // First, so that after a failure the output is still not handed on without its position.
+        let reached = self.open.last.as_ref().map(|last| self.position_after(last)).transpose()?;
+        let OpenBundle { mut progress, records_read, turn, .. } = std::mem::take(&mut self.open);
+        progress.position = reached.or(progress.position);
         if progress.position.is_some() {
             self.at.position.clone_from(&progress.position);
         }

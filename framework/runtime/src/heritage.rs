@@ -45,15 +45,15 @@ impl Heritage {
     /// Returns the splits whose state may now be deleted. Each is returned once.
     pub(crate) fn settled(&mut self, listing: &[Split]) -> BTreeSet<SplitId> {
         let logged = self.children.iter().map(|(id, (parents, _))| (id, parents));
-        let known = logged.chain(listing.iter().map(|split| (&split.id, &split.parents)));
+        let listed = listing.iter().map(|split| (&split.id, &split.parents));
         let is_settled = |estate: &SplitId| {
-            let mut heirs = (known.clone())
-                .filter(|(id, parents)| {
-                    id.stream == estate.stream && parents.contains(&estate.name)
-                })
-                .peekable();
-            heirs.peek().is_some()
-                && heirs.all(|(id, _)| self.children.get(id).is_some_and(|(_, has)| *has))
+            let is_heir = |(id, parents): &(&SplitId, &Vec<Arc<str>>)| {
+                id.stream == estate.stream && parents.contains(&estate.name)
+            };
+            let has_inherited = |(id, _)| self.children.get(id).is_some_and(|(_, has)| *has);
+            // A listing without any child is stale, and the log need not know them all.
+            listed.clone().any(|split| is_heir(&split))
+                && listed.clone().chain(logged.clone()).filter(is_heir).all(has_inherited)
         };
         let settled: BTreeSet<_> = self.estates.extract_if(.., is_settled).collect();
         self.swept.extend(settled.iter().cloned());
@@ -95,6 +95,12 @@ mod tests {
         Checkpoint { inherited, ..Checkpoint::new(0, vec!["parent".into()]) }
     }
 
+    fn listing() -> [Split; 1] {
+        let mut listed = Split::new(id("b"), 0);
+        listed.parents = vec!["parent".into()];
+        [listed]
+    }
+
     fn ended() -> Checkpoint {
         Checkpoint { stage: Stage::Ended, has_state: true, ..Checkpoint::new(0, vec![]) }
     }
@@ -110,14 +116,13 @@ mod tests {
         let mut heritage = heritage(true);
         assert!(heritage.settled(&[]).is_empty());
 
-        let mut listed = Split::new(id("b"), 0);
-        listed.parents = vec!["parent".into()];
-        let listing = [listed];
+        let listing = listing();
         heritage.observe(&id("a"), &child(true), false);
-        assert!(heritage.settled(&listing).is_empty());
-        heritage.observe(&id("b"), &child(false), false);
-        assert!(heritage.settled(&[]).is_empty());
+        assert!(heritage.settled(&[]).is_empty() && heritage.settled(&listing).is_empty());
         heritage.observe(&id("b"), &child(true), false);
+        heritage.observe(&id("c"), &child(false), false);
+        assert!(heritage.settled(&listing).is_empty());
+        heritage.observe(&id("c"), &child(true), false);
         assert_eq!(heritage.settled(&listing), [id("parent")].into());
         heritage.observe(&id("parent"), &ended(), true);
         assert!(heritage.settled(&listing).is_empty());
@@ -126,7 +131,7 @@ mod tests {
     #[test]
     fn only_the_owner_deletes_state() {
         let mut heritage = heritage(false);
-        heritage.observe(&id("a"), &child(true), true);
-        assert!(heritage.settled(&[]).is_empty());
+        heritage.observe(&id("b"), &child(true), true);
+        assert!(heritage.settled(&listing()).is_empty());
     }
 }

@@ -93,10 +93,15 @@ impl Output {
 
 /// The list that holds a record may be half empty.
 fn memory(record: &Record) -> usize {
-    record.size()
-        + record.origin.offset.len()
-        + record.headers.len() * size_of::<Header>()
-        + 2 * size_of::<Record>()
+    let parts: usize = record.key.iter().chain(&record.value).map(Bytes::len).sum();
+    parts + trimmings(record) + record.origin.offset.len() + 2 * size_of::<Record>()
+}
+
+/// The memory of a record's headers and topic, were nothing shared.
+pub(crate) fn trimmings<V>(record: &Record<V>) -> usize {
+    let header =
+        |h: &Header| size_of::<Header>() + h.name.len() + h.value.as_ref().map_or(0, Bytes::len);
+    record.headers.iter().map(header).sum::<usize>() + record.topic.as_deref().map_or(0, str::len)
 }
 
 /// A copy that keeps nothing else alive. A part of `record` may be a slice of a page, or of

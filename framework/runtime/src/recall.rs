@@ -9,7 +9,7 @@ use std::sync::Arc;
 use shardgate_api::{CheckpointLog, Entry, Error, LogEvent, Result, SplitId};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout};
-use tracing::info;
+use tracing::{info, warn};
 
 use crate::cycle::Progress;
 use crate::hold::Inlet;
@@ -23,6 +23,7 @@ use crate::stored::state::{Key, decode_key, decode_value, is_state};
 pub(crate) struct Request {
     split: SplitId,
     parents: Vec<SplitId>,
+    is_dormant: bool,
     log: Box<dyn CheckpointLog>,
     reply: oneshot::Sender<Recalled>,
 }
@@ -57,7 +58,13 @@ impl Awaited {
         let (reply, awaited) = oneshot::channel();
         if at.has_state || !at.inherits.is_empty() {
             let (split, parents) = (at.id.clone(), at.inherits.clone());
-            let _ = requests.send(Request { split, parents, log: log.replay(), reply });
+            let _ = requests.send(Request {
+                split,
+                parents,
+                is_dormant: at.is_dormant,
+                log: log.replay(),
+                reply,
+            });
         } else {
             let _ = reply.send(Recalled::new(pipeline, usage));
         }
@@ -72,6 +79,13 @@ impl Awaited {
         };
         let inherits = !at.inherits.is_empty();
         if inherits || !discarded.is_empty() {
+            if !discarded.is_empty() {
+                warn!(
+                    split = &*at.id.name,
+                    entries = discarded.len(),
+                    "deleting state, as `discard_state` says"
+                );
+            }
             let deletions = discarded.into_iter().map(|key| Entry::new(key, None));
             let copies = state.stored(&at.id, steps).take_while(|_| inherits);
             inlet.store(&at.id, deletions.chain(copies)).await;
@@ -94,18 +108,22 @@ pub(crate) async fn serve(
     while requests.recv_many(&mut waiting, usize::MAX).await > 0 {
         let (started, pipeline) = (Instant::now(), &shared.pipeline);
         let ids = waiting.iter().flat_map(|request| request.parents.iter().chain([&request.split]));
-        let mut found = ids.map(|id| (id.clone(), Recalled::new(pipeline, &usage))).collect();
+        // What is only passing through must not push the running splits over the limit.
+        let mut found =
+            ids.map(|id| (id.clone(), Recalled::new(pipeline, &usage.aside()))).collect();
         let newest = waiting.last_mut().expect("one was just received");
-        load(pipeline, &mut *newest.log, &mut found, &usage).await?;
+        load(pipeline, &mut *newest.log, &mut found).await?;
 
         let mut replies = Vec::new();
-        for Request { split, parents, reply, .. } in waiting.drain(..) {
+        for Request { split, parents, is_dormant, reply, .. } in waiting.drain(..) {
             let mut own = found.remove(&split).expect("a split is released once");
             parents.iter().for_each(|parent| own.state.inherit(&found[parent].state));
+            if !is_dormant {
+                own.state.count_against(usage.clone());
+                usage.check(1)?;
+            }
             replies.push((reply, own));
         }
-        drop(found);
-        usage.check(1)?;
         info!(splits = replies.len(), took = ?started.elapsed(), "loaded the transforms' state");
         replies.into_iter().for_each(|(reply, own)| drop(reply.send(own)));
     }
@@ -116,7 +134,6 @@ async fn load(
     pipeline: &Pipeline,
     log: &mut dyn CheckpointLog,
     found: &mut BTreeMap<SplitId, Recalled>,
-    usage: &Usage,
 ) -> Result<()> {
     let stateful =
         pipeline.transforms.iter().enumerate().filter(|(_, s)| s.transform.is_stateful());
@@ -135,7 +152,7 @@ async fn load(
             (None, None) => drop(discarded.remove(&entry.key)),
         }
         // Entries that are deleted further on count for now.
-        usage.check(2)?;
+        state.usage().check(2)?;
     }
     for Recalled { discarded, unusable, .. } in found.values() {
         unusable.values().next().cloned().map_or(Ok(()), Err)?;

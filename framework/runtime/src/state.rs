@@ -45,6 +45,11 @@ impl Usage {
         Self { bytes: Arc::default(), limit, gauge }
     }
 
+    /// One with the same limit, for state that no running split has.
+    pub(crate) fn aside(&self) -> Self {
+        Self::new(self.limit, Gauge::noop())
+    }
+
     /// Fails if the state takes more than `times` its limit.
     pub(crate) fn check(&self, times: usize) -> Result<()> {
         if self.bytes.load(Relaxed) <= self.limit.saturating_mul(times) {
@@ -93,6 +98,11 @@ impl State {
 
     pub(crate) fn usage(&self) -> &Usage {
         &self.usage
+    }
+
+    pub(crate) fn count_against(&mut self, usage: Usage) {
+        usage.replace(0, self.bytes);
+        std::mem::replace(&mut self.usage, usage).replace(self.bytes, 0);
     }
 
     pub(crate) fn get(&self, step: usize, key: &str) -> Option<&Slot> {

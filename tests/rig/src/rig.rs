@@ -44,6 +44,8 @@ pub enum Gate {
     HoldEnds,
     /// Holds each commit that makes a generation ready.
     HoldReady,
+    /// Holds the writer after each commit that completes the copy of a parent's state.
+    HoldAfterInheriting,
     /// Once: commits records, and reports a failure.
     LoseReply,
     /// Once: reports a failure without committing the records.

@@ -89,6 +89,18 @@ impl Transform for InsertField {
     }
 }
 
+/// In Connect a dot is part of a name. Whoever takes it for a path must not leak what they meant to hide.
+fn refuse_path(object: &Object, field: &str) -> Result<()> {
+    match field.split_once('.').and_then(|(outer, _)| object.get(outer)) {
+        Some(Json::Object(_) | Json::Array(_)) if object.get(field).is_none() => {
+            Err(Error::reject(format!(
+                "`{field}` is a name and not a path; use `jq` for nested fields"
+            )))
+        }
+        _ => Ok(()),
+    }
+}
+
 /// Replaces fields with the empty value of their type.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -136,6 +148,7 @@ impl Transform for MaskField {
     fn apply(&self, record: &mut Record, _: &mut dyn Scope) -> Result<Verdict> {
         let mut object = self.apply_to.required_object(record)?;
         for field in &self.fields.0 {
+            refuse_path(&object, field)?;
             let old = object.get(field).unwrap_or(&Json::Null);
             let masked = self.mask(old).ok_or_else(|| {
                 Error::reject(format!(
@@ -200,6 +213,7 @@ impl Transform for ReplaceField {
             !self.exclude.contains(name) && (self.include.is_empty() || self.include.contains(name))
         };
         self.part.edit(record, |object| {
+            self.exclude.iter().try_for_each(|field| refuse_path(&object, field))?;
             let kept = object.iter().filter(|(name, _)| is_kept(name));
             let renamed = |name: &Text| self.renames.get(&**name).unwrap_or(name).clone();
             Ok(kept.map(|(name, value)| (renamed(name), value.clone())).collect())

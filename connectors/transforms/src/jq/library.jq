@@ -5,6 +5,8 @@ def @tsv:
   map(if isstring then swap("\\"; "\\\\") | swap("\t"; "\\t") | swap("\r"; "\\r") | swap("\n"; "\\n") end)
   | join("\t");
 
+def @base64d: tostring | . + ["", "", "==", "="][length % 4] | decode_base64;
+
 def toboolean:
   if . == true or . == "true" then true
   elif . == false or . == "false" then false

@@ -32,7 +32,8 @@ pub(super) fn metered<T>(run: impl FnOnce() -> Result<T>) -> Result<T> {
     STACK_BASE.set(stack_pointer());
     catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|cause| match cause.downcast::<Exceeded>() {
         Ok(exceeded) => Err(Error::reject(exceeded.0)),
-        Err(panic) => resume_unwind(panic),
+        // Some inputs make jaq panic. A run changes nothing, so only this record need suffer.
+        Err(_) => Err(Error::reject("the interpreter crashed on this record")),
     })
 }
 

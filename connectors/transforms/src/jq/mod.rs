@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 use shardgate_api::config::{ConfigError, Shorthand};
 use shardgate_api::json::{Json, Object};
 use shardgate_api::{
@@ -30,21 +30,37 @@ use crate::parts::{Part, Record, header, sibling, unquoted};
 #[serde(deny_unknown_fields)]
 pub(crate) struct JqConfig {
     /// The new value. No output drops the record, several make a record each, null is a tombstone.
+    #[serde(default, deserialize_with = "written")]
     value: Option<String>,
     /// Writes a string from `value` without quotes.
     #[serde(default)]
     raw_output: bool,
     /// The new key.
+    #[serde(default, deserialize_with = "written")]
     key: Option<String>,
     /// Headers to set: an expression for each name, or one that yields an object. Null removes one.
-    headers: Option<Shorthand<String, BTreeMap<String, String>>>,
+    headers: Option<Shorthand<String, BTreeMap<String, Option<String>>>>,
+    /// Runs every expression on tombstones too, with `.` as null.
+    #[serde(default)]
+    run_on_tombstones: bool,
     /// The new topic.
+    #[serde(default, deserialize_with = "written")]
     topic: Option<String>,
     /// The new timestamp: milliseconds since the Unix epoch, or RFC 3339 text.
+    #[serde(default, deserialize_with = "written")]
     timestamp: Option<String>,
 }
 
+/// To YAML, `key: null` is a key without a value.
+fn written<'de, D: Deserializer<'de>>(code: D) -> Result<Option<String>, D::Error> {
+    let missing = || {
+        serde::de::Error::custom(r#"needs an expression; for jq's null, write "null" in quotes"#)
+    };
+    Option::deserialize(code)?.ok_or_else(missing).map(Some)
+}
+
 struct Jq {
+    run_on_tombstones: bool,
     value: Option<Program>,
     raw_output: bool,
     key: Option<Program>,
@@ -60,13 +76,15 @@ impl TransformConfig for JqConfig {
     fn build(self, _: &Context) -> Result<impl Transform, ConfigError> {
         let compile =
             |key, code: Option<String>| code.map(|code| Program::compile(key, &code)).transpose();
-        let named = |(name, code): (String, String)| {
-            let program = Program::compile(&name, &code).map_err(|error| error.under("headers"))?;
+        let named = |(name, code): (String, Option<String>)| {
+            let program = Program::compile(&name, code.as_deref().unwrap_or("null"))
+                .map_err(|error| error.under("headers"))?;
             Ok((Some(name), program))
         };
         let jq = Jq {
             value: compile("value", self.value)?,
             raw_output: self.raw_output,
+            run_on_tombstones: self.run_on_tombstones,
             key: compile("key", self.key)?,
             headers: match self.headers {
                 None => Vec::new(),
@@ -91,7 +109,10 @@ impl TransformConfig for JqConfig {
 
 impl Transform for Jq {
     fn apply(&self, record: &mut Record, scope: &mut dyn Scope) -> Result<Verdict> {
-        let mut values = self.value.as_ref().map(|value| value.all(record)).transpose()?;
+        // Nearly any expression would make a value of a tombstone, or drop it, and so undo a deletion.
+        let value =
+            self.value.as_ref().filter(|_| record.value.is_some() || self.run_on_tombstones);
+        let mut values = value.map(|value| value.all(record)).transpose()?;
         if values.as_ref().is_some_and(Vec::is_empty) {
             return Ok(Verdict::Drop);
         }
@@ -122,17 +143,22 @@ impl Jq {
 
     fn set_all_but_the_value(&self, record: &mut Record) -> Result<()> {
         let mut headers = Object::default();
+        let mut run = |program: Option<&Program>| match program {
+            Some(program) if self.run_on_tombstones || program.applies_to(record) => {
+                program.at_most_one(record)
+            }
+            _ => Ok(None),
+        };
         for (name, program) in &self.headers {
-            match (name, program.at_most_one(record)?) {
+            match (name, run(Some(program))?) {
                 (_, None) => {}
                 (Some(name), Some(value)) => headers.insert(name.as_str(), value),
                 (None, Some(Json::Object(all))) => headers = all,
                 (None, Some(other)) => return Err(wrong("headers", &other, "an object")),
             }
         }
-        let mut run =
-            |part: &Option<Program>| part.as_ref().map_or(Ok(None), |p| p.at_most_one(record));
-        let (key, topic, timestamp) = (run(&self.key)?, run(&self.topic)?, run(&self.timestamp)?);
+        let (key, topic, timestamp) =
+            (run(self.key.as_ref())?, run(self.topic.as_ref())?, run(self.timestamp.as_ref())?);
 
         if let Some(key) = key {
             Part::Key.set(record, key);
@@ -142,7 +168,7 @@ impl Jq {
                 Some(topic.as_str().ok_or_else(|| wrong("topic", &topic, "a string"))?.into());
         }
         if let Some(timestamp) = timestamp {
-            let expected = "milliseconds, or a time such as 2026-01-31T08:00:00Z";
+            let expected = "milliseconds (not seconds), or a time such as 2026-01-31T08:00:00Z";
             record.timestamp =
                 Some(millis(&timestamp).ok_or_else(|| wrong("timestamp", &timestamp, expected))?);
         }
@@ -159,7 +185,10 @@ impl Jq {
 
 fn millis(time: &Json) -> Option<i64> {
     match time {
-        Json::Number(number) => Some(number.as_f64()).filter(|n| n.abs() < 1e18).map(|n| n as i64),
+        // Seconds would make a time before 1973, and retention would soon delete the record.
+        Json::Number(number) => Some(number.as_f64())
+            .filter(|n| n.abs() < 1e18 && !(0.0..1e11).contains(n))
+            .map(|n| n as i64),
         Json::String(text) => text.parse().ok().map(Timestamp::as_millisecond),
         _ => None,
     }
@@ -169,7 +198,8 @@ fn wrong(key: &str, found: &Json, expected: &str) -> Error {
     Error::reject(format!("`{key}` yields {}, and must yield {expected}", found.kind()))
 }
 
-/// Holds if the expression yields anything but `false` and null.
+/// Holds if the expression yields anything but `false` and null. One that reads the value never
+/// holds for a tombstone.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct ConditionConfig {
@@ -181,13 +211,15 @@ impl PredicateConfig for ConditionConfig {
     const TYPE: &'static str = "jq";
 
     fn build(self, _: &Context) -> Result<impl Predicate, ConfigError> {
-        Program::compile("expression", &self.expression).map(|program| program.called("when"))
+        Program::compile("expression", &self.expression)?
+            .into_condition()
+            .map_err(|error| error.under("expression"))
     }
 }
 
 impl Predicate for Program {
     fn test(&self, record: &mut Record) -> Result<bool> {
-        Ok(self.all(record)?.iter().any(value::is_true))
+        Ok(self.applies_to(record) && self.all(record)?.iter().any(value::is_true))
     }
 }
 

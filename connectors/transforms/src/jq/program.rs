@@ -50,6 +50,7 @@ pub(crate) struct Program {
     filter: Filter<Metered>,
     /// Only what it reads is worked out, so one that ignores the value takes any bytes.
     reads_value: bool,
+    is_assignment: bool,
     variables: Vec<Variable>,
 }
 
@@ -93,14 +94,24 @@ impl Program {
                 None => ConfigError::new("the expression cannot be compiled"),
             }
         })?;
-        let reads_value =
-            load::parse(code, |parser| parser.term()).is_none_or(|term| reads_input(&term));
-        Ok(Self { name: name.into(), filter, reads_value, variables })
+        let term = load::parse(code, |parser| parser.term());
+        let is_assignment = matches!(term, Some(Term::BinOp(_, BinaryOp::Assign, _)));
+        let reads_value = term.is_none_or(|term| reads_input(&term));
+        Ok(Self { name: name.into(), filter, reads_value, is_assignment, variables })
     }
 
-    /// The same program, under another name in the reasons for which it rejects records.
-    pub(super) fn called(self, name: &str) -> Self {
-        Self { name: name.into(), ..self }
+    pub(super) fn into_condition(self) -> Result<Self, ConfigError> {
+        if self.is_assignment {
+            return Err(ConfigError::new(
+                "`=` assigns, and so would always hold; compare with `==`",
+            ));
+        }
+        Ok(Self { name: "when".into(), ..self })
+    }
+
+    /// False if it reads the value, and the record has none.
+    pub(crate) fn applies_to(&self, record: &Record) -> bool {
+        record.value.is_some() || !self.reads_value
     }
 
     /// Its outputs. All of them together are within the limits of one JSON value.
@@ -171,7 +182,7 @@ fn undefined(name: &str, what: &Undefined) -> String {
             format!("there is no variable `{name}`; the built-in ones are {known}")
         }
         Undefined::Filter(0) => format!(
-            "there is no function `{name}`. A field is written `.{name}`, and text in double quotes"
+            r#"there is no function `{name}`. Write a field as .name or ."a-name", and text as '"text"'"#
         ),
         Undefined::Filter(count) => {
             format!("there is no function `{name}` with {count} argument(s)")

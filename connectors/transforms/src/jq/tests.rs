@@ -90,6 +90,7 @@ fn nothing_outside_the_record_can_be_reached() {
 #[test]
 fn a_run_past_a_limit_rejects_its_record_whatever_it_catches() {
     for (code, cause) in [
+        (r#""ba" | capture("(?:(?<a>a)|(?<b>b))+")"#, "crashed on this record"),
         ("try (def f: 1 + f; f) catch 0", "recurses too deeply"),
         ("last(range(infinite))?", "8 million steps"),
         ("\"x\" * 1e15", "64MiB"),

@@ -29,7 +29,7 @@ impl ConfigError {
                 Self::new(format!("unknown {what}; did you mean `{nearest}`?"))
             }
             Some(_) => Self::new(format!("unknown {what}; use one of: {}", valid.join(", "))),
-            None => Self::new(format!("unknown {what}; none is available")),
+            None => Self::new(format!("unknown {what}; this type has none of its own")),
         }
     }
 
@@ -60,6 +60,13 @@ impl ConfigError {
     /// The keys and list indexes that lead to the mistake.
     pub fn path(&self) -> &[String] {
         &self.path
+    }
+
+    /// The same mistake, without what its message quotes in backticks.
+    #[must_use]
+    pub fn without_quotes(mut self) -> Self {
+        self.message = self.message.split('`').step_by(2).collect::<Vec<_>>().join("`…`");
+        self
     }
 
     /// The same mistake, with its last key replaced by `…`.
@@ -96,10 +103,10 @@ impl de::Error for ConfigError {
             _ => "a single value",
         };
         let expected = expected.to_string();
-        if (found, &*expected) == ("a map", "a string") {
-            return Self::new(
-                "expected text, found a map; put quotes around text that begins with `{`",
-            );
+        if ["a map", "a list"].contains(&found) && expected == "a string" {
+            return Self::new(format!(
+                "expected text, found {found}; put quotes around text that begins with `{{` or `[`, or holds `: `"
+            ));
         }
         let expected = if expected.starts_with("struct ") { "a map of keys" } else { &expected };
         Self::new(format!("expected {expected}, found {found}"))

@@ -1,13 +1,11 @@
 //! Lists and objects. Clones share their contents until one of them is changed.
 
+use std::cell::{Cell, RefCell};
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use indexmap::IndexMap;
-
-use super::{Json, Text};
-
-type Fields = IndexMap<Text, Json, foldhash::fast::RandomState>;
+use super::fields::Fields;
+use super::{Json, MAX_DEPTH, Text};
 
 /// A JSON array.
 #[derive(Clone, Debug, Default)]
@@ -58,7 +56,7 @@ impl Object {
 
     /// Whether it has no field.
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.len() == 0
     }
 
     /// Whether changing it would first copy it.
@@ -68,22 +66,23 @@ impl Object {
 
     /// The fields in order.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&Text, &Json)> {
-        self.0.iter()
+        (0..self.len()).map(|index| self.0.at(index).expect("it is in range"))
     }
 
     /// The field at `index` in that order.
     pub fn at(&self, index: usize) -> Option<(&Text, &Json)> {
-        self.0.get_index(index)
+        self.0.at(index)
     }
 
     /// The field `name`.
     pub fn get(&self, name: &str) -> Option<&Json> {
-        self.0.get(name)
+        self.0.at(self.0.find(name)?).map(|(_, value)| value)
     }
 
     /// The field `name`, to change it.
     pub fn get_mut(&mut self, name: &str) -> Option<&mut Json> {
-        Arc::make_mut(&mut self.0).get_mut(name)
+        let index = self.0.find(name)?;
+        Some(Arc::make_mut(&mut self.0).value_at(index))
     }
 
     /// Replaces a field where it stands, or adds it at the end.
@@ -93,7 +92,7 @@ impl Object {
 
     /// Takes a field out. The others keep their order.
     pub fn remove(&mut self, name: &str) -> Option<Json> {
-        Arc::make_mut(&mut self.0).shift_remove(name)
+        Arc::make_mut(&mut self.0).remove(name)
     }
 }
 
@@ -105,39 +104,47 @@ impl FromIterator<(Text, Json)> for Object {
 
 impl PartialEq for Object {
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0) || self.0.as_slice() == other.0.as_slice()
+        Arc::ptr_eq(&self.0, &other.0) || self.iter().eq(other.iter())
     }
 }
 
-// An expression can nest a value deeper than the stack would follow, so neither drop recurses.
+// An expression can nest a value deeper than the stack would follow. So past a depth, a drop
+// leaves what lies further down to the outermost one.
+
+thread_local! {
+    static DEPTH: Cell<usize> = const { Cell::new(0) };
+    static LEFT_OVER: RefCell<Vec<Json>> = const { RefCell::new(Vec::new()) };
+}
 
 impl Drop for Array {
     fn drop(&mut self) {
-        Arc::get_mut(&mut self.0).into_iter().flatten().for_each(dismantle);
+        if let Some(items) = Arc::get_mut(&mut self.0) {
+            dismantle(std::mem::take(items), |items| items);
+        }
     }
 }
 
 impl Drop for Object {
     fn drop(&mut self) {
-        Arc::get_mut(&mut self.0).into_iter().flat_map(Fields::values_mut).for_each(dismantle);
+        if let Some(fields) = Arc::get_mut(&mut self.0) {
+            dismantle(std::mem::take(fields), |mut fields| {
+                (0..fields.len()).map(|index| std::mem::take(fields.value_at(index))).collect()
+            });
+        }
     }
 }
 
-fn dismantle(json: &mut Json) {
-    let detach = |json: &mut Json| {
-        matches!(json, Json::Array(_) | Json::Object(_)).then(|| std::mem::take(json))
-    };
-    let (mut next, mut rest) = (detach(json), Vec::new());
-    while let Some(mut container) = next.take().or_else(|| rest.pop()) {
-        match &mut container {
-            Json::Array(array) => {
-                rest.extend(Arc::get_mut(&mut array.0).into_iter().flatten().filter_map(detach));
-            }
-            Json::Object(object) => {
-                let values = Arc::get_mut(&mut object.0).into_iter().flat_map(Fields::values_mut);
-                rest.extend(values.filter_map(detach));
-            }
-            _ => {}
-        }
+fn dismantle<T>(contents: T, into_values: impl FnOnce(T) -> Vec<Json>) {
+    let depth = DEPTH.get();
+    if depth > MAX_DEPTH {
+        return LEFT_OVER.with_borrow_mut(|all| all.extend(into_values(contents)));
     }
+    DEPTH.set(depth + 1);
+    drop(contents);
+    while depth == 0
+        && let Ok(Some(json)) = LEFT_OVER.try_with(|all| all.borrow_mut().pop())
+    {
+        drop(json);
+    }
+    DEPTH.set(depth);
 }

@@ -1,6 +1,7 @@
 //! JSON as transforms see it. Keys keep their order, numbers their digits, and a clone is cheap.
 
 mod containers;
+mod fields;
 mod number;
 mod read;
 mod write;
@@ -98,6 +99,23 @@ impl Json {
         let mut total = 0;
         add(self, 0, &mut total).map(|()| total)
     }
+}
+
+/// The place of the first quote, backslash or control character. It looks at eight bytes at a time.
+fn first_special(bytes: &[u8]) -> Option<usize> {
+    const ONES: u64 = u64::MAX / 255;
+    let below = |word: u64, limit: u64| word.wrapping_sub(ONES * limit) & !word & (ONES << 7);
+    let (words, rest) = bytes.as_chunks();
+    for (index, word) in words.iter().map(|word| u64::from_le_bytes(*word)).enumerate() {
+        let found =
+            below(word, 0x20) | below(word ^ (ONES * 0x22), 1) | below(word ^ (ONES * 0x5c), 1);
+        if found != 0 {
+            return Some(index * 8 + found.trailing_zeros() as usize / 8);
+        }
+    }
+    rest.iter()
+        .position(|byte| matches!(byte, ..0x20 | b'"' | b'\\'))
+        .map(|place| words.len() * 8 + place)
 }
 
 fn too_deep() -> Error {

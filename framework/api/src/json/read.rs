@@ -9,8 +9,8 @@ use hifijson::token::Lex as _;
 use hifijson::{Expect, SliceLexer};
 
 use super::{
-    CONTAINER_BYTES, FIELD_BYTES, ITEM_BYTES, Json, MAX_BYTES, MAX_DEPTH, Number, Text, too_deep,
-    too_large,
+    CONTAINER_BYTES, FIELD_BYTES, ITEM_BYTES, Json, MAX_BYTES, MAX_DEPTH, Number, Object, Text,
+    first_special, too_deep, too_large,
 };
 use crate::{Error, Result};
 
@@ -19,6 +19,11 @@ impl Json {
     /// counts. Rejects what is not JSON in UTF-8, is nested more than 128 levels deep, or would take
     /// more than 32 MiB.
     pub fn parse(bytes: &Bytes) -> Result<Self> {
+        Self::parse_noting_repeats(bytes).map(|(json, _)| json)
+    }
+
+    /// Also says whether any key was repeated.
+    pub(crate) fn parse_noting_repeats(bytes: &Bytes) -> Result<(Self, bool)> {
         let document = Text::try_from(bytes.clone()).map_err(|error| {
             let hint = match bytes[..] {
                 [0x1f, 0x8b, ..] => "; it looks like gzip, which `decompress` reads",
@@ -30,10 +35,16 @@ impl Json {
         })?;
         let text = document.strip_prefix('\u{feff}').unwrap_or(&document);
         let mut lexer = SliceLexer::new(text.as_bytes());
-        let mut reader = Reader { document: &document, bytes: 0, items: vec![], fields: vec![] };
+        let mut reader = Reader {
+            document: &document,
+            bytes: 0,
+            has_repeats: false,
+            items: vec![],
+            fields: vec![],
+        };
         let parsed =
             lexer.exactly_one(SliceLexer::ws_peek, |next, lexer| reader.value(next, lexer, 0));
-        parsed.map_err(|stop| match stop {
+        parsed.map(|json| (json, reader.has_repeats)).map_err(|stop| match stop {
             Stop::Limit(error) => error,
             Stop::Syntax(what) => {
                 let at = document.len() - lexer.as_slice().len();
@@ -63,6 +74,7 @@ impl From<Expect> for Stop {
 struct Reader<'a> {
     document: &'a Text,
     bytes: usize,
+    has_repeats: bool,
     /// The contents of all open containers, so that each is allocated once and at its size.
     items: Vec<Json>,
     fields: Vec<(Text, Json)>,
@@ -96,7 +108,10 @@ impl Reader<'_> {
                 lexer.discarded().seq(b'}', SliceLexer::ws_peek, |next, lexer| {
                     self.field(next, lexer, depth + 1).map(|field| self.fields.push(field))
                 })?;
-                Json::Object(self.fields.drain(first..).collect())
+                let count = self.fields.len() - first;
+                let object: Object = self.fields.drain(first..).collect();
+                self.has_repeats |= object.len() < count;
+                Json::Object(object)
             }
             _ => lexer.null_or_bool().ok_or(Expect::Value)?.map_or(Json::Null, Json::Bool),
         })
@@ -119,14 +134,42 @@ impl Reader<'_> {
     }
 
     fn string(&mut self, lexer: &mut SliceLexer<'_>) -> Result<Text, Stop> {
-        let text = lexer.discarded().str_string().map_err(|_| {
-            Stop::Syntax("a string is not closed, or holds a control character or a bad escape")
-        })?;
-        self.bytes += text.len();
-        Ok(match text {
-            Cow::Borrowed("") => Text::new(),
-            Cow::Borrowed(text) => self.document.slice_ref(text),
-            Cow::Owned(text) => text.into(),
-        })
+        // Most strings have no escape, and the document is known to be UTF-8.
+        let rest = lexer.discarded().as_slice();
+        if let Some(length) = first_special(rest).filter(|length| rest[*length] == b'"') {
+            let start = self.document.len() - rest.len();
+            *lexer = SliceLexer::new(&rest[length + 1..]);
+            self.bytes += length;
+            return Ok(self.document.slice(start..start + length));
+        }
+        let text = lexer.str_string().map(Cow::into_owned).or_else(|_| {
+            let (text, length) = with_half_pairs(rest).ok_or(Stop::Syntax(
+                "a string is not closed, or holds a control character or a bad escape",
+            ))?;
+            *lexer = SliceLexer::new(&rest[length..]);
+            Ok(text)
+        });
+        text.inspect(|text| self.bytes += text.len()).map(Text::from)
     }
+}
+
+/// Reads the rest of a string in which half a surrogate pair stands for U+FFFD, and gives the length
+/// read. JavaScript writes such halves when it cuts a string inside an emoji.
+fn with_half_pairs(rest: &[u8]) -> Option<(String, usize)> {
+    let unit = |at: usize| {
+        u16::from_str_radix(str::from_utf8(rest.get(at..at + 6)?.strip_prefix(b"\\u")?).ok()?, 16)
+            .ok()
+    };
+    let (mut mended, mut at) = (vec![b'"'], 0);
+    while *rest.get(at)? != b'"' {
+        let (length, is_half) = match (unit(at), unit(at + 6)) {
+            (Some(0xd800..0xdc00), Some(0xdc00..0xe000)) => (12, false),
+            (Some(0xd800..0xe000), _) => (6, true),
+            _ => (1 + usize::from(rest[at] == b'\\'), false),
+        };
+        mended.extend_from_slice(if is_half { b"\\ufffd" } else { rest.get(at..at + length)? });
+        at += length;
+    }
+    mended.push(b'"');
+    Some((serde_json::from_slice(&mended).ok()?, at + 1))
 }

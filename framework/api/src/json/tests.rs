@@ -31,7 +31,7 @@ fn what_is_not_json_is_rejected_with_its_place_and_without_its_text() {
         (b"1.", "expected a digit"),
         (b"NaN", "expected a value"),
         (b"\"secret", "not closed"),
-        (b"\"\\ud800\"", "bad escape"),
+        (b"\"\\x\"", "bad escape"),
         (b"\"secret\xff\"", "invalid UTF-8 at byte 7"),
         (b"\x1f\x8b\x08", "looks like gzip"),
     ] {
@@ -69,4 +69,29 @@ fn changing_a_clone_leaves_the_original() {
     clone.insert("b", "x");
     assert_eq!(Json::from(clone).to_string(), r#"{"b":"x","c":3}"#);
     assert_eq!(Json::from(original).to_string(), r#"{"a":1,"b":2,"c":3}"#);
+}
+
+#[test]
+fn any_character_at_any_place_of_a_string_is_read_and_written_as_serde_json_does() {
+    for (special, place) in ('\0'..'\u{100}').flat_map(|c| (0..18).map(move |place| (c, place))) {
+        let text = format!("{}{special}é", "x".repeat(place));
+        let written = serde_json::to_string(&text).unwrap();
+        assert_eq!(Json::from(&*text).to_string(), written);
+        assert_eq!(parse(&written).unwrap().as_str(), Some(&*text));
+        assert_eq!(parse(format!("\"{text}\"")).is_ok(), written.len() == text.len() + 2);
+    }
+}
+
+#[test]
+fn an_object_keeps_its_order_as_it_grows() {
+    let mut object = Object::default();
+    (0..60).rev().for_each(|n: i64| object.insert((n / 2).to_string(), n));
+    assert_eq!((object.remove("29"), object.get("3")), (Some(58.into()), Some(&6.into())));
+    assert!(object.iter().map(|(name, _)| name.parse::<i64>().unwrap()).eq((0..29).rev()));
+}
+
+#[test]
+fn half_a_surrogate_pair_is_a_replacement_character() {
+    let json = parse(r#"["a\ud83d\"\ud83d\ude00\\ud83d\ude00", 1]"#).unwrap();
+    assert_eq!(json.to_string(), r#"["a�\"😀\\ud83d�",1]"#);
 }

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use bytes::Bytes;
 
-use super::{Json, MAX_BYTES, MAX_DEPTH, too_deep, too_large};
+use super::{Json, MAX_BYTES, MAX_DEPTH, first_special, too_deep, too_large};
 use crate::Result;
 
 impl Json {
@@ -49,9 +49,7 @@ fn write(json: &Json, depth: usize, out: &mut Vec<u8>) -> Result<()> {
 }
 
 fn string(text: &str, out: &mut Vec<u8>) {
-    // Without an early exit, this compiles to vector instructions.
-    if text.bytes().fold(false, |any, byte| any | (byte < b' ') | (byte == b'"') | (byte == b'\\'))
-    {
+    if first_special(text.as_bytes()).is_some() {
         serde_json::to_writer(out, text).expect("memory takes every write");
     } else {
         out.push(b'"');

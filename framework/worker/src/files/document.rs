@@ -58,11 +58,15 @@ impl Document {
         let is_bare = key.is_some_and(|key| key.is_bare);
         let within = key.and_then(|key| Some(key.block_line? + error.line_in_value()?));
         let line = within.unwrap_or_else(|| self.outline.line_of(error.path())).max(1);
-        Mistake::new(
-            &self.path,
-            Some(line),
-            if is_bare { error.clone().without_key() } else { error.clone() },
-        )
+        // A mistake within an expression quotes a part of it, which may have been a secret.
+        let is_expanded =
+            key.and_then(|key| key.text.as_ref()).is_some_and(|text| text.contains("${"));
+        let error = match error.clone() {
+            error if is_bare => error.without_key(),
+            error if is_expanded && error.line_in_value().is_some() => error.without_quotes(),
+            error => error,
+        };
+        Mistake::new(&self.path, Some(line), error)
     }
 
     pub(super) fn locate_all(&self, errors: impl IntoIterator<Item = ConfigError>) -> Vec<Mistake> {
