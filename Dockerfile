@@ -1,16 +1,22 @@
 ARG BUILD_IMAGE=rust:1.95-bookworm
-ARG RUN_IMAGE=debian:bookworm-slim
 
 FROM ${BUILD_IMAGE} AS build
 WORKDIR /src
 COPY . .
 RUN cargo build --release --locked
+# The image is the program, the libraries that it links, and the CA certificates.
+RUN mkdir -p /out/usr/local/bin /out/etc/shardgate \
+    && strip -o /out/usr/local/bin/shardgate target/release/shardgate \
+    && ldd /out/usr/local/bin/shardgate | grep -o '/[^ ]*' | xargs cp --parents --dereference -t /out \
+    && cp --parents /etc/ssl/certs/ca-certificates.crt /out \
+    && echo 'shardgate:x:65532:65532::/nonexistent:/nonexistent' >/out/etc/passwd
 
-FROM ${RUN_IMAGE}
-RUN apt-get update \
-    && apt-get install -y --no-install-recommends ca-certificates zlib1g \
-    && rm -rf /var/lib/apt/lists/*
-COPY --from=build /src/target/release/shardgate /usr/local/bin/shardgate
-EXPOSE 8083
+FROM scratch
+COPY --from=build /out /
+USER 65532:65532
+ENV PATH=/usr/local/bin SHARDGATE_METRICS_LISTEN=0.0.0.0:9464
+EXPOSE 8083 9464
+HEALTHCHECK --interval=10s --timeout=3s --start-period=10s CMD ["shardgate", "health", "--api", "http://127.0.0.1:9464"]
+STOPSIGNAL SIGTERM
 ENTRYPOINT ["shardgate"]
-CMD ["run", "--listen", "0.0.0.0:8083", "/etc/shardgate"]
+CMD ["run", "/etc/shardgate"]

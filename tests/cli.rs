@@ -258,11 +258,36 @@ fn run_refuses_a_wrong_file_as_validate_does() {
 }
 
 #[test]
+fn run_refuses_an_open_api_and_a_worker_that_knows_no_kafka() {
+    for (arguments, cause) in [
+        (&["run", "--listen", "192.0.2.1:8083", "p.yaml"][..], "beyond loopback without a token"),
+        (&["run"], "nothing to run"),
+    ] {
+        let (code, _, stderr) = shardgate(arguments, &[("p.yaml", GOOD.as_bytes())]);
+        assert!(code == 2 && stderr.contains(cause), "{stderr}");
+    }
+}
+
+#[test]
+fn the_deployments_files_are_valid() {
+    for folder in ["compose", "kubernetes/config"] {
+        let (code, _, stderr) = shardgate(
+            &["validate", &format!("{}/deploy/{folder}", env!("CARGO_MANIFEST_DIR"))],
+            &[],
+        );
+        assert_eq!(code, 0, "{stderr}");
+    }
+}
+
+#[test]
 fn a_wrong_worker_file_is_refused() {
     for (file, expected) in [
         ("cluster: a.b", "w.yaml:1: cluster: expected"),
         ("\nmemory_limit: 64", "w.yaml:2: memory_limit: must be at least 16MiB"),
         ("cluster:", "w.yaml:1: cluster: expected a string, found no value"),
+        ("kafka: { broker: a }", "w.yaml:1: kafka.broker: unknown key; did you mean `brokers`?"),
+        ("session_timeout: 1ms", "w.yaml:1: session_timeout: must be from 1s to 5m"),
+        ("names: { checkpoint_topic: 'shardgate.{pipeline}' }", "could get the same name"),
         ("memory: 1GiB", "did you mean `memory_limit`?"),
         (
             "names: { checkpoint_topic: offsets }",

@@ -7,6 +7,7 @@
 mod backlog;
 mod bad_input;
 mod bare_loop;
+mod cluster;
 mod dedupe;
 mod latency;
 mod many_shards;
@@ -15,13 +16,15 @@ const PROGRAM: &str = env!("CARGO_BIN_EXE_shardgate");
 const PARTITIONS: i32 = 12;
 const MODES: [&str; 2] = ["polling", "fan_out"];
 
-const BENCHMARKS: [(&str, fn()); 8] = [
+const BENCHMARKS: [(&str, fn()); 10] = [
     ("backlog", backlog::run),
     ("transform", backlog::with_a_transform),
     ("dedupe", dedupe::run),
     ("bad-input", bad_input::run),
     ("commit", latency::small_commits),
     ("latency", latency::put_to_visible),
+    ("handover", cluster::handover),
+    ("pipelines", cluster::many_pipelines),
     ("idle", many_shards::idle),
     ("outage", many_shards::outage),
 ];

@@ -11,6 +11,7 @@ use rdkafka::mocking::MockCluster;
 use rdkafka::producer::DefaultProducerContext;
 
 pub(crate) const PARTITIONS: i32 = 4;
+pub(crate) const TASKS: i32 = 2;
 
 const TIMEOUT: Duration = Duration::from_secs(8);
 
@@ -21,14 +22,14 @@ enum Kind {
 
 pub(crate) struct Cluster {
     pub brokers: String,
-    /// The pipeline's name, new in each run.
-    pub pipeline: String,
+    /// The workers' cluster name, new in each run.
+    pub name: String,
     kind: Kind,
 }
 
 impl Cluster {
     pub(crate) fn open(brokers: Option<&str>) -> Result<Self> {
-        let pipeline = format!("demo-{:08x}", fastrand::u32(..));
+        let name = format!("demo-{:08x}", fastrand::u32(..));
         if let Some(brokers) = brokers {
             let admin: AdminClient<_> =
                 ClientConfig::new().set("bootstrap.servers", brokers).create()?;
@@ -36,18 +37,14 @@ impl Cluster {
                 .inner()
                 .fetch_metadata(None, TIMEOUT)
                 .map_err(|error| anyhow!("cannot reach Kafka at {brokers}: {error}"))?;
-            return Ok(Self { brokers: brokers.to_owned(), pipeline, kind: Kind::Real(admin) });
+            return Ok(Self { brokers: brokers.to_owned(), name, kind: Kind::Real(admin) });
         }
         // The mock has no admin calls, so its topics are made beforehand.
         let mock = MockCluster::new(1)?;
-        let [topic, checkpoints] = topics(&pipeline);
-        mock.create_topic(&topic, PARTITIONS, 1)?;
-        mock.create_topic(&checkpoints, 1, 1)?;
-        Ok(Self {
-            brokers: mock.bootstrap_servers(),
-            pipeline,
-            kind: Kind::Mock { _running: mock },
-        })
+        for (topic, partitions) in topics(&name).iter().zip([PARTITIONS, 1, TASKS, 1, 1]) {
+            mock.create_topic(topic, partitions, 1)?;
+        }
+        Ok(Self { brokers: mock.bootstrap_servers(), name, kind: Kind::Mock { _running: mock } })
     }
 
     pub(crate) fn is_real(&self) -> bool {
@@ -55,24 +52,25 @@ impl Cluster {
     }
 
     pub(crate) fn topic(&self) -> String {
-        let [topic, _] = topics(&self.pipeline);
+        let [topic, ..] = topics(&self.name);
         topic
     }
 
     pub(crate) fn checkpoint_topic(&self) -> String {
-        let [_, checkpoints] = topics(&self.pipeline);
+        let [_, checkpoints, ..] = topics(&self.name);
         checkpoints
     }
 }
 
-fn topics(pipeline: &str) -> [String; 2] {
-    [format!("shardgate.{pipeline}.orders"), format!("shardgate.{pipeline}.checkpoints")]
+fn topics(name: &str) -> [String; 5] {
+    ["output", "orders.checkpoints", "orders.tasks", "pipelines", "status"]
+        .map(|topic| format!("{name}.{topic}"))
 }
 
 impl fmt::Display for Cluster {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.kind {
-            Kind::Real(_) => write!(f, "a real cluster at {}. The demo's two topics are deleted at the end.", self.brokers),
+            Kind::Real(_) => write!(f, "a real cluster at {}. The demo's topics are deleted at the end.", self.brokers),
             Kind::Mock { .. } => f.write_str(
                 "a mock broker, which cannot abort a transaction and so cannot show a crash.\n         \
                  For that, pass --brokers with a real one.",
@@ -84,14 +82,14 @@ impl fmt::Display for Cluster {
 impl Drop for Cluster {
     fn drop(&mut self) {
         let Kind::Real(admin) = &self.kind else { return };
-        let topics = topics(&self.pipeline);
+        let topics = topics(&self.name);
         let options = AdminOptions::new().request_timeout(Some(TIMEOUT));
-        let delete = admin.delete_topics(&[&topics[0], &topics[1]], &options);
+        let delete = admin.delete_topics(&topics.each_ref().map(String::as_str), &options);
         let deleted = tokio::runtime::Builder::new_current_thread()
             .build()
             .map(|runtime| runtime.block_on(delete));
         if !matches!(deleted, Ok(Ok(results)) if results.iter().all(Result::is_ok)) {
-            eprintln!("could not delete the topics {}", topics.join(" and "));
+            eprintln!("could not delete the topics {}", topics.join(", "));
         }
     }
 }

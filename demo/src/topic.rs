@@ -26,7 +26,7 @@ impl Topic {
     pub(crate) fn open(cluster: &Cluster, name: &str, isolation: &str) -> Result<Self> {
         let consumer: BaseConsumer = ClientConfig::new()
             .set("bootstrap.servers", &cluster.brokers)
-            .set("group.id", &cluster.pipeline)
+            .set("group.id", &cluster.name)
             .set("isolation.level", isolation)
             .set("enable.auto.commit", "false")
             .set("enable.partition.eof", "true")

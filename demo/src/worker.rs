@@ -9,7 +9,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use shardgate_kinesis_fake::{AWS_ENV, FakeKinesis, STREAM};
 use tempfile::TempDir;
 
-use crate::cluster::{Cluster, PARTITIONS};
+use crate::cluster::{Cluster, PARTITIONS, TASKS};
 
 pub(crate) struct Worker {
     process: Child,
@@ -19,8 +19,7 @@ pub(crate) struct Worker {
 impl Worker {
     pub(crate) fn start(cluster: &Cluster, kinesis: &FakeKinesis) -> Result<Self> {
         let pipeline = serde_json::json!({
-            "name": cluster.pipeline,
-            "tasks": 2,
+            "name": "orders", "tasks": TASKS,
             "source": { "type": "kinesis", "stream": STREAM, "endpoint": kinesis.endpoint() },
             "sink": { "type": "kafka", "brokers": cluster.brokers, "topic": cluster.topic(), "partitions": PARTITIONS },
             // A transaction must stay open long enough to be caught in.
@@ -28,6 +27,9 @@ impl Worker {
         });
         let folder = tempfile::tempdir()?;
         fs::write(folder.path().join("pipeline.json"), pipeline.to_string())?;
+        // A killed worker's tasks move when its session is over, and brokers allow none shorter.
+        let worker = serde_json::json!({ "cluster": cluster.name, "session_timeout": "6s" });
+        fs::write(folder.path().join("worker.yaml"), worker.to_string())?;
         Ok(Self { process: spawn(folder.path())?, folder })
     }
 
@@ -65,14 +67,14 @@ impl Worker {
 fn spawn(folder: &Path) -> Result<Child> {
     let mut command = Command::new(std::env::current_exe()?);
     // The user's own AWS set-up, a profile or a session token, must play no part.
-    for (name, _) in
-        std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("AWS_"))
-    {
+    for (name, _) in std::env::vars_os().filter(|(name, _)| {
+        ["AWS_", "SHARDGATE_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix))
+    }) {
         command.env_remove(name);
     }
     let command = command
         .args(["run", "--listen", "127.0.0.1:0"])
-        .arg(folder.join("pipeline.json"))
+        .arg(folder)
         .envs(AWS_ENV)
         .stdin(Stdio::null())
         .stderr(File::options().create(true).append(true).open(folder.join("log"))?);

@@ -10,7 +10,7 @@ use shardgate_test_rig::{Isolation, Rig, wait_until};
 use crate::modes::Mode;
 
 fn consumer_name(rig: &Rig) -> String {
-    format!("test.{}", rig.name)
+    format!("{}.{}", rig.cluster, rig.name)
 }
 
 /// Ends every subscription as its five minutes would, and waits for those that replace them.

@@ -1,6 +1,10 @@
 //! Tests of the `shardgate` binary on real Apache Kafka. `tests/run` starts the broker.
 
+mod api;
+mod api_input;
 mod aws_access;
+mod clients;
+mod cluster;
 mod commits;
 mod connect;
 mod crashes;
@@ -8,10 +12,12 @@ mod dead_letters;
 mod demo;
 mod fan_out;
 mod fencing;
+mod files;
 mod kinesis_local;
 mod loading;
 mod losses;
 mod modes;
+mod offsets;
 mod outages;
 mod polling;
 mod records;

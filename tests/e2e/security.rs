@@ -75,7 +75,10 @@ fn every_way_to_log_in_serves_the_admin_client_the_producer_and_the_consumer() {
         let system_ca = broker.file(if *tls == true { "ca.pem" } else { "stranger.pem" });
         let worker = rig.start_with(&[("RUST_LOG", "trace"), ("SSL_CERT_FILE", &system_ca)]);
         rig.wait_for_all();
-        assert!(!worker.log().contains("\"WARN\""), "{}", worker.log());
+        let warns = |line: &str| {
+            line.contains("\"WARN\"") && !line.contains("a secret that is written out")
+        };
+        assert!(!worker.log().lines().any(warns), "{}", worker.log());
         assert_no_secret(&worker);
         rig.finish(worker);
     }
@@ -205,10 +208,26 @@ fn each_missing_acl_is_named_and_those_of_the_docs_are_enough() {
         login("scram_sha_512", "app", PASSWORD),
     );
     let (topic, checkpoints) = (rig.name.clone(), rig.checkpoint_topic());
-    let ids = format!("test.{topic}.");
+    rig.shares_tasks = true;
+    let (cluster, ids) = (rig.cluster.clone(), format!("{}.{topic}.", rig.cluster));
+    let [pipelines, status, tasks] =
+        ["pipelines", "status", &format!("{topic}.tasks")].map(|name| format!("{cluster}.{name}"));
+    for acl in [
+        Acl::WriteTopic(&status),
+        Acl::CreateTopic(&status),
+        Acl::ReadTopic(&status),
+        Acl::CreateTopic(&pipelines),
+        Acl::CreateTopic(&tasks),
+    ] {
+        broker.grant(acl);
+    }
     rig.put(100);
     let worker = rig.start();
     for (missing, acl) in [
+        (format!("Write on Topic {pipelines}"), Acl::WriteTopic(&pipelines)),
+        (format!("Read on Topic {pipelines}"), Acl::ReadTopic(&pipelines)),
+        (format!("Describe on Topic {tasks}"), Acl::DescribeTopic(&tasks)),
+        (format!("Read on Group {cluster}"), Acl::ReadGroup(&cluster)),
         (format!("Write on Topic {topic}"), Acl::WriteTopic(&topic)),
         (format!("Create on Topic {topic}"), Acl::CreateTopic(&topic)),
         (format!("Write on Topic {checkpoints}"), Acl::WriteTopic(&checkpoints)),
@@ -220,7 +239,7 @@ fn each_missing_acl_is_named_and_those_of_the_docs_are_enough() {
         broker.grant(acl);
     }
     worker.wait_for_log("without the ACL DescribeConfigs");
-    worker.wait_for_log("Describe on Group test is missing");
+
     rig.finish(worker);
 
     // A topic that we may see, but not write to.
@@ -232,9 +251,12 @@ fn each_missing_acl_is_named_and_those_of_the_docs_are_enough() {
         broker.grant(acl);
     }
     rig.sink(json!({ "topic": other }));
+    rig.pipeline["tasks"] = json!(2);
     rig.put(100);
     let worker = rig.start();
-    let error = worker.wait_for_error("\"WARN\"");
+    worker.wait_for_log(&format!("Grant the ACL Alter on Topic {tasks}"));
+    broker.grant(Acl::AlterTopic(&tasks));
+    let error = worker.wait_for_error("Grant the ACL Write");
     assert!(error.ends_with(&format!("Grant the ACL Write on Topic {other}")), "{error}");
     broker.grant(Acl::WriteTopic(&other));
     rig.kafka.tail(&other, Isolation::Committed).wait_for(100);

@@ -16,8 +16,12 @@ fn an_outage_longer_than_every_deadline_is_recovered_from() {
 
     rig.kafka.process().kill();
     rig.put(100);
-    worker.wait_for_metric("task_restarts_total", 4);
-    assert_eq!((worker.get("/readyz").0, worker.metric("buffered_bytes")), (503, 0.0));
+    worker.wait_for_log("lost its place in the group");
+    wait_until("the tasks have given up, and their lag rises", || {
+        worker.metric("buffered_bytes") == 0.0 && worker.metric("lag_seconds") > 25.0
+    });
+    assert_eq!([worker.get("/readyz").0, worker.get("/health").0], [503, 500]);
+    assert_eq!(worker.status(&rig.name)["connector"]["state"], "UNASSIGNED");
     rig.kinesis.stream(|stream| stream.merge(0, 1));
     rig.put(100);
     rig.kafka.start();

@@ -33,7 +33,7 @@ fn streams_of_one_name_in_three_accounts_each_reach_their_own_topic_through_a_ki
     let role = format!("arn:aws:iam::{}:role/reader", accounts[by_role]);
     let life = Duration::from_secs(3600);
     rig.kinesis.add_role(Role { arn: role.clone(), external_id: None, life });
-    let consumer = format!("test.{}", rig.name);
+    let consumer = format!("{}.{}", rig.cluster, rig.name);
     let shared = rig.kinesis.stream_at(by_policy, |stream| {
         stream.is_shared = true;
         stream.register(&consumer);

@@ -28,7 +28,11 @@ fn names_replace_the_checkpoint_topic_and_the_ids_whose_prefix_can_then_not_chan
     rig.put(10);
     let worker = rig.start();
     rig.finish(worker);
-    assert!(!rig.kafka.read(&format!("acme-{}-test", rig.name), Isolation::Committed).is_empty());
+    assert!(
+        !rig.kafka
+            .read(&format!("acme-{}-{}", rig.name, rig.cluster), Isolation::Committed)
+            .is_empty()
+    );
     let ids = rig.kafka.read("__transaction_state", Isolation::Uncommitted);
     assert!(ids.iter().any(|state| state.key.ends_with(&format!("acme-{}.task-0", rig.name))));
 
@@ -47,12 +51,19 @@ fn without_create_topics_each_missing_topic_is_named_and_awaited() {
     rig.worker_file["create_topics"] = json!(false);
     rig.put(10);
     let worker = rig.start();
+    for topic in ["pipelines", "status"].map(|name| format!("{}.{name}", rig.cluster)) {
+        worker.wait_for_log(&format!("{topic} does not exist, and `create_topics` is false. Create it with cleanup.policy=compact"));
+        rig.kafka.create_topic(&topic, 1, &[("cleanup.policy", "compact")]);
+    }
+    let tasks = format!("{}.{}.tasks", rig.cluster, rig.name);
+    worker.wait_for_log(&format!("the topic {tasks} needs 1 or more partitions"));
+    rig.kafka.create_topic(&tasks, 1, &[]);
     worker.wait_for_log(&format!(
         "the topic {} does not exist, and `create_topics` is false",
         rig.name
     ));
     rig.kafka.create_topic(&rig.name, 1, &[]);
-    assert!(worker.wait_for_error("with cleanup.policy=compact").contains(&rig.checkpoint_topic()));
+    worker.wait_for_log(&format!("{} does not exist", rig.checkpoint_topic()));
     rig.kafka.create_topic(&rig.checkpoint_topic(), 1, &[("cleanup.policy", "compact")]);
     rig.finish(worker);
 }

@@ -110,6 +110,10 @@ async fn pass(holder: Holder, gate: Gate, applies: bool) {
 impl Writer for GatedWriter {
     async fn write(&mut self, records: Vec<Record>) -> Result<Vec<(usize, Rejected)>> {
         self.has_records = true;
+        let is_stuck = records
+            .iter()
+            .any(|record| record.topic.as_deref().is_some_and(|topic| topic.ends_with("-stuck")));
+        pass(self.holder, Gate::HoldStuckTopic, is_stuck).await;
         self.writer.write(records).await
     }
 

@@ -149,8 +149,10 @@ pub(crate) fn check_not_reserved(
     checkpoints: &CheckpointTopic,
 ) -> Result<(), ConfigError> {
     check_topic_name(topic)?;
-    if checkpoints.is_like(topic) {
-        return Err(ConfigError::new("this is the name of a checkpoint topic; choose another"));
+    if checkpoints.is_internal(topic) {
+        return Err(ConfigError::new(
+            "this is the name of a checkpoint topic, or another of the cluster's own; choose another",
+        ));
     }
     if topic.starts_with("__") {
         return Err(ConfigError::new("names that start with `__` are Kafka's own; choose another"));

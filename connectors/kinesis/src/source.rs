@@ -198,6 +198,10 @@ impl Source for KinesisSource {
         Ok(position_after(origin))
     }
 
+    fn end_offset(&self) -> serde_json::Value {
+        serde_json::json!({ "sequence_number": "SHARD_END" })
+    }
+
     fn label_names(&self) -> &'static [&'static str] {
         &["stream", "shard", "account", "region"]
     }

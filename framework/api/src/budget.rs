@@ -1,8 +1,9 @@
 //! A limit on bytes in memory.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{Mutex, Notify, OwnedSemaphorePermit, Semaphore};
 
 /// Semaphores count in `u32`, which bytes would overflow.
 const UNIT: usize = 1024;
@@ -12,13 +13,43 @@ const UNIT: usize = 1024;
 pub struct Budget {
     free: Arc<Semaphore>,
     total: u32,
+    /// How many shares of it exist.
+    shares: Arc<AtomicU32>,
+    share: Option<Arc<Share>>,
+}
+
+#[derive(Debug)]
+struct Share {
+    count: Arc<AtomicU32>,
+    held: AtomicU32,
+    freed: Notify,
+    line: Mutex<()>,
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.count.fetch_sub(1, SeqCst);
+    }
 }
 
 impl Budget {
     /// A budget of `bytes`.
     pub fn new(bytes: usize) -> Self {
         let total = (bytes / UNIT).clamp(1, u32::MAX as usize >> 3);
-        Self { free: Arc::new(Semaphore::new(total)), total: total as u32 }
+        Self {
+            free: Arc::new(Semaphore::new(total)),
+            total: total as u32,
+            shares: Arc::default(),
+            share: None,
+        }
+    }
+
+    /// A part of this budget, as large as each other part that exists. Users of one who never give
+    /// back then leave room for those of the others. An empty part admits any one reservation.
+    pub fn share(&self) -> Self {
+        self.shares.fetch_add(1, SeqCst);
+        let (count, (held, freed, line)) = (Arc::clone(&self.shares), Default::default());
+        Self { share: Some(Arc::new(Share { count, held, freed, line })), ..self.clone() }
     }
 
     /// Waits until `bytes` are free. A request for more than the whole budget waits for all of it,
@@ -27,19 +58,46 @@ impl Budget {
     /// Never call this while you hold a reservation of the same budget: two who do can deadlock.
     pub async fn reserve(&self, bytes: usize) -> Reservation {
         let units = bytes.div_ceil(UNIT).min(self.total as usize) as u32;
+        let mut _first_in_line = None;
+        if let Some(share) = &self.share {
+            _first_in_line = Some(share.line.lock().await);
+            let is_over = |held| held > 0 && held + units > self.total / self.shares.load(SeqCst);
+            while is_over(share.held.load(SeqCst)) {
+                share.freed.notified().await;
+            }
+        }
         let permit = Arc::clone(&self.free).acquire_many_owned(units).await;
-        Reservation(permit.expect("the semaphore is never closed"))
+        if let Some(share) = &self.share {
+            share.held.fetch_add(units, SeqCst);
+        }
+        Reservation {
+            permit: permit.expect("the semaphore is never closed"),
+            share: self.share.clone(),
+        }
     }
 }
 
 /// A part of a [`Budget`], given back on drop.
 #[derive(Debug)]
-pub struct Reservation(OwnedSemaphorePermit);
+pub struct Reservation {
+    permit: OwnedSemaphorePermit,
+    share: Option<Arc<Share>>,
+}
 
 impl Reservation {
     /// Gives back what exceeds `bytes`.
     pub fn shrink_to(&mut self, bytes: usize) {
-        let excess = self.0.num_permits().saturating_sub(bytes.div_ceil(UNIT));
-        drop(self.0.split(excess));
+        let excess = self.permit.num_permits().saturating_sub(bytes.div_ceil(UNIT));
+        drop(self.permit.split(excess));
+        if let Some(share) = &self.share {
+            share.held.fetch_sub(excess as u32, SeqCst);
+            share.freed.notify_one();
+        }
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.shrink_to(0);
     }
 }

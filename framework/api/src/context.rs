@@ -47,6 +47,12 @@ impl Context {
 pub struct Names {
     /// What precedes and what follows a pipeline's name in that of its checkpoint topic.
     pub checkpoint_topic: (String, String),
+    /// The same for its empty topic, whose partitions stand for its tasks.
+    pub tasks_topic: (String, String),
+    /// The topic of all pipelines' definitions.
+    pub pipelines_topic: String,
+    /// The topic in which workers say what they are doing.
+    pub status_topic: String,
     /// What precedes a pipeline's name in its transactional ids.
     pub transactional_id_prefix: String,
     /// The consumer group.
@@ -59,7 +65,21 @@ impl Names {
         Self {
             checkpoint_topic: (format!("{cluster}."), ".checkpoints".into()),
             transactional_id_prefix: format!("{cluster}."),
+            tasks_topic: (format!("{cluster}."), ".tasks".into()),
+            pipelines_topic: format!("{cluster}.pipelines"),
+            status_topic: format!("{cluster}.status"),
             group: cluster.into(),
         }
+    }
+
+    /// Whether `topic` is one of the cluster's own, or would be that of some pipeline.
+    pub fn is_internal(&self, topic: &str) -> bool {
+        let fits = |(before, after): &(String, String)| {
+            topic.strip_prefix(before).and_then(|rest| rest.strip_suffix(after)).is_some()
+        };
+        topic == self.pipelines_topic
+            || topic == self.status_topic
+            || fits(&self.checkpoint_topic)
+            || fits(&self.tasks_topic)
     }
 }

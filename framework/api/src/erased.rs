@@ -49,6 +49,14 @@ impl<S: Source> Source for Erased<S> {
         to_json(Some(self.0.position_after(origin)?)).map(Option::unwrap_or_default)
     }
 
+    fn check_position(&self, position: &Value) -> Result<()> {
+        self.0.check_position(&serde_json::from_value(position.clone()).map_err(Error::reject)?)
+    }
+
+    fn end_offset(&self) -> Value {
+        self.0.end_offset()
+    }
+
     fn label_names(&self) -> &'static [&'static str] {
         self.0.label_names()
     }

@@ -11,7 +11,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum ErrorKind {
     /// Back off and try again, for as long as it takes.
     Retry,
-    /// Set the record aside as a dead letter. Only a transform can ask for this.
+    /// Set the record aside as a dead letter. Or, if an operator has asked for something, refuse that.
     Reject,
     /// Stop the task until a person has mended the cause.
     Fail,

@@ -31,7 +31,7 @@ pub use erased::AnySource;
 pub use error::{Error, ErrorKind, Result};
 pub use payload::Payload;
 pub use record::{Header, Origin, Record, Rejected};
-pub use registry::{PredicateConfig, Registry, SinkConfig, SourceConfig, TransformConfig};
+pub use registry::{PredicateConfig, Registry, Role, SinkConfig, SourceConfig, TransformConfig};
 pub use sink::{CheckpointLog, Claim, Entry, Holder, LogEvent, TransactionalSink, Writer};
 pub use source::{Batch, End, Reader, Resume, Source, Start};
 pub use split::{Split, SplitId};

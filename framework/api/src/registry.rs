@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use schemars::JsonSchema;
+use schemars::generate::SchemaSettings;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -50,9 +51,24 @@ pub trait PredicateConfig: DeserializeOwned + JsonSchema {
 
 type Build<T> = fn(&Value, &Context) -> Result<T, ConfigError>;
 
+/// What a registered type is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Role {
+    /// A [`SourceConfig`].
+    Source,
+    /// A [`SinkConfig`].
+    Sink,
+    /// A [`TransformConfig`].
+    Transform,
+    /// A [`PredicateConfig`].
+    Predicate,
+}
+
 /// Makes connectors from the sections of a pipeline.
 #[derive(Default)]
 pub struct Registry {
+    schemas: BTreeMap<(Role, &'static str), fn() -> Value>,
     sources: BTreeMap<&'static str, Build<AnySource>>,
     sinks: BTreeMap<&'static str, Build<Arc<dyn TransactionalSink>>>,
     transforms: BTreeMap<&'static str, Build<Box<dyn Transform>>>,
@@ -63,6 +79,7 @@ impl Registry {
     /// Adds a source, in place of any other of its type.
     #[must_use]
     pub fn source<C: SourceConfig + 'static>(mut self) -> Self {
+        self.schemas.insert((Role::Source, C::TYPE), schema::<C>);
         self.sources.insert(C::TYPE, |keys, context| {
             Ok(Arc::new(Erased(config::parse::<C>(keys)?.build(context)?)))
         });
@@ -72,6 +89,7 @@ impl Registry {
     /// Adds a sink, in place of any other of its type.
     #[must_use]
     pub fn sink<C: SinkConfig + 'static>(mut self) -> Self {
+        self.schemas.insert((Role::Sink, C::TYPE), schema::<C>);
         self.sinks.insert(C::TYPE, |keys, context| {
             Ok(Arc::new(config::parse::<C>(keys)?.build(context)?))
         });
@@ -81,6 +99,7 @@ impl Registry {
     /// Adds a transform, in place of any other of its type.
     #[must_use]
     pub fn transform<C: TransformConfig + 'static>(mut self) -> Self {
+        self.schemas.insert((Role::Transform, C::TYPE), schema::<C>);
         self.transforms.insert(C::TYPE, |keys, context| {
             Ok(Box::new(config::parse::<C>(keys)?.build(context)?))
         });
@@ -90,10 +109,21 @@ impl Registry {
     /// Adds a predicate, in place of any other of its type.
     #[must_use]
     pub fn predicate<C: PredicateConfig + 'static>(mut self) -> Self {
+        self.schemas.insert((Role::Predicate, C::TYPE), schema::<C>);
         self.predicates.insert(C::TYPE, |keys, context| {
             Ok(Box::new(config::parse::<C>(keys)?.build(context)?))
         });
         self
+    }
+
+    /// Every type, in order.
+    pub fn types(&self) -> impl Iterator<Item = (Role, &'static str)> {
+        self.schemas.keys().copied()
+    }
+
+    /// The JSON Schema of a type's keys, without references.
+    pub fn schema(&self, role: Role, name: &str) -> Option<Value> {
+        self.schemas.iter().find(|(key, _)| **key == (role, name)).map(|(_, schema)| schema())
     }
 
     /// Makes the source that a `source:` section describes.
@@ -132,6 +162,11 @@ impl Registry {
     ) -> Result<Box<dyn Predicate>, ConfigError> {
         build(&self.predicates, keys, context)
     }
+}
+
+fn schema<C: JsonSchema>() -> Value {
+    let settings = SchemaSettings::default().with(|settings| settings.inline_subschemas = true);
+    settings.into_generator().into_root_schema_for::<C>().to_value()
 }
 
 type Known<T> = BTreeMap<&'static str, Build<T>>;

@@ -48,6 +48,8 @@ pub enum Holder {
     Task(u32),
     /// The maker of generations.
     Generations,
+    /// Someone who only looks at the checkpoints.
+    Observer,
 }
 
 /// The text is part of stored names, such as transactional ids.
@@ -56,6 +58,7 @@ impl fmt::Display for Holder {
         match self {
             Self::Task(task) => write!(f, "task-{task}"),
             Self::Generations => f.write_str("generations"),
+            Self::Observer => f.write_str("observer"),
         }
     }
 }

@@ -6,6 +6,7 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 
 use crate::{Budget, Origin, Record, Rejected, Result, Split, SplitId};
 
@@ -45,8 +46,19 @@ pub trait Source: Send + Sync + 'static {
     /// batch: when transforms make much of it, or when one of its records stops the task.
     fn position_after(&self, origin: &Origin) -> Result<Self::Position>;
 
+    /// Refuses a position that an operator has typed, if it cannot be one of this source's.
+    fn check_position(&self, position: &Self::Position) -> Result<()> {
+        let _ = position;
+        Ok(())
+    }
+
+    /// What operators see, and type, as the offset of a split that has ended. It is no position.
+    fn end_offset(&self) -> Value {
+        json!({ "end": true })
+    }
+
     /// What people know a split by. These are the labels of its metrics, and the placeholders of a
-    /// sink's templates.
+    /// sink's templates. The first two name its stream and the split itself.
     fn label_names(&self) -> &'static [&'static str] {
         &["stream", "split"]
     }

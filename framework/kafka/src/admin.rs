@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, ResourceSpecifier, TopicReplication};
+use rdkafka::admin::{
+    AdminClient, AdminOptions, NewPartitions, NewTopic, ResourceSpecifier, TopicReplication,
+};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 
 use shardgate_api::{Error, Result};
-use tracing::info;
+use tracing::{info, warn};
 
 use crate::Connection;
 use crate::client::AnyClient;
@@ -58,7 +60,7 @@ impl Admin {
 
     /// Creates the topic unless it exists. Returns its settings, unless we may not read them.
     pub async fn ensure(&self, topic: &TopicSpec) -> Result<Option<TopicSettings>> {
-        let presence = self.presence(&topic.name).await?;
+        let presence = self.presence(&topic.name, "Write").await?;
         // Any broker can describe a topic, or say at once that it will not. Left to itself, the
         // client waits for a controller, which not every cluster names.
         let broker = fastrand::choice(&presence.brokers).copied();
@@ -85,16 +87,98 @@ impl Admin {
         Ok(None)
     }
 
+    /// The same for a topic with one partition that keeps the newest value of each key for good.
+    pub(crate) async fn ensure_compacted(&self, name: &str) -> Result<()> {
+        // Only closed segments are compacted, so small ones keep the load at a start short.
+        let config = [
+            ("cleanup.policy", "compact"),
+            ("segment.bytes", "8388608"),
+            ("segment.ms", "3600000"),
+            ("min.compaction.lag.ms", "0"),
+            ("max.message.bytes", "1048588"),
+        ];
+        let spec = TopicSpec {
+            name: name.to_owned(),
+            partitions: Some(1),
+            replication_factor: None,
+            config: config.map(|(name, value)| (name.to_owned(), value.to_owned())).into(),
+        };
+        match self.ensure(&spec).await? {
+            Some(settings) if settings.cleanup_policy != "compact" => Err(Error::fail(format!(
+                "the topic {name} has cleanup.policy={}, so what is stored in it would expire. \
+                 Set cleanup.policy=compact",
+                settings.cleanup_policy
+            ))),
+            Some(_) => Ok(()),
+            None => {
+                warn!(
+                    topic = name,
+                    "may not read the topic's settings without the ACL DescribeConfigs on it; it must have cleanup.policy=compact"
+                );
+                Ok(())
+            }
+        }
+    }
+
+    /// Makes sure that the topic exists, with at least `count` partitions.
+    pub(crate) async fn ensure_partitions(&self, name: &str, count: usize) -> Result<()> {
+        let presence = self.presence(name, "Describe").await?;
+        if presence.partitions >= count {
+            return Ok(());
+        }
+        if !self.may_create {
+            return Err(Error::retry(format!(
+                "the topic {name} needs {count} or more partitions, one for each task, and \
+                 `create_topics` is false. It has {}",
+                presence.partitions
+            )));
+        }
+        if presence.exists {
+            let more = NewPartitions::new(name, count);
+            let error = match self
+                .client()
+                .create_partitions([&more], &options())
+                .await
+                .map(|mut all| all.pop())
+            {
+                // Another worker was quicker.
+                Ok(Some(Err((_, code)))) if code != Code::InvalidPartitions => {
+                    Some(KafkaError::AdminOp(code))
+                }
+                other => other.err(),
+            };
+            if let Some(error) = error {
+                return Err(classify(
+                    format_args!("add partitions to {name}"),
+                    &error,
+                    &[Acl::Topic("Alter", name)],
+                ));
+            }
+        } else {
+            let (name, partitions) = (name.to_owned(), Some(count as i32));
+            let spec =
+                TopicSpec { name, partitions, replication_factor: None, config: BTreeMap::new() };
+            self.create(&spec, presence.brokers.len()).await?;
+        }
+        for _ in 0..40 {
+            if self.presence(name, "Describe").await?.partitions >= count {
+                return Ok(());
+            }
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+        Err(Error::retry(format!("the topic {name} does not have its {count} partitions yet")))
+    }
+
     fn client(&self) -> &AdminClient<Callbacks> {
         let client = self.client.as_ref().expect("the client is taken only on drop");
         client.renew_token();
         client
     }
 
-    async fn presence(&self, topic: &str) -> Result<Presence> {
+    async fn presence(&self, topic: &str, needs: &'static str) -> Result<Presence> {
         let (blueprint, topic) = (self.connection.blueprint().await?, topic.to_owned());
         let brokers = blueprint.brokers();
-        let ask = move || metadata::look_up(&blueprint.create(false)?, &brokers, &topic);
+        let ask = move || metadata::look_up(&blueprint.create(false)?, &brokers, &topic, needs);
         tokio::task::spawn_blocking(ask).await.map_err(Error::retry)?
     }
 

@@ -6,12 +6,11 @@ use std::time::Duration;
 
 use shardgate_api::config::ConfigError;
 use shardgate_api::{CheckpointLog, Context, Entry, Error, Holder, Names, Record, Result};
-use tracing::warn;
 
 use crate::client::Blueprint;
 use crate::follower::{Follower, Topic};
 use crate::producer::ProducerThread;
-use crate::{Admin, Connection, TopicSpec};
+use crate::{Admin, Connection};
 
 /// Claims are this store's own records. The runtime never sees them.
 pub(crate) const CLAIM_KEY_PREFIX: &str = r#"["claim","#;
@@ -62,45 +61,14 @@ impl CheckpointTopic {
         &self.id_prefix
     }
 
-    /// Whether `topic` is this pipeline's checkpoint topic, or could be another's.
-    pub fn is_like(&self, topic: &str) -> bool {
-        let (before, after) = &self.names.checkpoint_topic;
-        topic.strip_prefix(before).and_then(|rest| rest.strip_suffix(after)).is_some()
+    /// Whether `topic` is one of the cluster's own.
+    pub fn is_internal(&self, topic: &str) -> bool {
+        self.names.is_internal(topic)
     }
 
     /// Creates the topic if it is missing, and checks that it keeps checkpoints for good.
     pub async fn prepare(&self, admin: &Admin) -> Result<()> {
-        // Only closed segments are compacted, so small ones keep the load at a task's start short.
-        let config = [
-            ("cleanup.policy", "compact"),
-            ("segment.bytes", "8388608"),
-            ("segment.ms", "3600000"),
-            ("min.compaction.lag.ms", "0"),
-            // A reader that has seen a value must still find its tombstone.
-            ("delete.retention.ms", "86400000"),
-            ("max.message.bytes", "1048588"),
-        ];
-        let spec = TopicSpec {
-            name: self.topic.to_string(),
-            partitions: Some(1),
-            replication_factor: None,
-            config: config.map(|(name, value)| (name.to_owned(), value.to_owned())).into(),
-        };
-        match admin.ensure(&spec).await? {
-            Some(settings) if settings.cleanup_policy != "compact" => Err(Error::fail(format!(
-                "the checkpoint topic {} has cleanup.policy={}, so its checkpoints would expire. \
-                 Set cleanup.policy=compact",
-                self.topic, settings.cleanup_policy
-            ))),
-            Some(_) => Ok(()),
-            None => {
-                warn!(
-                    topic = &*self.topic,
-                    "may not read the topic's settings without the ACL DescribeConfigs on it; it must have cleanup.policy=compact"
-                );
-                Ok(())
-            }
-        }
+        admin.ensure_compacted(&self.topic).await
     }
 
     /// Takes over from `holder`: fence, commit a claim, read up to it. Safety rests on this order.

@@ -1,10 +1,11 @@
 //! How to reach a Kafka cluster.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use rdkafka::ClientConfig;
 use rdkafka::config::RDKafkaLogLevel;
-use rdkafka::producer::BaseProducer;
+use rdkafka::producer::{BaseProducer, Producer};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::Result;
@@ -61,6 +62,13 @@ impl Connection {
             ConfigError::new(format!("these do not work together: {cause}")).under("properties")
         })?;
         Ok(Self { brokers, security, tokens: tokens.map(Arc::new), properties })
+    }
+
+    /// Asks for the id of the Kafka cluster.
+    pub async fn cluster_id(&self) -> Option<String> {
+        let producer: BaseProducer<Callbacks> = self.blueprint().await.ok()?.create(false).ok()?;
+        let ask = move || producer.client().fetch_cluster_id(Duration::from_secs(5));
+        tokio::task::spawn_blocking(ask).await.ok()?
     }
 
     /// The settings of every client: our defaults, then the user's. Waits for a token if one is needed.

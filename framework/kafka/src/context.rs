@@ -1,15 +1,16 @@
 //! Takes librdkafka's callbacks. They run inside `poll`, on the client's own thread.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use rdkafka::config::RDKafkaLogLevel;
-use rdkafka::consumer::ConsumerContext;
+use rdkafka::consumer::{BaseConsumer, ConsumerContext, Rebalance};
 use rdkafka::error::KafkaError;
 use rdkafka::producer::{DeliveryResult, ProducerContext};
 use rdkafka::{ClientContext, Message};
 use tracing::{debug, warn};
 
 use crate::errors::ConnectionFailure;
+use crate::group::Member;
 use crate::security::Renewal;
 
 /// What the callbacks have said so far.
@@ -31,11 +32,13 @@ pub(crate) struct Callbacks {
     /// Every task has several clients. One of them saying that Kafka is down is enough.
     warns: bool,
     pub renewal: Option<Renewal>,
+    /// Set for the one consumer that joins the group.
+    pub member: OnceLock<Member>,
 }
 
 impl Callbacks {
     pub(crate) fn new(warns: bool, renewal: Option<Renewal>) -> Self {
-        Self { reports: Mutex::default(), warns, renewal }
+        Self { reports: Mutex::default(), warns, renewal, member: OnceLock::new() }
     }
 
     pub(crate) fn reports(&self) -> MutexGuard<'_, Reports> {
@@ -70,7 +73,15 @@ impl ClientContext for Callbacks {
     }
 }
 
-impl ConsumerContext for Callbacks {}
+impl ConsumerContext for Callbacks {
+    fn pre_rebalance(&self, consumer: &BaseConsumer<Self>, rebalance: &Rebalance<'_>) {
+        self.member.get().inspect(|member| member.before(consumer, rebalance));
+    }
+
+    fn post_rebalance(&self, consumer: &BaseConsumer<Self>, rebalance: &Rebalance<'_>) {
+        self.member.get().inspect(|member| member.after(consumer, rebalance));
+    }
+}
 
 impl ProducerContext for Callbacks {
     type DeliveryOpaque = ();

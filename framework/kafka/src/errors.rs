@@ -11,12 +11,14 @@ pub(crate) enum Acl<'a> {
     /// An operation, and the topic.
     Topic(&'static str, &'a str),
     TransactionalId(&'a str),
+    Group(&'a str),
 }
 
 impl Display for Acl<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Topic(operation, topic) => write!(f, "{operation} on Topic {topic}"),
+            Self::Group(group) => write!(f, "Read on Group {group}"),
             // The pipeline's ids differ only after the last dot, and it needs them all.
             Self::TransactionalId(id) => {
                 let prefix = id.trim_end_matches(|c| c != '.');
@@ -36,6 +38,7 @@ pub(crate) fn classify(action: impl Display, error: &KafkaError, needs: &[Acl<'_
     };
     let is_denied = |acl: &&Acl<'_>| match acl {
         Acl::Topic(..) => code == Some(Code::TopicAuthorizationFailed),
+        Acl::Group(_) => code == Some(Code::GroupAuthorizationFailed),
         Acl::TransactionalId(_) => code == Some(Code::TransactionalIdAuthorizationFailed),
     };
     let mut denied: Vec<_> = needs.iter().filter(is_denied).map(Acl::to_string).collect();
@@ -64,6 +67,9 @@ pub(crate) fn classify(action: impl Display, error: &KafkaError, needs: &[Acl<'_
             | Code::InvalidReplicationFactor
             | Code::PolicyViolation,
         ) => "Check `partitions`, `replication_factor`, and the keys and values of `topic_config`",
+        Some(Code::InvalidSessionTimeout) => {
+            "`session_timeout` must lie between the brokers' `group.min.session.timeout.ms` and `group.max.session.timeout.ms`"
+        }
         Some(Code::InvalidTopic) => {
             let cause =
                 "Kafka refuses a name that differs from another topic's only in `.` and `_`";

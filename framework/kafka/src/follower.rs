@@ -1,6 +1,6 @@
 //! Reads the checkpoint topic up to a claim, and then follows it.
 
-use std::sync::{Arc, Once};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rdkafka::consumer::{BaseConsumer, Consumer};
@@ -8,7 +8,7 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::{Message, Offset, TopicPartitionList};
 use shardgate_api::{CheckpointLog, Entry, Error, LogEvent, Result, async_trait};
 use tokio::sync::mpsc;
-use tracing::{Span, info};
+use tracing::Span;
 
 use crate::Connection;
 use crate::checkpoints::CLAIM_KEY_PREFIX;
@@ -107,7 +107,7 @@ fn follow(
 ) -> Result<()> {
     let failed =
         |error| classify(format_args!("read {topic}"), &error, &[Acl::Topic("Read", topic)]);
-    let group = blueprint.config.get("group.id").unwrap_or_default().to_owned();
+
     let consumer: BaseConsumer<Callbacks> = blueprint.create(true)?;
     let mut partitions = TopicPartitionList::new();
     partitions.add_partition_offset(topic, 0, Offset::Beginning).map_err(failed)?;
@@ -123,14 +123,6 @@ fn follow(
         }
         let message = match polled {
             Some(Ok(message)) => message,
-            // The group is never used, but librdkafka looks for its coordinator all the same.
-            Some(Err(KafkaError::MessageConsumption(Code::GroupAuthorizationFailed))) => {
-                static SAID: Once = Once::new();
-                SAID.call_once(|| {
-                    info!("the ACL Describe on Group {group} is missing, which only fills the brokers' log");
-                });
-                continue;
-            }
             Some(Err(error)) if !heals_by_itself(&error) => return Err(failed(error)),
             _ => continue,
         };
@@ -149,7 +141,7 @@ fn follow(
     Ok(())
 }
 
-fn heals_by_itself(error: &KafkaError) -> bool {
+pub(crate) fn heals_by_itself(error: &KafkaError) -> bool {
     matches!(
         error,
         KafkaError::MessageConsumption(
@@ -159,6 +151,8 @@ fn heals_by_itself(error: &KafkaError) -> bool {
                 | Code::SSL
                 | Code::Authentication
                 | Code::OperationTimedOut
+// A reader joins no group, but librdkafka looks for its coordinator all the same.
+| Code::GroupAuthorizationFailed
         )
     )
 }

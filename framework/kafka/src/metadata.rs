@@ -17,6 +17,7 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 /// What the cluster says when asked about a topic.
 pub(crate) struct Presence {
     pub exists: bool,
+    pub partitions: usize,
     pub brokers: Vec<i32>,
 }
 
@@ -25,6 +26,7 @@ pub(crate) fn look_up(
     producer: &BaseProducer<Callbacks>,
     brokers: &str,
     topic: &str,
+    needs: &'static str,
 ) -> Result<Presence> {
     producer.renew_token();
     let metadata = producer.client().fetch_metadata(Some(topic), TIMEOUT).map_err(|error| {
@@ -42,10 +44,14 @@ pub(crate) fn look_up(
         Some(RDKafkaRespErr::RD_KAFKA_RESP_ERR_UNKNOWN_TOPIC_OR_PART) => false,
         Some(other) => {
             let error = KafkaError::MetadataFetch(other.into());
-            // That takes only Describe, which comes with the Write that we need anyway.
-            let needs = [Acl::Topic("Write", topic)];
+            // That takes only Describe, which comes with whatever else we need.
+            let needs = [Acl::Topic(needs, topic)];
             return Err(classify(format_args!("look up the topic {topic}"), &error, &needs));
         }
     };
-    Ok(Presence { exists, brokers: metadata.brokers().iter().map(|broker| broker.id()).collect() })
+    Ok(Presence {
+        exists,
+        partitions: metadata.topics().first().map_or(0, |topic| topic.partitions().len()),
+        brokers: metadata.brokers().iter().map(|broker| broker.id()).collect(),
+    })
 }

@@ -43,6 +43,16 @@ const GUARDED: &[(&[&str], &[&str], &str)] = &[
         &[],
         "the checkpoint topic must be read whole",
     ),
+    (
+        &[
+            "session.timeout.ms",
+            "heartbeat.interval.ms",
+            "partition.assignment.strategy",
+            "group.protocol",
+        ],
+        &[],
+        "the workers' group is set up by the worker file's `session_timeout`",
+    ),
     (&["sasl.jaas.config"], &[], "it is Java's; set `auth` instead"),
     (&["ssl.truststore.location"], &[], "it is Java's; set `tls.ca_file` instead"),
     (&["test.mock.num.brokers"], &[], "records would not reach the brokers"),

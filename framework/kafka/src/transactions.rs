@@ -69,7 +69,7 @@ impl Transactions {
     /// Fails unless `topic` exists. A record for one that was deleted would only time out.
     fn require(&mut self, topic: &Arc<str>) -> Result<()> {
         if !self.topics.contains(topic) {
-            if !metadata::look_up(&self.producer, &self.brokers, topic)?.exists {
+            if !metadata::look_up(&self.producer, &self.brokers, topic, "Write")?.exists {
                 return Err(Error::retry(format!(
                     "the topic {topic} does not exist. One that was deleted is created again only when the worker starts"
                 )));

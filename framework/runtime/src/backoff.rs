@@ -12,13 +12,13 @@ const LONGEST: Duration = Duration::from_secs(5);
 const FORGIVEN_AFTER: Duration = Duration::from_secs(60);
 
 /// Doubles from 100 ms to 5 s, plus up to as much again at random.
-pub(crate) struct Backoff {
+pub struct Backoff {
     delays: ExponentialBackoff,
     last: Instant,
 }
 
-impl Backoff {
-    pub(crate) fn new() -> Self {
+impl Default for Backoff {
+    fn default() -> Self {
         let delays = ExponentialBuilder::new()
             .with_min_delay(Duration::from_millis(100))
             .with_max_delay(LONGEST)
@@ -26,10 +26,13 @@ impl Backoff {
             .without_max_times();
         Self { delays: delays.build(), last: Instant::now() }
     }
+}
 
-    pub(crate) fn next(&mut self) -> Duration {
+impl Backoff {
+    /// The next wait.
+    pub fn next_delay(&mut self) -> Duration {
         if self.last.elapsed() > FORGIVEN_AFTER {
-            *self = Self::new();
+            *self = Self::default();
         }
         // Whole milliseconds read better in the log.
         let delay = Duration::from_millis(self.delays.next().unwrap_or(LONGEST).as_millis() as u64);

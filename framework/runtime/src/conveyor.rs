@@ -17,7 +17,7 @@ use crate::chain::Chain;
 use crate::cycle::Progress;
 use crate::hold::{Bundle, Inlet};
 use crate::lineage::Released;
-use crate::pipeline::Shared;
+use crate::runner::Shared;
 use crate::status::TaskMetrics;
 
 /// A bundle is cut once it is this large, or has had the thread for this long.

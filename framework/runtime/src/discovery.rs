@@ -25,7 +25,7 @@ pub(crate) async fn discover(
     errors: Counter,
     repeats: Repeats,
 ) -> Result<()> {
-    let mut backoff = Backoff::new();
+    let mut backoff = Backoff::default();
     let mut interval = INTERVAL;
     loop {
         match source.splits().await {
@@ -43,7 +43,7 @@ pub(crate) async fn discover(
                     warn!(%error, "cannot list the splits; retrying");
                 }
                 errors.increment(1);
-                sleep(backoff.next()).await;
+                sleep(backoff.next_delay()).await;
             }
             Err(error) => return Err(error),
         }

@@ -5,10 +5,12 @@
 //! claimed before is fenced; and only then is the new generation ready.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 
+use futures_util::future::BoxFuture;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
-use shardgate_api::{CheckpointLog, Claim, Error, Holder, Result, Writer};
+use shardgate_api::{CheckpointLog, Claim, Entry, Error, Holder, Result, Writer};
 use tracing::{info, warn};
 
 use crate::Pipeline;
@@ -17,42 +19,90 @@ use crate::stored::{Generation, Phase, Pin, Stored};
 
 const FENCES_AT_ONCE: usize = 16;
 
+/// Fails unless a change is still wanted. It is asked under the claim, and its answer must be
+/// newer than the question. A worker that is behind the times then never undoes a newer change.
+pub type Authority = Box<dyn Fn() -> BoxFuture<'static, Result<()>> + Send + Sync>;
+
 /// Makes sure that the newest generation is ready and is this pipeline's.
-///
-/// Only a worker that `is_starting` replaces another definition. One that has been replaced gives
-/// way, or two workers would replace each other for ever.
-pub(crate) async fn settle(pipeline: &Pipeline, is_starting: bool) -> Result<()> {
-    let Claim { mut writer, mut log, .. } = pipeline.sink.claim(Holder::Generations).await?;
-    let result = async {
+pub(crate) async fn settle(
+    pipeline: &Pipeline,
+    authority: &Authority,
+    has_run: &AtomicBool,
+) -> Result<()> {
+    let mut change = Change::claim(pipeline).await?;
+    let snapshot = &change.snapshot;
+    if snapshot.newest().is_none()
+        && (has_run.load(Ordering::Relaxed) || !snapshot.splits.is_empty())
+    {
+        return Err(Error::fail(
+            "the pipeline has run before, but its generations are missing from the checkpoint \
+             store. Restore the store; with an empty one, a restarted worker reads everything again",
+        ));
+    }
+    let wanted = Generation {
+        definition: Some(pipeline.definition.clone()),
+        tasks: pipeline.tasks,
+        fencing_scope: pipeline.sink.fencing_scope(),
+        starts: pin_starts(pipeline, snapshot).await?,
+    };
+    if snapshot.newest().is_none_or(|(.., newest)| *newest != wanted) {
+        authority().await?;
+        let number = change.announce(&wanted).await?;
+        change.complete(number, wanted, Vec::new()).await?;
+    }
+    Ok(())
+}
+
+/// The claim under which generations are made.
+pub(crate) struct Change<'a> {
+    pipeline: &'a Pipeline,
+    writer: Box<dyn Writer>,
+    pub log: Box<dyn CheckpointLog>,
+    pub snapshot: Snapshot,
+}
+
+impl<'a> Change<'a> {
+    /// Claims and reads, and finishes a change that someone has left unfinished.
+    pub(crate) async fn claim(pipeline: &'a Pipeline) -> Result<Self> {
+        let mut change = Self::claim_as_it_is(pipeline).await?;
+        if let Some((number, Phase::Changing, unfinished)) = change.snapshot.newest() {
+            let unfinished = unfinished.clone();
+            fence(pipeline, 0..change.snapshot.most_tasks()).await?;
+            change.complete(number, unfinished, Vec::new()).await?;
+        }
+        Ok(change)
+    }
+
+    pub(crate) async fn claim_as_it_is(pipeline: &'a Pipeline) -> Result<Self> {
+        let Claim { writer, mut log, .. } = pipeline.sink.claim(Holder::Generations).await?;
         let snapshot = load(pipeline, &mut *log).await?;
         check_scope(pipeline, &snapshot)?;
-        if let Some((number, Phase::Changing, unfinished)) = snapshot.newest() {
-            finish(pipeline, &mut *writer, &snapshot, number, unfinished.clone()).await?;
-        }
-        check_may_run(pipeline, &snapshot, is_starting)?;
-
-        let wanted = Generation {
-            definition: pipeline.definition.clone(),
-            revision: pipeline.revision,
-            tasks: pipeline.tasks,
-            fencing_scope: pipeline.sink.fencing_scope(),
-            starts: pin_starts(pipeline, &snapshot).await?,
-        };
-        let number = match snapshot.newest() {
-            Some((_, _, newest)) if *newest == wanted => return Ok(()),
-            Some((number, ..)) => {
-                number.checked_add(1).ok_or(Error::fail("no generation number is left"))?
-            }
-            None => 1,
-        };
-        writer
-            .commit(vec![Stored::Generation(number, Phase::Changing, wanted.clone()).encode()])
-            .await?;
-        finish(pipeline, &mut *writer, &snapshot, number, wanted).await
+        Ok(Self { pipeline, writer, log, snapshot })
     }
-    .await;
-    writer.close().await;
-    result
+
+    /// Commits "changing", and fences every task. Returns the generation's number.
+    pub(crate) async fn announce(&mut self, generation: &Generation) -> Result<u32> {
+        let last = self.snapshot.newest().map_or(0, |(number, ..)| number);
+        let number = last.checked_add(1).ok_or(Error::fail("no generation number is left"))?;
+        self.writer
+            .commit(vec![Stored::Generation(number, Phase::Changing, generation.clone()).encode()])
+            .await?;
+        fence(self.pipeline, 0..self.snapshot.most_tasks()).await.map(|()| number)
+    }
+
+    /// Commits "ready", together with `edits`.
+    pub(crate) async fn complete(
+        &mut self,
+        number: u32,
+        generation: Generation,
+        mut edits: Vec<Entry>,
+    ) -> Result<()> {
+        let tasks = generation.tasks;
+        edits.push(Stored::Generation(number, Phase::Ready, generation).encode());
+        self.writer.commit(edits).await?;
+        info!(generation = number, tasks, "new generation is ready");
+        Ok(())
+    }
 }
 
 /// Loads the log. A task that died in a commit holds it up until that task is fenced, and no task
@@ -82,28 +132,6 @@ fn check_scope(pipeline: &Pipeline, snapshot: &Snapshot) -> Result<()> {
     }
 }
 
-fn check_may_run(pipeline: &Pipeline, snapshot: &Snapshot, is_starting: bool) -> Result<()> {
-    match snapshot.newest() {
-        None if is_starting && snapshot.splits.is_empty() => Ok(()),
-        None => Err(Error::fail(
-            "the pipeline has run before, but its generations are missing from the checkpoint \
-             store. Restore the store; with an empty one, a restarted worker reads everything again",
-        )),
-        Some((_, _, newest)) if newest.revision > pipeline.revision => Err(Error::fail(format!(
-            "revision {} of this pipeline has run, and this is revision {}. Use the newer file, or \
-             raise `revision`",
-            newest.revision, pipeline.revision
-        ))),
-        Some((number, _, newest)) if !is_starting && !pipeline.matches(newest) => {
-            Err(Error::fail(format!(
-                "another worker has replaced this definition with generation {number}. Stop this \
-             worker, or restart it with the current file"
-            )))
-        }
-        Some(_) => Ok(()),
-    }
-}
-
 /// The starts pinned so far, plus one for each stream that has none.
 async fn pin_starts(pipeline: &Pipeline, snapshot: &Snapshot) -> Result<BTreeMap<String, Pin>> {
     let mut pins = snapshot.newest().map(|(.., newest)| newest.starts.clone()).unwrap_or_default();
@@ -116,7 +144,7 @@ async fn pin_starts(pipeline: &Pipeline, snapshot: &Snapshot) -> Result<BTreeMap
                     pinned = pin.setting,
                     configured = start.setting,
                     "`start` was edited after the stream's start was pinned, and has no effect. To start \
-                     over, give the pipeline a new `name`"
+                     over, stop the pipeline and delete its offsets"
                 );
             }
         } else if start.needs_stored
@@ -138,21 +166,6 @@ async fn pin_starts(pipeline: &Pipeline, snapshot: &Snapshot) -> Result<BTreeMap
         }
     }
     Ok(pins)
-}
-
-/// Takes a generation whose "changing" is committed to "ready".
-async fn finish(
-    pipeline: &Pipeline,
-    writer: &mut dyn Writer,
-    snapshot: &Snapshot,
-    number: u32,
-    generation: Generation,
-) -> Result<()> {
-    fence(pipeline, 0..snapshot.most_tasks()).await?;
-    let tasks = generation.tasks;
-    writer.commit(vec![Stored::Generation(number, Phase::Ready, generation).encode()]).await?;
-    info!(generation = number, tasks, "new generation is ready");
-    Ok(())
 }
 
 async fn fence(pipeline: &Pipeline, tasks: std::ops::Range<u32>) -> Result<()> {

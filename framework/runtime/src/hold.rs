@@ -28,14 +28,22 @@ pub struct Memory {
     pub(crate) fetch: Budget,
     hold: Budget,
     turns: Arc<Semaphore>,
+    most_turns: usize,
 }
 
 impl Memory {
     /// A limit of `bytes`.
     pub fn new(bytes: usize) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let turns = Arc::new(Semaphore::new((bytes / TURN_BYTES).clamp(1, cores)));
-        Self { fetch: Budget::new(bytes / 2), hold: Budget::new(bytes / 2), turns }
+        let most_turns = (bytes / TURN_BYTES).clamp(1, cores);
+        let turns = Arc::new(Semaphore::new(most_turns));
+        Self { fetch: Budget::new(bytes / 2), hold: Budget::new(bytes / 2), turns, most_turns }
+    }
+
+    /// One pipeline's part, so that one whose sink takes nothing leaves the others theirs.
+    pub fn share(&self) -> Self {
+        let turns = Arc::new(Semaphore::new(self.most_turns));
+        Self { fetch: self.fetch.share(), hold: self.hold.share(), turns, ..*self }
     }
 
     /// The right to run transforms, to be kept until their output is in the buffer. Nobody knows

@@ -12,8 +12,8 @@ use crate::conveyor::{Conveyor, OpenBundle, Refusal};
 use crate::hold::Inlet;
 use crate::lag::Labels;
 use crate::lineage::Released;
-use crate::pipeline::Shared;
 use crate::recall::Awaited;
+use crate::runner::Shared;
 use crate::status::TaskMetrics;
 
 pub(crate) struct Lane {
@@ -42,7 +42,7 @@ impl Lane {
         let mut conveyor =
             Conveyor { at, chain, refusal, shared: Arc::clone(&shared), inlet, metrics, open };
 
-        let mut backoff = Backoff::new();
+        let mut backoff = Backoff::default();
         loop {
             match read(&shared, &labels, &mut conveyor).await {
                 Err(error) if error.kind() == ErrorKind::Retry => {
@@ -50,7 +50,7 @@ impl Lane {
                         warn!(split = &*id.name, %error, "cannot read; retrying");
                     }
                     conveyor.metrics.source_errors.increment(1);
-                    let pause = sleep(backoff.next());
+                    let pause = sleep(backoff.next_delay());
                     if conveyor.chain.topic.is_none() {
                         pause.await;
                     } else {

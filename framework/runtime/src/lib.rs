@@ -3,7 +3,7 @@
 //! To check the guarantees, read the files that do no I/O: `cycle` (what a commit holds), `lineage`
 //! (when a split may be read), `chain` (what a record does to output and state), `heritage` (when
 //! a parent's state may go) and `stored` (the format). `task` drives them, `generation` changes a
-//! pipeline safely, and `pipeline` is the one recovery path.
+//! pipeline safely, and `runner` is the one recovery path.
 
 mod backoff;
 mod chain;
@@ -17,12 +17,14 @@ mod lag;
 mod lane;
 mod letters;
 mod lineage;
+mod offsets;
 mod output;
 mod pipeline;
 mod recall;
 mod rehearsal;
 mod rejections;
 mod repeats;
+mod runner;
 mod snapshot;
 mod state;
 mod status;
@@ -30,8 +32,12 @@ mod step;
 mod stored;
 mod task;
 
+pub use backoff::Backoff;
+pub use generation::Authority;
 pub use hold::Memory;
+pub use offsets::{Edit, Offset, Place};
 pub use pipeline::Pipeline;
 pub use rehearsal::Rehearsal;
-pub use status::{Status, TaskState};
+pub use runner::Runner;
+pub use status::{TaskState, TaskStatus, record_gauges, register_metrics};
 pub use step::{Condition, Step};

@@ -1,17 +1,21 @@
-//! What a pipeline tells the outside: task states and metrics.
+//! What a task tells the outside: its state and its metrics.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use jiff::Timestamp;
 use metrics::{Counter, Gauge, Histogram, counter, gauge, histogram};
+use serde::{Deserialize, Serialize};
+use shardgate_api::{Error, Record};
+use tokio::sync::Notify;
 
 use crate::lag::Lag;
 
 /// What a task is doing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum TaskState {
-    /// It has not run yet.
+    /// It is about to run.
     Starting,
     /// It holds its claim and moves records.
     Running,
@@ -20,108 +24,117 @@ pub enum TaskState {
     /// It met an error that needs a person.
     Failed,
     /// It was told not to run.
-    Stopped,
+    Paused,
 }
 
 impl TaskState {
     const ALL: [Self; 5] =
-        [Self::Starting, Self::Running, Self::Restarting, Self::Failed, Self::Stopped];
+        [Self::Starting, Self::Running, Self::Restarting, Self::Failed, Self::Paused];
 
-    /// The name used in metrics and replies.
+    /// The name used in metrics.
     pub fn name(self) -> &'static str {
         match self {
             Self::Starting => "starting",
             Self::Running => "running",
             Self::Restarting => "restarting",
             Self::Failed => "failed",
-            Self::Stopped => "stopped",
+            Self::Paused => "paused",
         }
     }
 }
 
-/// The states of one pipeline's tasks. Clones share them.
-#[derive(Clone, Debug)]
-pub struct Status {
-    pipeline: Arc<str>,
-    tasks: Arc<Mutex<Vec<TaskState>>>,
-    lags: Arc<[Mutex<Lag>]>,
+/// One task, for as long as a worker has it.
+pub struct TaskStatus {
+    /// Its number.
+    pub number: u32,
+    state: Mutex<(TaskState, Option<String>)>,
+    lag: Mutex<Lag>,
+    topics: Mutex<BTreeSet<Arc<str>>>,
+    changed: Arc<Notify>,
+    pub(crate) metrics: TaskMetrics,
 }
 
-impl Status {
-    /// The status of a pipeline whose tasks are all in `state`.
-    pub fn new(pipeline: &str, tasks: u32, state: TaskState) -> Self {
-        let states = Mutex::new(vec![state; tasks as usize]);
-        let lags = (0..tasks).map(|_| Mutex::new(Lag::new(Timestamp::now()))).collect();
-        let status = Self { pipeline: pipeline.into(), tasks: Arc::new(states), lags };
-        for task in 0..tasks {
-            status.set(task, state);
-            // Registered now, so that they read zero rather than being absent.
-            status.metrics(task);
-        }
-        status
-    }
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
-    /// The pipeline's name.
-    pub fn pipeline(&self) -> &str {
-        &self.pipeline
-    }
-
-    /// The state of each task.
-    pub fn tasks(&self) -> Vec<TaskState> {
-        self.tasks.lock().unwrap_or_else(PoisonError::into_inner).clone()
-    }
-
-    /// Records the gauges of lag. Splits come and go, so give each scrape a recorder of its own.
-    pub fn record_lag(&self) {
-        let now = Timestamp::now();
-        let pipeline = [("pipeline", self.pipeline.to_string())];
-        let (mut lags, mut headrooms) = (Vec::new(), Vec::new());
-        for task in 0..self.lags.len() as u32 {
-            let lag = self.lag(task);
-            lags.extend(lag.while_starting(now));
-            for split in lag.splits(now) {
-                let labels = [&pipeline[..], &split.labels].concat();
-                gauge!("shardgate_split_lag_seconds", &labels).set(split.lag);
-                if let Some(headroom) = split.headroom {
-                    gauge!("shardgate_split_retention_headroom_seconds", &labels).set(headroom);
-                    headrooms.push(headroom);
-                }
-                lags.push(split.lag);
-            }
-        }
-        gauge!("shardgate_lag_seconds", &pipeline).set(lags.into_iter().max().unwrap_or_default());
-        if let Some(least) = headrooms.into_iter().min() {
-            gauge!("shardgate_retention_headroom_seconds", &pipeline).set(least);
+impl TaskStatus {
+    /// `changed` is notified of each new state.
+    pub fn new(pipeline: &str, number: u32, changed: Arc<Notify>) -> Self {
+        Self {
+            state: Mutex::new((TaskState::Starting, None)),
+            lag: Mutex::new(Lag::new(Timestamp::now())),
+            topics: Mutex::default(),
+            metrics: TaskMetrics::new(pipeline, number),
+            number,
+            changed,
         }
     }
 
-    pub(crate) fn lag(&self, task: u32) -> MutexGuard<'_, Lag> {
-        self.lags[task as usize].lock().unwrap_or_else(PoisonError::into_inner)
+    /// Its state, and the error that caused it.
+    pub fn get(&self) -> (TaskState, Option<String>) {
+        lock(&self.state).clone()
     }
 
-    pub(crate) fn set(&self, task: u32, state: TaskState) {
-        self.tasks.lock().unwrap_or_else(PoisonError::into_inner)[task as usize] = state;
+    /// Sets them.
+    pub fn set(&self, state: TaskState, cause: Option<&Error>) {
+        *lock(&self.state) = (state, cause.map(Error::to_string));
+        self.changed.notify_one();
+    }
+
+    /// The topics that it has written to since this was last called.
+    pub fn take_topics(&self) -> BTreeSet<Arc<str>> {
+        std::mem::take(&mut lock(&self.topics))
+    }
+
+    pub(crate) fn note_topics(&self, records: &[Record]) {
+        let runs = records.chunk_by(|a, b| a.topic == b.topic);
+        lock(&self.topics).extend(runs.filter_map(|run| run[0].topic.clone()));
+    }
+
+    pub(crate) fn lag(&self) -> MutexGuard<'_, Lag> {
+        lock(&self.lag)
+    }
+}
+
+/// Records the gauges of a pipeline's `tasks` in this worker. Tasks and splits come and go, so give
+/// each scrape a recorder of its own. Lag is at least the time since `cut_off`.
+pub fn record_gauges(pipeline: &str, tasks: &[Arc<TaskStatus>], cut_off: Option<Timestamp>) {
+    let now = Timestamp::now();
+    let pipeline = [("pipeline", pipeline.to_owned())];
+    let (mut lags, mut headrooms) = (Vec::new(), Vec::new());
+    lags.extend(cut_off.and_then(|since| Lag::new(since).while_starting(now)));
+    for task in tasks {
+        let (state, _) = task.get();
         for each in TaskState::ALL {
-            let (pipeline, task) = (Arc::clone(&self.pipeline), task.to_string());
-            gauge!("shardgate_task_state", "pipeline" => pipeline, "task" => task, "state" => each.name())
-                .set(u8::from(each == state));
+            let labels = [
+                pipeline[0].clone(),
+                ("task", task.number.to_string()),
+                ("state", each.name().into()),
+            ];
+            gauge!("shardgate_task_state", &labels).set(u8::from(each == state));
+        }
+        let lag = task.lag();
+        lags.extend(lag.while_starting(now));
+        for split in lag.splits(now) {
+            let labels = [&pipeline[..], &split.labels].concat();
+            gauge!("shardgate_split_lag_seconds", &labels).set(split.lag);
+            if let Some(headroom) = split.headroom {
+                gauge!("shardgate_split_retention_headroom_seconds", &labels).set(headroom);
+                headrooms.push(headroom);
+            }
+            lags.push(split.lag);
         }
     }
+    gauge!("shardgate_lag_seconds", &pipeline).set(lags.into_iter().max().unwrap_or_default());
+    if let Some(least) = headrooms.into_iter().min() {
+        gauge!("shardgate_retention_headroom_seconds", &pipeline).set(least);
+    }
+}
 
-    pub(crate) fn metrics(&self, task: u32) -> TaskMetrics {
-        let pipeline = [("pipeline", self.pipeline.to_string())];
-        let task = [pipeline[0].clone(), ("task", task.to_string())];
-        TaskMetrics {
-            records_read: counter!("shardgate_records_read_total", &pipeline),
-            records_committed: counter!("shardgate_records_committed_total", &pipeline),
-            dead_letters: counter!("shardgate_dead_letters_total", &pipeline),
-            state_bytes: gauge!("shardgate_state_bytes", &task),
-            source_errors: counter!("shardgate_source_errors_total", &pipeline),
-            commit_duration: histogram!("shardgate_commit_duration_seconds", &pipeline),
-            buffered_bytes: gauge!("shardgate_buffered_bytes", &pipeline),
-            restarts: counter!("shardgate_task_restarts_total", &task),
-        }
-    }
+/// Makes a pipeline's counters read zero, rather than be absent until a task has run.
+pub fn register_metrics(pipeline: &str, tasks: u32) {
+    (0..tasks).for_each(|task| drop(TaskMetrics::new(pipeline, task)));
 }
 
 #[derive(Clone)]
@@ -134,4 +147,21 @@ pub(crate) struct TaskMetrics {
     pub commit_duration: Histogram,
     pub buffered_bytes: Gauge,
     pub restarts: Counter,
+}
+
+impl TaskMetrics {
+    fn new(pipeline: &str, task: u32) -> Self {
+        let pipeline = [("pipeline", pipeline.to_owned())];
+        let task = [pipeline[0].clone(), ("task", task.to_string())];
+        Self {
+            records_read: counter!("shardgate_records_read_total", &pipeline),
+            records_committed: counter!("shardgate_records_committed_total", &pipeline),
+            dead_letters: counter!("shardgate_dead_letters_total", &pipeline),
+            state_bytes: gauge!("shardgate_state_bytes", &task),
+            source_errors: counter!("shardgate_source_errors_total", &pipeline),
+            commit_duration: histogram!("shardgate_commit_duration_seconds", &pipeline),
+            buffered_bytes: gauge!("shardgate_buffered_bytes", &pipeline),
+            restarts: counter!("shardgate_task_restarts_total", &task),
+        }
+    }
 }

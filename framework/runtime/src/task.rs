@@ -3,6 +3,7 @@
 //! Everything here is dropped at the end of the attempt. The next one knows only the checkpoints.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -25,11 +26,11 @@ use crate::lane::Lane;
 use crate::letters::seal;
 use crate::lineage::Lineage;
 use crate::output::{Letter, Original, Output, Rejecter};
-use crate::pipeline::Shared;
 use crate::recall::{self, Awaited, Request};
+use crate::runner::Shared;
 use crate::snapshot::Loader;
 use crate::state::Usage;
-use crate::status::{TaskMetrics, TaskState};
+use crate::status::{TaskMetrics, TaskState, TaskStatus};
 use crate::stored::state::is_state;
 use crate::stored::{Checkpoint, Phase, Stage, Stored, owner};
 
@@ -53,14 +54,14 @@ pub(crate) struct History {
     refusals: BTreeMap<SplitId, Refusal>,
 }
 
-/// Runs task `number` once.
+/// Runs a task once.
 pub(crate) async fn attempt(
     shared: &Arc<Shared>,
-    number: u32,
+    status: &TaskStatus,
     history: &mut History,
     stop: &CancellationToken,
 ) -> Result<Outcome> {
-    let pipeline = &shared.pipeline;
+    let (pipeline, number) = (&shared.pipeline, status.number);
     let claimed = stop.run_until_cancelled(async {
         let mut claim = pipeline.sink.claim(Holder::Task(number)).await?;
         let snapshot = Loader::load(&mut *claim.log).await?;
@@ -74,7 +75,8 @@ pub(crate) async fn attempt(
         _ => return Ok(Outcome::Unsettled),
     };
 
-    let metrics = shared.status.metrics(number);
+    shared.has_run.store(true, Ordering::Relaxed);
+    let metrics = status.metrics.clone();
     let (inlet, outlet) = hold::buffer(&shared.memory, metrics.buffered_bytes.clone());
     let own = snapshot
         .splits
@@ -100,7 +102,7 @@ pub(crate) async fn attempt(
         ended: Arc::new(Notify::new()),
         unflushed: Unflushed::default(),
         uncommitted: Counts::default(),
-        number,
+        status,
         shared,
         refusals: &mut history.refusals,
         writer,
@@ -112,8 +114,8 @@ pub(crate) async fn attempt(
     if history.has_failed {
         task.cycle.start_cautiously();
     }
-    shared.status.lag(number).restart();
-    shared.status.set(number, TaskState::Running);
+    status.lag().restart();
+    status.set(TaskState::Running, None);
     info!("task is running");
     let outcome = task.run(stop).await;
     task.into_writer().close().await;
@@ -135,7 +137,7 @@ struct Counts {
 
 struct Task<'a> {
     shared: &'a Arc<Shared>,
-    number: u32,
+    status: &'a TaskStatus,
     refusals: &'a mut BTreeMap<SplitId, Refusal>,
     writer: Box<dyn Writer>,
     log: Box<dyn CheckpointLog>,
@@ -302,6 +304,7 @@ impl Task<'_> {
         let Output { records, originals, mut letters, mut passed, .. } = output;
         let pipeline = &self.shared.pipeline;
         self.uncommitted.records += records.len();
+        self.status.note_topics(&records);
         let refused =
             if records.is_empty() { Vec::new() } else { self.writer.write(records).await? };
         for (index, Rejected { record, reason, .. }) in refused {
@@ -320,7 +323,7 @@ impl Task<'_> {
                 warn!(split = &*split.name, reason = ?first.reason, "setting records aside as dead letters");
             }
             let letters =
-                letters.into_iter().map(|letter| seal(letter, pipeline, self.number, split));
+                letters.into_iter().map(|letter| seal(letter, pipeline, self.status.number, split));
             self.writer.set_aside(letters.collect()).await?;
             self.uncommitted.letters += rejected;
         }
@@ -368,7 +371,7 @@ impl Task<'_> {
     }
 
     fn lag(&self) -> MutexGuard<'_, Lag> {
-        self.shared.status.lag(self.number)
+        self.status.lag()
     }
 
     /// Drops the readers and the buffer, so that closing the writer holds up no other task.

@@ -8,9 +8,9 @@ use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use serde_json::{Value, json};
 use shardgate_api::Registry;
 
-use crate::files::{self, Listen, Loaded, Mistake, Samples};
+use crate::files::{self, Loaded, Mistake, Samples};
 use crate::telemetry::{self, LogFormat};
-use crate::{allocator, rehearse, run};
+use crate::{allocator, client, rehearse, run};
 
 const BAD_USAGE: u8 = 2;
 
@@ -28,13 +28,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Runs pipelines until SIGTERM or Ctrl-C.
-    Run {
-        #[command(flatten)]
-        files: Files,
-        /// Where to serve /healthz, /readyz and /metrics [default: 127.0.0.1:8083].
-        #[arg(long, value_name = "ADDR")]
-        listen: Option<Listen>,
-    },
+    Run(run::Options),
     /// Checks pipeline files without connecting to anything.
     Validate {
         #[command(flatten)]
@@ -51,6 +45,8 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    #[command(flatten)]
+    Client(client::Command),
     /// Runs a pipeline through a reshard on an embedded Kinesis and Kafka, and checks the result.
     Demo {
         /// Uses this real Kafka, and also kills the worker in the middle of a transaction.
@@ -64,7 +60,7 @@ struct Files {
     /// Pipeline files, or folders of them.
     #[arg(value_name = "PATH", required = true)]
     paths: Vec<PathBuf>,
-    /// The worker file.
+    /// The worker file [default: worker.yaml in a folder of pipelines].
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
 }
@@ -101,10 +97,16 @@ impl Worker {
         let load =
             |files: &Files| files::load(&files.paths, files.config.as_deref(), &self.registry);
         match cli.command {
-            Command::Run { files, listen } => match load(&files) {
-                Ok(loaded) => run::run(loaded, listen),
-                Err(mistakes) => refuse(&mistakes),
-            },
+            Command::Run(options) => {
+                match files::load(&options.paths, options.config.as_deref(), &self.registry) {
+                    Ok(mut loaded) => match run::settle(&mut loaded, &options) {
+                        Ok(kafka) => run::run(loaded, &options.paths, self.registry, kafka),
+                        Err(error) => refuse(&[error]),
+                    },
+                    Err(mistakes) => refuse(&mistakes),
+                }
+            }
+            Command::Client(command) => client::run(command),
             Command::Validate { files, json: false } => validate(load(&files)),
             Command::Validate { files, json: true } => validate_as_json(load(&files)),
             Command::Test { files, json } => test(
@@ -122,7 +124,7 @@ impl Worker {
     }
 }
 
-fn refuse(mistakes: &[Mistake]) -> ExitCode {
+pub(crate) fn refuse(mistakes: &[impl std::fmt::Display]) -> ExitCode {
     for mistake in mistakes {
         eprintln!("error: {mistake}");
     }
@@ -131,6 +133,10 @@ fn refuse(mistakes: &[Mistake]) -> ExitCode {
 
 fn validate(loaded: Result<Loaded, Vec<Mistake>>) -> ExitCode {
     match loaded {
+        Ok(loaded) if loaded.pipelines.is_empty() => {
+            eprintln!("error: there is no pipeline in a .yaml, .yml or .json file there");
+            ExitCode::from(BAD_USAGE)
+        }
         Ok(loaded) => {
             for file in &loaded.pipelines {
                 print(format_args!(
@@ -202,6 +208,6 @@ fn test(loaded: Result<Vec<Samples>, Vec<Mistake>>, json: bool) -> ExitCode {
 }
 
 /// Unlike `println!`, this does not panic when the reader has gone.
-fn print(line: impl std::fmt::Display) {
+pub(crate) fn print(line: impl std::fmt::Display) {
     let _ = writeln!(std::io::stdout(), "{line}");
 }

@@ -1,15 +1,19 @@
-//! The Shardgate worker: command line, pipeline files and HTTP endpoints.
+//! The Shardgate worker: command line, pipeline files, cluster and REST API.
 //!
 //! A worker's `main` gives [`Worker::new`] its connectors and returns [`Worker::main`].
 
 #![warn(missing_docs)]
 
 mod allocator;
+mod api;
 mod cli;
+mod client;
+mod cluster;
 mod files;
-mod http;
+mod probes;
 mod rehearse;
 mod run;
+mod secrets;
 mod telemetry;
 
 pub use cli::Worker;

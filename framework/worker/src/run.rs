@@ -1,29 +1,82 @@
 //! `shardgate run`.
 
 use std::error::Error;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use shardgate_runtime::{Memory, Status, TaskState};
+use clap::Args;
+use shardgate_api::Registry;
+use shardgate_api::config::{self, Secret};
+use shardgate_kafka::Connection;
+use shardgate_runtime::register_metrics;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
-use tokio_util::sync::CancellationToken;
-use tracing::{error, error_span, info, warn};
+use tracing::{error, info, warn};
 
-use crate::files::{Listen, Loaded};
-use crate::http::{self, Observed};
-use crate::telemetry;
+use crate::cluster::Node;
+use crate::files::{self, Listen, Loaded};
+use crate::{api, probes, telemetry};
 
 const DEFAULT_LISTEN: &str = "127.0.0.1:8083";
+
+/// It is no flag, since those show in the list of processes.
+pub(crate) const TOKEN_VARIABLE: &str = "SHARDGATE_API_TOKEN";
 
 /// Histogram samples pile up between these runs if nobody scrapes.
 const METRICS_UPKEEP: Duration = Duration::from_secs(5);
 
-pub(crate) fn run(loaded: Loaded, listen: Option<Listen>) -> ExitCode {
+#[derive(Args)]
+pub(crate) struct Options {
+    /// Pipeline files, or folders of them. Changes are picked up while running.
+    #[arg(value_name = "PATH")]
+    pub paths: Vec<PathBuf>,
+    /// The worker file [default: worker.yaml in a folder of pipelines].
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Where to serve the REST API, /healthz, /readyz and /metrics [default: 127.0.0.1:8083].
+    #[arg(long, value_name = "ADDR", env = "SHARDGATE_LISTEN")]
+    listen: Option<Listen>,
+    /// Where to serve only /healthz, /readyz and /metrics.
+    #[arg(long, value_name = "ADDR", env = "SHARDGATE_METRICS_LISTEN")]
+    metrics_listen: Option<Listen>,
+}
+
+/// Lets the options win over the worker file, and finds the cluster's Kafka.
+pub(crate) fn settle(loaded: &mut Loaded, options: &Options) -> Result<Connection, String> {
+    let worker = &mut loaded.worker;
+    worker.api.listen = options.listen.or(worker.api.listen);
+    worker.metrics.listen = options.metrics_listen.or(worker.metrics.listen);
+    let token = std::env::var(TOKEN_VARIABLE).ok().filter(|token| !token.trim().is_empty());
+    let token = token.and_then(|token| config::parse::<Secret>(&token.into()).ok());
+    worker.api.token = worker.api.token.take().or(token);
+    if worker.api.listen.is_some_and(|address| !address.0.ip().is_loopback())
+        && worker.api.token.is_none()
+        && !worker.api.insecure
+    {
+        return Err(format!(
+            "the API would listen beyond loopback without a token. Set `api.token` or {TOKEN_VARIABLE}, or \
+             `api.insecure: true` if the network keeps strangers out. For only metrics, use --metrics-listen"
+        ));
+    }
+    worker.kafka =
+        worker.kafka.take().or_else(|| loaded.pipelines.iter().find_map(|file| file.kafka.clone()));
+    let keys = worker
+        .kafka
+        .as_ref()
+        .ok_or("there is nothing to run: name a pipeline file, or a worker file with `kafka`")?;
+    files::connect(keys).map_err(|error| error.to_string())
+}
+
+pub(crate) fn run(
+    loaded: Loaded,
+    paths: &[PathBuf],
+    registry: Registry,
+    kafka: Connection,
+) -> ExitCode {
     let outcome = tokio::runtime::Runtime::new().map_err(Box::from).and_then(|runtime| {
-        let outcome = runtime.block_on(serve(loaded, listen));
+        let outcome = runtime.block_on(serve(loaded, paths, registry, kafka));
         // A call that is stuck in a client library must not outlast `shutdown_timeout`.
         runtime.shutdown_background();
         outcome
@@ -37,55 +90,57 @@ pub(crate) fn run(loaded: Loaded, listen: Option<Listen>) -> ExitCode {
     }
 }
 
-async fn serve(loaded: Loaded, listen: Option<Listen>) -> Result<(), Box<dyn Error>> {
-    let Loaded { worker, pipelines } = loaded;
+async fn serve(
+    loaded: Loaded,
+    paths: &[PathBuf],
+    registry: Registry,
+    kafka: Connection,
+) -> Result<(), Box<dyn Error>> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let metrics = telemetry::start_metrics()?;
-    let listener = bind(listen.or(worker.api.listen)).await?;
-    let metrics_listener = match worker.metrics.listen {
+    loaded
+        .pipelines
+        .iter()
+        .for_each(|file| register_metrics(&file.pipeline.name, file.pipeline.tasks));
+    let listener = bind(loaded.worker.api.listen).await?;
+    let metrics_listener = match loaded.worker.metrics.listen {
         Some(address) => {
             bind(Some(address)).await.map_err(|error| format!("`metrics.listen`: {error}"))?
         }
         None => None,
     };
+    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let id = match &listener {
+        Some(listener) => format!("{host}:{}", listener.local_addr()?.port()),
+        None => format!("{host}:pid-{}", std::process::id()),
+    };
 
-    let memory = Memory::new(worker.memory_limit.0);
-    let stop = CancellationToken::new();
-    let mut observed =
-        Observed { pipelines: Vec::new(), metrics: metrics.clone(), stop: stop.clone() };
-    let mut running = JoinSet::new();
-    for file in pipelines {
-        let pipeline = file.pipeline;
-        let state = if file.should_run { TaskState::Starting } else { TaskState::Stopped };
-        error_span!("pipeline", pipeline = pipeline.name)
-            .in_scope(|| info!(tasks = pipeline.tasks, state = state.name(), "loaded"));
-        let status = Status::new(&pipeline.name, pipeline.tasks, state);
-        observed.pipelines.push(status.clone());
-        if file.should_run {
-            running.spawn(pipeline.run(memory.clone(), status, stop.clone()));
-        }
-    }
-    let routes = http::routes(observed);
-    for (listener, message) in [(metrics_listener, "serving metrics"), (listener, "listening")] {
+    let (node, membership) = Node::new(loaded, paths, registry, id, kafka);
+    let probes = probes::routes(&node, metrics.clone());
+    let all = api::routes(&node).merge(probes.clone());
+    for (listener, routes, message) in
+        [(metrics_listener, probes, "serving metrics"), (listener, all, "listening")]
+    {
         if let Some(listener) = listener {
-            info!(address = %listener.local_addr()?, "{message}");
-            tokio::spawn(axum::serve(listener, routes.clone()).into_future());
+            info!(address = %listener.local_addr()?, worker_id = node.id, "{message}");
+            tokio::spawn(axum::serve(listener, routes).into_future());
         }
     }
 
+    let mut membership = std::pin::pin!(membership);
     loop {
         tokio::select! {
-            _ = terminate.recv() => break,
-            _ = interrupt.recv() => break,
-            () = sleep(METRICS_UPKEEP) => metrics.run_upkeep(),
-        }
+                    _ = terminate.recv() => break,
+                    _ = interrupt.recv() => break,
+                    () = &mut membership => return Err("the worker has lost its connection to the cluster".into()),
+        () = sleep(METRICS_UPKEEP) => metrics.run_upkeep(),
+                }
     }
     info!("stopping: committing what was read");
-    stop.cancel();
-    let finished = async { while running.join_next().await.is_some() {} };
+    node.stop.cancel();
     let in_time = tokio::select! {
-        finished = timeout(worker.shutdown_timeout.0, finished) => finished.is_ok(),
+        finished = timeout(node.worker.shutdown_timeout.0, membership) => finished.is_ok(),
         _ = interrupt.recv() => false,
     };
     if !in_time {
@@ -107,7 +162,7 @@ async fn bind(listen: Option<Listen>) -> Result<Option<TcpListener>, String> {
         None => match TcpListener::bind(DEFAULT_LISTEN).await {
             Ok(listener) => Ok(Some(listener)),
             Err(error) => {
-                warn!(%error, "cannot listen on {DEFAULT_LISTEN}; pass --listen to get health checks and metrics");
+                warn!(%error, "cannot listen on {DEFAULT_LISTEN}; pass --listen to get the API, health checks and metrics");
                 Ok(None)
             }
         },

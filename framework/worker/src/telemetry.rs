@@ -1,13 +1,25 @@
 //! Sets up logs and metrics.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::IsTerminal;
+use std::sync::{Mutex, OnceLock};
 
-use metrics::{describe_counter, describe_gauge, describe_histogram};
+use metrics::{describe_counter, describe_gauge, describe_histogram, gauge};
 use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandle};
-use shardgate_runtime::Status;
-use tracing_subscriber::EnvFilter;
-use tracing_subscriber::filter::filter_fn;
+use shardgate_api::Timestamp;
+use shardgate_runtime::record_gauges;
+use tracing_subscriber::filter::{LevelFilter, filter_fn};
 use tracing_subscriber::prelude::*;
+use tracing_subscriber::{EnvFilter, Registry, reload};
+
+use crate::cluster::{Node, lock};
+
+const MAX_LOGGERS: usize = 100;
+
+static FILTER: OnceLock<reload::Handle<EnvFilter, Registry>> = OnceLock::new();
+
+/// The levels that were set while running, and when.
+static LEVELS: Mutex<BTreeMap<String, (LevelFilter, Timestamp)>> = Mutex::new(BTreeMap::new());
 
 #[derive(Clone, Copy, Default, clap::ValueEnum)]
 pub(crate) enum LogFormat {
@@ -16,10 +28,61 @@ pub(crate) enum LogFormat {
     Json,
 }
 
+/// RUST_LOG refines the default, so one meant for another program silences nothing.
+fn directives() -> Vec<String> {
+    let given = std::env::var("RUST_LOG").unwrap_or_default();
+    let set = lock(&LEVELS)
+        .clone()
+        .into_iter()
+        .map(|(logger, (level, _))| format!("{logger}={level}").replacen("root=", "", 1));
+    ["info"].into_iter().chain(given.split(',')).map(str::to_owned).chain(set).collect()
+}
+
+fn filter() -> EnvFilter {
+    EnvFilter::builder().parse_lossy(directives().join(","))
+}
+
+/// Each logger's level, and when it was set if that was while running. `root` is that of all others.
+pub(crate) fn levels() -> BTreeMap<String, (String, Option<Timestamp>)> {
+    let levels = directives().into_iter().filter_map(|directive| {
+        let (logger, level) = directive.split_once('=').unwrap_or(("root", &directive));
+        let level: LevelFilter = level.parse().ok().filter(|_| !level.is_empty())?;
+        Some((
+            logger.to_owned(),
+            (level.to_string().to_uppercase(), lock(&LEVELS).get(logger).map(|(_, at)| *at)),
+        ))
+    });
+    levels.collect()
+}
+
+pub(crate) fn parse_level(level: &str) -> Option<LevelFilter> {
+    let level = level.to_lowercase().replace("fatal", "error");
+    level.parse().ok().filter(|_| level.starts_with(char::is_alphabetic))
+}
+
+pub(crate) fn is_logger(name: &str) -> bool {
+    (1..=200).contains(&name.len())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "_:.-".contains(c))
+}
+
+pub(crate) fn set_level(logger: &str, level: &str) -> Result<(), &'static str> {
+    let level =
+        parse_level(level).filter(|_| is_logger(logger)).ok_or("no such logger or level")?;
+    let mut levels = lock(&LEVELS);
+    if levels.len() >= MAX_LOGGERS && !levels.contains_key(logger) {
+        return Err("the levels of 100 loggers are set already");
+    }
+    levels.insert(logger.to_owned(), (level, Timestamp::now()));
+    drop(levels);
+    FILTER
+        .get()
+        .and_then(|handle| handle.reload(filter()).ok())
+        .ok_or("this worker has set up its own logs")
+}
+
 pub(crate) fn start_logs(format: LogFormat) {
-    // RUST_LOG refines the default, so one meant for another program silences nothing.
-    let levels = EnvFilter::builder()
-        .parse_lossy(format!("info,{}", std::env::var("RUST_LOG").unwrap_or_default()));
+    let (levels, handle) = reload::Layer::new(filter());
+    let _ = FILTER.set(handle);
     // The AWS libraries log tokens and record data, and their errors reach us anyway.
     let without_aws = filter_fn(|event| !event.target().starts_with("aws_"));
     let logs = tracing_subscriber::fmt::layer()
@@ -65,7 +128,7 @@ pub(crate) fn start_metrics() -> Result<PrometheusHandle, BuildError> {
         "shardgate_state_bytes",
         "Memory of the transforms' state, as `state_limit` counts it"
     );
-    describe_gauge!("shardgate_task_state", "1 for the state that a task is in, 0 for the others");
+
     describe_histogram!(
         "shardgate_commit_duration_seconds",
         "Time from the end of a transaction's input until it has committed"
@@ -73,8 +136,8 @@ pub(crate) fn start_metrics() -> Result<PrometheusHandle, BuildError> {
     Ok(handle)
 }
 
-/// The gauges of lag, from a recorder of their own: the global one would keep ended splits for ever.
-pub(crate) fn render_lag(pipelines: &[Status]) -> String {
+/// From a recorder of their own: the global one would keep ended splits and former tasks for ever.
+pub(crate) fn render_gauges(node: &Node) -> String {
     let recorder = PrometheusBuilder::new().build_recorder();
     metrics::with_local_recorder(&recorder, || {
         describe_gauge!("shardgate_lag_seconds", "How far the slowest split is behind");
@@ -87,7 +150,33 @@ pub(crate) fn render_lag(pipelines: &[Status]) -> String {
             "shardgate_split_retention_headroom_seconds",
             "The time left until the split's oldest undelivered record expires"
         );
-        pipelines.iter().for_each(Status::record_lag);
+        describe_gauge!(
+            "shardgate_task_state",
+            "1 for the state that a task of this worker is in, 0 for the others"
+        );
+        describe_gauge!(
+            "shardgate_tasks",
+            "How many tasks the pipeline has in all workers together"
+        );
+        describe_gauge!(
+            "shardgate_file_errors",
+            "Mistakes that keep edits of pipeline files from counting"
+        );
+        let (files, locals, cut_off) =
+            (node.files.borrow().clone(), lock(&node.locals).clone(), *lock(&node.cut_off));
+        gauge!("shardgate_file_errors").set(files.mistakes.len() as f64);
+        for name in files.pipelines.keys().chain(locals.keys()).collect::<BTreeSet<_>>() {
+            let local = locals.get(name);
+            let tasks = local.map(|local| local.tasks()).unwrap_or_default();
+            record_gauges(
+                name,
+                &tasks,
+                cut_off.filter(|_| local.is_none_or(|local| local.wants_tasks())),
+            );
+            if let Some(report) = local.and_then(|local| local.report()) {
+                gauge!("shardgate_tasks", "pipeline" => name.clone()).set(report.task_count.max(1));
+            }
+        }
     });
     recorder.handle().render()
 }

@@ -32,7 +32,7 @@ fn transform(case: &Value) -> Value {
 
 #[test]
 fn every_transform_and_predicate_agrees_with_kafka_connect_s() {
-    let jars = format!("{}/kafka/*", std::env::var("SHARDGATE_SERVERS").unwrap());
+    let jars = format!("{}/connect/*", std::env::var("SHARDGATE_SERVERS").unwrap());
     let (oracle, cases) = (format!("{FOLDER}/Oracle.java"), format!("{FOLDER}/cases.jsonl"));
     let java = Command::new("java")
         .args(["-Duser.language=en", "-cp", &jars, &oracle, &cases])

@@ -64,16 +64,16 @@ impl Kafka {
         kafka
     }
 
-    /// A broker for one test, which may stop it. It is not started yet.
+    /// A broker for one test, which may stop it. It is not started yet. In a setting, `{brokers}`
+    /// stands for its address.
     pub fn own(settings: &[&str]) -> Self {
         let (folder, port) = (TempDir::new().unwrap(), free_port());
         let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../servers/kafka"));
         let log = File::create(folder.path().join("log")).unwrap();
         command.env("SHARDGATE_SERVERS", required_env("SHARDGATE_SERVERS"));
-        command
-            .arg(folder.path())
-            .args([port, free_port()].map(|port| port.to_string()))
-            .args(settings);
+        command.arg(folder.path()).args([port, free_port()].map(|port| port.to_string())).args(
+            settings.iter().map(|line| line.replace("{brokers}", &format!("127.0.0.1:{port}"))),
+        );
         command.stdout(log.try_clone().unwrap()).stderr(log);
         Self {
             brokers: format!("127.0.0.1:{port}"),

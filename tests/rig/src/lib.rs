@@ -1,6 +1,9 @@
 //! Starts workers and servers, and looks at them as a user would. It shares no code with the
 //! product, and panics when something is not as expected.
 
+mod connect;
+mod delay;
+mod http;
 mod kafka;
 mod kinesis;
 mod ledger;
@@ -14,6 +17,9 @@ mod worker;
 
 use std::time::{Duration, Instant};
 
+pub use connect::Connect;
+pub use delay::Delay;
+pub use http::{Reply, request};
 pub use kafka::{Isolation, Kafka, Message, Tail};
 pub use kinesis::{KinesisLocal, kinesis_client};
 pub use ledger::Ledger;

@@ -69,6 +69,17 @@ impl Process {
         line.trim_end_matches("kB").trim().parse::<f64>().unwrap() / 1024.0
     }
 
+    /// Its threads, and its sockets. Linux only.
+    pub fn threads_and_sockets(&self) -> (usize, usize) {
+        let entries =
+            |name| std::fs::read_dir(format!("/proc/{}/{name}", self.0.id())).unwrap().flatten();
+        let links = entries("fd").filter_map(|entry| entry.path().read_link().ok());
+        (
+            entries("task").count(),
+            links.filter(|link| link.to_string_lossy().starts_with("socket:")).count(),
+        )
+    }
+
     /// The user and system time of all its threads. Linux only.
     pub fn cpu_time(&self) -> Duration {
         let stat = self.proc_file("stat");

@@ -20,6 +20,13 @@ pub struct Rig {
     pub worker_file: Value,
     /// The name of the pipeline, and of its topic.
     pub name: String,
+    /// The cluster's name. Each test has its own, since a cluster's workers share their pipelines.
+    pub cluster: String,
+    /// Whether workers join one group. If not, each believes that it has all tasks, and none
+    /// waits for the session of one that was killed.
+    pub shares_tasks: bool,
+    /// What workers are given in place of a file with `pipeline`.
+    pub paths: Option<Vec<PathBuf>>,
     program: PathBuf,
     folder: TempDir,
     started: usize,
@@ -46,6 +53,8 @@ pub enum Gate {
     HoldReady,
     /// Holds the writer after each commit that completes the copy of a parent's state.
     HoldAfterInheriting,
+    /// Holds each write to a topic whose name ends in `-stuck`.
+    HoldStuckTopic,
     /// Once: commits records, and reports a failure.
     LoseReply,
     /// Once: reports a failure without committing the records.
@@ -65,7 +74,10 @@ impl Rig {
                 "source": { "type": "kinesis", "stream": STREAM, "endpoint": kinesis.endpoint() },
                 "sink": { "type": "kafka", "brokers": kafka.brokers, "topic": name },
             }),
-            worker_file: json!({ "cluster": "test" }),
+            worker_file: json!({ "cluster": format!("c{name}") }),
+            cluster: format!("c{name}"),
+            shares_tasks: false,
+            paths: None,
             ledger: Ledger::default(),
             program: program.into(),
             folder: TempDir::new().unwrap(),
@@ -94,11 +106,30 @@ impl Rig {
         self.started += 1;
         let file = |name: &str| self.folder.path().join(format!("{}-{name}", self.started));
         fs::write(file("pipeline.json"), self.pipeline.to_string()).unwrap();
-        fs::write(file("worker.json"), self.worker_file.to_string()).unwrap();
+        let mut worker_file = self.worker_file.clone();
+        if !self.shares_tasks {
+            worker_file["names"]["group"] = json!(format!("{}-{}", self.cluster, self.started));
+        }
+        fs::write(file("worker.json"), worker_file.to_string()).unwrap();
+        let paths = self.paths.clone().unwrap_or(vec![file("pipeline.json")]);
         Worker::start(
-            command.arg("run").arg(file("pipeline.json")).arg("--config").arg(file("worker.json")),
+            command.arg("run").args(paths).arg("--config").arg(file("worker.json")),
             file("log"),
         )
+    }
+
+    /// Lets workers share tasks, with a short session.
+    pub fn clustered(mut self) -> Self {
+        self.shares_tasks = true;
+        self.worker_file["session_timeout"] = json!("4s");
+        self
+    }
+
+    /// Lets workers start without any pipeline file. Returns the pipeline as a flat config.
+    pub fn without_files(&mut self) -> Value {
+        self.paths = Some(Vec::new());
+        self.worker_file["kafka"] = json!({ "brokers": self.kafka.brokers });
+        json!({ "connector.class": "kinesis", "source.stream": STREAM, "source.endpoint": self.kinesis.endpoint(), "topic": self.name })
     }
 
     pub fn folder(&self) -> &Path {
@@ -198,11 +229,11 @@ impl Rig {
     }
 
     pub fn checkpoint_topic(&self) -> String {
-        format!("test.{}.checkpoints", self.name)
+        format!("{}.{}.checkpoints", self.cluster, self.name)
     }
 
     pub fn transactional_id(&self, task: u32) -> String {
-        format!("test.{}.task-{task}", self.name)
+        format!("{}.{}.task-{task}", self.cluster, self.name)
     }
 
     pub fn checkpoint_key(&self, shard: usize) -> String {

@@ -32,6 +32,9 @@ pub enum Acl<'a> {
     WriteTopic(&'a str),
     CreateTopic(&'a str),
     DescribeConfigs(&'a str),
+    DescribeTopic(&'a str),
+    AlterTopic(&'a str),
+    ReadGroup(&'a str),
     /// For all ids with this prefix.
     WriteTransactionalIds(&'a str),
 }
@@ -91,6 +94,7 @@ impl Secured {
     /// Grants `app` a permission, with version 1 of CreateAcls, which the Rust client lacks.
     pub fn grant(&self, acl: Acl<'_>) {
         const TOPIC: u8 = 2;
+        const GROUP: u8 = 3;
         const TRANSACTIONAL_ID: u8 = 5;
         const LITERAL: u8 = 3;
         const PREFIXED: u8 = 4;
@@ -99,6 +103,9 @@ impl Secured {
             Acl::ReadTopic(name) => (TOPIC, name, LITERAL, 3),
             Acl::WriteTopic(name) => (TOPIC, name, LITERAL, 4),
             Acl::CreateTopic(name) => (TOPIC, name, LITERAL, 5),
+            Acl::DescribeTopic(name) => (TOPIC, name, LITERAL, 8),
+            Acl::AlterTopic(name) => (TOPIC, name, LITERAL, 7),
+            Acl::ReadGroup(name) => (GROUP, name, LITERAL, 3),
             Acl::DescribeConfigs(name) => (TOPIC, name, LITERAL, 10),
             Acl::WriteTransactionalIds(prefix) => (TRANSACTIONAL_ID, prefix, PREFIXED, 4),
         };

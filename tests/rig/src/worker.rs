@@ -1,19 +1,18 @@
 //! A running `shardgate run`.
 
 use std::fs::{self, File};
-use std::io::{Read, Write};
-use std::net::TcpStream;
+
 use std::path::PathBuf;
 use std::process::Command;
 
 use serde_json::Value;
 
-use crate::{PATIENCE, Process, wait_until};
+use crate::{Process, request, wait_until};
 
 pub struct Worker {
     pub process: Process,
     log: PathBuf,
-    address: String,
+    pub address: String,
 }
 
 impl Worker {
@@ -74,12 +73,38 @@ impl Worker {
     }
 
     pub fn get_from(address: &str, path: &str) -> (u16, String) {
-        let mut socket = TcpStream::connect(address).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
-        socket.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).unwrap();
-        let mut response = String::new();
-        socket.read_to_string(&mut response).unwrap();
-        (response[9..12].parse().unwrap(), response.split_once("\r\n\r\n").unwrap().1.to_owned())
+        let reply = request(address, "GET", path, &[], "");
+        (reply.code, reply.text)
+    }
+
+    /// The status and body of a call to the API. Null stands for no body, both ways.
+    pub fn call(&self, method: &str, path: &str, body: &Value) -> (u16, Value) {
+        let body = if body.is_null() { String::new() } else { body.to_string() };
+        let reply = request(&self.address, method, path, &[], &body);
+        (reply.code, reply.json())
+    }
+
+    pub fn status(&self, pipeline: &str) -> Value {
+        self.call("GET", &format!("/connectors/{pipeline}/status"), &Value::Null).1
+    }
+
+    /// Waits until the pipeline and exactly `tasks` tasks are in `state`. Returns the tasks' workers.
+    #[track_caller]
+    pub fn wait_for_state(&self, pipeline: &str, state: &str, tasks: usize) -> Vec<String> {
+        let mut all = Vec::new();
+        wait_until(&format!("{pipeline} has {tasks} tasks and is {state}"), || {
+            let status = self.status(pipeline);
+            all = status["tasks"].as_array().cloned().unwrap_or_default();
+            status["connector"]["state"] == state
+                && all.len() == tasks
+                && all.iter().all(|task| task["state"] == state)
+        });
+        all.iter().map(|task| task["worker_id"].as_str().unwrap().to_owned()).collect()
+    }
+
+    /// What a status calls this worker.
+    pub fn id(&self) -> String {
+        self.wait_for_log("\"listening\"")["worker_id"].as_str().unwrap().to_owned()
     }
 
     /// The sum of all series of `shardgate_NAME`. There must be one.

@@ -2,7 +2,7 @@
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use shardgate_api::config::{self, ConfigError, List};
+use shardgate_api::config::{self, ConfigError};
 use shardgate_api::json::{Json, Number};
 use shardgate_api::{Context, Error, Result, Scope, Transform, TransformConfig, Verdict};
 
@@ -14,7 +14,7 @@ use crate::parts::{Part, Record};
 #[serde(deny_unknown_fields)]
 pub(super) struct CastConfig {
     /// Items such as `price:float64`, or one type for the whole value.
-    spec: List,
+    spec: Vec<String>,
     /// `value` or `key`.
     #[serde(default)]
     apply_to: Part,
@@ -48,10 +48,10 @@ impl TransformConfig for CastConfig {
         require_items("spec", &self.spec)?;
         let parse = |item: &String| match item.split_once(':') {
             Some((field, to)) => Ok((Some(field.trim().to_owned()), config::parse(&to.into())?)),
-            None if self.spec.0.len() == 1 => Ok((None, config::parse(&item.as_str().into())?)),
+            None if self.spec.len() == 1 => Ok((None, config::parse(&item.as_str().into())?)),
             None => Err(ConfigError::new("expected `FIELD:TYPE` items, or one type alone")),
         };
-        let casts = self.spec.0.iter().map(parse).collect::<Result<_, _>>();
+        let casts = self.spec.iter().map(parse).collect::<Result<_, _>>();
         Ok(Cast { part: self.apply_to, casts: casts.map_err(|error| error.under("spec"))? })
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use shardgate_api::config::{ConfigError, List};
+use shardgate_api::config::ConfigError;
 use shardgate_api::json::{Json, Number, Object, Text};
 use shardgate_api::{Context, Error, Result, Scope, Transform, TransformConfig, Verdict};
 
@@ -106,7 +106,7 @@ fn refuse_path(object: &Object, field: &str) -> Result<()> {
 #[serde(deny_unknown_fields)]
 pub(super) struct MaskField {
     /// The fields.
-    fields: List,
+    fields: Vec<String>,
     /// What to put in place of a string or a number.
     replacement: Option<String>,
     /// `value` or `key`.
@@ -147,7 +147,7 @@ impl MaskField {
 impl Transform for MaskField {
     fn apply(&self, record: &mut Record, _: &mut dyn Scope) -> Result<Verdict> {
         let mut object = self.apply_to.required_object(record)?;
-        for field in &self.fields.0 {
+        for field in &self.fields {
             refuse_path(&object, field)?;
             let old = object.get(field).unwrap_or(&Json::Null);
             let masked = self.mask(old).ok_or_else(|| {
@@ -169,13 +169,13 @@ impl Transform for MaskField {
 pub(super) struct ReplaceFieldConfig {
     /// If set, only these fields are kept.
     #[serde(default)]
-    include: List,
+    include: Vec<String>,
     /// These fields are dropped, also if they are in `include`.
     #[serde(default)]
-    exclude: List,
+    exclude: Vec<String>,
     /// Items such as `old:new`.
     #[serde(default)]
-    renames: List,
+    renames: Vec<String>,
     /// `value` or `key`.
     #[serde(default)]
     apply_to: Part,
@@ -199,9 +199,9 @@ impl TransformConfig for ReplaceFieldConfig {
             _ => Err(ConfigError::new("expected items such as `old:new`").under("renames")),
         };
         Ok(ReplaceField {
-            include: self.include.0.into_iter().collect(),
-            exclude: self.exclude.0.into_iter().collect(),
-            renames: self.renames.0.iter().map(rename).collect::<Result<_, _>>()?,
+            include: self.include.into_iter().collect(),
+            exclude: self.exclude.into_iter().collect(),
+            renames: self.renames.iter().map(rename).collect::<Result<_, _>>()?,
             part: self.apply_to,
         })
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use shardgate_api::config::{ConfigError, List};
+use shardgate_api::config::ConfigError;
 use shardgate_api::json::Json;
 use shardgate_api::{Context, Header, Result, Scope, Transform, TransformConfig, Verdict};
 
@@ -43,7 +43,7 @@ impl Transform for InsertHeader {
 #[serde(deny_unknown_fields)]
 pub(super) struct DropHeaders {
     /// Their names.
-    headers: List,
+    headers: Vec<String>,
 }
 
 impl TransformConfig for DropHeaders {
@@ -56,7 +56,7 @@ impl TransformConfig for DropHeaders {
 
 impl Transform for DropHeaders {
     fn apply(&self, record: &mut Record, _: &mut dyn Scope) -> Result<Verdict> {
-        record.headers.retain(|header| !self.headers.0.iter().any(|name| **name == *header.name));
+        record.headers.retain(|header| !self.headers.iter().any(|name| **name == *header.name));
         Ok(Verdict::Keep)
     }
 }
@@ -66,9 +66,9 @@ impl Transform for DropHeaders {
 #[serde(deny_unknown_fields)]
 pub(super) struct HeaderFrom {
     /// The fields.
-    fields: List,
+    fields: Vec<String>,
     /// A header's name for each field.
-    headers: List,
+    headers: Vec<String>,
     /// `copy` or `move`.
     operation: Operation,
     /// `value` or `key`.
@@ -89,7 +89,7 @@ impl TransformConfig for HeaderFrom {
     const TYPE: &'static str = "header_from";
 
     fn build(self, _: &Context) -> Result<impl Transform, ConfigError> {
-        if self.fields.0.len() != self.headers.0.len() {
+        if self.fields.len() != self.headers.len() {
             return Err(ConfigError::new("needs as many items as `fields` has").under("headers"));
         }
         require_items("fields", &self.fields).map(|()| self)
@@ -99,13 +99,13 @@ impl TransformConfig for HeaderFrom {
 impl Transform for HeaderFrom {
     fn apply(&self, record: &mut Record, _: &mut dyn Scope) -> Result<Verdict> {
         let mut object = self.apply_to.required_object(record)?;
-        for (field, name) in self.fields.0.iter().zip(&self.headers.0) {
+        for (field, name) in self.fields.iter().zip(&self.headers) {
             record
                 .headers
                 .push(header(&name.as_str().into(), object.get(field).unwrap_or(&Json::Null))?);
         }
         if self.operation == Operation::Move {
-            self.fields.0.iter().for_each(|field| drop(object.remove(field)));
+            self.fields.iter().for_each(|field| drop(object.remove(field)));
             self.apply_to.set(record, object.into());
         }
         Ok(Verdict::Keep)

@@ -13,7 +13,7 @@ mod structure;
 mod timestamps;
 
 use shardgate_api::Registry;
-use shardgate_api::config::{ConfigError, List};
+use shardgate_api::config::ConfigError;
 
 pub(crate) fn register(registry: Registry) -> Registry {
     registry
@@ -37,8 +37,8 @@ pub(crate) fn register(registry: Registry) -> Registry {
         .predicate::<predicates::TopicNameMatchesConfig>()
 }
 
-fn require_items(key: &str, list: &List) -> Result<(), ConfigError> {
-    if list.0.is_empty() {
+fn require_items(key: &str, list: &[String]) -> Result<(), ConfigError> {
+    if list.is_empty() {
         Err(ConfigError::new("needs at least one item").under(key))
     } else {
         Ok(())

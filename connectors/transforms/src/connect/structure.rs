@@ -2,7 +2,7 @@
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use shardgate_api::config::{ConfigError, List};
+use shardgate_api::config::ConfigError;
 use shardgate_api::json::{Json, Object};
 use shardgate_api::{Context, Error, Result, Scope, Transform, TransformConfig, Verdict};
 
@@ -176,7 +176,7 @@ impl Transform for Flatten {
 #[serde(deny_unknown_fields)]
 pub(super) struct ValueToKey {
     /// The fields.
-    fields: List,
+    fields: Vec<String>,
     #[serde(rename = "replace_null_with_default")]
     _defaults: Option<bool>,
 }
@@ -194,7 +194,7 @@ impl Transform for ValueToKey {
         let value = Part::Value.required_object(record)?;
         let field =
             |name: &String| (name.as_str().into(), value.get(name).cloned().unwrap_or_default());
-        record.key = Some(Json::Object(self.fields.0.iter().map(field).collect()).into());
+        record.key = Some(Json::Object(self.fields.iter().map(field).collect()).into());
         Ok(Verdict::Keep)
     }
 }

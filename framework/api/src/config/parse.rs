@@ -93,6 +93,11 @@ impl<'de> Deserializer<'de> for Node<'de> {
     fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, ConfigError> {
         match self.0 {
             Value::Null => visitor.visit_seq(SeqDeserializer::new(std::iter::empty::<Self>())),
+            // As Kafka Connect writes a list.
+            Value::String(text) => {
+                let items = text.split(',').map(str::trim).filter(|item| !item.is_empty());
+                visitor.visit_seq(SeqDeserializer::new(items))
+            }
             _ => self.deserialize_any(visitor),
         }
     }

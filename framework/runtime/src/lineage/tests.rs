@@ -33,8 +33,7 @@ fn lineage(stored: &[(&str, Checkpoint)]) -> Lineage {
         oldest: second(10),
     };
     let generation = Generation {
-        definition: String::new(),
-        revision: 0,
+        definition: None,
         tasks: 2,
         fencing_scope: String::new(),
         starts: [("stream".into(), pin)].into(),

@@ -90,9 +90,9 @@ pub(crate) struct Pin {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Generation {
-    /// A digest, so that no secret in the definition is stored.
-    pub definition: String,
-    pub revision: u64,
+    /// A digest, so that no secret in the definition is stored. No task runs in a generation without one.
+    #[serde(deserialize_with = "Option::deserialize")]
+    pub definition: Option<String>,
     pub tasks: u32,
     /// The writers that a change fences. It is the same in all generations.
     pub fencing_scope: String,
@@ -122,6 +122,10 @@ struct Versioned<'a, T> {
 }
 
 impl Stored {
+    pub(crate) fn deletion(id: &SplitId) -> Entry {
+        Entry::new(json!(["split", id.stream, id.name]).to_string().into_bytes(), None)
+    }
+
     pub(crate) fn encode(&self) -> Entry {
         fn entry(key: Value, body: &impl Serialize) -> Entry {
             let value = serde_json::to_vec(&Versioned { version: VERSION, body });

@@ -10,28 +10,36 @@ use super::{Mistake, expand, text, yaml};
 
 pub(super) struct Document {
     pub path: PathBuf,
+    /// Where its relative paths start.
+    pub folder: PathBuf,
     /// With `${...}` as it was written.
     pub tree: Value,
     pub outline: Outline,
 }
 
 impl Document {
+    /// A document that is in no file.
+    pub(super) fn stored(tree: Value, folder: &Path) -> Self {
+        Self { path: PathBuf::new(), folder: folder.to_owned(), tree, outline: Outline::default() }
+    }
+
     /// The documents of a file. There is at least one.
     pub(super) fn read_all(path: &Path) -> Result<Vec<Self>, Mistake> {
         let text = text::read(path)
             .map_err(|reason| Mistake::new(path, None, format!("the file {reason}")))?;
         let documents =
             yaml::parse(&text).map_err(|(line, message)| Mistake::new(path, line, message))?;
-        let mut documents: Vec<_> = documents
-            .into_iter()
-            .map(|(tree, outline)| Self { path: path.to_owned(), tree, outline })
-            .collect();
+        let folder =
+            std::path::absolute(path).ok().and_then(|path| Some(path.parent()?.to_owned()));
+        let document = |(tree, outline)| Self {
+            path: path.to_owned(),
+            folder: folder.clone().unwrap_or_default(),
+            tree,
+            outline,
+        };
+        let mut documents: Vec<_> = documents.into_iter().map(document).collect();
         if documents.is_empty() {
-            documents.push(Self {
-                path: path.to_owned(),
-                tree: Value::Null,
-                outline: Outline::default(),
-            });
+            documents.push(document(Default::default()));
         }
         Ok(documents)
     }
@@ -43,13 +51,9 @@ impl Document {
 
     /// The same for a part of the tree, whose keys lie where they do in the whole.
     pub(super) fn expand(&self, mut tree: Value) -> Result<Value, Vec<Mistake>> {
-        let errors = expand::expand(&mut tree, &|name| std::env::var(name).ok(), self.folder());
+        let errors =
+            expand::expand(&mut tree, &mut |_, reference| expand::look_up(reference, &self.folder));
         if errors.is_empty() { Ok(tree) } else { Err(self.locate_all(errors)) }
-    }
-
-    /// Where the document's relative paths start.
-    pub(super) fn folder(&self) -> &Path {
-        self.path.parent().unwrap_or(Path::new(""))
     }
 
     pub(super) fn locate(&self, error: &ConfigError) -> Mistake {
@@ -59,14 +63,16 @@ impl Document {
         let within = key.and_then(|key| Some(key.block_line? + error.line_in_value()?));
         let line = within.unwrap_or_else(|| self.outline.line_of(error.path())).max(1);
         // A mistake within an expression quotes a part of it, which may have been a secret.
-        let is_expanded =
-            key.and_then(|key| key.text.as_ref()).is_some_and(|text| text.contains("${"));
+        let is_expanded = self
+            .tree
+            .pointer(&format!("/{}", error.path().join("/")))
+            .is_none_or(|value| value.to_string().contains("${"));
         let error = match error.clone() {
             error if is_bare => error.without_key(),
             error if is_expanded && error.line_in_value().is_some() => error.without_quotes(),
             error => error,
         };
-        Mistake::new(&self.path, Some(line), error)
+        Mistake { keys: error.path().to_vec(), ..Mistake::new(&self.path, Some(line), error) }
     }
 
     pub(super) fn locate_all(&self, errors: impl IntoIterator<Item = ConfigError>) -> Vec<Mistake> {

@@ -9,40 +9,47 @@ use shardgate_api::config::ConfigError;
 const MAX_BYTES: usize = 1 << 20;
 
 /// Looks up an environment variable.
-pub(super) type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
+type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
 
-/// Expands every value of `tree`, and returns what could not be. A result is never expanded again.
-/// Relative paths start at `folder`.
-pub(super) fn expand(
+/// Is given the keys that lead to a value and the inside of one of its `${...}`.
+type Resolver<'a> = &'a mut dyn FnMut(&[String], &str) -> Result<String, String>;
+
+/// Replaces every reference in `tree`, and returns what could not be. A result is never expanded again.
+pub(crate) fn expand(tree: &mut Value, resolver: Resolver<'_>) -> Vec<ConfigError> {
+    let mut errors = Vec::new();
+    each_text(tree, &mut Vec::new(), &mut |path, text| match expand_text(text, &mut |reference| {
+        resolver(path, reference)
+    }) {
+        Ok(expanded) => *text = expanded,
+        Err(message) => errors.push(ConfigError::new(message).moved_to(path.to_vec())),
+    });
+    errors
+}
+
+/// Visits every scalar below `path`, with the keys that lead to it.
+pub(crate) fn each_text(
     tree: &mut Value,
-    environment: Environment<'_>,
-    folder: &Path,
-) -> Vec<ConfigError> {
-    let below = |key: String, value| {
-        expand(value, environment, folder).into_iter().map(move |error| error.under(&key))
-    };
-    match tree {
-        Value::String(text) => match expand_text(text, environment, folder) {
-            Ok(expanded) => {
-                *text = expanded;
-                Vec::new()
-            }
-            Err(message) => vec![ConfigError::new(message)],
-        },
+    path: &mut Vec<String>,
+    visit: &mut dyn FnMut(&[String], &mut String),
+) {
+    let children: Vec<_> = match tree {
+        Value::String(text) => return visit(path, text),
         Value::Array(items) => {
-            items.iter_mut().enumerate().flat_map(|(i, item)| below(i.to_string(), item)).collect()
+            items.iter_mut().enumerate().map(|(i, item)| (i.to_string(), item)).collect()
         }
-        Value::Object(keys) => {
-            keys.iter_mut().flat_map(|(key, value)| below(key.clone(), value)).collect()
-        }
-        _ => Vec::new(),
+        Value::Object(keys) => keys.iter_mut().map(|(key, value)| (key.clone(), value)).collect(),
+        _ => return,
+    };
+    for (key, child) in children {
+        path.push(key);
+        each_text(child, path, visit);
+        path.pop();
     }
 }
 
 fn expand_text(
     mut text: &str,
-    environment: Environment<'_>,
-    folder: &Path,
+    resolve: &mut dyn FnMut(&str) -> Result<String, String>,
 ) -> Result<String, String> {
     let mut expanded = String::new();
     while let Some((before, after)) = text.split_once("${") {
@@ -54,7 +61,7 @@ fn expand_text(
         }
         let (reference, rest) =
             after.split_once('}').ok_or("a `${` is never closed; write `$${` for a literal one")?;
-        expanded.push_str(&resolve(reference, environment, folder)?);
+        expanded.push_str(&resolve(reference)?);
         if expanded.len() > MAX_BYTES {
             return Err("expands to more than 1MiB".into());
         }
@@ -63,21 +70,54 @@ fn expand_text(
     Ok(expanded + text)
 }
 
+/// The inside of a `${...}`.
+pub(crate) enum Reference<'a> {
+    /// Its name, and its default.
+    Variable(&'a str, Option<&'a str>),
+    /// Its path, and the key of one of its `KEY=VALUE` lines.
+    File(&'a str, Option<&'a str>),
+}
+
+impl<'a> Reference<'a> {
+    pub(crate) fn parse(reference: &'a str) -> Result<Self, String> {
+        if reference.contains("${") {
+            return Err("one `${...}` cannot hold another".into());
+        }
+        let parts =
+            |text: &'a str, mark| text.split_once(mark).map_or((text, None), |(a, b)| (a, Some(b)));
+        if let Some((path, key)) = reference.strip_prefix("file:").map(|rest| parts(rest, ":")) {
+            return Ok(Self::File(path, key));
+        }
+        let (name, default) = parts(reference, ":-");
+        let name = name.strip_prefix("env:").unwrap_or(name);
+        if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
+            return Err("expected `${VAR}`, `${VAR:-default}` or `${file:PATH}`; write `$${` for a literal `${`".into());
+        }
+        Ok(Self::Variable(name, default))
+    }
+}
+
+/// What a reference stands for in this process. Relative paths start at `folder`.
+pub(crate) fn look_up(reference: &str, folder: &Path) -> Result<String, String> {
+    resolve(reference, &|name| std::env::var(name).ok(), folder)
+}
+
 fn resolve(reference: &str, environment: Environment<'_>, folder: &Path) -> Result<String, String> {
-    if reference.contains("${") {
-        return Err("one `${...}` cannot hold another".into());
-    }
-    if let Some(path) = reference.strip_prefix("file:") {
-        let text = super::text::read(&folder.join(path))
-            .map_err(|reason| format!("the file {path:?} {reason}"))?;
-        return Ok(text.trim_end_matches(['\r', '\n']).to_owned());
-    }
-    let (name, default) = reference
-        .split_once(":-")
-        .map_or((reference, None), |(name, default)| (name, Some(default)));
-    if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
-        return Err("expected `${VAR}`, `${VAR:-default}` or `${file:PATH}`; write `$${` for a literal `${`".into());
-    }
+    let (name, default) = match Reference::parse(reference)? {
+        Reference::Variable(name, default) => (name, default),
+        Reference::File(path, key) => {
+            let text = super::text::read(&folder.join(path))
+                .map_err(|reason| format!("the file {path:?} {reason}"))?;
+            let Some(key) = key else { return Ok(text.trim_end_matches(['\r', '\n']).to_owned()) };
+            let line = text
+                .lines()
+                .filter_map(|line| line.split_once('='))
+                .rfind(|(name, _)| name.trim() == key);
+            return line
+                .map(|(_, value)| value.trim_start().to_owned())
+                .ok_or(format!("the file {path:?} has no key {key:?}"));
+        }
+    };
     match (environment(name), default) {
         (Some(value), Some(default)) if value.is_empty() => Ok(default.to_owned()),
         (Some(value), _) => Ok(value),
@@ -99,7 +139,9 @@ mod tests {
             "EMPTY" => Some(String::new()),
             _ => None,
         };
-        expand_text(text, &environment, Path::new(env!("CARGO_MANIFEST_DIR")))
+        expand_text(text, &mut |reference| {
+            resolve(reference, &environment, Path::new(env!("CARGO_MANIFEST_DIR")))
+        })
     }
 
     #[test]
@@ -121,6 +163,14 @@ mod tests {
     fn a_file_is_found_from_the_folder_and_loses_its_last_line_break() {
         let text = expanded("${file:Cargo.toml}").unwrap();
         assert!(text.starts_with("[package]\n") && !text.ends_with('\n'));
+    }
+
+    #[test]
+    fn kafka_connect_s_providers_work() {
+        assert_eq!(
+            expanded("${env:A} ${file:Cargo.toml:name}").unwrap(),
+            "a: [${B}] \"shardgate-worker\""
+        );
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! Reads pipeline files and the worker file.
 
 mod document;
-mod expand;
+pub(crate) mod expand;
 mod names;
 mod outline;
 mod pipeline;
@@ -9,6 +9,7 @@ mod samples;
 mod section;
 mod text;
 mod transforms;
+mod watch;
 mod worker;
 mod yaml;
 
@@ -20,21 +21,34 @@ use shardgate_api::Registry;
 use shardgate_api::config::ConfigError;
 
 use self::document::Document;
-pub(crate) use self::pipeline::PipelineFile;
+pub(crate) use self::pipeline::{PipelineFile, State, digest, is_name};
 pub(crate) use self::samples::{Input, Sample, Samples, Test};
-pub(crate) use self::worker::{Listen, WorkerFile};
+pub(crate) use self::section::is_kafka;
+pub(crate) use self::watch::Watch;
+pub(crate) use self::worker::{Listen, OnRemoved, WorkerFile, connect};
 
 /// Something wrong with a file.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Mistake {
     pub file: PathBuf,
     pub line: Option<usize>,
+    /// The keys that lead to it.
+    pub keys: Vec<String>,
     pub message: String,
 }
 
 impl Mistake {
+    /// A mistake in a definition that is in no file.
+    pub(crate) fn at(keys: Vec<String>, message: impl fmt::Display) -> Self {
+        Self::of(&ConfigError::new(message).moved_to(keys))
+    }
+
+    pub(crate) fn of(error: &ConfigError) -> Self {
+        Self { keys: error.path().to_vec(), ..Self::new(Path::new(""), None, error) }
+    }
+
     fn new(file: &Path, line: Option<usize>, message: impl fmt::Display) -> Self {
-        Self { file: file.to_owned(), line, message: message.to_string() }
+        Self { file: file.to_owned(), line, keys: Vec::new(), message: message.to_string() }
     }
 }
 
@@ -56,20 +70,29 @@ pub(crate) fn load(
     config: Option<&Path>,
     registry: &Registry,
 ) -> Result<Loaded, Vec<Mistake>> {
+    let config = worker_file(paths, config);
+    let config = config.as_deref();
     let worker = config.map(WorkerFile::read).transpose()?.unwrap_or_default();
     let mut paths_by_name = BTreeMap::new();
     let pipelines = build_each(paths, config, |document| {
         let new = PipelineFile::build(document, &worker, registry)?;
         match paths_by_name.insert(new.pipeline.name.clone(), new.path.clone()) {
-            Some(other) => {
-                let message =
-                    format!("{} has a pipeline of this name too; rename one", other.display());
-                Err(document.locate_all([ConfigError::new(message).under("name")]))
-            }
+            Some(other) => Err(same_name(document, &other)),
             None => Ok(new),
         }
     })?;
     Ok(Loaded { worker, pipelines })
+}
+
+fn same_name(document: &Document, other: &Path) -> Vec<Mistake> {
+    let message = format!("{} has a pipeline of this name too; rename one", other.display());
+    document.locate_all([ConfigError::new(message).under("name")])
+}
+
+/// The one that was given, or else a `worker.yaml` in a folder of pipelines.
+fn worker_file(paths: &[PathBuf], given: Option<&Path>) -> Option<PathBuf> {
+    let found = || paths.iter().map(|path| path.join("worker.yaml")).find(|file| file.is_file());
+    given.map(Path::to_owned).or_else(found)
 }
 
 /// Loads only the transforms of each pipeline, and their tests.
@@ -78,7 +101,9 @@ pub(crate) fn load_samples(
     config: Option<&Path>,
     registry: &Registry,
 ) -> Result<Vec<Samples>, Vec<Mistake>> {
-    build_each(paths, config, |document| Samples::build(document, registry))
+    build_each(paths, worker_file(paths, config).as_deref(), |document| {
+        Samples::build(document, registry)
+    })
 }
 
 /// Builds something from every document at `paths`, or returns the mistakes of all.
@@ -125,8 +150,5 @@ fn files_at(path: &Path, config: Option<&Path>) -> Result<Vec<PathBuf>, Mistake>
     let mut files: Vec<PathBuf> = entries.map_err(|error| Mistake::new(path, None, error))?;
     files.retain(is_pipeline);
     files.sort();
-    if files.is_empty() {
-        return Err(Mistake::new(path, None, "this folder has no .yaml, .yml or .json file"));
-    }
     Ok(files)
 }

@@ -10,6 +10,9 @@ use super::pipeline::is_name;
 #[serde(deny_unknown_fields)]
 pub(crate) struct NameKeys {
     checkpoint_topic: Option<Template>,
+    tasks_topic: Option<Template>,
+    pipelines_topic: Option<String>,
+    status_topic: Option<String>,
     transactional_id_prefix: Option<String>,
     group: Option<String>,
 }
@@ -17,9 +20,13 @@ pub(crate) struct NameKeys {
 impl NameKeys {
     pub(super) fn resolve(&self, cluster: &str) -> Result<Names, ConfigError> {
         let mut names = Names::new(cluster);
-        if let Some(template) = &self.checkpoint_topic {
-            names.checkpoint_topic = around_pipeline(template, cluster)
-                .map_err(|error| error.under("checkpoint_topic"))?;
+        for (key, given, parts) in [
+            ("checkpoint_topic", &self.checkpoint_topic, &mut names.checkpoint_topic),
+            ("tasks_topic", &self.tasks_topic, &mut names.tasks_topic),
+        ] {
+            if let Some(template) = given {
+                *parts = around_pipeline(template, cluster).map_err(|error| error.under(key))?;
+            }
         }
         for (key, given, name) in [
             (
@@ -28,6 +35,8 @@ impl NameKeys {
                 &mut names.transactional_id_prefix,
             ),
             ("group", &self.group, &mut names.group),
+            ("pipelines_topic", &self.pipelines_topic, &mut names.pipelines_topic),
+            ("status_topic", &self.status_topic, &mut names.status_topic),
         ] {
             match given {
                 Some(given) if is_name(given) => name.clone_from(given),
@@ -38,8 +47,27 @@ impl NameKeys {
                 None => {}
             }
         }
+        if could_collide(&names) {
+            return Err(ConfigError::new(
+                "two of the cluster's topics could get the same name; let them begin or end differently",
+            ));
+        }
         Ok(names)
     }
+}
+
+fn could_collide(names: &Names) -> bool {
+    let ((a_before, a_after), (b_before, b_after)) = (&names.checkpoint_topic, &names.tasks_topic);
+    let fits = |topic: &str| {
+        [&names.checkpoint_topic, &names.tasks_topic]
+            .iter()
+            .any(|(before, after)| topic.starts_with(before) && topic.ends_with(after))
+    };
+    (a_before.starts_with(b_before) || b_before.starts_with(a_before))
+        && (a_after.ends_with(b_after) || b_after.ends_with(a_after))
+        || names.pipelines_topic == names.status_topic
+        || fits(&names.pipelines_topic)
+        || fits(&names.status_topic)
 }
 
 /// What precedes and follows `{pipeline}`. Without it, pipelines would share their checkpoints.

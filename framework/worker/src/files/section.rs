@@ -1,4 +1,5 @@
-//! A pipeline's source or sink, with the keys of the connection that it names merged in.
+//! A pipeline's source or sink, with the keys of the connection that it names merged in. One of the
+//! type `kafka` that names neither a connection nor brokers gets the cluster's own Kafka.
 
 use serde_json::Value;
 use shardgate_api::Context;
@@ -29,26 +30,22 @@ impl<'a> Section<'a> {
         let mut section = Self { keys: own.clone(), name, own, document, connection: None };
         anchor_files(&mut section.keys, document);
         let Some(keys) = section.keys.as_object_mut() else { return Ok(section) };
-        let Some(wanted) = keys.shift_remove("connection").filter(|name| !name.is_null()) else {
-            return Ok(section);
+        let wanted = keys.shift_remove("connection").filter(|name| !name.is_null());
+        let mut merged = match (wanted, &worker.kafka) {
+            (Some(wanted), _) => {
+                let connection = worker.connection(wanted.as_str().unwrap_or_default());
+                let connection = connection
+                    .map_err(|error| document.locate(&error.under("connection").under(name)))?;
+                section.connection = Some(connection);
+                let mut shared = connection.1.clone();
+                anchor_files(&mut shared, connection.2);
+                shared
+            }
+            (None, Some(cluster_s)) if is_kafka(own) && own.get("brokers").is_none() => {
+                cluster_s.clone()
+            }
+            _ => return Ok(section),
         };
-        let wanted = wanted.as_str().unwrap_or_default();
-        let (Some((found, shared)), Some(file)) =
-            (worker.connections.get_key_value(wanted), &worker.document)
-        else {
-            let known: Vec<_> = worker.connections.keys().map(String::as_str).collect();
-            let error = match known[..] {
-                [] => ConfigError::new(
-                    "needs a worker file with `connections`; pass it with --config",
-                ),
-                _ => ConfigError::unknown("connection", wanted, &known),
-            };
-            return Err(document.locate(&error.under("connection").under(name)));
-        };
-        section.connection = Some((found, shared, file));
-
-        let mut merged = shared.clone();
-        anchor_files(&mut merged, file);
         for (key, value) in std::mem::take(keys) {
             match (&mut merged[&key], value) {
                 (Value::Object(shared), Value::Object(own)) if key == "properties" => {
@@ -82,6 +79,10 @@ impl<'a> Section<'a> {
     }
 }
 
+pub(crate) fn is_kafka(section: &Value) -> bool {
+    section["type"].as_str().is_some_and(|name| name.eq_ignore_ascii_case("kafka"))
+}
+
 /// Lets the relative paths under `tls` and `auth` start at their file's folder, as `${file:}` does.
 fn anchor_files(keys: &mut Value, document: &Document) {
     for group in ["tls", "auth"] {
@@ -90,7 +91,7 @@ fn anchor_files(keys: &mut Value, document: &Document) {
             if let Value::String(path) = value
                 && key.ends_with("_file")
             {
-                *path = document.folder().join(&path).to_string_lossy().into_owned();
+                *path = document.folder.join(&path).to_string_lossy().into_owned();
             }
         }
     }

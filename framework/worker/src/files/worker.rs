@@ -2,17 +2,20 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
 use serde::Deserialize;
 use serde_json::Value;
-use shardgate_api::config::{self, ByteSize, ConfigError, Interval};
+use shardgate_api::Names;
+use shardgate_api::config::{self, ByteSize, ConfigError, Interval, Secret};
+use shardgate_kafka::{Auth, Brokers, Connection, Properties, Tls};
 
 use super::Mistake;
 use super::document::Document;
 use super::names::NameKeys;
+use super::section::Section;
 
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -20,10 +23,14 @@ pub(crate) struct WorkerFile {
     pub cluster: String,
     pub memory_limit: ByteSize,
     pub shutdown_timeout: Interval,
-    pub api: Endpoint,
+    pub session_timeout: Interval,
+    pub on_removed: OnRemoved,
+    /// The cluster's own Kafka. Once the file is checked, these are the keys of a connection.
+    pub kafka: Option<Value>,
+    pub api: Api,
     pub metrics: Endpoint,
     pub create_topics: bool,
-    pub names: NameKeys,
+    names: NameKeys,
     /// Each is a map, once the file is checked.
     pub connections: BTreeMap<String, Value>,
     #[serde(skip)]
@@ -36,13 +43,59 @@ pub(crate) struct Endpoint {
     pub listen: Option<Listen>,
 }
 
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Api {
+    pub listen: Option<Listen>,
+    pub token: Option<Secret>,
+    /// Lets it listen beyond loopback without a token.
+    pub insecure: bool,
+    /// What a definition that was sent through it may read.
+    pub allowed_variables: Vec<String>,
+    pub allowed_files: Vec<PathBuf>,
+}
+
+/// What becomes of a pipeline whose file is gone.
+#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum OnRemoved {
+    #[default]
+    Stop,
+    Delete,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct KafkaKeys {
+    brokers: Brokers,
+    tls: Option<Tls>,
+    auth: Option<Auth>,
+    #[serde(default)]
+    properties: Properties,
+}
+
+const KAFKA_KEYS: [&str; 4] = ["brokers", "tls", "auth", "properties"];
+
+/// Those keys of a section that say how to reach Kafka.
+pub(super) fn kafka_keys(section: &Value) -> Value {
+    KAFKA_KEYS.into_iter().filter_map(|key| Some((key, section.get(key)?.clone()))).collect()
+}
+
+pub(crate) fn connect(keys: &Value) -> Result<Connection, ConfigError> {
+    let KafkaKeys { brokers, tls, auth, properties } = config::parse(keys)?;
+    Connection::new(brokers, tls, auth, properties)
+}
+
 impl Default for WorkerFile {
     fn default() -> Self {
         Self {
             cluster: "shardgate".into(),
             memory_limit: ByteSize(256 << 20),
             shutdown_timeout: Interval(Duration::from_secs(25)),
-            api: Endpoint::default(),
+            session_timeout: Interval(Duration::from_secs(10)),
+            on_removed: OnRemoved::default(),
+            kafka: None,
+            api: Api::default(),
             metrics: Endpoint::default(),
             create_topics: true,
             names: NameKeys::default(),
@@ -64,7 +117,56 @@ impl WorkerFile {
         };
         let file = config::parse::<Self>(&document.expanded()?).and_then(Self::check);
         let file = file.map_err(|error| document.locate_all([error]))?;
-        Ok(Self { document: Some(document), ..file })
+        let mut file = Self { document: Some(document), ..file };
+        let own = file.kafka.take();
+        file.kafka =
+            own.map(|own| file.resolve_kafka(&own)).transpose().map_err(|mistake| vec![mistake])?;
+        let folder = file.folder().to_owned();
+        file.api.allowed_files.iter_mut().for_each(|path| *path = folder.join(&path));
+        Ok(file)
+    }
+
+    fn resolve_kafka(&self, own: &Value) -> Result<Value, Mistake> {
+        let document = self.document.as_ref().expect("it was read from a file");
+        let section = Section::new("kafka", own, document, self)?;
+        let mut keys = kafka_keys(&section.keys);
+        // An unknown key is a mistake here, but in a connection it may be meant for a sink.
+        for (key, value) in
+            own.as_object().into_iter().flatten().filter(|(key, _)| *key != "connection")
+        {
+            keys.as_object_mut().map(|keys| keys.entry(key).or_insert_with(|| value.clone()));
+        }
+        connect(&keys).map(|_| keys).map_err(|error| section.locate(error))
+    }
+
+    /// The connection's name and keys, and the file that has them.
+    pub(super) fn connection(&self, name: &str) -> Result<(&str, &Value, &Document), ConfigError> {
+        let known: Vec<_> = self.connections.keys().map(String::as_str).collect();
+        match (self.connections.get_key_value(name), &self.document) {
+            (Some((name, keys)), Some(file)) => Ok((name, keys, file)),
+            _ if known.is_empty() => Err(ConfigError::new(
+                "needs a worker file with `connections`; pass it with --config",
+            )),
+            _ => Err(ConfigError::unknown("connection", name, &known)),
+        }
+    }
+
+    /// Where its relative paths start.
+    pub(crate) fn folder(&self) -> &Path {
+        self.document.as_ref().map_or(Path::new(""), |document| &document.folder)
+    }
+
+    pub(crate) fn path(&self) -> Option<&Path> {
+        self.document.as_ref().map(|document| &*document.path)
+    }
+
+    /// With `${...}` as it was written.
+    pub(crate) fn tree(&self) -> &Value {
+        self.document.as_ref().map_or(&Value::Null, |document| &document.tree)
+    }
+
+    pub(crate) fn names(&self) -> Names {
+        self.names.resolve(&self.cluster).expect("it was checked")
     }
 
     fn check(self) -> Result<Self, ConfigError> {
@@ -76,6 +178,12 @@ impl WorkerFile {
         }
         if self.memory_limit.0 < 16 << 20 {
             return Err(ConfigError::new("must be at least 16MiB").under("memory_limit"));
+        }
+        if !(1..=300).contains(&self.session_timeout.0.as_secs()) {
+            return Err(ConfigError::new("must be from 1s to 5m").under("session_timeout"));
+        }
+        if self.api.token.as_ref().is_some_and(|token| token.expose().trim().is_empty()) {
+            return Err(ConfigError::new("is empty").under("token").under("api"));
         }
         self.names.resolve(&self.cluster).map_err(|error| error.under("names"))?;
         if let Some((name, _)) = self.connections.iter().find(|(_, keys)| !keys.is_object()) {

@@ -1,0 +1,2 @@
+kafka:
+  brokers: ${KAFKA_BROKERS:-kafka:9092}

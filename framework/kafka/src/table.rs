@@ -1,0 +1,220 @@
+//! A compacted topic that every worker writes, and keeps whole in memory. The last write wins.
+
+use std::collections::BTreeMap;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::RDKafkaErrorCode as Code;
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
+use rdkafka::{Message, Offset, TopicPartitionList};
+use shardgate_api::{Bytes, Error, Result};
+use tokio::sync::{oneshot, watch};
+use tokio::time::timeout;
+
+use crate::client::{AnyClient, Blueprint};
+use crate::context::Callbacks;
+use crate::errors::{Acl, classify, no_thread};
+use crate::follower::heals_by_itself;
+use crate::{Admin, Connection};
+
+/// How long a write may take, and then how long its way back.
+const DEADLINE: Duration = Duration::from_secs(8);
+
+/// Written to learn where the topic ends.
+const SYNC_KEY: &str = r#"["sync"]"#;
+
+/// Keys with their new values. `None` deletes one.
+type Writes = Vec<(String, Option<Vec<u8>>)>;
+type Job = (Writes, oneshot::Sender<Result<i64>>);
+
+/// What has been read of a [`Table`].
+#[derive(Default)]
+pub struct Contents {
+    /// The newest value of each key.
+    pub cells: BTreeMap<String, Cell>,
+    /// The offset that is read next.
+    pub end: i64,
+    error: Option<Error>,
+}
+
+/// A value of a [`Table`].
+pub struct Cell {
+    /// The value.
+    pub value: Bytes,
+    /// Its offset in the topic.
+    pub offset: i64,
+    /// When this worker read it.
+    pub seen: Instant,
+}
+
+/// The topic. Its threads end when it is dropped.
+pub struct Table {
+    topic: String,
+    jobs: mpsc::Sender<Job>,
+    contents: watch::Receiver<Contents>,
+}
+
+impl Table {
+    /// Creates the topic if need be, and reads it to its end.
+    pub async fn open(
+        connection: &Connection,
+        topic: &str,
+        group: &str,
+        may_create: bool,
+    ) -> Result<Self> {
+        Admin::new(connection, may_create).await?.ensure_compacted(topic).await?;
+        let (mut writing, mut reading) =
+            (connection.blueprint().await?, connection.blueprint().await?);
+        writing
+            .config
+            .set("enable.idempotence", "false")
+            .set("max.in.flight", "1")
+            .set("linger.ms", "0")
+            .set("queue.buffering.max.messages", "0")
+            .set("message.timeout.ms", DEADLINE.as_millis().to_string());
+        reading
+            .config
+            .set("group.id", group)
+            .set("enable.auto.commit", "false")
+            .set("auto.offset.reset", "error")
+            .set("fetch.error.backoff.ms", "50");
+        let (jobs, queue) = mpsc::channel();
+        let (sender, contents) = watch::channel(Contents::default());
+        let (brokers, producer, consumer) =
+            (writing.brokers(), writing.create(false)?, Blueprint::create(reading, false)?);
+        let spawn = |name: &str, work: Box<dyn FnOnce() + Send>| {
+            std::thread::Builder::new().name(name.into()).spawn(work).map_err(no_thread)
+        };
+        let [written, read] = [topic; 2].map(str::to_owned);
+        spawn("kafka-writer", Box::new(move || serve(&producer, &brokers, &written, &queue)))?;
+        spawn("kafka-reader", Box::new(move || follow(&consumer, &read, &sender)))?;
+        let table = Self { topic: topic.to_owned(), jobs, contents };
+        table.sync().await.map(|()| table)
+    }
+
+    /// Follows the contents. Do not keep them borrowed: that holds up the reading.
+    pub fn contents(&self) -> watch::Receiver<Contents> {
+        self.contents.clone()
+    }
+
+    /// Returns once the contents hold all that anyone wrote before this call.
+    pub async fn sync(&self) -> Result<()> {
+        self.write(vec![(SYNC_KEY.into(), Some(br#"{"version":1}"#.to_vec()))]).await
+    }
+
+    /// Writes in order, and returns once the contents show it. After an error, any part of it may
+    /// still arrive.
+    pub async fn write(&self, writes: Writes) -> Result<()> {
+        if writes.is_empty() {
+            return Ok(());
+        }
+        let (reply, written) = oneshot::channel();
+        let _ = self.jobs.send((writes, reply));
+        let silent = || Error::retry(format!("Kafka does not answer for the topic {}", self.topic));
+        let offset =
+            timeout(DEADLINE * 2, written).await.ok().and_then(Result::ok).ok_or_else(silent)??;
+
+        // A long topic may take long, as long as it keeps coming.
+        let mut contents = self.contents();
+        loop {
+            let (end, error) = {
+                let now = contents.borrow_and_update();
+                (now.end, now.error.clone())
+            };
+            match error {
+                _ if end > offset => return Ok(()),
+                Some(error) => return Err(error),
+                None => timeout(DEADLINE, contents.changed())
+                    .await
+                    .ok()
+                    .and_then(Result::ok)
+                    .ok_or_else(silent)?,
+            }
+        }
+    }
+}
+
+fn serve(
+    producer: &BaseProducer<Callbacks>,
+    brokers: &str,
+    topic: &str,
+    jobs: &mpsc::Receiver<Job>,
+) {
+    loop {
+        producer.renew_token();
+        match jobs.recv_timeout(Duration::from_secs(1)) {
+            // Whoever has given up waiting was told that it failed.
+            Ok((_, reply)) if reply.is_closed() => {}
+            Ok((writes, reply)) => drop(reply.send(deliver(producer, brokers, topic, &writes))),
+            Err(RecvTimeoutError::Timeout) => producer.poll(Duration::ZERO),
+            Err(RecvTimeoutError::Disconnected) => return,
+        }
+    }
+}
+
+/// Returns the offset of the last write.
+fn deliver(
+    producer: &BaseProducer<Callbacks>,
+    brokers: &str,
+    topic: &str,
+    writes: &Writes,
+) -> Result<i64> {
+    let queued = writes.iter().try_for_each(|(key, value)| {
+        let mut record = BaseRecord::<_, [u8]>::to(topic).partition(0).key(key);
+        record.payload = value.as_deref();
+        producer.send(record).map_err(|(error, _)| error)
+    });
+    while producer.in_flight_count() > 0 {
+        producer.renew_token();
+        producer.poll(Duration::from_millis(1));
+    }
+    let mut reports = producer.context().reports();
+    let cause =
+        reports.connection_error.take().map(|cause| format!(" ({cause})")).unwrap_or_default();
+    match reports.undelivered.take().map(|(_, error)| error).or(queued.err()) {
+        None => Ok(reports.last_offset),
+        Some(error) => Err(classify(
+            format_args!("write to {topic} at {brokers}{cause}"),
+            &error,
+            &[Acl::Topic("Write", topic)],
+        )),
+    }
+}
+
+fn follow(consumer: &BaseConsumer<Callbacks>, topic: &str, contents: &watch::Sender<Contents>) {
+    let start_over = || {
+        let mut partitions = TopicPartitionList::new();
+        partitions
+            .add_partition_offset(topic, 0, Offset::Beginning)
+            .and_then(|()| consumer.assign(&partitions))
+    };
+    let fail = |error| {
+        let error = classify(format_args!("read {topic}"), &error, &[Acl::Topic("Read", topic)]);
+        contents.send_modify(|now| now.error = Some(error));
+    };
+    start_over().unwrap_or_else(fail);
+    while !contents.is_closed() {
+        consumer.renew_token();
+        match consumer.poll(Duration::from_millis(250)) {
+            Some(Ok(message)) => contents.send_modify(|now| {
+                let (key, offset) =
+                    (String::from_utf8_lossy(message.key().unwrap_or_default()), message.offset());
+                match message.payload().map(Bytes::copy_from_slice) {
+                    Some(value) => drop(
+                        now.cells.insert(key.into(), Cell { value, offset, seen: Instant::now() }),
+                    ),
+                    None => drop(now.cells.remove(&*key)),
+                }
+                (now.end, now.error) = (offset + 1, None);
+            }),
+            // The topic was deleted and created again.
+            Some(Err(error)) if error.rdkafka_error_code() == Some(Code::AutoOffsetReset) => {
+                contents.send_replace(Contents::default());
+                start_over().unwrap_or_else(fail);
+            }
+            Some(Err(error)) if !heals_by_itself(&error) => fail(error),
+            Some(Err(_)) | None => {}
+        }
+    }
+}

@@ -1,0 +1,350 @@
+//! Between a pipeline's tree and Kafka Connect's flat config, with Connect's own spellings.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Map, Value, json};
+use shardgate_api::{Registry, Role};
+
+use super::plugins;
+use crate::files::Mistake;
+use crate::files::expand::each_text;
+
+pub(super) type Config = BTreeMap<String, String>;
+
+const MAX_DEPTH: usize = 16;
+
+/// The keys of a pipeline file. With `connector.class`, any other is one of the connector's.
+const SECTIONS: [&str; 12] = [
+    "name",
+    "revision",
+    "tasks",
+    "source",
+    "sink",
+    "delivery",
+    "commit",
+    "errors",
+    "checkpoints",
+    "state_limit",
+    "discard_state",
+    "transforms",
+];
+
+/// Below these, a dot is part of a key.
+const MAPS: [&str; 3] = ["properties", "topic_config", "headers"];
+
+/// Connect's, and without effect here: every fault is retried and logged, and letters have their headers.
+const IGNORED: [&str; 7] = [
+    "errors.retry.timeout",
+    "errors.retry.delay.max.ms",
+    "errors.log.enable",
+    "errors.log.include.messages",
+    "errors.deadletterqueue.topic.replication.factor",
+    "errors.deadletterqueue.context.headers.enable",
+    "config.action.reload",
+];
+
+const DEAD_LETTERS: &str = "errors.deadletterqueue.topic.name";
+
+/// A tree that is being made from a config.
+pub(super) struct Unflattened {
+    pub tree: Value,
+    /// The config's key for each place in the tree.
+    keys: BTreeMap<Vec<String>, String>,
+    /// Each with the config's key.
+    pub mistakes: Vec<(String, String)>,
+}
+
+impl Unflattened {
+    pub(super) fn new(config: &Config, registry: &Registry) -> Self {
+        let mut this = Self { tree: json!({}), keys: BTreeMap::new(), mistakes: Vec::new() };
+        let side =
+            config.get("connector.class").and_then(|class| this.set_class(class, config, registry));
+        for (key, value) in config {
+            let lower = value.trim().to_lowercase();
+            let (place, value) = match &**key {
+                "connector.class" | "predicates" | "errors.tolerance" => continue,
+                key if IGNORED.contains(&key)
+                    || ["transforms.", "predicates."]
+                        .iter()
+                        .any(|prefix| key.starts_with(prefix)) =>
+                {
+                    continue;
+                }
+                "transforms" => {
+                    this.set_transforms(config, registry);
+                    continue;
+                }
+                "tasks.max" => ("tasks".into(), value.clone()),
+                DEAD_LETTERS if value.is_empty() => continue,
+                DEAD_LETTERS => ("errors.dead_letter_topic".into(), value.clone()),
+                "topic" | "topics" | "kafka.topic" if side != Some("sink") => {
+                    ("sink.topic".into(), value.clone())
+                }
+                "topics" => ("source.topics".into(), value.clone()),
+                "exactly.once.support" if lower == "required" => {
+                    ("delivery".into(), "exactly_once".into())
+                }
+                "exactly.once.support" if lower == "requested" => continue,
+                "transaction.boundary" if lower == "poll" || lower == "interval" => continue,
+                "transaction.boundary.interval.ms" => {
+                    ("commit.interval".into(), format!("{value}ms"))
+                }
+                "key.converter" | "value.converter" if lower.ends_with("bytearrayconverter") => {
+                    continue;
+                }
+                "exactly.once.support"
+                | "transaction.boundary"
+                | "offsets.storage.topic"
+                | "state" => {
+                    this.refuse(key, match &**key {
+                        "state" => "use `initial_state` beside `config`, or the routes that pause, stop and resume",
+                        "offsets.storage.topic" => "each pipeline has a checkpoint topic, named by the worker file's `names`",
+                        "transaction.boundary" => "expected `poll` or `interval`",
+                        _ => "expected `requested` or `required`",
+                    });
+                    continue;
+                }
+                key if key.contains(".converter") => {
+                    this.refuse(
+                        key,
+                        "records keep their bytes, so only ByteArrayConverter is taken; remove it",
+                    );
+                    continue;
+                }
+                key => match side
+                    .filter(|_| !SECTIONS.contains(&key.split('.').next().unwrap_or(key)))
+                {
+                    Some(side) => (format!("{side}.{key}"), value.clone()),
+                    None => (key.to_owned(), value.clone()),
+                },
+            };
+            this.set(key, split(&place), &value);
+        }
+        this.set_tolerance(config);
+        if !config.contains_key("transforms")
+            && let Some(key) = config.keys().find(|key| key.starts_with("transforms."))
+        {
+            this.refuse(key, "has no effect unless its alias is listed in `transforms`");
+        }
+        make_lists(&mut this.tree);
+        this
+    }
+
+    /// A mistake in the tree, as the config's key and a message.
+    pub(super) fn locate(&self, mistake: &Mistake) -> (String, String) {
+        let place = mistake.keys.join(".");
+        let message = mistake
+            .message
+            .strip_prefix(&format!("{}: ", place.escape_debug()))
+            .unwrap_or(&mistake.message);
+        (self.keys.get(&mistake.keys).cloned().unwrap_or(place), message.to_owned())
+    }
+
+    fn refuse(&mut self, key: &str, message: &str) {
+        self.mistakes.push((key.to_owned(), message.to_owned()));
+    }
+
+    fn set(&mut self, key: &str, place: Vec<String>, value: &str) {
+        if place.len() > MAX_DEPTH {
+            return self.refuse(key, "has more than 16 parts");
+        }
+        let slot = place.iter().try_fold(&mut self.tree, |node, part| {
+            if node.is_null() {
+                *node = json!({});
+            }
+            Some(node.as_object_mut()?.entry(part).or_insert(Value::Null))
+        });
+        match slot {
+            Some(slot)
+                if slot.is_null()
+                    || slot.as_str().is_some_and(|old| old.eq_ignore_ascii_case(value)) =>
+            {
+                *slot = value.into()
+            }
+            _ => return self.refuse(key, "another key sets this too, or a part of it; remove one"),
+        }
+        self.keys.insert(place, key.to_owned());
+    }
+
+    /// The class is one side. The other is Kafka, unless the config names a type for it.
+    fn set_class(
+        &mut self,
+        class: &str,
+        config: &Config,
+        registry: &Registry,
+    ) -> Option<&'static str> {
+        let (side, other, name) = match plugins::find(class, &[Role::Source, Role::Sink], registry)
+        {
+            Some((Role::Source, name)) => ("source", "sink", name),
+            Some((_, name)) => ("sink", "source", name),
+            None => {
+                self.refuse(
+                    "connector.class",
+                    &format!(
+                        "no such connector; use one of: {}",
+                        plugins::connector_classes(registry)
+                    ),
+                );
+                return Some("source");
+            }
+        };
+        self.set("connector.class", split(&format!("{side}.type")), name);
+        if !config.contains_key(&format!("{other}.type")) {
+            self.set("connector.class", split(&format!("{other}.type")), "kafka");
+        }
+        Some(side)
+    }
+
+    fn set_tolerance(&mut self, config: &Config) {
+        const KEY: &str = "errors.tolerance";
+        let has_letters = self.tree["errors"].get("dead_letter_topic").is_some();
+        let default = config.contains_key(DEAD_LETTERS).then(|| "none".to_owned());
+        match config.get(KEY).map(|value| value.trim().to_lowercase()).or(default).as_deref() {
+            Some("none") if has_letters && !config.contains_key("errors.max_rate") => {
+                self.set(KEY, split("errors.max_rate"), "0%")
+            }
+            Some("all") if !has_letters => self.refuse(
+                KEY,
+                &format!("`all` needs `{DEAD_LETTERS}`: no record is skipped without a trace"),
+            ),
+            None | Some("none" | "all") => {}
+            Some(_) => self.refuse(KEY, "expected `none` or `all`"),
+        }
+    }
+
+    fn set_transforms(&mut self, config: &Config, registry: &Registry) {
+        let aliases =
+            config["transforms"].split(',').map(str::trim).filter(|alias| !alias.is_empty());
+        for (index, alias) in aliases.take(1000).enumerate() {
+            let (prefix, item) =
+                (format!("transforms.{alias}"), vec!["transforms".to_owned(), index.to_string()]);
+            let below = |key: &str| [&item[..], &split(key)].concat();
+            self.keys.insert(item.clone(), format!("{prefix}.type"));
+            self.set("transforms", below("id"), alias);
+            self.set_plugin(config, &prefix, &item, Role::Transform, registry);
+            let (predicate, negate) = (format!("{prefix}.predicate"), format!("{prefix}.negate"));
+            if let Some(name) = config.get(&predicate).filter(|name| !name.is_empty()) {
+                self.keys.insert(below("when"), predicate);
+                self.set_plugin(
+                    config,
+                    &format!("predicates.{name}"),
+                    &below("when"),
+                    Role::Predicate,
+                    registry,
+                );
+                config.get(&negate).inspect(|value| self.set(&negate, below("when.negate"), value));
+            } else if config.contains_key(&negate) {
+                self.refuse(&negate, "needs a `predicate`");
+            }
+        }
+    }
+
+    /// Sets the keys below `prefix` as those of the transform or predicate at `place`.
+    fn set_plugin(
+        &mut self,
+        config: &Config,
+        prefix: &str,
+        place: &[String],
+        role: Role,
+        registry: &Registry,
+    ) {
+        let type_key = format!("{prefix}.type");
+        let Some(class) = config.get(&type_key) else {
+            return self.refuse(&type_key, "is missing");
+        };
+        let (class, part) = class.split_once('$').unwrap_or((class, "Value"));
+        let name = plugins::find(class, &[role], registry).map_or(class, |(_, name)| name);
+        let (schema, below) = (registry.schema(role, name).unwrap_or_default(), |key: &str| {
+            [place, &split(key)].concat()
+        });
+        self.set(&type_key, below("type"), name);
+        if part != "Value" {
+            self.set(&type_key, below("apply_to"), part);
+        }
+        let options = config.iter().filter_map(|(key, value)| {
+            Some((key, key.strip_prefix(prefix)?.strip_prefix('.')?, value))
+        });
+        for (key, option, value) in
+            options.filter(|(_, option, _)| !["type", "predicate", "negate"].contains(option))
+        {
+            let joined = option.replace('.', "_");
+            let is_nested = option.split_once('.').is_some_and(|(first, _)| {
+                first == "when" || schema["properties"].get(first).is_some()
+            });
+            let option = if is_nested && schema["properties"].get(&joined).is_none() {
+                option
+            } else {
+                &joined
+            };
+            // In these two, Connect has placeholders of its own.
+            let is_verbatim =
+                ["topic_format", "replacement"].contains(&option) && !value.contains("$${");
+            self.set(
+                key,
+                below(option),
+                &if is_verbatim { value.replace("${", "$${") } else { value.clone() },
+            );
+        }
+    }
+}
+
+fn split(mut key: &str) -> Vec<String> {
+    let mut parts = Vec::new();
+    while let Some((first, rest)) =
+        key.split_once('.').filter(|_| parts.last().is_none_or(|last| !MAPS.contains(last)))
+    {
+        parts.push(first);
+        key = rest;
+    }
+    parts.into_iter().chain([key]).map(str::to_owned).collect()
+}
+
+/// A map whose keys count up from 0 is a list.
+fn make_lists(tree: &mut Value) {
+    let Value::Object(keys) = tree else { return };
+    keys.values_mut().for_each(make_lists);
+    let items: Option<Vec<_>> =
+        (0..keys.len()).map(|index| keys.get(&index.to_string()).cloned()).collect();
+    if let Some(items) = items.filter(|items| !items.is_empty()) {
+        *tree = items.into();
+    }
+}
+
+/// A file's pipeline as a config.
+pub(super) fn flatten(tree: &Value, registry: &Registry) -> Config {
+    let (mut tree, mut config) = (tree.clone(), Config::new());
+    let (mut aliases, mut transforms) = (Vec::<String>::new(), Map::new());
+    for mut item in tree["transforms"].take().as_array().cloned().unwrap_or_default() {
+        let id = item.as_object_mut().and_then(|keys| keys.shift_remove("id"));
+        let kind = item["type"].as_str().unwrap_or_default();
+        let kind = plugins::find(kind, &[Role::Transform], registry).map_or(kind, |(_, name)| name);
+        let mut numbered =
+            [kind.to_owned()].into_iter().chain((2..).map(|n| format!("{kind}-{n}")));
+        let alias = id
+            .and_then(|id| id.as_str().map(str::to_owned))
+            .or_else(|| numbered.find(|alias| !aliases.contains(alias)));
+        aliases.extend(alias.clone());
+        transforms.insert(alias.unwrap_or_default(), item);
+    }
+    (tree["transforms"], tree["state"]) = (transforms.into(), Value::Null);
+    each_text(&mut tree, &mut Vec::new(), &mut |path, text| {
+        drop(config.insert(path.join("."), text.clone()))
+    });
+    let tasks = config.remove("tasks").unwrap_or("1".into());
+    config.insert("tasks.max".into(), tasks);
+    config.extend((!aliases.is_empty()).then(|| ("transforms".into(), aliases.join(","))));
+    let (side, role) =
+        if kind(&tree) == "source" { ("source", Role::Source) } else { ("sink", Role::Sink) };
+    let class = tree[side]["type"].as_str().and_then(|name| plugins::find(name, &[role], registry));
+    config.extend(class.map(|(role, name)| ("connector.class".into(), plugins::class(role, name))));
+    config
+}
+
+/// To Connect, what writes to Kafka is a source.
+pub(super) fn kind(tree: &Value) -> &'static str {
+    if crate::files::is_kafka(&tree["sink"]) || tree["sink"].get("type").is_none() {
+        "source"
+    } else {
+        "sink"
+    }
+}

@@ -1,0 +1,144 @@
+//! Kafka Connect's REST API. A connector is a pipeline.
+
+mod connectors;
+mod flat;
+mod guard;
+mod loggers;
+mod offsets;
+mod plugins;
+pub(crate) mod policy;
+mod reply;
+mod status;
+
+use std::sync::Arc;
+
+use axum::extract::{DefaultBodyLimit, FromRequestParts, State};
+use axum::http::StatusCode;
+use axum::http::request::Parts;
+use axum::routing::{get, post, put};
+use axum::{Router, middleware};
+use serde_json::json;
+
+use self::reply::{Fault, Reply, reply};
+use crate::cluster::catalog::Definition;
+use crate::cluster::{Cluster, Node, lock};
+
+/// The version of Kafka Connect whose API this is. Clients refuse commands by it.
+const CONNECT_VERSION: &str = "4.0.0";
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+const MAX_BODY_BYTES: usize = 256 << 10;
+
+pub(crate) fn routes(node: &Arc<Node>) -> Router {
+    let routes = [
+        ("/health", get(health)),
+        ("/connectors", get(connectors::list).post(connectors::create)),
+        ("/connectors/{name}", get(connectors::info).delete(connectors::delete)),
+        (
+            "/connectors/{name}/config",
+            get(connectors::config).put(connectors::put).patch(connectors::patch),
+        ),
+        ("/connectors/{name}/status", get(status::whole)),
+        ("/connectors/{name}/restart", post(status::restart)),
+        ("/connectors/{name}/pause", put(status::pause)),
+        ("/connectors/{name}/resume", put(status::resume)),
+        ("/connectors/{name}/stop", put(status::stop)),
+        ("/connectors/{name}/tasks", get(connectors::tasks)),
+        ("/connectors/{name}/tasks/{task}/status", get(status::task)),
+        ("/connectors/{name}/tasks/{task}/restart", post(status::restart_task)),
+        ("/connectors/{name}/topics", get(status::topics)),
+        ("/connectors/{name}/topics/reset", put(status::reset_topics)),
+        (
+            "/connectors/{name}/offsets",
+            get(offsets::show).patch(offsets::alter).delete(offsets::reset),
+        ),
+        ("/connector-plugins", get(plugins::list)),
+        ("/connector-plugins/{class}/config", get(plugins::config)),
+        ("/connector-plugins/{class}/config/validate", put(plugins::validate)),
+        ("/admin/loggers", get(loggers::list)),
+        ("/admin/loggers/{logger}", get(loggers::show).put(loggers::set)),
+    ];
+    // Some clients end every path with a slash.
+    let router =
+        routes.into_iter().fold(Router::new().route("/", get(root)), |router, (path, methods)| {
+            router.route(&format!("{path}/"), methods.clone()).route(path, methods)
+        });
+    router
+        .fallback(async || StatusCode::NOT_FOUND)
+        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+        .layer(middleware::from_fn_with_state(Arc::clone(node), guard::guard))
+        .with_state(Arc::clone(node))
+}
+
+/// What a request is answered from, once the worker has reached the cluster.
+struct Api {
+    node: Arc<Node>,
+    cluster: Arc<Cluster>,
+}
+
+impl FromRequestParts<Arc<Node>> for Api {
+    type Rejection = Fault;
+
+    async fn from_request_parts(_: &mut Parts, node: &Arc<Node>) -> Result<Self, Fault> {
+        let cluster = node.cluster.get().ok_or_else(|| Fault::new(503, starting(node)))?;
+        Ok(Self { node: Arc::clone(node), cluster: Arc::clone(cluster) })
+    }
+}
+
+impl Api {
+    /// Makes sure that what follows sees what other workers have changed.
+    async fn catch_up(&self) -> Result<(), Fault> {
+        self.cluster.catalog.sync().await.map_err(|error| self.failed(&error))
+    }
+
+    /// The pipeline as this worker knows it. Only a miss is checked with Kafka, so that reading
+    /// works while Kafka is away.
+    async fn find(&self, name: &str) -> Result<Definition, Fault> {
+        match self.cluster.catalog.definition(name) {
+            Some(definition) => Ok(definition),
+            None => self.find_newest(name).await,
+        }
+    }
+
+    async fn find_newest(&self, name: &str) -> Result<Definition, Fault> {
+        self.catch_up().await?;
+        self.cluster
+            .catalog
+            .definition(name)
+            .ok_or_else(|| Fault::new(404, format!("Connector {} not found", reply::quoted(name))))
+    }
+
+    fn failed(&self, error: &shardgate_api::Error) -> Fault {
+        Fault::new(500, self.node.scrubber.scrub(&error.to_string()))
+    }
+}
+
+fn starting(node: &Node) -> String {
+    let cause = lock(&node.obstacle).as_ref().map(|cause| format!(": {cause}"));
+    format!("The worker is still joining the cluster{}", cause.unwrap_or_default())
+}
+
+async fn root(State(node): State<Arc<Node>>) -> Reply {
+    let kafka_id = node.cluster.get().and_then(|cluster| cluster.kafka_id.get());
+    let commit = format!("shardgate-{VERSION}");
+    reply(
+        200,
+        json!({ "version": CONNECT_VERSION, "commit": commit, "kafka_cluster_id": kafka_id.map_or("", |id| id), "shardgate_version": VERSION }),
+    )
+}
+
+/// Says nothing of pipelines, and needs no token, so it names no cause.
+async fn health(State(node): State<Arc<Node>>) -> Reply {
+    let (code, status, message) =
+        match node.cluster.get().map(|cluster| cluster.board.roll().has_self) {
+            Some(true) if !node.stop.is_cancelled() => {
+                (200, "healthy", "The worker is ready to handle requests.")
+            }
+            Some(_) if node.stop.is_cancelled() => (500, "unhealthy", "The worker is stopping."),
+            Some(_) if node.cluster.get().is_some_and(|cluster| cluster.board.has_published()) => {
+                (500, "unhealthy", "The worker cannot write to the cluster's Kafka.")
+            }
+            _ => (503, "starting", "The worker is still joining the cluster."),
+        };
+    reply(code, json!({ "status": status, "message": message }))
+}

@@ -1,0 +1,100 @@
+//! What a definition from the API may not do: get at the worker's files, variables or credentials.
+//!
+//! Every worker checks this against its own worker file each time that it builds one.
+
+use std::path::{Component, Path};
+
+use serde_json::Value;
+
+use crate::files::expand::{Reference, each_text, expand};
+use crate::files::{Mistake, WorkerFile, is_kafka};
+use crate::run::TOKEN_VARIABLE;
+
+pub(crate) fn check(tree: &Value, worker: &WorkerFile) -> Result<(), Vec<Mistake>> {
+    let references = expand(&mut tree.clone(), &mut |path, reference| {
+        check_reference(path, reference, worker).map(|()| String::new())
+    });
+    let mut mistakes: Vec<_> = references.iter().map(Mistake::of).collect();
+    each_text(&mut tree.clone(), &mut Vec::new(), &mut |path, text| {
+        mistakes.extend(
+            check_key(tree, path, text, worker)
+                .err()
+                .map(|message| Mistake::at(path.to_vec(), message)),
+        );
+    });
+    if mistakes.is_empty() { Ok(()) } else { Err(mistakes) }
+}
+
+fn check_reference(path: &[String], reference: &str, worker: &WorkerFile) -> Result<(), String> {
+    // Anywhere else, the value could be written into records or into a topic's name.
+    let is_harmless = matches!(path, [side, key, ..] if (side == "source" || side == "sink") && !["topic", "topic_config", "type"].contains(&&**key));
+    if !is_harmless {
+        return Err("through the API, `${...}` works only in the keys that connect a source or a sink; write `$${` for a literal `${`".into());
+    }
+    match Reference::parse(reference)? {
+        Reference::File(file, _) => check_file(file, worker),
+        Reference::Variable(name, _) => {
+            let allows = |allowed: &String| {
+                allowed.strip_suffix('*').map_or(allowed == name, |prefix| name.starts_with(prefix))
+            };
+            let is_allowed =
+                name != TOKEN_VARIABLE && worker.api.allowed_variables.iter().any(allows);
+            is_allowed.then_some(()).ok_or(format!(
+                "the variable {name} is not in the worker file's `api.allowed_variables`"
+            ))
+        }
+    }
+}
+
+/// The answer is the same whether or not a file outside exists.
+fn check_file(file: &str, worker: &WorkerFile) -> Result<(), String> {
+    let path = worker.folder().join(file);
+    let is_plain = !file.contains("${")
+        && !Path::new(file).components().any(|part| part == Component::ParentDir);
+    let is_within = |allowed: &Path| {
+        let real = |path: &Path| path.canonicalize().ok();
+        // A link must not lead out. A file that is missing is reported when it is read.
+        path.starts_with(allowed)
+            && (allowed == path
+                || real(&path).is_none_or(|path| {
+                    real(allowed).is_some_and(|allowed| path.starts_with(allowed))
+                }))
+    };
+    let is_allowed = is_plain && worker.api.allowed_files.iter().any(|allowed| is_within(allowed));
+    is_allowed
+        .then_some(())
+        .ok_or("the file is not under the worker file's `api.allowed_files`".into())
+}
+
+fn check_key(tree: &Value, path: &[String], text: &str, worker: &WorkerFile) -> Result<(), String> {
+    let [side, key, rest @ ..] = path else { return Ok(()) };
+    if side != "source" && side != "sink" {
+        return Ok(());
+    }
+    let (section, last) = (&tree[side], rest.last().unwrap_or(key).to_lowercase());
+    let is_property = key == "properties";
+    let is_security = is_property
+        && ["ssl.", "sasl.", "security.", "https."].iter().any(|part| last.contains(part));
+    if is_property
+        && [".location", ".cmd", ".keytab", ".providers", ".paths"]
+            .iter()
+            .any(|end| last.ends_with(end))
+    {
+        return Err(
+            "a property that names a file cannot be set through the API; use `tls` or `auth`"
+                .into(),
+        );
+    }
+    let borrows = section.get("connection").is_some()
+        || is_kafka(section) && section.get("brokers").is_none();
+    let redirects =
+        ["brokers", "tls", "auth", "url"].contains(&&**key) || last == "endpoint" || is_security;
+    if borrows && redirects {
+        return Err("through the API this cannot be combined with one of the worker's connections, whose credentials it could send elsewhere. Give all keys of the connection, `brokers` included, or none".into());
+    }
+    if !is_property && (last.ends_with("_file") || last == "path") {
+        check_file(text, worker)
+    } else {
+        Ok(())
+    }
+}

@@ -1,0 +1,255 @@
+//! The topic in which each worker says what it is doing. What a worker has said counts for as long
+//! as its heartbeat is fresh. Nothing here decides who runs a task.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Mutex;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use shardgate_api::{Result, Timestamp};
+use shardgate_kafka::{Contents, Table};
+use shardgate_runtime::TaskState;
+use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, sleep, timeout_at};
+use tracing::debug;
+
+use super::entries::{below, decode, encode, key};
+use super::lock;
+
+/// A heartbeat that was in the topic when this worker started is judged by its own clock too.
+const CLOCK_SLACK: Duration = Duration::from_secs(120);
+
+/// What a worker that died has said is deleted after this long.
+const KEPT_FOR: Duration = Duration::from_secs(600);
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Heartbeat {
+    worker_id: String,
+    at: Timestamp,
+    lasts_ms: u64,
+}
+
+/// The pipelines in a worker's files. A worker that was given no path has no such entry.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Holdings {
+    pub pipelines: BTreeMap<String, Holding>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Holding {
+    /// The digest of the file's last good version.
+    pub definition: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+}
+
+/// What one worker does for one pipeline.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Report {
+    pub definition: String,
+    /// Why it cannot run any of its tasks.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub refusal: Option<String>,
+    pub task_count: u32,
+    pub tasks: BTreeMap<u32, TaskReport>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct TaskReport {
+    pub state: TaskState,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub trace: Option<String>,
+}
+
+/// The workers that are alive.
+pub(crate) struct Roll {
+    /// Their ids, by the names of their entries.
+    workers: BTreeMap<String, String>,
+    holdings: Vec<Holdings>,
+    /// If this worker is not among them, it is the one that is cut off.
+    pub has_self: bool,
+}
+
+impl Roll {
+    pub(crate) fn holdings_of<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a Holding> {
+        self.holdings.iter().filter_map(move |all| all.pipelines.get(name))
+    }
+
+    /// Whether there are workers with files, and none has this pipeline's.
+    pub(crate) fn lacks_file(&self, name: &str) -> bool {
+        !self.holdings.is_empty() && self.holdings_of(name).next().is_none()
+    }
+}
+
+#[derive(Default)]
+struct Outbox {
+    /// This worker's entries as they should be, but for its heartbeat.
+    entries: BTreeMap<String, Option<Vec<u8>>>,
+    /// Keys of topics that it has written to.
+    topics: BTreeSet<String>,
+}
+
+pub(crate) struct Board {
+    table: Table,
+    contents: watch::Receiver<Contents>,
+    /// Names this run of this worker.
+    instance: String,
+    worker_id: String,
+    lasts: Duration,
+    outbox: Mutex<Outbox>,
+    posted: Notify,
+}
+
+impl Board {
+    pub(super) fn new(table: Table, worker_id: &str, lasts: Duration) -> Self {
+        let (instance, (outbox, posted)) =
+            (format!("{:016x}", fastrand::u64(..)), Default::default());
+        Self {
+            contents: table.contents(),
+            table,
+            instance,
+            worker_id: worker_id.into(),
+            lasts,
+            outbox,
+            posted,
+        }
+    }
+
+    pub(super) fn changes(&self) -> watch::Receiver<Contents> {
+        self.table.contents()
+    }
+
+    pub(crate) async fn sync(&self) -> Result<()> {
+        self.table.sync().await
+    }
+
+    pub(crate) fn roll(&self) -> Roll {
+        let contents = self.contents.borrow();
+        let workers: BTreeMap<_, _> = below(&contents, &["worker"])
+            .filter_map(|(instance, cell)| {
+                let Heartbeat { worker_id, at, lasts_ms } = decode(&cell.value)?;
+                let lasts = Duration::from_millis(lasts_ms);
+                let is_old = Timestamp::now().duration_since(at).unsigned_abs()
+                    > lasts.saturating_add(CLOCK_SLACK);
+                (cell.seen.elapsed() < lasts && !is_old).then_some((instance, worker_id))
+            })
+            .collect();
+        let holdings =
+            below(&contents, &["files"]).filter(|(instance, _)| workers.contains_key(instance));
+        let holdings = holdings.filter_map(|(_, cell)| decode(&cell.value)).collect();
+        Roll { has_self: workers.contains_key(&self.instance), holdings, workers }
+    }
+
+    /// What the workers on `roll` say of a pipeline, oldest first, each with the worker's id.
+    pub(crate) fn reports(&self, name: &str, roll: &Roll) -> Vec<(String, Report)> {
+        let contents = self.contents.borrow();
+        let mut cells: Vec<_> = below(&contents, &["report", name]).collect();
+        cells.sort_by_key(|(_, cell)| cell.offset);
+        let reports = cells.into_iter().filter_map(|(instance, cell)| {
+            Some((roll.workers.get(&instance)?.clone(), decode(&cell.value)?))
+        });
+        reports.collect()
+    }
+
+    /// Whether this worker's heartbeat has ever come back.
+    pub(crate) fn has_published(&self) -> bool {
+        self.contents.borrow().cells.contains_key(&key(&["worker", &self.instance]))
+    }
+
+    pub(crate) fn topics(&self, name: &str) -> Vec<String> {
+        below(&self.contents.borrow(), &["topic", name]).map(|(topic, _)| topic).collect()
+    }
+
+    pub(crate) async fn forget_topics(&self, name: &str) -> Result<()> {
+        self.table
+            .write(
+                self.topics(name)
+                    .iter()
+                    .map(|topic| (key(&["topic", name, topic]), None))
+                    .collect(),
+            )
+            .await
+    }
+
+    /// Sets all that this worker has to say. `topics` are pipelines and topics that they have used.
+    pub(super) fn post(
+        &self,
+        holdings: Option<Holdings>,
+        reports: Vec<(String, Report)>,
+        topics: Vec<(String, String)>,
+    ) {
+        let holdings =
+            holdings.map(|holdings| (key(&["files", &self.instance]), encode(&holdings)));
+        let reports = reports
+            .iter()
+            .map(|(name, report)| (key(&["report", name, &self.instance]), encode(report)));
+        let mut outbox = lock(&self.outbox);
+        outbox.entries = holdings.into_iter().chain(reports).collect();
+        outbox.topics.extend(topics.iter().map(|(name, topic)| key(&["topic", name, topic])));
+        self.posted.notify_one();
+    }
+
+    /// Keeps the topic as it was posted, for ever.
+    pub(super) async fn publish(&self) {
+        // Without its files, a first heartbeat would say that it has none.
+        self.posted.notified().await;
+        let mut beat = Instant::now();
+        loop {
+            let topics = std::mem::take(&mut lock(&self.outbox).topics);
+            let mut writes = self.differences(&topics);
+            if Instant::now() >= beat {
+                beat = Instant::now() + self.lasts / 4;
+                let lasts_ms = self.lasts.as_millis() as u64;
+                let heartbeat =
+                    Heartbeat { worker_id: self.worker_id.clone(), at: Timestamp::now(), lasts_ms };
+                writes.push((key(&["worker", &self.instance]), encode(&heartbeat)));
+                writes.extend(self.leftovers());
+            }
+            if let Err(error) = self.table.write(writes).await {
+                debug!(%error, "cannot publish this worker's status");
+                lock(&self.outbox).topics.extend(topics);
+                sleep(Duration::from_millis(500)).await;
+            }
+            let _ = timeout_at(beat, self.posted.notified()).await;
+        }
+    }
+
+    pub(super) async fn withdraw(&self) {
+        lock(&self.outbox).entries.clear();
+        let mut writes = vec![(key(&["worker", &self.instance]), None)];
+        writes.extend(self.differences(&BTreeSet::new()));
+        let _ = self.table.write(writes).await;
+    }
+
+    fn differences(&self, topics: &BTreeSet<String>) -> Vec<(String, Option<Vec<u8>>)> {
+        let (contents, outbox) = (self.contents.borrow(), lock(&self.outbox));
+        let stored = |key: &String| contents.cells.get(key).map(|cell| &cell.value[..]);
+        let changed = outbox.entries.iter().filter(|(key, value)| stored(key) != value.as_deref());
+        let gone = contents.cells.keys().filter(|key| {
+            author(key) == Some(&self.instance)
+                && !key.starts_with(r#"["worker""#)
+                && !outbox.entries.contains_key(*key)
+        });
+        let new_topics = topics.iter().filter(|key| stored(key).is_none());
+        (changed.map(|(key, value)| (key.clone(), value.clone())))
+            .chain(gone.map(|key| (key.clone(), None)))
+            .chain(new_topics.map(|key| (key.clone(), encode(&()))))
+            .collect()
+    }
+
+    /// Deletions of what workers have said that are long dead. One that lives after all says it again.
+    fn leftovers(&self) -> Vec<(String, Option<Vec<u8>>)> {
+        let (roll, contents) = (self.roll(), self.contents.borrow());
+        let old = contents.cells.iter().filter(|(key, cell)| {
+            cell.seen.elapsed() > KEPT_FOR
+                && author(key).is_some_and(|instance| !roll.workers.contains_key(instance))
+        });
+        old.filter(|_| roll.has_self).map(|(key, _)| (key.clone(), None)).collect()
+    }
+}
+
+/// The instance that an entry belongs to, if any.
+fn author(key: &str) -> Option<&str> {
+    let kind = key.split('"').nth(1)?;
+    ["worker", "files", "report"].contains(&kind).then(|| key.rsplit('"').nth(1))?
+}

@@ -1,0 +1,169 @@
+//! The topic of definitions and desired states.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use shardgate_api::Result;
+use shardgate_kafka::{Contents, Table};
+use tokio::sync::watch;
+
+use super::entries::{below, decode, encode, key};
+use crate::files::{PipelineFile, State, digest};
+
+/// What stands for the pipeline as a whole where a task's number is expected.
+const WHOLE: &str = "pipeline";
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Manager {
+    File,
+    Api,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Definition {
+    pub managed_by: Manager,
+    pub revision: u64,
+    /// What its file says. The desired state follows this only when it changes.
+    pub state: State,
+    /// That of its file.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub folder: Option<PathBuf>,
+    /// The flat config as it was sent.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub config: Option<BTreeMap<String, String>>,
+    /// With `${...}` unexpanded.
+    pub pipeline: Value,
+}
+
+impl Definition {
+    pub(crate) fn of(file: &PipelineFile) -> Self {
+        Self {
+            managed_by: Manager::File,
+            revision: file.revision,
+            state: file.state,
+            folder: Some(file.folder.to_string_lossy().into_owned().into()),
+            config: None,
+            pipeline: file.tree.clone(),
+        }
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        self.pipeline["name"].as_str().unwrap_or_default()
+    }
+
+    pub(crate) fn digest(&self) -> String {
+        digest(&self.pipeline)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Desired {
+    state: State,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Logger {
+    level: String,
+}
+
+/// The offsets of the last requests to restart: the pipeline (`None`), and each task.
+pub(crate) type Restarts = BTreeMap<Option<u32>, i64>;
+
+pub(crate) struct Catalog {
+    table: Table,
+    contents: watch::Receiver<Contents>,
+}
+
+impl Catalog {
+    pub(super) fn new(table: Table) -> Self {
+        Self { contents: table.contents(), table }
+    }
+
+    pub(super) fn changes(&self) -> watch::Receiver<Contents> {
+        self.table.contents()
+    }
+
+    /// Catches up with all that was written so far.
+    pub(crate) async fn sync(&self) -> Result<()> {
+        self.table.sync().await
+    }
+
+    /// The offset that the next entry has at least.
+    pub(super) fn end(&self) -> i64 {
+        self.contents.borrow().end
+    }
+
+    /// Also of definitions that cannot be read.
+    pub(crate) fn names(&self) -> Vec<String> {
+        below(&self.contents.borrow(), &["definition"]).map(|(name, _)| name).collect()
+    }
+
+    pub(crate) fn definition(&self, name: &str) -> Option<Definition> {
+        let definition: Definition =
+            decode(&self.contents.borrow().cells.get(&key(&["definition", name]))?.value)?;
+        (definition.name() == name).then_some(definition)
+    }
+
+    /// A state that cannot be read is no reason to run.
+    pub(crate) fn state(&self, name: &str) -> State {
+        let contents = self.contents.borrow();
+        let desired = contents
+            .cells
+            .get(&key(&["state", name]))
+            .and_then(|cell| decode::<Desired>(&cell.value));
+        desired.map_or(State::Stopped, |desired| desired.state)
+    }
+
+    pub(super) fn restarts(&self, name: &str) -> Restarts {
+        below(&self.contents.borrow(), &["restart", name])
+            .map(|(task, cell)| (task.parse().ok(), cell.offset))
+            .collect()
+    }
+
+    /// The levels that were set for all workers from the offset `since` on.
+    pub(super) fn levels(&self, since: i64) -> Vec<(String, String)> {
+        let contents = self.contents.borrow();
+        let fresh = below(&contents, &["logger"]).filter(|(_, cell)| cell.offset >= since);
+        fresh
+            .filter_map(|(name, cell)| Some((name, decode::<Logger>(&cell.value)?.level)))
+            .collect()
+    }
+
+    /// The state comes first, so that a pipeline that is created stopped never runs.
+    pub(crate) async fn put(&self, definitions: &[(&Definition, Option<State>)]) -> Result<()> {
+        let writes = definitions.iter().flat_map(|(definition, state)| {
+            let state =
+                state.map(|state| (key(&["state", definition.name()]), encode(&Desired { state })));
+            state.into_iter().chain([(key(&["definition", definition.name()]), encode(definition))])
+        });
+        self.table.write(writes.collect()).await
+    }
+
+    pub(crate) async fn set_state(&self, name: &str, state: State) -> Result<()> {
+        self.table.write(vec![(key(&["state", name]), encode(&Desired { state }))]).await
+    }
+
+    /// Has every worker build the pipeline again, and restart `tasks`.
+    pub(crate) async fn restart(&self, name: &str, tasks: &[u32]) -> Result<()> {
+        let parts = tasks.iter().map(u32::to_string).chain([WHOLE.into()]);
+        self.table
+            .write(parts.map(|part| (key(&["restart", name, &part]), encode(&()))).collect())
+            .await
+    }
+
+    pub(crate) async fn set_level(&self, logger: &str, level: String) -> Result<()> {
+        self.table.write(vec![(key(&["logger", logger]), encode(&Logger { level }))]).await
+    }
+
+    pub(super) async fn delete(&self, name: &str) -> Result<()> {
+        let mut keys = vec![key(&["definition", name]), key(&["state", name])];
+        keys.extend(
+            below(&self.contents.borrow(), &["restart", name])
+                .map(|(part, _)| key(&["restart", name, &part])),
+        );
+        self.table.write(keys.into_iter().map(|key| (key, None)).collect()).await
+    }
+}

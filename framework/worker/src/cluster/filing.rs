@@ -1,0 +1,226 @@
+//! Keeps the catalog in step with this worker's files.
+//!
+//! A file is written to the catalog when the worker starts and when the file changes, unless its
+//! revision is lower. Workers with other files take that version rather than write theirs back.
+//! Only a version that no living worker has had for a whole session is replaced: that is how a
+//! rolling deploy ends on the files that remain, in whatever order its workers started.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use shardgate_api::Result;
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, sleep, timeout};
+use tracing::{error, info, warn};
+
+use super::board::{Holding, Holdings};
+use super::catalog::{Catalog, Definition, Manager};
+use super::{Cluster, Node};
+use crate::files::{OnRemoved, PipelineFile, Watch};
+use crate::secrets;
+
+const LOOK_INTERVAL: Duration = Duration::from_millis(500);
+
+/// This worker's pipeline files.
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct Files {
+    /// Whether it was given any path.
+    pub are_watched: bool,
+    pub pipelines: BTreeMap<String, File>,
+    /// Of the edits that do not count.
+    pub mistakes: Vec<String>,
+}
+
+#[derive(Clone, PartialEq)]
+pub(crate) struct File {
+    pub definition: Arc<Definition>,
+    digest: String,
+    error: Option<String>,
+}
+
+impl Files {
+    pub(super) fn new(are_watched: bool, loaded: &[PipelineFile]) -> Self {
+        let mut files = Self { are_watched, ..Self::default() };
+        files.add(loaded);
+        files
+    }
+
+    fn add(&mut self, loaded: &[PipelineFile]) {
+        for file in loaded {
+            let (definition, digest) =
+                (Arc::new(Definition::of(file)), file.pipeline.definition.clone());
+            self.pipelines
+                .insert(file.pipeline.name.clone(), File { definition, digest, error: None });
+        }
+    }
+
+    pub(super) fn holdings(&self) -> Option<Holdings> {
+        let pipelines = self.pipelines.iter().map(|(name, file)| {
+            (
+                name.clone(),
+                Holding {
+                    definition: file.digest.clone(),
+                    error: file.error.as_deref().map(super::supervisor::shortened),
+                },
+            )
+        });
+        self.are_watched.then(|| Holdings { pipelines: pipelines.collect() })
+    }
+}
+
+/// Keeps `node.files` as the files are, for ever.
+pub(super) async fn watch(node: Arc<Node>, mut watch: Watch) {
+    while node.files.borrow().are_watched {
+        sleep(LOOK_INTERVAL).await;
+        let looker = Arc::clone(&node);
+        let look = move || (watch.look(&looker.worker, &looker.registry), watch);
+        let findings;
+        (findings, watch) = match spawn_blocking(look).await {
+            Ok(looked) => looked,
+            Err(panic) => return error!(%panic, "changes to the files are no longer picked up"),
+        };
+        let Some(findings) = findings else { continue };
+
+        let mut files = node.files.borrow().clone();
+        files.add(&findings.changed);
+        files.pipelines.retain(|name, file| match findings.present.get(name) {
+            Some(error) => {
+                file.error.clone_from(error);
+                true
+            }
+            None => {
+                info!(pipeline = name, "its file is gone");
+                false
+            }
+        });
+        let mistakes: Vec<_> = findings.mistakes.iter().map(ToString::to_string).collect();
+        for error in mistakes.iter().filter(|mistake| !files.mistakes.contains(mistake)) {
+            error!(error, "a pipeline file is wrong; its last good version stays");
+        }
+        files.mistakes = mistakes;
+        node.files.send_if_modified(|old| std::mem::replace(old, files) != *old);
+    }
+}
+
+/// Writes the files that differ from what was `offered` before.
+pub(super) async fn offer(
+    catalog: &Catalog,
+    files: &Files,
+    offered: &mut BTreeMap<String, Arc<Definition>>,
+) -> Result<()> {
+    let new =
+        files.pipelines.iter().filter(|(name, file)| offered.get(*name) != Some(&file.definition));
+    let new: Vec<_> = new.map(|(_, file)| &*file.definition).collect();
+    if !new.is_empty() {
+        catalog.sync().await?;
+        write(catalog, &new).await?;
+    }
+    *offered = files
+        .pipelines
+        .iter()
+        .map(|(name, file)| (name.clone(), Arc::clone(&file.definition)))
+        .collect();
+    Ok(())
+}
+
+async fn write(catalog: &Catalog, definitions: &[&Definition]) -> Result<()> {
+    let mut writes = Vec::new();
+    for &ours in definitions {
+        let (pipeline, stored) = (ours.name(), catalog.definition(ours.name()));
+        match &stored {
+            Some(stored) if stored.revision > ours.revision => {
+                warn!(
+                    pipeline,
+                    revision = ours.revision,
+                    stored = stored.revision,
+                    "the file has a lower revision than the cluster's version, which stays"
+                );
+                continue;
+            }
+            Some(stored) if stored.managed_by == Manager::Api => {
+                warn!(pipeline, "a file takes over a pipeline that the API managed")
+            }
+            Some(stored) if (stored.state, stored.digest()) == (ours.state, ours.digest()) => {
+                continue;
+            }
+            _ => info!(pipeline, revision = ours.revision, "storing its file's definition"),
+        }
+        for (key, _) in secrets::literals(&ours.pipeline) {
+            warn!(
+                pipeline,
+                key,
+                "a secret that is written out is stored with the definition; use `${{VAR}}` or `${{file:PATH}}`"
+            );
+        }
+        writes.push((
+            ours,
+            stored.is_none_or(|stored| stored.state != ours.state).then_some(ours.state),
+        ));
+    }
+    catalog.put(&writes).await
+}
+
+/// Offers each change of the files, and mends what no file stands behind, for ever.
+pub(super) async fn keep_catalog(
+    node: &Arc<Node>,
+    cluster: &Arc<Cluster>,
+    mut offered: BTreeMap<String, Arc<Definition>>,
+) {
+    let (mut changes, mut orphans) = (node.files.subscribe(), BTreeMap::new());
+    loop {
+        let files = changes.borrow_and_update().clone();
+        let kept = async {
+            offer(&cluster.catalog, &files, &mut offered).await?;
+            adopt(node, cluster, &files, &mut orphans).await
+        };
+        if let Err(error) = kept.await {
+            warn!(%error, "cannot store a pipeline file; trying again");
+        }
+        let _ = timeout(LOOK_INTERVAL * 2, changes.changed()).await;
+    }
+}
+
+/// `orphans` are the definitions that no worker's file has, each with the time since when.
+async fn adopt(
+    node: &Arc<Node>,
+    cluster: &Arc<Cluster>,
+    files: &Files,
+    orphans: &mut BTreeMap<(String, String), Instant>,
+) -> Result<()> {
+    let (roll, catalog, before) = (cluster.board.roll(), &cluster.catalog, std::mem::take(orphans));
+    if !roll.has_self || !files.are_watched {
+        return Ok(());
+    }
+    let missing = files.pipelines.iter().filter(|(name, _)| catalog.definition(name).is_none());
+    write(catalog, &missing.map(|(_, file)| &*file.definition).collect::<Vec<_>>()).await?;
+
+    for stored in catalog.names().iter().filter_map(|name| catalog.definition(name)) {
+        let (name, digest) = (stored.name().to_owned(), stored.digest());
+        let ours = files.pipelines.get(&name).map(|file| &*file.definition);
+        if stored.managed_by == Manager::Api && ours.is_none()
+            || roll.holdings_of(&name).any(|held| held.definition == digest)
+        {
+            continue;
+        }
+        let key = (name.clone(), digest);
+        let since = *orphans
+            .entry(key.clone())
+            .or_insert(before.get(&key).copied().unwrap_or_else(Instant::now));
+        let is_replaced = ours.is_some_and(|ours| ours.revision >= stored.revision);
+        let is_deleted = node.worker.on_removed == OnRemoved::Delete && roll.lacks_file(&name);
+        if since.elapsed() < node.worker.session_timeout.0 || !(is_replaced || is_deleted) {
+            continue;
+        }
+        catalog.sync().await?;
+        match ours {
+            _ if catalog.definition(&name).as_ref() != Some(&stored) => {}
+            Some(ours) => write(catalog, &[ours]).await?,
+            None => {
+                info!(pipeline = name, "deleting a pipeline whose file is gone");
+                node.delete(cluster, stored).await?;
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,259 @@
+//! This worker as one of a cluster.
+//!
+//! No worker leads. `catalog` is what should run and `board` what does, each a compacted topic that
+//! all follow. `filing` puts this worker's files into the catalog, `reconcile` starts a `supervisor`
+//! for each pipeline that it takes part in, and Kafka's group protocol hands out the tasks.
+//!
+//! Exactly-once rests on none of this: a wrong belief here costs a fence and a recovery.
+
+pub(crate) mod board;
+pub(crate) mod catalog;
+mod entries;
+mod filing;
+mod reconcile;
+mod supervisor;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use shardgate_api::{Error, Registry, Result, Timestamp};
+use shardgate_kafka::{Connection, Group, Table};
+use shardgate_runtime::{Authority, Backoff, Edit, Memory, Pipeline};
+use tokio::sync::{Notify, watch};
+use tokio::task::spawn_blocking;
+use tokio_util::sync::CancellationToken;
+use tracing::{error, warn};
+
+use self::board::Board;
+use self::catalog::{Catalog, Definition, Manager};
+pub(crate) use self::filing::Files;
+pub(crate) use self::supervisor::Local;
+use crate::api::policy;
+use crate::files::{Loaded, Mistake, PipelineFile, Watch, WorkerFile};
+use crate::secrets::Scrubber;
+
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(crate) struct Node {
+    pub worker: WorkerFile,
+    pub registry: Registry,
+    /// What people know this worker by.
+    pub id: String,
+    pub stop: CancellationToken,
+    pub files: watch::Sender<Files>,
+    /// The pipelines that it takes part in.
+    pub locals: Mutex<BTreeMap<String, Arc<Local>>>,
+    pub cluster: OnceLock<Arc<Cluster>>,
+    /// Why there is no `cluster` yet.
+    pub obstacle: Mutex<Option<String>>,
+    /// Since when it has been without a place in the group that it needs.
+    pub cut_off: Mutex<Option<Timestamp>>,
+    pub scrubber: Scrubber,
+    memory: Memory,
+    /// Built when the worker started, which is what their `latest` means.
+    prebuilt: Mutex<BTreeMap<String, Pipeline>>,
+    /// Notified when anything in `locals` changes.
+    changed: Arc<Notify>,
+}
+
+/// What a worker has once it has reached the cluster's Kafka.
+pub(crate) struct Cluster {
+    pub catalog: Catalog,
+    pub board: Board,
+    pub group: Group,
+    pub kafka_id: OnceLock<String>,
+}
+
+impl Node {
+    /// Also returns the work of being a member, which ends after `stop`, once the tasks have committed.
+    pub(crate) fn new(
+        loaded: Loaded,
+        paths: &[PathBuf],
+        registry: Registry,
+        id: String,
+        kafka: Connection,
+    ) -> (Arc<Self>, impl Future<Output = ()> + use<>) {
+        let Loaded { worker, pipelines } = loaded;
+        let (watch, files) =
+            (Watch::new(paths, &pipelines), Files::new(!paths.is_empty(), &pipelines));
+        let scrubber = pipelines
+            .iter()
+            .take(1)
+            .fold(Scrubber::default(), |all, first| all.with(&first.tree["sink"], &first.folder));
+        let prebuilt =
+            pipelines.into_iter().map(|file| (file.pipeline.name.clone(), file.pipeline));
+        let node = Arc::new(Self {
+            scrubber: scrubber
+                .with(&worker.tree()["kafka"], worker.folder())
+                .with(&worker.tree()["connections"], worker.folder()),
+            memory: Memory::new(worker.memory_limit.0),
+            prebuilt: Mutex::new(prebuilt.collect()),
+            files: watch::Sender::new(files),
+            cut_off: Mutex::new(Some(Timestamp::now())),
+            stop: CancellationToken::new(),
+            locals: Mutex::default(),
+            cluster: OnceLock::new(),
+            obstacle: Mutex::default(),
+            changed: Arc::default(),
+            worker,
+            registry,
+            id,
+        });
+        (Arc::clone(&node), node.take_part(kafka, watch))
+    }
+
+    async fn take_part(self: Arc<Self>, kafka: Connection, watch: Watch) {
+        tokio::spawn(
+            self.stop.clone().run_until_cancelled_owned(filing::watch(Arc::clone(&self), watch)),
+        );
+        let mut offered = BTreeMap::new();
+        let Some(cluster) = self.stop.run_until_cancelled(self.reach(&kafka, &mut offered)).await
+        else {
+            return;
+        };
+        let cluster = Arc::clone(self.cluster.get_or_init(|| Arc::new(cluster)));
+        let chores = async {
+            let identify = async { kafka.cluster_id().await.map(|id| cluster.kafka_id.set(id)) };
+            tokio::join!(
+                filing::keep_catalog(&self, &cluster, offered),
+                cluster.board.publish(),
+                identify
+            );
+        };
+        tokio::select! {
+            () = chores => {}
+            () = reconcile::run(&self, &cluster) => {}
+        }
+        // Neither matters enough to hold up an exit while Kafka is away.
+        let farewell = async { tokio::join!(cluster.group.leave(), cluster.board.withdraw()) };
+        let _ = tokio::time::timeout(std::time::Duration::from_secs(2), farewell).await;
+    }
+
+    async fn reach(
+        &self,
+        kafka: &Connection,
+        offered: &mut BTreeMap<String, Arc<Definition>>,
+    ) -> Cluster {
+        let (names, may_create, session) =
+            (self.worker.names(), self.worker.create_topics, self.worker.session_timeout.0);
+        let mut open = async || {
+            let table = |topic| Table::open(kafka, topic, &names.group, may_create);
+            let (pipelines, status, group) = tokio::join!(
+                table(&names.pipelines_topic),
+                table(&names.status_topic),
+                Group::new(kafka, &names.group, session, may_create)
+            );
+            let catalog = Catalog::new(pipelines?);
+            // Nothing is planned before the files are in, or their last version would run first.
+            let files = self.files.borrow().clone();
+            filing::offer(&catalog, &files, offered).await?;
+            let board = Board::new(status?, &self.id, session);
+            Ok::<_, Error>(Cluster { catalog, board, group: group?, kafka_id: OnceLock::new() })
+        };
+        let mut backoff = Backoff::default();
+        loop {
+            let error = match open().await {
+                Ok(cluster) => return cluster,
+                Err(error) => error,
+            };
+            let delay = backoff.next_delay();
+            warn!(%error, retry_in = ?delay, "cannot join the cluster; trying again");
+            *lock(&self.obstacle) = Some(self.scrubber.scrub(&error.to_string()));
+            tokio::time::sleep(delay).await;
+        }
+    }
+
+    /// Where a definition's relative paths start in this worker.
+    fn folder_of(&self, name: &str, definition: &Definition) -> PathBuf {
+        let own =
+            self.files.borrow().pipelines.get(name).and_then(|file| file.definition.folder.clone());
+        let folder =
+            own.or(definition.folder.clone()).filter(|_| definition.managed_by == Manager::File);
+        folder.unwrap_or_else(|| self.worker.folder().to_owned())
+    }
+
+    /// Makes a pipeline with this worker's variables and files, and what hides those in its messages.
+    pub(crate) async fn build(
+        self: &Arc<Self>,
+        definition: &Definition,
+    ) -> Result<(Pipeline, Scrubber), Vec<Mistake>> {
+        let (node, definition) = (Arc::clone(self), definition.clone());
+        let build = move || {
+            if definition.managed_by == Manager::Api {
+                policy::check(&definition.pipeline, &node.worker)?;
+            }
+            let folder = node.folder_of(definition.name(), &definition);
+            let scrubber = node.scrubber.clone().with(&definition.pipeline, &folder);
+            match PipelineFile::from_tree(
+                definition.pipeline,
+                &folder,
+                &node.worker,
+                &node.registry,
+            ) {
+                Ok(file) => Ok((file.pipeline, scrubber)),
+                Err(mut mistakes) => {
+                    mistakes
+                        .iter_mut()
+                        .for_each(|mistake| mistake.message = scrubber.scrub(&mistake.message));
+                    Err(mistakes)
+                }
+            }
+        };
+        spawn_blocking(build).await.unwrap_or_else(|panic| {
+            error!(%panic, "a connector crashed while it was checked");
+            Err(vec![Mistake::at(Vec::new(), "a bug caused a panic, which is in the worker's log")])
+        })
+    }
+
+    /// Deletes a pipeline, but not its checkpoints.
+    pub(crate) async fn delete(
+        self: &Arc<Self>,
+        cluster: &Arc<Cluster>,
+        definition: Definition,
+    ) -> Result<()> {
+        let name = definition.name().to_owned();
+        cluster.catalog.delete(&name).await?;
+        cluster.board.forget_topics(&name).await?;
+        // A worker that is cut off from the catalog may still be running a task.
+        let (node, authority) = (
+            Arc::clone(self),
+            cluster.authority(move |catalog| catalog.definition(&name).is_none()),
+        );
+        tokio::spawn(async move {
+            tokio::time::sleep(shardgate_kafka::Lease::GRACE).await;
+            if let (Ok(()), Ok((pipeline, _))) = (authority().await, node.build(&definition).await)
+            {
+                let _ = pipeline.halt(&Edit::Keep, &authority).await;
+            }
+        });
+        Ok(())
+    }
+}
+
+impl Cluster {
+    /// Allows a change while the newest catalog satisfies `wants`.
+    pub(crate) fn authority(
+        self: &Arc<Self>,
+        wants: impl Fn(&Catalog) -> bool + Send + Sync + 'static,
+    ) -> Authority {
+        let asked = Arc::new((Arc::clone(self), wants));
+        Box::new(move || {
+            let asked = Arc::clone(&asked);
+            Box::pin(async move {
+                let (cluster, wants) = &*asked;
+                cluster.catalog.sync().await?;
+                wants(&cluster.catalog)
+                    .then_some(())
+                    .ok_or_else(|| Error::retry("the pipeline was changed meanwhile"))
+            })
+        })
+    }
+}
+
+/// All messages of `mistakes` in a definition that is in no file.
+pub(crate) fn explain(mistakes: &[Mistake]) -> String {
+    mistakes.iter().map(|mistake| &*mistake.message).collect::<Vec<_>>().join("\n")
+}

@@ -1,0 +1,121 @@
+//! Gives each pipeline that this worker takes part in a supervisor, and passes on what those say.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use shardgate_api::Timestamp;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+use tracing::{Instrument, error_span, warn};
+
+use super::catalog::Manager;
+use super::supervisor::{Local, Plan, supervise};
+use super::{Cluster, Node, lock};
+use crate::telemetry;
+
+/// Changes that come within this time are dealt with together.
+const BREATH: Duration = Duration::from_millis(5);
+
+/// Returns after `node.stop`, once every task has ended.
+pub(super) async fn run(node: &Arc<Node>, cluster: &Arc<Cluster>) {
+    let (mut catalog, mut board) = (cluster.catalog.changes(), cluster.board.changes());
+    let (mut files, mut assignment) = (node.files.subscribe(), cluster.group.assignment());
+    let (mut plans, mut supervisors) =
+        (BTreeMap::<String, watch::Sender<Plan>>::new(), JoinSet::new());
+    let (mut levels_since, mut unreadable, mut must_plan) =
+        (cluster.catalog.end(), BTreeSet::new(), true);
+    while !node.stop.is_cancelled() {
+        if must_plan {
+            let wanted = plan(node, cluster, &mut unreadable);
+            plans.retain(|name, _| wanted.contains_key(name));
+            lock(&node.locals).retain(|name, _| wanted.contains_key(name));
+            for (name, plan) in wanted {
+                if let Some(sender) = plans.get(&name) {
+                    sender.send_if_modified(|old| std::mem::replace(old, plan) != *old);
+                    continue;
+                }
+                let ((sender, receiver), local) =
+                    (watch::channel(plan), Arc::new(Local::default()));
+                let supervisor =
+                    supervise(Arc::clone(node), Arc::clone(cluster), Arc::clone(&local), receiver);
+                supervisors.spawn(supervisor.instrument(error_span!("pipeline", pipeline = name)));
+                lock(&node.locals).insert(name.clone(), local);
+                plans.insert(name, sender);
+            }
+            let since = std::mem::replace(&mut levels_since, cluster.catalog.end());
+            for (logger, level) in cluster.catalog.levels(since) {
+                let _ = telemetry::set_level(&logger, &level);
+            }
+        }
+        pass_on(node, cluster);
+
+        must_plan = tokio::select! {
+            () = node.stop.cancelled() => false,
+            _ = catalog.changed() => true,
+            _ = files.changed() => true,
+            // Only a worker without files of its own goes by the others'.
+            _ = board.changed(), if !node.files.borrow().are_watched => true,
+            _ = assignment.changed() => false,
+            () = node.changed.notified() => false,
+            Some(_) = supervisors.join_next() => false,
+            () = sleep(Duration::from_secs(1)) => false,
+        };
+        sleep(BREATH).await;
+    }
+    drop(plans);
+    while supervisors.join_next().await.is_some() {}
+}
+
+/// A pipeline from a file runs on the workers that have a file of that name, and on those that were
+/// given no path. So one whose file is gone everywhere runs nowhere.
+fn plan(
+    node: &Node,
+    cluster: &Cluster,
+    unreadable: &mut BTreeSet<String>,
+) -> BTreeMap<String, Plan> {
+    let (catalog, roll, files) =
+        (&cluster.catalog, cluster.board.roll(), node.files.borrow().clone());
+    let mut plans = BTreeMap::new();
+    for name in catalog.names() {
+        let Some(definition) = catalog.definition(&name) else {
+            if unreadable.insert(name.clone()) {
+                warn!(pipeline = ?name, "its stored definition is damaged or from a later version, and is not run here");
+            }
+            continue;
+        };
+        let takes_part = match definition.managed_by {
+            Manager::Api => true,
+            Manager::File if files.are_watched => files.pipelines.contains_key(&name),
+            Manager::File => !roll.lacks_file(&name),
+        };
+        if takes_part {
+            let (state, restarts) = (catalog.state(&name), catalog.restarts(&name));
+            plans.insert(name, Plan { definition: Arc::new(definition), state, restarts });
+        }
+    }
+    plans
+}
+
+/// Tells the group which pipelines' tasks this worker takes, and the others what it is doing.
+fn pass_on(node: &Node, cluster: &Cluster) {
+    let locals = lock(&node.locals).clone();
+    let topics: BTreeSet<_> = locals.values().filter_map(|local| local.subscription()).collect();
+    let is_cut_off = !cluster.group.assignment().borrow().is_member
+        && locals.values().any(|local| local.wants_tasks());
+    let mut cut_off = lock(&node.cut_off);
+    *cut_off = is_cut_off.then(|| cut_off.unwrap_or_else(Timestamp::now));
+    cluster.group.subscribe(topics);
+
+    let reports = locals.iter().filter_map(|(name, local)| Some((name.clone(), local.report()?)));
+    let used = locals.iter().flat_map(|(name, local)| {
+        local
+            .tasks()
+            .into_iter()
+            .flat_map(|task| task.take_topics())
+            .map(|topic| (name.clone(), topic.to_string()))
+    });
+    let holdings = node.files.borrow().holdings();
+    cluster.board.post(holdings, reports.collect(), used.collect());
+}

@@ -1,0 +1,324 @@
+//! Runs this worker's share of one pipeline. Each has its own supervisor, so none waits for another.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use shardgate_api::Error;
+use shardgate_kafka::{Assignment, Lease};
+use shardgate_runtime::{Backoff, Memory, Runner, TaskState, TaskStatus, register_metrics};
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, sleep, sleep_until};
+use tokio_util::sync::CancellationToken;
+use tracing::{error, info, warn};
+
+use super::board::{Report, TaskReport};
+use super::catalog::{Definition, Restarts};
+use super::{Cluster, Node, explain, lock};
+use crate::files::State;
+use crate::secrets::Scrubber;
+
+const MAX_TRACE_BYTES: usize = 1500;
+
+pub(super) fn shortened(text: &str) -> String {
+    text[..text.floor_char_boundary(MAX_TRACE_BYTES)].to_owned()
+}
+
+/// What the catalog says of the pipeline.
+#[derive(Clone, PartialEq)]
+pub(super) struct Plan {
+    pub definition: Arc<Definition>,
+    pub state: State,
+    pub restarts: Restarts,
+}
+
+/// What a supervisor is doing.
+#[derive(Default)]
+pub(crate) struct Local(Mutex<Doing>);
+
+#[derive(Default)]
+struct Doing {
+    /// `None` until it has looked at its plan, and while the pipeline is stopped.
+    digest: Option<String>,
+    is_stopped: bool,
+    refusal: Option<String>,
+    task_count: u32,
+    subscription: Option<String>,
+    tasks: BTreeMap<u32, Arc<TaskStatus>>,
+    scrubber: Scrubber,
+}
+
+impl Local {
+    pub(crate) fn tasks(&self) -> Vec<Arc<TaskStatus>> {
+        lock(&self.0).tasks.values().cloned().collect()
+    }
+
+    pub(crate) fn wants_tasks(&self) -> bool {
+        !lock(&self.0).is_stopped
+    }
+
+    pub(crate) fn subscription(&self) -> Option<String> {
+        lock(&self.0).subscription.clone()
+    }
+
+    pub(crate) fn report(&self) -> Option<Report> {
+        let doing = lock(&self.0);
+        let show = |text: &String| shortened(&doing.scrubber.scrub(text));
+        let tasks = doing.tasks.iter().map(|(number, task)| {
+            let (state, cause) = task.get();
+            (*number, TaskReport { state, trace: cause.as_ref().map(show) })
+        });
+        Some(Report {
+            definition: doing.digest.clone()?,
+            refusal: doing.refusal.as_ref().map(show),
+            task_count: doing.task_count,
+            tasks: tasks.collect(),
+        })
+    }
+}
+
+/// A task that was started, and may have failed since.
+struct Started {
+    stop: CancellationToken,
+    handle: JoinHandle<()>,
+    /// The last request to restart it, when it started.
+    restart: Option<i64>,
+}
+
+struct Supervisor {
+    node: Arc<Node>,
+    cluster: Arc<Cluster>,
+    local: Arc<Local>,
+    memory: Option<Memory>,
+    /// The digest and the last request to restart that `runner` was built after.
+    built: Option<(String, Option<i64>)>,
+    runner: Option<Runner>,
+    /// How often a topic had been missed when this pipeline's was last made sure of.
+    prepared: Option<u64>,
+    started: BTreeMap<u32, Started>,
+    retry: Option<Instant>,
+    backoff: Backoff,
+}
+
+/// Returns when `plans` is closed, once the tasks have ended.
+pub(super) async fn supervise(
+    node: Arc<Node>,
+    cluster: Arc<Cluster>,
+    local: Arc<Local>,
+    mut plans: watch::Receiver<Plan>,
+) {
+    let mut assignment = cluster.group.assignment();
+    let (memory, built, runner, prepared, started, retry, backoff) = Default::default();
+    let mut supervisor = Supervisor {
+        node,
+        cluster,
+        local,
+        memory,
+        built,
+        runner,
+        prepared,
+        started,
+        retry,
+        backoff,
+    };
+    loop {
+        let plan = plans.borrow_and_update().clone();
+        let stop = supervisor.node.stop.clone();
+        assignment.mark_unchanged();
+        stop.run_until_cancelled(supervisor.follow(&plan, &assignment)).await;
+        supervisor.node.changed.notify_one();
+        tokio::select! {
+            biased;
+            changed = plans.changed() => if changed.is_err() { break },
+            _ = assignment.changed() => {}
+            () = sleep_until(supervisor.retry.unwrap_or_else(Instant::now)), if supervisor.retry.is_some() && !stop.is_cancelled() => {}
+        }
+    }
+    supervisor.end_tasks(|_, _| true).await;
+}
+
+impl Supervisor {
+    async fn follow(&mut self, plan: &Plan, assignment: &watch::Receiver<Assignment>) {
+        let is_retry = self.retry.take_if(|at| *at <= Instant::now()).is_some();
+        if plan.state == State::Stopped {
+            self.end_tasks(|_, _| true).await;
+            lock(&self.node.prebuilt).remove(plan.definition.name());
+            (self.memory, self.built, self.runner, self.prepared, self.retry) = Default::default();
+            *lock(&self.local.0) = Doing { is_stopped: true, ..Doing::default() };
+            return;
+        }
+        let wanted = (plan.definition.digest(), plan.restarts.get(&None).copied());
+        if self.built.as_ref() != Some(&wanted) || is_retry && self.runner.is_none() {
+            if self.built.as_ref().is_some_and(|(digest, _)| *digest != wanted.0) {
+                self.end_tasks(|_, _| true).await;
+            }
+            self.build(plan, &wanted.0).await;
+            self.built = Some(wanted);
+        }
+        let Some(runner) = self.runner.clone() else { return self.end_tasks(|_, _| true).await };
+
+        let (before, after) = self.node.worker.names().tasks_topic;
+        let (topic, count) =
+            (format!("{before}{}{after}", runner.pipeline().name), runner.pipeline().tasks);
+        self.run_tasks(plan, &runner, assignment, &topic).await;
+        let missed = assignment.borrow().missing_topics;
+        if self.prepared != Some(missed) && self.retry.is_none() {
+            match self.cluster.group.prepare(&topic, count).await {
+                Ok(()) => {
+                    self.prepared = Some(missed);
+                    let mut doing = lock(&self.local.0);
+                    (doing.subscription, doing.refusal) = (Some(topic), None);
+                }
+                Err(error) => {
+                    warn!(%error, "cannot run; trying again");
+                    self.refuse(&error.to_string());
+                }
+            }
+        }
+    }
+
+    /// Without a runner, this worker leaves the pipeline's tasks to those that can build it.
+    async fn build(&mut self, plan: &Plan, digest: &str) {
+        let (built, name) =
+            (self.node.build(&plan.definition).await, plan.definition.name().to_owned());
+        let prebuilt =
+            lock(&self.node.prebuilt).remove(&name).filter(|early| early.definition == digest);
+        (self.runner, self.prepared, self.retry) = Default::default();
+        let old_refusal = {
+            let mut doing = lock(&self.local.0);
+            (doing.digest, doing.is_stopped) = (Some(digest.to_owned()), false);
+            doing.refusal.take()
+        };
+        match built {
+            Ok((pipeline, scrubber)) => {
+                let (pipeline, digest) = (prebuilt.unwrap_or(pipeline), digest.to_owned());
+                info!(tasks = pipeline.tasks, "loaded");
+                register_metrics(&name, pipeline.tasks);
+                let mut doing = lock(&self.local.0);
+                (doing.task_count, doing.scrubber) = (pipeline.tasks, scrubber);
+                let authority = self.cluster.authority(move |catalog| {
+                    catalog.state(&name) == State::Running
+                        && catalog.definition(&name).is_some_and(|now| now.digest() == digest)
+                });
+                let memory = self.memory.get_or_insert_with(|| self.node.memory.share());
+                self.runner = Some(Runner::new(pipeline, memory.clone(), authority));
+            }
+            Err(mistakes) => {
+                let error = explain(&mistakes);
+                if old_refusal.as_ref() != Some(&error) {
+                    error!(error, "this worker cannot run the pipeline");
+                }
+                self.refuse(&error);
+                let mut doing = lock(&self.local.0);
+                (doing.subscription, doing.task_count, doing.tasks) = Default::default();
+            }
+        }
+    }
+
+    fn refuse(&mut self, reason: &str) {
+        lock(&self.local.0).refusal = Some(reason.to_owned());
+        self.retry = Some(Instant::now() + self.backoff.next_delay());
+    }
+
+    async fn run_tasks(
+        &mut self,
+        plan: &Plan,
+        runner: &Runner,
+        assignment: &watch::Receiver<Assignment>,
+        topic: &str,
+    ) {
+        let restart = |number| plan.restarts.get(&Some(number)).copied();
+        self.end_tasks(|number, task| {
+            plan.state != State::Running
+                || task.stop.is_cancelled()
+                || task.restart != restart(number)
+        })
+        .await;
+
+        let assignment = assignment.borrow();
+        let leases = assignment
+            .leases
+            .get(topic)
+            .into_iter()
+            .flat_map(|all| all.range(..runner.pipeline().tasks));
+        let leases: BTreeMap<_, _> = leases.collect();
+        let mut doing = lock(&self.local.0);
+        // Cut off from the group, it keeps the tasks' lag rising, since nobody may be running them.
+        doing.tasks.retain(|number, status| {
+            let is_lost = !assignment.is_member && !leases.contains_key(number);
+            if is_lost {
+                status.set(
+                    TaskState::Restarting,
+                    Some(&Error::retry("this worker has lost its place in the group")),
+                );
+            }
+            is_lost || leases.contains_key(number)
+        });
+        for (&&number, &lease) in &leases {
+            let new = || {
+                Arc::new(TaskStatus::new(
+                    &runner.pipeline().name,
+                    number,
+                    Arc::clone(&self.node.changed),
+                ))
+            };
+            let status = Arc::clone(doing.tasks.entry(number).or_insert_with(new));
+            if plan.state == State::Paused {
+                status.set(TaskState::Paused, None);
+            } else if !self.started.contains_key(&number) {
+                status.set(TaskState::Starting, None);
+                let stop = lease.revoked.child_token();
+                let task = run_task(
+                    runner.clone(),
+                    status,
+                    leases.contains_key(&0),
+                    Arc::clone(lease),
+                    stop.clone(),
+                    self.node.stop.clone(),
+                );
+                self.started.insert(
+                    number,
+                    Started { stop, handle: tokio::spawn(task), restart: restart(number) },
+                );
+            }
+        }
+    }
+
+    /// Stops the tasks that `should_end`, and waits for their last commits. Cancel safe.
+    async fn end_tasks(&mut self, should_end: impl Fn(u32, &Started) -> bool) {
+        let ending: Vec<_> = self
+            .started
+            .iter()
+            .filter(|(number, task)| should_end(**number, task))
+            .map(|(number, _)| *number)
+            .collect();
+        ending.iter().for_each(|number| self.started[number].stop.cancel());
+        for number in ending {
+            let _ = (&mut self.started.get_mut(&number).expect("it was just found").handle).await;
+            self.started.remove(&number);
+        }
+    }
+}
+
+/// The lease is held until the task has committed, which makes its next owner wait for that.
+async fn run_task(
+    runner: Runner,
+    status: Arc<TaskStatus>,
+    leads: bool,
+    _lease: Arc<Lease>,
+    stop: CancellationToken,
+    exit: CancellationToken,
+) {
+    let out_of_time = async {
+        stop.cancelled().await;
+        sleep(Lease::GRACE).await;
+        // At the worker's exit, `shutdown_timeout` is the limit.
+        if exit.is_cancelled() {
+            std::future::pending::<()>().await;
+        }
+    };
+    tokio::select! {
+        () = runner.run(&status, leads, &stop) => {}
+        () = out_of_time => warn!(pipeline = runner.pipeline().name, task = status.number, "stopped without a last commit, which took too long"),
+    }
+}

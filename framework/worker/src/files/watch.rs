@@ -1,0 +1,122 @@
+//! Reads the pipeline files again and again.
+//!
+//! It compares their text, since times and events say little behind a ConfigMap's symlinks. A text
+//! counts once it was seen twice in a row, so that a file is not taken while it is being written.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use shardgate_api::Registry;
+
+use super::document::Document;
+use super::{Mistake, PipelineFile, WorkerFile, files_at, same_name, text};
+
+/// Each file's text, or why it cannot be had.
+type Texts = BTreeMap<PathBuf, Result<String, String>>;
+
+pub(crate) struct Watch {
+    /// Each with whether it is a folder.
+    paths: Vec<(PathBuf, bool)>,
+    seen: Texts,
+    /// The last good version of each file: its text, if known, and the names of its pipelines.
+    good: BTreeMap<PathBuf, (Option<String>, BTreeSet<String>)>,
+}
+
+/// What a look has found.
+#[derive(Default)]
+pub(crate) struct Findings {
+    /// The pipelines of the files that have changed.
+    pub changed: Vec<PipelineFile>,
+    /// All pipelines, each with the first mistake that keeps its file's edit from counting.
+    pub present: BTreeMap<String, Option<String>>,
+    pub mistakes: Vec<Mistake>,
+}
+
+impl Watch {
+    pub(crate) fn new(paths: &[PathBuf], loaded: &[PipelineFile]) -> Self {
+        let mut good = BTreeMap::<_, (_, BTreeSet<_>)>::new();
+        for file in loaded {
+            good.entry(file.path.clone()).or_default().1.insert(file.pipeline.name.clone());
+        }
+        let paths = paths.iter().map(|path| (path.clone(), path.is_dir())).collect();
+        Self { paths, seen: Texts::new(), good }
+    }
+
+    /// `None` while the files are changing.
+    pub(crate) fn look(&mut self, worker: &WorkerFile, registry: &Registry) -> Option<Findings> {
+        let (texts, mut findings) = (self.read(worker), Findings::default());
+        if std::mem::replace(&mut self.seen, texts) != self.seen {
+            return None;
+        }
+        let seen = &self.seen;
+        let is_unreadable =
+            |file: &PathBuf| file.parent().is_some_and(|folder| seen.contains_key(folder));
+        self.good.retain(|file, _| seen.contains_key(file) || is_unreadable(file));
+        for (file, text) in seen {
+            let built = match text {
+                Ok(text)
+                    if self.good.get(file).is_some_and(|(good, _)| good.as_ref() == Some(text)) =>
+                {
+                    continue;
+                }
+                Ok(_) => self.build(file, worker, registry),
+                Err(reason) => Err(vec![Mistake::new(file, None, reason)]),
+            };
+            match built {
+                Ok(pipelines) => {
+                    let names = pipelines.iter().map(|each| each.pipeline.name.clone()).collect();
+                    self.good.insert(file.clone(), (text.clone().ok(), names));
+                    findings.changed.extend(pipelines);
+                }
+                Err(mistakes) => findings.mistakes.extend(mistakes),
+            }
+        }
+        for (file, (_, names)) in &self.good {
+            let mistake = findings.mistakes.iter().find(|mistake| file.starts_with(&mistake.file));
+            findings
+                .present
+                .extend(names.iter().map(|name| (name.clone(), mistake.map(Mistake::to_string))));
+        }
+        Some(findings)
+    }
+
+    /// A folder that cannot be listed, as when its volume is gone, stands for its files.
+    fn read(&self, worker: &WorkerFile) -> Texts {
+        let mut texts = Texts::new();
+        for (path, is_folder) in &self.paths {
+            match files_at(path, worker.path()) {
+                Ok(files) if path.is_dir() == *is_folder => {
+                    for file in
+                        files.into_iter().filter(|file| !matches!(file.try_exists(), Ok(false)))
+                    {
+                        let text = text::read(&file).map_err(|reason| format!("the file {reason}"));
+                        texts.insert(file, text);
+                    }
+                }
+                _ => drop(texts.insert(path.clone(), Err("the folder cannot be read".into()))),
+            }
+        }
+        texts
+    }
+
+    fn build(
+        &self,
+        file: &PathBuf,
+        worker: &WorkerFile,
+        registry: &Registry,
+    ) -> Result<Vec<PipelineFile>, Vec<Mistake>> {
+        let mut pipelines = Vec::<PipelineFile>::new();
+        for document in Document::read_all(file).map_err(|mistake| vec![mistake])? {
+            let new = PipelineFile::build(&document, worker, registry)?;
+            let name = &new.pipeline.name;
+            let elsewhere =
+                self.good.iter().find(|(other, (_, names))| *other != file && names.contains(name));
+            let here = pipelines.iter().any(|other| other.pipeline.name == *name).then_some(file);
+            match here.or(elsewhere.map(|(other, _)| other)) {
+                Some(other) => return Err(same_name(&document, other)),
+                None => pipelines.push(new),
+            }
+        }
+        Ok(pipelines)
+    }
+}

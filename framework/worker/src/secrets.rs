@@ -1,0 +1,121 @@
+//! Keeps secrets out of replies and the status topic.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde_json::Value;
+
+use crate::files::expand::{Reference, each_text, expand, look_up};
+
+/// What a reply shows in place of a secret, as Kafka Connect does.
+pub(crate) const MASK: &str = "[hidden]";
+
+/// Replacing anything shorter would only garble a message.
+const SHORTEST: usize = 4;
+
+/// Whether `value`, as it was written under a key whose last part is `key`, gives a secret away.
+pub(crate) fn is_literal(key: &str, value: &str) -> bool {
+    const PARTS: [&str; 7] = [
+        "password",
+        "secret",
+        "credential",
+        "external_id",
+        "key.pem",
+        "jaas",
+        "oauthbearer.config",
+    ];
+    let key = key.to_lowercase();
+    let by_name = PARTS.iter().any(|part| key.contains(part))
+        || ["token", "api_key", "access_key", "private_key"].iter().any(|end| key.ends_with(end));
+    let after_scheme = value.split_once("://").and_then(|(_, rest)| rest.split('/').next());
+    let password = after_scheme.and_then(|authority| authority.rsplit_once('@')?.0.split_once(':'));
+    let secret = if by_name { Some(value) } else { password.map(|(_, password)| password) };
+    secret.is_some_and(|secret| !secret.is_empty() && !is_only_a_reference(secret))
+}
+
+fn is_only_a_reference(value: &str) -> bool {
+    let inside = value
+        .strip_prefix("${")
+        .and_then(|rest| rest.strip_suffix('}'))
+        .filter(|inside| !inside.contains('}'));
+    let reference = inside.and_then(|inside| Reference::parse(inside).ok());
+    matches!(reference, Some(Reference::File(..) | Reference::Variable(_, None | Some(""))))
+}
+
+/// The keys of `tree` that hold a secret as it is, with their values.
+pub(crate) fn literals(tree: &Value) -> Vec<(String, String)> {
+    let mut found = Vec::new();
+    each_text(&mut tree.clone(), &mut Vec::new(), &mut |path, text| {
+        if path.last().is_some_and(|key| is_literal(key, text)) {
+            found.push((path.join("."), text.clone()));
+        }
+    });
+    found
+}
+
+/// Takes out of a message whatever was expanded into a definition, or is a secret in it. An error
+/// may well name the host, the stream or the role that a variable held.
+#[derive(Clone, Default)]
+pub(crate) struct Scrubber(BTreeMap<String, String>);
+
+impl Scrubber {
+    #[must_use]
+    pub(crate) fn with(mut self, tree: &Value, folder: &Path) -> Self {
+        self.0.extend(literals(tree).into_iter().map(|(_, secret)| (secret, MASK.into())));
+        expand(&mut tree.clone(), &mut |_, reference| {
+            let value = look_up(reference, folder)?;
+            if !reference.ends_with(&format!(":-{value}")) {
+                let placeholder =
+                    format!("${{{}}}", reference.split(":-").next().unwrap_or(reference));
+                // A list of brokers is named one by one.
+                let forms = value.split(',').map(str::trim).chain([&*value]);
+                self.0.extend(forms.map(|form| (form.to_owned(), placeholder.clone())));
+            }
+            Ok(value)
+        });
+        self
+    }
+
+    pub(crate) fn scrub(&self, mut message: &str) -> String {
+        let mut scrubbed = String::new();
+        while let Some(next) = message.chars().next() {
+            let found = self
+                .0
+                .iter()
+                .filter(|(secret, _)| secret.len() >= SHORTEST && message.starts_with(*secret));
+            let (taken, put) = found
+                .max_by_key(|(secret, _)| secret.len())
+                .map_or((next.len_utf8(), &message[..next.len_utf8()]), |(secret, put)| {
+                    (secret.len(), put)
+                });
+            scrubbed += put;
+            message = &message[taken..];
+        }
+        scrubbed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_secret_is_known_by_its_key_or_its_place_in_a_url() {
+        for (key, value) in [
+            ("password", "x"),
+            ("sasl.password", "${A:-x}"),
+            ("token", "x${A}"),
+            ("url", "pg://u:p@h/db"),
+        ] {
+            assert!(is_literal(key, value), "{key}");
+        }
+        for (key, value) in [
+            ("password", "${file:a}"),
+            ("token_endpoint", "https://h:1/@"),
+            ("url", "pg://u:${P}@h"),
+            ("key", ".id"),
+        ] {
+            assert!(!is_literal(key, value), "{key}");
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! Plain HTTP, with nothing between the test and the bytes.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+
+use serde_json::Value;
+
+use crate::PATIENCE;
+
+pub struct Reply {
+    pub code: u16,
+    pub head: String,
+    pub text: String,
+}
+
+impl Reply {
+    /// Null if the body is not JSON.
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.text).unwrap_or_default()
+    }
+}
+
+/// Each of `headers` is a whole line, and comes before the usual ones.
+pub fn request(address: &str, method: &str, path: &str, headers: &[&str], body: &str) -> Reply {
+    let mut socket = TcpStream::connect(address).unwrap();
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    let headers: String = headers.iter().map(|line| format!("{line}\r\n")).collect();
+    let usual = format!(
+        "Host: {address}\r\nContent-Type: application/json\r\nContent-Length: {}",
+        body.len()
+    );
+    // A server may answer, and hang up, before it has read all.
+    let _ = socket.write_all(
+        format!("{method} {path} HTTP/1.0\r\n{headers}{usual}\r\n\r\n{body}").as_bytes(),
+    );
+    let mut response = Vec::new();
+    let _ = socket.read_to_end(&mut response);
+    let response = String::from_utf8(response).unwrap();
+    let (head, text) = response.split_once("\r\n\r\n").unwrap();
+    Reply { code: head[9..12].parse().unwrap(), head: head.to_lowercase(), text: text.to_owned() }
+}
