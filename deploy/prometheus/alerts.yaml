@@ -49,6 +49,12 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: 'An edit of a pipeline file is wrong, and its last good version still runs.'
+      - alert: ShardgateFileIsGone
+        expr: max by (pipeline) (shardgate_pipeline_state{state="removed"}) == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: 'No worker has the file of {{ $labels.pipeline }}, so it has stopped. Put the file back, or delete the pipeline.'
       - alert: ShardgateNoWorker
         expr: absent(shardgate_file_errors)
         for: 5m

@@ -68,7 +68,8 @@ fn a_task_that_was_removed_while_frozen_cannot_commit_when_it_wakes() {
     rig.finish(successor);
 
     frozen.process.thaw();
-    frozen.wait_for_log("stopped without a last commit");
+    // It takes the new definition, and later its own again, since no other worker is left.
+    wait_until("it has the new definition", || frozen.log().matches("\"loaded\"").count() > 1);
     rig.put(100);
     rig.finish(frozen);
     assert_eq!(rig.generations()[..4], ["1 changing", "1 ready", "2 changing", "2 ready"]);

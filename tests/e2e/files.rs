@@ -89,6 +89,7 @@ fn the_api_pauses_a_file_s_pipeline_for_good_but_cannot_change_it_and_its_remova
 
     fs::remove_file(&file).unwrap();
     worker.wait_for_state(&rig.name, "STOPPED", 0);
+    assert_eq!(worker.metric_where("pipeline_state", "removed"), 1.0);
     rig.put(10);
     assert_eq!(worker.call("PUT", &format!("{path}/config"), &config).0, 200);
     assert_eq!(worker.status(&rig.name)["managed_by"], "api");

@@ -61,6 +61,7 @@ fn offsets_are_edited_only_while_stopped_and_never_against_the_order_of_shards()
         (vec![(0, first.clone())], "would break the order"),
         (vec![(0, Value::Null)], "would break the order"),
         (vec![(child, json!({ "sequence_number": "x" }))], "decimal `sequence_number`"),
+        (vec![(child, json!({ "sequence_number": "SHARD_END" }))], "has no children"),
         (vec![(9, Value::Null)], "the source has no shardId-000000000009"),
         (vec![(child, Value::Null), (child, Value::Null)], "named twice"),
     ] {

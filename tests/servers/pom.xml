@@ -26,6 +26,11 @@
       <id>connect</id>
       <dependencies>
         <dependency>
+          <groupId>org.apache.logging.log4j</groupId>
+          <artifactId>log4j-core</artifactId>
+          <version>2.24.3</version>
+        </dependency>
+        <dependency>
           <groupId>org.apache.kafka</groupId>
           <artifactId>connect-runtime</artifactId>
           <version>4.4.0</version>

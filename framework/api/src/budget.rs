@@ -44,8 +44,9 @@ impl Budget {
         }
     }
 
-    /// A part of this budget, as large as each other part that exists. Users of one who never give
-    /// back then leave room for those of the others. An empty part admits any one reservation.
+    /// A part of this budget. While there are others, it may hold no more than remains free, so
+    /// users who never give back leave room for the rest. An empty part admits any one reservation,
+    /// which then counts as at most half of the whole.
     pub fn share(&self) -> Self {
         self.shares.fetch_add(1, SeqCst);
         let (count, (held, freed, line)) = (Arc::clone(&self.shares), Default::default());
@@ -57,11 +58,13 @@ impl Budget {
     ///
     /// Never call this while you hold a reservation of the same budget: two who do can deadlock.
     pub async fn reserve(&self, bytes: usize) -> Reservation {
-        let units = bytes.div_ceil(UNIT).min(self.total as usize) as u32;
+        let most = if self.shares.load(SeqCst) > 1 { self.total / 2 } else { self.total };
+        let units = bytes.div_ceil(UNIT).min(most as usize) as u32;
         let mut _first_in_line = None;
         if let Some(share) = &self.share {
             _first_in_line = Some(share.line.lock().await);
-            let is_over = |held| held > 0 && held + units > self.total / self.shares.load(SeqCst);
+            let left = || self.free.available_permits() as u32;
+            let is_over = |held| held > 0 && self.shares.load(SeqCst) > 1 && held + units > left();
             while is_over(share.held.load(SeqCst)) {
                 share.freed.notified().await;
             }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rdkafka::consumer::{BaseConsumer, Consumer};
-use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::{Message, Offset, TopicPartitionList};
 use shardgate_api::{CheckpointLog, Entry, Error, LogEvent, Result, async_trait};
 use tokio::sync::mpsc;
@@ -109,9 +109,7 @@ fn follow(
         |error| classify(format_args!("read {topic}"), &error, &[Acl::Topic("Read", topic)]);
 
     let consumer: BaseConsumer<Callbacks> = blueprint.create(true)?;
-    let mut partitions = TopicPartitionList::new();
-    partitions.add_partition_offset(topic, 0, Offset::Beginning).map_err(failed)?;
-    consumer.assign(&partitions).map_err(failed)?;
+    read_from_the_beginning(&consumer, topic).map_err(failed)?;
 
     let (mut is_loaded, mut run, mut bytes) = (false, Run::new(), 0);
     while !events.is_closed() {
@@ -139,6 +137,17 @@ fn follow(
         bytes += message.payload_len();
     }
     Ok(())
+}
+
+pub(crate) fn read_from_the_beginning(
+    consumer: &BaseConsumer<Callbacks>,
+    topic: &str,
+) -> KafkaResult<()> {
+    // Without a leader at hand, librdkafka puts off asking for the first offset by half a second.
+    let _ = consumer.fetch_metadata(Some(topic), Duration::from_secs(1));
+    let mut partitions = TopicPartitionList::new();
+    partitions.add_partition_offset(topic, 0, Offset::Beginning)?;
+    consumer.assign(&partitions)
 }
 
 pub(crate) fn heals_by_itself(error: &KafkaError) -> bool {

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::Message;
+use rdkafka::consumer::BaseConsumer;
 use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
-use rdkafka::{Message, Offset, TopicPartitionList};
 use shardgate_api::{Bytes, Error, Result};
 use tokio::sync::{oneshot, watch};
 use tokio::time::timeout;
@@ -15,7 +15,7 @@ use tokio::time::timeout;
 use crate::client::{AnyClient, Blueprint};
 use crate::context::Callbacks;
 use crate::errors::{Acl, classify, no_thread};
-use crate::follower::heals_by_itself;
+use crate::follower::{heals_by_itself, read_from_the_beginning};
 use crate::{Admin, Connection};
 
 /// How long a write may take, and then how long its way back.
@@ -183,12 +183,7 @@ fn deliver(
 }
 
 fn follow(consumer: &BaseConsumer<Callbacks>, topic: &str, contents: &watch::Sender<Contents>) {
-    let start_over = || {
-        let mut partitions = TopicPartitionList::new();
-        partitions
-            .add_partition_offset(topic, 0, Offset::Beginning)
-            .and_then(|()| consumer.assign(&partitions))
-    };
+    let start_over = || read_from_the_beginning(consumer, topic);
     let fail = |error| {
         let error = classify(format_args!("read {topic}"), &error, &[Acl::Topic("Read", topic)]);
         contents.send_modify(|now| now.error = Some(error));

@@ -176,7 +176,8 @@ impl Lineage {
     fn resume(&self, id: &SplitId, checkpoint: &Checkpoint) -> Released {
         let (mut position, mut read_through) =
             (checkpoint.position.clone(), checkpoint.read_through);
-        let mut behind_since = read_through;
+        // An edited position has the epoch for a time, which says nothing of its lag.
+        let mut behind_since = read_through.filter(|time| *time != Timestamp::UNIX_EPOCH);
         if position.is_none() {
             // G5: without a position of its own, a split starts where its stream was pinned.
             let pin = self.generation.starts.get(&*id.stream);

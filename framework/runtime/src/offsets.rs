@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde_json::Value;
-use shardgate_api::{Entry, Error, Holder, Result, Split, SplitId};
+use shardgate_api::{Entry, Error, Holder, Result, Split, SplitId, Timestamp};
 
 use crate::Pipeline;
 use crate::generation::{Authority, Change};
@@ -73,7 +73,9 @@ impl Pipeline {
         let mut change = Change::claim(self).await?;
         let mut listing = Vec::new();
         if let Edit::Move(offsets) = edit {
-            if offsets.iter().any(|offset| !change.snapshot.splits.contains_key(&offset.split)) {
+            if offsets.iter().any(|offset| {
+                offset.place == Place::End || !change.snapshot.splits.contains_key(&offset.split)
+            }) {
                 listing = self.source.splits().await?;
             }
             self.moved(offsets, &change.snapshot.splits, &listing)?;
@@ -140,6 +142,17 @@ impl Pipeline {
             if let Place::At(position) = place {
                 self.source.check_position(position).map_err(|error| error.context(&id))?;
             }
+            let is_child =
+                |split: &Split| split.id.stream == id.stream && split.parents.contains(&id.name);
+            if *place == Place::End
+                && all[&id].stage != Stage::Ended
+                && listing.iter().any(|split| split.id == id)
+                && !listing.iter().any(is_child)
+            {
+                return Err(Error::reject(format!(
+                    "{id} has no children, so its later records would never be read. Give it a position instead"
+                )));
+            }
             let checkpoint = all.get_mut(&id).expect("it was found there");
             *checkpoint = placed(checkpoint, place).map_err(|error| error.context(&id))?;
             if !edited.insert(id) {
@@ -185,13 +198,21 @@ fn placed(old: &Checkpoint, place: &Place) -> Result<Checkpoint> {
         Checkpoint { has_state: old.has_state, inherited: old.inherited, ..new.clone() };
     match place {
         Place::Start => Ok(new),
-        Place::At(position) => Ok(Checkpoint { position: Some(position.clone()), ..with_state }),
+        Place::At(position) if old.position.as_ref() == Some(position) => Ok(old.clone()),
+        // Its age is unknown, so the source must find out whether it has expired.
+        Place::At(position) => Ok(Checkpoint {
+            position: Some(position.clone()),
+            read_through: Some(Timestamp::UNIX_EPOCH),
+            ..with_state
+        }),
         Place::End if old.stage == Stage::Ended => Ok(old.clone()),
         Place::End if old.has_state => Err(Error::reject(
             "its transforms' state may hold records, which are sent only when it ends by itself. \
              Move it to its last position instead",
         )),
-        Place::End => Ok(Checkpoint { stage: Stage::Ended, ..with_state }),
+        Place::End => {
+            Ok(Checkpoint { stage: Stage::Ended, read_through: old.read_through, ..with_state })
+        }
     }
 }
 

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use futures_util::FutureExt;
 use shardgate_api::{Error, ErrorKind, Result};
+use tokio::sync::RwLock;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, error, error_span, warn};
@@ -30,6 +31,8 @@ pub(crate) struct Shared {
     pub rejections: Mutex<Rejections>,
     /// Whether a task has seen the pipeline's generation.
     pub has_run: AtomicBool,
+    /// Keeps a settlement from fencing this worker's own claims halfway, which would count as errors.
+    pub fencing: RwLock<()>,
     authority: Authority,
     prepared: Joint,
     settled: Joint,
@@ -66,13 +69,14 @@ pub struct Runner(Arc<Shared>);
 impl Runner {
     /// `authority` says whether this is still the definition that should run.
     pub fn new(pipeline: Pipeline, memory: Memory, authority: Authority) -> Self {
-        let (repeats, rejections, has_run, prepared, settled) = Default::default();
+        let (repeats, rejections, has_run, fencing, prepared, settled) = Default::default();
         Self(Arc::new(Shared {
             pipeline,
             memory,
             repeats,
             rejections,
             has_run,
+            fencing,
             authority,
             prepared,
             settled,
@@ -84,6 +88,11 @@ impl Runner {
         &self.0.pipeline
     }
 
+    /// Prepares the sink ahead of the first task, which will report any error.
+    pub async fn warm_up(&self) {
+        let _ = catch_panic(self.prepare(None)).await;
+    }
+
     /// Runs a task until it has failed, or `stop` is cancelled and it has committed. The worker
     /// `leads` if it has task 0. Dropping the future is as safe as a crash.
     pub async fn run(&self, status: &Arc<TaskStatus>, leads: bool, stop: &CancellationToken) {
@@ -93,9 +102,9 @@ impl Runner {
 
     async fn keep_running(&self, status: &Arc<TaskStatus>, leads: bool, stop: &CancellationToken) {
         let (mut backoff, mut history) = (Backoff::default(), History::default());
-        // While it is set, the generation must have been settled after that time, or at all.
-        let mut settle_since = leads.then_some(None);
-        let mut looks = 0;
+        // While it is set, the generation must have been settled after that time.
+        let (mut settle_since, mut looks) = (None, 0);
+        history.is_impatient = leads;
         status.set(TaskState::Starting, None);
         loop {
             let mut began = Instant::now();
@@ -114,7 +123,10 @@ impl Runner {
                 Ok(Outcome::Unsettled) => {
                     status.set(TaskState::Starting, None);
                     looks = (looks + 1) % LOOKS;
-                    settle_since = (leads || looks == 0).then_some(Some(began));
+                    settle_since = (leads || looks == 0).then_some(began);
+                    if std::mem::take(&mut history.is_impatient) {
+                        continue;
+                    }
                 }
                 Err(error) if stop.is_cancelled() => {
                     return warn!(%error, "stopped without a last commit; the next run resumes from the checkpoint");
@@ -136,12 +148,17 @@ impl Runner {
         }
     }
 
-    async fn prepare(&self, settle_since: Option<Option<Instant>>) -> Result<()> {
+    async fn prepare(&self, settle_since: Option<Instant>) -> Result<()> {
         let shared = &*self.0;
         shared.prepared.ensure(None, shared.pipeline.sink.prepare()).await?;
-        let Some(since) = settle_since else { return Ok(()) };
-        let settle = generation::settle(&shared.pipeline, &shared.authority, &shared.has_run);
-        shared.settled.ensure(since, settle).await
+        if settle_since.is_none() {
+            return Ok(());
+        }
+        let settle = async {
+            let _no_claims = shared.fencing.write().await;
+            generation::settle(&shared.pipeline, &shared.authority, &shared.has_run).await
+        };
+        shared.settled.ensure(settle_since, settle).await
     }
 }
 

@@ -8,7 +8,8 @@ use std::sync::{Arc, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use shardgate_api::{
-    CheckpointLog, Claim, Error, Holder, LogEvent, Rejected, Result, Split, SplitId, Writer,
+    CheckpointLog, Claim, Error, Holder, LogEvent, Rejected, Result, Split, SplitId, Timestamp,
+    Writer,
 };
 use tokio::sync::{Mutex, Notify, mpsc};
 use tokio::task::JoinSet;
@@ -51,6 +52,8 @@ pub(crate) enum Outcome {
 #[derive(Default)]
 pub(crate) struct History {
     pub has_failed: bool,
+    /// A dead task whose id is no longer in use can hold up the log. Only a settlement fences that.
+    pub is_impatient: bool,
     refusals: BTreeMap<SplitId, Refusal>,
 }
 
@@ -63,18 +66,28 @@ pub(crate) async fn attempt(
 ) -> Result<Outcome> {
     let (pipeline, number) = (&shared.pipeline, status.number);
     let claimed = stop.run_until_cancelled(async {
+        let no_settlement = shared.fencing.read().await;
         let mut claim = pipeline.sink.claim(Holder::Task(number)).await?;
-        let snapshot = Loader::load(&mut *claim.log).await?;
-        Ok((claim, snapshot))
+        drop(no_settlement);
+        let mut loader = Loader::new();
+        while !loader.advance(&mut *claim.log).await? {
+            if history.is_impatient {
+                return Ok(None);
+            }
+        }
+        Ok(Some((claim, loader.finish()?)))
     });
-    let Some((Claim { writer, log, .. }, snapshot)) = claimed.await.transpose()? else {
-        return Ok(Outcome::Stopped);
+    let (Claim { writer, log, .. }, snapshot) = match claimed.await.transpose()? {
+        Some(Some(loaded)) => loaded,
+        Some(None) => return Ok(Outcome::Unsettled),
+        None => return Ok(Outcome::Stopped),
     };
     let generation = match snapshot.newest() {
         Some((_, Phase::Ready, generation)) if pipeline.matches(generation) => generation.clone(),
         _ => return Ok(Outcome::Unsettled),
     };
 
+    history.is_impatient = false;
     shared.has_run.store(true, Ordering::Relaxed);
     let metrics = status.metrics.clone();
     let (inlet, outlet) = hold::buffer(&shared.memory, metrics.buffered_bytes.clone());
@@ -255,7 +268,11 @@ impl Task<'_> {
             let labels: Labels = names.iter().copied().zip(values).collect();
             if !at.is_dormant {
                 info!(split = &*at.id.name, stream = &*at.id.stream, "reading");
-                self.lag().released(at.id.clone(), Arc::clone(&labels), at.behind_since);
+                self.lag().released(
+                    at.id.clone(),
+                    Arc::clone(&labels),
+                    at.behind_since.or(Some(Timestamp::now())),
+                );
             }
             let lane = Lane {
                 state: Awaited::new(&at, &*self.log, &self.recalls, pipeline, &self.usage),

@@ -224,6 +224,14 @@ async fn change(
         )]));
     };
     let name = text(&status["name"]);
+    let is_file_s =
+        status["managed_by"] == "file" && status["file_error"] != "no worker has its file";
+    if change.dry_run && method == Method::DELETE && is_file_s {
+        return Err(format!("{name} is managed by a file. Remove the file"));
+    }
+    if let (true, ["tasks", task, ..]) = (change.dry_run, path) {
+        address.call(Method::GET, &["connectors", name, "tasks", task, "status"], None).await?;
+    }
     if !change.dry_run {
         address.call(method, &[&["connectors", name], path].concat(), query).await?;
     }

@@ -76,6 +76,10 @@ impl Scrubber {
         self
     }
 
+    pub(crate) fn extend(&mut self, other: Self) {
+        self.0.extend(other.0);
+    }
+
     pub(crate) fn scrub(&self, mut message: &str) -> String {
         let mut scrubbed = String::new();
         while let Some(next) = message.chars().next() {

@@ -165,6 +165,24 @@ pub(crate) fn render_gauges(node: &Node) -> String {
         let (files, locals, cut_off) =
             (node.files.borrow().clone(), lock(&node.locals).clone(), *lock(&node.cut_off));
         gauge!("shardgate_file_errors").set(files.mistakes.len() as f64);
+        describe_gauge!(
+            "shardgate_pipeline_state",
+            "1 for what the cluster wants a pipeline to do"
+        );
+        if let Some(cluster) = node.cluster.get() {
+            let (catalog, roll) = (&cluster.catalog, cluster.board.roll());
+            for name in catalog.names() {
+                let is_removed = catalog
+                    .definition(&name)
+                    .is_some_and(|definition| roll.is_removed(&definition));
+                let state = if is_removed {
+                    "removed".into()
+                } else {
+                    format!("{:?}", catalog.state(&name)).to_lowercase()
+                };
+                gauge!("shardgate_pipeline_state", "pipeline" => name, "state" => state).set(1);
+            }
+        }
         for name in files.pipelines.keys().chain(locals.keys()).collect::<BTreeSet<_>>() {
             let local = locals.get(name);
             let tasks = local.map(|local| local.tasks()).unwrap_or_default();

@@ -35,7 +35,7 @@ fn shape(value: &Value) -> Value {
         Value::Object(fields) if fields.contains_key("connector.class") => {
             json!(["config", fields.values().all(Value::is_string)])
         }
-        Value::Object(fields) if fields.contains_key("root") => shape(&fields["root"]),
+        Value::Object(fields) if fields.contains_key("some") => shape(&fields["some"]),
         Value::Object(fields) => {
             let field = |(name, value): (&String, &Value)| {
                 let is_free =
@@ -46,7 +46,9 @@ fn shape(value: &Value) -> Value {
             };
             fields
                 .iter()
-                .filter(|(name, _)| !["managed_by", "shardgate_version"].contains(&&***name))
+                .filter(|(name, _)| {
+                    !["managed_by", "shardgate_version", "order"].contains(&&***name)
+                })
                 .map(field)
                 .collect()
         }
@@ -175,6 +177,7 @@ fn tour(address: &str, config: &Value, offset: &Value) -> Vec<(String, u16, Valu
     ask("PUT /connectors/q/config", config.clone());
     ask("POST /connectors", json!({ "name": "r", "config": config, "initial_state": "STOPPED" }));
     for (line, body) in [
+        ("PUT /admin/loggers/some", json!({ "level": "INFO" })),
         ("GET /admin/loggers", none.clone()),
         ("GET /admin/loggers/root", none.clone()),
         ("GET /admin/loggers/nothing", none),

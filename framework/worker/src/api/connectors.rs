@@ -94,6 +94,7 @@ impl Api {
             managed_by: Manager::Api,
             revision: config::parse(&made.tree["revision"]).unwrap_or(0),
             state: State::Running,
+            is_removed: false,
             folder: None,
             config: Some(config),
             pipeline: made.tree.clone(),

@@ -23,7 +23,7 @@ pub(super) async fn guard(State(node): State<Arc<Node>>, request: Request, next:
         _ if request.uri().path().trim_end_matches('/') == "/health" => None,
         Some(token) if !has_token(request.headers(), token.expose().trim()) => Some(Fault::new(
             401,
-            "The API needs its token, as a bearer token or as the password of any user",
+            "The token is missing or wrong. Send it as a bearer token or as the password of any user",
         )),
         None if !api.insecure && !is_for_loopback(request.headers()) => Some(Fault::new(
             403,

@@ -122,8 +122,7 @@ async fn edit(
     let authority = api.cluster.authority(move |catalog| {
         let name = definition.name();
         catalog.state(name) == State::Stopped
-            || cluster.board.roll().lacks_file(name)
-                && catalog.definition(name).as_ref() == Some(&definition)
+            || catalog.definition(name).is_some_and(|now| cluster.board.roll().is_removed(&now))
     });
     opened.persist(|| opened.pipeline.halt(&edit, &authority)).await?;
     info!(pipeline = name, "its offsets were {verb} through the API");

@@ -110,10 +110,12 @@ fn definition(
     group: &str,
 ) -> Value {
     json!({
-        "name": name, "type": kind, "required": required, "default_value": default,
-        "importance": if required { "HIGH" } else { "MEDIUM" }, "documentation": meaning,
-        "group": group, "width": "NONE", "display_name": name, "dependents": [], "order": -1,
-    })
+            "name": name, "type": kind, "required": required, "default_value": default,
+            "importance": if required { "HIGH" } else { "MEDIUM" }, "documentation": meaning,
+            "group": group, "width": "NONE", "display_name": name, "dependents": [], "order_in_group": -1,
+    // What clients of Connect before 4.1 call it.
+    "order": -1,
+        })
 }
 
 fn definitions(role: Role, name: &str, registry: &Registry) -> Vec<Value> {

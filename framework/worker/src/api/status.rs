@@ -8,9 +8,9 @@ use shardgate_runtime::TaskState;
 use tracing::info;
 
 use super::reply::{Fault, Reply, parameter, quoted, reply};
-use super::{Api, flat};
+use super::{Api, VERSION, flat};
 use crate::cluster::board::Roll;
-use crate::cluster::catalog::{Definition, Manager};
+use crate::cluster::catalog::Definition;
 use crate::files::State;
 
 /// The state of a connector or a task, in Connect's words.
@@ -27,6 +27,7 @@ impl Condition {
             ("id", task.map(Value::from)),
             ("state", Some(self.state.into())),
             ("worker_id", Some(self.worker_id.as_str().into())),
+            ("version", Some(VERSION.into())),
             ("trace", self.trace.as_deref().map(Value::from)),
         ];
         fields.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
@@ -53,7 +54,7 @@ impl Overview {
 impl Api {
     pub(super) fn is_stopped(&self, definition: &Definition, roll: &Roll) -> bool {
         self.cluster.catalog.state(definition.name()) == State::Stopped
-            || is_removed(definition, roll)
+            || roll.is_removed(definition)
     }
 
     pub(super) fn overview(&self, definition: &Definition, roll: &Roll) -> Overview {
@@ -96,8 +97,12 @@ impl Api {
         };
         let mut rest = json!({ "name": name, "connector": {}, "tasks": [], "type": flat::kind(&definition.pipeline), "managed_by": definition.managed_by });
         let broken = roll.holdings_of(name).find_map(|held| held.error.as_deref());
+        let differs = roll.holdings_of(name).any(|held| held.definition != digest);
+        let broken = broken.or(differs.then_some(
+            "a worker's file differs from the version that runs; the highest `revision` wins",
+        ));
         if let Some(error) =
-            broken.or(is_removed(definition, roll).then_some("no worker has its file"))
+            broken.or(roll.is_removed(definition).then_some("no worker has its file"))
         {
             rest["file_error"] = error.into();
         }
@@ -110,7 +115,7 @@ impl Api {
 
     async fn set_state(&self, name: &str, state: State, code: u16) -> Reply {
         let definition = self.find_newest(name).await?;
-        if state == State::Running && is_removed(&definition, &self.cluster.board.roll()) {
+        if state == State::Running && self.cluster.board.roll().is_removed(&definition) {
             return Err(Fault::new(
                 409,
                 format!(
@@ -130,10 +135,6 @@ impl Api {
             Fault::new(404, format!("No status found for task {name}-{}", quoted(task)))
         })
     }
-}
-
-fn is_removed(definition: &Definition, roll: &Roll) -> bool {
-    definition.managed_by == Manager::File && roll.lacks_file(definition.name())
 }
 
 pub(super) async fn whole(api: Api, Path(name): Path<String>) -> Reply {

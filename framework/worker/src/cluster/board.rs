@@ -13,8 +13,10 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout_at};
 use tracing::debug;
 
+use super::catalog::{Definition, Manager};
 use super::entries::{below, decode, encode, key};
 use super::lock;
+use crate::files::State;
 
 /// A heartbeat that was in the topic when this worker started is judged by its own clock too.
 const CLOCK_SLACK: Duration = Duration::from_secs(120);
@@ -39,6 +41,7 @@ pub(crate) struct Holdings {
 pub(crate) struct Holding {
     /// The digest of the file's last good version.
     pub definition: String,
+    pub state: State,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
 }
@@ -75,9 +78,11 @@ impl Roll {
         self.holdings.iter().filter_map(move |all| all.pipelines.get(name))
     }
 
-    /// Whether there are workers with files, and none has this pipeline's.
-    pub(crate) fn lacks_file(&self, name: &str) -> bool {
-        !self.holdings.is_empty() && self.holdings_of(name).next().is_none()
+    /// Whether the pipeline came from a file that no worker has, of those now or last with files.
+    pub(crate) fn is_removed(&self, definition: &Definition) -> bool {
+        definition.managed_by == Manager::File
+            && (definition.is_removed || !self.holdings.is_empty())
+            && self.holdings_of(definition.name()).next().is_none()
     }
 }
 

@@ -28,6 +28,9 @@ pub(crate) struct Definition {
     pub revision: u64,
     /// What its file says. The desired state follows this only when it changes.
     pub state: State,
+    /// No worker had its file for a whole session.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_removed: bool,
     /// That of its file.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub folder: Option<PathBuf>,
@@ -44,6 +47,7 @@ impl Definition {
             managed_by: Manager::File,
             revision: file.revision,
             state: file.state,
+            is_removed: false,
             folder: Some(file.folder.to_string_lossy().into_owned().into()),
             config: None,
             pipeline: file.tree.clone(),
@@ -148,7 +152,8 @@ impl Catalog {
 
     /// Has every worker build the pipeline again, and restart `tasks`.
     pub(crate) async fn restart(&self, name: &str, tasks: &[u32]) -> Result<()> {
-        let parts = tasks.iter().map(u32::to_string).chain([WHOLE.into()]);
+        // In this order, or a task could start again before the pipeline is built again.
+        let parts = [WHOLE.into()].into_iter().chain(tasks.iter().map(u32::to_string));
         self.table
             .write(parts.map(|part| (key(&["restart", name, &part]), encode(&()))).collect())
             .await

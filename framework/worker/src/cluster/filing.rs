@@ -61,6 +61,7 @@ impl Files {
                 name.clone(),
                 Holding {
                     definition: file.digest.clone(),
+                    state: file.definition.state,
                     error: file.error.as_deref().map(super::supervisor::shortened),
                 },
             )
@@ -90,7 +91,10 @@ pub(super) async fn watch(node: Arc<Node>, mut watch: Watch) {
                 true
             }
             None => {
-                info!(pipeline = name, "its file is gone");
+                warn!(
+                    pipeline = name,
+                    "its file is gone; unless another worker has it, the pipeline stops"
+                );
                 false
             }
         });
@@ -134,14 +138,17 @@ async fn write(catalog: &Catalog, definitions: &[&Definition]) -> Result<()> {
                     pipeline,
                     revision = ours.revision,
                     stored = stored.revision,
-                    "the file has a lower revision than the cluster's version, which stays"
+                    "the file has a lower revision than the cluster's version, which stays. To go back to it, raise `revision`"
                 );
                 continue;
             }
             Some(stored) if stored.managed_by == Manager::Api => {
                 warn!(pipeline, "a file takes over a pipeline that the API managed")
             }
-            Some(stored) if (stored.state, stored.digest()) == (ours.state, ours.digest()) => {
+            Some(stored)
+                if !stored.is_removed
+                    && (stored.state, stored.digest()) == (ours.state, ours.digest()) =>
+            {
                 continue;
             }
             _ => info!(pipeline, revision = ours.revision, "storing its file's definition"),
@@ -199,7 +206,9 @@ async fn adopt(
         let (name, digest) = (stored.name().to_owned(), stored.digest());
         let ours = files.pipelines.get(&name).map(|file| &*file.definition);
         if stored.managed_by == Manager::Api && ours.is_none()
-            || roll.holdings_of(&name).any(|held| held.definition == digest)
+            || roll.holdings_of(&name).any(|held| {
+                held.definition == digest && held.state == stored.state && !stored.is_removed
+            })
         {
             continue;
         }
@@ -208,14 +217,24 @@ async fn adopt(
             .entry(key.clone())
             .or_insert(before.get(&key).copied().unwrap_or_else(Instant::now));
         let is_replaced = ours.is_some_and(|ours| ours.revision >= stored.revision);
-        let is_deleted = node.worker.on_removed == OnRemoved::Delete && roll.lacks_file(&name);
-        if since.elapsed() < node.worker.session_timeout.0 || !(is_replaced || is_deleted) {
+        let deletes = node.worker.on_removed == OnRemoved::Delete;
+        let is_gone = roll.is_removed(&stored) && (deletes || !stored.is_removed);
+        if since.elapsed() < node.worker.session_timeout.0 || !(is_replaced || is_gone) {
             continue;
         }
         catalog.sync().await?;
         match ours {
             _ if catalog.definition(&name).as_ref() != Some(&stored) => {}
-            Some(ours) => write(catalog, &[ours]).await?,
+            Some(ours) => {
+                warn!(
+                    pipeline = name,
+                    "no worker's file has the version that runs; going over to this worker's"
+                );
+                write(catalog, &[ours]).await?;
+            }
+            None if !deletes => {
+                catalog.put(&[(&Definition { is_removed: true, ..stored }, None)]).await?
+            }
             None => {
                 info!(pipeline = name, "deleting a pipeline whose file is gone");
                 node.delete(cluster, stored).await?;

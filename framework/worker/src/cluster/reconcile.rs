@@ -7,7 +7,7 @@ use std::time::Duration;
 use shardgate_api::Timestamp;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use tracing::{Instrument, error_span, warn};
 
 use super::catalog::Manager;
@@ -65,7 +65,15 @@ pub(super) async fn run(node: &Arc<Node>, cluster: &Arc<Cluster>) {
         sleep(BREATH).await;
     }
     drop(plans);
-    while supervisors.join_next().await.is_some() {}
+    // One pipeline's slow last commit must not keep the others' tasks from their next workers.
+    while timeout(Duration::from_secs(1), async {
+        while supervisors.join_next().await.is_some() {}
+    })
+    .await
+    .is_err()
+    {
+        pass_on(node, cluster);
+    }
 }
 
 /// A pipeline from a file runs on the workers that have a file of that name, and on those that were
@@ -88,7 +96,7 @@ fn plan(
         let takes_part = match definition.managed_by {
             Manager::Api => true,
             Manager::File if files.are_watched => files.pipelines.contains_key(&name),
-            Manager::File => !roll.lacks_file(&name),
+            Manager::File => !roll.is_removed(&definition),
         };
         if takes_part {
             let (state, restarts) = (catalog.state(&name), catalog.restarts(&name));

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
-use tracing::{error, info, warn};
+use tracing::{Instrument, error, info, warn};
 
 use super::board::{Report, TaskReport};
 use super::catalog::{Definition, Restarts};
@@ -135,6 +135,7 @@ pub(super) async fn supervise(
         }
     }
     supervisor.end_tasks(|_, _| true).await;
+    *lock(&supervisor.local.0) = Doing { is_stopped: true, ..Doing::default() };
 }
 
 impl Supervisor {
@@ -183,6 +184,14 @@ impl Supervisor {
             (self.node.build(&plan.definition).await, plan.definition.name().to_owned());
         let prebuilt =
             lock(&self.node.prebuilt).remove(&name).filter(|early| early.definition == digest);
+        if let (Err(mistakes), Some(runner)) = (&built, &self.runner)
+            && runner.pipeline().definition == digest
+        {
+            return error!(
+                error = explain(mistakes),
+                "cannot read the pipeline's variables and secrets again; keeping the old ones"
+            );
+        }
         (self.runner, self.prepared, self.retry) = Default::default();
         let old_refusal = {
             let mut doing = lock(&self.local.0);
@@ -195,13 +204,19 @@ impl Supervisor {
                 info!(tasks = pipeline.tasks, "loaded");
                 register_metrics(&name, pipeline.tasks);
                 let mut doing = lock(&self.local.0);
-                (doing.task_count, doing.scrubber) = (pipeline.tasks, scrubber);
+                doing.task_count = pipeline.tasks;
+                // Tasks that were not restarted still have the old values.
+                doing.scrubber.extend(scrubber);
                 let authority = self.cluster.authority(move |catalog| {
                     catalog.state(&name) == State::Running
                         && catalog.definition(&name).is_some_and(|now| now.digest() == digest)
                 });
                 let memory = self.memory.get_or_insert_with(|| self.node.memory.share());
-                self.runner = Some(Runner::new(pipeline, memory.clone(), authority));
+                let runner =
+                    self.runner.insert(Runner::new(pipeline, memory.clone(), authority)).clone();
+                if plan.state == State::Running {
+                    tokio::spawn(async move { runner.warm_up().await }.in_current_span());
+                }
             }
             Err(mistakes) => {
                 let error = explain(&mistakes);

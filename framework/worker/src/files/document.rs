@@ -27,8 +27,13 @@ impl Document {
     pub(super) fn read_all(path: &Path) -> Result<Vec<Self>, Mistake> {
         let text = text::read(path)
             .map_err(|reason| Mistake::new(path, None, format!("the file {reason}")))?;
+        Self::parse_all(path, &text)
+    }
+
+    /// The same from its text.
+    pub(super) fn parse_all(path: &Path, text: &str) -> Result<Vec<Self>, Mistake> {
         let documents =
-            yaml::parse(&text).map_err(|(line, message)| Mistake::new(path, line, message))?;
+            yaml::parse(text).map_err(|(line, message)| Mistake::new(path, line, message))?;
         let folder =
             std::path::absolute(path).ok().and_then(|path| Some(path.parent()?.to_owned()));
         let document = |(tree, outline)| Self {

@@ -89,9 +89,16 @@ fn same_name(document: &Document, other: &Path) -> Vec<Mistake> {
     document.locate_all([ConfigError::new(message).under("name")])
 }
 
-/// The one that was given, or else a `worker.yaml` in a folder of pipelines.
+/// The one that was given, or else a `worker.yaml` among the paths or in one of them.
 fn worker_file(paths: &[PathBuf], given: Option<&Path>) -> Option<PathBuf> {
-    let found = || paths.iter().map(|path| path.join("worker.yaml")).find(|file| file.is_file());
+    let found = || {
+        paths
+            .iter()
+            .map(|path| {
+                if path.ends_with("worker.yaml") { path.clone() } else { path.join("worker.yaml") }
+            })
+            .find(|file| file.is_file())
+    };
     given.map(Path::to_owned).or_else(found)
 }
 
@@ -136,7 +143,7 @@ fn build_each<T>(
 /// The file itself, or a folder's pipeline files: those that are neither hidden nor the worker file.
 fn files_at(path: &Path, config: Option<&Path>) -> Result<Vec<PathBuf>, Mistake> {
     if !path.is_dir() {
-        return Ok(vec![path.to_owned()]);
+        return Ok((config != Some(path)).then(|| path.to_owned()).into_iter().collect());
     }
     let config = config.and_then(|config| config.canonicalize().ok());
     let is_pipeline = |file: &PathBuf| {

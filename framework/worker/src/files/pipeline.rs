@@ -159,7 +159,10 @@ impl PipelineFile {
                 "a pipeline may take up to 256KiB as JSON, without its `tests`",
             ));
         }
-        // The cluster knows a pipeline by its name, whatever another worker's variables say.
+        // Workers must agree on these two, whatever their own variables say.
+        if let Some(tasks) = keys.tasks {
+            tree["tasks"] = tasks.to_string().into();
+        }
         tree["name"] = keys.name.as_str().into();
 
         match (source, sink) {

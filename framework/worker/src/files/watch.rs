@@ -59,7 +59,7 @@ impl Watch {
                 {
                     continue;
                 }
-                Ok(_) => self.build(file, worker, registry),
+                Ok(text) => self.build(file, text, worker, registry),
                 Err(reason) => Err(vec![Mistake::new(file, None, reason)]),
             };
             match built {
@@ -102,15 +102,22 @@ impl Watch {
     fn build(
         &self,
         file: &PathBuf,
+        text: &str,
         worker: &WorkerFile,
         registry: &Registry,
     ) -> Result<Vec<PipelineFile>, Vec<Mistake>> {
         let mut pipelines = Vec::<PipelineFile>::new();
-        for document in Document::read_all(file).map_err(|mistake| vec![mistake])? {
+        for document in Document::parse_all(file, text).map_err(|mistake| vec![mistake])? {
             let new = PipelineFile::build(&document, worker, registry)?;
             let name = &new.pipeline.name;
-            let elsewhere =
-                self.good.iter().find(|(other, (_, names))| *other != file && names.contains(name));
+            let elsewhere = self.good.iter().find(|(other, (good, names))| {
+                // A file that has changed too may have given the name up.
+                let is_current = self
+                    .seen
+                    .get(*other)
+                    .is_none_or(|seen| seen.is_err() || seen.as_ref().ok() == good.as_ref());
+                *other != file && is_current && names.contains(name)
+            });
             let here = pipelines.iter().any(|other| other.pipeline.name == *name).then_some(file);
             match here.or(elsewhere.map(|(other, _)| other)) {
                 Some(other) => return Err(same_name(&document, other)),
