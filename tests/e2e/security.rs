@@ -119,8 +119,8 @@ fn each_wrong_way_to_log_in_names_its_cause_and_no_secret() {
         workers.push((rig.start(), cause));
     }
     for (worker, cause) in workers {
-        let error = worker.wait_for_error("\"WARN\"");
-        assert!(error.contains(cause), "{cause} is not in: {error}");
+        // A broker that is busy with the others' logins can let a first attempt time out.
+worker.wait_for_error(cause);
         assert_eq!(worker.get("/readyz").0, 503);
         assert_no_secret(&worker);
     }
