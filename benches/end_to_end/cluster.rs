@@ -39,8 +39,14 @@ fn start(rig: &mut Rig) -> (Worker, Duration) {
 
 /// The time from `end` of a second worker until `stays` runs all tasks.
 fn hand_over(rig: &mut Rig, stays: &Worker, end: fn(Worker)) -> Duration {
-    let running =
-        |worker: &Worker| worker.get("/metrics").1.matches("state=\"running\"} 1").count();
+    let running = |worker: &Worker| {
+        let page = worker.get("/metrics").1;
+        page.lines()
+            .filter(|line| {
+                line.contains("_task_state") && line.contains("running") && line.ends_with(" 1")
+            })
+            .count()
+    };
     let leaves = rig.start();
     wait_until("each has half", || [running(stays), running(&leaves)] == [TASKS / 2; 2]);
     rig.put(100);

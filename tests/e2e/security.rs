@@ -120,7 +120,7 @@ fn each_wrong_way_to_log_in_names_its_cause_and_no_secret() {
     }
     for (worker, cause) in workers {
         // A broker that is busy with the others' logins can let a first attempt time out.
-worker.wait_for_error(cause);
+        worker.wait_for_error(cause);
         assert_eq!(worker.get("/readyz").0, 503);
         assert_no_secret(&worker);
     }
