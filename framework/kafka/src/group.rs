@@ -155,17 +155,15 @@ fn take_part(
             }
         }
         consumer.renew_token();
-        match consumer.poll(POLL) {
-            Some(Err(error)) => match error.rdkafka_error_code() {
-                Some(Code::UnknownTopicOrPartition) => {
-                    assignment.send_modify(|now| now.missing_topics += 1)
-                }
-                Some(Code::GroupAuthorizationFailed) => report(error),
-                Some(Code::UnknownPartition) => {}
-                _ if heals_by_itself(&error) => {}
-                _ => report(error),
-            },
-            Some(Ok(_)) | None => {}
+        let Some(Err(error)) = consumer.poll(POLL) else { continue };
+        match error.rdkafka_error_code() {
+            Some(Code::UnknownTopicOrPartition) => {
+                assignment.send_modify(|now| now.missing_topics += 1)
+            }
+            Some(Code::GroupAuthorizationFailed) => report(error),
+            Some(Code::UnknownPartition) => {}
+            _ if heals_by_itself(&error) => {}
+            _ => report(error),
         }
     }
 }

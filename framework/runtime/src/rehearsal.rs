@@ -72,12 +72,12 @@ impl Rehearsal {
     fn collect(&mut self) {
         let (output, _) = self.chain.take(&SplitId::new("", ""));
         self.outcomes.extend(output.records.into_iter().map(Ok));
-        self.outcomes.extend(output.letters.into_iter().map(|letter| {
+        for letter in output.letters {
             let reason = match letter.by {
                 Rejecter::Step(step) => format!("{}: {}", self.steps[step].id, letter.reason),
                 Rejecter::Source | Rejecter::Sink => letter.reason,
             };
-            Err(Rejected::new(letter.original.record, reason))
-        }));
+            self.outcomes.push(Err(Rejected::new(letter.original.record, reason)));
+        }
     }
 }

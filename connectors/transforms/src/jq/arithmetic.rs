@@ -38,7 +38,7 @@ impl Add for Val {
             }
             (Json::String(left), Json::String(right)) => Ok([&*left, &*right].concat().into()),
             (Json::Array(mut left), Json::Array(right)) => {
-                meter::allocate(right.len() * ITEM);
+                meter::allocate(right.len().saturating_mul(ITEM));
                 own_array(&mut left).extend_from_slice(&right);
                 Ok(Self(left.into()))
             }

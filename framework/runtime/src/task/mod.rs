@@ -2,31 +2,30 @@
 //!
 //! Everything here is dropped at the end of the attempt. The next one knows only the checkpoints.
 
+mod writing;
+
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::sync::{Arc, MutexGuard};
 
 use shardgate_api::{
-    CheckpointLog, Claim, Error, Holder, LogEvent, Rejected, Result, Split, SplitId, Timestamp,
-    Writer,
+    CheckpointLog, Claim, Error, Holder, LogEvent, Result, Split, SplitId, Timestamp, Writer,
 };
 use tokio::sync::{Mutex, Notify, mpsc};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
-use tracing::{Instrument, info, warn};
+use tracing::{Instrument, info};
 
-use crate::conveyor::{Refusal, stopped_by_timer};
+use self::writing::{Counts, Unflushed};
+use crate::conveyor::Refusal;
 use crate::cycle::Cycle;
 use crate::discovery::discover;
 use crate::heritage::{Heritage, sweep};
-use crate::hold::{self, Bundle, Held, Inlet, Outlet};
+use crate::hold::{self, Inlet, Outlet};
 use crate::lag::{Labels, Lag};
 use crate::lane::Lane;
-use crate::letters::seal;
 use crate::lineage::Lineage;
-use crate::output::{Letter, Original, Output, Rejecter};
 use crate::recall::{self, Awaited, Request};
 use crate::runner::Shared;
 use crate::snapshot::Loader;
@@ -34,11 +33,6 @@ use crate::state::Usage;
 use crate::status::{TaskMetrics, TaskState, TaskStatus};
 use crate::stored::state::is_state;
 use crate::stored::{Checkpoint, Phase, Stage, Stored, owner};
-
-/// Written records count against the hold budget until a flush. These two limits keep a long
-/// commit interval from tying the budget up.
-const FLUSH_BYTES: usize = 8 << 20;
-const FLUSH_AFTER: Duration = Duration::from_millis(250);
 
 /// How an attempt ends without an error.
 pub(crate) enum Outcome {
@@ -133,19 +127,6 @@ pub(crate) async fn attempt(
     let outcome = task.run(stop).await;
     task.into_writer().close().await;
     outcome
-}
-
-#[derive(Default)]
-struct Unflushed {
-    held: Vec<Held>,
-    bytes: usize,
-    due: Option<Instant>,
-}
-
-#[derive(Default)]
-struct Counts {
-    records: usize,
-    letters: usize,
 }
 
 struct Task<'a> {
@@ -285,106 +266,6 @@ impl Task<'_> {
             };
             self.readers.spawn(lane.run().in_current_span());
         }
-    }
-
-    async fn write(&mut self, bundle: Bundle, held: Held) -> Result<()> {
-        let Bundle { split, output, progress } = bundle;
-        let (bytes, has_output) = (held.bytes, !output.is_empty());
-        let (passed, rejected) = self.deliver(&split, output).await?;
-        if has_output {
-            self.unflushed.held.push(held);
-            self.unflushed.bytes += bytes;
-            self.unflushed.due.get_or_insert(Instant::now() + FLUSH_AFTER);
-        }
-        if progress.end.is_some() {
-            info!(split = &*split.name, stream = &*split.stream, "read to its end");
-        }
-        self.lag().written(&split, &progress);
-        self.cycle.written(split, progress, bytes, Instant::now());
-
-        let rate = (self.shared.rejections.lock().unwrap_or_else(PoisonError::into_inner)).note(
-            passed,
-            rejected,
-            self.shared.pipeline.max_rejected_share,
-        );
-        if rate.is_err() {
-            // The letters are the evidence.
-            self.commit().await?;
-        } else if self.unflushed.bytes >= FLUSH_BYTES {
-            self.flush().await?;
-        }
-        rate
-    }
-
-    /// Writes records and dead letters. Returns how many records passed, and how many did not.
-    async fn deliver(&mut self, split: &SplitId, output: Output) -> Result<(usize, usize)> {
-        let Output { records, originals, mut letters, mut passed, .. } = output;
-        let pipeline = &self.shared.pipeline;
-        self.uncommitted.records += records.len();
-        self.status.note_topics(&records);
-        let refused =
-            if records.is_empty() { Vec::new() } else { self.writer.write(records).await? };
-        for (index, Rejected { record, reason, .. }) in refused {
-            if !pipeline.keeps_dead_letters {
-                return Err(self.refuse(split, Refusal { origin: record.origin, reason }));
-            }
-            let original =
-                originals.get(index).cloned().unwrap_or(Original { record, made_by: None });
-            letters.push(Letter { original, by: Rejecter::Sink, reason });
-            (passed, self.uncommitted.records) = (passed - 1, self.uncommitted.records - 1);
-        }
-
-        let rejected = letters.len();
-        if let Some(first) = letters.first() {
-            if self.shared.repeats.is_news(&Error::reject("dead letters")) {
-                warn!(split = &*split.name, reason = ?first.reason, "setting records aside as dead letters");
-            }
-            let letters =
-                letters.into_iter().map(|letter| seal(letter, pipeline, self.status.number, split));
-            self.writer.set_aside(letters.collect()).await?;
-            self.uncommitted.letters += rejected;
-        }
-        Ok((passed, rejected))
-    }
-
-    /// The transaction lacks a record, and must not commit.
-    fn refuse(&mut self, split: &SplitId, refusal: Refusal) -> Error {
-        if refusal.origin.offset.is_empty() {
-            return stopped_by_timer(Error::reject(refusal.reason)).context(split);
-        }
-        self.refusals.insert(split.clone(), refusal);
-        Error::retry(format!("{split}: the sink refused a record; committing those before it"))
-    }
-
-    async fn flush(&mut self) -> Result<()> {
-        self.writer.flush().await?;
-        self.unflushed = Unflushed::default();
-        Ok(())
-    }
-
-    async fn commit(&mut self) -> Result<()> {
-        let started = Instant::now();
-        let (commit, checkpoint) = self.cycle.begin(started);
-        self.flush().await?;
-        self.writer.commit(checkpoint).await?;
-        self.cycle.committed(commit, Instant::now());
-        self.lag().committed();
-        self.metrics.commit_duration.record(started.elapsed());
-        let Counts { records, letters } = std::mem::take(&mut self.uncommitted);
-        self.metrics.records_committed.increment(records as u64);
-        self.metrics.dead_letters.increment(letters as u64);
-        Ok(())
-    }
-
-    async fn commit_what_was_read(&mut self) -> Result<()> {
-        self.readers.shutdown().await;
-        while let Ok((bundle, held)) = self.outlet.try_recv() {
-            self.write(bundle, held).await?;
-        }
-        while self.cycle.has_work() {
-            self.commit().await?;
-        }
-        Ok(())
     }
 
     fn lag(&self) -> MutexGuard<'_, Lag> {
