@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use shardgate_api::config::ConfigError;
 use shardgate_api::{
-    Claim, Context, Entry, Error, Holder, Payload, Record, Rejected, Result, Scope, SinkConfig,
-    TransactionalSink, Transform, TransformConfig, Verdict, Writer, async_trait,
+    CheckpointStore, Claim, Context, DeadLetter, Entry, Error, Holder, LetterPlace, Payload, Record, Rejected, Result, Scope, Transaction,
+    TransactionalSink, TransactionalSinkConfig, Transform, TransformConfig, Verdict, async_trait,
 };
 use shardgate_connector_kafka::KafkaSinkConfig;
 use shardgate_connector_kinesis::KinesisSourceConfig;
@@ -17,7 +17,7 @@ use shardgate_test_rig::Gate;
 use shardgate_worker::{Registry, Worker};
 
 fn main() -> ExitCode {
-    let registry = Registry::default().source::<KinesisSourceConfig>().sink::<GatedConfig>();
+    let registry = Registry::default().source::<KinesisSourceConfig>().transactional_sink::<GatedConfig>();
     Worker::new(shardgate_transforms::register(registry).transform::<Panic>()).main()
 }
 
@@ -42,7 +42,7 @@ impl Transform for Panic {
 #[derive(serde::Deserialize, schemars::JsonSchema)]
 struct GatedConfig(KafkaSinkConfig);
 
-impl SinkConfig for GatedConfig {
+impl TransactionalSinkConfig for GatedConfig {
     const TYPE: &'static str = "kafka";
 
     fn build(self, context: &Context) -> Result<impl TransactionalSink, ConfigError> {
@@ -58,12 +58,20 @@ impl<S: TransactionalSink> TransactionalSink for GatedSink<S> {
         self.0.default_commit_interval()
     }
 
-    async fn prepare(&self) -> Result<()> {
-        self.0.prepare().await
-    }
-
     async fn topic_for(&self, labels: &[(&str, String)]) -> Result<Option<Arc<str>>> {
         self.0.topic_for(labels).await
+    }
+
+}
+
+#[async_trait]
+impl<S: CheckpointStore> CheckpointStore for GatedSink<S> {
+    async fn set_up(&self) -> Result<()> {
+        self.0.set_up().await
+    }
+
+    fn letter_place(&self) -> Option<LetterPlace> {
+        self.0.letter_place()
     }
 
     fn fencing_scope(&self) -> String {
@@ -71,7 +79,7 @@ impl<S: TransactionalSink> TransactionalSink for GatedSink<S> {
     }
 
     async fn claim(&self, holder: Holder) -> Result<Claim> {
-        let Claim { writer, log, .. } = self.0.claim(holder).await?;
+        let Claim { transaction: writer, log, .. } = self.0.claim(holder).await?;
         Ok(Claim::new(Box::new(GatedWriter { writer, holder, has_records: false }), log))
     }
 
@@ -81,7 +89,7 @@ impl<S: TransactionalSink> TransactionalSink for GatedSink<S> {
 }
 
 struct GatedWriter {
-    writer: Box<dyn Writer>,
+    writer: Box<dyn Transaction>,
     holder: Holder,
     has_records: bool,
 }
@@ -107,7 +115,7 @@ async fn pass(holder: Holder, gate: Gate, applies: bool) {
 }
 
 #[async_trait]
-impl Writer for GatedWriter {
+impl Transaction for GatedWriter {
     async fn write(&mut self, records: Vec<Record>) -> Result<Vec<(usize, Rejected)>> {
         self.has_records = true;
         let is_stuck = records
@@ -117,7 +125,7 @@ impl Writer for GatedWriter {
         self.writer.write(records).await
     }
 
-    async fn set_aside(&mut self, letters: Vec<Record>) -> Result<()> {
+    async fn set_aside(&mut self, letters: Vec<DeadLetter>) -> Result<()> {
         self.has_records = true;
         self.writer.set_aside(letters).await
     }

@@ -1,9 +1,7 @@
-//! The `kafka` sink: records and checkpoints in one Kafka transaction.
+//! The `kafka` source, and the `kafka` sink, which puts records and checkpoints in one transaction.
 
-mod config;
 mod sink;
-mod size;
-mod topics;
-mod writer;
+mod source;
 
-pub use config::KafkaSinkConfig;
+pub use sink::KafkaSinkConfig;
+pub use source::KafkaSourceConfig;

@@ -1,33 +1,92 @@
-//! The sink: its topics and its claims.
+//! The `kafka` sink: a Kafka checkpoint store, and the topics that its records go to.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use shardgate_api::config::{ConfigError, Template};
-use shardgate_api::{Claim, Error, Holder, Result, TransactionalSink, async_trait};
-use shardgate_kafka::CheckpointTopic;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use shardgate_api::config::{ByteSize, ConfigError, Template};
+use shardgate_api::{
+    CheckpointStore, Claim, Context, Error, Holder, LetterPlace, Result, TransactionalSink,
+    TransactionalSinkConfig, async_trait,
+};
+use shardgate_kafka::{
+    Auth, Brokers, Connection, DEFAULT_MAX_MESSAGE_BYTES, KafkaStore, Output, Properties, Tls,
+    TopicSpec,
+};
 
-use crate::topics::Topics;
-use crate::writer::KafkaWriter;
+/// Writes to a Kafka topic, exactly once for consumers with `isolation.level=read_committed`.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct KafkaSinkConfig {
+    /// The brokers to connect to first.
+    brokers: Brokers,
+    /// `true`, or the files for a private CA or mutual TLS. Default: off, except with `aws_msk_iam`.
+    tls: Option<Tls>,
+    /// How to log in with SASL.
+    auth: Option<Auth>,
+    /// The topic, or a template such as `kinesis.{stream}`. It is created if it is missing.
+    topic: Template,
+    /// Partitions of the topic, if it is created. Default: the brokers' `num.partitions`.
+    partitions: Option<i32>,
+    /// Replicas of the topic, if it is created. Default: 3, or the number of brokers if lower.
+    replication_factor: Option<i16>,
+    /// Settings of the topic, if it is created.
+    #[serde(default)]
+    topic_config: BTreeMap<String, String>,
+    /// The topic's `max.message.bytes`, for clusters where we may not read it. Default: Kafka's.
+    max_message_bytes: Option<ByteSize>,
+    /// Passed to librdkafka. Those that would break a guarantee are refused.
+    #[serde(default)]
+    properties: Properties,
+}
 
-pub(crate) struct KafkaSink {
-    pub template: Template,
-    pub checkpoints: Arc<CheckpointTopic>,
-    pub topics: Arc<Topics>,
+impl TransactionalSinkConfig for KafkaSinkConfig {
+    const TYPE: &'static str = "kafka";
+
+    fn build(self, context: &Context) -> Result<impl TransactionalSink, ConfigError> {
+        let replication_factor = self.replication_factor.map(i32::from);
+        for (key, count) in
+            [("partitions", self.partitions), ("replication_factor", replication_factor)]
+        {
+            if count.is_some_and(|count| !(1..=100_000).contains(&count)) {
+                return Err(ConfigError::new("must be from 1 to 100000").under(key));
+            }
+        }
+        let assumed_limit = self.max_message_bytes.map_or(DEFAULT_MAX_MESSAGE_BYTES, |size| size.0);
+        if !(1024..=1_000_000_000).contains(&assumed_limit) {
+            return Err(ConfigError::new("must be from 1KiB to 1GB").under("max_message_bytes"));
+        }
+        let connection = Connection::new(self.brokers, self.tls, self.auth, self.properties)?;
+        let spec = TopicSpec {
+            name: String::new(),
+            partitions: self.partitions,
+            replication_factor,
+            config: self.topic_config,
+        };
+        let output = Output { topic: self.topic.as_fixed().map(Arc::from), spec, assumed_limit };
+        let store = KafkaStore::new(connection, context, Some(output))?;
+        let sink = KafkaSink { store, template: self.topic };
+        // A source that is wrong itself has no labels to check against.
+        if sink.template.as_fixed().is_some() || !context.label_names.is_empty() {
+            let labels: Vec<_> = context.label_names.iter().map(|name| (*name, "x")).collect();
+            sink.render(&labels).map_err(|error| error.under("topic"))?;
+        }
+        Ok(sink)
+    }
+}
+
+struct KafkaSink {
+    template: Template,
+    store: KafkaStore,
 }
 
 impl KafkaSink {
     /// The topic of the split with these labels.
-    pub(crate) fn render(&self, labels: &[(&str, impl AsRef<str>)]) -> Result<String, ConfigError> {
+    fn render(&self, labels: &[(&str, impl AsRef<str>)]) -> Result<String, ConfigError> {
         let topic = self.template.render(labels)?;
-        self.topics.check_name(&topic, &self.checkpoints)?;
-        Ok(topic)
-    }
-
-    /// The topics that are known before anything is read.
-    fn fixed_topics(&self) -> Vec<Arc<str>> {
-        let own = self.template.as_fixed().map(Arc::from);
-        own.into_iter().chain(self.topics.dead_letters.clone()).collect()
+        self.store.check_topic(&topic).map(|()| topic)
     }
 }
 
@@ -37,34 +96,32 @@ impl TransactionalSink for KafkaSink {
         Duration::from_millis(100)
     }
 
-    async fn prepare(&self) -> Result<()> {
-        for topic in self.fixed_topics() {
-            self.topics.prepare(&topic).await?;
-        }
-        self.checkpoints.prepare(&self.topics.admin().await?).await
-    }
-
     async fn topic_for(&self, labels: &[(&str, String)]) -> Result<Option<Arc<str>>> {
         let unusable = |error| Error::fail(format!("`sink.topic` yields no usable name: {error}"));
         let topic = self.render(labels).map_err(unusable)?.into();
-        self.topics.prepare(&topic).await?;
-        Ok(Some(topic))
+        self.store.prepare_topic(&topic).await.map(|()| Some(topic))
     }
+}
 
-    fn fencing_scope(&self) -> String {
-        self.checkpoints.id_prefix().to_owned()
+#[async_trait]
+impl CheckpointStore for KafkaSink {
+    async fn set_up(&self) -> Result<()> {
+        self.store.set_up().await
     }
 
     async fn claim(&self, holder: Holder) -> Result<Claim> {
-        let (lowest, highest) = self.topics.size_limits().unwrap_or((usize::MAX, usize::MAX));
-        let limits = lowest..=self.template.as_fixed().map_or(usize::MAX, |_| highest);
-        let (transaction, log) =
-            self.checkpoints.claim(holder, &self.fixed_topics(), limits).await?;
-        let (topics, checkpoints) = (Arc::clone(&self.topics), Arc::clone(&self.checkpoints));
-        Ok(Claim::new(Box::new(KafkaWriter { transaction, topics, checkpoints }), log))
+        self.store.claim(holder).await
     }
 
     async fn fence(&self, holder: Holder) -> Result<()> {
-        self.checkpoints.fence(holder).await
+        self.store.fence(holder).await
+    }
+
+    fn letter_place(&self) -> Option<LetterPlace> {
+        self.store.letter_place()
+    }
+
+    fn fencing_scope(&self) -> String {
+        self.store.fencing_scope()
     }
 }

@@ -12,6 +12,7 @@ pub enum Call {
     DescribeStreamConsumer,
     RegisterStreamConsumer,
     SubscribeToShard,
+    PutRecords,
     /// Not a call, but each event of a subscription.
     Event,
     /// Of STS.
@@ -33,6 +34,8 @@ pub enum Fault {
     FalseEnd,
     /// For an event: the subscription stays open, and sends nothing more.
     Silence,
+    /// For PutRecords: about half of the entries fail.
+    SomeEntries,
 }
 
 struct Scripted {

@@ -1,7 +1,7 @@
 //! A Kinesis server on loopback, for the demo and for tests.
 //!
 //! It speaks the service's JSON protocol for the calls that a reader makes, by polling or by fan-out,
-//! and STS's AssumeRole. It is as strict as the service is documented to be: rate limits, expiring
+//! PutRecords, and STS's AssumeRole. It is as strict as the service is documented to be: rate limits, expiring
 //! iterators, subscriptions and credentials, paged listings, ends of shards, retention and accounts.
 //! Records, reshards and faults are scripted through [`FakeKinesis`].
 
@@ -10,6 +10,7 @@ mod consumers;
 mod faults;
 mod limits;
 mod polling;
+mod putting;
 mod reading;
 mod server;
 mod service;

@@ -11,7 +11,7 @@ pub(crate) struct CallRate(VecDeque<Instant>);
 
 impl CallRate {
     pub(crate) fn admit(&mut self, per_second: usize) -> bool {
-        self.0.retain(|call| call.elapsed() < Duration::from_secs(1));
+        while self.0.pop_front_if(|call| call.elapsed() >= Duration::from_secs(1)).is_some() {}
         let admitted = self.0.len() < per_second;
         if admitted {
             self.0.push_back(Instant::now());

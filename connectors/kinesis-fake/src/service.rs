@@ -92,6 +92,7 @@ impl Service {
             "DescribeStreamConsumer" => Call::DescribeStreamConsumer,
             "RegisterStreamConsumer" => Call::RegisterStreamConsumer,
             "SubscribeToShard" => Call::SubscribeToShard,
+            "PutRecords" => Call::PutRecords,
             _ => {
                 let unknown = refuse("UnknownOperationException", "The fake lacks this operation");
                 return unknown.inspect_err(|exception| self.count_refusal(exception));
@@ -118,6 +119,10 @@ impl Service {
                 Call::GetRecords => self.get_records(token, request, fault),
                 Call::DescribeStreamConsumer => self.streams[stream].describe_consumer(request),
                 Call::RegisterStreamConsumer => self.register(stream, request, account),
+                Call::PutRecords => {
+                    self.changes.send_replace(());
+                    self.streams[stream].put_records(request, fault)
+                }
                 _ => self.list_shards(stream, token, request),
             }?;
             Ok(Reply::Answer(Answer { is_cut: fault == Some(Fault::CutBody), ..answer }))

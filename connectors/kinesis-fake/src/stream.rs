@@ -53,6 +53,7 @@ pub struct Shard {
     pub(crate) iterator_calls: CallRate,
     pub(crate) record_calls: CallRate,
     pub(crate) bytes: ByteRate,
+    pub(crate) puts: CallRate,
 }
 
 impl Shard {
@@ -145,6 +146,12 @@ impl Stream {
         sequence_number(serial)
     }
 
+    /// The key and the data of every record, shard by shard.
+    pub fn contents(&self) -> Vec<(String, Arc<[u8]>)> {
+        let records = self.shards.iter().flat_map(|shard| &shard.records);
+        records.map(|record| (record.key.clone(), Arc::clone(&record.data))).collect()
+    }
+
     /// Makes the records put so far older.
     pub fn backdate(&mut self, millis: u64) {
         for record in self.shards.iter_mut().flat_map(|shard| &mut shard.records) {
@@ -188,6 +195,7 @@ impl Stream {
             iterator_calls: CallRate::default(),
             record_calls: CallRate::default(),
             bytes: ByteRate::default(),
+            puts: CallRate::default(),
         });
         self.shards.len() - 1
     }

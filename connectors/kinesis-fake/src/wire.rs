@@ -26,6 +26,14 @@ pub(crate) struct Request {
     #[serde(rename = "ConsumerARN")]
     pub consumer_arn: Option<String>,
     pub starting_position: Option<StartingPosition>,
+    pub records: Option<Vec<PutEntry>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase", deny_unknown_fields)]
+pub(crate) struct PutEntry {
+    pub data: String,
+    pub partition_key: String,
 }
 
 #[derive(Default, Deserialize)]

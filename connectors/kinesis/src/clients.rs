@@ -7,11 +7,11 @@ use aws_sdk_kinesis::config::StalledStreamProtectionConfig;
 use aws_sdk_kinesis::config::retry::RetryConfig;
 use aws_sdk_kinesis::config::timeout::TimeoutConfig;
 use shardgate_api::Result;
+use shardgate_aws::Access;
 use tokio::sync::{Mutex, Semaphore, SemaphorePermit};
 use tokio::time::sleep;
 
 use crate::http;
-use crate::target::Access;
 
 /// Bounds new connections, and the buffers of responses that wait for the budget.
 const CALLS_AT_ONCE: usize = 64;
@@ -35,8 +35,7 @@ pub(crate) struct Clients {
 
 impl Clients {
     pub(crate) async fn connect(access: &Access) -> Result<Self> {
-        let (region, endpoint) = (access.region.as_deref(), access.endpoint.as_deref());
-        let aws = shardgate_aws::load(region, endpoint, access.assume_role.as_ref()).await?;
+        let (aws, endpoint) = (access.load().await?, access.endpoint.as_deref());
         let mut builder = aws_sdk_kinesis::config::Builder::from(&aws)
             // Hidden retries would spend a shard's five calls a second.
             .retry_config(RetryConfig::disabled())

@@ -8,11 +8,11 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::{ConfigError, Interval, Shorthand};
 use shardgate_api::{Context, Source, SourceConfig};
-use shardgate_aws::AssumeRole;
+use shardgate_aws::{Access, AssumeRole};
 
 use crate::source::KinesisSource;
 use crate::start::StartSetting;
-use crate::target::{Access, Defaults, StreamKeys, Target, is_name};
+use crate::target::{Defaults, StreamKeys, Target, is_name};
 
 const MOST_STREAMS: usize = 500;
 
@@ -117,7 +117,7 @@ impl SourceConfig for KinesisSourceConfig {
     fn build(mut self, context: &Context) -> Result<impl Source, ConfigError> {
         let defaults = Defaults {
             consumer_name: self.consumer_name(context)?,
-            start: self.start.clone(),
+            start: self.start,
             access: Access {
                 region: self.region.clone(),
                 endpoint: self.endpoint.take(),

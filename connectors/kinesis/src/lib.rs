@@ -1,5 +1,5 @@
 //! The `kinesis` source: reads every shard of its streams, through splits and merges, by polling
-//! or by enhanced fan-out.
+//! or by enhanced fan-out. And the `kinesis` sink.
 
 mod aggregate;
 mod call_error;
@@ -17,6 +17,7 @@ mod protobuf;
 mod reader;
 mod recent;
 mod retention;
+mod sink;
 mod source;
 mod start;
 mod stream;
@@ -24,3 +25,4 @@ mod subscription;
 mod target;
 
 pub use config::KinesisSourceConfig;
+pub use sink::KinesisSinkConfig;

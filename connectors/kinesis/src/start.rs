@@ -1,49 +1,30 @@
 //! The `start` setting.
 
-use std::time::Duration;
-
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::Start;
-use shardgate_api::config::{ConfigError, Interval};
+use shardgate_api::config::{ConfigError, Moment};
 
 use crate::position::Position;
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 #[schemars(with = "String")]
 pub(crate) enum StartSetting {
     #[default]
     TrimHorizon,
     Latest,
-    At(Timestamp),
-    Ago(Duration),
+    At(Moment),
     Stored,
 }
 
 impl TryFrom<String> for StartSetting {
-    type Error = String;
+    type Error = ConfigError;
 
-    fn try_from(text: String) -> Result<Self, String> {
-        let text = text.trim().to_lowercase();
-        if let Some(interval) = text.strip_suffix("ago") {
-            return Ok(Self::Ago(Interval::try_from(interval.to_owned())?.0));
-        }
-        if text.starts_with(|c: char| c.is_ascii_digit()) {
-            let expected =
-                "expected a time with its zone, such as `2026-01-31T08:00:00Z`, or `2h ago`";
-            return text.parse().map(Self::At).map_err(|_| expected.to_owned());
-        }
-        match text.as_str() {
-            "trim_horizon" => Ok(Self::TrimHorizon),
-            "latest" => Ok(Self::Latest),
-            "stored" => Ok(Self::Stored),
-            other => {
-                let valid = ["trim_horizon", "latest", "stored", "2h ago", "2026-01-31T08:00:00Z"];
-                Err(ConfigError::unknown("start", other, &valid).to_string())
-            }
-        }
+    fn try_from(text: String) -> Result<Self, ConfigError> {
+        let named = [("trim_horizon", Self::TrimHorizon), ("latest", Self::Latest), ("stored", Self::Stored)];
+        Moment::or_named(&text, &named, Self::At)
     }
 }
 
@@ -54,14 +35,11 @@ impl StartSetting {
             Self::TrimHorizon => ("trim_horizon".to_owned(), None),
             Self::Stored => ("stored".to_owned(), None),
             Self::Latest => ("latest".to_owned(), Some(now)),
-            Self::At(time) => (time.to_string(), Some(time)),
-            Self::Ago(ago) => {
-                (format!("{ago:?} ago"), Some(now.checked_sub(ago).unwrap_or_default()))
-            }
+            Self::At(moment) => (moment.to_string(), Some(moment.resolve(now))),
         };
         // Arrival times have milliseconds. Anything finer would skip records of the same one.
         let time =
-            time.and_then(|time| Timestamp::from_millisecond(time.as_millisecond().max(0)).ok());
+            time.and_then(|time| Timestamp::from_millisecond(time.as_millisecond()).ok());
         let mut start = Start::new(stream, setting, time.map(Position::At));
         start.needs_stored = *self == Self::Stored;
         start
@@ -74,7 +52,7 @@ mod tests {
 
     fn pinned(text: &str) -> Result<Option<Position>, String> {
         let now = "2026-01-31T10:00:00.1239Z".parse().unwrap();
-        Ok(StartSetting::try_from(text.to_owned())?.pin("s", now).position)
+        Ok(StartSetting::try_from(text.to_owned()).map_err(|error| error.to_string())?.pin("s", now).position)
     }
 
     #[test]

@@ -1,10 +1,9 @@
 //! One stream of a source, and how it is reached.
 
-use aws_sdk_kinesis::config::http::HttpRequest;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::ConfigError;
-use shardgate_aws::{AssumeRole, check_region};
+use shardgate_aws::{Access, AssumeRole};
 
 use crate::start::StartSetting;
 
@@ -24,26 +23,6 @@ pub(crate) struct StreamKeys {
     pub start: Option<StartSetting>,
     /// For fan-out: a consumer of this stream that someone else has registered.
     pub consumer_arn: Option<String>,
-}
-
-/// What decides the clients that a stream needs.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Access {
-    pub region: Option<String>,
-    pub endpoint: Option<String>,
-    pub assume_role: Option<AssumeRole>,
-}
-
-impl Access {
-    pub(crate) fn check(&self) -> Result<(), ConfigError> {
-        self.region.as_deref().map(check_region).transpose()?;
-        self.assume_role.as_ref().map(AssumeRole::check).transpose()?;
-        if self.endpoint.as_deref().is_some_and(|endpoint| !is_url(endpoint)) {
-            let expected = "expected a URL such as `http://127.0.0.1:4567`, without a password";
-            return Err(ConfigError::new(expected).under("endpoint"));
-        }
-        Ok(())
-    }
 }
 
 #[derive(Clone, Debug)]
@@ -71,7 +50,8 @@ pub(crate) struct Defaults {
 }
 
 impl StreamKeys {
-    pub(crate) fn resolve(self, defaults: &Defaults) -> Result<Target, ConfigError> {
+    /// Checks the stream's name and how it is reached.
+    pub(crate) fn access(&self, defaults: &Access) -> Result<Access, ConfigError> {
         let wrong = |key, message| Err(ConfigError::new(message).under(key));
         let arn = Arn::parse(&self.stream);
         if !is_name(arn.as_ref().map_or(&self.stream, |arn| arn.name)) {
@@ -80,20 +60,24 @@ impl StreamKeys {
                 "expected a stream's ARN, or its name: 1 to 128 letters, digits, `_`, `.` or `-`",
             );
         }
-        let region = match (arn, self.region) {
+        let region = match (arn, self.region.clone()) {
             (Some(arn), Some(region)) if arn.region != region => {
                 return wrong("region", "differs from the region in the stream's ARN; remove it");
             }
             (Some(arn), _) => Some(arn.region.to_owned()),
-            (None, region) => region.or_else(|| defaults.access.region.clone()),
+            (None, region) => region.or_else(|| defaults.region.clone()),
         };
         let access = Access {
             region,
-            endpoint: self.endpoint.or_else(|| defaults.access.endpoint.clone()),
-            assume_role: self.assume_role.or_else(|| defaults.access.assume_role.clone()),
+            endpoint: self.endpoint.clone().or_else(|| defaults.endpoint.clone()),
+            assume_role: self.assume_role.clone().or_else(|| defaults.assume_role.clone()),
         };
-        access.check()?;
+        access.check().map(|()| access)
+    }
 
+    pub(crate) fn resolve(self, defaults: &Defaults) -> Result<Target, ConfigError> {
+        let wrong = |key, message| Err(ConfigError::new(message).under(key));
+        let access = self.access(&defaults.access)?;
         let consumer = match (self.consumer_arn, &defaults.consumer_name) {
             (None, name) => name.clone().map(ConsumerId::Name),
             (Some(_), None) => return wrong("consumer_arn", "needs `mode: fan_out`"),
@@ -107,7 +91,7 @@ impl StreamKeys {
                 );
             }
         };
-        let start = self.start.unwrap_or_else(|| defaults.start.clone());
+        let start = self.start.unwrap_or(defaults.start);
         Ok(Target { stream: self.stream, access, start, consumer })
     }
 }
@@ -143,10 +127,4 @@ pub(crate) fn is_consumer_of(consumer_arn: &str, stream: &str) -> bool {
 pub(crate) fn is_name(text: &str) -> bool {
     (1..=128).contains(&text.len())
         && text.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c))
-}
-
-fn is_url(text: &str) -> bool {
-    let rest = text.strip_prefix("http://").or(text.strip_prefix("https://"));
-    rest.is_some_and(|rest| !rest.is_empty() && !rest.contains('@'))
-        && HttpRequest::get(text).is_ok()
 }

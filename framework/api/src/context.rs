@@ -1,6 +1,9 @@
 //! What a connector is told about its pipeline and its worker.
 
+use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
+
+use crate::config::ConfigError;
 
 /// The settings outside a connector's own section that bear on it.
 #[derive(Clone, Debug)]
@@ -16,16 +19,21 @@ pub struct Context {
     pub names: Names,
     /// Whether missing topics may be created.
     pub create_topics: bool,
-    /// Where the sink is to put dead letters, if anywhere.
+    /// Where dead letters go, if that is a [topic](crate::LetterPlace).
     pub dead_letter_topic: Option<String>,
+    /// The same, if it is a table.
+    pub dead_letter_table: Option<String>,
+    /// The same, if it is a local folder.
+    pub dead_letter_path: Option<String>,
+    /// Where relative paths start. See [`path`](Self::path).
+    pub folder: PathBuf,
+    /// For a pipeline from the REST API: the only folders that it may use.
+    pub allowed_folders: Option<Vec<PathBuf>>,
     /// For a sink: the source's [`label_names`](crate::Source::label_names).
     pub label_names: &'static [&'static str],
 }
 
 impl Context {
-    /// A sink puts a mistake in [`dead_letter_topic`](Self::dead_letter_topic) under this key.
-    pub const DEAD_LETTER_TOPIC: &str = "errors.dead_letter_topic";
-
     /// The context of `pipeline` in `cluster`.
     pub fn new(cluster: impl Into<String>, pipeline: impl Into<String>) -> Self {
         let cluster = cluster.into();
@@ -35,10 +43,42 @@ impl Context {
             commit_interval: None,
             create_topics: true,
             dead_letter_topic: None,
+            dead_letter_table: None,
+            dead_letter_path: None,
+            folder: PathBuf::new(),
+            allowed_folders: None,
             label_names: &[],
             cluster,
         }
     }
+
+    /// The local file or folder that a key's value stands for. Pass every path through this: it
+    /// keeps callers of the REST API away from the worker's other files.
+    pub fn path(&self, given: &str) -> Result<PathBuf, ConfigError> {
+        if given.trim().is_empty() || given.contains('\0') {
+            return Err(ConfigError::new("expected a path"));
+        }
+        if given == "~" || given.starts_with("~/") {
+            return Err(ConfigError::new("only a shell knows `~`; write `${HOME}`"));
+        }
+        let path: PathBuf = self.folder.join(given).components().collect();
+        let Some(allowed) = &self.allowed_folders else { return Ok(path) };
+        let is_plain = !Path::new(given).components().any(|part| part == Component::ParentDir);
+        if is_plain && allowed.iter().any(|folder| is_within(&path, folder)) {
+            return Ok(path);
+        }
+        Err(ConfigError::new("the path is not under the worker file's `api.allowed_folders`"))
+    }
+}
+
+/// A link must not lead out, also where the path's last parts do not exist yet.
+fn is_within(path: &Path, folder: &Path) -> bool {
+    let mut inside = path.ancestors().take_while(|each| each.starts_with(folder));
+    let real = inside.find(|each| each.symlink_metadata().is_ok()).map(Path::canonicalize);
+    path.starts_with(folder)
+        && real.is_none_or(|real| {
+            real.is_ok_and(|real| folder.canonicalize().is_ok_and(|folder| real.starts_with(folder)))
+        })
 }
 
 /// The names that a cluster uses in a store that it shares with others.

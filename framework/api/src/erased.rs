@@ -1,15 +1,43 @@
-//! Hides a source's position type behind JSON, so that the runtime needs no generics.
+//! Connectors without their types, so that the runtime needs no generics.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::{Batch, Error, Origin, Reader, Result, Resume, Source, Split, SplitId, Start};
+use crate::{Batch, Delivery, Error, Origin, Reader, Result, Resume, Sink, Source, Split, SplitId, Start, TransactionalSink};
 
 /// A source whose positions are in their stored form.
 pub type AnySource = Arc<dyn Source<Position = Value>>;
+
+/// A sink of either kind.
+#[derive(Clone)]
+pub enum AnySink {
+    /// It holds the checkpoints too.
+    Transactional(Arc<dyn TransactionalSink>),
+    /// It needs a store beside it.
+    Separate(Arc<dyn Sink>),
+}
+
+impl AnySink {
+    /// What it promises.
+    pub fn delivery(&self) -> Delivery {
+        match self {
+            Self::Transactional(_) => Delivery::ExactlyOnce,
+            Self::Separate(sink) => sink.delivery(),
+        }
+    }
+
+    /// The commit interval of a pipeline that sets none.
+    pub fn default_commit_interval(&self) -> Duration {
+        match self {
+            Self::Transactional(sink) => sink.default_commit_interval(),
+            Self::Separate(sink) => sink.default_commit_interval(),
+        }
+    }
+}
 
 pub(crate) struct Erased<T>(pub(crate) T);
 
@@ -34,19 +62,25 @@ impl<S: Source> Source for Erased<S> {
     }
 
     async fn open(&self, split: &SplitId, resume: Resume<Value>) -> Result<Box<dyn Reader<Value>>> {
-        let Resume { position, read_through, budget } = resume;
+        let Resume { position, read_through, budget, task } = resume;
         let position = position.map(serde_json::from_value).transpose().map_err(|error| {
             Error::fail(format!(
                 "the stored position cannot be read: {error}. Nothing was reset: run the version \
                  that stored it, or store a valid checkpoint"
             ))
         })?;
-        let reader = self.0.open(split, Resume { position, read_through, budget }).await?;
+        let reader = self.0.open(split, Resume { position, read_through, budget, task }).await?;
         Ok(Box::new(Erased(reader)))
     }
 
     fn position_after(&self, origin: &Origin) -> Result<Value> {
         to_json(Some(self.0.position_after(origin)?)).map(Option::unwrap_or_default)
+    }
+
+    async fn committed(&self, positions: Vec<(SplitId, Value)>) -> Result<()> {
+        // A position that cannot be read is reported when its split is opened.
+        let typed = |(split, position)| Some((split, serde_json::from_value(position).ok()?));
+        self.0.committed(positions.into_iter().filter_map(typed).collect()).await
     }
 
     fn check_position(&self, position: &Value) -> Result<()> {

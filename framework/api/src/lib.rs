@@ -1,9 +1,10 @@
 //! What a Shardgate connector is written against.
 //!
 //! A [`Source`] lists splits and opens a [`Reader`] for each. A [`Transform`] reshapes records. A
-//! [`TransactionalSink`] commits them together with their checkpoint. The runtime between them owns
-//! retries, ordering, backpressure and metrics. A connector is made known to a worker by its config
-//! struct: see [`SourceConfig`], [`TransformConfig`] and [`SinkConfig`].
+//! [`Sink`] opens a [`Writer`] for each task, and a [`TransactionalSink`] commits records together
+//! with their checkpoint. The runtime between them owns retries, ordering, backpressure and metrics.
+//! A connector is made known to a worker by its config struct: see [`SourceConfig`],
+//! [`TransformConfig`] and [`SinkConfig`].
 
 #![warn(missing_docs)]
 
@@ -13,26 +14,33 @@ mod context;
 mod erased;
 mod error;
 pub mod json;
+mod letter;
+mod log;
 mod payload;
 mod record;
 mod registry;
 mod sink;
 mod source;
 mod split;
+mod store;
 mod transform;
 
 pub use async_trait::async_trait;
 pub use bytes::Bytes;
 pub use jiff::Timestamp;
+pub use serde_json::Value;
 
 pub use budget::{Budget, Reservation};
 pub use context::{Context, Names};
-pub use erased::AnySource;
+pub use erased::{AnySink, AnySource};
 pub use error::{Error, ErrorKind, Result};
+pub use letter::{DeadLetter, LetterPlace};
+pub use log::{CheckpointLog, Entry, EntryTable, LogEvent, TableLog};
 pub use payload::Payload;
 pub use record::{Header, Origin, Record, Rejected};
-pub use registry::{PredicateConfig, Registry, Role, SinkConfig, SourceConfig, TransformConfig};
-pub use sink::{CheckpointLog, Claim, Entry, Holder, LogEvent, TransactionalSink, Writer};
+pub use registry::{PredicateConfig, Registry, Role, SinkConfig, SourceConfig, TransactionalSinkConfig, TransformConfig};
+pub use sink::{Delivery, Sink, Writer, WriterId, Written};
 pub use source::{Batch, End, Reader, Resume, Source, Start};
 pub use split::{Split, SplitId};
+pub use store::{CheckpointStore, Claim, Holder, Transaction, TransactionalSink};
 pub use transform::{Clock, Predicate, Scope, Timer, Transform, Verdict};

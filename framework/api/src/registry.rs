@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::config::{self, ConfigError};
 use crate::erased::Erased;
-use crate::{AnySource, Context, Predicate, Source, TransactionalSink, Transform};
+use crate::{AnySink, AnySource, Context, Predicate, Sink, Source, TransactionalSink, Transform};
 
 /// The keys of a `source:` section. Give the struct `#[serde(deny_unknown_fields)]`, and write its
 /// field comments for operators.
@@ -24,6 +24,15 @@ pub trait SourceConfig: DeserializeOwned + JsonSchema {
 
 /// The keys of a `sink:` section. The rules of [`SourceConfig`] apply.
 pub trait SinkConfig: DeserializeOwned + JsonSchema {
+    /// The section's `type`.
+    const TYPE: &'static str;
+
+    /// Checks the keys and makes the sink. `validate` calls this too, so it must not connect.
+    fn build(self, context: &Context) -> Result<impl Sink, ConfigError>;
+}
+
+/// The same as [`SinkConfig`], for a sink that holds the checkpoints too.
+pub trait TransactionalSinkConfig: DeserializeOwned + JsonSchema {
     /// The section's `type`.
     const TYPE: &'static str;
 
@@ -70,7 +79,7 @@ pub enum Role {
 pub struct Registry {
     schemas: BTreeMap<(Role, &'static str), fn() -> Value>,
     sources: BTreeMap<&'static str, Build<AnySource>>,
-    sinks: BTreeMap<&'static str, Build<Arc<dyn TransactionalSink>>>,
+    sinks: BTreeMap<&'static str, Build<AnySink>>,
     transforms: BTreeMap<&'static str, Build<Box<dyn Transform>>>,
     predicates: BTreeMap<&'static str, Build<Box<dyn Predicate>>>,
 }
@@ -91,7 +100,17 @@ impl Registry {
     pub fn sink<C: SinkConfig + 'static>(mut self) -> Self {
         self.schemas.insert((Role::Sink, C::TYPE), schema::<C>);
         self.sinks.insert(C::TYPE, |keys, context| {
-            Ok(Arc::new(config::parse::<C>(keys)?.build(context)?))
+            Ok(AnySink::Separate(Arc::new(config::parse::<C>(keys)?.build(context)?)))
+        });
+        self
+    }
+
+    /// The same for a sink that holds the checkpoints too.
+    #[must_use]
+    pub fn transactional_sink<C: TransactionalSinkConfig + 'static>(mut self) -> Self {
+        self.schemas.insert((Role::Sink, C::TYPE), schema::<C>);
+        self.sinks.insert(C::TYPE, |keys, context| {
+            Ok(AnySink::Transactional(Arc::new(config::parse::<C>(keys)?.build(context)?)))
         });
         self
     }
@@ -140,7 +159,7 @@ impl Registry {
         &self,
         section: &Value,
         context: &Context,
-    ) -> Result<Arc<dyn TransactionalSink>, ConfigError> {
+    ) -> Result<AnySink, ConfigError> {
         build(&self.sinks, section, context)
     }
 

@@ -1,144 +1,127 @@
-//! Where records and checkpoints go.
+//! Where records go, if that is not where the checkpoints are.
 
 use std::fmt;
-use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use serde_json::Value;
 
-use crate::{Record, Rejected, Result};
+use crate::{Error, Record, Result};
 
-/// A sink that is also the pipeline's checkpoint store, and commits both in one transaction.
+/// A system that takes records.
+///
+/// [`open`](Self::open) and a [`Writer`] deliver at least once. For exactly once, a writer keeps
+/// its output hidden and names it in [`Writer::prepare`], and [`publish`](Self::publish) shows it
+/// once it is committed. A system that has transactions can instead be a
+/// [`TransactionalSink`](crate::TransactionalSink).
 ///
 /// All tasks of a pipeline in one worker share one sink and call it concurrently. Any call may be
-/// cancelled, and each must end within a deadline of the sink's choosing.
+/// cancelled, and each must end within a deadline of the sink's choosing. After
+/// [`Error::retry`] the task goes back to its checkpoint and opens a new writer.
 #[async_trait]
-pub trait TransactionalSink: Send + Sync + 'static {
+pub trait Sink: Send + Sync + 'static {
+    /// Connects, and checks what is written to. Called at each start of a task. An earlier writer
+    /// of the task may still be alive in another process, but nothing of it commits any more.
+    async fn open(&self, id: WriterId) -> Result<Box<dyn Writer>>;
+
+    /// What it promises.
+    fn delivery(&self) -> Delivery {
+        Delivery::AtLeastOnce
+    }
+
     /// The commit interval of a pipeline that sets none.
-    fn default_commit_interval(&self) -> Duration;
-
-    /// Creates and checks what the pipeline writes to. Called until it succeeds, before any claim.
-    async fn prepare(&self) -> Result<()>;
-
-    /// Picks the topic for the split with these [labels](crate::Source::label_names), and makes it
-    /// ready. Called before the split is read; its records that name no topic then get this one.
-    async fn topic_for(&self, labels: &[(&str, String)]) -> Result<Option<Arc<str>>> {
-        let _ = labels;
-        Ok(None)
+    fn default_commit_interval(&self) -> Duration {
+        Duration::from_secs(1)
     }
 
-    /// Names the set of writers that [`fence`](Self::fence) reaches. It is stored, and a worker
-    /// with another scope refuses to run, since it could not fence those before it.
-    fn fencing_scope(&self) -> String;
+    /// Makes visible what these tokens of [`Writer::prepare`] stand for. Called
+    /// after their commit, and again after a crash: perhaps in another worker, by a later version
+    /// with other settings, or by two at once. So what is visible already must not appear again.
+    async fn publish(&self, tokens: &[Value]) -> Result<()> {
+        let _ = tokens;
+        Err(Error::fail(
+            "another sink has committed output that it has not published yet. Run the pipeline \
+             with its former sink once, or reset its offsets",
+        ))
+    }
 
-    /// Takes over from whoever acts as `holder`, in this process or another. Fences them as
-    /// [`fence`](Self::fence) does, and only then fixes the point up to which the log is loaded.
-    async fn claim(&self, holder: Holder) -> Result<Claim>;
-
-    /// Makes sure that no earlier writer of `holder` commits again. Its open transaction is
-    /// committed or aborted by the time that this returns.
-    async fn fence(&self, holder: Holder) -> Result<()>;
-}
-
-/// A role that only one writer of a pipeline can have at a time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Holder {
-    /// The task with this number.
-    Task(u32),
-    /// The maker of generations.
-    Generations,
-    /// Someone who only looks at the checkpoints.
-    Observer,
-}
-
-/// The text is part of stored names, such as transactional ids.
-impl fmt::Display for Holder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Task(task) => write!(f, "task-{task}"),
-            Self::Generations => f.write_str("generations"),
-            Self::Observer => f.write_str("observer"),
-        }
+    /// Deletes the hidden output of this task's writers of *lower* epochs. All that they committed
+    /// is published. The caller may be out of date, so what a later writer has hidden must stay.
+    async fn discard_before(&self, id: WriterId) -> Result<()> {
+        let _ = id;
+        Ok(())
     }
 }
 
-/// What a [`Holder`] works with until it is fenced or fails.
-#[non_exhaustive]
-pub struct Claim {
-    /// Writes records and checkpoints.
-    pub writer: Box<dyn Writer>,
-    /// Reads the checkpoints of all tasks.
-    pub log: Box<dyn CheckpointLog>,
-}
-
-impl Claim {
-    /// A claim from its parts.
-    pub fn new(writer: Box<dyn Writer>, log: Box<dyn CheckpointLog>) -> Self {
-        Self { writer, log }
-    }
-}
-
-/// Writes one transaction after another. Calls never overlap, and after an error or a cancelled
-/// call only [`close`](Self::close) may follow.
+/// Writes one task's records. Calls never overlap. After an error or a cancelled call it is dropped.
 #[async_trait]
 pub trait Writer: Send {
-    /// Adds records to the transaction in order, opening one if needed. Returns those that can
-    /// never be written, in order, each with its index in `records`.
-    async fn write(&mut self, records: Vec<Record>) -> Result<Vec<(usize, Rejected)>>;
+    /// Takes records in order, up to the first that can never be written. Each has a
+    /// [`topic`](Record::topic): the name of its stream, unless a transform has set another.
+    async fn write(&mut self, records: &[Record]) -> Result<Written>;
 
-    /// Adds dead letters to the same transaction. Called only if the [`Context`](crate::Context)
-    /// names a place for them. One that is too large is never left out: it is shortened if its
-    /// position says where the rest is, and else fails the task.
-    async fn set_aside(&mut self, letters: Vec<Record>) -> Result<()>;
-
-    /// Returns once the records written so far no longer take up memory.
+    /// Returns once the records taken so far take up no memory. Unless the sink is exactly-once
+    /// they must also be safely stored, since their positions are committed next.
     async fn flush(&mut self) -> Result<()>;
 
-    /// Commits the records written since the last commit and `checkpoint`, all or nothing. After
-    /// an error the runtime assumes neither: it claims again and reads the log.
-    async fn commit(&mut self, checkpoint: Vec<Entry>) -> Result<()>;
+    /// For an exactly-once sink, after a flush: safely stores all records since the last call,
+    /// where readers do not see them. Returns tokens for [`Sink::publish`], each up to 256 KiB.
+    /// They are committed with the positions, so later versions must still read them.
+    async fn prepare(&mut self) -> Result<Vec<Value>> {
+        Ok(Vec::new())
+    }
 
-    /// Aborts an open transaction if that can be done quickly.
-    async fn close(self: Box<Self>);
-}
-
-/// A key of the checkpoint store and its newest value. The runtime owns both formats.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Entry {
-    /// The key.
-    pub key: Vec<u8>,
-    /// The value, or `None` if the key was deleted.
-    pub value: Option<Vec<u8>>,
-}
-
-impl Entry {
-    /// An entry from its parts.
-    pub fn new(key: Vec<u8>, value: Option<Vec<u8>>) -> Self {
-        Self { key, value }
+    /// Whether to commit without waiting for the interval, as to roll a file. Asked after a write.
+    fn wants_commit(&self) -> bool {
+        false
     }
 }
 
-/// What a [`CheckpointLog`] yields.
-#[derive(Clone, Debug)]
+/// How far [`Writer::write`] has come.
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum LogEvent {
-    /// A committed entry, of any holder, this one included.
-    Entry(Entry),
-    /// Everything that was committed before the claim has been yielded. Comes once.
-    Loaded,
+pub enum Written {
+    /// It has taken every record.
+    All,
+    /// It has taken those before this index, and rejects that one for this reason. The rest is
+    /// offered again if the record can be set aside.
+    Until(usize, String),
 }
 
-/// The committed entries of the checkpoint store: first those stored, then new ones as they come.
-#[async_trait]
-pub trait CheckpointLog: Send {
-    /// Waits for the next event. An entry comes after all that were committed before it was
-    /// written, except those since replaced. Must be cancel safe.
-    async fn next(&mut self) -> Result<LogEvent>;
+/// Tells the writers of a pipeline apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct WriterId {
+    /// The task's number.
+    pub task: u32,
+    /// Higher than that of every earlier writer of the task.
+    pub epoch: u64,
+}
 
-    /// Another log of the same store, from its beginning. It yields [`LogEvent::Loaded`] once it has
-    /// passed the newest event of this one that was not a deletion. It must cost nothing until it is
-    /// first read.
-    fn replay(&self) -> Box<dyn CheckpointLog>;
+impl WriterId {
+    /// An id from its parts.
+    pub fn new(task: u32, epoch: u64) -> Self {
+        Self { task, epoch }
+    }
+}
+
+/// How often a record's output becomes visible.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Delivery {
+    /// Again after a recovery, if it was not committed.
+    AtLeastOnce,
+    /// Once.
+    ExactlyOnce,
+}
+
+impl fmt::Display for Delivery {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::AtLeastOnce => "at least once",
+            Self::ExactlyOnce => "exactly once",
+        })
+    }
 }

@@ -46,6 +46,14 @@ pub trait Source: Send + Sync + 'static {
     /// batch: when transforms make much of it, or when one of its records stops the task.
     fn position_after(&self, origin: &Origin) -> Result<Self::Position>;
 
+    /// Hears of committed positions, for a system that shows how far its readers are. A task calls
+    /// it beside its other work, at most once a second, with the newest of each split that moved.
+    /// Any error is only logged, and the call repeated. Never resume from what is stored here.
+    async fn committed(&self, positions: Vec<(SplitId, Self::Position)>) -> Result<()> {
+        let _ = positions;
+        Ok(())
+    }
+
     /// Refuses a position that an operator has typed, if it cannot be one of this source's.
     fn check_position(&self, position: &Self::Position) -> Result<()> {
         let _ = position;
@@ -58,7 +66,8 @@ pub trait Source: Send + Sync + 'static {
     }
 
     /// What people know a split by. These are the labels of its metrics, and the placeholders of a
-    /// sink's templates. The first two name its stream and the split itself.
+    /// sink's templates. The first two name its stream and the split itself, and the first is its
+    /// records' topic where the sink has none.
     fn label_names(&self) -> &'static [&'static str] {
         &["stream", "split"]
     }
@@ -121,12 +130,14 @@ pub struct Resume<P> {
     /// Reserve from this before a page enters memory. Keep the reservation until `next` is called
     /// after the page's last batch, and hold none while waiting for data.
     pub budget: Budget,
+    /// The task's number. Its readers come and go together, so they may share a client.
+    pub task: u32,
 }
 
 impl<P> Resume<P> {
     /// Resumes at `position`.
     pub fn new(position: Option<P>, budget: Budget) -> Self {
-        Self { position, read_through: None, budget }
+        Self { position, read_through: None, budget, task: 0 }
     }
 }
 

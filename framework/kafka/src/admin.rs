@@ -20,7 +20,7 @@ use crate::metadata::{self, Presence};
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A topic, and how to create it if it is missing.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct TopicSpec {
     /// Its name.
     pub name: String,
@@ -34,7 +34,7 @@ pub struct TopicSpec {
 
 /// The settings of an existing topic that matter to us.
 #[derive(Clone, Debug)]
-pub struct TopicSettings {
+pub(crate) struct TopicSettings {
     /// Its `max.message.bytes`.
     pub max_message_bytes: usize,
     /// Its `cleanup.policy`.
@@ -44,7 +44,7 @@ pub struct TopicSettings {
 }
 
 /// A short-lived admin client.
-pub struct Admin {
+pub(crate) struct Admin {
     connection: Connection,
     may_create: bool,
     /// `None` only while being dropped.
@@ -53,13 +53,13 @@ pub struct Admin {
 
 impl Admin {
     /// Makes a client, which connects on first use.
-    pub async fn new(connection: &Connection, may_create: bool) -> Result<Self> {
+    pub(crate) async fn new(connection: &Connection, may_create: bool) -> Result<Self> {
         let client = connection.blueprint().await?.create(false)?;
         Ok(Self { connection: connection.clone(), may_create, client: Some(client) })
     }
 
     /// Creates the topic unless it exists. Returns its settings, unless we may not read them.
-    pub async fn ensure(&self, topic: &TopicSpec) -> Result<Option<TopicSettings>> {
+    pub(crate) async fn ensure(&self, topic: &TopicSpec) -> Result<Option<TopicSettings>> {
         let presence = self.presence(&topic.name, "Write").await?;
         // Any broker can describe a topic, or say at once that it will not. Left to itself, the
         // client waits for a controller, which not every cluster names.

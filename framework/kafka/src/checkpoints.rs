@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use shardgate_api::config::ConfigError;
-use shardgate_api::{CheckpointLog, Context, Entry, Error, Holder, Names, Record, Result};
+use shardgate_api::{CheckpointLog, Context, Entry, Error, Holder, Record, Result};
 
 use crate::client::Blueprint;
 use crate::follower::{Follower, Topic};
@@ -22,9 +22,9 @@ const BATCH_BYTES: usize = 1_000_000;
 const TIMEOUT_MARGIN: Duration = Duration::from_secs(60);
 
 /// The compacted topic that holds one pipeline's checkpoints, in its partition 0.
-pub struct CheckpointTopic {
+pub(crate) struct CheckpointTopic {
     connection: Connection,
-    names: Names,
+    group: String,
     /// Each id is this and a holder, whose name has no dot, so no two pipelines share one.
     id_prefix: String,
     topic: Arc<str>,
@@ -33,7 +33,7 @@ pub struct CheckpointTopic {
 
 impl CheckpointTopic {
     /// The topic of the pipeline in `context`. Connects to nothing.
-    pub fn new(connection: Connection, context: &Context) -> Result<Self, ConfigError> {
+    pub(crate) fn new(connection: Connection, context: &Context) -> Result<Self, ConfigError> {
         const TIMEOUT: &str = "transaction.timeout.ms";
         let interval = context.commit_interval.unwrap_or_default();
         let transaction_timeout_ms = match connection.properties.number(TIMEOUT) {
@@ -45,36 +45,31 @@ impl CheckpointTopic {
             Some(timeout) => timeout,
             None => (interval + TIMEOUT_MARGIN).as_millis() as usize,
         };
-        let (names, pipeline) = (context.names.clone(), &context.pipeline);
+        let (names, pipeline) = (&context.names, &context.pipeline);
         let (before, after) = &names.checkpoint_topic;
         Ok(Self {
             topic: format!("{before}{pipeline}{after}").into(),
             id_prefix: format!("{}{pipeline}.", names.transactional_id_prefix),
             connection,
-            names,
+            group: names.group.clone(),
             transaction_timeout_ms,
         })
     }
 
     /// What the pipeline's transactional ids start with.
-    pub fn id_prefix(&self) -> &str {
+    pub(crate) fn id_prefix(&self) -> &str {
         &self.id_prefix
     }
 
-    /// Whether `topic` is one of the cluster's own.
-    pub fn is_internal(&self, topic: &str) -> bool {
-        self.names.is_internal(topic)
-    }
-
     /// Creates the topic if it is missing, and checks that it keeps checkpoints for good.
-    pub async fn prepare(&self, admin: &Admin) -> Result<()> {
+    pub(crate) async fn prepare(&self, admin: &Admin) -> Result<()> {
         admin.ensure_compacted(&self.topic).await
     }
 
     /// Takes over from `holder`: fence, commit a claim, read up to it. Safety rests on this order.
     /// It fails unless the `topics` exist, and sends batches within `limits.start()` and records
     /// within `limits.end()`.
-    pub async fn claim(
+    pub(crate) async fn claim(
         &self,
         holder: Holder,
         topics: &[Arc<str>],
@@ -107,13 +102,13 @@ impl CheckpointTopic {
         let topic = Topic {
             connection: self.connection.clone(),
             name: Arc::clone(&self.topic),
-            group: self.names.group.clone(),
+            group: self.group.clone(),
         };
         Ok((transaction, Box::new(Follower::new(topic, offset))))
     }
 
     /// Fences `holder`. Kafka has no call for that but to take its id.
-    pub async fn fence(&self, holder: Holder) -> Result<()> {
+    pub(crate) async fn fence(&self, holder: Holder) -> Result<()> {
         let blueprint = self.producer_blueprint(holder).await?;
         ProducerThread::start(blueprint, vec![Arc::clone(&self.topic)]).await.map(drop)
     }
@@ -129,7 +124,7 @@ impl CheckpointTopic {
 }
 
 /// Writes records and their checkpoint in one Kafka transaction after another.
-pub struct Transaction {
+pub(crate) struct Transaction {
     producer: ProducerThread,
     checkpoints: Arc<str>,
     limits: RangeInclusive<usize>,
@@ -137,27 +132,27 @@ pub struct Transaction {
 
 impl Transaction {
     /// Whether it can write to a topic with this `max.message.bytes`.
-    pub fn suits(&self, limit: usize) -> bool {
+    pub(crate) fn suits(&self, limit: usize) -> bool {
         self.limits.contains(&limit)
     }
 
     /// Queues records, each for the topic that it names.
-    pub async fn send(&self, records: Vec<Record>) -> Result<()> {
+    pub(crate) async fn send(&self, records: Vec<Record>) -> Result<()> {
         self.producer.run(move |producer| producer.send(records)).await
     }
 
     /// Waits until every queued record is acknowledged.
-    pub async fn flush(&self) -> Result<()> {
+    pub(crate) async fn flush(&self) -> Result<()> {
         self.producer.run(|producer| producer.flush()).await
     }
 
     /// Commits what was sent, together with `checkpoint`.
-    pub async fn commit(&self, checkpoint: Vec<Entry>) -> Result<()> {
+    pub(crate) async fn commit(&self, checkpoint: Vec<Entry>) -> Result<()> {
         self.commit_at(checkpoint).await.map(drop)
     }
 
     /// Aborts the open transaction, if there is one and the brokers answer quickly.
-    pub async fn abort(self) {
+    pub(crate) async fn abort(self) {
         let abort = self.producer.run(|producer| {
             producer.abort();
             Ok(())

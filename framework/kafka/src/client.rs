@@ -4,7 +4,7 @@ use rdkafka::ClientConfig;
 use rdkafka::admin::AdminClient;
 use rdkafka::client::Client;
 use rdkafka::config::FromClientConfigAndContext;
-use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::consumer::BaseConsumer;
 use rdkafka::producer::{BaseProducer, Producer};
 use shardgate_api::{Error, Result};
 
@@ -31,7 +31,11 @@ impl Blueprint {
     }
 }
 
-pub(crate) trait AnyClient: FromClientConfigAndContext<Callbacks> {
+/// A consumer that joins no group.
+pub type Consumer = BaseConsumer<Callbacks>;
+
+/// What all kinds of client have.
+pub trait AnyClient: FromClientConfigAndContext<Callbacks> {
     fn base(&self) -> &Client<Callbacks>;
 
     /// Must be called about once a second while the client is in use.
@@ -39,6 +43,11 @@ pub(crate) trait AnyClient: FromClientConfigAndContext<Callbacks> {
         if let Some(renewal) = &self.base().context().renewal {
             renewal.apply(self.base());
         }
+    }
+
+    /// Why a connection has failed since this was last called. A poll finds that out.
+    fn take_connection_error(&self) -> Option<String> {
+        self.base().context().reports().connection_error.take().map(|cause| cause.to_string())
     }
 }
 
@@ -50,7 +59,7 @@ impl AnyClient for BaseProducer<Callbacks> {
 
 impl AnyClient for BaseConsumer<Callbacks> {
     fn base(&self) -> &Client<Callbacks> {
-        Consumer::client(self)
+        rdkafka::consumer::Consumer::client(self)
     }
 }
 

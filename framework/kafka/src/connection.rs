@@ -11,7 +11,7 @@ use serde::Deserialize;
 use shardgate_api::Result;
 use shardgate_api::config::ConfigError;
 
-use crate::client::Blueprint;
+use crate::client::{Blueprint, Consumer};
 use crate::context::Callbacks;
 use crate::security::{Settings, Tokens};
 use crate::{Auth, Properties, Tls};
@@ -69,6 +69,28 @@ impl Connection {
         let producer: BaseProducer<Callbacks> = self.blueprint().await.ok()?.create(false).ok()?;
         let ask = move || producer.client().fetch_cluster_id(Duration::from_secs(5));
         tokio::task::spawn_blocking(ask).await.ok()?
+    }
+
+    /// The addresses, for messages.
+    pub fn brokers(&self) -> &str {
+        &self.brokers
+    }
+
+    /// Makes a consumer that commits nothing by itself. The user's properties override `defaults`,
+    /// but not `fixed`. Dropping it blocks.
+    pub async fn consumer(
+        &self,
+        defaults: &[(&str, &str)],
+        fixed: &[(&str, &str)],
+    ) -> Result<Consumer> {
+        let mut blueprint = self.blueprint().await?;
+        let config = &mut blueprint.config;
+        config.set("enable.auto.commit", "false").set("auto.offset.reset", "error");
+        let unset: Vec<_> = defaults.iter().filter(|(name, _)| config.get(name).is_none()).collect();
+        for (name, value) in unset.into_iter().chain(fixed) {
+            config.set(*name, *value);
+        }
+        blueprint.create(false)
     }
 
     /// The settings of every client: our defaults, then the user's. Waits for a token if one is needed.

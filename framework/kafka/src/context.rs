@@ -27,13 +27,13 @@ pub(crate) struct Reports {
     pub last_offset: i64,
 }
 
-pub(crate) struct Callbacks {
+pub struct Callbacks {
     reports: Mutex<Reports>,
     /// Every task has several clients. One of them saying that Kafka is down is enough.
     warns: bool,
-    pub renewal: Option<Renewal>,
+    pub(crate) renewal: Option<Renewal>,
     /// Set for the one consumer that joins the group.
-    pub member: OnceLock<Member>,
+    pub(crate) member: OnceLock<Member>,
 }
 
 impl Callbacks {

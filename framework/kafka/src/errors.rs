@@ -7,7 +7,7 @@ use shardgate_api::Error;
 
 /// The permission that an action needs.
 #[derive(Clone, Copy)]
-pub(crate) enum Acl<'a> {
+pub enum Acl<'a> {
     /// An operation, and the topic.
     Topic(&'static str, &'a str),
     TransactionalId(&'a str),
@@ -31,7 +31,7 @@ impl Display for Acl<'_> {
 /// Classes `error`, met while trying to do `action`, which `needs` these permissions. Anything not
 /// known to be permanent is retried: being fenced, since a transaction's timeout looks the same,
 /// and being denied, since an ACL takes effect without a restart.
-pub(crate) fn classify(action: impl Display, error: &KafkaError, needs: &[Acl<'_>]) -> Error {
+pub fn classify(action: impl Display, error: &KafkaError, needs: &[Acl<'_>]) -> Error {
     let code = match error {
         KafkaError::AdminOp(code) => Some(*code),
         other => other.rdkafka_error_code(),
@@ -85,7 +85,25 @@ pub(crate) fn classify(action: impl Display, error: &KafkaError, needs: &[Acl<'_
     Error::fail(format!("cannot {action}: {error}. {advice}"))
 }
 
-pub(crate) fn no_thread(error: std::io::Error) -> Error {
+/// Whether a consumer's error is about a connection, which librdkafka makes again.
+pub fn heals_by_itself(error: &KafkaError) -> bool {
+    matches!(
+        error,
+        KafkaError::MessageConsumption(
+            Code::BrokerTransportFailure
+                | Code::AllBrokersDown
+                | Code::Resolve
+                | Code::SSL
+                | Code::Authentication
+                | Code::OperationTimedOut
+                // A reader joins no group, but librdkafka looks for its coordinator all the same.
+                | Code::GroupAuthorizationFailed
+        )
+    )
+}
+
+/// The error for a thread that cannot be started.
+pub fn no_thread(error: std::io::Error) -> Error {
     Error::retry(format!("cannot start a thread for a Kafka client: {error}"))
 }
 

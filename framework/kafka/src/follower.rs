@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rdkafka::consumer::{BaseConsumer, Consumer};
-use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
+use rdkafka::error::KafkaResult;
 use rdkafka::{Message, Offset, TopicPartitionList};
 use shardgate_api::{CheckpointLog, Entry, Error, LogEvent, Result, async_trait};
 use tokio::sync::mpsc;
@@ -14,7 +14,7 @@ use crate::Connection;
 use crate::checkpoints::CLAIM_KEY_PREFIX;
 use crate::client::{AnyClient, Blueprint};
 use crate::context::Callbacks;
-use crate::errors::{Acl, classify, no_thread};
+use crate::errors::{Acl, classify, heals_by_itself, no_thread};
 
 /// Events, each with the offset at which it lies. Handing them over one by one takes longer than reading them.
 type Run = Vec<(LogEvent, i64)>;
@@ -150,18 +150,3 @@ pub(crate) fn read_from_the_beginning(
     consumer.assign(&partitions)
 }
 
-pub(crate) fn heals_by_itself(error: &KafkaError) -> bool {
-    matches!(
-        error,
-        KafkaError::MessageConsumption(
-            Code::BrokerTransportFailure
-                | Code::AllBrokersDown
-                | Code::Resolve
-                | Code::SSL
-                | Code::Authentication
-                | Code::OperationTimedOut
-// A reader joins no group, but librdkafka looks for its coordinator all the same.
-| Code::GroupAuthorizationFailed
-        )
-    )
-}

@@ -16,8 +16,7 @@ use tracing::{info, warn};
 
 use crate::client::AnyClient;
 use crate::context::Callbacks;
-use crate::errors::{Acl, classify, no_thread};
-use crate::follower::heals_by_itself;
+use crate::errors::{Acl, classify, heals_by_itself, no_thread};
 use crate::{Admin, Connection};
 
 /// A member hears of a rebalance only in the answer to a heartbeat.

@@ -1,4 +1,4 @@
-//! Shardgate's use of Kafka: client set-up, topics, transactions, the checkpoint topic, and the
+//! Shardgate's use of Kafka: client set-up, topics, transactions, the checkpoint store, and the
 //! group and tables of a cluster of workers.
 //!
 //! Nearly every librdkafka call blocks, and so does dropping a client. Each client therefore lives
@@ -17,14 +17,22 @@ mod names;
 mod producer;
 mod properties;
 mod security;
+mod size;
+mod store;
 mod table;
+mod topics;
 mod transactions;
+mod writer;
 
-pub use admin::{Admin, TopicSettings, TopicSpec};
-pub use checkpoints::{CheckpointTopic, Transaction};
+use admin::Admin;
+pub use admin::TopicSpec;
+pub use client::{AnyClient, Consumer};
 pub use connection::{Brokers, Connection};
+pub use errors::{Acl, classify, heals_by_itself, no_thread};
 pub use group::{Assignment, Group, Lease};
 pub use names::check_topic_name;
 pub use properties::Properties;
 pub use security::{Auth, Tls};
+pub use store::{KafkaStore, Output};
 pub use table::{Cell, Contents, Table};
+pub use topics::DEFAULT_MAX_MESSAGE_BYTES;

@@ -25,7 +25,7 @@ const GUARDED: &[(&[&str], &[&str], &str)] = &[
     ),
     (&["delivery.report.only.error"], &["false"], "the offset of a task's claim would be unknown"),
     (&["log.connection.close"], &["true"], "a commit that was sent twice would go unnoticed"),
-    (&["isolation.level"], &["read_committed"], "aborted checkpoints would be trusted"),
+    (&["isolation.level"], &["read_committed"], "aborted records would be trusted"),
     (
         &["allow.auto.create.topics"],
         &["false"],
@@ -41,7 +41,7 @@ const GUARDED: &[(&[&str], &[&str], &str)] = &[
             "enable.partition.eof",
         ],
         &[],
-        "the checkpoint topic must be read whole",
+        "Shardgate keeps its own positions; see a source's `start` and `group_id`",
     ),
     (
         &[

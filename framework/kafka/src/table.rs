@@ -14,8 +14,8 @@ use tokio::time::timeout;
 
 use crate::client::{AnyClient, Blueprint};
 use crate::context::Callbacks;
-use crate::errors::{Acl, classify, no_thread};
-use crate::follower::{heals_by_itself, read_from_the_beginning};
+use crate::errors::{Acl, classify, heals_by_itself, no_thread};
+use crate::follower::read_from_the_beginning;
 use crate::{Admin, Connection};
 
 /// How long a write may take, and then how long its way back.
@@ -51,11 +51,32 @@ pub struct Cell {
 /// The topic. Its threads end when it is dropped.
 pub struct Table {
     topic: String,
-    jobs: mpsc::Sender<Job>,
+    backing: Backing,
     contents: watch::Receiver<Contents>,
 }
 
+enum Backing {
+    Topic(mpsc::Sender<Job>),
+    Memory(watch::Sender<Contents>),
+}
+
+impl Contents {
+    fn set(&mut self, key: String, value: Option<Bytes>, offset: i64) {
+        match value {
+            Some(value) => self.cells.insert(key, Cell { value, offset, seen: Instant::now() }),
+            None => self.cells.remove(&key),
+        };
+        (self.end, self.error) = (offset + 1, None);
+    }
+}
+
 impl Table {
+    /// One without a topic, for a worker that knows no Kafka.
+    pub fn in_memory() -> Self {
+        let (sender, contents) = watch::channel(Contents::default());
+        Self { topic: String::new(), backing: Backing::Memory(sender), contents }
+    }
+
     /// Creates the topic if need be, and reads it to its end.
     pub async fn open(
         connection: &Connection,
@@ -89,7 +110,7 @@ impl Table {
         let [written, read] = [topic; 2].map(str::to_owned);
         spawn("kafka-writer", Box::new(move || serve(&producer, &brokers, &written, &queue)))?;
         spawn("kafka-reader", Box::new(move || follow(&consumer, &read, &sender)))?;
-        let table = Self { topic: topic.to_owned(), jobs, contents };
+        let table = Self { topic: topic.to_owned(), backing: Backing::Topic(jobs), contents };
         table.sync().await.map(|()| table)
     }
 
@@ -109,8 +130,19 @@ impl Table {
         if writes.is_empty() {
             return Ok(());
         }
+        let jobs = match &self.backing {
+            Backing::Topic(jobs) => jobs,
+            Backing::Memory(contents) => {
+                contents.send_modify(|now| {
+                    for (key, value) in writes {
+                        now.set(key, value.map(Bytes::from), now.end);
+                    }
+                });
+                return Ok(());
+            }
+        };
         let (reply, written) = oneshot::channel();
-        let _ = self.jobs.send((writes, reply));
+        let _ = jobs.send((writes, reply));
         let silent = || Error::retry(format!("Kafka does not answer for the topic {}", self.topic));
         let offset =
             timeout(DEADLINE * 2, written).await.ok().and_then(Result::ok).ok_or_else(silent)??;
@@ -193,15 +225,8 @@ fn follow(consumer: &BaseConsumer<Callbacks>, topic: &str, contents: &watch::Sen
         consumer.renew_token();
         match consumer.poll(Duration::from_millis(250)) {
             Some(Ok(message)) => contents.send_modify(|now| {
-                let (key, offset) =
-                    (String::from_utf8_lossy(message.key().unwrap_or_default()), message.offset());
-                match message.payload().map(Bytes::copy_from_slice) {
-                    Some(value) => drop(
-                        now.cells.insert(key.into(), Cell { value, offset, seen: Instant::now() }),
-                    ),
-                    None => drop(now.cells.remove(&*key)),
-                }
-                (now.end, now.error) = (offset + 1, None);
+                let key = String::from_utf8_lossy(message.key().unwrap_or_default());
+                now.set(key.into(), message.payload().map(Bytes::copy_from_slice), message.offset());
             }),
             // The topic was deleted and created again.
             Some(Err(error)) if error.rdkafka_error_code() == Some(Code::AutoOffsetReset) => {

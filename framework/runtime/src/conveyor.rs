@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use serde_json::Value;
-use shardgate_api::{Batch, Clock, Error, ErrorKind, Origin, Record, Rejected, Result};
+use shardgate_api::{Batch, Clock, Error, Origin, Record, Rejected, Result};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, sleep};
 
@@ -26,6 +26,9 @@ const TURN: Duration = Duration::from_millis(20);
 
 /// Timers are on the wall clock, which can be set while a lane sleeps.
 const LONGEST_SLEEP: i64 = 10_000;
+
+/// What has no place in the source.
+pub(crate) const HELD_BACK: &str = "what a transform held back";
 
 /// A record whose output the sink has refused, in a pipeline without dead letters.
 ///
@@ -144,7 +147,7 @@ impl Conveyor {
         if self.open.turn.is_none() {
             self.take_turn().await?;
         }
-        while self.chain.fire().map_err(stopped_by_timer)? {
+        while self.chain.fire().map_err(|error| self.stopped_by_timer(&error))? {
             self.take_turn().await?;
         }
         Ok(())
@@ -154,7 +157,7 @@ impl Conveyor {
         let mut cursor = None;
         while self.chain.state().bytes() > 0 {
             self.take_turn().await?;
-            if !self.chain.drain(&mut cursor).map_err(stopped_by_timer)? {
+            if !self.chain.drain(&mut cursor).map_err(|error| self.stopped_by_timer(&error))? {
                 break;
             }
         }
@@ -207,20 +210,10 @@ impl Conveyor {
             }
             _ => format!("offset {}", origin.offset.escape_ascii()),
         };
-        Error::fail(format!("the record at {place} cannot be delivered: {error}{}", advice(error)))
+        self.shared.pipeline.undeliverable(&format!("the record at {place}"), error)
     }
-}
 
-pub(crate) fn stopped_by_timer(error: Error) -> Error {
-    Error::fail(format!(
-        "what a transform held back cannot be delivered: {error}{}",
-        advice(&error)
-    ))
-}
-
-fn advice(error: &Error) -> &'static str {
-    match error.kind() {
-        ErrorKind::Reject => ". To set such records aside, name an `errors.dead_letter_topic`",
-        _ => "",
+    fn stopped_by_timer(&self, error: &Error) -> Error {
+        self.shared.pipeline.undeliverable(HELD_BACK, error)
     }
 }

@@ -17,10 +17,8 @@ use tokio::time::Instant;
 use crate::state::Change;
 use crate::stored::{Checkpoint, Stage, Stored};
 
-/// A transaction that has grown to this many bytes commits without waiting for the interval.
-const SIZE_LIMIT: usize = 64 << 20;
-
-/// So does one with this many bytes of state changes, which wait in memory until then.
+/// A transaction with this many bytes of state changes, which wait in memory until then, commits
+/// without waiting for the interval.
 const STATE_LIMIT: usize = 4 << 20;
 
 /// How often the "read through" time of idle splits is stored.
@@ -30,8 +28,8 @@ const IDLE_INTERVAL: Duration = Duration::from_secs(60);
 /// report that a split's records may have expired.
 const LEAP: SignedDuration = SignedDuration::from_mins(30);
 
-/// The first interval after a restart.
-const FIRST_INTERVAL: Duration = Duration::from_millis(100);
+/// Splits wait for the commits that announce them and end their parents, but no longer than this.
+const LINEAGE_DELAY: Duration = Duration::from_secs(5);
 
 /// What one bundle does to its split.
 #[derive(Debug, Default)]
@@ -53,6 +51,8 @@ pub(crate) struct Progress {
 #[must_use]
 pub(crate) struct Commit {
     drained: Vec<SplitId>,
+    /// The positions that it stores.
+    pub positions: Vec<(SplitId, Value)>,
 }
 
 pub(crate) struct Cycle {
@@ -69,7 +69,6 @@ pub(crate) struct Cycle {
     /// The state entries that changed: each key's newest value, and whether the store lacks the key.
     state: BTreeMap<Vec<u8>, (Option<Vec<u8>>, bool)>,
     state_bytes: usize,
-    bytes: usize,
     due: Option<Instant>,
     idle_due: Instant,
 }
@@ -90,7 +89,6 @@ impl Cycle {
             idle: BTreeSet::new(),
             state: BTreeMap::new(),
             state_bytes: 0,
-            bytes: 0,
             due: None,
             idle_due: now + IDLE_INTERVAL,
         };
@@ -108,8 +106,8 @@ impl Cycle {
 
     /// Commits early at first, doubling the interval each time. A task that is knocked over again
     /// and again, as by a second worker, then gets something done in each attempt.
-    pub(crate) fn start_cautiously(&mut self) {
-        self.interval = self.interval.min(FIRST_INTERVAL);
+    pub(crate) fn start_cautiously(&mut self, first_interval: Duration) {
+        self.interval = self.interval.min(first_interval);
     }
 
     /// Stores a split that has not been opened yet.
@@ -118,8 +116,8 @@ impl Cycle {
         self.change(id, now);
     }
 
-    /// Notes a bundle whose `bytes` of records were written to the transaction.
-    pub(crate) fn written(&mut self, id: SplitId, progress: Progress, bytes: usize, now: Instant) {
+    /// Notes a bundle whose records were written to the transaction.
+    pub(crate) fn written(&mut self, id: SplitId, progress: Progress, now: Instant) {
         let is_output = progress.position.is_some() || progress.has_output;
         let split =
             self.splits.get_mut(&id).filter(|split| split.stage == Stage::Open || !is_output);
@@ -144,15 +142,15 @@ impl Cycle {
                 stored.0 = change.entry.value;
             }
             self.moved.insert(id.clone());
-            self.bytes += bytes;
-            let is_full = self.bytes >= SIZE_LIMIT || self.state_bytes >= STATE_LIMIT;
-            let due = if is_full { now } else { now + self.interval };
+            let due = if self.state_bytes >= STATE_LIMIT { now } else { now + self.interval };
             self.due = Some(self.due.map_or(due, |earlier| earlier.min(due)));
         }
         if let Some(end) = progress.end {
             split.expired = end == End::Expired;
             split.stage = Stage::Drained;
-            if !self.moved.contains(&id) {
+            if self.moved.contains(&id) {
+                self.hasten(now);
+            } else {
                 self.end(id, now);
             }
         }
@@ -176,9 +174,9 @@ impl Cycle {
             ids.append(&mut self.idle);
             self.idle_due = now + IDLE_INTERVAL;
         }
-        (self.bytes, self.state_bytes, self.due) = (0, 0, None);
+        (self.state_bytes, self.due) = (0, None);
 
-        let mut commit = Commit { drained: Vec::new() };
+        let mut commit = Commit { drained: Vec::new(), positions: Vec::new() };
         // An entry that came and went since the last commit need not be stored.
         let state = std::mem::take(&mut self.state).into_iter();
         let state = state.filter(|(_, (value, is_new))| value.is_some() || !is_new);
@@ -186,6 +184,7 @@ impl Cycle {
         for id in ids {
             self.idle.remove(&id);
             let checkpoint = self.splits[&id].clone();
+            commit.positions.extend(checkpoint.position.clone().map(|at| (id.clone(), at)));
             match checkpoint.stage {
                 Stage::Open => {}
                 Stage::Drained => commit.drained.push(id.clone()),
@@ -215,7 +214,11 @@ impl Cycle {
     /// A change joins the open transaction, or else opens one by itself at once.
     fn change(&mut self, id: SplitId, now: Instant) {
         self.changed.insert(id);
-        self.due.get_or_insert(now);
+        self.hasten(now);
+    }
+
+    fn hasten(&mut self, now: Instant) {
+        self.due = Some(self.due.map_or(now, |due| due.min(now + LINEAGE_DELAY)));
     }
 }
 

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use futures_util::future::BoxFuture;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
-use shardgate_api::{CheckpointLog, Claim, Entry, Error, Holder, Result, Writer};
+use shardgate_api::{CheckpointLog, Claim, Entry, Error, Holder, Result, Transaction};
 use tracing::{info, warn};
 
 use crate::Pipeline;
@@ -42,7 +42,7 @@ pub(crate) async fn settle(
     let wanted = Generation {
         definition: Some(pipeline.definition.clone()),
         tasks: pipeline.tasks,
-        fencing_scope: pipeline.sink.fencing_scope(),
+        fencing_scope: pipeline.store.fencing_scope(),
         starts: pin_starts(pipeline, snapshot).await?,
     };
     if snapshot.newest().is_none_or(|(.., newest)| *newest != wanted) {
@@ -56,7 +56,7 @@ pub(crate) async fn settle(
 /// The claim under which generations are made.
 pub(crate) struct Change<'a> {
     pipeline: &'a Pipeline,
-    writer: Box<dyn Writer>,
+    transaction: Box<dyn Transaction>,
     pub log: Box<dyn CheckpointLog>,
     pub snapshot: Snapshot,
 }
@@ -74,17 +74,17 @@ impl<'a> Change<'a> {
     }
 
     pub(crate) async fn claim_as_it_is(pipeline: &'a Pipeline) -> Result<Self> {
-        let Claim { writer, mut log, .. } = pipeline.sink.claim(Holder::Generations).await?;
+        let Claim { transaction, mut log, .. } = pipeline.store.claim(Holder::Generations).await?;
         let snapshot = load(pipeline, &mut *log).await?;
         check_scope(pipeline, &snapshot)?;
-        Ok(Self { pipeline, writer, log, snapshot })
+        Ok(Self { pipeline, transaction, log, snapshot })
     }
 
     /// Commits "changing", and fences every task. Returns the generation's number.
     pub(crate) async fn announce(&mut self, generation: &Generation) -> Result<u32> {
         let last = self.snapshot.newest().map_or(0, |(number, ..)| number);
         let number = last.checked_add(1).ok_or(Error::fail("no generation number is left"))?;
-        self.writer
+        self.transaction
             .commit(vec![Stored::Generation(number, Phase::Changing, generation.clone()).encode()])
             .await?;
         fence(self.pipeline, 0..self.snapshot.most_tasks()).await.map(|()| number)
@@ -99,7 +99,7 @@ impl<'a> Change<'a> {
     ) -> Result<()> {
         let tasks = generation.tasks;
         edits.push(Stored::Generation(number, Phase::Ready, generation).encode());
-        self.writer.commit(edits).await?;
+        self.transaction.commit(edits).await?;
         info!(generation = number, tasks, "new generation is ready");
         Ok(())
     }
@@ -120,7 +120,7 @@ async fn load(pipeline: &Pipeline, log: &mut dyn CheckpointLog) -> Result<Snapsh
 
 /// Under another scope, fencing would miss a writer that is still alive.
 fn check_scope(pipeline: &Pipeline, snapshot: &Snapshot) -> Result<()> {
-    let ours = pipeline.sink.fencing_scope();
+    let ours = pipeline.store.fencing_scope();
     match snapshot.generations.values().find(|generation| generation.fencing_scope != ours) {
         Some(other) => Err(Error::fail(format!(
             "these checkpoints belong to writers whose ids start with `{}`, which a worker whose \
@@ -169,6 +169,6 @@ async fn pin_starts(pipeline: &Pipeline, snapshot: &Snapshot) -> Result<BTreeMap
 }
 
 async fn fence(pipeline: &Pipeline, tasks: std::ops::Range<u32>) -> Result<()> {
-    let fences = stream::iter(tasks).map(|task| pipeline.sink.fence(Holder::Task(task)));
+    let fences = stream::iter(tasks).map(|task| pipeline.store.fence(Holder::Task(task)));
     fences.buffer_unordered(FENCES_AT_ONCE).try_collect().await
 }

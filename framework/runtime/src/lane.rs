@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use shardgate_api::{ErrorKind, Result, Resume};
+use shardgate_api::{AnySink, ErrorKind, Result, Resume};
 use tokio::time::sleep;
 use tracing::warn;
 
@@ -17,6 +17,7 @@ use crate::runner::Shared;
 use crate::status::TaskMetrics;
 
 pub(crate) struct Lane {
+    pub task: u32,
     pub at: Released,
     pub state: Awaited,
     pub refusal: Option<Refusal>,
@@ -29,7 +30,7 @@ pub(crate) struct Lane {
 impl Lane {
     /// Returns after the split's last bundle, or with an error that stops the task.
     pub(crate) async fn run(self) -> Result<()> {
-        let Self { at, state, refusal, labels, shared, inlet, metrics } = self;
+        let Self { task, at, state, refusal, labels, shared, inlet, metrics } = self;
         let pipeline = &shared.pipeline;
         let state = state.settle(&at, &pipeline.transforms, &inlet).await;
         let chain = Chain::new(
@@ -44,7 +45,7 @@ impl Lane {
 
         let mut backoff = Backoff::default();
         loop {
-            match read(&shared, &labels, &mut conveyor).await {
+            match read(&shared, task, &labels, &mut conveyor).await {
                 Err(error) if error.kind() == ErrorKind::Retry => {
                     if shared.repeats.is_news(&error) {
                         warn!(split = &*id.name, %error, "cannot read; retrying");
@@ -63,14 +64,19 @@ impl Lane {
     }
 }
 
-async fn read(shared: &Shared, labels: &Labels, conveyor: &mut Conveyor) -> Result<()> {
-    conveyor.chain.topic = shared.pipeline.sink.topic_for(labels).await?;
+async fn read(shared: &Shared, task: u32, labels: &Labels, conveyor: &mut Conveyor) -> Result<()> {
+    let chosen = match &shared.pipeline.sink {
+        AnySink::Transactional(sink) => sink.topic_for(labels).await?,
+        AnySink::Separate(_) => None,
+    };
+    let stream = labels.first().map_or(&*conveyor.at.id.stream, |(_, name)| name);
+    conveyor.chain.topic = Some(chosen.unwrap_or_else(|| stream.into()));
     let at = &conveyor.at;
     if at.is_dormant {
         return conveyor.drain().await;
     }
     let mut resume = Resume::new(at.position.clone(), shared.memory.fetch.clone());
-    resume.read_through = at.read_through;
+    (resume.read_through, resume.task) = (at.read_through, task);
     let id = at.id.clone();
     let mut reader = conveyor.meanwhile(shared.pipeline.source.open(&id, resume)).await??;
     loop {

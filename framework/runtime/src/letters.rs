@@ -1,9 +1,9 @@
 //! Makes dead letters: the record as it came, with headers that say where from and why.
 
-use shardgate_api::{Bytes, Header, Record, SplitId};
+use shardgate_api::{AnySink, Bytes, DeadLetter, Header, LetterPlace, Record, SplitId};
 
 use crate::Pipeline;
-use crate::output::{Letter, Original, Rejecter};
+use crate::output::{ENVELOPE_BYTES, Letter, Original, Rejecter};
 
 const MAX_REASON_BYTES: usize = 1000;
 const MAX_TOPIC_BYTES: usize = 249;
@@ -12,13 +12,14 @@ fn cut(text: &str, bytes: usize) -> String {
     text[..text.floor_char_boundary(bytes)].to_owned()
 }
 
-pub(crate) fn seal(letter: Letter, pipeline: &Pipeline, task: u32, split: &SplitId) -> Record {
-    let Letter { original: Original { mut record, made_by }, by, reason } = letter;
+pub(crate) fn seal(letter: Letter, pipeline: &Pipeline, task: u32, split: &SplitId) -> DeadLetter {
+    let Letter { original: Original { record, made_by }, by, reason } = letter;
     let steps = &pipeline.transforms;
     let (stage, class, rejected_by) = match by {
         Rejecter::Source => ("TASK_POLL", "source", "source"),
         Rejecter::Step(step) => ("TRANSFORMATION", steps[step].kind, &*steps[step].id),
-        Rejecter::Sink => ("KAFKA_PRODUCE", "sink", "sink"),
+        Rejecter::Sink if writes_to_kafka(pipeline) => ("KAFKA_PRODUCE", "sink", "sink"),
+        Rejecter::Sink => ("TASK_PUT", "sink", "sink"),
     };
 
     // What was made from state has no one place in the source.
@@ -26,27 +27,44 @@ pub(crate) fn seal(letter: Letter, pipeline: &Pipeline, task: u32, split: &Split
     let origin = Some(&record.origin).filter(|origin| !origin.offset.is_empty() && !is_from_state);
     let position = origin.and_then(|origin| pipeline.source.position_after(origin).ok());
     let offset = origin.map(|origin| String::from_utf8_lossy(&origin.offset).into_owned());
+    let reason = cut(&reason, MAX_REASON_BYTES);
     let headers = [
-        // The sink knows the letter's own headers by this first one.
         ("__connect.errors.connector.name", Some(pipeline.name.clone())),
-        ("__connect.errors.topic", record.topic.take().map(|topic| cut(&topic, MAX_TOPIC_BYTES))),
+        ("__connect.errors.topic", record.topic.as_ref().map(|topic| cut(topic, MAX_TOPIC_BYTES))),
         ("__connect.errors.offset", offset),
         ("__connect.errors.task.id", Some(task.to_string())),
         ("__connect.errors.stage", Some(stage.into())),
         ("__connect.errors.class.name", Some(class.into())),
-        ("__connect.errors.exception.message", Some(cut(&reason, MAX_REASON_BYTES))),
+        ("__connect.errors.exception.message", Some(reason.clone())),
         ("shardgate.stream", Some(split.stream.to_string())),
         ("shardgate.split", Some(split.name.to_string())),
-        ("shardgate.position", position.map(|position| position.to_string())),
+        ("shardgate.position", position.as_ref().map(ToString::to_string)),
         ("shardgate.rejected_by", Some(rejected_by.into())),
         ("shardgate.made_by", made_by.map(|step| steps[step].id.clone())),
-        // The letter's own time is now, or retention could delete that of an old record at once.
-        ("shardgate.timestamp", record.timestamp.take().map(|time| time.to_string())),
+        ("shardgate.timestamp", record.timestamp.map(|time| time.to_string())),
     ];
     let header = |(name, value): (&str, Option<String>)| {
         Some(Header::new(name.into(), Some(Bytes::from(value?))))
     };
-    record.headers.extend(headers.into_iter().filter_map(header));
-    record.partition = None;
-    record
+    let mut letter = DeadLetter::new(record, split.clone(), reason);
+    (letter.position, letter.details) = (position, headers.into_iter().filter_map(header).collect());
+    letter
+}
+
+fn writes_to_kafka(pipeline: &Pipeline) -> bool {
+    matches!(&pipeline.sink, AnySink::Transactional(sink) if sink.letter_place() == Some(LetterPlace::Topic))
+}
+
+/// About the memory of a letter that keeps nothing else alive.
+pub(crate) fn memory(letter: &DeadLetter) -> usize {
+    letter.record.size() + ENVELOPE_BYTES
+}
+
+/// Makes it so. What the sink has rejected may be a slice of a page.
+pub(crate) fn detach(letter: &mut DeadLetter) {
+    let Record { key, value, headers, origin, .. } = &mut letter.record;
+    let headers = headers.iter_mut().map(|header| &mut header.value);
+    for part in [key, value].into_iter().chain(headers).flatten().chain([&mut origin.offset]) {
+        *part = Bytes::copy_from_slice(part);
+    }
 }

@@ -1,16 +1,18 @@
-//! Runs a pipeline: any source into any transactional sink, exactly once and in order.
+//! Runs a pipeline: any source into any sink, in order, and exactly once where the sink allows.
 //!
 //! To check the guarantees, read the files that do no I/O: `cycle` (what a commit holds), `lineage`
 //! (when a split may be read), `chain` (what a record does to output and state), `heritage` (when
-//! a parent's state may go) and `stored` (the format). `task` drives them, `generation` changes a
-//! pipeline safely, and `runner` is the one recovery path.
+//! a parent's state may go) and `stored` (the format). `task` drives them, `destination` orders the
+//! steps of a commit, `generation` changes a pipeline safely, and `runner` is the one recovery path.
 
 mod backoff;
 mod chain;
 mod conveyor;
 mod cycle;
+mod destination;
 mod discovery;
 mod generation;
+mod herald;
 mod heritage;
 mod hold;
 mod lag;

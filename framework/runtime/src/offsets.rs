@@ -8,11 +8,13 @@ use std::sync::Arc;
 
 use serde_json::Value;
 use shardgate_api::{Entry, Error, Holder, Result, Split, SplitId, Timestamp};
+use tracing::warn;
 
 use crate::Pipeline;
+use crate::destination::publish;
 use crate::generation::{Authority, Change};
 use crate::recall::next_state;
-use crate::snapshot::Loader;
+use crate::snapshot::{Loader, Snapshot};
 use crate::stored::{Checkpoint, Generation, Phase, Stage, Stored};
 
 /// Where a split is read from.
@@ -50,8 +52,8 @@ type Splits = BTreeMap<SplitId, Checkpoint>;
 impl Pipeline {
     /// The offsets of all splits that have one. It disturbs no task.
     pub async fn offsets(&self) -> Result<Vec<Offset>> {
-        self.sink.prepare().await?;
-        let mut claim = self.sink.claim(Holder::Observer).await?;
+        self.store.set_up().await?;
+        let mut claim = self.store.claim(Holder::Observer).await?;
         let splits = Loader::load(&mut *claim.log).await?.splits.into_iter();
         let offsets = splits.filter_map(|(split, checkpoint)| {
             let place = if checkpoint.stage == Stage::Ended {
@@ -68,7 +70,7 @@ impl Pipeline {
     /// or not at all. An error of the kind `Reject` is a fault of the edit.
     pub async fn halt(&self, edit: &Edit, authority: &Authority) -> Result<()> {
         if !matches!(edit, Edit::Keep) {
-            self.sink.prepare().await?;
+            self.store.set_up().await?;
         }
         let mut change = Change::claim(self).await?;
         let mut listing = Vec::new();
@@ -85,7 +87,7 @@ impl Pipeline {
         let mut halted = Generation {
             definition: None,
             tasks: self.tasks,
-            fencing_scope: self.sink.fencing_scope(),
+            fencing_scope: self.store.fencing_scope(),
             starts: change
                 .snapshot
                 .newest()
@@ -100,7 +102,7 @@ impl Pipeline {
         {
             return Err(Error::retry("someone else has changed the pipeline meanwhile"));
         }
-        let stored = &change.snapshot.splits;
+        let Snapshot { splits: stored, prepared, .. } = &change.snapshot;
         let (mut entries, mut stateless): (Vec<_>, BTreeSet<_>) = Default::default();
         match edit {
             Edit::Keep => {}
@@ -108,6 +110,7 @@ impl Pipeline {
                 halted.starts.clear();
                 entries.extend(stored.keys().map(Stored::deletion));
                 stateless.extend(stored.keys().cloned());
+                entries.extend(prepared.keys().map(|place| Stored::unprepared(*place)));
             }
             Edit::Move(offsets) => {
                 for (id, checkpoint) in self.moved(offsets, stored, &listing)? {
@@ -116,6 +119,9 @@ impl Pipeline {
                 }
             }
         }
+        // The pipeline may never run again. After a reset, all is read again anyway.
+        let unpublished = prepared.values().filter(|_| !matches!(edit, Edit::Reset));
+        let unpublished: Vec<_> = unpublished.map(|each| each.token.clone()).collect();
         if !stateless.is_empty() {
             let (mut log, mut keys) = (change.log.replay(), BTreeSet::new());
             while let Some((key, entry)) = next_state(&mut *log).await? {
@@ -126,7 +132,11 @@ impl Pipeline {
             }
             entries.extend(keys.into_iter().map(|key| Entry::new(key, None)));
         }
-        change.complete(number, halted, entries).await
+        change.complete(number, halted, entries).await?;
+        if let Err(error) = publish(&self.sink, &unpublished).await {
+            warn!(%error, "committed output stays hidden until the pipeline runs again");
+        }
+        Ok(())
     }
 
     /// The checkpoints that `offsets` change.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use shardgate_api::{Bytes, Header, Payload, Record, Result};
 
 /// About what a dead letter's own headers take.
-const ENVELOPE_BYTES: usize = 1536;
+pub(crate) const ENVELOPE_BYTES: usize = 1536;
 
 /// What a dead letter is made from.
 #[derive(Clone)]

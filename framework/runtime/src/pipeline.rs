@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use shardgate_api::{AnySource, TransactionalSink};
+use shardgate_api::{AnySink, AnySource, CheckpointStore, Error, ErrorKind};
 
 use crate::Step;
 use crate::stored::{Generation, MAX_TASKS};
@@ -27,12 +27,14 @@ pub struct Pipeline {
     pub state_limit: usize,
     /// The [`state_name`](Step::state_name)s of former transforms whose state may be deleted.
     pub discard_state: Vec<String>,
-    /// Whether the sink takes dead letters. If not, a rejected record stops its task.
+    /// Whether the store takes dead letters. If not, a rejected record stops its task.
     pub keeps_dead_letters: bool,
     /// The share of recent records that may be rejected, from 0 to 1.
     pub max_rejected_share: f64,
-    /// Where records and checkpoints go.
-    pub sink: Arc<dyn TransactionalSink>,
+    /// Where records go.
+    pub sink: AnySink,
+    /// Where checkpoints and dead letters go. A transactional sink must be its own store.
+    pub store: Arc<dyn CheckpointStore>,
 }
 
 impl Pipeline {
@@ -41,6 +43,13 @@ impl Pipeline {
 
     pub(crate) fn matches(&self, generation: &Generation) -> bool {
         (generation.definition.as_ref(), generation.tasks) == (Some(&self.definition), self.tasks)
-            && generation.fencing_scope == self.sink.fencing_scope()
+            && generation.fencing_scope == self.store.fencing_scope()
+    }
+
+    /// The error that stops a task because `what` cannot be delivered.
+    pub(crate) fn undeliverable(&self, what: &str, cause: &Error) -> Error {
+        let place = self.store.letter_place().filter(|_| cause.kind() == ErrorKind::Reject);
+        let advice = place.map(|place| format!(". To set such records aside, name an `{}`", place.key()));
+        Error::fail(format!("{what} cannot be delivered: {cause}{}", advice.unwrap_or_default()))
     }
 }

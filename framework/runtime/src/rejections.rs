@@ -36,7 +36,7 @@ impl Rejections {
         }
         Err(Error::fail(format!(
             "{} of the last {} records were rejected, which is more than `errors.max_rate` allows. \
-             They are in the dead-letter topic, each with its reason. Mend the cause, or raise the limit",
+             They are among the dead letters, each with its reason. Mend the cause, or raise the limit",
             self.rejected, self.all
         )))
     }

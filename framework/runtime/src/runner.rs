@@ -88,7 +88,7 @@ impl Runner {
         &self.0.pipeline
     }
 
-    /// Prepares the sink ahead of the first task, which will report any error.
+    /// Sets the store up ahead of the first task, which will report any error.
     pub async fn warm_up(&self) {
         let _ = catch_panic(self.prepare(None)).await;
     }
@@ -150,7 +150,7 @@ impl Runner {
 
     async fn prepare(&self, settle_since: Option<Instant>) -> Result<()> {
         let shared = &*self.0;
-        shared.prepared.ensure(None, shared.pipeline.sink.prepare()).await?;
+        shared.prepared.ensure(None, shared.pipeline.store.set_up()).await?;
         if settle_since.is_none() {
             return Ok(());
         }

@@ -7,7 +7,7 @@ use shardgate_api::{CheckpointLog, Error, LogEvent, Result, SplitId};
 use tokio::time::{Instant, timeout};
 
 use crate::stored::state::is_state;
-use crate::stored::{Checkpoint, Generation, Phase, Stored};
+use crate::stored::{Checkpoint, Generation, Phase, Prepared, Stored};
 
 /// Silence never means "no checkpoint": after this much of it, loading has failed.
 pub(crate) const GIVE_UP_AFTER: Duration = Duration::from_secs(30);
@@ -17,6 +17,10 @@ const STALLED_AFTER: Duration = Duration::from_millis(500);
 pub(crate) struct Snapshot {
     pub splits: BTreeMap<SplitId, Checkpoint>,
     pub generations: BTreeMap<(u32, Phase), Generation>,
+    /// By task: the epoch of its last writer of a separate sink.
+    pub epochs: BTreeMap<u32, u64>,
+    /// By task and index: output that is committed, and may not be published.
+    pub prepared: BTreeMap<(u32, u32), Prepared>,
 }
 
 impl Snapshot {
@@ -93,6 +97,8 @@ impl FromIterator<Stored> for Snapshot {
         for entry in entries {
             match entry {
                 Stored::Split(id, checkpoint) => drop(snapshot.splits.insert(id, checkpoint)),
+                Stored::Writer(task, writer) => drop(snapshot.epochs.insert(task, writer.epoch)),
+                Stored::Prepared(place, prepared) => drop(snapshot.prepared.insert(place, prepared)),
                 Stored::Generation(number, phase, generation) => {
                     snapshot.generations.insert((number, phase), generation);
                 }

@@ -14,7 +14,7 @@ use crate::{allocator, client, rehearse, run};
 
 const BAD_USAGE: u8 = 2;
 
-/// Moves Amazon Kinesis streams into Kafka, exactly once and in order.
+/// Moves records between Kinesis, Kafka, PostgreSQL, S3 and more, exactly once and in order.
 #[derive(Parser)]
 #[command(name = "shardgate", version)]
 struct Cli {
@@ -140,9 +140,10 @@ fn validate(loaded: Result<Loaded, Vec<Mistake>>) -> ExitCode {
         Ok(loaded) => {
             for file in &loaded.pipelines {
                 print(format_args!(
-                    "{}: the pipeline {} is valid",
+                    "{}: the pipeline {} is valid, and delivers {}",
                     file.path.display(),
-                    file.pipeline.name
+                    file.pipeline.name,
+                    file.pipeline.sink.delivery()
                 ));
             }
             ExitCode::SUCCESS
@@ -158,7 +159,7 @@ fn validate_as_json(loaded: Result<Loaded, Vec<Mistake>>) -> ExitCode {
     };
     let pipelines = pipelines
         .iter()
-        .map(|file| json!({ "file": file.path.to_string_lossy(), "name": file.pipeline.name }));
+        .map(|file| json!({ "file": file.path.to_string_lossy(), "name": file.pipeline.name, "delivery": file.pipeline.sink.delivery() }));
     print(json!({
         "valid": mistakes.is_empty(),
         "pipelines": pipelines.collect::<Vec<_>>(),

@@ -43,8 +43,8 @@ pub(crate) struct Options {
     metrics_listen: Option<Listen>,
 }
 
-/// Lets the options win over the worker file, and finds the cluster's Kafka.
-pub(crate) fn settle(loaded: &mut Loaded, options: &Options) -> Result<Connection, String> {
+/// Lets the options win over the worker file, and finds the cluster's Kafka, if there is one.
+pub(crate) fn settle(loaded: &mut Loaded, options: &Options) -> Result<Option<Connection>, String> {
     let worker = &mut loaded.worker;
     worker.api.listen = options.listen.or(worker.api.listen);
     worker.metrics.listen = options.metrics_listen.or(worker.metrics.listen);
@@ -60,20 +60,18 @@ pub(crate) fn settle(loaded: &mut Loaded, options: &Options) -> Result<Connectio
              `api.insecure: true` if the network keeps strangers out. For only metrics, use --metrics-listen"
         ));
     }
-    worker.kafka =
-        worker.kafka.take().or_else(|| loaded.pipelines.iter().find_map(|file| file.kafka.clone()));
-    let keys = worker
-        .kafka
-        .as_ref()
-        .ok_or("there is nothing to run: name a pipeline file, or a worker file with `kafka`")?;
-    files::connect(keys).map_err(|error| error.to_string())
+    worker.kafka = worker.kafka.take().or_else(|| worker.kafkas_of_pipelines.first().cloned());
+    if worker.kafka.is_none() && loaded.pipelines.is_empty() {
+        return Err("there is nothing to run: name a pipeline file, or a worker file with `kafka`".into());
+    }
+    worker.kafka.as_ref().map(files::connect).transpose().map_err(|error| error.to_string())
 }
 
 pub(crate) fn run(
     loaded: Loaded,
     paths: &[PathBuf],
     registry: Registry,
-    kafka: Connection,
+    kafka: Option<Connection>,
 ) -> ExitCode {
     let outcome = tokio::runtime::Runtime::new().map_err(Box::from).and_then(|runtime| {
         let outcome = runtime.block_on(serve(loaded, paths, registry, kafka));
@@ -94,7 +92,7 @@ async fn serve(
     loaded: Loaded,
     paths: &[PathBuf],
     registry: Registry,
-    kafka: Connection,
+    kafka: Option<Connection>,
 ) -> Result<(), Box<dyn Error>> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -131,11 +129,11 @@ async fn serve(
     let mut membership = std::pin::pin!(membership);
     loop {
         tokio::select! {
-                    _ = terminate.recv() => break,
-                    _ = interrupt.recv() => break,
-                    () = &mut membership => return Err("the worker has lost its connection to the cluster".into()),
-        () = sleep(METRICS_UPKEEP) => metrics.run_upkeep(),
-                }
+            _ = terminate.recv() => break,
+            _ = interrupt.recv() => break,
+            () = &mut membership => return Err("the worker has lost its connection to the cluster".into()),
+            () = sleep(METRICS_UPKEEP) => metrics.run_upkeep(),
+        }
     }
     info!("stopping: committing what was read");
     node.stop.cancel();

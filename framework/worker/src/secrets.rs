@@ -29,8 +29,9 @@ pub(crate) fn is_literal(key: &str, value: &str) -> bool {
         || ["token", "api_key", "access_key", "private_key"].iter().any(|end| key.ends_with(end));
     let after_scheme = value.split_once("://").and_then(|(_, rest)| rest.split('/').next());
     let password = after_scheme.and_then(|authority| authority.rsplit_once('@')?.0.split_once(':'));
-    let secret = if by_name { Some(value) } else { password.map(|(_, password)| password) };
-    secret.is_some_and(|secret| !secret.is_empty() && !is_only_a_reference(secret))
+    let parameters = value.split(['?', '&', ' ']).filter_map(|part| part.strip_prefix("password="));
+    let secrets = by_name.then_some(value).into_iter().chain(password.map(|(_, password)| password));
+    secrets.chain(parameters).any(|secret| !secret.is_empty() && !is_only_a_reference(secret))
 }
 
 fn is_only_a_reference(value: &str) -> bool {
@@ -110,6 +111,7 @@ mod tests {
             ("sasl.password", "${A:-x}"),
             ("token", "x${A}"),
             ("url", "pg://u:p@h/db"),
+            ("url", "pg://h/db?user=u&password=p"),
         ] {
             assert!(is_literal(key, value), "{key}");
         }

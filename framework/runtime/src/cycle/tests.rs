@@ -33,7 +33,7 @@ fn commit(cycle: &mut Cycle, now: Instant) -> Vec<(Stage, Option<Value>)> {
 fn a_final_batch_with_records_commits_before_the_end() {
     let now = Instant::now();
     let mut cycle = cycle_with(Stage::Open, None, now);
-    cycle.written(id(), progress(Some(5), Some(End::Drained)), 1, now);
+    cycle.written(id(), progress(Some(5), Some(End::Drained)), now);
     assert_eq!(commit(&mut cycle, now), [(Stage::Drained, Some(json!(5)))]);
     assert_eq!(cycle.due(), Some(now));
     assert_eq!(commit(&mut cycle, now), [(Stage::Ended, None)]);
@@ -44,8 +44,8 @@ fn a_final_batch_with_records_commits_before_the_end() {
 fn an_empty_final_batch_waits_for_the_batch_before_it() {
     let now = Instant::now();
     let mut cycle = cycle_with(Stage::Open, None, now);
-    cycle.written(id(), progress(Some(5), None), 1, now);
-    cycle.written(id(), progress(None, Some(End::Drained)), 1, now);
+    cycle.written(id(), progress(Some(5), None), now);
+    cycle.written(id(), progress(None, Some(End::Drained)), now);
     assert_eq!(commit(&mut cycle, now), [(Stage::Drained, Some(json!(5)))]);
     assert_eq!(commit(&mut cycle, now), [(Stage::Ended, None)]);
 }
@@ -55,7 +55,7 @@ fn a_split_with_nothing_uncommitted_ends_at_once() {
     for position in [None, Some(5)] {
         let now = Instant::now();
         let mut cycle = cycle_with(Stage::Open, position, now);
-        cycle.written(id(), progress(None, Some(End::Drained)), 1, now);
+        cycle.written(id(), progress(None, Some(End::Drained)), now);
         assert_eq!(cycle.due(), Some(now));
         assert_eq!(commit(&mut cycle, now), [(Stage::Ended, None)]);
     }
@@ -65,7 +65,7 @@ fn a_split_with_nothing_uncommitted_ends_at_once() {
 fn no_end_is_due_until_the_last_commit_has_succeeded() {
     let now = Instant::now();
     let mut cycle = cycle_with(Stage::Open, None, now);
-    cycle.written(id(), progress(Some(5), Some(End::Drained)), 1, now);
+    cycle.written(id(), progress(Some(5), Some(End::Drained)), now);
     let _under_way = cycle.begin(now);
     assert_eq!(cycle.due(), None);
 }
@@ -79,17 +79,28 @@ fn recovery_ends_a_drained_split() {
 }
 
 #[test]
-fn a_commit_is_due_an_interval_after_its_first_bundle_or_at_the_size_limit() {
+fn a_commit_is_due_an_interval_after_its_first_bundle() {
     let now = Instant::now();
     let mut cycle = cycle_with(Stage::Open, None, now);
     assert_eq!(cycle.due(), None);
-    cycle.written(id(), progress(Some(1), None), 1, now);
+    cycle.written(id(), progress(Some(1), None), now);
     let later = now + INTERVAL / 2;
-    cycle.written(id(), progress(Some(2), None), 1, later);
+    cycle.written(id(), progress(Some(2), None), later);
     assert_eq!(cycle.due(), Some(now + INTERVAL));
-    cycle.written(id(), progress(Some(3), None), SIZE_LIMIT, later);
-    assert_eq!(cycle.due(), Some(later));
-    assert_eq!(commit(&mut cycle, later), [(Stage::Open, Some(json!(3)))]);
+    assert_eq!(commit(&mut cycle, later), [(Stage::Open, Some(json!(2)))]);
+}
+
+#[test]
+fn neither_a_new_split_nor_an_end_waits_for_a_long_interval() {
+    let (now, checkpoint) = (Instant::now(), Checkpoint::new(0, Vec::new()));
+    for is_end in [false, true] {
+        let mut cycle = Cycle::new(Duration::from_secs(300), [(id(), checkpoint.clone())], now);
+        cycle.written(id(), progress(Some(1), is_end.then_some(End::Drained)), now);
+        if !is_end {
+            cycle.announce(SplitId::new("stream", "new"), checkpoint.clone(), now);
+        }
+        assert_eq!(cycle.due(), Some(now + LINEAGE_DELAY));
+    }
 }
 
 #[test]
@@ -99,7 +110,6 @@ fn an_idle_split_is_stored_once_a_minute_and_keeps_its_position() {
     cycle.written(
         id(),
         Progress { read_through: Some(Timestamp::UNIX_EPOCH), ..Progress::default() },
-        1,
         now,
     );
     assert!(!cycle.has_work());
@@ -114,7 +124,7 @@ fn a_leap_of_an_idle_split_s_time_is_stored_at_once() {
     let mut cycle = cycle_with(Stage::Open, Some(5), now);
     for (hour, due) in [(1, now + IDLE_INTERVAL), (2, now)] {
         let read_through = Timestamp::from_second(hour * 3600).ok();
-        cycle.written(id(), Progress { read_through, ..Progress::default() }, 1, now);
+        cycle.written(id(), Progress { read_through, ..Progress::default() }, now);
         assert_eq!(cycle.due(), Some(due));
     }
 }
@@ -130,7 +140,6 @@ fn a_timer_s_output_commits_before_the_end() {
     cycle.written(
         id(),
         Progress { has_output: true, ..progress(None, Some(End::Drained)) },
-        1,
         now,
     );
     assert_eq!(commit(&mut cycle, now), [(Stage::Drained, Some(json!(5)))]);
@@ -154,7 +163,7 @@ fn a_commit_stores_the_last_value_of_each_changed_key_and_none_that_came_and_wen
         ],
         vec![change("old", None, false)],
     ] {
-        cycle.written(id(), Progress { changes, ..Progress::default() }, 1, now);
+        cycle.written(id(), Progress { changes, ..Progress::default() }, now);
     }
     let (_commit, entries) = cycle.begin(now);
     assert_eq!(

@@ -107,11 +107,29 @@ pub(crate) enum Phase {
     Ready,
 }
 
+/// A task's last writer of a separate sink.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct LastWriter {
+    pub epoch: u64,
+}
+
+/// A piece of output that a separate sink keeps hidden.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Prepared {
+    pub generation: u32,
+    pub token: Value,
+}
+
 /// An entry of the checkpoint store, other than state.
 #[derive(Debug, PartialEq)]
 pub(crate) enum Stored {
     Split(SplitId, Checkpoint),
     Generation(u32, Phase, Generation),
+    Writer(u32, LastWriter),
+    /// Under its task and its index.
+    Prepared((u32, u32), Prepared),
 }
 
 #[derive(Serialize)]
@@ -126,6 +144,10 @@ impl Stored {
         Entry::new(json!(["split", id.stream, id.name]).to_string().into_bytes(), None)
     }
 
+    pub(crate) fn unprepared((task, index): (u32, u32)) -> Entry {
+        Entry::new(json!(["prepared", task, index]).to_string().into_bytes(), None)
+    }
+
     pub(crate) fn encode(&self) -> Entry {
         fn entry(key: Value, body: &impl Serialize) -> Entry {
             let value = serde_json::to_vec(&Versioned { version: VERSION, body });
@@ -136,6 +158,8 @@ impl Stored {
             Self::Generation(number, phase, generation) => {
                 entry(json!(["generation", number, phase]), generation)
             }
+            Self::Writer(task, writer) => entry(json!(["writer", task]), writer),
+            Self::Prepared((task, index), output) => entry(json!(["prepared", task, index]), output),
         }
     }
 
@@ -163,6 +187,12 @@ impl Stored {
                     Phase::deserialize(phase)?,
                     generation,
                 ))
+            }
+            Some([kind, task]) if kind == "writer" => {
+                Ok(Self::Writer(u32::deserialize(task)?, body(value)?))
+            }
+            Some([kind, task, index]) if kind == "prepared" => {
+                Ok(Self::Prepared((u32::deserialize(task)?, u32::deserialize(index)?), body(value)?))
             }
             _ => Err("the key is of an unknown kind".into()),
         }

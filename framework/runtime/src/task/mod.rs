@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, MutexGuard};
 
 use shardgate_api::{
-    CheckpointLog, Claim, Error, Holder, LogEvent, Result, Split, SplitId, Timestamp, Writer,
+    CheckpointLog, Claim, Error, Holder, LogEvent, Result, Split, SplitId, Timestamp,
 };
 use tokio::sync::{Mutex, Notify, mpsc};
 use tokio::task::JoinSet;
@@ -20,7 +20,9 @@ use tracing::{Instrument, info};
 use self::writing::{Counts, Unflushed};
 use crate::conveyor::Refusal;
 use crate::cycle::Cycle;
+use crate::destination::Destination;
 use crate::discovery::discover;
+use crate::herald::Herald;
 use crate::heritage::{Heritage, sweep};
 use crate::hold::{self, Inlet, Outlet};
 use crate::lag::{Labels, Lag};
@@ -61,7 +63,7 @@ pub(crate) async fn attempt(
     let (pipeline, number) = (&shared.pipeline, status.number);
     let claimed = stop.run_until_cancelled(async {
         let no_settlement = shared.fencing.read().await;
-        let mut claim = pipeline.sink.claim(Holder::Task(number)).await?;
+        let mut claim = pipeline.store.claim(Holder::Task(number)).await?;
         drop(no_settlement);
         let mut loader = Loader::new();
         while !loader.advance(&mut *claim.log).await? {
@@ -71,14 +73,18 @@ pub(crate) async fn attempt(
         }
         Ok(Some((claim, loader.finish()?)))
     });
-    let (Claim { writer, log, .. }, snapshot) = match claimed.await.transpose()? {
+    let (Claim { transaction, log, .. }, snapshot) = match claimed.await.transpose()? {
         Some(Some(loaded)) => loaded,
         Some(None) => return Ok(Outcome::Unsettled),
         None => return Ok(Outcome::Stopped),
     };
-    let generation = match snapshot.newest() {
-        Some((_, Phase::Ready, generation)) if pipeline.matches(generation) => generation.clone(),
+    let (version, generation) = match snapshot.newest() {
+        Some((version, Phase::Ready, newest)) if pipeline.matches(newest) => (version, newest.clone()),
         _ => return Ok(Outcome::Unsettled),
+    };
+    let opening = Destination::open(pipeline, number, version, transaction, &snapshot);
+    let Some(destination) = stop.run_until_cancelled(opening).await.transpose()? else {
+        return Ok(Outcome::Stopped);
     };
 
     history.is_impatient = false;
@@ -98,6 +104,9 @@ pub(crate) async fn attempt(
     let (recalls, requests) = mpsc::unbounded_channel();
     let mut readers = JoinSet::new();
     readers.spawn(recall::serve(Arc::clone(shared), usage.clone(), requests).in_current_span());
+    let herald = Herald::new(Arc::clone(&pipeline.source), shared.repeats.clone());
+    herald.note(own.clone().filter_map(|(id, split)| Some((id, split.position?))));
+    readers.spawn(Arc::clone(&herald).serve().in_current_span());
     let mut task = Task {
         cycle: Cycle::new(pipeline.commit_interval, own, Instant::now()),
         lineage: Lineage::new(number, generation, snapshot.splits),
@@ -112,20 +121,21 @@ pub(crate) async fn attempt(
         status,
         shared,
         refusals: &mut history.refusals,
-        writer,
+        destination,
+        herald,
         log,
         inlet,
         outlet,
         metrics,
     };
     if history.has_failed {
-        task.cycle.start_cautiously();
+        task.cycle.start_cautiously(task.destination.first_interval(pipeline.commit_interval));
     }
     status.lag().restart();
     status.set(TaskState::Running, None);
     info!("task is running");
     let outcome = task.run(stop).await;
-    task.into_writer().close().await;
+    task.into_destination().close().await;
     outcome
 }
 
@@ -133,7 +143,8 @@ struct Task<'a> {
     shared: &'a Arc<Shared>,
     status: &'a TaskStatus,
     refusals: &'a mut BTreeMap<SplitId, Refusal>,
-    writer: Box<dyn Writer>,
+    destination: Destination,
+    herald: Arc<Herald>,
     log: Box<dyn CheckpointLog>,
     cycle: Cycle,
     lineage: Lineage,
@@ -142,7 +153,7 @@ struct Task<'a> {
     recalls: mpsc::UnboundedSender<Request>,
     /// Held by the one sweep that is reading the log.
     sweeping: Arc<Mutex<()>>,
-    /// The lanes, the discovery, and what reads state.
+    /// The lanes, the discovery, the herald, and what reads state.
     readers: JoinSet<Result<()>>,
     ended: Arc<Notify>,
     inlet: Inlet,
@@ -189,10 +200,11 @@ impl Task<'_> {
                         match Stored::decode(&entry.key, &value)? {
                             Stored::Split(id, checkpoint) => self.logged(id, checkpoint)?,
                             Stored::Generation(..) => return Ok(Outcome::Unsettled),
+                            Stored::Writer(..) | Stored::Prepared(..) => {}
                         }
                     }
                 }
-                Some((bundle, held)) = self.outlet.recv() => self.write(bundle, held).await?,
+                Some(first) = self.outlet.recv() => self.write(first).await?,
             }
         };
         self.commit_what_was_read().await?;
@@ -256,6 +268,7 @@ impl Task<'_> {
                 );
             }
             let lane = Lane {
+                task: self.status.number,
                 state: Awaited::new(&at, &*self.log, &self.recalls, pipeline, &self.usage),
                 refusal: self.refusals.get(&at.id).cloned(),
                 shared: Arc::clone(self.shared),
@@ -272,9 +285,9 @@ impl Task<'_> {
         self.status.lag()
     }
 
-    /// Drops the readers and the buffer, so that closing the writer holds up no other task.
-    fn into_writer(self) -> Box<dyn Writer> {
-        self.writer
+    /// Drops the readers and the buffer, so that closing it holds up no other task.
+    fn into_destination(self) -> Destination {
+        self.destination
     }
 }
 

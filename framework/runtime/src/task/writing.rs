@@ -8,15 +8,18 @@ use tokio::time::Instant;
 use tracing::{info, warn};
 
 use super::Task;
-use crate::conveyor::{Refusal, stopped_by_timer};
+use crate::conveyor::{HELD_BACK, Refusal};
 use crate::hold::{Bundle, Held};
 use crate::letters::seal;
-use crate::output::{Letter, Original, Output, Rejecter};
+use crate::output::{Letter, Original, Rejecter};
 
 /// Written records count against the hold budget until a flush. These two limits keep a long
 /// commit interval from tying the budget up.
 const FLUSH_BYTES: usize = 8 << 20;
 const FLUSH_AFTER: Duration = Duration::from_millis(250);
+
+/// Small bundles are written together, up to this size: a write may cost the sink a round trip.
+const WRITE_BYTES: usize = 1 << 20;
 
 #[derive(Default)]
 pub(super) struct Unflushed {
@@ -32,28 +35,36 @@ pub(super) struct Counts {
 }
 
 impl Task<'_> {
-    pub(super) async fn write(&mut self, bundle: Bundle, held: Held) -> Result<()> {
-        let Bundle { split, output, progress } = bundle;
-        let (bytes, has_output) = (held.bytes, !output.is_empty());
-        let (passed, rejected) = self.deliver(&split, output).await?;
-        if has_output {
-            self.unflushed.held.push(held);
-            self.unflushed.bytes += bytes;
-            self.unflushed.due.get_or_insert(Instant::now() + FLUSH_AFTER);
+    /// Writes a bundle, and those that wait behind it.
+    pub(super) async fn write(&mut self, first: (Bundle, Held)) -> Result<()> {
+        let (mut bytes, mut bundles) = (0, Vec::new());
+        let mut next = Some(first);
+        while let Some((bundle, held)) = next {
+            bytes += held.bytes;
+            if !bundle.output.is_empty() {
+                self.unflushed.bytes += held.bytes;
+                self.unflushed.due.get_or_insert(Instant::now() + FLUSH_AFTER);
+                self.unflushed.held.push(held);
+            }
+            bundles.push(bundle);
+            next = if bytes < WRITE_BYTES { self.outlet.try_recv().ok() } else { None };
         }
-        if progress.end.is_some() {
-            info!(split = &*split.name, stream = &*split.stream, "read to its end");
-        }
-        self.lag().written(&split, &progress);
-        self.cycle.written(split, progress, bytes, Instant::now());
+        self.deliver(&mut bundles, bytes).await?;
 
-        let rate = (self.shared.rejections.lock().unwrap_or_else(PoisonError::into_inner)).note(
-            passed,
-            rejected,
-            self.shared.pipeline.max_rejected_share,
-        );
-        if rate.is_err() {
-            // The letters are the evidence.
+        let mut rate = Ok(());
+        for Bundle { split, output, progress } in bundles {
+            let (rejections, most) = (&self.shared.rejections, self.shared.pipeline.max_rejected_share);
+            let rejections = || rejections.lock().unwrap_or_else(PoisonError::into_inner);
+            rate = rate.and(rejections().note(output.passed, output.letters.len(), most));
+            self.set_aside(&split, output.letters).await?;
+            if progress.end.is_some() {
+                info!(split = &*split.name, stream = &*split.stream, "read to its end");
+            }
+            self.lag().written(&split, &progress);
+            self.cycle.written(split, progress, Instant::now());
+        }
+        // Where too many were rejected, the letters are the evidence.
+        if rate.is_err() || self.destination.wants_commit() {
             self.commit().await?;
         } else if self.unflushed.bytes >= FLUSH_BYTES {
             self.flush().await?;
@@ -61,57 +72,71 @@ impl Task<'_> {
         rate
     }
 
-    /// Writes records and dead letters. Returns how many records passed, and how many did not.
-    async fn deliver(&mut self, split: &SplitId, output: Output) -> Result<(usize, usize)> {
-        let Output { records, originals, mut letters, mut passed, .. } = output;
-        let pipeline = &self.shared.pipeline;
+    /// Takes the bundles' records and writes them. Those that the sink rejects join their letters.
+    async fn deliver(&mut self, bundles: &mut [Bundle], bytes: usize) -> Result<()> {
+        let (mut records, mut starts) = (Vec::new(), Vec::new());
+        for Bundle { output, .. } in &mut *bundles {
+            starts.push(records.len());
+            if records.is_empty() {
+                records = std::mem::take(&mut output.records);
+            }
+            records.append(&mut output.records);
+        }
+        if records.is_empty() {
+            return Ok(());
+        }
         self.uncommitted.records += records.len();
         self.status.note_topics(&records);
-        let refused =
-            if records.is_empty() { Vec::new() } else { self.writer.write(records).await? };
+        let keeps_letters = self.shared.pipeline.keeps_dead_letters;
+        let refused = self.destination.write(records, bytes, keeps_letters).await?;
         for (index, Rejected { record, reason, .. }) in refused {
-            if !pipeline.keeps_dead_letters {
+            let which = starts.partition_point(|start| *start <= index) - 1;
+            let Bundle { split, output, .. } = &mut bundles[which];
+            if !keeps_letters {
                 return Err(self.refuse(split, Refusal { origin: record.origin, reason }));
             }
-            let original =
-                originals.get(index).cloned().unwrap_or(Original { record, made_by: None });
-            letters.push(Letter { original, by: Rejecter::Sink, reason });
-            (passed, self.uncommitted.records) = (passed - 1, self.uncommitted.records - 1);
+            let original = output.originals.get(index - starts[which]).cloned();
+            let original = original.unwrap_or(Original { record, made_by: None });
+            output.letters.push(Letter { original, by: Rejecter::Sink, reason });
+            output.passed = output.passed.saturating_sub(1);
+            self.uncommitted.records = self.uncommitted.records.saturating_sub(1);
         }
+        Ok(())
+    }
 
-        let rejected = letters.len();
-        if let Some(first) = letters.first() {
-            if self.shared.repeats.is_news(&Error::reject("dead letters")) {
-                warn!(split = &*split.name, reason = ?first.reason, "setting records aside as dead letters");
-            }
-            let letters =
-                letters.into_iter().map(|letter| seal(letter, pipeline, self.status.number, split));
-            self.writer.set_aside(letters.collect()).await?;
-            self.uncommitted.letters += rejected;
+    async fn set_aside(&mut self, split: &SplitId, letters: Vec<Letter>) -> Result<()> {
+        let Some(first) = letters.first() else { return Ok(()) };
+        if self.shared.repeats.is_news(&Error::reject("dead letters")) {
+            warn!(split = &*split.name, reason = ?first.reason, "setting records aside as dead letters");
         }
-        Ok((passed, rejected))
+        self.uncommitted.letters += letters.len();
+        let seal = |letter| seal(letter, &self.shared.pipeline, self.status.number, split);
+        let letters = letters.into_iter().map(seal).collect();
+        self.destination.set_aside(letters).await
     }
 
     /// The transaction lacks a record, and must not commit.
     fn refuse(&mut self, split: &SplitId, refusal: Refusal) -> Error {
         if refusal.origin.offset.is_empty() {
-            return stopped_by_timer(Error::reject(refusal.reason)).context(split);
+            let cause = Error::reject(refusal.reason);
+            return self.shared.pipeline.undeliverable(HELD_BACK, &cause).context(split);
         }
         self.refusals.insert(split.clone(), refusal);
         Error::retry(format!("{split}: the sink refused a record; committing those before it"))
     }
 
     pub(super) async fn flush(&mut self) -> Result<()> {
-        self.writer.flush().await?;
+        self.destination.flush().await?;
         self.unflushed = Unflushed::default();
         Ok(())
     }
 
     pub(super) async fn commit(&mut self) -> Result<()> {
         let started = Instant::now();
-        let (commit, checkpoint) = self.cycle.begin(started);
+        let (mut commit, checkpoint) = self.cycle.begin(started);
         self.flush().await?;
-        self.writer.commit(checkpoint).await?;
+        self.destination.commit(checkpoint).await?;
+        self.herald.note(std::mem::take(&mut commit.positions));
         self.cycle.committed(commit, Instant::now());
         self.lag().committed();
         self.metrics.commit_duration.record(started.elapsed());
@@ -123,12 +148,13 @@ impl Task<'_> {
 
     pub(super) async fn commit_what_was_read(&mut self) -> Result<()> {
         self.readers.shutdown().await;
-        while let Ok((bundle, held)) = self.outlet.try_recv() {
-            self.write(bundle, held).await?;
+        while let Ok(first) = self.outlet.try_recv() {
+            self.write(first).await?;
         }
         while self.cycle.has_work() {
             self.commit().await?;
         }
+        self.herald.finish().await;
         Ok(())
     }
 }

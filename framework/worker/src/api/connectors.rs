@@ -11,7 +11,7 @@ use super::reply::{Body, Fault, Reply, parameter, quoted, reply};
 use super::status::Overview;
 use super::{Api, plugins};
 use crate::cluster::catalog::{Definition, Manager};
-use crate::files::{State, is_name};
+use crate::files::{State, check_name};
 use crate::secrets::{MASK, is_literal};
 
 const MAX_PIPELINES: usize = 1000;
@@ -122,7 +122,7 @@ impl Api {
         stored: Option<Definition>,
         state: State,
     ) -> Reply {
-        if !is_name(name) {
+        if check_name(name).is_err() {
             return Err(Fault::new(
                 400,
                 "A connector's name has 1 to 100 letters, digits, `_`, `.` or `-`",
@@ -137,7 +137,11 @@ impl Api {
         config.insert("name".into(), name.into());
         if let Some(stored) = &stored {
             self.require_no_file(stored, "changed")?;
-        } else if self.cluster.catalog.names().len() >= MAX_PIPELINES {
+        }
+        if self.node.worker.kafka.is_none() {
+            let reason = "This worker knows no Kafka, so a definition would be lost when it stops. Write a pipeline file, or give the worker file a `kafka`";
+            return Err(Fault::new(409, reason));
+        } else if stored.is_none() && self.cluster.catalog.names().len() >= MAX_PIPELINES {
             return Err(Fault::new(
                 400,
                 format!("The cluster has {MAX_PIPELINES} connectors, which is the limit"),
@@ -208,7 +212,7 @@ impl Api {
 
 pub(super) async fn list(api: Api, query: RawQuery) -> Reply {
     let (expand, catalog) = (parameter(&query, "expand"), &api.cluster.catalog);
-    let definitions = catalog.names().into_iter().filter_map(|name| catalog.definition(&name));
+    let definitions = catalog.definitions();
     if expand.is_empty() {
         return reply(200, definitions.map(|definition| definition.name().to_owned()).collect());
     }

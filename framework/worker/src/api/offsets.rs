@@ -54,7 +54,10 @@ impl Opened {
     }
 
     fn read(&self, item: &Value) -> Result<Offset, Fault> {
-        let [stream, name] = self.fields().map(|field| item["partition"][field].as_str());
+        let [stream, name] = self.fields().map(|field| match &item["partition"][field] {
+            Value::Number(number) => Some(number.to_string()),
+            other => other.as_str().map(str::to_owned),
+        });
         let (Some(stream), Some(name), Some(offset)) = (stream, name, item.get("offset")) else {
             let [stream, name] = self.fields();
             return Err(Fault::new(

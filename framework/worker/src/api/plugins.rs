@@ -27,7 +27,7 @@ const COMMON: [(&str, &str, Option<&str>, &str); 9] = [
     ("tasks.max", "INT", Some("1"), "The number of tasks, from 1 to 256."),
     ("transforms", "LIST", Some(""), "Aliases of the transforms, in order."),
     ("predicates", "LIST", Some(""), "Aliases of the predicates that transforms use."),
-    ("commit.interval", "STRING", Some("100ms"), "How long a transaction stays open."),
+    ("commit.interval", "STRING", Some(""), "How long a transaction stays open. Default: the sink's."),
     (
         "errors.dead_letter_topic",
         "STRING",
@@ -110,12 +110,12 @@ fn definition(
     group: &str,
 ) -> Value {
     json!({
-            "name": name, "type": kind, "required": required, "default_value": default,
-            "importance": if required { "HIGH" } else { "MEDIUM" }, "documentation": meaning,
-            "group": group, "width": "NONE", "display_name": name, "dependents": [], "order_in_group": -1,
-    // What clients of Connect before 4.1 call it.
-    "order": -1,
-        })
+        "name": name, "type": kind, "required": required, "default_value": default,
+        "importance": if required { "HIGH" } else { "MEDIUM" }, "documentation": meaning,
+        "group": group, "width": "NONE", "display_name": name, "dependents": [], "order_in_group": -1,
+        // What clients of Connect before 4.1 call it.
+        "order": -1,
+    })
 }
 
 fn definitions(role: Role, name: &str, registry: &Registry) -> Vec<Value> {

@@ -10,6 +10,8 @@ use crate::files::expand::{Reference, each_text, expand};
 use crate::files::{Mistake, WorkerFile, is_kafka};
 use crate::run::TOKEN_VARIABLE;
 
+const SECTIONS: [&str; 3] = ["source", "sink", "checkpoints"];
+
 pub(crate) fn check(tree: &Value, worker: &WorkerFile) -> Result<(), Vec<Mistake>> {
     let references = expand(&mut tree.clone(), &mut |path, reference| {
         check_reference(path, reference, worker).map(|()| String::new())
@@ -27,7 +29,7 @@ pub(crate) fn check(tree: &Value, worker: &WorkerFile) -> Result<(), Vec<Mistake
 
 fn check_reference(path: &[String], reference: &str, worker: &WorkerFile) -> Result<(), String> {
     // Anywhere else, the value could be written into records or into a topic's name.
-    let is_harmless = matches!(path, [side, key, ..] if (side == "source" || side == "sink") && !["topic", "topic_config", "type"].contains(&&**key));
+    let is_harmless = matches!(path, [side, key, ..] if SECTIONS.contains(&&**side) && !["topic", "topic_config", "type", "path", "table", "columns", "group_id"].contains(&&**key));
     if !is_harmless {
         return Err("through the API, `${...}` works only in the keys that connect a source or a sink; write `$${` for a literal `${`".into());
     }
@@ -68,7 +70,7 @@ fn check_file(file: &str, worker: &WorkerFile) -> Result<(), String> {
 
 fn check_key(tree: &Value, path: &[String], text: &str, worker: &WorkerFile) -> Result<(), String> {
     let [side, key, rest @ ..] = path else { return Ok(()) };
-    if side != "source" && side != "sink" {
+    if !SECTIONS.contains(&&**side) {
         return Ok(());
     }
     let (section, last) = (&tree[side], rest.last().unwrap_or(key).to_lowercase());
@@ -92,7 +94,8 @@ fn check_key(tree: &Value, path: &[String], text: &str, worker: &WorkerFile) -> 
     if borrows && redirects {
         return Err("through the API this cannot be combined with one of the worker's connections, whose credentials it could send elsewhere. Give all keys of the connection, `brokers` included, or none".into());
     }
-    if !is_property && (last.ends_with("_file") || last == "path") {
+    // Other paths go through `Context::path`.
+    if !is_property && last.ends_with("_file") {
         check_file(text, worker)
     } else {
         Ok(())

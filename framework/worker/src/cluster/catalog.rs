@@ -105,6 +105,10 @@ impl Catalog {
         below(&self.contents.borrow(), &["definition"]).map(|(name, _)| name).collect()
     }
 
+    pub(crate) fn definitions(&self) -> impl Iterator<Item = Definition> {
+        self.names().into_iter().filter_map(|name| self.definition(&name))
+    }
+
     pub(crate) fn definition(&self, name: &str) -> Option<Definition> {
         let definition: Definition =
             decode(&self.contents.borrow().cells.get(&key(&["definition", name]))?.value)?;

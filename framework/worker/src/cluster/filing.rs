@@ -202,7 +202,7 @@ async fn adopt(
     let missing = files.pipelines.iter().filter(|(name, _)| catalog.definition(name).is_none());
     write(catalog, &missing.map(|(_, file)| &*file.definition).collect::<Vec<_>>()).await?;
 
-    for stored in catalog.names().iter().filter_map(|name| catalog.definition(name)) {
+    for stored in catalog.definitions() {
         let (name, digest) = (stored.name().to_owned(), stored.digest());
         let ours = files.pipelines.get(&name).map(|file| &*file.definition);
         if stored.managed_by == Manager::Api && ours.is_none()

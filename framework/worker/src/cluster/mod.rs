@@ -2,7 +2,8 @@
 //!
 //! No worker leads. `catalog` is what should run and `board` what does, each a compacted topic that
 //! all follow. `filing` puts this worker's files into the catalog, `reconcile` starts a `supervisor`
-//! for each pipeline that it takes part in, and Kafka's group protocol hands out the tasks.
+//! for each pipeline that it takes part in, and Kafka's group protocol hands out the tasks. A
+//! worker that knows no Kafka keeps both in memory, and takes all tasks.
 //!
 //! Exactly-once rests on none of this: a wrong belief here costs a fence and a recovery.
 
@@ -10,6 +11,7 @@ pub(crate) mod board;
 pub(crate) mod catalog;
 mod entries;
 mod filing;
+mod membership;
 mod reconcile;
 mod supervisor;
 
@@ -28,6 +30,7 @@ use tracing::{error, warn};
 use self::board::Board;
 use self::catalog::{Catalog, Definition, Manager};
 pub(crate) use self::filing::Files;
+use self::membership::Membership;
 pub(crate) use self::supervisor::Local;
 use crate::api::policy;
 use crate::files::{Loaded, Mistake, PipelineFile, Watch, WorkerFile};
@@ -63,7 +66,7 @@ pub(crate) struct Node {
 pub(crate) struct Cluster {
     pub catalog: Catalog,
     pub board: Board,
-    pub group: Group,
+    group: Membership,
     pub kafka_id: OnceLock<String>,
 }
 
@@ -74,15 +77,17 @@ impl Node {
         paths: &[PathBuf],
         registry: Registry,
         id: String,
-        kafka: Connection,
+        kafka: Option<Connection>,
     ) -> (Arc<Self>, impl Future<Output = ()> + use<>) {
         let Loaded { worker, pipelines } = loaded;
         let (watch, files) =
             (Watch::new(paths, &pipelines), Files::new(!paths.is_empty(), &pipelines));
-        let scrubber = pipelines
-            .iter()
-            .take(1)
-            .fold(Scrubber::default(), |all, first| all.with(&first.tree["sink"], &first.folder));
+        // Any of these may be the cluster's Kafka.
+        let sections = pipelines.iter().flat_map(|file| {
+            ["sink", "checkpoints", "source"].map(|name| (&file.tree[name], &file.folder))
+        });
+        let sections = sections.filter(|(keys, _)| keys.get("brokers").is_some());
+        let scrubber = sections.fold(Scrubber::default(), |all, (keys, folder)| all.with(keys, folder));
         let prebuilt =
             pipelines.into_iter().map(|file| (file.pipeline.name.clone(), file.pipeline));
         let node = Arc::new(Self {
@@ -105,18 +110,18 @@ impl Node {
         (Arc::clone(&node), node.take_part(kafka, watch))
     }
 
-    async fn take_part(self: Arc<Self>, kafka: Connection, watch: Watch) {
+    async fn take_part(self: Arc<Self>, kafka: Option<Connection>, watch: Watch) {
         tokio::spawn(
             self.stop.clone().run_until_cancelled_owned(filing::watch(Arc::clone(&self), watch)),
         );
         let mut offered = BTreeMap::new();
-        let Some(cluster) = self.stop.run_until_cancelled(self.reach(&kafka, &mut offered)).await
+        let Some(cluster) = self.stop.run_until_cancelled(self.reach(kafka.as_ref(), &mut offered)).await
         else {
             return;
         };
         let cluster = Arc::clone(self.cluster.get_or_init(|| Arc::new(cluster)));
         let chores = async {
-            let identify = async { kafka.cluster_id().await.map(|id| cluster.kafka_id.set(id)) };
+            let identify = async { kafka.as_ref()?.cluster_id().await.map(|id| cluster.kafka_id.set(id)) };
             tokio::join!(
                 filing::keep_catalog(&self, &cluster, offered),
                 cluster.board.publish(),
@@ -134,18 +139,23 @@ impl Node {
 
     async fn reach(
         &self,
-        kafka: &Connection,
+        kafka: Option<&Connection>,
         offered: &mut BTreeMap<String, Arc<Definition>>,
     ) -> Cluster {
         let (names, may_create, session) =
             (self.worker.names(), self.worker.create_topics, self.worker.session_timeout.0);
         let mut open = async || {
-            let table = |topic| Table::open(kafka, topic, &names.group, may_create);
-            let (pipelines, status, group) = tokio::join!(
-                table(&names.pipelines_topic),
-                table(&names.status_topic),
-                Group::new(kafka, &names.group, session, may_create)
-            );
+            let table = async |topic| match kafka {
+                Some(kafka) => Table::open(kafka, topic, &names.group, may_create).await,
+                None => Ok(Table::in_memory()),
+            };
+            let group = async {
+                let Some(kafka) = kafka else { return Ok(Membership::alone()) };
+                let group = Group::new(kafka, &names.group, session, may_create).await;
+                group.map(|group| Membership::Group(Box::new(group)))
+            };
+            let (pipelines, status, group) =
+                tokio::join!(table(&names.pipelines_topic), table(&names.status_topic), group);
             let catalog = Catalog::new(pipelines?);
             // Nothing is planned before the files are in, or their last version would run first.
             let files = self.files.borrow().clone();
@@ -182,7 +192,8 @@ impl Node {
     ) -> Result<(Pipeline, Scrubber), Vec<Mistake>> {
         let (node, definition) = (Arc::clone(self), definition.clone());
         let build = move || {
-            if definition.managed_by == Manager::Api {
+            let is_from_api = definition.managed_by == Manager::Api;
+            if is_from_api {
                 policy::check(&definition.pipeline, &node.worker)?;
             }
             let folder = node.folder_of(definition.name(), &definition);
@@ -190,6 +201,7 @@ impl Node {
             match PipelineFile::from_tree(
                 definition.pipeline,
                 &folder,
+                is_from_api,
                 &node.worker,
                 &node.registry,
             ) {

@@ -15,12 +15,13 @@ pub(super) struct Document {
     /// With `${...}` as it was written.
     pub tree: Value,
     pub outline: Outline,
+    pub is_from_api: bool,
 }
 
 impl Document {
     /// A document that is in no file.
-    pub(super) fn stored(tree: Value, folder: &Path) -> Self {
-        Self { path: PathBuf::new(), folder: folder.to_owned(), tree, outline: Outline::default() }
+    pub(super) fn stored(tree: Value, folder: &Path, is_from_api: bool) -> Self {
+        Self { path: PathBuf::new(), folder: folder.to_owned(), tree, outline: Outline::default(), is_from_api }
     }
 
     /// The documents of a file. There is at least one.
@@ -41,6 +42,7 @@ impl Document {
             folder: folder.clone().unwrap_or_default(),
             tree,
             outline,
+            is_from_api: false,
         };
         let mut documents: Vec<_> = documents.into_iter().map(document).collect();
         if documents.is_empty() {
@@ -78,6 +80,17 @@ impl Document {
             error => error,
         };
         Mistake { keys: error.path().to_vec(), ..Mistake::new(&self.path, Some(line), error) }
+    }
+
+    /// Finds a connector's mistake: in the section `name`, or in a key of `errors` that it was given.
+    pub(super) fn locate_below(&self, name: &str, error: ConfigError) -> Mistake {
+        match error.path() {
+            [key] if key.starts_with("errors.dead_letter_") => {
+                let path = key.split('.').map(str::to_owned).collect();
+                self.locate(&error.moved_to(path))
+            }
+            _ => self.locate(&error.under(name)),
+        }
     }
 
     pub(super) fn locate_all(&self, errors: impl IntoIterator<Item = ConfigError>) -> Vec<Mistake> {

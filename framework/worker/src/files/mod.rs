@@ -2,11 +2,13 @@
 
 mod document;
 pub(crate) mod expand;
+mod kafka;
 mod names;
 mod outline;
 mod pipeline;
 mod samples;
 mod section;
+mod store;
 mod text;
 mod transforms;
 mod watch;
@@ -17,15 +19,18 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use serde_json::Value;
 use shardgate_api::Registry;
 use shardgate_api::config::ConfigError;
 
 use self::document::Document;
-pub(crate) use self::pipeline::{PipelineFile, State, digest, is_name};
+pub(crate) use self::kafka::connect;
+pub(crate) use self::names::check_name;
+pub(crate) use self::pipeline::{PipelineFile, State, digest};
 pub(crate) use self::samples::{Input, Sample, Samples, Test};
 pub(crate) use self::section::is_kafka;
 pub(crate) use self::watch::Watch;
-pub(crate) use self::worker::{Listen, OnRemoved, WorkerFile, connect};
+pub(crate) use self::worker::{Listen, OnRemoved, WorkerFile};
 
 /// Something wrong with a file.
 #[derive(Clone, Debug, PartialEq)]
@@ -72,7 +77,18 @@ pub(crate) fn load(
 ) -> Result<Loaded, Vec<Mistake>> {
     let config = worker_file(paths, config);
     let config = config.as_deref();
-    let worker = config.map(WorkerFile::read).transpose()?.unwrap_or_default();
+    let mut worker = config.map(WorkerFile::read).transpose()?.unwrap_or_default();
+    if worker.kafka.is_none() {
+        let mut found = Vec::<Value>::new();
+        // The files' mistakes are reported below.
+        let _ = build_each(paths, config, |document| {
+            for keys in kafka::named_by(&pipeline::expanded(document)?, document, &worker) {
+                found.extend(found.iter().all(|known| known["brokers"] != keys["brokers"]).then_some(keys));
+            }
+            Ok(())
+        });
+        worker.kafkas_of_pipelines = found;
+    }
     let mut paths_by_name = BTreeMap::new();
     let pipelines = build_each(paths, config, |document| {
         let new = PipelineFile::build(document, &worker, registry)?;

@@ -1,10 +1,17 @@
-//! The worker file's `names`.
+//! What can be a name, and the worker file's `names`.
 
 use serde::Deserialize;
 use shardgate_api::Names;
 use shardgate_api::config::{ConfigError, Template};
 
-use super::pipeline::is_name;
+/// Refuses what cannot be part of a topic's name.
+pub(crate) fn check_name(name: &str) -> Result<(), ConfigError> {
+    let is_legal = |c: char| c.is_ascii_alphanumeric() || "_.-".contains(c);
+    if (1..=100).contains(&name.len()) && name.chars().all(is_legal) {
+        return Ok(());
+    }
+    Err(ConfigError::new("expected 1 to 100 letters, digits, `_`, `.` or `-`"))
+}
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -38,13 +45,9 @@ impl NameKeys {
             ("pipelines_topic", &self.pipelines_topic, &mut names.pipelines_topic),
             ("status_topic", &self.status_topic, &mut names.status_topic),
         ] {
-            match given {
-                Some(given) if is_name(given) => name.clone_from(given),
-                Some(_) => {
-                    let expected = "expected 1 to 100 letters, digits, `_`, `.` or `-`";
-                    return Err(ConfigError::new(expected).under(key));
-                }
-                None => {}
+            if let Some(given) = given {
+                check_name(given).map_err(|error| error.under(key))?;
+                name.clone_from(given);
             }
         }
         if could_collide(&names) {
@@ -74,7 +77,7 @@ fn could_collide(names: &Names) -> bool {
 fn around_pipeline(template: &Template, cluster: &str) -> Result<(String, String), ConfigError> {
     let rendered = template.render(&[("pipeline", "\0"), ("cluster", cluster)])?;
     match rendered.split_once('\0') {
-        Some((before, after)) if is_name(&format!("{before}{after}")) => {
+        Some((before, after)) if check_name(&format!("{before}{after}")).is_ok() => {
             Ok((before.to_owned(), after.to_owned()))
         }
         _ => Err(ConfigError::new(

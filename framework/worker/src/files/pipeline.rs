@@ -8,16 +8,18 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 use shardgate_api::config::{self, ByteSize, ConfigError, Interval};
-use shardgate_api::{Context, Registry};
+use shardgate_api::{AnySink, Context, Delivery, Registry};
 use shardgate_runtime::Pipeline;
 
 use super::document::Document;
-use super::section::{Section, is_kafka};
-use super::worker::kafka_keys;
-use super::{Mistake, WorkerFile, samples, transforms};
+use super::section::Section;
+use super::{Mistake, WorkerFile, check_name, samples, store, transforms};
 
 /// With its margin, this stays within the brokers' default limit on a transaction's time.
-const MAX_COMMIT_INTERVAL: Duration = Duration::from_secs(600);
+const MAX_TRANSACTION: Duration = Duration::from_secs(600);
+
+/// A separate sink keeps no transaction open.
+const MAX_COMMIT_INTERVAL: Duration = Duration::from_hours(24);
 
 /// It must fit a message, twice if it came through the API.
 const MAX_STORED_BYTES: usize = 256 << 10;
@@ -40,9 +42,10 @@ struct Keys {
     #[serde(default)]
     discard_state: Vec<String>,
     sink: Value,
-    /// Every sink so far meets either requirement.
-    #[serde(rename = "delivery")]
-    _delivery: Option<Delivery>,
+    delivery: Option<Delivery>,
+    /// Read from the tree itself.
+    #[serde(rename = "checkpoints")]
+    _checkpoints: Option<IgnoredAny>,
     #[serde(default)]
     commit: Commit,
     #[serde(default)]
@@ -62,13 +65,6 @@ pub(crate) enum State {
     Stopped,
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Delivery {
-    ExactlyOnce,
-    AtLeastOnce,
-}
-
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Commit {
@@ -79,7 +75,15 @@ struct Commit {
 #[serde(deny_unknown_fields)]
 struct Errors {
     dead_letter_topic: Option<String>,
+    dead_letter_table: Option<String>,
+    dead_letter_path: Option<String>,
     max_rate: Option<Share>,
+}
+
+impl Errors {
+    fn keeps_letters(&self) -> bool {
+        [&self.dead_letter_topic, &self.dead_letter_table, &self.dead_letter_path].iter().any(|place| place.is_some())
+    }
 }
 
 /// From 0 to 1.
@@ -104,8 +108,6 @@ pub(crate) struct PipelineFile {
     pub tree: Value,
     pub revision: u64,
     pub state: State,
-    /// The keys of the Kafka that it names, expanded.
-    pub kafka: Option<Value>,
     pub pipeline: Pipeline,
 }
 
@@ -114,10 +116,11 @@ impl PipelineFile {
     pub(crate) fn from_tree(
         tree: Value,
         folder: &Path,
+        is_from_api: bool,
         worker: &WorkerFile,
         registry: &Registry,
     ) -> Result<Self, Vec<Mistake>> {
-        Self::build(&Document::stored(tree, folder), worker, registry)
+        Self::build(&Document::stored(tree, folder, is_from_api), worker, registry)
     }
 
     pub(super) fn build(
@@ -126,25 +129,31 @@ impl PipelineFile {
         registry: &Registry,
     ) -> Result<Self, Vec<Mistake>> {
         let mut tree = without(&document.tree, &["tests"]);
-        let keys: Keys = config::parse(&document.expand(tree.clone())?)
+        let expanded = expanded(document)?;
+        let keys: Keys = config::parse(&expanded)
             .map_err(|error| document.locate_all([error]))?;
         let mut context = Context::new(&worker.cluster, &keys.name);
         context.commit_interval = keys.commit.interval.map(|interval| interval.0);
         context.dead_letter_topic.clone_from(&keys.errors.dead_letter_topic);
+        context.dead_letter_table.clone_from(&keys.errors.dead_letter_table);
+        context.dead_letter_path.clone_from(&keys.errors.dead_letter_path);
+        context.folder.clone_from(&document.folder);
+        context.allowed_folders = document.is_from_api.then(|| worker.api.allowed_folders.clone());
         context.create_topics = worker.create_topics;
         context.names = worker.names();
-        let mut kafka = None;
 
         let source = Section::new("source", &keys.source, document, worker).and_then(|section| {
             registry.build_source(&section.keys, &context).map_err(|error| section.locate(error))
         });
         context.label_names = source.as_ref().map_or(&[], |source| source.label_names());
         let sink = Section::new("sink", &keys.sink, document, worker).and_then(|section| {
-            kafka = is_kafka(&section.keys).then(|| kafka_keys(&section.keys));
             registry.build_sink(&section.keys, &context).map_err(|error| section.locate(error))
         });
 
-        let mut mistakes = keys.mistakes();
+        let mut mistakes = keys.mistakes(sink.as_ref().ok());
+        let sink = sink.and_then(|sink| {
+            Ok((store::build(&expanded, &sink, document, worker, &context)?, sink))
+        });
         let transforms = transforms::build(&keys.transforms, registry, &context);
         let transforms = transforms.map_err(|errors| mistakes.extend(errors)).unwrap_or_default();
         if transforms.iter().any(|step| keys.discard_state.contains(&step.state_name())) {
@@ -166,12 +175,11 @@ impl PipelineFile {
         tree["name"] = keys.name.as_str().into();
 
         match (source, sink) {
-            (Ok(source), Ok(sink)) if mistakes.is_empty() => Ok(Self {
+            (Ok(source), Ok((store, sink))) if mistakes.is_empty() => Ok(Self {
                 path: document.path.clone(),
                 folder: document.folder.clone(),
                 revision: keys.revision,
                 state: keys.state,
-                kafka,
                 pipeline: Pipeline {
                     name: keys.name,
                     definition: digest(&tree),
@@ -181,11 +189,12 @@ impl PipelineFile {
                         .unwrap_or_else(|| sink.default_commit_interval()),
                     state_limit: keys.state_limit.map_or(DEFAULT_STATE_LIMIT, |limit| limit.0),
                     discard_state: keys.discard_state,
-                    keeps_dead_letters: keys.errors.dead_letter_topic.is_some(),
+                    keeps_dead_letters: keys.errors.keeps_letters(),
                     max_rejected_share: keys.errors.max_rate.map_or(1.0, |share| share.0),
                     source,
                     transforms,
                     sink,
+                    store,
                 },
                 tree,
             }),
@@ -198,13 +207,12 @@ impl PipelineFile {
 }
 
 impl Keys {
-    fn mistakes(&self) -> Vec<ConfigError> {
+    fn mistakes(&self, sink: Option<&AnySink>) -> Vec<ConfigError> {
         let mut mistakes = Vec::new();
-        if !is_name(&self.name) {
-            mistakes.push(
-                ConfigError::new("expected 1 to 100 letters, digits, `_`, `.` or `-`")
-                    .under("name"),
-            );
+        mistakes.extend(check_name(&self.name).err().map(|error| error.under("name")));
+        if let Some(offered) = sink.map(AnySink::delivery).filter(|offered| Some(*offered) < self.delivery) {
+            let message = format!("this sink delivers {offered}. Remove the key to accept that, or choose another sink");
+            mistakes.push(ConfigError::new(message).under("delivery"));
         }
         if self.tasks.is_some_and(|tasks| !(1..=Pipeline::MAX_TASKS).contains(&tasks)) {
             mistakes.push(
@@ -212,31 +220,27 @@ impl Keys {
                     .under("tasks"),
             );
         }
-        if self.errors.max_rate.is_some() && self.errors.dead_letter_topic.is_none() {
+        if self.errors.max_rate.is_some() && !self.errors.keeps_letters() {
             let error = ConfigError::new(
-                "needs a `dead_letter_topic`; without one, the first rejected record stops its task",
+                "needs a `dead_letter_topic`, `dead_letter_table` or `dead_letter_path`; without one, the first rejected record stops its task",
             );
             mistakes.push(error.under("max_rate").under("errors"));
         }
-        if self
-            .commit
-            .interval
-            .is_some_and(|interval| interval.0.is_zero() || interval.0 > MAX_COMMIT_INTERVAL)
-        {
-            mistakes.push(
-                ConfigError::new("must be more than zero and at most 10m")
-                    .under("interval")
-                    .under("commit"),
-            );
+        let (longest, shown) = match sink {
+            Some(AnySink::Separate(_)) => (MAX_COMMIT_INTERVAL, "24h"),
+            _ => (MAX_TRANSACTION, "10m"),
+        };
+        if self.commit.interval.is_some_and(|interval| interval.0.is_zero() || interval.0 > longest) {
+            let error = ConfigError::new(format!("must be more than zero and at most {shown}"));
+            mistakes.push(error.under("interval").under("commit"));
         }
         mistakes
     }
 }
 
-/// Whether `name` can be part of a topic's name.
-pub(crate) fn is_name(name: &str) -> bool {
-    (1..=100).contains(&name.len())
-        && name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c))
+/// The document without its `tests`, and with `${...}` expanded.
+pub(super) fn expanded(document: &Document) -> Result<Value, Vec<Mistake>> {
+    document.expand(without(&document.tree, &["tests"]))
 }
 
 /// Identifies a definition, whatever its layout and key order. `${...}` is not expanded, so workers

@@ -2,7 +2,6 @@
 //! type `kafka` that names neither a connection nor brokers gets the cluster's own Kafka.
 
 use serde_json::Value;
-use shardgate_api::Context;
 use shardgate_api::config::ConfigError;
 
 use super::document::Document;
@@ -62,10 +61,6 @@ impl<'a> Section<'a> {
 
     /// Finds a mistake of the connector's in the file that holds its key.
     pub(super) fn locate(&self, error: ConfigError) -> Mistake {
-        if error.path() == [Context::DEAD_LETTER_TOPIC] {
-            let path = Context::DEAD_LETTER_TOPIC.split('.').map(str::to_owned).collect();
-            return self.document.locate(&error.moved_to(path));
-        }
         let depth = if error.path().first().is_some_and(|key| key == "properties") { 2 } else { 1 };
         let is_in = |keys: &Value| {
             error.path().iter().take(depth).try_fold(keys, |value, key| value.get(key)).is_some()
@@ -74,7 +69,7 @@ impl<'a> Section<'a> {
             Some((name, shared, file)) if !is_in(self.own) && is_in(shared) => {
                 file.locate(&error.under(name).under("connections"))
             }
-            _ => self.document.locate(&error.under(self.name)),
+            _ => self.document.locate_below(self.name, error),
         }
     }
 }

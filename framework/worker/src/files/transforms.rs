@@ -8,7 +8,7 @@ use shardgate_api::config::{self, ConfigError};
 use shardgate_api::{Context, Registry};
 use shardgate_runtime::{Condition, Step};
 
-use super::pipeline::is_name;
+use super::check_name;
 
 /// A record that is divided at each step goes one call deeper.
 const MAX_STEPS: usize = 64;
@@ -54,15 +54,10 @@ fn step(
 
     let is_taken = |id: &str| before.iter().any(|step| step.id == id);
     let id = match config::parse::<Named>(item)?.id {
-        Some(id) if !is_name(&id) => {
-            return Err(
-                ConfigError::new("expected 1 to 100 letters, digits, `_`, `.` or `-`").under("id")
-            );
-        }
         Some(id) if is_taken(&id) => {
             return Err(ConfigError::new("an earlier transform has this id too").under("id"));
         }
-        Some(id) => id,
+        Some(id) => check_name(&id).map(|()| id).map_err(|error| error.under("id"))?,
         None if !is_taken(kind) => kind.into(),
         // A number would give it another's state as soon as the list is reordered.
         None if transform.is_stateful() => {

@@ -10,12 +10,10 @@ use serde::Deserialize;
 use serde_json::Value;
 use shardgate_api::Names;
 use shardgate_api::config::{self, ByteSize, ConfigError, Interval, Secret};
-use shardgate_kafka::{Auth, Brokers, Connection, Properties, Tls};
 
-use super::Mistake;
+use super::{Mistake, check_name, kafka};
 use super::document::Document;
 use super::names::NameKeys;
-use super::section::Section;
 
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -27,6 +25,9 @@ pub(crate) struct WorkerFile {
     pub on_removed: OnRemoved,
     /// The cluster's own Kafka. Once the file is checked, these are the keys of a connection.
     pub kafka: Option<Value>,
+    /// Where the file has no `kafka`: those that the pipelines named at the start, each once.
+    #[serde(skip)]
+    pub kafkas_of_pipelines: Vec<Value>,
     pub api: Api,
     pub metrics: Endpoint,
     pub create_topics: bool,
@@ -53,6 +54,8 @@ pub(crate) struct Api {
     /// What a definition that was sent through it may read.
     pub allowed_variables: Vec<String>,
     pub allowed_files: Vec<PathBuf>,
+    /// Where it may read and write records and checkpoints.
+    pub allowed_folders: Vec<PathBuf>,
 }
 
 /// What becomes of a pipeline whose file is gone.
@@ -64,28 +67,6 @@ pub(crate) enum OnRemoved {
     Delete,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct KafkaKeys {
-    brokers: Brokers,
-    tls: Option<Tls>,
-    auth: Option<Auth>,
-    #[serde(default)]
-    properties: Properties,
-}
-
-const KAFKA_KEYS: [&str; 4] = ["brokers", "tls", "auth", "properties"];
-
-/// Those keys of a section that say how to reach Kafka.
-pub(super) fn kafka_keys(section: &Value) -> Value {
-    KAFKA_KEYS.into_iter().filter_map(|key| Some((key, section.get(key)?.clone()))).collect()
-}
-
-pub(crate) fn connect(keys: &Value) -> Result<Connection, ConfigError> {
-    let KafkaKeys { brokers, tls, auth, properties } = config::parse(keys)?;
-    Connection::new(brokers, tls, auth, properties)
-}
-
 impl Default for WorkerFile {
     fn default() -> Self {
         Self {
@@ -95,6 +76,7 @@ impl Default for WorkerFile {
             session_timeout: Interval(Duration::from_secs(10)),
             on_removed: OnRemoved::default(),
             kafka: None,
+            kafkas_of_pipelines: Vec::new(),
             api: Api::default(),
             metrics: Endpoint::default(),
             create_topics: true,
@@ -119,24 +101,12 @@ impl WorkerFile {
         let file = file.map_err(|error| document.locate_all([error]))?;
         let mut file = Self { document: Some(document), ..file };
         let own = file.kafka.take();
-        file.kafka =
-            own.map(|own| file.resolve_kafka(&own)).transpose().map_err(|mistake| vec![mistake])?;
+        let resolved = own.zip(file.document.as_ref()).map(|(own, document)| kafka::resolve("kafka", &own, document, &file));
+        file.kafka = resolved.transpose().map_err(|mistake| vec![mistake])?;
         let folder = file.folder().to_owned();
-        file.api.allowed_files.iter_mut().for_each(|path| *path = folder.join(&path));
+        let Api { allowed_files, allowed_folders, .. } = &mut file.api;
+        allowed_files.iter_mut().chain(allowed_folders).for_each(|path| *path = folder.join(&path));
         Ok(file)
-    }
-
-    fn resolve_kafka(&self, own: &Value) -> Result<Value, Mistake> {
-        let document = self.document.as_ref().expect("it was read from a file");
-        let section = Section::new("kafka", own, document, self)?;
-        let mut keys = kafka_keys(&section.keys);
-        // An unknown key is a mistake here, but in a connection it may be meant for a sink.
-        for (key, value) in
-            own.as_object().into_iter().flatten().filter(|(key, _)| *key != "connection")
-        {
-            keys.as_object_mut().map(|keys| keys.entry(key).or_insert_with(|| value.clone()));
-        }
-        connect(&keys).map(|_| keys).map_err(|error| section.locate(error))
     }
 
     /// The connection's name and keys, and the file that has them.
@@ -171,7 +141,7 @@ impl WorkerFile {
 
     fn check(self) -> Result<Self, ConfigError> {
         // Without a dot in it, the cluster's name ends at the first dot of every name made from it.
-        if !super::pipeline::is_name(&self.cluster) || self.cluster.contains('.') {
+        if check_name(&self.cluster).is_err() || self.cluster.contains('.') {
             return Err(
                 ConfigError::new("expected 1 to 100 letters, digits, `_` or `-`").under("cluster")
             );

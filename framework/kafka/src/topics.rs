@@ -1,17 +1,18 @@
-//! The topics that a sink writes to: each is created or checked once, and its rules kept.
+//! The topics that a pipeline writes to: each is created or checked once, and its rules kept.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use shardgate_api::config::ConfigError;
-use shardgate_api::{Context, Error, Result};
-use shardgate_kafka::{Admin, CheckpointTopic, Connection, TopicSpec, check_topic_name};
+use shardgate_api::{Context, Error, Names, Result};
 use tokio::time::Instant;
 use tracing::warn;
 
+use crate::{Admin, Connection, TopicSpec, check_topic_name};
+
 /// Kafka's default `max.message.bytes`.
-pub(crate) const DEFAULT_MAX_MESSAGE_BYTES: usize = 1_048_588;
+pub const DEFAULT_MAX_MESSAGE_BYTES: usize = 1_048_588;
 
 /// All splits that wait for one topic share a failure for this long.
 const FAILURE_LASTS: Duration = Duration::from_secs(2);
@@ -30,6 +31,7 @@ pub(crate) struct Rules {
 pub(crate) struct Topics {
     pub dead_letters: Option<Arc<str>>,
     connection: Connection,
+    names: Names,
     may_create: bool,
     /// How to create one. Its name does not count.
     spec: TopicSpec,
@@ -49,6 +51,7 @@ impl Topics {
     ) -> Self {
         Self {
             dead_letters: context.dead_letter_topic.as_deref().map(Arc::from),
+            names: context.names.clone(),
             may_create: context.create_topics,
             known: Mutex::default(),
             failures: tokio::sync::Mutex::default(),
@@ -59,15 +62,11 @@ impl Topics {
     }
 
     /// Refuses a name that records may not be written to.
-    pub(crate) fn check_name(
-        &self,
-        topic: &str,
-        checkpoints: &CheckpointTopic,
-    ) -> Result<(), ConfigError> {
+    pub(crate) fn check_name(&self, topic: &str) -> Result<(), ConfigError> {
         if self.dead_letters.as_deref() == Some(topic) {
             return Err(ConfigError::new("this is the dead-letter topic; choose another"));
         }
-        check_not_reserved(topic, checkpoints)
+        check_not_reserved(topic, &self.names)
     }
 
     pub(crate) async fn admin(&self) -> Result<Admin> {
@@ -144,12 +143,9 @@ impl Topics {
 }
 
 /// Refuses a name that is invalid, or that Kafka or the cluster uses for itself.
-pub(crate) fn check_not_reserved(
-    topic: &str,
-    checkpoints: &CheckpointTopic,
-) -> Result<(), ConfigError> {
+pub(crate) fn check_not_reserved(topic: &str, names: &Names) -> Result<(), ConfigError> {
     check_topic_name(topic)?;
-    if checkpoints.is_internal(topic) {
+    if names.is_internal(topic) {
         return Err(ConfigError::new(
             "this is the name of a checkpoint topic, or another of the cluster's own; choose another",
         ));

@@ -7,22 +7,21 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use shardgate_api::{
-    Bytes, Entry, Error, ErrorKind, Header, Record, Rejected, Result, Writer, async_trait,
+    Bytes, DeadLetter, Entry, Error, ErrorKind, Header, Record, Rejected, Result, async_trait,
 };
-use shardgate_kafka::{CheckpointTopic, Transaction};
 
+use crate::checkpoints::Transaction;
 use crate::size;
 use crate::topics::{Rules, Topics};
 
 pub(crate) struct KafkaWriter {
     pub transaction: Transaction,
     pub topics: Arc<Topics>,
-    pub checkpoints: Arc<CheckpointTopic>,
 }
 
 impl KafkaWriter {
     async fn rules_for_records(&self, topic: &Arc<str>) -> Result<Rules> {
-        self.topics.check_name(topic, &self.checkpoints).map_err(Error::reject)?;
+        self.topics.check_name(topic).map_err(Error::reject)?;
         self.rules(topic).await
     }
 
@@ -62,9 +61,7 @@ fn fault(record: &Record, topic: &str, rules: Rules, now: i64) -> Option<String>
 }
 
 /// Leaves out the value of a letter that is too large, then its own headers, then its key.
-fn shorten(letter: &mut Record, limit: usize) {
-    let first_of_ours = |header: &Header| &*header.name == "__connect.errors.connector.name";
-    let own_headers = letter.headers.iter().rposition(first_of_ours).unwrap_or(0);
+fn shorten(letter: &mut Record, own_headers: usize, limit: usize) {
     for omitted in ["value", "value,headers", "value,headers,key"] {
         if size::as_batch(letter) <= limit {
             return;
@@ -80,7 +77,7 @@ fn shorten(letter: &mut Record, limit: usize) {
 }
 
 #[async_trait]
-impl Writer for KafkaWriter {
+impl shardgate_api::Transaction for KafkaWriter {
     async fn write(&mut self, mut records: Vec<Record>) -> Result<Vec<(usize, Rejected)>> {
         let now = Timestamp::now().as_millisecond();
         let (mut faults, mut last) = (Vec::new(), None);
@@ -115,24 +112,27 @@ impl Writer for KafkaWriter {
         Ok(rejected)
     }
 
-    async fn set_aside(&mut self, mut letters: Vec<Record>) -> Result<()> {
+    async fn set_aside(&mut self, letters: Vec<DeadLetter>) -> Result<()> {
         let topic = self.topics.dead_letters.as_ref();
-        let topic = topic.ok_or_else(|| Error::fail("the sink has no dead-letter topic"))?;
+        let topic = topic.ok_or_else(|| Error::fail("the pipeline has no dead-letter topic"))?;
         let limit = self.rules(topic).await?.max_bytes;
-        for letter in &mut letters {
-            letter.topic = Some(Arc::clone(topic));
-            let can_be_found =
-                letter.headers.iter().any(|header| &*header.name == "shardgate.position");
-            if size::as_batch(letter) > limit && !can_be_found {
+        let mut records = Vec::new();
+        for DeadLetter { record: mut letter, position, details, .. } in letters {
+            let own_headers = letter.headers.len();
+            letter.headers.extend(details);
+            // The letter's own time is now, or retention could delete that of an old record at once.
+            (letter.topic, letter.partition, letter.timestamp) = (Some(Arc::clone(topic)), None, None);
+            if size::as_batch(&letter) > limit && position.is_none() {
                 return Err(Error::fail(format!(
                     "a batch of {} bytes was rejected, and is too large for the dead-letter topic {topic} too. It \
                      stays in the state. Raise `max.message.bytes` of its own topic, and then lower `max_size`",
                     letter.size()
                 )));
             }
-            shorten(letter, limit);
+            shorten(&mut letter, own_headers, limit);
+            records.push(letter);
         }
-        self.transaction.send(letters).await
+        self.transaction.send(records).await
     }
 
     async fn flush(&mut self) -> Result<()> {

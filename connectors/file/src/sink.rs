@@ -1,0 +1,103 @@
+//! Appends lines to one file, at least once.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use shardgate_api::config::ConfigError;
+use shardgate_api::{
+    Context, Error, Record, Result, Sink, SinkConfig, Writer, WriterId, Written, async_trait,
+};
+use shardgate_lines::Format;
+
+use crate::blocking;
+
+/// Appends a line to a file for each record.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct FileSinkConfig {
+    /// The file. It is created if it is missing, with its folder.
+    path: String,
+    /// What a line holds. Default: `raw`.
+    format: Option<Format>,
+}
+
+impl SinkConfig for FileSinkConfig {
+    const TYPE: &'static str = "file";
+
+    fn build(self, context: &Context) -> Result<impl Sink, ConfigError> {
+        let path = context.path(&self.path).map_err(|error| error.under("path"))?;
+        Ok(FileSink { path, format: self.format.unwrap_or(Format::Raw) })
+    }
+}
+
+struct FileSink {
+    path: PathBuf,
+    format: Format,
+}
+
+#[async_trait]
+impl Sink for FileSink {
+    async fn open(&self, _: WriterId) -> Result<Box<dyn Writer>> {
+        let writer = Appender { path: self.path.as_path().into(), format: self.format, lines: Vec::new() };
+        writer.append(Vec::new()).await.map(|()| Box::new(writer) as _)
+    }
+}
+
+struct Appender {
+    path: Arc<Path>,
+    format: Format,
+    lines: Vec<u8>,
+}
+
+impl Appender {
+    async fn append(&self, lines: Vec<u8>) -> Result<()> {
+        let path = Arc::clone(&self.path);
+        blocking(move || {
+            append(&path, &lines).map_err(|error| Error::retry(format!("cannot write to {}: {error}", path.display())))
+        })
+        .await
+    }
+}
+
+/// The file is opened anew each time, so it may be moved away for rotation.
+fn append(path: &Path, lines: &[u8]) -> io::Result<()> {
+    let (folder, is_new) = (path.parent().unwrap_or(path), !path.exists());
+    if is_new {
+        fs::create_dir_all(folder)?;
+    }
+    let mut file = File::options().read(true).append(true).create(true).open(path)?;
+    // Other tasks and workers wait, so that lines never mix.
+    file.lock()?;
+    let (length, mut last) = (file.metadata()?.len(), [b'\n']);
+    if length > 0 {
+        file.read_exact_at(&mut last, length - 1)?;
+    }
+    let line_break = if last == [b'\n'] || lines.is_empty() { &b""[..] } else { b"\n" };
+    if let Err(error) = file.write_all(line_break).and_then(|()| file.write_all(lines)) {
+        // A full disk leaves no half line.
+        let _ = file.set_len(length);
+        return Err(error);
+    }
+    file.unlock()?;
+    file.sync_data()?;
+    if is_new { File::open(folder)?.sync_all() } else { Ok(()) }
+}
+
+#[async_trait]
+impl Writer for Appender {
+    async fn write(&mut self, records: &[Record]) -> Result<Written> {
+        Ok(self.format.write_all(records, &mut self.lines))
+    }
+
+    async fn flush(&mut self) -> Result<()> {
+        match std::mem::take(&mut self.lines) {
+            lines if lines.is_empty() => Ok(()),
+            lines => self.append(lines).await,
+        }
+    }
+}

@@ -1,0 +1,241 @@
+//! A task's one consumer, on a thread of its own. It hands each partition's messages to its reader.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
+
+use rdkafka::consumer::Consumer as _;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::message::BorrowedMessage;
+use rdkafka::{Message, Offset};
+use shardgate_api::{Budget, Error, Reader, Result, Timestamp};
+use shardgate_kafka::{Acl, AnyClient, Consumer, classify, heals_by_itself, no_thread};
+use tokio::runtime::Handle;
+use tokio::sync::mpsc;
+use tokio::task::JoinHandle;
+
+use super::partition::{Delivery, Partition, PartitionReader};
+use super::position::Position;
+use super::survey::{Listing, Place, Survey, list};
+
+/// How often the partitions' ends are looked up, which tells whether they are caught up.
+pub(super) const SURVEY_INTERVAL: Duration = Duration::from_secs(2);
+
+/// A topic's id is checked at every so many surveys.
+const SURVEYS_PER_LISTING: u32 = 5;
+
+/// The messages that are taken from the consumer at a time.
+const PAGE_BYTES: usize = 1 << 20;
+
+const POLL: Duration = Duration::from_millis(100);
+
+/// What the consumer fetches ahead comes on top of the budget, so it is far below librdkafka's default.
+const DEFAULTS: [(&str, &str); 5] = [
+    ("queued.max.messages.kbytes", "2048"),
+    ("queued.min.messages", "10000"),
+    ("fetch.max.bytes", "2097152"),
+    ("fetch.queue.backoff.ms", "2"),
+    ("fetch.wait.max.ms", "250"),
+];
+
+enum Command {
+    Read(Place, i64, Box<Partition>),
+    Ends(Vec<(Place, i64)>, Timestamp),
+    Listed(Listing),
+}
+
+/// Its readers keep it alive.
+pub(super) struct Fetcher {
+    commands: mpsc::UnboundedSender<Command>,
+    /// All that it was ever given, each with whether its reader is still there.
+    places: Mutex<BTreeMap<Place, mpsc::WeakUnboundedSender<Delivery>>>,
+    surveyor: JoinHandle<()>,
+}
+
+impl Drop for Fetcher {
+    fn drop(&mut self) {
+        self.surveyor.abort();
+    }
+}
+
+impl Fetcher {
+    pub(super) async fn start(survey: Arc<Survey>, budget: Budget) -> Result<Arc<Self>> {
+        let settings = &survey.settings;
+        let fixed = [("group.id", &*settings.group), ("isolation.level", "read_committed")];
+        let consumer = settings.connection.consumer(&DEFAULTS, &fixed).await?;
+        let ((commands, queue), runtime) = (mpsc::unbounded_channel(), Handle::current());
+        let serve = move || {
+            let partitions = BTreeMap::new();
+            let mut thread = Thread { consumer: &consumer, partitions, queue, budget, runtime };
+            if let Err(error) = thread.serve() {
+                thread.queue.close();
+                for partition in thread.partitions.values().flat_map(BTreeMap::values) {
+                    let _ = partition.reader.send(Err(error.clone()));
+                }
+            }
+        };
+        std::thread::Builder::new().name("kafka-source".into()).spawn(serve).map_err(no_thread)?;
+        Ok(Arc::new_cyclic(|this| Self {
+            commands,
+            places: Mutex::default(),
+            surveyor: tokio::spawn(keep_surveying(Weak::clone(this), survey)),
+        }))
+    }
+
+    /// It reads a partition only once. What librdkafka remembers of an earlier reader could
+    /// otherwise pass for the position of a later one.
+    pub(super) fn can_take(&self, place: &Place) -> bool {
+        !self.commands.is_closed() && !self.places().contains_key(place)
+    }
+
+    pub(super) fn read(self: Arc<Self>, place: Place, topic_id: Option<String>, offset: i64) -> Box<dyn Reader<Position>> {
+        let (reader, deliveries) = mpsc::unbounded_channel();
+        self.places().insert(place.clone(), reader.downgrade());
+        let partition = Box::new(Partition::new(topic_id, offset, reader));
+        let _ = self.commands.send(Command::Read(place, offset, partition));
+        Box::new(PartitionReader { deliveries, reservation: None, _fetcher: self })
+    }
+
+    fn places(&self) -> MutexGuard<'_, BTreeMap<Place, mpsc::WeakUnboundedSender<Delivery>>> {
+        self.places.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Its errors are left to the runtime's own listings to report. They show as lag.
+async fn keep_surveying(fetcher: Weak<Fetcher>, survey: Arc<Survey>) {
+    let send = |command| fetcher.upgrade().map(|fetcher| fetcher.commands.send(command).is_ok());
+    for round in (0..SURVEYS_PER_LISTING).cycle().skip(1) {
+        tokio::time::sleep(SURVEY_INTERVAL).await;
+        let Some(places) = fetcher.upgrade().map(|fetcher| {
+            let places = fetcher.places();
+            let read = places.iter().filter(|(_, reader)| reader.strong_count() > 0);
+            read.map(|(place, _)| place.clone()).collect::<Vec<_>>()
+        }) else {
+            return;
+        };
+        let at = Timestamp::now();
+        let ends = survey.offsets(&places, Offset::End).await;
+        if (round == 0 || ends.is_err()) && let Ok(listing) = survey.listing().await {
+            send(Command::Listed(listing));
+        }
+        let ends = places.into_iter().zip(ends.unwrap_or_default());
+        send(Command::Ends(ends.filter_map(|(place, end)| Some((place, end?))).collect(), at));
+    }
+}
+
+struct Thread<'a> {
+    consumer: &'a Consumer,
+    partitions: BTreeMap<Arc<str>, BTreeMap<i32, Partition>>,
+    queue: mpsc::UnboundedReceiver<Command>,
+    budget: Budget,
+    runtime: Handle,
+}
+
+impl<'a> Thread<'a> {
+    /// After an error each reader is opened again, which finds out whether records are lost.
+    fn serve(&mut self) -> Result<()> {
+        while !self.queue.is_closed() {
+            while let Ok(command) = self.queue.try_recv() {
+                self.obey(command)?;
+            }
+            self.consumer.renew_token();
+            if let Some(first) = self.poll(POLL)? {
+                self.page(first)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn obey(&mut self, command: Command) -> Result<()> {
+        match command {
+            Command::Read(place, offset, mut partition) => {
+                partition.send(None);
+                let assigned = self.consumer.incremental_assign(&list([(&place, Offset::Offset(offset))]));
+                self.partitions.entry(place.0).or_default().insert(place.1, *partition);
+                assigned.map_err(|error| self.explain(&error))
+            }
+            Command::Ends(ends, at) => {
+                let positions = self.consumer.position().map_err(|error| self.explain(&error))?;
+                let positions = positions.to_topic_map();
+                for ((topic, number), end) in ends {
+                    let position = positions.get(&(topic.to_string(), number));
+                    if let Some(partition) = self.partition(&topic, number) {
+                        partition.surveyed(position.and_then(|at| at.to_raw()), end, at);
+                        partition.send(None);
+                    }
+                }
+                self.let_go(|_, partition| partition.reader.is_closed())
+            }
+            Command::Listed(listing) => self.let_go(|topic, partition| {
+                let is_same = listing.get(topic).is_some_and(|now| now.id == partition.topic_id);
+                if !is_same {
+                    let _ = partition.reader.send(Err(Error::retry("the topic was deleted")));
+                }
+                !is_same
+            }),
+        }
+    }
+
+    fn let_go(&mut self, is_over: impl Fn(&str, &Partition) -> bool) -> Result<()> {
+        let mut gone = Vec::new();
+        for (topic, partitions) in &mut self.partitions {
+            let over = partitions.extract_if(.., |_, partition| is_over(topic, partition));
+            gone.extend(over.map(|(number, _)| (Arc::clone(topic), number)));
+        }
+        if gone.is_empty() {
+            return Ok(());
+        }
+        let gone = list(gone.iter().map(|place| (place, Offset::Invalid)));
+        self.consumer.incremental_unassign(&gone).map_err(|error| self.explain(&error))
+    }
+
+    /// Takes `first` and what waits behind it. The budget is asked only now, so that an idle task has none of it.
+    fn page(&mut self, first: BorrowedMessage<'a>) -> Result<()> {
+        let wanted = 2 * (PAGE_BYTES + first.payload_len());
+        let mut reservation = self.runtime.block_on(self.budget.reserve(wanted));
+        let (mut next, mut bytes, mut touched) = (Some(first), 0, BTreeSet::new());
+        while let Some(message) = next.take() {
+            if let Some(partition) = self.partition(message.topic(), message.partition()) {
+                if !partition.is_pending() {
+                    touched.insert((message.topic().to_owned(), message.partition()));
+                }
+                bytes += partition.take(&message);
+                if partition.is_closed() {
+                    break;
+                }
+            }
+            if bytes < PAGE_BYTES {
+                next = self.poll(Duration::ZERO)?;
+            }
+        }
+        reservation.shrink_to(bytes);
+        let reservation = Arc::new(reservation);
+        for (topic, number) in touched {
+            if let Some(partition) = self.partition(&topic, number) {
+                partition.send(Some(Arc::clone(&reservation)));
+            }
+        }
+        Ok(())
+    }
+
+    fn partition(&mut self, topic: &str, number: i32) -> Option<&mut Partition> {
+        self.partitions.get_mut(topic)?.get_mut(&number)
+    }
+
+    fn poll(&self, timeout: Duration) -> Result<Option<BorrowedMessage<'a>>> {
+        match self.consumer.poll(timeout).transpose() {
+            // A topic that is gone for good shows in the next listing.
+            Err(KafkaError::MessageConsumption(Code::UnknownTopicOrPartition | Code::UnknownPartition | Code::UnknownTopic)) => Ok(None),
+            Err(error) if heals_by_itself(&error) => Ok(None),
+            polled => polled.map_err(|error| self.explain(&error)),
+        }
+    }
+
+    fn explain(&self, error: &KafkaError) -> Error {
+        if error.rdkafka_error_code() == Some(Code::AutoOffsetReset) {
+            return Error::retry("a position lies outside its partition");
+        }
+        let needs: Vec<_> = self.partitions.keys().map(|topic| Acl::Topic("Read", topic)).collect();
+        classify("fetch records", error, &needs)
+    }
+}

@@ -1,0 +1,71 @@
+//! Turns the `start` setting into offsets.
+
+use std::sync::Arc;
+
+use rdkafka::Offset;
+use shardgate_api::{Error, Result, Start, Timestamp};
+
+use super::config::{Selection, StartSetting};
+use super::position::Position;
+use super::survey::{Listing, Place, Survey};
+
+/// One for each topic of `listing`. Those that are `pinned` already are not looked up.
+pub(super) async fn pin(
+    survey: &Survey,
+    listing: &Listing,
+    pinned: &[&str],
+) -> Result<Vec<Start<Position>>> {
+    let settings = &survey.settings;
+    // A topic that a pattern finds later is new, and all of it is wanted.
+    let is_late = !pinned.is_empty() && matches!(settings.selection, Selection::Matching(_));
+    let mut starts = Vec::new();
+    for (name, topic) in listing.iter() {
+        let places: Vec<Place> = (0..topic.partitions).map(|each| (Arc::clone(name), each)).collect();
+        let offsets = match settings.start {
+            _ if pinned.contains(&&**name) => None,
+            StartSetting::GroupOffsets => take_over(survey, &places).await?,
+            _ if is_late => None,
+            StartSetting::Earliest | StartSetting::Stored => None,
+            StartSetting::Latest => Some(survey.offsets(&places, Offset::End).await?),
+            StartSetting::At(moment) => {
+                // The ends come first, so that no record falls between the two answers.
+                let ends = survey.offsets(&places, Offset::End).await?;
+                let time = Offset::Offset(moment.resolve(Timestamp::now()).as_millisecond());
+                let firsts = survey.offsets(&places, time).await?;
+                Some(firsts.into_iter().zip(ends).map(|(first, end)| first.or(end)).collect())
+            }
+        };
+        let position = offsets.map(|offsets| Position::Start { offsets, topic_id: topic.id.clone() });
+        let mut start = Start::new(&**name, settings.start.name(), position);
+        start.needs_stored = settings.start == StartSetting::Stored && !is_late;
+        starts.push(start);
+    }
+    if settings.start == StartSetting::GroupOffsets
+        && pinned.is_empty()
+        && !starts.is_empty()
+        && starts.iter().all(|start| start.position.is_none())
+    {
+        return Err(Error::fail(format!(
+            "`start` is `group_offsets`, but the group {} has no offset for any of the topics. \
+             Check `group_id`, or choose another `start`",
+            settings.group
+        )));
+    }
+    Ok(starts)
+}
+
+/// What a member still reads would be delivered twice.
+async fn take_over(survey: &Survey, places: &[Place]) -> Result<Option<Vec<Option<i64>>>> {
+    let offsets = survey.group_offsets(places).await?;
+    if offsets.iter().all(Option::is_none) {
+        return Ok(None);
+    }
+    if survey.has_members().await? {
+        return Err(Error::retry(format!(
+            "the group {} still has members. Stop them, and the pipeline goes on where they stopped",
+            survey.settings.group
+        )));
+    }
+    // The last member may have committed as it left.
+    survey.group_offsets(places).await.map(Some)
+}

@@ -1,0 +1,189 @@
+//! Asks the brokers about topics, offsets and the group. It has one client, which reads no records.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rdkafka::consumer::{CommitMode, Consumer as _};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
+use rdkafka::{Offset, TopicPartitionList};
+use shardgate_api::{Error, Result};
+use shardgate_kafka::{Acl, AnyClient, Consumer, classify};
+use tokio::sync::{Mutex, OnceCell, Semaphore};
+use tokio::time::Instant;
+
+use super::config::{Selection, Settings};
+use super::native;
+
+const TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Tasks that start together, and their partitions, share a listing of this age.
+const FRESH_FOR: Duration = Duration::from_secs(1);
+
+/// A topic and a partition.
+pub(super) type Place = (Arc<str>, i32);
+
+#[derive(Clone)]
+pub(super) struct Topic {
+    pub partitions: i32,
+    pub id: Option<String>,
+}
+
+pub(super) type Listing = Arc<BTreeMap<Arc<str>, Topic>>;
+
+pub(super) struct Survey {
+    pub settings: Settings,
+    client: OnceCell<Arc<Consumer>>,
+    /// Each call takes a thread.
+    calls: Arc<Semaphore>,
+    listing: Mutex<Option<(Instant, Result<Listing>)>>,
+}
+
+impl Survey {
+    pub(super) fn new(settings: Settings) -> Self {
+        let (client, listing) = Default::default();
+        Self { settings, client, listing, calls: Arc::new(Semaphore::new(8)) }
+    }
+
+    /// The topics that are selected and exist.
+    pub(super) async fn listing(&self) -> Result<Listing> {
+        let mut last = self.listing.lock().await;
+        match &*last {
+            Some((at, listing)) if at.elapsed() < FRESH_FOR => listing.clone(),
+            _ => {
+                let listing = self.list().await;
+                last.insert((Instant::now(), listing)).1.clone()
+            }
+        }
+    }
+
+    async fn list(&self) -> Result<Listing> {
+        let all = self.call("list the topics".into(), &[], |client| {
+            let metadata = client.fetch_metadata(None, TIMEOUT)?;
+            let topics = metadata.topics().iter().filter(|topic| !topic.partitions().is_empty());
+            let topics = topics.map(|topic| (Arc::from(topic.name()), topic.partitions().len() as i32));
+            Ok((topics.collect::<Vec<(Arc<str>, i32)>>(), metadata.orig_broker_id()))
+        });
+        let ((mut topics, broker), context) = (all.await?, &self.settings.context);
+        topics.retain(|(name, _)| match &self.settings.selection {
+            Selection::Named(names) => names.contains(&**name),
+            Selection::Matching(pattern) => {
+                pattern.is_match(name)
+                    && !name.starts_with("__")
+                    && !context.names.is_internal(name)
+                    && context.dead_letter_topic.as_deref() != Some(name)
+            }
+        });
+        if topics.is_empty() {
+            return Ok(Listing::default());
+        }
+        let described = self.call("describe the topics".into(), &[], move |client| {
+            let names: Vec<_> = topics.iter().map(|(name, _)| &**name).collect();
+            let ids = native::topic_ids(client, &names, broker, TIMEOUT)?;
+            let topic = |((name, partitions), id)| (name, Topic { partitions, id });
+            Ok(Arc::new(topics.into_iter().zip(ids).map(topic).collect()))
+        });
+        described.await
+    }
+
+    /// For each place, the offset that `which` stands for: the beginning, the end with open
+    /// transactions, or that of a time in milliseconds. A time after the last record has none.
+    pub(super) async fn offsets(&self, places: &[Place], which: Offset) -> Result<Vec<Option<i64>>> {
+        let (asked, places) = (list(places.iter().map(|place| (place, which))), places.to_vec());
+        self.call("look up offsets".into(), &[], move |client| {
+            read(&client.offsets_for_times(asked, TIMEOUT)?, &places)
+        })
+        .await
+    }
+
+    /// What the group has committed for each place.
+    pub(super) async fn group_offsets(&self, places: &[Place]) -> Result<Vec<Option<i64>>> {
+        let asked = list(places.iter().map(|place| (place, Offset::Invalid)));
+        let (group, places) = (&self.settings.group, places.to_vec());
+        let action = format!("read the offsets of the group {group}");
+        self.call(action, &[Acl::Group(group)], move |client| {
+            read(&client.committed_offsets(asked, TIMEOUT)?, &places)
+        })
+        .await
+    }
+
+    pub(super) async fn has_members(&self) -> Result<bool> {
+        let group = &self.settings.group;
+        let (action, name) = (format!("describe the group {group}"), group.clone());
+        self.call(action, &[Acl::Group(group)], move |client| native::has_members(client, &name, TIMEOUT)).await
+    }
+
+    /// Stores offsets in the group.
+    pub(super) async fn mirror(&self, offsets: &[(Place, i64)]) -> Result<()> {
+        let all = list(offsets.iter().map(|(place, offset)| (place, Offset::Offset(*offset))));
+        let topics: BTreeSet<_> = offsets.iter().map(|((topic, _), _)| &**topic).collect();
+        let group = &self.settings.group;
+        let needs = topics.into_iter().map(|topic| Acl::Topic("Read", topic));
+        let needs: Vec<_> = needs.chain([Acl::Group(group)]).collect();
+        let stored = self.call(format!("store offsets in the group {group}"), &needs, move |client| {
+            // Without a coordinator, a commit would keep its thread for a whole session.
+            client.committed_offsets(all.clone(), TIMEOUT)?;
+            match client.commit(&all, CommitMode::Sync) {
+                Err(KafkaError::ConsumerCommit(
+                    Code::UnknownMemberId | Code::IllegalGeneration | Code::RebalanceInProgress,
+                )) => Ok(false),
+                other => other.map(|()| true),
+            }
+        });
+        let in_use = || Error::retry(format!("the group {group} has members, so it takes no offsets from us"));
+        stored.await?.then_some(()).ok_or_else(in_use)
+    }
+
+    async fn call<T: Send + 'static>(
+        &self,
+        action: String,
+        needs: &[Acl<'_>],
+        call: impl FnOnce(&Consumer) -> KafkaResult<T> + Send + 'static,
+    ) -> Result<T> {
+        let Settings { connection, group, .. } = &self.settings;
+        // A position may lie beyond a transaction that is open.
+        let fixed = [("group.id", &**group), ("isolation.level", "read_uncommitted")];
+        let client = self.client.get_or_try_init(|| async { connection.consumer(&[], &fixed).await.map(Arc::new) });
+        let client = Arc::clone(client.await?);
+        let turn = Arc::clone(&self.calls).acquire_owned().await;
+        let ask = move || {
+            let _turn = turn;
+            client.renew_token();
+            let answer = call(&client);
+            while client.poll(Duration::ZERO).is_some() {}
+            (answer, client.take_connection_error())
+        };
+        let (answer, cause) = tokio::task::spawn_blocking(ask).await.map_err(Error::retry)?;
+        let cause = cause.map(|cause| format!(" ({cause})")).unwrap_or_default();
+        let action = format!("{action} at {}{cause}", connection.brokers());
+        answer.map_err(|error| classify(action, &error, needs))
+    }
+}
+
+impl Drop for Survey {
+    fn drop(&mut self) {
+        if let Some(client) = self.client.take() {
+            let _ = std::thread::Builder::new().spawn(move || drop(client));
+        }
+    }
+}
+
+pub(super) fn list<'a>(items: impl IntoIterator<Item = (&'a Place, Offset)>) -> TopicPartitionList {
+    let mut list = TopicPartitionList::new();
+    for ((topic, partition), offset) in items {
+        // Only a negative offset is refused, and leaves the partition without one.
+        let _ = list.add_partition(topic, *partition).set_offset(offset);
+    }
+    list
+}
+
+fn read(answer: &TopicPartitionList, places: &[Place]) -> KafkaResult<Vec<Option<i64>>> {
+    let mut found = BTreeMap::new();
+    for each in answer.elements() {
+        each.error()?;
+        if let Offset::Offset(offset) = each.offset() {
+            found.insert((Arc::from(each.topic()), each.partition()), offset);
+        }
+    }
+    Ok(places.iter().map(|place| found.get(place).copied()).collect())
+}

@@ -1,0 +1,36 @@
+//! Says whose fault an error of the server is.
+
+use std::error::Error as _;
+
+use shardgate_api::Error;
+
+/// The server's own words. Its `DETAIL` can quote a whole row, and is left out.
+pub(crate) fn describe(error: &tokio_postgres::Error) -> String {
+    match (error.as_db_error(), error.source()) {
+        (Some(answer), _) => format!("{} (SQLSTATE {})", answer.message(), answer.code().code()),
+        (None, Some(cause)) => format!("{error}: {cause}"),
+        (None, None) => error.to_string(),
+    }
+}
+
+/// The reason, if it is a row that the server has refused: for its data, a constraint, a limit on
+/// its size or depth, a view's check option, or by a trigger's `RAISE`.
+pub(crate) fn refusal(error: &tokio_postgres::Error) -> Option<String> {
+    let answer = error.as_db_error()?;
+    let is_of_a_row = ["22", "23", "44", "54", "P0"].iter().any(|class| answer.code().code().starts_with(class));
+    // As in `COPY orders, line 1, column total: "x"`.
+    let column = answer.where_().and_then(|place| place.lines().last()?.split_once(", column ")?.1.split(':').next());
+    let column = column.map(|column| format!(" in the column {column}")).unwrap_or_default();
+    is_of_a_row.then(|| format!("PostgreSQL refuses it{column}: {}", describe(error)))
+}
+
+/// Anything that could pass, or that an administrator can mend while we wait, is retried.
+pub(crate) fn classify(error: &tokio_postgres::Error) -> Error {
+    let cause = describe(error);
+    match error.code().map(|code| code.code()) {
+        Some("42P10") => Error::fail(format!("{cause}. `key` must be the columns of a primary key or a unique index")),
+        Some("53100") => Error::retry(format!("the server's disk is full: {cause}")),
+        Some("57P01") => Error::retry(format!("{cause}. The server is stopping, or another worker has taken this task")),
+        _ => Error::retry(cause),
+    }
+}

@@ -1,0 +1,123 @@
+//! The tables of checkpoints and epochs, and how a writer is fenced.
+//!
+//! G1: a claim raises its holder's epoch. A transaction checks its own before it commits, under a
+//! lock that a claim waits for. So it commits before the claim loads, or never.
+//!
+//! A frozen writer's rows would block its successor's. So each transaction holds an advisory lock
+//! by which a claim finds it, and ends its session.
+
+use std::time::Duration;
+
+use shardgate_api::{Context, Entry, Error, Holder, Result};
+use tokio_postgres::error::SqlState;
+
+use crate::connection::{Connection, DEADLINE};
+use crate::table::{TableName, quote};
+
+const SCHEMA: &str = include_str!("../schema-1.sql");
+
+const END_SESSIONS: &str = "
+    SELECT pg_terminate_backend(pid) FROM pg_locks
+    WHERE locktype = 'advisory' AND classid = $1 AND objid = $2 AND objsubid = 2
+      AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
+
+/// The row of this holder counts entries. Its lock makes them commit in the order of their numbers.
+const COUNTER: &str = "entries";
+
+pub(crate) struct Ledger {
+    checkpoints: TableName,
+    epochs: TableName,
+    /// The cluster's name and the pipeline's.
+    pipeline: String,
+    /// For where a session may not be ended: after this long without a word, the server ends it.
+    idle_limit: Duration,
+}
+
+impl Ledger {
+    /// `schema` is that of the sink's table, so it does not depend on who connects.
+    pub(crate) fn new(schema: String, context: &Context) -> Self {
+        let table = |name: &str| TableName { schema: Some(schema.clone()), name: name.into() };
+        Self {
+            checkpoints: table("shardgate_checkpoints"),
+            epochs: table("shardgate_epochs"),
+            pipeline: format!("{}.{}", context.cluster, context.pipeline),
+            idle_limit: context.commit_interval.unwrap_or_default() + DEADLINE,
+        }
+    }
+
+    pub(crate) async fn create(&self, connection: &Connection) -> Result<()> {
+        let schema = quote(self.epochs.schema.as_deref().unwrap_or_default());
+        self.checkpoints.ensure(connection, &SCHEMA.replace("{schema}", &schema)).await
+    }
+
+    fn lock(&self, holder: Holder) -> [u32; 2] {
+        [format!("{}{}", self.epochs, self.pipeline), holder.to_string()].map(|text| crc32fast::hash(text.as_bytes()) >> 1)
+    }
+
+    /// Adds `$3` to the epoch of the holder `$2`.
+    fn raise(&self) -> String {
+        format!(
+            "INSERT INTO {} AS old VALUES ($1, $2, $3) ON CONFLICT (pipeline, holder) \
+             DO UPDATE SET epoch = old.epoch + excluded.epoch RETURNING epoch",
+            self.epochs
+        )
+    }
+
+    /// Returns the holder's new epoch.
+    pub(crate) async fn fence(&self, connection: &Connection, holder: Holder) -> Result<i64> {
+        let (client, action, [class, object]) = (&connection.client, format!("fence {holder}"), self.lock(holder));
+        let end_sessions = async || match client.execute(END_SESSIONS, &[&class, &object]).await {
+            Err(error) if error.code() != Some(&SqlState::INSUFFICIENT_PRIVILEGE) => Err(error),
+            _ => Ok(()),
+        };
+        // One that is frozen in its commit holds the epoch's row. One that is awake may begin again meanwhile.
+        connection.run(&action, end_sessions()).await?;
+        let raised = connection.run(&action, client.query_one(&self.raise(), &[&self.pipeline, &holder.to_string(), &1_i64])).await?;
+        connection.run(&action, end_sessions()).await.map(|()| raised.get(0))
+    }
+
+    pub(crate) async fn begin(&self, connection: &Connection, holder: Holder, epoch: i64) -> Result<()> {
+        let ([class, object], idle_millis) = (self.lock(holder), self.idle_limit.as_millis());
+        // A deferred constraint would fail the commit, which cannot say for which row.
+        let begin = format!(
+            "BEGIN ISOLATION LEVEL READ COMMITTED; SET CONSTRAINTS ALL IMMEDIATE; \
+             SET LOCAL idle_in_transaction_session_timeout = {idle_millis}; \
+             SELECT pg_advisory_xact_lock_shared({class}, {object})"
+        );
+        connection.run("begin a transaction", connection.client.batch_execute(&begin)).await?;
+        self.check(connection, holder, epoch, "").await
+    }
+
+    async fn check(&self, connection: &Connection, holder: Holder, epoch: i64, lock: &str) -> Result<()> {
+        let select = format!("SELECT FROM {} WHERE pipeline = $1 AND holder = $2 AND epoch = $3 {lock}", self.epochs);
+        let found = connection.run("check the epoch", connection.client.execute(&select, &[&self.pipeline, &holder.to_string(), &epoch])).await?;
+        if found == 0 {
+            return Err(Error::retry("cannot commit: fenced by another worker with this pipeline"));
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn commit(&self, connection: &Connection, holder: Holder, epoch: i64, entries: Vec<Entry>) -> Result<()> {
+        self.check(connection, holder, epoch, "FOR SHARE").await?;
+        let (keys, values): (Vec<_>, Vec<_>) = entries.into_iter().map(|entry| (entry.key, entry.value)).unzip();
+        let store = format!(
+            "WITH counter AS ({raise}),
+             entries AS (SELECT sha256(key) AS digest, * FROM unnest($4::bytea[], $5::bytea[]) WITH ORDINALITY AS e (key, value, place)),
+             deleted AS (DELETE FROM {table} WHERE pipeline = $1 AND digest = ANY (ARRAY(SELECT digest FROM entries WHERE value IS NULL)))
+             INSERT INTO {table} SELECT $1, digest, epoch - $3 + place, key, value FROM entries, counter WHERE value IS NOT NULL
+             ON CONFLICT (pipeline, digest) DO UPDATE SET number = excluded.number, value = excluded.value",
+            raise = self.raise(),
+            table = self.checkpoints,
+        );
+        let (client, count) = (&connection.client, keys.len() as i64);
+        connection.run("store the checkpoint", client.execute(&store, &[&self.pipeline, &COUNTER, &count, &keys, &values])).await?;
+        connection.run("commit", client.batch_execute("COMMIT")).await
+    }
+
+    pub(crate) async fn rows(&self, connection: &Connection, after: i64, limit: usize) -> Result<Vec<(i64, Entry)>> {
+        let select = format!("SELECT number, key, value FROM {} WHERE pipeline = $1 AND number > $2 ORDER BY number LIMIT {limit}", self.checkpoints);
+        let rows = connection.run("read the checkpoints", connection.client.query(&select, &[&self.pipeline, &after])).await?;
+        let entry = |row: tokio_postgres::Row| Ok((row.try_get(0)?, Entry::new(row.try_get(1)?, row.try_get(2)?)));
+        rows.into_iter().map(entry).collect::<Result<_, _>>().map_err(|error| connection.failed("read the checkpoints", &error))
+    }
+}

@@ -1,0 +1,17 @@
+//! The `postgres` sink: rows, dead letters and checkpoints in one database transaction.
+//!
+//! Records never become SQL. Statements hold only quoted names from the settings and the catalog.
+
+mod config;
+mod connection;
+mod errors;
+mod ledger;
+mod letters;
+mod loader;
+mod row;
+mod sink;
+mod table;
+mod tls;
+mod transaction;
+
+pub use config::PostgresSinkConfig;

@@ -1,0 +1,254 @@
+//! Writes records as rows, and finds those that the server refuses.
+//!
+//! An error undoes all since the last savepoint. So rows that fail together are tried again in
+//! smaller runs, in order, until each refused one stands alone.
+
+use std::collections::HashMap;
+use std::pin::pin;
+use std::sync::Arc;
+
+use bytes::{Bytes, BytesMut};
+use futures_util::future::maybe_done;
+use futures_util::{FutureExt, SinkExt};
+use shardgate_api::{Record, Result};
+use tokio_postgres::Statement;
+use tokio_postgres::types::{Format, IsNull, ToSql, Type, to_sql_checked};
+
+use crate::config::Settings;
+use crate::connection::Connection;
+use crate::errors::refusal;
+use crate::row::{Cell, Row, Rules};
+use crate::table::{Table, quote, quote_all};
+
+/// Records are taken in chunks of this many cells, which bounds what a wide table adds to them.
+const CHUNK_CELLS: usize = 200_000;
+
+/// COPY's data is sent in pieces of this size, so that the server works on one while we make the next.
+const PIECE_BYTES: usize = 32 << 10;
+
+/// Upserts are sent this many at a time. Each one after a refusal is an error in the server's log.
+const PIPELINE: usize = 100;
+
+const MOST_STATEMENTS: usize = 200;
+
+/// The columns that a statement names, and whether it deletes.
+type Shape = (Vec<usize>, bool);
+
+/// The reason, and the row's place in its run if that is known.
+struct Refused(String, Option<usize>);
+
+type Outcome = Result<(), (tokio_postgres::Error, Option<usize>)>;
+
+pub(crate) struct Loader {
+    settings: Arc<Settings>,
+    table: Table,
+    statements: HashMap<Shape, Statement>,
+    action: String,
+}
+
+impl Loader {
+    pub(crate) async fn new(connection: &Connection, settings: Arc<Settings>) -> Result<Self> {
+        let (table, action) = (Table::read(connection, &settings).await?, format!("write to {}", settings.table));
+        Ok(Self { settings, table, statements: HashMap::new(), action })
+    }
+
+    /// Returns the index and the reason of each record that is rejected, in order.
+    pub(crate) async fn load(&mut self, connection: &Connection, records: &[Record]) -> Result<Vec<(usize, String)>> {
+        let (mut rejected, size) = (Vec::new(), CHUNK_CELLS / self.table.columns.len());
+        for (number, chunk) in records.chunks(size).enumerate() {
+            let faults = self.load_chunk(connection, chunk).await?;
+            rejected.extend(faults.into_iter().map(|(index, reason)| (number * size + index, reason)));
+        }
+        rejected.sort();
+        Ok(rejected)
+    }
+
+    /// No record is blamed for what a change of the table has mended.
+    async fn load_chunk(&mut self, connection: &Connection, records: &[Record]) -> Result<Vec<(usize, String)>> {
+        'anew: loop {
+            let Settings { on_tombstone, on_unknown_field, .. } = *self.settings;
+            let mut rules = Rules { table: &self.table, on_tombstone, on_unknown_field, has_met_unknown: false };
+            let (mut rows, mut faults) = (Vec::with_capacity(records.len()), Vec::new());
+            for (index, record) in records.iter().enumerate() {
+                match rules.row(index, record) {
+                    Ok(row) => rows.extend(row),
+                    Err(reason) => faults.push((index, reason)),
+                }
+            }
+            if (rules.has_met_unknown || !faults.is_empty()) && self.has_changed(connection).await? {
+                continue;
+            }
+            let mut runs = vec![&rows[..]];
+            while let Some(run) = runs.pop() {
+                let Some(Refused(reason, place)) = self.try_run(connection, run).await? else { continue };
+                if run.len() == rows.len() && self.has_changed(connection).await? {
+                    continue 'anew;
+                }
+                match (run, place) {
+                    ([only], _) => faults.push((only.index, reason)),
+                    (_, Some(place)) => runs.extend([&run[place + 1..], &run[place..=place], &run[..place]]),
+                    (_, None) => runs.extend([&run[run.len() / 2..], &run[..run.len() / 2]]),
+                }
+            }
+            return Ok(faults);
+        }
+    }
+
+    async fn has_changed(&mut self, connection: &Connection) -> Result<bool> {
+        let before = std::mem::replace(&mut self.table, Table::read(connection, &self.settings).await?);
+        if before != self.table {
+            self.statements.clear();
+        }
+        Ok(before != self.table)
+    }
+
+    /// Writes all of `rows` or none.
+    async fn try_run(&mut self, connection: &Connection, rows: &[Row<'_>]) -> Result<Option<Refused>> {
+        if rows.is_empty() {
+            return Ok(None);
+        }
+        connection.run(&self.action, connection.client.batch_execute("SAVEPOINT run")).await?;
+        let written = if self.table.key.is_empty() {
+            self.insert(connection, rows).await?
+        } else {
+            self.upsert(connection, rows).await?
+        };
+        let (end, refused) = match written {
+            Ok(()) => ("RELEASE run", None),
+            Err((error, place)) => {
+                let reason = refusal(&error).ok_or_else(|| connection.failed(&self.action, &error))?;
+                ("ROLLBACK TO run; RELEASE run", Some(Refused(reason, place)))
+            }
+        };
+        connection.run(&self.action, connection.client.batch_execute(end)).await.map(|()| refused)
+    }
+
+    async fn insert(&mut self, connection: &Connection, rows: &[Row<'_>]) -> Result<Outcome> {
+        let columns = self.table.columns.iter().enumerate();
+        let optional: Vec<_> = columns.filter(|(_, column)| column.has_default).map(|(index, _)| index).collect();
+        let are_alike = |a: &Row<'_>, b: &Row<'_>| {
+            optional.iter().all(|&index| (a.cells[index] == Cell::Absent) == (b.cells[index] == Cell::Absent))
+        };
+        for alike in rows.chunk_by(are_alike) {
+            let (statement, columns) = self.statement(connection, &alike[0]).await?;
+            let copy = async {
+                let mut input = pin!(connection.client.copy_in::<_, Bytes>(&statement).await?);
+                let mut piece = Vec::with_capacity(2 * PIECE_BYTES);
+                for row in alike {
+                    write_line(row, &columns, &mut piece);
+                    if piece.len() >= PIECE_BYTES {
+                        input.send(std::mem::replace(&mut piece, Vec::with_capacity(2 * PIECE_BYTES)).into()).await?;
+                    }
+                }
+                input.feed(piece.into()).await?;
+                input.finish().await
+            };
+            if let Err(error) = connection.attempt(&self.action, copy).await? {
+                return Ok(Err((error, None)));
+            }
+        }
+        Ok(Ok(()))
+    }
+
+    async fn upsert(&mut self, connection: &Connection, rows: &[Row<'_>]) -> Result<Outcome> {
+        for (number, window) in rows.chunks(PIPELINE).enumerate() {
+            let mut statements = Vec::new();
+            for row in window {
+                statements.push(self.statement(connection, row).await?);
+            }
+            let mut calls = Vec::new();
+            for (row, (statement, columns)) in window.iter().zip(&statements) {
+                let cells: Vec<_> = columns.iter().map(|column| &row.cells[*column]).collect();
+                let mut call = Box::pin(maybe_done(connection.client.execute_raw(statement, cells)));
+                // A call is sent when it is first polled, and the order of a key's rows matters.
+                (&mut call).now_or_never();
+                calls.push(call);
+            }
+            for (place, mut call) in calls.into_iter().enumerate() {
+                connection.attempt(&self.action, &mut call).await?;
+                if let Some(Err(error)) = call.as_mut().take_output() {
+                    return Ok(Err((error, Some(number * PIPELINE + place))));
+                }
+            }
+        }
+        Ok(Ok(()))
+    }
+
+    /// The statement for rows like this one, and its columns. One with a default is named only if the row has it.
+    async fn statement(&mut self, connection: &Connection, row: &Row<'_>) -> Result<(Statement, Vec<usize>)> {
+        let is_named = |index: &usize| !self.table.columns[*index].has_default || row.cells[*index] != Cell::Absent;
+        let columns = if row.is_deletion { self.table.key.clone() } else { (0..row.cells.len()).filter(is_named).collect() };
+        let shape = (columns, row.is_deletion);
+        if let Some(statement) = self.statements.get(&shape) {
+            return Ok((statement.clone(), shape.0));
+        }
+        let statement = connection.run(&self.action, connection.client.prepare(&self.sql(&shape))).await?;
+        if self.statements.len() >= MOST_STATEMENTS {
+            self.statements.clear();
+        }
+        self.statements.insert(shape.clone(), statement.clone());
+        Ok((statement, shape.0))
+    }
+
+    fn sql(&self, (columns, is_deletion): &Shape) -> String {
+        let (table, name) = (&self.settings.table, |index: &usize| &self.table.columns[*index].name);
+        let names = quote_all(columns.iter().map(name));
+        let places = (1..=columns.len()).map(|number| format!("${number}")).collect::<Vec<_>>().join(", ");
+        if self.table.key.is_empty() {
+            return format!("COPY {table} ({names}) FROM STDIN");
+        }
+        if *is_deletion {
+            return format!("DELETE FROM {table} WHERE ({names}) = ({places})");
+        }
+        let others = columns.iter().filter(|column| !self.table.key.contains(column));
+        let changes: Vec<_> = others.map(|column| format!("{0} = excluded.{0}", quote(name(column)))).collect();
+        let change = if changes.is_empty() { "NOTHING".into() } else { format!("UPDATE SET {}", changes.join(", ")) };
+        let key = quote_all(self.table.key.iter().map(name));
+        format!("INSERT INTO {table} ({names}) OVERRIDING SYSTEM VALUE VALUES ({places}) ON CONFLICT ({key}) DO {change}")
+    }
+}
+
+/// In COPY's text format.
+fn write_line(row: &Row<'_>, columns: &[usize], line: &mut Vec<u8>) {
+    for (place, column) in columns.iter().enumerate() {
+        line.extend((place > 0).then_some(b'\t'));
+        let Cell::Text(text) = &row.cells[*column] else {
+            line.extend_from_slice(b"\\N");
+            continue;
+        };
+        // Without an early exit, this is done many bytes at a time.
+        if !text.iter().fold(false, |found, byte| found | (*byte < b' ') | (*byte == b'\\')) {
+            line.extend_from_slice(text);
+            continue;
+        }
+        for byte in text.iter() {
+            match byte {
+                b'\\' => line.extend_from_slice(b"\\\\"),
+                b'\t' => line.extend_from_slice(b"\\t"),
+                b'\n' => line.extend_from_slice(b"\\n"),
+                b'\r' => line.extend_from_slice(b"\\r"),
+                other => line.push(*other),
+            }
+        }
+    }
+    line.push(b'\n');
+}
+
+/// As text, which the server reads as COPY's is read.
+impl ToSql for Cell<'_> {
+    fn to_sql(&self, _: &Type, out: &mut BytesMut) -> Result<IsNull, Box<dyn std::error::Error + Sync + Send>> {
+        let Self::Text(text) = self else { return Ok(IsNull::Yes) };
+        out.extend_from_slice(text);
+        Ok(IsNull::No)
+    }
+
+    fn accepts(_: &Type) -> bool {
+        true
+    }
+
+    fn encode_format(&self, _: &Type) -> Format {
+        Format::Text
+    }
+
+    to_sql_checked!();
+}

@@ -1,0 +1,90 @@
+//! The sink as a checkpoint store.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use shardgate_api::{
+    CheckpointStore, Claim, Entry, EntryTable, Holder, LetterPlace, Result, TableLog,
+    TransactionalSink, async_trait,
+};
+use tokio::sync::{Mutex, OnceCell, watch};
+
+use crate::config::Settings;
+use crate::connection::Connection;
+use crate::ledger::Ledger;
+use crate::transaction::Session;
+use crate::{letters, table};
+
+pub(crate) struct PostgresSink(Arc<Shared>);
+
+pub(crate) struct Shared {
+    pub settings: Arc<Settings>,
+    pub commits: watch::Sender<()>,
+    ledger: OnceCell<Ledger>,
+    /// All tasks read the checkpoints through it.
+    reader: Mutex<Option<Arc<Connection>>>,
+}
+
+impl PostgresSink {
+    pub(crate) fn new(settings: Settings) -> Self {
+        let (commits, ledger, reader) = Default::default();
+        Self(Arc::new(Shared { settings: Arc::new(settings), commits, ledger, reader }))
+    }
+}
+
+impl Shared {
+    pub(crate) async fn ledger(&self, connection: &Connection) -> Result<&Ledger> {
+        let Settings { table, context, .. } = &*self.settings;
+        let find = async || Ok(Ledger::new(table.find(connection).await?.ok_or_else(|| table.missing())?, context));
+        self.ledger.get_or_try_init(find).await
+    }
+}
+
+#[async_trait]
+impl CheckpointStore for PostgresSink {
+    async fn set_up(&self) -> Result<()> {
+        let (settings, connection) = (&self.0.settings, self.0.settings.server.connect().await?);
+        if let Some(columns) = &settings.columns {
+            table::create(&connection, settings, columns).await?;
+        }
+        self.0.ledger(&connection).await?.create(&connection).await?;
+        match &settings.letters {
+            Some(table) => letters::create(&connection, table).await,
+            None => Ok(()),
+        }
+    }
+
+    async fn claim(&self, holder: Holder) -> Result<Claim> {
+        let session = Session::claim(Arc::clone(&self.0), holder).await?;
+        let log = TableLog::new(Arc::clone(&self.0) as _, self.0.commits.subscribe());
+        Ok(Claim::new(Box::new(session), Box::new(log)))
+    }
+
+    async fn fence(&self, holder: Holder) -> Result<()> {
+        let connection = self.0.settings.server.connect().await?;
+        self.0.ledger(&connection).await?.fence(&connection, holder).await.map(drop)
+    }
+
+    fn letter_place(&self) -> Option<LetterPlace> {
+        Some(LetterPlace::Table)
+    }
+}
+
+impl TransactionalSink for PostgresSink {
+    fn default_commit_interval(&self) -> Duration {
+        Duration::from_millis(500)
+    }
+}
+
+#[async_trait]
+impl EntryTable for Shared {
+    async fn rows(&self, after: i64, limit: usize) -> Result<Vec<(i64, Entry)>> {
+        let mut reader = self.reader.lock().await;
+        let connection = match reader.as_ref().filter(|reader| !reader.client.is_closed()) {
+            Some(connection) => Arc::clone(connection),
+            None => Arc::clone(reader.insert(Arc::new(self.settings.server.connect().await?))),
+        };
+        drop(reader);
+        self.ledger(&connection).await?.rows(&connection, after, limit).await
+    }
+}

@@ -1,0 +1,68 @@
+//! A holder's connection, and its transactions.
+
+use std::sync::Arc;
+
+use shardgate_api::{
+    DeadLetter, Entry, Error, Holder, Record, Rejected, Result, Transaction, async_trait,
+};
+
+use crate::connection::Connection;
+use crate::letters;
+use crate::loader::Loader;
+use crate::sink::Shared;
+
+pub(crate) struct Session {
+    shared: Arc<Shared>,
+    connection: Connection,
+    holder: Holder,
+    epoch: i64,
+    is_open: bool,
+    /// Only a task has one.
+    loader: Option<Loader>,
+}
+
+impl Session {
+    pub(crate) async fn claim(shared: Arc<Shared>, holder: Holder) -> Result<Self> {
+        let connection = shared.settings.server.connect().await?;
+        let epoch = shared.ledger(&connection).await?.fence(&connection, holder).await?;
+        let loader = match holder {
+            Holder::Task(_) => Some(Loader::new(&connection, Arc::clone(&shared.settings)).await?),
+            _ => None,
+        };
+        Ok(Self { shared, connection, holder, epoch, is_open: false, loader })
+    }
+
+    async fn begin(&mut self) -> Result<()> {
+        if !std::mem::replace(&mut self.is_open, true) {
+            let ledger = self.shared.ledger(&self.connection).await?;
+            ledger.begin(&self.connection, self.holder, self.epoch).await?;
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Transaction for Session {
+    async fn write(&mut self, records: Vec<Record>) -> Result<Vec<(usize, Rejected)>> {
+        self.begin().await?;
+        let loader = self.loader.as_mut().ok_or_else(|| Error::fail("only a task writes records"))?;
+        let rejected = loader.load(&self.connection, &records).await?.into_iter();
+        Ok(rejected.map(|(index, reason)| (index, Rejected::new(records[index].clone(), reason))).collect())
+    }
+
+    async fn set_aside(&mut self, letters: Vec<DeadLetter>) -> Result<()> {
+        self.begin().await?;
+        let settings = &self.shared.settings;
+        let table = settings.letters.as_ref().ok_or_else(|| Error::fail("the pipeline has no dead-letter table"))?;
+        letters::insert(&self.connection, table, &settings.context.pipeline, &letters).await
+    }
+
+    async fn commit(&mut self, checkpoint: Vec<Entry>) -> Result<()> {
+        self.begin().await?;
+        let ledger = self.shared.ledger(&self.connection).await?;
+        ledger.commit(&self.connection, self.holder, self.epoch, checkpoint).await?;
+        self.is_open = false;
+        self.shared.commits.send_replace(());
+        Ok(())
+    }
+}

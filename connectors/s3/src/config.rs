@@ -1,0 +1,118 @@
+//! The keys of an `s3` sink.
+
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use shardgate_api::config::{ByteSize, ConfigError, Interval, Template};
+use shardgate_api::{Context, Sink, SinkConfig};
+use shardgate_aws::{Access, AssumeRole};
+use shardgate_lines::Format;
+
+use crate::bucket::Address;
+use crate::layout::Layout;
+use crate::packer::Compression;
+use crate::sink::S3Sink;
+
+/// An object is published by one copy, which S3 limits to 5 GB and we to two minutes.
+const SIZES: RangeInclusive<usize> = 1 << 10..=2 << 30;
+const AGES: RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_hours(24);
+
+/// Writes objects to S3 or files to a local folder, exactly once. Credentials come from the AWS chain.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct S3SinkConfig {
+    /// `s3://BUCKET/PREFIX` or `file:///FOLDER`.
+    url: String,
+    /// The bucket's region. Default: the AWS chain's.
+    region: Option<String>,
+    /// A URL to call in place of AWS.
+    endpoint: Option<String>,
+    /// A role to write as.
+    assume_role: Option<AssumeRole>,
+    /// What a record's line holds. Default: `jsonl`.
+    format: Option<Format>,
+    /// How objects are compressed.
+    #[serde(default)]
+    compression: Compression,
+    /// The folder below `url` that a record goes to. It may hold `{topic}`, and of the record's
+    /// time in UTC `{date}`, `{year}`, `{month}`, `{day}`, `{hour}` and `{minute}`. Default: `{topic}/{date}`.
+    path: Option<Template>,
+    /// When a task's objects are finished. That is a commit.
+    #[serde(default)]
+    roll: Roll,
+    /// Where lines wait until then.
+    #[serde(default)]
+    spool: Spool,
+}
+
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Roll {
+    /// When one object has this many bytes before compression, up to 2GiB. Default: 128MiB.
+    size: Option<ByteSize>,
+    /// When the first record has waited this long, up to 24h. Default: 5m.
+    age: Option<Interval>,
+}
+
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Spool {
+    /// A local folder. Default: the system's for temporary files.
+    path: Option<String>,
+    /// A task commits when it has this many bytes there. Default: 1GiB, or `roll.size` if that is more.
+    limit: Option<ByteSize>,
+}
+
+pub(crate) struct Settings {
+    pub address: Address,
+    pub format: Format,
+    pub compression: Compression,
+    pub layout: Layout,
+    pub roll_size: u64,
+    pub roll_age: Duration,
+    pub spool_folder: PathBuf,
+    pub spool_limit: u64,
+    pub cluster: String,
+    pub pipeline: String,
+}
+
+impl SinkConfig for S3SinkConfig {
+    const TYPE: &'static str = "s3";
+
+    fn build(self, context: &Context) -> Result<impl Sink, ConfigError> {
+        let wrong = |[outer, key]: [&str; 2], message| Err(ConfigError::new(message).under(key).under(outer));
+        let roll_size = self.roll.size.map_or(128 << 20, |size| size.0);
+        let roll_age = self.roll.age.map_or(Duration::from_mins(5), |age| age.0);
+        let spool_limit = self.spool.limit.map_or(roll_size.max(1 << 30), |limit| limit.0);
+        if !SIZES.contains(&roll_size) {
+            return wrong(["roll", "size"], "must be from 1KiB to 2GiB");
+        }
+        if !AGES.contains(&roll_age) {
+            return wrong(["roll", "age"], "must be from 100ms to 24h");
+        }
+        if self.roll.age.is_some() && context.commit_interval.is_some_and(|other| other != roll_age) {
+            return wrong(["roll", "age"], "objects roll at commits, so this is `commit.interval`; remove one");
+        }
+        if spool_limit < 1 << 20 {
+            return wrong(["spool", "limit"], "must be at least 1MiB");
+        }
+        let spool_folder = self.spool.path.map(|path| context.path(&path)).transpose();
+        let spool_folder = spool_folder.map_err(|error| error.under("path").under("spool"))?;
+        let access = Access { region: self.region, endpoint: self.endpoint, assume_role: self.assume_role };
+        Ok(S3Sink::new(Settings {
+            address: Address::new(&self.url, access, context)?,
+            format: self.format.unwrap_or(Format::Jsonl),
+            compression: self.compression,
+            layout: Layout::new(self.path).map_err(|error| error.under("path"))?,
+            roll_size: roll_size as u64,
+            spool_folder: spool_folder.unwrap_or_else(std::env::temp_dir),
+            spool_limit: spool_limit as u64,
+            cluster: context.cluster.clone(),
+            pipeline: context.pipeline.clone(),
+            roll_age,
+        }))
+    }
+}

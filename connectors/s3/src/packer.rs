@@ -1,0 +1,86 @@
+//! Reads an object's lines from the spool, compresses them, and cuts that into parts.
+
+use std::fs::File;
+use std::io::{self, Cursor, Read};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use crate::spool::Open;
+
+/// S3 wants at least 5 MiB in each part but the last, and some of its kin want them equal.
+pub(crate) const PART_BYTES: u64 = 8 << 20;
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Compression {
+    /// Not at all.
+    #[default]
+    None,
+    /// With gzip.
+    Gzip,
+    /// With Zstandard.
+    Zstd,
+}
+
+impl Compression {
+    pub(crate) fn suffix(self) -> &'static str {
+        match self {
+            Self::None => "",
+            Self::Gzip => ".gz",
+            Self::Zstd => ".zst",
+        }
+    }
+}
+
+struct Pieces {
+    file: Arc<File>,
+    current: Range<u64>,
+    rest: std::vec::IntoIter<Range<u64>>,
+}
+
+impl Read for Pieces {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.current.is_empty() {
+            self.current = self.rest.next().unwrap_or_default();
+        }
+        let length = buffer.len().min((self.current.end - self.current.start) as usize);
+        self.file.read_exact_at(&mut buffer[..length], self.current.start)?;
+        self.current.start += length as u64;
+        Ok(length)
+    }
+}
+
+/// All of its calls block.
+pub(crate) struct Packer {
+    packed: Box<dyn Read + Send>,
+    size_hint: usize,
+}
+
+impl Packer {
+    pub(crate) fn new(file: Arc<File>, object: Open, compression: Compression) -> io::Result<Self> {
+        let pieces = Pieces { file, current: 0..0, rest: object.pieces.into_iter() };
+        let lines = pieces.chain(Cursor::new(object.buffer));
+        let packed: Box<dyn Read + Send> = match compression {
+            Compression::None => Box::new(lines),
+            Compression::Gzip => Box::new(flate2::read::GzEncoder::new(lines, flate2::Compression::default())),
+            Compression::Zstd => {
+                let mut encoder = zstd::stream::read::Encoder::new(lines, 0)?;
+                // It takes less memory for a small object.
+                encoder.set_pledged_src_size(Some(object.bytes))?;
+                encoder.include_checksum(true)?;
+                Box::new(encoder)
+            }
+        };
+        Ok(Self { packed, size_hint: object.bytes.min(PART_BYTES) as usize })
+    }
+
+    /// The last part is the first that is shorter than [`PART_BYTES`], and may be empty.
+    pub(crate) fn next_part(&mut self) -> io::Result<Vec<u8>> {
+        let mut part = Vec::with_capacity(self.size_hint);
+        (&mut self.packed).take(PART_BYTES).read_to_end(&mut part).map(|_| part)
+    }
+}

@@ -1,0 +1,96 @@
+//! Publishes what is committed, and deletes what never was.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use serde::{Deserialize, Serialize};
+use shardgate_api::{Budget, Delivery, Error, Result, Sink, Value, Writer, WriterId, async_trait};
+use tokio::sync::OnceCell;
+
+use crate::bucket::Bucket;
+use crate::config::Settings;
+use crate::writer::S3Writer;
+
+pub(crate) const CALLS_AT_ONCE: usize = 16;
+
+/// For the parts and compressors of all tasks together.
+const UPLOAD_BYTES: usize = 24 << 20;
+
+/// One committed object. Part of the stored format.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Token {
+    pub url: String,
+    pub hidden: String,
+    pub object: String,
+}
+
+pub(crate) struct S3Sink {
+    settings: Arc<Settings>,
+    bucket: OnceCell<Arc<Bucket>>,
+    uploads: Budget,
+}
+
+impl S3Sink {
+    pub(crate) fn new(settings: Settings) -> Self {
+        Self { settings: Arc::new(settings), bucket: OnceCell::new(), uploads: Budget::new(UPLOAD_BYTES) }
+    }
+
+    async fn bucket(&self) -> Result<&Arc<Bucket>> {
+        let connect = || async { Bucket::connect(&self.settings.address).await.map(Arc::new) };
+        self.bucket.get_or_try_init(connect).await
+    }
+
+    /// It has a subfolder for each epoch.
+    fn hiding_place(&self, task: u32) -> String {
+        format!("_shardgate/{}.{}/{task}", self.settings.cluster, self.settings.pipeline)
+    }
+
+    async fn publish_one(&self, token: &Value) -> Result<()> {
+        let foreign = |what: &str| {
+            Error::fail(format!(
+                "output for {what} is committed, and not yet published. Run the pipeline with its \
+                 former sink once, or reset its offsets"
+            ))
+        };
+        let Token { url, hidden, object } = Token::deserialize(token).map_err(|_| foreign("another sink"))?;
+        if url != self.settings.address.url {
+            return Err(foreign(&url));
+        }
+        if self.bucket().await?.publish(&hidden, &object).await? {
+            return Ok(());
+        }
+        Err(Error::fail(format!(
+            "the committed object {url}/{hidden} is gone, and is not at {object} either. Restore it; \
+             or, if a reader has moved it, put an empty one there"
+        )))
+    }
+}
+
+#[async_trait]
+impl Sink for S3Sink {
+    async fn open(&self, id: WriterId) -> Result<Box<dyn Writer>> {
+        let (bucket, place) = (self.bucket().await?, self.hiding_place(id.task));
+        bucket.check(&place).await?;
+        let (settings, place) = (Arc::clone(&self.settings), format!("{place}/{}", id.epoch));
+        Ok(Box::new(S3Writer::new(settings, Arc::clone(bucket), self.uploads.clone(), id.task, place).await?))
+    }
+
+    fn delivery(&self) -> Delivery {
+        Delivery::ExactlyOnce
+    }
+
+    fn default_commit_interval(&self) -> Duration {
+        self.settings.roll_age
+    }
+
+    async fn publish(&self, tokens: &[Value]) -> Result<()> {
+        let moves: Vec<_> = tokens.iter().map(|token| self.publish_one(token)).collect();
+        stream::iter(moves).buffer_unordered(CALLS_AT_ONCE).try_collect().await
+    }
+
+    async fn discard_before(&self, id: WriterId) -> Result<()> {
+        self.bucket().await?.discard(&self.hiding_place(id.task), id.epoch).await
+    }
+}

@@ -1,0 +1,144 @@
+//! Sorts a task's records into open objects, and uploads those out of sight.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::sync::Arc;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use jiff::Timestamp;
+use shardgate_api::{Budget, Error, Record, Result, Value, Writer, Written, async_trait};
+
+use crate::bucket::Bucket;
+use crate::config::Settings;
+use crate::packer::{PART_BYTES, Packer};
+use crate::sink::{CALLS_AT_ONCE, Token};
+use crate::spool::{Open, Spool, on_disk};
+
+/// A task commits when it has this many objects open.
+const MOST_OBJECTS: usize = 10_000;
+const MOST_SHORTCUTS: usize = 20_000;
+
+/// About what a compressor takes for a small object.
+const PACKER_BYTES: usize = 512 << 10;
+
+pub(crate) struct S3Writer {
+    uploader: Uploader,
+    task: u32,
+    spool: Spool,
+    /// The index of each folder's object.
+    objects: HashMap<String, usize>,
+    /// The same by topic and minute.
+    shortcuts: HashMap<(Arc<str>, i64), usize>,
+    /// The time in the last names. It only rises, so that they sort in the order of their commits.
+    last_time: i64,
+}
+
+struct Uploader {
+    settings: Arc<Settings>,
+    bucket: Arc<Bucket>,
+    budget: Budget,
+    hiding_place: String,
+}
+
+impl S3Writer {
+    pub(crate) async fn new(
+        settings: Arc<Settings>,
+        bucket: Arc<Bucket>,
+        budget: Budget,
+        task: u32,
+        hiding_place: String,
+    ) -> Result<Self> {
+        let spool = Spool::new(&settings.spool_folder).await?;
+        let (objects, shortcuts) = Default::default();
+        let uploader = Uploader { settings, bucket, budget, hiding_place };
+        Ok(Self { uploader, task, spool, objects, shortcuts, last_time: 0 })
+    }
+
+    fn object_for(&mut self, record: &Record, now: i64) -> Result<usize, String> {
+        let (topic, time) = (record.topic.clone().unwrap_or_default(), record.timestamp.unwrap_or(now));
+        let shortcut = (topic, time.div_euclid(60_000));
+        if let Some(index) = self.shortcuts.get(&shortcut) {
+            return Ok(*index);
+        }
+        let folder = self.uploader.settings.layout.folder(&shortcut.0, time);
+        let folder = folder.map_err(|error| format!("it has no usable path: {error}"))?;
+        let index = *self.objects.entry(folder).or_insert_with_key(|folder| self.spool.add(folder.clone()));
+        if self.shortcuts.len() >= MOST_SHORTCUTS {
+            self.shortcuts.clear();
+        }
+        // A topic can be long where the path does not hold it.
+        self.shortcuts.extend((shortcut.0.len() < 256).then_some((shortcut, index)));
+        Ok(index)
+    }
+}
+
+#[async_trait]
+impl Writer for S3Writer {
+    async fn write(&mut self, records: &[Record]) -> Result<Written> {
+        let (now, format, mut line) = (Timestamp::now().as_millisecond(), self.uploader.settings.format, Vec::new());
+        let mut written = Written::All;
+        for (index, record) in records.iter().enumerate() {
+            line.clear();
+            match format.write(record, &mut line).and_then(|()| self.object_for(record, now)) {
+                Ok(object) => self.spool.append(object, &line),
+                Err(reason) => {
+                    written = Written::Until(index, reason);
+                    break;
+                }
+            }
+        }
+        self.spool.spill().await.map(|()| written)
+    }
+
+    async fn flush(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    async fn prepare(&mut self) -> Result<Vec<Value>> {
+        (self.objects, self.shortcuts) = Default::default();
+        self.last_time = Timestamp::now().as_millisecond().max(self.last_time + 1);
+        let time = Timestamp::from_millisecond(self.last_time).map_err(Error::fail)?;
+        let Settings { pipeline, format, compression, .. } = &*self.uploader.settings;
+        // No name may come twice, also where clocks go back or checkpoints were lost.
+        let stem = format!("{}-{pipeline}-{}-{:08x}", time.strftime("%Y%m%dT%H%M%S%.3fZ"), self.task, fastrand::u32(..));
+        let uploads = self.spool.take().into_iter().enumerate().map(|(index, object)| {
+            let name = format!("{stem}-{index}.{}{}", format.extension(), compression.suffix());
+            self.uploader.upload(Arc::clone(&self.spool.file), object, name)
+        });
+        let tokens = stream::iter(uploads).map(Box::pin).buffer_unordered(CALLS_AT_ONCE).try_collect().await?;
+        self.spool.clear().await.map(|()| tokens)
+    }
+
+    fn wants_commit(&self) -> bool {
+        let settings = &self.uploader.settings;
+        self.objects.len() >= MOST_OBJECTS || self.spool.is_full(settings.roll_size, settings.spool_limit)
+    }
+}
+
+impl Uploader {
+    async fn upload(&self, file: Arc<File>, object: Open, name: String) -> Result<Value> {
+        let Self { settings, bucket, budget, hiding_place } = self;
+        let token = Token {
+            url: settings.address.url.clone(),
+            hidden: format!("{hiding_place}/{name}"),
+            object: format!("{}{name}", object.folder),
+        };
+        let _memory = budget.reserve(object.bytes.min(PART_BYTES) as usize + PACKER_BYTES).await;
+        let next = |mut packer: Packer| on_disk(&settings.spool_folder, move || Ok((packer.next_part()?, packer)));
+        let compression = settings.compression;
+        let packer = on_disk(&settings.spool_folder, move || Packer::new(file, object, compression)).await?;
+        let (mut part, mut packer) = next(packer).await?;
+        if (part.len() as u64) < PART_BYTES {
+            drop(packer);
+            bucket.put(&token.hidden, part).await?;
+        } else {
+            let mut upload = bucket.begin(&token.hidden).await?;
+            while !part.is_empty() {
+                bucket.put_part(&mut upload, part).await?;
+                (part, packer) = next(packer).await?;
+            }
+            bucket.finish(&token.hidden, upload).await?;
+        }
+        serde_json::to_value(token).map_err(Error::fail)
+    }
+}

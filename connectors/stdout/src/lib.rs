@@ -1,0 +1,72 @@
+//! The `stdout` sink: prints each record as a line, at least once.
+
+use std::io::{self, ErrorKind, IsTerminal, Write};
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use shardgate_api::config::ConfigError;
+use shardgate_api::{
+    Context, Error, Record, Result, Sink, SinkConfig, Writer, WriterId, Written, async_trait,
+};
+use shardgate_lines::Format;
+
+/// Prints each record as a line.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct StdoutConfig {
+    /// What a line holds. Default: `raw`.
+    format: Option<Format>,
+}
+
+impl SinkConfig for StdoutConfig {
+    const TYPE: &'static str = "stdout";
+
+    fn build(self, _: &Context) -> Result<impl Sink, ConfigError> {
+        Ok(Printer(self.format.unwrap_or(Format::Raw)))
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Printer(Format);
+
+#[async_trait]
+impl Sink for Printer {
+    async fn open(&self, _: WriterId) -> Result<Box<dyn Writer>> {
+        Ok(Box::new(*self))
+    }
+}
+
+#[async_trait]
+impl Writer for Printer {
+    async fn write(&mut self, records: &[Record]) -> Result<Written> {
+        let mut lines = Vec::new();
+        let written = self.0.write_all(records, &mut lines);
+        let print = move || {
+            let mut stdout = io::stdout().lock();
+            let lines = if stdout.is_terminal() { harmless(&lines).into_bytes() } else { lines };
+            stdout.write_all(&lines).and_then(|()| stdout.flush())
+        };
+        match tokio::task::spawn_blocking(print).await.map_err(Error::retry)? {
+            Ok(()) => Ok(written),
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(Error::fail("the reader of stdout has gone")),
+            Err(error) => Err(Error::retry(format!("cannot write to stdout: {error}"))),
+        }
+    }
+
+    async fn flush(&mut self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// A terminal would obey a record's control characters.
+fn harmless(lines: &[u8]) -> String {
+    String::from_utf8_lossy(lines).replace(|c: char| c.is_control() && !"\n\t".contains(c), "\u{fffd}")
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_terminal_gets_no_control_characters() {
+        assert_eq!(super::harmless(b"a\x1b[2J\tb\n"), "a\u{fffd}[2J\tb\n");
+    }
+}

@@ -1,0 +1,132 @@
+//! Reading a checkpoint store.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio::sync::watch;
+
+use crate::Result;
+
+/// A key of the checkpoint store and its newest value. The runtime owns both formats.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Entry {
+    /// The key, of up to 8 KiB.
+    pub key: Vec<u8>,
+    /// The value, or `None` if the key was deleted.
+    pub value: Option<Vec<u8>>,
+}
+
+impl Entry {
+    /// An entry from its parts.
+    pub fn new(key: Vec<u8>, value: Option<Vec<u8>>) -> Self {
+        Self { key, value }
+    }
+}
+
+/// What a [`CheckpointLog`] yields.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum LogEvent {
+    /// A committed entry, of any holder, this one included.
+    Entry(Entry),
+    /// Everything that was committed before the claim has been yielded. Comes once.
+    Loaded,
+}
+
+/// The committed entries of the checkpoint store: first those stored, then new ones as they come.
+/// For a store that is a table, [`TableLog`] implements it.
+#[async_trait]
+pub trait CheckpointLog: Send {
+    /// Waits for the next event. An entry comes after all that were committed before it was
+    /// written, except those since replaced or deleted. Must be cancel safe.
+    async fn next(&mut self) -> Result<LogEvent>;
+
+    /// Another log of the same store, from its beginning. It yields [`LogEvent::Loaded`] once it has
+    /// passed the newest event of this one that was not a deletion. It must cost nothing until it is
+    /// first read.
+    fn replay(&self) -> Box<dyn CheckpointLog>;
+}
+
+/// A table with a row for each key that has a value. A row gets a new number each time that it is
+/// written, which is above those of all rows that were *committed* before it.
+#[async_trait]
+pub trait EntryTable: Send + Sync + 'static {
+    /// The first `limit` rows whose numbers are above `after`, in order, as of one moment.
+    async fn rows(&self, after: i64, limit: usize) -> Result<Vec<(i64, Entry)>>;
+}
+
+const PAGE_ROWS: usize = 256;
+
+/// How soon the commits of other processes are noticed.
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
+
+type Page = Pin<Box<dyn Future<Output = Result<Vec<(i64, Entry)>>> + Send>>;
+
+/// Follows an [`EntryTable`] by asking it for new rows.
+pub struct TableLog {
+    table: Arc<dyn EntryTable>,
+    commits: watch::Receiver<()>,
+    after: i64,
+    rows: std::vec::IntoIter<(i64, Entry)>,
+    /// Kept over cancelled calls, or a slow table would be asked again and again.
+    asking: Option<Page>,
+    is_at_end: bool,
+    is_loaded: bool,
+}
+
+impl TableLog {
+    /// Make it after the fence. It asks twice a second, and whenever `commits` is sent to.
+    pub fn new(table: Arc<dyn EntryTable>, commits: watch::Receiver<()>) -> Self {
+        let (rows, asking, is_at_end, is_loaded) = Default::default();
+        Self { table, commits, after: 0, rows, asking, is_at_end, is_loaded }
+    }
+
+    fn ask(&self) -> Page {
+        let (table, after) = (Arc::clone(&self.table), self.after);
+        let mut commits = self.is_at_end.then(|| self.commits.clone());
+        Box::pin(async move {
+            if let Some(commits) = &mut commits {
+                tokio::select! {
+                    Ok(()) = commits.changed() => {}
+                    () = tokio::time::sleep(POLL_INTERVAL) => {}
+                }
+            }
+            table.rows(after, PAGE_ROWS).await
+        })
+    }
+}
+
+#[async_trait]
+impl CheckpointLog for TableLog {
+    async fn next(&mut self) -> Result<LogEvent> {
+        loop {
+            if let Some((number, entry)) = self.rows.next() {
+                self.after = number;
+                return Ok(LogEvent::Entry(entry));
+            }
+            // A row that is written again moves to the end, so only there are all keys known.
+            if self.is_at_end && !std::mem::replace(&mut self.is_loaded, true) {
+                return Ok(LogEvent::Loaded);
+            }
+            let asking = match &mut self.asking {
+                Some(asking) => asking,
+                None => {
+                    let asking = self.ask();
+                    self.commits.mark_unchanged();
+                    self.asking.insert(asking)
+                }
+            };
+            let rows = asking.await;
+            self.asking = None;
+            let rows = rows?;
+            (self.is_at_end, self.rows) = (rows.len() < PAGE_ROWS, rows.into_iter());
+        }
+    }
+
+    fn replay(&self) -> Box<dyn CheckpointLog> {
+        Box::new(Self::new(Arc::clone(&self.table), self.commits.clone()))
+    }
+}

@@ -1,0 +1,8 @@
+CREATE TABLE checkpoints (
+  number INTEGER PRIMARY KEY AUTOINCREMENT,
+  key BLOB NOT NULL UNIQUE,
+  value BLOB NOT NULL
+);
+CREATE TABLE epochs (holder TEXT PRIMARY KEY, epoch INTEGER NOT NULL);
+CREATE TABLE outbox (file BLOB PRIMARY KEY, lines BLOB NOT NULL);
+PRAGMA user_version = 1;

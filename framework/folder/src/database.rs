@@ -1,0 +1,114 @@
+//! The store's tables, and the blocking calls on them.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::time::Duration;
+
+use rusqlite::TransactionBehavior::Immediate;
+use rusqlite::{Connection, ErrorCode, params};
+use shardgate_api::{Entry, Error, Holder, Result};
+
+use crate::outbox;
+
+const SCHEMA: &str = include_str!("../schema-1.sql");
+
+const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub(crate) struct Database(Connection);
+
+fn failed(error: rusqlite::Error) -> Error {
+    match error.sqlite_error_code() {
+        Some(ErrorCode::DatabaseBusy) => {
+            Error::retry("another process has the checkpoints locked, and may be frozen")
+        }
+        Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => Error::fail(format!(
+            "the checkpoints cannot be read: {error}. Restore the file; without it, all is read again"
+        )),
+        _ => Error::retry(format!("cannot use the checkpoints: {error}")),
+    }
+}
+
+impl Database {
+    pub(crate) fn open(file: &Path) -> Result<Self> {
+        outbox::create_folder(file.parent().unwrap_or(file))?;
+        let mut connection = Connection::open(file).map_err(failed)?;
+        let mut set_up = || {
+            connection.busy_timeout(LOCK_TIMEOUT)?;
+            connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")?;
+            let transaction = connection.transaction_with_behavior(Immediate)?;
+            let version: i64 = transaction.query_row("PRAGMA user_version", [], |row| row.get(0))?;
+            if version == 0 {
+                transaction.execute_batch(SCHEMA)?;
+            }
+            transaction.commit().map(|()| version)
+        };
+        match set_up().map_err(failed)? {
+            0 | 1 => Ok(Self(connection)),
+            other => Err(Error::fail(format!(
+                "the checkpoints have format version {other}, not 1. Run the version that stored them"
+            ))),
+        }
+    }
+
+    /// Returns the holder's new epoch.
+    pub(crate) fn fence(&mut self, holder: Holder) -> Result<i64> {
+        let raise = "INSERT INTO epochs VALUES (?, 1) ON CONFLICT DO UPDATE SET epoch = epoch + 1 RETURNING epoch";
+        let transaction = self.0.transaction_with_behavior(Immediate).map_err(failed)?;
+        let epoch = transaction.query_row(raise, [holder.to_string()], |row| row.get(0));
+        epoch.and_then(|epoch| transaction.commit().map(|()| epoch)).map_err(failed)
+    }
+
+    /// `letters` are a file and its lines.
+    pub(crate) fn commit(
+        &mut self,
+        holder: Holder,
+        epoch: i64,
+        entries: &[Entry],
+        letters: Option<(&Path, &[u8])>,
+    ) -> Result<()> {
+        let mut commit = || {
+            let transaction = self.0.transaction_with_behavior(Immediate)?;
+            let mut check = transaction.prepare("SELECT 1 FROM epochs WHERE holder = ? AND epoch = ?")?;
+            if !check.exists(params![holder.to_string(), epoch])? {
+                return Ok(false);
+            }
+            let mut put = transaction.prepare("REPLACE INTO checkpoints (key, value) VALUES (?, ?)")?;
+            let mut delete = transaction.prepare("DELETE FROM checkpoints WHERE key = ?")?;
+            for Entry { key, value, .. } in entries {
+                match value {
+                    Some(value) => put.execute([key, value])?,
+                    None => delete.execute([key])?,
+                };
+            }
+            drop((check, put, delete));
+            if let Some((file, lines)) = letters {
+                transaction.execute("INSERT INTO outbox VALUES (?, ?)", [file.as_os_str().as_bytes(), lines])?;
+            }
+            transaction.commit().map(|()| true)
+        };
+        let fenced = || Error::retry("cannot commit: fenced by another worker with this pipeline");
+        commit().map_err(failed)?.then_some(()).ok_or_else(fenced)
+    }
+
+    /// Writes the committed letters to their files. The lock keeps two from doing so at once.
+    pub(crate) fn send_letters(&mut self) -> Result<()> {
+        let transaction = self.0.transaction_with_behavior(Immediate).map_err(failed)?;
+        let files = transaction.prepare("DELETE FROM outbox RETURNING file, lines").and_then(|mut take| {
+            take.query_map([], |row| Ok((row.get(0)?, row.get(1)?)))?.collect::<Result<Vec<(Vec<u8>, Vec<u8>)>, _>>()
+        });
+        for (file, lines) in files.map_err(failed)? {
+            outbox::write(Path::new(OsStr::from_bytes(&file)), &lines)?;
+        }
+        transaction.commit().map_err(failed)
+    }
+
+    pub(crate) fn rows(&self, after: i64, limit: usize) -> Result<Vec<(i64, Entry)>> {
+        let select = "SELECT number, key, value FROM checkpoints WHERE number > ? ORDER BY number LIMIT ?";
+        let rows = self.0.prepare(select).and_then(|mut select| {
+            let row = |row: &rusqlite::Row<'_>| Ok((row.get(0)?, Entry::new(row.get(1)?, row.get(2)?)));
+            select.query_map([after, limit as i64], row)?.collect()
+        });
+        rows.map_err(failed)
+    }
+}

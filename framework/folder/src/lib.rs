@@ -1,0 +1,122 @@
+//! Checkpoints in a local folder: one SQLite database for each pipeline. It fences workers on the
+//! same machine. Network file systems do not give SQLite the locks that it needs.
+
+mod database;
+mod outbox;
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use shardgate_api::config::ConfigError;
+use shardgate_api::{
+    CheckpointStore, Claim, Context, DeadLetter, Entry, EntryTable, Error, Holder, LetterPlace,
+    Result, TableLog, Transaction, async_trait,
+};
+use tokio::sync::watch;
+
+use self::database::Database;
+
+/// One pipeline's store.
+pub struct FolderStore(Arc<Shared>);
+
+struct Shared {
+    file: PathBuf,
+    pipeline: String,
+    letters: Option<PathBuf>,
+    database: Mutex<Option<Database>>,
+    commits: watch::Sender<()>,
+}
+
+impl FolderStore {
+    /// Touches nothing. `path` is the value of the key of that name.
+    pub fn new(path: &str, context: &Context) -> Result<Self, ConfigError> {
+        let folder = context.path(path).map_err(|error| error.under("path"))?;
+        let letters = context.dead_letter_path.as_deref().map(|path| context.path(path));
+        Ok(Self(Arc::new(Shared {
+            file: folder.join(format!("{}.{}.sqlite", context.cluster, context.pipeline)),
+            pipeline: context.pipeline.clone(),
+            letters: letters.transpose().map_err(|error| error.under(LetterPlace::Path.key()))?,
+            database: Mutex::default(),
+            commits: watch::Sender::new(()),
+        })))
+    }
+}
+
+impl Shared {
+    /// Runs `work` on a thread that may block. It goes on if this is cancelled.
+    async fn run<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&mut Database, &Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let this = Arc::clone(self);
+        let run = move || {
+            let mut slot = this.database.lock().unwrap_or_else(PoisonError::into_inner);
+            let done = match &mut *slot {
+                Some(database) => work(database, &this),
+                none => Database::open(&this.file).and_then(|new| work(none.insert(new), &this)),
+            };
+            done.map_err(|error| error.context(this.file.display()))
+        };
+        tokio::task::spawn_blocking(run).await.map_err(Error::retry)?
+    }
+}
+
+#[async_trait]
+impl CheckpointStore for FolderStore {
+    async fn set_up(&self) -> Result<()> {
+        self.0.run(|_, this| this.letters.as_deref().map_or(Ok(()), outbox::create_folder)).await
+    }
+
+    async fn claim(&self, holder: Holder) -> Result<Claim> {
+        let claim = move |database: &mut Database, _: &Shared| {
+            let epoch = database.fence(holder)?;
+            database.send_letters().map(|()| epoch)
+        };
+        let (epoch, shared) = (self.0.run(claim).await?, Arc::clone(&self.0));
+        let log = TableLog::new(Arc::new(Self(Arc::clone(&shared))), shared.commits.subscribe());
+        Ok(Claim::new(Box::new(Pending { shared, holder, epoch, letters: Vec::new() }), Box::new(log)))
+    }
+
+    async fn fence(&self, holder: Holder) -> Result<()> {
+        self.0.run(move |database, _| database.fence(holder).map(drop)).await
+    }
+
+    fn letter_place(&self) -> Option<LetterPlace> {
+        Some(LetterPlace::Path)
+    }
+}
+
+#[async_trait]
+impl EntryTable for FolderStore {
+    async fn rows(&self, after: i64, limit: usize) -> Result<Vec<(i64, Entry)>> {
+        self.0.run(move |database, _| database.rows(after, limit)).await
+    }
+}
+
+/// Nothing is locked before the commit, so a worker that is frozen seldom holds up another.
+struct Pending {
+    shared: Arc<Shared>,
+    holder: Holder,
+    epoch: i64,
+    letters: Vec<u8>,
+}
+
+#[async_trait]
+impl Transaction for Pending {
+    async fn set_aside(&mut self, letters: Vec<DeadLetter>) -> Result<()> {
+        letters.iter().for_each(|letter| shardgate_lines::write_letter(letter, &mut self.letters));
+        Ok(())
+    }
+
+    async fn commit(&mut self, checkpoint: Vec<Entry>) -> Result<()> {
+        let (holder, epoch, lines) = (self.holder, self.epoch, std::mem::take(&mut self.letters));
+        let commit = move |database: &mut Database, this: &Shared| {
+            let folder = this.letters.as_ref().filter(|_| !lines.is_empty());
+            let file = folder.map(|folder| folder.join(outbox::name(&this.pipeline)));
+            database.commit(holder, epoch, &checkpoint, file.as_deref().map(|file| (file, &lines[..])))?;
+            this.commits.send_replace(());
+            if file.is_some() { database.send_letters() } else { Ok(()) }
+        };
+        self.shared.run(commit).await
+    }
+}

@@ -1,0 +1,32 @@
+//! Files of dead letters. Each is committed to the database first, and written here from there.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::Path;
+
+use shardgate_api::{Error, Result, Timestamp};
+
+pub(crate) fn name(pipeline: &str) -> String {
+    let time = Timestamp::now().strftime("%Y%m%dT%H%M%S%.3fZ");
+    format!("{time}-{pipeline}-{:08x}.jsonl", fastrand::u32(..))
+}
+
+pub(crate) fn create_folder(folder: &Path) -> Result<()> {
+    let failed = |error| Error::retry(format!("cannot create the folder {}: {error}", folder.display()));
+    fs::create_dir_all(folder).map_err(failed)
+}
+
+/// The file appears whole or not at all, and writing it again changes nothing.
+pub(crate) fn write(file: &Path, lines: &[u8]) -> Result<()> {
+    let (folder, name) = (file.parent().unwrap_or(file), file.file_name().unwrap_or_default());
+    let unfinished = folder.join(format!("_{}.part", name.display()));
+    let write = || -> io::Result<()> {
+        fs::create_dir_all(folder)?;
+        let mut new = File::create(&unfinished)?;
+        new.write_all(lines)?;
+        new.sync_all()?;
+        fs::rename(&unfinished, file)?;
+        File::open(folder)?.sync_all()
+    };
+    write().map_err(|error| Error::retry(format!("cannot write dead letters to {}: {error}", folder.display())))
+}

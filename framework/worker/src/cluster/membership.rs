@@ -1,0 +1,52 @@
+//! Who hands this worker its tasks: Kafka's group, or nobody.
+
+use std::collections::BTreeSet;
+
+use shardgate_api::Result;
+use shardgate_kafka::{Assignment, Group};
+use tokio::sync::watch;
+
+pub(crate) enum Membership {
+    Group(Box<Group>),
+    /// It takes all tasks. The checkpoint stores still fence a second worker.
+    Alone(watch::Sender<Assignment>),
+}
+
+impl Membership {
+    pub(super) fn alone() -> Self {
+        Self::Alone(watch::Sender::new(Assignment { is_member: true, ..Assignment::default() }))
+    }
+
+    /// Makes sure that `tasks` tasks are handed out under the name `topic`.
+    pub(super) async fn prepare(&self, topic: &str, tasks: u32) -> Result<()> {
+        match self {
+            Self::Group(group) => group.prepare(topic, tasks).await?,
+            Self::Alone(assignment) => assignment.send_modify(|now| {
+                let leases = now.leases.entry(topic.to_owned()).or_default();
+                for task in 0..tasks {
+                    leases.entry(task).or_default();
+                }
+            }),
+        }
+        Ok(())
+    }
+
+    pub(super) fn subscribe(&self, topics: BTreeSet<String>) {
+        if let Self::Group(group) = self {
+            group.subscribe(topics);
+        }
+    }
+
+    pub(super) fn assignment(&self) -> watch::Receiver<Assignment> {
+        match self {
+            Self::Group(group) => group.assignment(),
+            Self::Alone(assignment) => assignment.subscribe(),
+        }
+    }
+
+    pub(super) async fn leave(&self) {
+        if let Self::Group(group) = self {
+            group.leave().await;
+        }
+    }
+}

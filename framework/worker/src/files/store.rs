@@ -1,0 +1,95 @@
+//! Where a pipeline's checkpoints and dead letters go.
+
+use std::sync::Arc;
+
+use serde::Deserialize;
+use serde_json::Value;
+use shardgate_api::config::{self, ConfigError};
+use shardgate_api::{AnySink, CheckpointStore, Context, LetterPlace};
+use shardgate_folder::FolderStore;
+use shardgate_kafka::KafkaStore;
+
+use super::document::Document;
+use super::kafka::{connect, named_by, resolve};
+use super::{Mistake, WorkerFile};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct FolderKeys {
+    path: String,
+}
+
+/// Whether a `checkpoints` section says anything.
+fn is_given(checkpoints: &Value) -> bool {
+    !checkpoints.is_null() && checkpoints.as_object().is_none_or(|keys| !keys.is_empty())
+}
+
+/// `pipeline` is the expanded tree of `document`.
+pub(super) fn build(
+    pipeline: &Value,
+    sink: &AnySink,
+    document: &Document,
+    worker: &WorkerFile,
+    context: &Context,
+) -> Result<Arc<dyn CheckpointStore>, Mistake> {
+    let own = &pipeline["checkpoints"];
+    let locate = |error: ConfigError| document.locate_below("checkpoints", error);
+    // Such a store's transactions are short, however long the sink's interval is.
+    let mut context = context.clone();
+    context.commit_interval = None;
+    let store: Arc<dyn CheckpointStore> = match sink {
+        AnySink::Transactional(_) if is_given(own) => {
+            let reason = "this sink commits the checkpoints with the records; remove the key";
+            return Err(locate(ConfigError::new(reason)));
+        }
+        AnySink::Transactional(sink) => Arc::clone(sink) as _,
+        AnySink::Separate(_) if is_given(own) && !own.is_object() => {
+            return Err(locate(ConfigError::new("expected a map, such as `{ path: checkpoints }`")));
+        }
+        AnySink::Separate(_) if own.get("path").is_some() => {
+            let FolderKeys { path } = config::parse(own).map_err(locate)?;
+            Arc::new(FolderStore::new(&path, &context).map_err(locate)?)
+        }
+        AnySink::Separate(_) => {
+            let keys = if is_given(own) {
+                resolve("checkpoints", own, document, worker)?
+            } else {
+                default_kafka(pipeline, document, worker).map_err(locate)?
+            };
+            let store = connect(&keys).and_then(|kafka| KafkaStore::new(kafka, &context, None));
+            Arc::new(store.map_err(locate)?)
+        }
+    };
+    check_letters(&*store, &context).map_err(locate).map(|()| store)
+}
+
+/// Checkpoints that moved with the order of other files would start the pipeline anew.
+fn default_kafka(pipeline: &Value, document: &Document, worker: &WorkerFile) -> Result<Value, ConfigError> {
+    let of_source = named_by(pipeline, document, worker).into_iter().next();
+    match (&worker.kafka, &worker.kafkas_of_pipelines[..], of_source) {
+        (Some(keys), [], _) | (_, [keys], None) => Ok(keys.clone()),
+        (.., Some(keys)) => Ok(keys),
+        (_, [], _) => Err(ConfigError::new(
+            "this sink cannot hold the checkpoints, and no Kafka is named. Add \
+             `checkpoints: { path: FOLDER }`, or `kafka` to the worker file",
+        )),
+        _ => Err(ConfigError::new(
+            "this sink cannot hold the checkpoints, and the other pipelines name several Kafkas. \
+             Choose one with `checkpoints: { brokers: ... }`, or with `kafka` in the worker file",
+        )),
+    }
+}
+
+fn check_letters(store: &dyn CheckpointStore, context: &Context) -> Result<(), ConfigError> {
+    let named = [
+        (LetterPlace::Topic, &context.dead_letter_topic),
+        (LetterPlace::Table, &context.dead_letter_table),
+        (LetterPlace::Path, &context.dead_letter_path),
+    ];
+    let place = store.letter_place();
+    let Some((wrong, _)) = named.iter().find(|(kind, name)| name.is_some() && Some(*kind) != place) else {
+        return Ok(());
+    };
+    let advice = place.map_or("this store takes none".into(), |place| format!("use `{}`", place.key()));
+    Err(ConfigError::new(format!("dead letters commit where the checkpoints do; {advice}")).under(wrong.key()))
+}
