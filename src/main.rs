@@ -21,7 +21,8 @@ fn main() -> ExitCode {
         .source::<shardgate_connector_kinesis::KinesisSourceConfig>()
         .sink::<shardgate_connector_kinesis::KinesisSinkConfig>();
     #[cfg(feature = "postgres")]
-    let registry = registry.transactional_sink::<shardgate_connector_postgres::PostgresSinkConfig>();
+    let registry =
+        registry.transactional_sink::<shardgate_connector_postgres::PostgresSinkConfig>();
     #[cfg(feature = "s3")]
     let registry = registry.sink::<shardgate_connector_s3::S3SinkConfig>();
     #[cfg(feature = "stdout")]

@@ -8,8 +8,9 @@ use std::time::Duration;
 
 use shardgate_api::config::ConfigError;
 use shardgate_api::{
-    CheckpointStore, Claim, Context, DeadLetter, Entry, Error, Holder, LetterPlace, Payload, Record, Rejected, Result, Scope, Transaction,
-    TransactionalSink, TransactionalSinkConfig, Transform, TransformConfig, Verdict, async_trait,
+    CheckpointStore, Claim, Context, DeadLetter, Entry, Error, Holder, LetterPlace, Payload,
+    Record, Rejected, Result, Scope, Transaction, TransactionalSink, TransactionalSinkConfig,
+    Transform, TransformConfig, Verdict, async_trait,
 };
 use shardgate_connector_kafka::KafkaSinkConfig;
 use shardgate_connector_kinesis::KinesisSourceConfig;
@@ -17,7 +18,8 @@ use shardgate_test_rig::Gate;
 use shardgate_worker::{Registry, Worker};
 
 fn main() -> ExitCode {
-    let registry = Registry::default().source::<KinesisSourceConfig>().transactional_sink::<GatedConfig>();
+    let registry =
+        Registry::default().source::<KinesisSourceConfig>().transactional_sink::<GatedConfig>();
     Worker::new(shardgate_transforms::register(registry).transform::<Panic>()).main()
 }
 
@@ -61,7 +63,6 @@ impl<S: TransactionalSink> TransactionalSink for GatedSink<S> {
     async fn topic_for(&self, labels: &[(&str, String)]) -> Result<Option<Arc<str>>> {
         self.0.topic_for(labels).await
     }
-
 }
 
 #[async_trait]

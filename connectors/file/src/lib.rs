@@ -10,6 +10,8 @@ pub use sink::FileSinkConfig;
 pub use source::FileSourceConfig;
 
 /// Runs `work` on a thread that may block. It goes on if this is cancelled.
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
     tokio::task::spawn_blocking(work).await.map_err(Error::retry)?
 }

@@ -28,7 +28,10 @@ pub(crate) struct Position {
 impl Position {
     /// `before` ends at `offset`.
     fn new(offset: u64, before: &[u8]) -> Self {
-        Self { offset, check: Some(crc32fast::hash(&before[before.len().saturating_sub(CHECKED)..])) }
+        Self {
+            offset,
+            check: Some(crc32fast::hash(&before[before.len().saturating_sub(CHECKED)..])),
+        }
     }
 
     fn origin(self) -> Origin {
@@ -53,20 +56,29 @@ pub(crate) enum Page {
 }
 
 /// Reads up to `room` bytes. A last line needs no line break if it ends at `finished_at`.
-pub(crate) fn read(mut file: File, at: Position, room: usize, finished_at: Option<u64>) -> io::Result<Page> {
+pub(crate) fn read(
+    mut file: File,
+    at: Position,
+    room: usize,
+    finished_at: Option<u64>,
+) -> io::Result<Page> {
     let known = at.offset.min(CHECKED as u64) as usize;
     let base = at.offset - known as u64;
     let length = file.metadata()?.len().saturating_sub(base).min((known + room) as u64);
     let mut buffer = Vec::with_capacity(length as usize);
     file.seek(SeekFrom::Start(base))?;
     (&file).take(length).read_to_end(&mut buffer)?;
-    if buffer.len() < known || at.check.is_some() && at != Position::new(at.offset, &buffer[..known]) {
+    if buffer.len() < known
+        || at.check.is_some() && at != Position::new(at.offset, &buffer[..known])
+    {
         return Ok(Page::Replaced);
     }
     let mut start = known;
     if at.offset == 0 {
         match buffer[..] {
-            [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => return Ok(Page::NotText("UTF-16; save it as UTF-8")),
+            [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => {
+                return Ok(Page::NotText("UTF-16; save it as UTF-8"));
+            }
             [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] | [b'P', b'K', 3, 4, ..] => {
                 return Ok(Page::NotText("compressed; unpack it"));
             }
@@ -108,7 +120,8 @@ fn pass_long_line(mut file: File, mut offset: u64, finished_at: Option<u64>) -> 
     if finished_at == Some(offset) || before.ends_with(b"\n") {
         let (position, mut record) = (Position::new(offset, &before), Record::new(None, None));
         record.origin = position.origin();
-        let reason = format!("the line is longer than {}MiB, and is left in its file", LONGEST_LINE >> 20);
+        let reason =
+            format!("the line is longer than {}MiB, and is left in its file", LONGEST_LINE >> 20);
         (batch.position, batch.rejected) = (Some(position), Some(Rejected::new(record, reason)));
     }
     Ok(Page::Lines(Box::new(batch)))

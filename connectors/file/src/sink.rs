@@ -43,7 +43,8 @@ struct FileSink {
 #[async_trait]
 impl Sink for FileSink {
     async fn open(&self, _: WriterId) -> Result<Box<dyn Writer>> {
-        let writer = Appender { path: self.path.as_path().into(), format: self.format, lines: Vec::new() };
+        let writer =
+            Appender { path: self.path.as_path().into(), format: self.format, lines: Vec::new() };
         writer.append(Vec::new()).await.map(|()| Box::new(writer) as _)
     }
 }
@@ -58,7 +59,9 @@ impl Appender {
     async fn append(&self, lines: Vec<u8>) -> Result<()> {
         let path = Arc::clone(&self.path);
         blocking(move || {
-            append(&path, &lines).map_err(|error| Error::retry(format!("cannot write to {}: {error}", path.display())))
+            append(&path, &lines).map_err(|error| {
+                Error::retry(format!("cannot write to {}: {error}", path.display()))
+            })
         })
         .await
     }

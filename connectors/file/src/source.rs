@@ -83,18 +83,28 @@ impl FileSource {
         match fs::metadata(&self.path).map_err(failed)? {
             found if found.is_file() => return Ok(vec![Arc::clone(&self.stream)]),
             found if found.is_dir() => {}
-            _ => return Err(Error::fail(format!("{} is no regular file, so it has no positions", self.path.display()))),
+            _ => {
+                return Err(Error::fail(format!(
+                    "{} is no regular file, so it has no positions",
+                    self.path.display()
+                )));
+            }
         }
         let mut names = Vec::new();
         for entry in fs::read_dir(&self.path).map_err(failed)? {
-            let (path, name) = entry.map(|entry| (entry.path(), entry.file_name())).map_err(failed)?;
+            let (path, name) =
+                entry.map(|entry| (entry.path(), entry.file_name())).map_err(failed)?;
             if path.is_file() && !matches!(name.as_encoded_bytes(), [b'.' | b'_', ..]) {
-                let unnamed = || Error::retry(format!("the name of {} is not UTF-8; rename it", path.display()));
+                let unnamed = || {
+                    Error::retry(format!("the name of {} is not UTF-8; rename it", path.display()))
+                };
                 names.push(name.to_str().ok_or_else(unnamed)?.into());
             }
             if names.len() > MOST_FILES {
                 let folder = self.path.display();
-                return Err(Error::retry(format!("{folder} has more than {MOST_FILES} files; remove those that are read")));
+                return Err(Error::retry(format!(
+                    "{folder} has more than {MOST_FILES} files; remove those that are read"
+                )));
             }
         }
         Ok(names)
@@ -114,7 +124,11 @@ impl Source for FileSource {
         Ok(blocking(move || this.names()).await?.into_iter().map(split).collect())
     }
 
-    async fn open(&self, split: &SplitId, resume: Resume<Position>) -> Result<Box<dyn Reader<Position>>> {
+    async fn open(
+        &self,
+        split: &SplitId,
+        resume: Resume<Position>,
+    ) -> Result<Box<dyn Reader<Position>>> {
         let (path, name) = (self.path.clone(), Arc::clone(&split.name));
         let path = blocking(move || match fs::metadata(&path) {
             Ok(found) => Ok(if found.is_dir() { path.join(&*name) } else { path }),
@@ -132,7 +146,8 @@ impl Source for FileSource {
     }
 
     fn position_after(&self, origin: &Origin) -> Result<Position> {
-        Position::after(origin).ok_or_else(|| Error::fail("a record's origin is no place in a file"))
+        Position::after(origin)
+            .ok_or_else(|| Error::fail("a record's origin is no place in a file"))
     }
 
     fn label_names(&self) -> &'static [&'static str] {
@@ -168,7 +183,9 @@ impl Follower {
         });
         let Some(state) = found.await?.map(|found| (found.len(), found.modified().ok())) else {
             return match self.seen.take() {
-                Some(seen) if seen.state.0 > self.at.offset => self.lost("was removed before its end was read").map(|()| None),
+                Some(seen) if seen.state.0 > self.at.offset => {
+                    self.lost("was removed before its end was read").map(|()| None)
+                }
                 _ => Ok(None),
             };
         };
@@ -184,8 +201,12 @@ impl Follower {
             self.reservation = None;
             self.reservation = Some(self.budget.reserve(2 * room).await);
             let (path, at) = (Arc::clone(&self.path), self.at);
-            let read = move || page::read(File::open(&path)?, at, room, is_finished.then_some(state.0));
-            match blocking(move || Ok(read())).await?.map_err(|error| unreadable(&self.path, &error))? {
+            let read =
+                move || page::read(File::open(&path)?, at, room, is_finished.then_some(state.0));
+            match blocking(move || Ok(read()))
+                .await?
+                .map_err(|error| unreadable(&self.path, &error))?
+            {
                 Page::Lines(batch) if batch.position.is_some() => return Ok(Some(*batch)),
                 Page::Lines(_) => {
                     self.seen.iter_mut().for_each(|seen| seen.is_read = Some(is_finished));
@@ -193,7 +214,9 @@ impl Follower {
                 }
                 Page::NeedsRoom => room = LONGEST_LINE.min(room * 8),
                 Page::Replaced => self.lost("was cut short or replaced")?,
-                Page::NotText(what) => return Err(Error::fail(format!("{} is {what}", self.path.display()))),
+                Page::NotText(what) => {
+                    return Err(Error::fail(format!("{} is {what}", self.path.display())));
+                }
             }
         }
     }

@@ -64,7 +64,9 @@ impl Source for Generator {
     type Position = u64;
 
     async fn splits(&self) -> Result<Vec<Split>> {
-        let split = |number: u32| Split::new(SplitId::new(STREAM, number.to_string()), number.reverse_bits());
+        let split = |number: u32| {
+            Split::new(SplitId::new(STREAM, number.to_string()), number.reverse_bits())
+        };
         Ok((0..self.0.splits).map(split).collect())
     }
 
@@ -125,11 +127,13 @@ impl Reader<u64> for Counter {
         } else {
             sleep_until(self.due).await;
             let weight = self.size + 2 * size_of::<Record>();
-            let count = (self.rate * TICK.as_secs_f64()).min((BATCH_BYTES / weight) as f64).max(1.0);
+            let count =
+                (self.rate * TICK.as_secs_f64()).min((BATCH_BYTES / weight) as f64).max(1.0);
             let ids = self.next..self.end.min(self.next.saturating_add(count as u64));
             self.reservation = Some(self.budget.reserve(count as usize * weight).await);
             let now = Timestamp::now();
-            self.due = self.due.max(Instant::now() - TICK) + Duration::from_secs_f64(count.floor() / self.rate);
+            self.due = self.due.max(Instant::now() - TICK)
+                + Duration::from_secs_f64(count.floor() / self.rate);
             self.next = ids.end;
             batch = Batch::new(ids.map(|id| self.record(id, now)).collect(), self.next);
         }

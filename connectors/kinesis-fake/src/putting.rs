@@ -1,7 +1,5 @@
 //! PutRecords. The service promises no order within a call, so this stores its entries backwards.
 
-use std::sync::Arc;
-
 use serde_json::{Value, json};
 
 use crate::faults::Fault;
@@ -11,15 +9,27 @@ use crate::wire::{Answer, Exception, PutEntry, Request, invalid, refuse};
 const SHARD_RECORDS_PER_SECOND: usize = 1000;
 
 impl Stream {
-    pub(crate) fn put_records(&mut self, request: &Request, fault: Option<Fault>) -> Result<Answer, Exception> {
+    pub(crate) fn put_records(
+        &mut self,
+        request: &Request,
+        fault: Option<Fault>,
+    ) -> Result<Answer, Exception> {
         let entries = request.records.as_deref().unwrap_or_default();
         let is_key = |key: &str| (1..=256).contains(&key.chars().count());
-        if !(1..=500).contains(&entries.len()) || !entries.iter().all(|entry| is_key(&entry.partition_key)) {
-            return refuse("ValidationException", "1 to 500 records, with keys of 1 to 256 characters");
+        if !(1..=500).contains(&entries.len())
+            || !entries.iter().all(|entry| is_key(&entry.partition_key))
+        {
+            return refuse(
+                "ValidationException",
+                "1 to 500 records, with keys of 1 to 256 characters",
+            );
         }
         let decoded = entries.iter().map(|entry| base64_simd::STANDARD.decode_to_vec(&entry.data));
-        let Ok(data) = decoded.collect::<Result<Vec<_>, _>>() else { return invalid("Data is not base64") };
-        let sizes = entries.iter().zip(&data).map(|(entry, data)| entry.partition_key.len() + data.len());
+        let Ok(data) = decoded.collect::<Result<Vec<_>, _>>() else {
+            return invalid("Data is not base64");
+        };
+        let sizes =
+            entries.iter().zip(&data).map(|(entry, data)| entry.partition_key.len() + data.len());
         if sizes.clone().any(|size| size > 1 << 20) || sizes.sum::<usize>() > 10 << 20 {
             return invalid("A record or the request is too large");
         }
@@ -28,7 +38,7 @@ impl Stream {
             if fault == Some(Fault::SomeEntries) && fastrand::bool() {
                 json!({ "ErrorCode": "InternalFailure", "ErrorMessage": "a scripted fault" })
             } else if self.shards[shard].puts.admit(SHARD_RECORDS_PER_SECOND) {
-                let number = self.put_in(shard, &entry.partition_key, Arc::from(data));
+                let number = self.put_in(shard, &entry.partition_key, data);
                 json!({ "SequenceNumber": number, "ShardId": Shard::id(shard) })
             } else {
                 json!({ "ErrorCode": "ProvisionedThroughputExceededException", "ErrorMessage": "Rate exceeded" })

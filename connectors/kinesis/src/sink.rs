@@ -100,11 +100,16 @@ impl Putter {
     /// The record's partition key and data, or why Kinesis cannot take it.
     fn entry<'a>(&self, record: &'a Record) -> Result<(String, &'a [u8]), String> {
         let value = record.value.as_deref();
-        let value = value.ok_or("it is a tombstone, which Kinesis cannot store. Drop those with a `filter`")?;
+        let value = value
+            .ok_or("it is a tombstone, which Kinesis cannot store. Drop those with a `filter`")?;
         let key = match record.key.as_deref().filter(|key| !key.is_empty()).map(str::from_utf8) {
             None => format!("{:016x}", fastrand::u64(..)),
             Some(Ok(key)) if key.chars().count() <= KEY_CHARACTERS => key.to_owned(),
-            Some(_) => return Err(format!("Kinesis takes only text of up to {KEY_CHARACTERS} characters as a key")),
+            Some(_) => {
+                return Err(format!(
+                    "Kinesis takes only text of up to {KEY_CHARACTERS} characters as a key"
+                ));
+            }
         };
         match key.len() + value.len() {
             size if size > self.largest => Err(format!(
@@ -133,7 +138,9 @@ impl Putter {
                 }
             }
             match failure {
-                Some(error) if progress.elapsed() > GIVE_UP_AFTER => return Err(Error::retry(error)),
+                Some(error) if progress.elapsed() > GIVE_UP_AFTER => {
+                    return Err(Error::retry(error));
+                }
                 Some(_) => {
                     pause = (pause * 2).clamp(PAUSES[0], PAUSES[1]);
                     sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
@@ -153,18 +160,29 @@ impl Putter {
         let call = self.clients.calls.put_records();
         let call = call.set_records(Some(lines.iter().map(entry).collect::<Result<_>>()?));
         let is_arn = Arn::parse(&self.stream).is_some();
-        let call = if is_arn { call.stream_arn(&self.stream) } else { call.stream_name(&self.stream) };
+        let call =
+            if is_arn { call.stream_arn(&self.stream) } else { call.stream_name(&self.stream) };
         let target = format!("the stream {} at {}", self.stream, self.clients.place);
         match call.send().await.map_err(|error| CallError::new("PutRecords", &target, &error)) {
             Ok(answer) if answer.records.len() == lines.len() => {
-                let stored = answer.records.iter().map(|each| each.error_code.is_none() && each.sequence_number.is_some());
+                let stored = answer
+                    .records
+                    .iter()
+                    .map(|each| each.error_code.is_none() && each.sequence_number.is_some());
                 let stored: Vec<_> = stored.collect();
-                let code = answer.records.iter().find_map(|each| each.error_code()).unwrap_or("no reason");
-                let failure = stored.contains(&false).then(|| format!("{target} refuses records: {code}"));
+                let code =
+                    answer.records.iter().find_map(|each| each.error_code()).unwrap_or("no reason");
+                let failure =
+                    stored.contains(&false).then(|| format!("{target} refuses records: {code}"));
                 Ok((stored, failure))
             }
             Ok(_) => Err(Error::retry(format!("{target} answers for other records than were put"))),
-            Err(error) if matches!(error.cause, Cause::Throttled | Cause::LimitExceeded | Cause::Other) => {
+            Err(error)
+                if matches!(
+                    error.cause,
+                    Cause::Throttled | Cause::LimitExceeded | Cause::Other
+                ) =>
+            {
                 Ok((Vec::new(), Some(error.to_string())))
             }
             Err(error) if error.cause == Cause::InvalidArgument => {

@@ -10,6 +10,7 @@ use jiff::Timestamp;
 use shardgate_api::{
     Error, Origin, Reader, Result, Resume, Source, Split, SplitId, Start, async_trait,
 };
+use shardgate_aws::Access;
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
 use tracing::warn;
@@ -25,7 +26,7 @@ use crate::reader::{ShardReader, Shared};
 use crate::retention::Losses;
 use crate::start::StartSetting;
 use crate::stream::{Listing, Stream, arn_of};
-use crate::target::{Access, Arn, Target};
+use crate::target::{Arn, Target};
 
 /// Tasks that ask within this time of each other share a listing.
 const LISTING_AGE: Duration = Duration::from_millis(400);

@@ -23,7 +23,11 @@ impl TryFrom<String> for StartSetting {
     type Error = ConfigError;
 
     fn try_from(text: String) -> Result<Self, ConfigError> {
-        let named = [("trim_horizon", Self::TrimHorizon), ("latest", Self::Latest), ("stored", Self::Stored)];
+        let named = [
+            ("trim_horizon", Self::TrimHorizon),
+            ("latest", Self::Latest),
+            ("stored", Self::Stored),
+        ];
         Moment::or_named(&text, &named, Self::At)
     }
 }
@@ -38,8 +42,7 @@ impl StartSetting {
             Self::At(moment) => (moment.to_string(), Some(moment.resolve(now))),
         };
         // Arrival times have milliseconds. Anything finer would skip records of the same one.
-        let time =
-            time.and_then(|time| Timestamp::from_millisecond(time.as_millisecond()).ok());
+        let time = time.and_then(|time| Timestamp::from_millisecond(time.as_millisecond()).ok());
         let mut start = Start::new(stream, setting, time.map(Position::At));
         start.needs_stored = *self == Self::Stored;
         start
@@ -52,7 +55,10 @@ mod tests {
 
     fn pinned(text: &str) -> Result<Option<Position>, String> {
         let now = "2026-01-31T10:00:00.1239Z".parse().unwrap();
-        Ok(StartSetting::try_from(text.to_owned()).map_err(|error| error.to_string())?.pin("s", now).position)
+        Ok(StartSetting::try_from(text.to_owned())
+            .map_err(|error| error.to_string())?
+            .pin("s", now)
+            .position)
     }
 
     #[test]

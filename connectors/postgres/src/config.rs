@@ -114,13 +114,20 @@ impl TransactionalSinkConfig for PostgresSinkConfig {
 
     fn build(self, context: &Context) -> Result<impl TransactionalSink, ConfigError> {
         let on_tombstone = match (self.mode, self.key.is_empty(), self.on_tombstone) {
-            (Mode::Upsert, true, _) => return wrong("mode", "`upsert` needs a `key`, such as `key: [id]`"),
+            (Mode::Upsert, true, _) => {
+                return wrong("mode", "`upsert` needs a `key`, such as `key: [id]`");
+            }
             (Mode::Insert, false, _) => return wrong("key", "needs `mode: upsert`"),
-            (Mode::Insert, _, Some(OnTombstone::Delete)) => return wrong("on_tombstone", "`delete` needs `mode: upsert`"),
+            (Mode::Insert, _, Some(OnTombstone::Delete)) => {
+                return wrong("on_tombstone", "`delete` needs `mode: upsert`");
+            }
             (Mode::Insert, _, given) => given.unwrap_or(OnTombstone::Reject),
             (Mode::Upsert, _, given) => given.unwrap_or(OnTombstone::Delete),
         };
-        self.key.iter().try_for_each(|name| check_identifier(name)).map_err(|error| error.under("key"))?;
+        self.key
+            .iter()
+            .try_for_each(|name| check_identifier(name))
+            .map_err(|error| error.under("key"))?;
         let table = TableName::new(&self.table).map_err(|error| error.under("table"))?;
         let letters = context.dead_letter_table.as_deref().map(TableName::new).transpose();
         let letters = letters.map_err(|error| error.under(LetterPlace::Table.key()))?;
@@ -161,12 +168,23 @@ impl PostgresSinkConfig {
         Ok(parts)
     }
 
-    fn columns(&self, parts: &[(Part, String)]) -> Result<Option<Vec<(String, String)>>, ConfigError> {
+    fn columns(
+        &self,
+        parts: &[(Part, String)],
+    ) -> Result<Option<Vec<(String, String)>>, ConfigError> {
         match (self.create_table, self.columns.is_empty()) {
             (false, true) => return Ok(None),
-            (false, false) => return wrong("columns", "needs `create_table: true`; an existing table's are looked up"),
+            (false, false) => {
+                return wrong(
+                    "columns",
+                    "needs `create_table: true`; an existing table's are looked up",
+                );
+            }
             (true, true) if self.value_column.is_none() => {
-                return wrong("create_table", "needs `columns`, such as `{ id: bigint, name: text }`, or a `value_column`");
+                return wrong(
+                    "create_table",
+                    "needs `columns`, such as `{ id: bigint, name: text }`, or a `value_column`",
+                );
             }
             (true, _) => {}
         }
@@ -175,8 +193,12 @@ impl PostgresSinkConfig {
             // The server also checks that it is a type and nothing more.
             let is_legal = |c: char| c.is_ascii_alphanumeric() || " _.,()[]".contains(c);
             let kind = kind.as_str().filter(|kind| !kind.is_empty() && kind.chars().all(is_legal));
-            let kind = kind.ok_or_else(|| ConfigError::new("expected a type, such as `text` or `numeric(10,2)`"));
-            let kind = check_identifier(name).and(kind).map_err(|error| error.under(name).under("columns"))?;
+            let kind = kind.ok_or_else(|| {
+                ConfigError::new("expected a type, such as `text` or `numeric(10,2)`")
+            });
+            let kind = check_identifier(name)
+                .and(kind)
+                .map_err(|error| error.under(name).under("columns"))?;
             columns.push((name.clone(), kind.to_owned()));
         }
         for (part, name) in parts.iter().filter(|(_, name)| !self.columns.contains_key(name)) {

@@ -32,7 +32,8 @@ impl Server {
         password: Option<Secret>,
         tls: Option<Shorthand<bool, TlsFiles>>,
     ) -> Result<Self, ConfigError> {
-        let (mut config, verifies) = parse(url.trim()).map_err(|message| ConfigError::new(message).under("url"))?;
+        let (mut config, verifies) =
+            parse(url.trim()).map_err(|message| ConfigError::new(message).under("url"))?;
         let files = match (tls, config.get_ssl_mode()) {
             (None, _) => verifies.then(TlsFiles::default),
             (Some(Shorthand::Short(false)), SslMode::Prefer | SslMode::Disable) => {
@@ -40,7 +41,9 @@ impl Server {
                 None
             }
             (Some(Shorthand::Short(false)), _) | (_, SslMode::Disable) => {
-                return Err(ConfigError::new("contradicts the URL's `sslmode`; remove one").under("tls"));
+                return Err(
+                    ConfigError::new("contradicts the URL's `sslmode`; remove one").under("tls")
+                );
             }
             (Some(Shorthand::Short(true)), _) => Some(TlsFiles::default()),
             (Some(Shorthand::Long(files)), _) => Some(files),
@@ -65,11 +68,17 @@ impl Server {
     }
 
     pub(crate) async fn connect(&self) -> Result<Connection> {
-        let failed = |cause: String| Error::retry(format!("cannot connect to PostgreSQL at {}: {cause}", self.place));
+        let failed = |cause: String| {
+            Error::retry(format!("cannot connect to PostgreSQL at {}: {cause}", self.place))
+        };
         let connected = timeout(CONNECT_DEADLINE, self.config.connect(self.tls.clone())).await;
         let connected = connected.map_err(|_| failed("it does not answer".into()))?;
         let (client, socket) = connected.map_err(|error| failed(describe(&error)))?;
-        Ok(Connection { client, socket: tokio::spawn(async { drop(socket.await) }), place: Arc::clone(&self.place) })
+        Ok(Connection {
+            client,
+            socket: tokio::spawn(async { drop(socket.await) }),
+            place: Arc::clone(&self.place),
+        })
     }
 }
 
@@ -78,9 +87,12 @@ fn parse(url: &str) -> Result<(Config, bool), &'static str> {
     const EXPECTED: &str = "expected `postgres://USER@HOST:PORT/DATABASE`, with libpq's parameters if any. \
                             A password with `@`, `/`, `?` or `%` belongs in `password`";
     let (base, query) = url.split_once('?').unwrap_or((url, ""));
-    let rest = base.strip_prefix("postgres://").or(base.strip_prefix("postgresql://")).ok_or(EXPECTED)?;
+    let rest =
+        base.strip_prefix("postgres://").or(base.strip_prefix("postgresql://")).ok_or(EXPECTED)?;
     // Otherwise a part of such a password would pass for the host, and be shown as that.
-    if rest.matches('@').count() > 1 || rest.split_once('@').is_some_and(|(login, _)| login.contains('/')) {
+    if rest.matches('@').count() > 1
+        || rest.split_once('@').is_some_and(|(login, _)| login.contains('/'))
+    {
         return Err(EXPECTED);
     }
     let (mut verifies, mut parameters) = (false, Vec::new());
@@ -97,7 +109,11 @@ fn parse(url: &str) -> Result<(Config, bool), &'static str> {
             _ => parameter,
         });
     }
-    let url = if parameters.is_empty() { base.to_owned() } else { format!("{base}?{}", parameters.join("&").replace('@', "%40")) };
+    let url = if parameters.is_empty() {
+        base.to_owned()
+    } else {
+        format!("{base}?{}", parameters.join("&").replace('@', "%40"))
+    };
     Ok((url.parse().map_err(|_| EXPECTED)?, verifies))
 }
 
@@ -118,12 +134,20 @@ type Answer<T> = Result<T, tokio_postgres::Error>;
 
 impl Connection {
     /// Waits for `call`, which does `action`.
-    pub(crate) async fn run<T>(&self, action: &str, call: impl Future<Output = Answer<T>>) -> Result<T> {
+    pub(crate) async fn run<T>(
+        &self,
+        action: &str,
+        call: impl Future<Output = Answer<T>>,
+    ) -> Result<T> {
         self.attempt(action, call).await?.map_err(|error| self.failed(action, &error))
     }
 
     /// The same, leaving the server's errors to the caller.
-    pub(crate) async fn attempt<T>(&self, action: &str, call: impl Future<Output = T>) -> Result<T> {
+    pub(crate) async fn attempt<T>(
+        &self,
+        action: &str,
+        call: impl Future<Output = T>,
+    ) -> Result<T> {
         timeout(DEADLINE, call).await.map_err(|_| {
             self.socket.abort();
             let cause = format!("no answer for {DEADLINE:?}. Another session may hold a lock");
@@ -142,10 +166,20 @@ mod tests {
 
     #[test]
     fn a_password_that_breaks_the_url_is_never_taken_for_a_host() {
-        for url in ["postgres://u:se@cret@h/db", "postgres://u:1/cret@h/db", "postgres://u:1?cret@h/db", "jdbc:postgresql://h/db"] {
+        for url in [
+            "postgres://u:se@cret@h/db",
+            "postgres://u:1/cret@h/db",
+            "postgres://u:1?cret@h/db",
+            "jdbc:postgresql://h/db",
+        ] {
             assert!(parse(url).is_err(), "{url}");
         }
-        let (config, verifies) = parse("postgresql://u:p%40@h:1/db?sslmode=verify-full&application_name=a@b").unwrap();
-        assert!(verifies && config.get_password() == Some(b"p@") && config.get_application_name() == Some("a@b"));
+        let (config, verifies) =
+            parse("postgresql://u:p%40@h:1/db?sslmode=verify-full&application_name=a@b").unwrap();
+        assert!(
+            verifies
+                && config.get_password() == Some(b"p@")
+                && config.get_application_name() == Some("a@b")
+        );
     }
 }

@@ -17,9 +17,12 @@ pub(crate) fn describe(error: &tokio_postgres::Error) -> String {
 /// its size or depth, a view's check option, or by a trigger's `RAISE`.
 pub(crate) fn refusal(error: &tokio_postgres::Error) -> Option<String> {
     let answer = error.as_db_error()?;
-    let is_of_a_row = ["22", "23", "44", "54", "P0"].iter().any(|class| answer.code().code().starts_with(class));
+    let is_of_a_row =
+        ["22", "23", "44", "54", "P0"].iter().any(|class| answer.code().code().starts_with(class));
     // As in `COPY orders, line 1, column total: "x"`.
-    let column = answer.where_().and_then(|place| place.lines().last()?.split_once(", column ")?.1.split(':').next());
+    let column = answer
+        .where_()
+        .and_then(|place| place.lines().last()?.split_once(", column ")?.1.split(':').next());
     let column = column.map(|column| format!(" in the column {column}")).unwrap_or_default();
     is_of_a_row.then(|| format!("PostgreSQL refuses it{column}: {}", describe(error)))
 }
@@ -28,9 +31,13 @@ pub(crate) fn refusal(error: &tokio_postgres::Error) -> Option<String> {
 pub(crate) fn classify(error: &tokio_postgres::Error) -> Error {
     let cause = describe(error);
     match error.code().map(|code| code.code()) {
-        Some("42P10") => Error::fail(format!("{cause}. `key` must be the columns of a primary key or a unique index")),
+        Some("42P10") => Error::fail(format!(
+            "{cause}. `key` must be the columns of a primary key or a unique index"
+        )),
         Some("53100") => Error::retry(format!("the server's disk is full: {cause}")),
-        Some("57P01") => Error::retry(format!("{cause}. The server is stopping, or another worker has taken this task")),
+        Some("57P01") => Error::retry(format!(
+            "{cause}. The server is stopping, or another worker has taken this task"
+        )),
         _ => Error::retry(cause),
     }
 }

@@ -51,7 +51,8 @@ impl Ledger {
     }
 
     fn lock(&self, holder: Holder) -> [u32; 2] {
-        [format!("{}{}", self.epochs, self.pipeline), holder.to_string()].map(|text| crc32fast::hash(text.as_bytes()) >> 1)
+        [format!("{}{}", self.epochs, self.pipeline), holder.to_string()]
+            .map(|text| crc32fast::hash(text.as_bytes()) >> 1)
     }
 
     /// Adds `$3` to the epoch of the holder `$2`.
@@ -65,18 +66,29 @@ impl Ledger {
 
     /// Returns the holder's new epoch.
     pub(crate) async fn fence(&self, connection: &Connection, holder: Holder) -> Result<i64> {
-        let (client, action, [class, object]) = (&connection.client, format!("fence {holder}"), self.lock(holder));
+        let (client, action, [class, object]) =
+            (&connection.client, format!("fence {holder}"), self.lock(holder));
         let end_sessions = async || match client.execute(END_SESSIONS, &[&class, &object]).await {
             Err(error) if error.code() != Some(&SqlState::INSUFFICIENT_PRIVILEGE) => Err(error),
             _ => Ok(()),
         };
         // One that is frozen in its commit holds the epoch's row. One that is awake may begin again meanwhile.
         connection.run(&action, end_sessions()).await?;
-        let raised = connection.run(&action, client.query_one(&self.raise(), &[&self.pipeline, &holder.to_string(), &1_i64])).await?;
+        let raised = connection
+            .run(
+                &action,
+                client.query_one(&self.raise(), &[&self.pipeline, &holder.to_string(), &1_i64]),
+            )
+            .await?;
         connection.run(&action, end_sessions()).await.map(|()| raised.get(0))
     }
 
-    pub(crate) async fn begin(&self, connection: &Connection, holder: Holder, epoch: i64) -> Result<()> {
+    pub(crate) async fn begin(
+        &self,
+        connection: &Connection,
+        holder: Holder,
+        epoch: i64,
+    ) -> Result<()> {
         let ([class, object], idle_millis) = (self.lock(holder), self.idle_limit.as_millis());
         // A deferred constraint would fail the commit, which cannot say for which row.
         let begin = format!(
@@ -88,18 +100,39 @@ impl Ledger {
         self.check(connection, holder, epoch, "").await
     }
 
-    async fn check(&self, connection: &Connection, holder: Holder, epoch: i64, lock: &str) -> Result<()> {
-        let select = format!("SELECT FROM {} WHERE pipeline = $1 AND holder = $2 AND epoch = $3 {lock}", self.epochs);
-        let found = connection.run("check the epoch", connection.client.execute(&select, &[&self.pipeline, &holder.to_string(), &epoch])).await?;
+    async fn check(
+        &self,
+        connection: &Connection,
+        holder: Holder,
+        epoch: i64,
+        lock: &str,
+    ) -> Result<()> {
+        let select = format!(
+            "SELECT FROM {} WHERE pipeline = $1 AND holder = $2 AND epoch = $3 {lock}",
+            self.epochs
+        );
+        let found = connection
+            .run(
+                "check the epoch",
+                connection.client.execute(&select, &[&self.pipeline, &holder.to_string(), &epoch]),
+            )
+            .await?;
         if found == 0 {
             return Err(Error::retry("cannot commit: fenced by another worker with this pipeline"));
         }
         Ok(())
     }
 
-    pub(crate) async fn commit(&self, connection: &Connection, holder: Holder, epoch: i64, entries: Vec<Entry>) -> Result<()> {
+    pub(crate) async fn commit(
+        &self,
+        connection: &Connection,
+        holder: Holder,
+        epoch: i64,
+        entries: Vec<Entry>,
+    ) -> Result<()> {
         self.check(connection, holder, epoch, "FOR SHARE").await?;
-        let (keys, values): (Vec<_>, Vec<_>) = entries.into_iter().map(|entry| (entry.key, entry.value)).unzip();
+        let (keys, values): (Vec<_>, Vec<_>) =
+            entries.into_iter().map(|entry| (entry.key, entry.value)).unzip();
         let store = format!(
             "WITH counter AS ({raise}),
              entries AS (SELECT sha256(key) AS digest, * FROM unnest($4::bytea[], $5::bytea[]) WITH ORDINALITY AS e (key, value, place)),
@@ -110,14 +143,37 @@ impl Ledger {
             table = self.checkpoints,
         );
         let (client, count) = (&connection.client, keys.len() as i64);
-        connection.run("store the checkpoint", client.execute(&store, &[&self.pipeline, &COUNTER, &count, &keys, &values])).await?;
+        connection
+            .run(
+                "store the checkpoint",
+                client.execute(&store, &[&self.pipeline, &COUNTER, &count, &keys, &values]),
+            )
+            .await?;
         connection.run("commit", client.batch_execute("COMMIT")).await
     }
 
-    pub(crate) async fn rows(&self, connection: &Connection, after: i64, limit: usize) -> Result<Vec<(i64, Entry)>> {
-        let select = format!("SELECT number, key, value FROM {} WHERE pipeline = $1 AND number > $2 ORDER BY number LIMIT {limit}", self.checkpoints);
-        let rows = connection.run("read the checkpoints", connection.client.query(&select, &[&self.pipeline, &after])).await?;
-        let entry = |row: tokio_postgres::Row| Ok((row.try_get(0)?, Entry::new(row.try_get(1)?, row.try_get(2)?)));
-        rows.into_iter().map(entry).collect::<Result<_, _>>().map_err(|error| connection.failed("read the checkpoints", &error))
+    pub(crate) async fn rows(
+        &self,
+        connection: &Connection,
+        after: i64,
+        limit: usize,
+    ) -> Result<Vec<(i64, Entry)>> {
+        let select = format!(
+            "SELECT number, key, value FROM {} WHERE pipeline = $1 AND number > $2 ORDER BY number LIMIT {limit}",
+            self.checkpoints
+        );
+        let rows = connection
+            .run(
+                "read the checkpoints",
+                connection.client.query(&select, &[&self.pipeline, &after]),
+            )
+            .await?;
+        let entry = |row: tokio_postgres::Row| {
+            Ok((row.try_get(0)?, Entry::new(row.try_get(1)?, row.try_get(2)?)))
+        };
+        rows.into_iter()
+            .map(entry)
+            .collect::<Result<_, _>>()
+            .map_err(|error| connection.failed("read the checkpoints", &error))
     }
 }

@@ -16,7 +16,12 @@ pub(crate) async fn create(connection: &Connection, table: &TableName) -> Result
     table.ensure(connection, &create).await
 }
 
-pub(crate) async fn insert(connection: &Connection, table: &TableName, pipeline: &str, letters: &[DeadLetter]) -> Result<()> {
+pub(crate) async fn insert(
+    connection: &Connection,
+    table: &TableName,
+    pipeline: &str,
+    letters: &[DeadLetter],
+) -> Result<()> {
     let texts = |text: fn(&DeadLetter) -> Option<String>| -> Vec<_> {
         letters.iter().map(|letter| Some(text(letter)?.replace('\0', "\u{fffd}"))).collect()
     };
@@ -26,7 +31,8 @@ pub(crate) async fn insert(connection: &Connection, table: &TableName, pipeline:
     let reasons = texts(|letter| Some(letter.reason.clone()));
     let headers = texts(|letter| Some(headers_as_json(&letter.record.headers).to_string()));
     let details = texts(|letter| Some(details_as_json(letter).to_string()));
-    let parts = letters.iter().map(|letter| (letter.record.key.as_deref(), letter.record.value.as_deref()));
+    let parts =
+        letters.iter().map(|letter| (letter.record.key.as_deref(), letter.record.value.as_deref()));
     let (keys, values): (Vec<_>, Vec<_>) = parts.unzip();
     let insert = format!(
         "INSERT INTO {table} (pipeline, stream, split, position, reason, key, value, headers, details)
@@ -35,5 +41,8 @@ pub(crate) async fn insert(connection: &Connection, table: &TableName, pipeline:
     );
     let parameters: [&(dyn tokio_postgres::types::ToSql + Sync); _] =
         [&pipeline, &streams, &splits, &positions, &reasons, &keys, &values, &headers, &details];
-    connection.run(&format!("write to {table}"), connection.client.execute(&insert, &parameters)).await.map(drop)
+    connection
+        .run(&format!("write to {table}"), connection.client.execute(&insert, &parameters))
+        .await
+        .map(drop)
 }

@@ -48,26 +48,41 @@ pub(crate) struct Loader {
 
 impl Loader {
     pub(crate) async fn new(connection: &Connection, settings: Arc<Settings>) -> Result<Self> {
-        let (table, action) = (Table::read(connection, &settings).await?, format!("write to {}", settings.table));
+        let (table, action) =
+            (Table::read(connection, &settings).await?, format!("write to {}", settings.table));
         Ok(Self { settings, table, statements: HashMap::new(), action })
     }
 
     /// Returns the index and the reason of each record that is rejected, in order.
-    pub(crate) async fn load(&mut self, connection: &Connection, records: &[Record]) -> Result<Vec<(usize, String)>> {
+    pub(crate) async fn load(
+        &mut self,
+        connection: &Connection,
+        records: &[Record],
+    ) -> Result<Vec<(usize, String)>> {
         let (mut rejected, size) = (Vec::new(), CHUNK_CELLS / self.table.columns.len());
         for (number, chunk) in records.chunks(size).enumerate() {
             let faults = self.load_chunk(connection, chunk).await?;
-            rejected.extend(faults.into_iter().map(|(index, reason)| (number * size + index, reason)));
+            rejected
+                .extend(faults.into_iter().map(|(index, reason)| (number * size + index, reason)));
         }
         rejected.sort();
         Ok(rejected)
     }
 
     /// No record is blamed for what a change of the table has mended.
-    async fn load_chunk(&mut self, connection: &Connection, records: &[Record]) -> Result<Vec<(usize, String)>> {
+    async fn load_chunk(
+        &mut self,
+        connection: &Connection,
+        records: &[Record],
+    ) -> Result<Vec<(usize, String)>> {
         'anew: loop {
             let Settings { on_tombstone, on_unknown_field, .. } = *self.settings;
-            let mut rules = Rules { table: &self.table, on_tombstone, on_unknown_field, has_met_unknown: false };
+            let mut rules = Rules {
+                table: &self.table,
+                on_tombstone,
+                on_unknown_field,
+                has_met_unknown: false,
+            };
             let (mut rows, mut faults) = (Vec::with_capacity(records.len()), Vec::new());
             for (index, record) in records.iter().enumerate() {
                 match rules.row(index, record) {
@@ -75,18 +90,23 @@ impl Loader {
                     Err(reason) => faults.push((index, reason)),
                 }
             }
-            if (rules.has_met_unknown || !faults.is_empty()) && self.has_changed(connection).await? {
+            if (rules.has_met_unknown || !faults.is_empty()) && self.has_changed(connection).await?
+            {
                 continue;
             }
             let mut runs = vec![&rows[..]];
             while let Some(run) = runs.pop() {
-                let Some(Refused(reason, place)) = self.try_run(connection, run).await? else { continue };
+                let Some(Refused(reason, place)) = self.try_run(connection, run).await? else {
+                    continue;
+                };
                 if run.len() == rows.len() && self.has_changed(connection).await? {
                     continue 'anew;
                 }
                 match (run, place) {
                     ([only], _) => faults.push((only.index, reason)),
-                    (_, Some(place)) => runs.extend([&run[place + 1..], &run[place..=place], &run[..place]]),
+                    (_, Some(place)) => {
+                        runs.extend([&run[place + 1..], &run[place..=place], &run[..place]])
+                    }
                     (_, None) => runs.extend([&run[run.len() / 2..], &run[..run.len() / 2]]),
                 }
             }
@@ -95,7 +115,8 @@ impl Loader {
     }
 
     async fn has_changed(&mut self, connection: &Connection) -> Result<bool> {
-        let before = std::mem::replace(&mut self.table, Table::read(connection, &self.settings).await?);
+        let before =
+            std::mem::replace(&mut self.table, Table::read(connection, &self.settings).await?);
         if before != self.table {
             self.statements.clear();
         }
@@ -103,7 +124,11 @@ impl Loader {
     }
 
     /// Writes all of `rows` or none.
-    async fn try_run(&mut self, connection: &Connection, rows: &[Row<'_>]) -> Result<Option<Refused>> {
+    async fn try_run(
+        &mut self,
+        connection: &Connection,
+        rows: &[Row<'_>],
+    ) -> Result<Option<Refused>> {
         if rows.is_empty() {
             return Ok(None);
         }
@@ -116,7 +141,8 @@ impl Loader {
         let (end, refused) = match written {
             Ok(()) => ("RELEASE run", None),
             Err((error, place)) => {
-                let reason = refusal(&error).ok_or_else(|| connection.failed(&self.action, &error))?;
+                let reason =
+                    refusal(&error).ok_or_else(|| connection.failed(&self.action, &error))?;
                 ("ROLLBACK TO run; RELEASE run", Some(Refused(reason, place)))
             }
         };
@@ -125,9 +151,12 @@ impl Loader {
 
     async fn insert(&mut self, connection: &Connection, rows: &[Row<'_>]) -> Result<Outcome> {
         let columns = self.table.columns.iter().enumerate();
-        let optional: Vec<_> = columns.filter(|(_, column)| column.has_default).map(|(index, _)| index).collect();
+        let optional: Vec<_> =
+            columns.filter(|(_, column)| column.has_default).map(|(index, _)| index).collect();
         let are_alike = |a: &Row<'_>, b: &Row<'_>| {
-            optional.iter().all(|&index| (a.cells[index] == Cell::Absent) == (b.cells[index] == Cell::Absent))
+            optional
+                .iter()
+                .all(|&index| (a.cells[index] == Cell::Absent) == (b.cells[index] == Cell::Absent))
         };
         for alike in rows.chunk_by(are_alike) {
             let (statement, columns) = self.statement(connection, &alike[0]).await?;
@@ -137,7 +166,12 @@ impl Loader {
                 for row in alike {
                     write_line(row, &columns, &mut piece);
                     if piece.len() >= PIECE_BYTES {
-                        input.send(std::mem::replace(&mut piece, Vec::with_capacity(2 * PIECE_BYTES)).into()).await?;
+                        input
+                            .send(
+                                std::mem::replace(&mut piece, Vec::with_capacity(2 * PIECE_BYTES))
+                                    .into(),
+                            )
+                            .await?;
                     }
                 }
                 input.feed(piece.into()).await?;
@@ -159,7 +193,8 @@ impl Loader {
             let mut calls = Vec::new();
             for (row, (statement, columns)) in window.iter().zip(&statements) {
                 let cells: Vec<_> = columns.iter().map(|column| &row.cells[*column]).collect();
-                let mut call = Box::pin(maybe_done(connection.client.execute_raw(statement, cells)));
+                let mut call =
+                    Box::pin(maybe_done(connection.client.execute_raw(statement, cells)));
                 // A call is sent when it is first polled, and the order of a key's rows matters.
                 (&mut call).now_or_never();
                 calls.push(call);
@@ -175,14 +210,25 @@ impl Loader {
     }
 
     /// The statement for rows like this one, and its columns. One with a default is named only if the row has it.
-    async fn statement(&mut self, connection: &Connection, row: &Row<'_>) -> Result<(Statement, Vec<usize>)> {
-        let is_named = |index: &usize| !self.table.columns[*index].has_default || row.cells[*index] != Cell::Absent;
-        let columns = if row.is_deletion { self.table.key.clone() } else { (0..row.cells.len()).filter(is_named).collect() };
+    async fn statement(
+        &mut self,
+        connection: &Connection,
+        row: &Row<'_>,
+    ) -> Result<(Statement, Vec<usize>)> {
+        let is_named = |index: &usize| {
+            !self.table.columns[*index].has_default || row.cells[*index] != Cell::Absent
+        };
+        let columns = if row.is_deletion {
+            self.table.key.clone()
+        } else {
+            (0..row.cells.len()).filter(is_named).collect()
+        };
         let shape = (columns, row.is_deletion);
         if let Some(statement) = self.statements.get(&shape) {
             return Ok((statement.clone(), shape.0));
         }
-        let statement = connection.run(&self.action, connection.client.prepare(&self.sql(&shape))).await?;
+        let statement =
+            connection.run(&self.action, connection.client.prepare(&self.sql(&shape))).await?;
         if self.statements.len() >= MOST_STATEMENTS {
             self.statements.clear();
         }
@@ -191,9 +237,11 @@ impl Loader {
     }
 
     fn sql(&self, (columns, is_deletion): &Shape) -> String {
-        let (table, name) = (&self.settings.table, |index: &usize| &self.table.columns[*index].name);
+        let (table, name) =
+            (&self.settings.table, |index: &usize| &self.table.columns[*index].name);
         let names = quote_all(columns.iter().map(name));
-        let places = (1..=columns.len()).map(|number| format!("${number}")).collect::<Vec<_>>().join(", ");
+        let places =
+            (1..=columns.len()).map(|number| format!("${number}")).collect::<Vec<_>>().join(", ");
         if self.table.key.is_empty() {
             return format!("COPY {table} ({names}) FROM STDIN");
         }
@@ -201,10 +249,17 @@ impl Loader {
             return format!("DELETE FROM {table} WHERE ({names}) = ({places})");
         }
         let others = columns.iter().filter(|column| !self.table.key.contains(column));
-        let changes: Vec<_> = others.map(|column| format!("{0} = excluded.{0}", quote(name(column)))).collect();
-        let change = if changes.is_empty() { "NOTHING".into() } else { format!("UPDATE SET {}", changes.join(", ")) };
+        let changes: Vec<_> =
+            others.map(|column| format!("{0} = excluded.{0}", quote(name(column)))).collect();
+        let change = if changes.is_empty() {
+            "NOTHING".into()
+        } else {
+            format!("UPDATE SET {}", changes.join(", "))
+        };
         let key = quote_all(self.table.key.iter().map(name));
-        format!("INSERT INTO {table} ({names}) OVERRIDING SYSTEM VALUE VALUES ({places}) ON CONFLICT ({key}) DO {change}")
+        format!(
+            "INSERT INTO {table} ({names}) OVERRIDING SYSTEM VALUE VALUES ({places}) ON CONFLICT ({key}) DO {change}"
+        )
     }
 }
 
@@ -236,7 +291,11 @@ fn write_line(row: &Row<'_>, columns: &[usize], line: &mut Vec<u8>) {
 
 /// As text, which the server reads as COPY's is read.
 impl ToSql for Cell<'_> {
-    fn to_sql(&self, _: &Type, out: &mut BytesMut) -> Result<IsNull, Box<dyn std::error::Error + Sync + Send>> {
+    fn to_sql(
+        &self,
+        _: &Type,
+        out: &mut BytesMut,
+    ) -> Result<IsNull, Box<dyn std::error::Error + Sync + Send>> {
         let Self::Text(text) = self else { return Ok(IsNull::Yes) };
         out.extend_from_slice(text);
         Ok(IsNull::No)

@@ -40,25 +40,40 @@ pub(crate) struct Rules<'a> {
 
 impl Rules<'_> {
     /// `None` for a record that is ignored. An error is why it is rejected.
-    pub(crate) fn row<'a>(&mut self, index: usize, record: &'a Record) -> Result<Option<Row<'a>>, String> {
+    pub(crate) fn row<'a>(
+        &mut self,
+        index: usize,
+        record: &'a Record,
+    ) -> Result<Option<Row<'a>>, String> {
         let (table, is_deletion) = (self.table, record.value.is_none());
         match self.on_tombstone {
             OnTombstone::Ignore if is_deletion => return Ok(None),
-            OnTombstone::Reject if is_deletion => return Err("it is a tombstone; see `on_tombstone`".into()),
+            OnTombstone::Reject if is_deletion => {
+                return Err("it is a tombstone; see `on_tombstone`".into());
+            }
             _ => {}
         }
         let mut cells = vec![Cell::Absent; table.columns.len()];
         for &(part, column) in &table.parts {
             cells[column] = whole(part, record, table.columns[column].kind)?;
         }
-        if let Some(value) = record.value.as_ref().filter(|_| table.parts.iter().all(|(part, _)| *part != Part::Value)) {
+        if let Some(value) = record
+            .value
+            .as_ref()
+            .filter(|_| table.parts.iter().all(|(part, _)| *part != Part::Value))
+        {
             self.fill(&mut cells, value)?;
         }
         if table.key.iter().any(|column| cells[*column] == Cell::Absent) {
             fill_key(table, &mut cells, record.key.as_deref().unwrap_or_default())?;
         }
-        if let Some(column) = table.key.iter().find(|column| !matches!(cells[**column], Cell::Text(_))) {
-            return Err(format!("neither its value nor its key has the key column {}", quote(&table.columns[*column].name)));
+        if let Some(column) =
+            table.key.iter().find(|column| !matches!(cells[**column], Cell::Text(_)))
+        {
+            return Err(format!(
+                "neither its value nor its key has the key column {}",
+                quote(&table.columns[*column].name)
+            ));
         }
         if cells.iter().all(|cell| *cell == Cell::Absent) {
             return Err("it has no field for any column".into());
@@ -70,36 +85,50 @@ impl Rules<'_> {
         let (table, mut guess) = (self.table, 0);
         let filled = each_field(value, |name, json| {
             // Fields mostly come in the order of their columns.
-            let guessed = table.columns.get(guess).filter(|column| column.name == name).map(|_| guess);
+            let guessed =
+                table.columns.get(guess).filter(|column| column.name == name).map(|_| guess);
             let Some(column) = guessed.or_else(|| table.find(name)) else {
                 self.has_met_unknown = true;
                 return match self.on_unknown_field {
                     OnUnknownField::Ignore => Ok(()),
-                    OnUnknownField::Reject => Err(format!("the table has no column for the field {name:?}; see `on_unknown_field`")),
+                    OnUnknownField::Reject => Err(format!(
+                        "the table has no column for the field {name:?}; see `on_unknown_field`"
+                    )),
                 };
             };
             if cells[column] != Cell::Absent {
-                return Err(format!("it has two values for the column {}", quote(&table.columns[column].name)));
+                return Err(format!(
+                    "it has two values for the column {}",
+                    quote(&table.columns[column].name)
+                ));
             }
-            cells[column] = cell(json, table.columns[column].kind).map_err(|cause| format!("the field {name:?} {cause}"))?;
+            cells[column] = cell(json, table.columns[column].kind)
+                .map_err(|cause| format!("the field {name:?} {cause}"))?;
             guess = column + 1;
             Ok(())
         });
-        filled.unwrap_or_else(|cause| Err(format!("its value is no JSON object: {cause}. `value_column` takes it whole")))
+        filled.unwrap_or_else(|cause| {
+            Err(format!("its value is no JSON object: {cause}. `value_column` takes it whole"))
+        })
     }
 }
 
 /// A key is an object with the columns as its fields, or the value of the one that is missing.
 fn fill_key<'a>(table: &Table, cells: &mut [Cell<'a>], key: &'a [u8]) -> Result<(), String> {
-    let missing: Vec<_> = table.key.iter().copied().filter(|column| cells[*column] == Cell::Absent).collect();
+    let missing: Vec<_> =
+        table.key.iter().copied().filter(|column| cells[*column] == Cell::Absent).collect();
     let mut set = |column: usize, json| {
-        cells[column] = cell(json, table.columns[column].kind).map_err(|cause| format!("its key {cause}"))?;
+        cells[column] =
+            cell(json, table.columns[column].kind).map_err(|cause| format!("its key {cause}"))?;
         Ok(())
     };
     match (serde_json::from_slice::<&RawValue>(key).map(RawValue::get), &missing[..]) {
         (Ok(json), _) if json.starts_with('{') => {
             let fields = each_field(key, |name, json| {
-                table.find(name).filter(|column| missing.contains(column)).map_or(Ok(()), |column| set(column, json))
+                table
+                    .find(name)
+                    .filter(|column| missing.contains(column))
+                    .map_or(Ok(()), |column| set(column, json))
             });
             fields.unwrap_or_else(Err)
         }
@@ -116,19 +145,25 @@ fn whole(part: Part, record: &Record, kind: Kind) -> Result<Cell<'_>, String> {
     let owned = |text: String| Cell::Text(text.into_bytes().into());
     Ok(match (part, record.timestamp) {
         (Part::Key, _) => bytes(record.key.as_deref(), kind),
-        (Part::Value, _) if kind == Kind::Json => bytes(record.value.as_deref().map(without_mark), kind),
+        (Part::Value, _) if kind == Kind::Json => {
+            bytes(record.value.as_deref().map(without_mark), kind)
+        }
         (Part::Value, _) => bytes(record.value.as_deref(), kind),
         (Part::Topic, _) => bytes(record.topic.as_deref().map(str::as_bytes), kind),
         (Part::Timestamp, None) => Cell::Null,
         (Part::Timestamp, Some(millis)) if kind == Kind::Number => owned(millis.to_string()),
-        (Part::Timestamp, Some(millis)) => {
-            owned(Timestamp::from_millisecond(millis).map_err(|_| "its timestamp is out of range")?.to_string())
-        }
+        (Part::Timestamp, Some(millis)) => owned(
+            Timestamp::from_millisecond(millis)
+                .map_err(|_| "its timestamp is out of range")?
+                .to_string(),
+        ),
     })
 }
 
 fn bytes(bytes: Option<&[u8]>, kind: Kind) -> Cell<'_> {
-    bytes.map_or(Cell::Null, |bytes| if kind == Kind::Bytes { hex(bytes) } else { Cell::Text(bytes.into()) })
+    bytes.map_or(Cell::Null, |bytes| {
+        if kind == Kind::Bytes { hex(bytes) } else { Cell::Text(bytes.into()) }
+    })
 }
 
 fn hex(bytes: &[u8]) -> Cell<'static> {
@@ -147,7 +182,8 @@ fn cell(json: &str, kind: Kind) -> Result<Cell<'_>, String> {
         (Some(b'n'), _) => Cell::Null,
         (_, Kind::Json) => Cell::Text(json.as_bytes().into()),
         (Some(b'"'), Kind::Bytes) => {
-            let decoded = base64_simd::forgiving_decode_to_vec(&string(json)?).map_err(|_| "is not base64, which a bytea column needs")?;
+            let decoded = base64_simd::forgiving_decode_to_vec(&string(json)?)
+                .map_err(|_| "is not base64, which a bytea column needs")?;
             hex(&decoded)
         }
         (Some(b'"'), _) => Cell::Text(string(json)?),
@@ -163,7 +199,8 @@ fn string(json: &str) -> Result<Cow<'_, [u8]>, String> {
     if !json.contains('\\') {
         return Ok(json.as_bytes()[1..json.len() - 1].into());
     }
-    let text = serde_json::from_str::<String>(json).map_err(|error| format!("is no valid text: {error}"));
+    let text =
+        serde_json::from_str::<String>(json).map_err(|error| format!("is no valid text: {error}"));
     Ok(text?.into_bytes().into())
 }
 
@@ -177,8 +214,12 @@ fn array(json: &str, kind: Kind, depth: usize, text: &mut Vec<u8>) -> Result<(),
         text.extend((index > 0).then_some(b','));
         if kind == Kind::Array && item.starts_with('[') {
             array(item, kind, depth + 1, text)?;
-        } else if let Cell::Text(item) = cell(item, if kind == Kind::Array { Kind::Other } else { Kind::Json })? {
-            let escaped = item.iter().flat_map(|byte| matches!(byte, b'"' | b'\\').then_some(b'\\').into_iter().chain([*byte]));
+        } else if let Cell::Text(item) =
+            cell(item, if kind == Kind::Array { Kind::Other } else { Kind::Json })?
+        {
+            let escaped = item.iter().flat_map(|byte| {
+                matches!(byte, b'"' | b'\\').then_some(b'\\').into_iter().chain([*byte])
+            });
             text.extend([b'"'].into_iter().chain(escaped).chain([b'"']));
         } else {
             text.extend(b"NULL");
@@ -220,6 +261,7 @@ fn each_field<'a>(
         return Err("it does not begin with `{`".into());
     }
     let mut parser = serde_json::Deserializer::from_str(text);
-    let visited = parser.deserialize_map(Fields(visit)).and_then(|visited| parser.end().map(|()| visited));
+    let visited =
+        parser.deserialize_map(Fields(visit)).and_then(|visited| parser.end().map(|()| visited));
     visited.map_err(|error| error.to_string())
 }

@@ -35,7 +35,9 @@ impl PostgresSink {
 impl Shared {
     pub(crate) async fn ledger(&self, connection: &Connection) -> Result<&Ledger> {
         let Settings { table, context, .. } = &*self.settings;
-        let find = async || Ok(Ledger::new(table.find(connection).await?.ok_or_else(|| table.missing())?, context));
+        let find = async || {
+            Ok(Ledger::new(table.find(connection).await?.ok_or_else(|| table.missing())?, context))
+        };
         self.ledger.get_or_try_init(find).await
     }
 }

@@ -36,9 +36,12 @@ pub(crate) struct TableName {
 impl TableName {
     pub(crate) fn new(text: &str) -> Result<Self, ConfigError> {
         if text.contains(['"', '{']) {
-            return Err(ConfigError::new("expected `NAME` or `SCHEMA.NAME`, without quotes or placeholders"));
+            return Err(ConfigError::new(
+                "expected `NAME` or `SCHEMA.NAME`, without quotes or placeholders",
+            ));
         }
-        let (schema, name) = text.split_once('.').map_or((None, text), |(schema, name)| (Some(schema), name));
+        let (schema, name) =
+            text.split_once('.').map_or((None, text), |(schema, name)| (Some(schema), name));
         schema.into_iter().chain([name]).try_for_each(check_identifier)?;
         if ["shardgate_checkpoints", "shardgate_epochs"].contains(&name) {
             return Err(ConfigError::new("this table holds the checkpoints; choose another"));
@@ -50,7 +53,10 @@ impl TableName {
     pub(crate) async fn find(&self, connection: &Connection) -> Result<Option<String>> {
         let select = "SELECT nspname::text FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = to_regclass($1)";
         let (name, action) = (self.to_string(), format!("look up the table {self}"));
-        Ok(connection.run(&action, connection.client.query_opt(select, &[&name])).await?.map(|row| row.get(0)))
+        Ok(connection
+            .run(&action, connection.client.query_opt(select, &[&name]))
+            .await?
+            .map(|row| row.get(0)))
     }
 
     /// Runs `statements` unless it exists. Looking first takes no right to create tables.
@@ -58,7 +64,10 @@ impl TableName {
         if self.find(connection).await?.is_some() {
             return Ok(());
         }
-        match connection.run(&format!("create the table {self}"), connection.client.batch_execute(statements)).await {
+        match connection
+            .run(&format!("create the table {self}"), connection.client.batch_execute(statements))
+            .await
+        {
             Ok(()) => info!(table = %self, "created a table"),
             // Another worker was quicker.
             Err(error) => drop(self.find(connection).await?.ok_or(error)?),
@@ -80,20 +89,31 @@ impl fmt::Display for TableName {
     }
 }
 
-pub(crate) async fn create(connection: &Connection, settings: &Settings, columns: &[(String, String)]) -> Result<()> {
+pub(crate) async fn create(
+    connection: &Connection,
+    settings: &Settings,
+    columns: &[(String, String)],
+) -> Result<()> {
     let mut parts = Vec::new();
     for (name, kind) in columns {
-        let check = connection.client.execute("SELECT $1::text::regtype", &[kind]);
+        let check = async { connection.client.execute("SELECT $1::text::regtype", &[kind]).await };
         match connection.attempt("check a type", check).await? {
             Err(error) if error.code().is_some_and(|code| code.code().starts_with("42")) => {
-                return Err(Error::fail(format!("`columns.{name}` is no type that the server knows")));
+                return Err(Error::fail(format!(
+                    "`columns.{name}` is no type that the server knows"
+                )));
             }
             checked => checked.map_err(|error| connection.failed("check a type", &error))?,
         };
         parts.push(format!("{} {kind}", quote(name)));
     }
-    parts.extend((!settings.key.is_empty()).then(|| format!("PRIMARY KEY ({})", quote_all(&settings.key))));
-    settings.table.ensure(connection, &format!("CREATE TABLE {} ({})", settings.table, parts.join(", "))).await
+    parts.extend(
+        (!settings.key.is_empty()).then(|| format!("PRIMARY KEY ({})", quote_all(&settings.key))),
+    );
+    settings
+        .table
+        .ensure(connection, &format!("CREATE TABLE {} ({})", settings.table, parts.join(", ")))
+        .await
 }
 
 /// What a column's text is made from.
@@ -136,7 +156,8 @@ const COLUMNS: &str = "
 
 impl Table {
     pub(crate) async fn read(connection: &Connection, settings: &Settings) -> Result<Self> {
-        let (name, action) = (settings.table.to_string(), format!("look up the table {}", settings.table));
+        let (name, action) =
+            (settings.table.to_string(), format!("look up the table {}", settings.table));
         let rows = connection.run(&action, connection.client.query(COLUMNS, &[&name])).await?;
         let columns = rows.iter().map(|row| {
             let kind = match (row.get(3), row.get(4), row.get(5)) {
@@ -152,12 +173,17 @@ impl Table {
         if rows.is_empty() {
             return Err(settings.table.missing());
         }
-        Self::new(columns.collect(), &settings.key, &settings.parts)
-            .map_err(|name| Error::retry(format!("the table {} has no column {}", settings.table, quote(name))))
+        Self::new(columns.collect(), &settings.key, &settings.parts).map_err(|name| {
+            Error::retry(format!("the table {} has no column {}", settings.table, quote(name)))
+        })
     }
 
     /// Fails with the name that is no column's.
-    pub(crate) fn new<'a>(columns: Vec<Column>, key: &'a [String], parts: &'a [(Part, String)]) -> Result<Self, &'a str> {
+    pub(crate) fn new<'a>(
+        columns: Vec<Column>,
+        key: &'a [String],
+        parts: &'a [(Part, String)],
+    ) -> Result<Self, &'a str> {
         let mut by_name = HashMap::new();
         for (index, column) in columns.iter().enumerate() {
             let lower = column.name.to_lowercase();
@@ -169,7 +195,10 @@ impl Table {
         let mut table = Self { columns, by_name, key: Vec::new(), parts: Vec::new() };
         let find = |name: &'a String| table.find(name).ok_or(name.as_str());
         let key = key.iter().map(find).collect::<Result<_, _>>()?;
-        let parts = parts.iter().map(|(part, name)| Ok((*part, find(name)?))).collect::<Result<_, &str>>()?;
+        let parts = parts
+            .iter()
+            .map(|(part, name)| Ok((*part, find(name)?)))
+            .collect::<Result<_, &str>>()?;
         (table.key, table.parts) = (key, parts);
         Ok(table)
     }

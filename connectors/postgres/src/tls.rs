@@ -28,7 +28,8 @@ pub(crate) struct TlsFiles {
 pub(crate) fn connector(files: Option<TlsFiles>) -> Result<MakeRustlsConnect, ConfigError> {
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
     let any_server = Arc::new(AnyServer(provider.signature_verification_algorithms));
-    let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+    let builder =
+        ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
     let builder = builder.map_err(ConfigError::new)?;
     let Some(TlsFiles { ca_file, cert_file, key_file }) = files else {
         let builder = builder.dangerous().with_custom_certificate_verifier(any_server);
@@ -44,9 +45,15 @@ pub(crate) fn connector(files: Option<TlsFiles>) -> Result<MakeRustlsConnect, Co
         (None, None) => builder.with_no_client_auth(),
         (Some(cert_file), Some(key_file)) => {
             let chain = certificates(&cert_file).map_err(|error| error.under("cert_file"))?;
-            let unusable = |cause: String| ConfigError::new(format!("is no key of this certificate in PEM: {cause}")).under("key_file");
-            let key = PrivateKeyDer::from_pem_file(key_file).map_err(|error| unusable(cause(error)))?;
-            builder.with_client_auth_cert(chain, key).map_err(|error| unusable(error.to_string()))?
+            let unusable = |cause: String| {
+                ConfigError::new(format!("is no key of this certificate in PEM: {cause}"))
+                    .under("key_file")
+            };
+            let key =
+                PrivateKeyDer::from_pem_file(key_file).map_err(|error| unusable(cause(error)))?;
+            builder
+                .with_client_auth_cert(chain, key)
+                .map_err(|error| unusable(error.to_string()))?
         }
         _ => return Err(ConfigError::new("`cert_file` and `key_file` go together; add the other")),
     };

@@ -45,15 +45,21 @@ impl Session {
 impl Transaction for Session {
     async fn write(&mut self, records: Vec<Record>) -> Result<Vec<(usize, Rejected)>> {
         self.begin().await?;
-        let loader = self.loader.as_mut().ok_or_else(|| Error::fail("only a task writes records"))?;
+        let loader =
+            self.loader.as_mut().ok_or_else(|| Error::fail("only a task writes records"))?;
         let rejected = loader.load(&self.connection, &records).await?.into_iter();
-        Ok(rejected.map(|(index, reason)| (index, Rejected::new(records[index].clone(), reason))).collect())
+        Ok(rejected
+            .map(|(index, reason)| (index, Rejected::new(records[index].clone(), reason)))
+            .collect())
     }
 
     async fn set_aside(&mut self, letters: Vec<DeadLetter>) -> Result<()> {
         self.begin().await?;
         let settings = &self.shared.settings;
-        let table = settings.letters.as_ref().ok_or_else(|| Error::fail("the pipeline has no dead-letter table"))?;
+        let table = settings
+            .letters
+            .as_ref()
+            .ok_or_else(|| Error::fail("the pipeline has no dead-letter table"))?;
         letters::insert(&self.connection, table, &settings.context.pipeline, &letters).await
     }
 

@@ -49,16 +49,20 @@ impl Address {
         let is_legal = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
         let is_bucket = (3..=255).contains(&bucket.len()) && bucket.chars().all(is_legal);
         match &*scheme.to_lowercase() {
-            "file" if access != Access::default() => {
-                Err(ConfigError::new("a local folder takes no `region`, `endpoint` or `assume_role`"))
-            }
+            "file" if access != Access::default() => Err(ConfigError::new(
+                "a local folder takes no `region`, `endpoint` or `assume_role`",
+            )),
             "file" => context.path(rest).map(Kind::Local),
             "s3" | "s3a" if prefix.len() > LONGEST_PREFIX => {
                 Err(ConfigError::new(format!("the prefix may have up to {LONGEST_PREFIX} bytes")))
             }
             "s3" | "s3a" if is_bucket => {
                 prefix.split_terminator('/').try_for_each(check_part)?;
-                Ok(Kind::S3 { bucket: bucket.into(), prefix: format!("{prefix}/"), access: Box::new(access) })
+                Ok(Kind::S3 {
+                    bucket: bucket.into(),
+                    prefix: format!("{prefix}/"),
+                    access: Box::new(access),
+                })
             }
             _ => Err(ConfigError::new("expected `s3://BUCKET/PREFIX` or `file:///FOLDER`")),
         }
@@ -85,11 +89,16 @@ pub(crate) enum Upload<'a> {
 impl Bucket {
     pub(crate) async fn connect(address: &Address) -> Result<Self> {
         let (prefix, backend) = match &address.kind {
-            Kind::S3 { bucket, prefix, access } => (prefix.clone(), Backend::S3(client(bucket, access).await?)),
+            Kind::S3 { bucket, prefix, access } => {
+                (prefix.clone(), Backend::S3(client(bucket, access).await?))
+            }
             Kind::Local(folder) => {
-                let failed = |error: &dyn std::error::Error| Error::retry(format!("cannot use {}: {error}", address.url));
+                let failed = |error: &dyn std::error::Error| {
+                    Error::retry(format!("cannot use {}: {error}", address.url))
+                };
                 std::fs::create_dir_all(folder).map_err(|error| failed(&error))?;
-                let store = LocalFileSystem::new_with_prefix(folder).map_err(|error| failed(&error))?;
+                let store =
+                    LocalFileSystem::new_with_prefix(folder).map_err(|error| failed(&error))?;
                 (String::new(), Backend::Local(store.with_fsync(true), folder.clone()))
             }
         };
@@ -138,15 +147,18 @@ impl Bucket {
                 self.put(&format!("{name}{UPLOAD_SUFFIX}"), id.clone().into_bytes()).await?;
                 Ok(Upload::S3 { store, path, id, parts: Vec::new() })
             }
-            Backend::Local(store, _) => store.put_multipart(&path).await.map(Upload::Local).map_err(failed),
+            Backend::Local(store, _) => {
+                store.put_multipart(&path).await.map(Upload::Local).map_err(failed)
+            }
         }
     }
 
     pub(crate) async fn put_part(&self, upload: &mut Upload<'_>, part: Vec<u8>) -> Result<()> {
         let put = match upload {
-            Upload::S3 { store, path, id, parts } => {
-                store.put_part(path, id, parts.len(), part.into()).await.map(|part| parts.push(part))
-            }
+            Upload::S3 { store, path, id, parts } => store
+                .put_part(path, id, parts.len(), part.into())
+                .await
+                .map(|part| parts.push(part)),
             Upload::Local(upload) => upload.put_part(part.into()).await,
         };
         put.map_err(|error| self.failed("write to", &error))
@@ -171,13 +183,18 @@ impl Bucket {
         if is_published().await? {
             return self.delete(&from).await.map(|()| true);
         }
-        Ok(self.found("publish in", self.store().rename(&from, &to).await)? || is_published().await?)
+        Ok(self.found("publish in", self.store().rename(&from, &to).await)?
+            || is_published().await?)
     }
 
     fn found<T>(&self, action: &str, result: object_store::Result<T>) -> Result<bool> {
         match result {
             Ok(_) => Ok(true),
-            Err(error @ object_store::Error::NotFound { .. }) if !error.to_string().contains("NoSuchBucket") => Ok(false),
+            Err(error @ object_store::Error::NotFound { .. })
+                if !error.to_string().contains("NoSuchBucket") =>
+            {
+                Ok(false)
+            }
             Err(error) => Err(self.failed(action, &error)),
         }
     }
@@ -189,14 +206,18 @@ impl Bucket {
     /// Deletes those subfolders of `folder` whose names are numbers below `bound`.
     pub(crate) async fn discard(&self, folder: &str, bound: u64) -> Result<()> {
         let (path, failed) = (self.path(folder)?, |error| self.failed("list", &error));
-        let subfolders = self.store().list_with_delimiter(Some(&path)).await.map_err(failed)?.common_prefixes;
+        let subfolders =
+            self.store().list_with_delimiter(Some(&path)).await.map_err(failed)?.common_prefixes;
         let number = |subfolder: &Path| subfolder.filename()?.parse::<u64>().ok();
-        for subfolder in subfolders.iter().filter(|each| number(each).is_some_and(|number| number < bound)) {
+        for subfolder in
+            subfolders.iter().filter(|each| number(each).is_some_and(|number| number < bound))
+        {
             match &self.backend {
                 // Its listings leave out files that are half written.
                 Backend::Local(_, root) => remove(root.join(subfolder.as_ref())).await?,
                 Backend::S3(store) => {
-                    let objects: Vec<_> = store.list(Some(subfolder)).try_collect().await.map_err(failed)?;
+                    let objects: Vec<_> =
+                        store.list(Some(subfolder)).try_collect().await.map_err(failed)?;
                     for object in objects {
                         self.abort(store, &object.location).await?;
                         self.delete(&object.location).await?;
@@ -230,10 +251,17 @@ async fn remove(folder: PathBuf) -> Result<()> {
 
 async fn client(bucket: &str, access: &Access) -> Result<AmazonS3> {
     let aws = access.load().await?;
-    let provider = aws.credentials_provider().ok_or_else(|| Error::retry("there are no AWS credentials"))?;
+    let provider =
+        aws.credentials_provider().ok_or_else(|| Error::retry("there are no AWS credentials"))?;
     let endpoint = access.endpoint.as_deref().or(aws.endpoint_url());
-    let options = ClientOptions::new().with_timeout(Duration::from_mins(2)).with_allow_http(endpoint.is_some());
-    let retries = RetryConfig { max_retries: 5, retry_timeout: Duration::from_secs(30), ..RetryConfig::default() };
+    let options = ClientOptions::new()
+        .with_timeout(Duration::from_mins(2))
+        .with_allow_http(endpoint.is_some());
+    let retries = RetryConfig {
+        max_retries: 5,
+        retry_timeout: Duration::from_secs(30),
+        ..RetryConfig::default()
+    };
     let mut builder = AmazonS3Builder::new()
         .with_bucket_name(bucket)
         .with_region(aws.region().map(ToString::to_string).unwrap_or_default())

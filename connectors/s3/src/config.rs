@@ -83,7 +83,9 @@ impl SinkConfig for S3SinkConfig {
     const TYPE: &'static str = "s3";
 
     fn build(self, context: &Context) -> Result<impl Sink, ConfigError> {
-        let wrong = |[outer, key]: [&str; 2], message| Err(ConfigError::new(message).under(key).under(outer));
+        let wrong = |[outer, key]: [&str; 2], message| {
+            Err(ConfigError::new(message).under(key).under(outer))
+        };
         let roll_size = self.roll.size.map_or(128 << 20, |size| size.0);
         let roll_age = self.roll.age.map_or(Duration::from_mins(5), |age| age.0);
         let spool_limit = self.spool.limit.map_or(roll_size.max(1 << 30), |limit| limit.0);
@@ -93,15 +95,20 @@ impl SinkConfig for S3SinkConfig {
         if !AGES.contains(&roll_age) {
             return wrong(["roll", "age"], "must be from 100ms to 24h");
         }
-        if self.roll.age.is_some() && context.commit_interval.is_some_and(|other| other != roll_age) {
-            return wrong(["roll", "age"], "objects roll at commits, so this is `commit.interval`; remove one");
+        if self.roll.age.is_some() && context.commit_interval.is_some_and(|other| other != roll_age)
+        {
+            return wrong(
+                ["roll", "age"],
+                "objects roll at commits, so this is `commit.interval`; remove one",
+            );
         }
         if spool_limit < 1 << 20 {
             return wrong(["spool", "limit"], "must be at least 1MiB");
         }
         let spool_folder = self.spool.path.map(|path| context.path(&path)).transpose();
         let spool_folder = spool_folder.map_err(|error| error.under("path").under("spool"))?;
-        let access = Access { region: self.region, endpoint: self.endpoint, assume_role: self.assume_role };
+        let access =
+            Access { region: self.region, endpoint: self.endpoint, assume_role: self.assume_role };
         Ok(S3Sink::new(Settings {
             address: Address::new(&self.url, access, context)?,
             format: self.format.unwrap_or(Format::Jsonl),

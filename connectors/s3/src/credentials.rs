@@ -34,7 +34,10 @@ impl CredentialProvider for Chain {
             return Ok(Arc::clone(credential));
         }
         let fresh = self.provider.provide_credentials().await.map_err(|error| {
-            object_store::Error::Generic { store: "S3", source: shardgate_aws::explain(&error).into() }
+            object_store::Error::Generic {
+                store: "S3",
+                source: shardgate_aws::explain(&error).into(),
+            }
         })?;
         let until = fresh.expiry().map_or(now + MARGIN, |expiry| expiry - MARGIN);
         let credential = Arc::new(AwsCredential {

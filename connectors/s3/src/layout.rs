@@ -9,8 +9,14 @@ use shardgate_api::config::{self, ConfigError, Template};
 const LONGEST_PART: usize = 255;
 const LONGEST_PATH: usize = 500;
 
-const TIME_PARTS: [(&str, &str); 6] =
-    [("date", "%F"), ("year", "%Y"), ("month", "%m"), ("day", "%d"), ("hour", "%H"), ("minute", "%M")];
+const TIME_PARTS: [(&str, &str); 6] = [
+    ("date", "%F"),
+    ("year", "%Y"),
+    ("month", "%m"),
+    ("day", "%d"),
+    ("hour", "%H"),
+    ("minute", "%M"),
+];
 
 pub(crate) struct Layout(Template);
 
@@ -22,8 +28,9 @@ impl Layout {
 
     /// It is empty or ends in `/`. The time is in milliseconds, and only its minute counts.
     pub(crate) fn folder(&self, topic: &str, time: i64) -> Result<String, ConfigError> {
-        let time = Timestamp::from_millisecond(time)
-            .map_err(|_| ConfigError::new("its timestamp is out of range. A timestamp counts milliseconds"))?;
+        let time = Timestamp::from_millisecond(time).map_err(|_| {
+            ConfigError::new("its timestamp is out of range. A timestamp counts milliseconds")
+        })?;
         let times = TIME_PARTS.map(|(name, format)| (name, time.strftime(format).to_string()));
         let values: Vec<_> = times.into_iter().chain([("topic", escape(topic))]).collect();
         let rendered = self.0.render(&values)?;
@@ -31,12 +38,16 @@ impl Layout {
         for part in rendered.split('/').filter(|part| !part.is_empty()) {
             check_part(part)?;
             if part.starts_with(['_', '.']) {
-                return Err(ConfigError::new("a folder that starts with `_` or `.` would be hidden"));
+                return Err(ConfigError::new(
+                    "a folder that starts with `_` or `.` would be hidden",
+                ));
             }
             folder.extend([part, "/"]);
         }
         if folder.len() > LONGEST_PATH {
-            return Err(ConfigError::new(format!("the path would be longer than {LONGEST_PATH} bytes")));
+            return Err(ConfigError::new(format!(
+                "the path would be longer than {LONGEST_PATH} bytes"
+            )));
         }
         Ok(folder)
     }
@@ -44,10 +55,16 @@ impl Layout {
 
 pub(crate) fn check_part(part: &str) -> Result<(), ConfigError> {
     if part.len() > LONGEST_PART {
-        return Err(ConfigError::new(format!("a folder's name would be longer than {LONGEST_PART} bytes")));
+        return Err(ConfigError::new(format!(
+            "a folder's name would be longer than {LONGEST_PART} bytes"
+        )));
     }
-    if ["", ".", ".."].contains(&part) || part.contains(|c: char| c.is_control() || "\\#?".contains(c)) {
-        return Err(ConfigError::new("a folder's name cannot be empty, `.` or `..`, or hold `\\`, `#`, `?` or a control character"));
+    if ["", ".", ".."].contains(&part)
+        || part.contains(|c: char| c.is_control() || "\\#?".contains(c))
+    {
+        return Err(ConfigError::new(
+            "a folder's name cannot be empty, `.` or `..`, or hold `\\`, `#`, `?` or a control character",
+        ));
     }
     Ok(())
 }
@@ -82,9 +99,14 @@ mod tests {
             ("_shardgate", "%5Fshardgate"),
             ("é\0%", "%C3%A9%00%25"),
         ] {
-            assert_eq!(layout.folder(topic, 3_660_000).unwrap(), format!("{folder}/day=1970-01-01/0101/"));
+            assert_eq!(
+                layout.folder(topic, 3_660_000).unwrap(),
+                format!("{folder}/day=1970-01-01/0101/")
+            );
         }
-        assert!(layout.folder(&"x".repeat(256), 0).is_err() && layout.folder("x", i64::MAX).is_err());
+        assert!(
+            layout.folder(&"x".repeat(256), 0).is_err() && layout.folder("x", i64::MAX).is_err()
+        );
     }
 
     #[test]

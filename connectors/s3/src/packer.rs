@@ -66,7 +66,9 @@ impl Packer {
         let lines = pieces.chain(Cursor::new(object.buffer));
         let packed: Box<dyn Read + Send> = match compression {
             Compression::None => Box::new(lines),
-            Compression::Gzip => Box::new(flate2::read::GzEncoder::new(lines, flate2::Compression::default())),
+            Compression::Gzip => {
+                Box::new(flate2::read::GzEncoder::new(lines, flate2::Compression::default()))
+            }
             Compression::Zstd => {
                 let mut encoder = zstd::stream::read::Encoder::new(lines, 0)?;
                 // It takes less memory for a small object.

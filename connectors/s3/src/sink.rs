@@ -34,7 +34,11 @@ pub(crate) struct S3Sink {
 
 impl S3Sink {
     pub(crate) fn new(settings: Settings) -> Self {
-        Self { settings: Arc::new(settings), bucket: OnceCell::new(), uploads: Budget::new(UPLOAD_BYTES) }
+        Self {
+            settings: Arc::new(settings),
+            bucket: OnceCell::new(),
+            uploads: Budget::new(UPLOAD_BYTES),
+        }
     }
 
     async fn bucket(&self) -> Result<&Arc<Bucket>> {
@@ -54,7 +58,8 @@ impl S3Sink {
                  former sink once, or reset its offsets"
             ))
         };
-        let Token { url, hidden, object } = Token::deserialize(token).map_err(|_| foreign("another sink"))?;
+        let Token { url, hidden, object } =
+            Token::deserialize(token).map_err(|_| foreign("another sink"))?;
         if url != self.settings.address.url {
             return Err(foreign(&url));
         }
@@ -74,7 +79,10 @@ impl Sink for S3Sink {
         let (bucket, place) = (self.bucket().await?, self.hiding_place(id.task));
         bucket.check(&place).await?;
         let (settings, place) = (Arc::clone(&self.settings), format!("{place}/{}", id.epoch));
-        Ok(Box::new(S3Writer::new(settings, Arc::clone(bucket), self.uploads.clone(), id.task, place).await?))
+        Ok(Box::new(
+            S3Writer::new(settings, Arc::clone(bucket), self.uploads.clone(), id.task, place)
+                .await?,
+        ))
     }
 
     fn delivery(&self) -> Delivery {

@@ -41,7 +41,10 @@ pub(crate) async fn on_disk<T: Send + 'static>(
 ) -> Result<T> {
     let done = tokio::task::spawn_blocking(work).await.map_err(Error::retry)?;
     done.map_err(|error| {
-        Error::retry(format!("cannot use the spool in {}: {error}. See `spool.path` and `spool.limit`", folder.display()))
+        Error::retry(format!(
+            "cannot use the spool in {}: {error}. See `spool.path` and `spool.limit`",
+            folder.display()
+        ))
     })
 }
 
@@ -49,9 +52,18 @@ impl Spool {
     pub(crate) async fn new(folder: &Path) -> Result<Self> {
         let folder = Arc::<Path>::from(folder);
         let place = Arc::clone(&folder);
-        let create = move || std::fs::create_dir_all(&place).and_then(|()| tempfile::tempfile_in(place));
+        let create =
+            move || std::fs::create_dir_all(&place).and_then(|()| tempfile::tempfile_in(place));
         let file = Arc::new(on_disk(&folder, create).await?);
-        Ok(Self { file, folder, objects: Vec::new(), length: 0, buffered: 0, pieces: 0, largest: 0 })
+        Ok(Self {
+            file,
+            folder,
+            objects: Vec::new(),
+            length: 0,
+            buffered: 0,
+            pieces: 0,
+            largest: 0,
+        })
     }
 
     /// Returns the new object's index.
@@ -71,7 +83,9 @@ impl Spool {
 
     /// Whether an object has `size` bytes, or all together have `limit`.
     pub(crate) fn is_full(&self, size: u64, limit: u64) -> bool {
-        self.largest >= size || self.length + self.buffered as u64 >= limit || self.pieces >= MOST_PIECES
+        self.largest >= size
+            || self.length + self.buffered as u64 >= limit
+            || self.pieces >= MOST_PIECES
     }
 
     /// Moves the buffers to the file, if they have grown large.
@@ -88,7 +102,10 @@ impl Spool {
         }
         (self.buffered, self.pieces) = (0, self.pieces + writes.len());
         let file = Arc::clone(&self.file);
-        on_disk(&self.folder, move || writes.iter().try_for_each(|(at, lines)| file.write_all_at(lines, *at))).await
+        on_disk(&self.folder, move || {
+            writes.iter().try_for_each(|(at, lines)| file.write_all_at(lines, *at))
+        })
+        .await
     }
 
     /// Ends the objects. Their pieces are there until [`clear`](Self::clear).

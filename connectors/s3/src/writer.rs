@@ -55,14 +55,16 @@ impl S3Writer {
     }
 
     fn object_for(&mut self, record: &Record, now: i64) -> Result<usize, String> {
-        let (topic, time) = (record.topic.clone().unwrap_or_default(), record.timestamp.unwrap_or(now));
+        let (topic, time) =
+            (record.topic.clone().unwrap_or_default(), record.timestamp.unwrap_or(now));
         let shortcut = (topic, time.div_euclid(60_000));
         if let Some(index) = self.shortcuts.get(&shortcut) {
             return Ok(*index);
         }
         let folder = self.uploader.settings.layout.folder(&shortcut.0, time);
         let folder = folder.map_err(|error| format!("it has no usable path: {error}"))?;
-        let index = *self.objects.entry(folder).or_insert_with_key(|folder| self.spool.add(folder.clone()));
+        let index =
+            *self.objects.entry(folder).or_insert_with_key(|folder| self.spool.add(folder.clone()));
         if self.shortcuts.len() >= MOST_SHORTCUTS {
             self.shortcuts.clear();
         }
@@ -75,7 +77,8 @@ impl S3Writer {
 #[async_trait]
 impl Writer for S3Writer {
     async fn write(&mut self, records: &[Record]) -> Result<Written> {
-        let (now, format, mut line) = (Timestamp::now().as_millisecond(), self.uploader.settings.format, Vec::new());
+        let (now, format, mut line) =
+            (Timestamp::now().as_millisecond(), self.uploader.settings.format, Vec::new());
         let mut written = Written::All;
         for (index, record) in records.iter().enumerate() {
             line.clear();
@@ -100,18 +103,25 @@ impl Writer for S3Writer {
         let time = Timestamp::from_millisecond(self.last_time).map_err(Error::fail)?;
         let Settings { pipeline, format, compression, .. } = &*self.uploader.settings;
         // No name may come twice, also where clocks go back or checkpoints were lost.
-        let stem = format!("{}-{pipeline}-{}-{:08x}", time.strftime("%Y%m%dT%H%M%S%.3fZ"), self.task, fastrand::u32(..));
+        let stem = format!(
+            "{}-{pipeline}-{}-{:08x}",
+            time.strftime("%Y%m%dT%H%M%S%.3fZ"),
+            self.task,
+            fastrand::u32(..)
+        );
         let uploads = self.spool.take().into_iter().enumerate().map(|(index, object)| {
             let name = format!("{stem}-{index}.{}{}", format.extension(), compression.suffix());
             self.uploader.upload(Arc::clone(&self.spool.file), object, name)
         });
-        let tokens = stream::iter(uploads).map(Box::pin).buffer_unordered(CALLS_AT_ONCE).try_collect().await?;
+        let uploads: Vec<_> = uploads.collect();
+        let tokens = stream::iter(uploads).buffer_unordered(CALLS_AT_ONCE).try_collect().await?;
         self.spool.clear().await.map(|()| tokens)
     }
 
     fn wants_commit(&self) -> bool {
         let settings = &self.uploader.settings;
-        self.objects.len() >= MOST_OBJECTS || self.spool.is_full(settings.roll_size, settings.spool_limit)
+        self.objects.len() >= MOST_OBJECTS
+            || self.spool.is_full(settings.roll_size, settings.spool_limit)
     }
 }
 
@@ -124,9 +134,12 @@ impl Uploader {
             object: format!("{}{name}", object.folder),
         };
         let _memory = budget.reserve(object.bytes.min(PART_BYTES) as usize + PACKER_BYTES).await;
-        let next = |mut packer: Packer| on_disk(&settings.spool_folder, move || Ok((packer.next_part()?, packer)));
+        let next = |mut packer: Packer| {
+            on_disk(&settings.spool_folder, move || Ok((packer.next_part()?, packer)))
+        };
         let compression = settings.compression;
-        let packer = on_disk(&settings.spool_folder, move || Packer::new(file, object, compression)).await?;
+        let packer =
+            on_disk(&settings.spool_folder, move || Packer::new(file, object, compression)).await?;
         let (mut part, mut packer) = next(packer).await?;
         if (part.len() as u64) < PART_BYTES {
             drop(packer);

@@ -48,7 +48,9 @@ impl Writer for Printer {
         };
         match tokio::task::spawn_blocking(print).await.map_err(Error::retry)? {
             Ok(()) => Ok(written),
-            Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(Error::fail("the reader of stdout has gone")),
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => {
+                Err(Error::fail("the reader of stdout has gone"))
+            }
             Err(error) => Err(Error::retry(format!("cannot write to stdout: {error}"))),
         }
     }
@@ -60,7 +62,8 @@ impl Writer for Printer {
 
 /// A terminal would obey a record's control characters.
 fn harmless(lines: &[u8]) -> String {
-    String::from_utf8_lossy(lines).replace(|c: char| c.is_control() && !"\n\t".contains(c), "\u{fffd}")
+    String::from_utf8_lossy(lines)
+        .replace(|c: char| c.is_control() && !"\n\t".contains(c), "\u{fffd}")
 }
 
 #[cfg(test)]

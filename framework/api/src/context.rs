@@ -77,7 +77,9 @@ fn is_within(path: &Path, folder: &Path) -> bool {
     let real = inside.find(|each| each.symlink_metadata().is_ok()).map(Path::canonicalize);
     path.starts_with(folder)
         && real.is_none_or(|real| {
-            real.is_ok_and(|real| folder.canonicalize().is_ok_and(|folder| real.starts_with(folder)))
+            real.is_ok_and(|real| {
+                folder.canonicalize().is_ok_and(|folder| real.starts_with(folder))
+            })
         })
 }
 

@@ -7,7 +7,10 @@ use async_trait::async_trait;
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::{Batch, Delivery, Error, Origin, Reader, Result, Resume, Sink, Source, Split, SplitId, Start, TransactionalSink};
+use crate::{
+    Batch, Delivery, Error, Origin, Reader, Result, Resume, Sink, Source, Split, SplitId, Start,
+    TransactionalSink,
+};
 
 /// A source whose positions are in their stored form.
 pub type AnySource = Arc<dyn Source<Position = Value>>;

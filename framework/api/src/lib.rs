@@ -38,7 +38,10 @@ pub use letter::{DeadLetter, LetterPlace};
 pub use log::{CheckpointLog, Entry, EntryTable, LogEvent, TableLog};
 pub use payload::Payload;
 pub use record::{Header, Origin, Record, Rejected};
-pub use registry::{PredicateConfig, Registry, Role, SinkConfig, SourceConfig, TransactionalSinkConfig, TransformConfig};
+pub use registry::{
+    PredicateConfig, Registry, Role, SinkConfig, SourceConfig, TransactionalSinkConfig,
+    TransformConfig,
+};
 pub use sink::{Delivery, Sink, Writer, WriterId, Written};
 pub use source::{Batch, End, Reader, Resume, Source, Start};
 pub use split::{Split, SplitId};

@@ -155,11 +155,7 @@ impl Registry {
     }
 
     /// Makes the sink that a `sink:` section describes.
-    pub fn build_sink(
-        &self,
-        section: &Value,
-        context: &Context,
-    ) -> Result<AnySink, ConfigError> {
+    pub fn build_sink(&self, section: &Value, context: &Context) -> Result<AnySink, ConfigError> {
         build(&self.sinks, section, context)
     }
 

@@ -83,7 +83,8 @@ impl Access {
 
 fn is_url(text: &str) -> bool {
     let rest = text.strip_prefix("http://").or(text.strip_prefix("https://"));
-    rest.is_some_and(|rest| !rest.is_empty() && !rest.contains('@')) && text.parse::<http::Uri>().is_ok()
+    rest.is_some_and(|rest| !rest.is_empty() && !rest.contains('@'))
+        && text.parse::<http::Uri>().is_ok()
 }
 
 /// Refuses what cannot be a region's name.

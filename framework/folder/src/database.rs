@@ -37,7 +37,8 @@ impl Database {
             connection.busy_timeout(LOCK_TIMEOUT)?;
             connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")?;
             let transaction = connection.transaction_with_behavior(Immediate)?;
-            let version: i64 = transaction.query_row("PRAGMA user_version", [], |row| row.get(0))?;
+            let version: i64 =
+                transaction.query_row("PRAGMA user_version", [], |row| row.get(0))?;
             if version == 0 {
                 transaction.execute_batch(SCHEMA)?;
             }
@@ -69,11 +70,13 @@ impl Database {
     ) -> Result<()> {
         let mut commit = || {
             let transaction = self.0.transaction_with_behavior(Immediate)?;
-            let mut check = transaction.prepare("SELECT 1 FROM epochs WHERE holder = ? AND epoch = ?")?;
+            let mut check =
+                transaction.prepare("SELECT 1 FROM epochs WHERE holder = ? AND epoch = ?")?;
             if !check.exists(params![holder.to_string(), epoch])? {
                 return Ok(false);
             }
-            let mut put = transaction.prepare("REPLACE INTO checkpoints (key, value) VALUES (?, ?)")?;
+            let mut put =
+                transaction.prepare("REPLACE INTO checkpoints (key, value) VALUES (?, ?)")?;
             let mut delete = transaction.prepare("DELETE FROM checkpoints WHERE key = ?")?;
             for Entry { key, value, .. } in entries {
                 match value {
@@ -83,7 +86,10 @@ impl Database {
             }
             drop((check, put, delete));
             if let Some((file, lines)) = letters {
-                transaction.execute("INSERT INTO outbox VALUES (?, ?)", [file.as_os_str().as_bytes(), lines])?;
+                transaction.execute(
+                    "INSERT INTO outbox VALUES (?, ?)",
+                    [file.as_os_str().as_bytes(), lines],
+                )?;
             }
             transaction.commit().map(|()| true)
         };
@@ -94,9 +100,11 @@ impl Database {
     /// Writes the committed letters to their files. The lock keeps two from doing so at once.
     pub(crate) fn send_letters(&mut self) -> Result<()> {
         let transaction = self.0.transaction_with_behavior(Immediate).map_err(failed)?;
-        let files = transaction.prepare("DELETE FROM outbox RETURNING file, lines").and_then(|mut take| {
-            take.query_map([], |row| Ok((row.get(0)?, row.get(1)?)))?.collect::<Result<Vec<(Vec<u8>, Vec<u8>)>, _>>()
-        });
+        let files =
+            transaction.prepare("DELETE FROM outbox RETURNING file, lines").and_then(|mut take| {
+                take.query_map([], |row| Ok((row.get(0)?, row.get(1)?)))?
+                    .collect::<Result<Vec<(Vec<u8>, Vec<u8>)>, _>>()
+            });
         for (file, lines) in files.map_err(failed)? {
             outbox::write(Path::new(OsStr::from_bytes(&file)), &lines)?;
         }
@@ -104,9 +112,11 @@ impl Database {
     }
 
     pub(crate) fn rows(&self, after: i64, limit: usize) -> Result<Vec<(i64, Entry)>> {
-        let select = "SELECT number, key, value FROM checkpoints WHERE number > ? ORDER BY number LIMIT ?";
+        let select =
+            "SELECT number, key, value FROM checkpoints WHERE number > ? ORDER BY number LIMIT ?";
         let rows = self.0.prepare(select).and_then(|mut select| {
-            let row = |row: &rusqlite::Row<'_>| Ok((row.get(0)?, Entry::new(row.get(1)?, row.get(2)?)));
+            let row =
+                |row: &rusqlite::Row<'_>| Ok((row.get(0)?, Entry::new(row.get(1)?, row.get(2)?)));
             select.query_map([after, limit as i64], row)?.collect()
         });
         rows.map_err(failed)

@@ -74,7 +74,10 @@ impl CheckpointStore for FolderStore {
         };
         let (epoch, shared) = (self.0.run(claim).await?, Arc::clone(&self.0));
         let log = TableLog::new(Arc::new(Self(Arc::clone(&shared))), shared.commits.subscribe());
-        Ok(Claim::new(Box::new(Pending { shared, holder, epoch, letters: Vec::new() }), Box::new(log)))
+        Ok(Claim::new(
+            Box::new(Pending { shared, holder, epoch, letters: Vec::new() }),
+            Box::new(log),
+        ))
     }
 
     async fn fence(&self, holder: Holder) -> Result<()> {
@@ -113,7 +116,12 @@ impl Transaction for Pending {
         let commit = move |database: &mut Database, this: &Shared| {
             let folder = this.letters.as_ref().filter(|_| !lines.is_empty());
             let file = folder.map(|folder| folder.join(outbox::name(&this.pipeline)));
-            database.commit(holder, epoch, &checkpoint, file.as_deref().map(|file| (file, &lines[..])))?;
+            database.commit(
+                holder,
+                epoch,
+                &checkpoint,
+                file.as_deref().map(|file| (file, &lines[..])),
+            )?;
             this.commits.send_replace(());
             if file.is_some() { database.send_letters() } else { Ok(()) }
         };

@@ -12,7 +12,8 @@ pub(crate) fn name(pipeline: &str) -> String {
 }
 
 pub(crate) fn create_folder(folder: &Path) -> Result<()> {
-    let failed = |error| Error::retry(format!("cannot create the folder {}: {error}", folder.display()));
+    let failed =
+        |error| Error::retry(format!("cannot create the folder {}: {error}", folder.display()));
     fs::create_dir_all(folder).map_err(failed)
 }
 
@@ -28,5 +29,7 @@ pub(crate) fn write(file: &Path, lines: &[u8]) -> Result<()> {
         fs::rename(&unfinished, file)?;
         File::open(folder)?.sync_all()
     };
-    write().map_err(|error| Error::retry(format!("cannot write dead letters to {}: {error}", folder.display())))
+    write().map_err(|error| {
+        Error::retry(format!("cannot write dead letters to {}: {error}", folder.display()))
+    })
 }

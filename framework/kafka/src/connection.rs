@@ -86,7 +86,8 @@ impl Connection {
         let mut blueprint = self.blueprint().await?;
         let config = &mut blueprint.config;
         config.set("enable.auto.commit", "false").set("auto.offset.reset", "error");
-        let unset: Vec<_> = defaults.iter().filter(|(name, _)| config.get(name).is_none()).collect();
+        let unset: Vec<_> =
+            defaults.iter().filter(|(name, _)| config.get(name).is_none()).collect();
         for (name, value) in unset.into_iter().chain(fixed) {
             config.set(*name, *value);
         }

@@ -149,4 +149,3 @@ pub(crate) fn read_from_the_beginning(
     partitions.add_partition_offset(topic, 0, Offset::Beginning)?;
     consumer.assign(&partitions)
 }
-

@@ -226,7 +226,11 @@ fn follow(consumer: &BaseConsumer<Callbacks>, topic: &str, contents: &watch::Sen
         match consumer.poll(Duration::from_millis(250)) {
             Some(Ok(message)) => contents.send_modify(|now| {
                 let key = String::from_utf8_lossy(message.key().unwrap_or_default());
-                now.set(key.into(), message.payload().map(Bytes::copy_from_slice), message.offset());
+                now.set(
+                    key.into(),
+                    message.payload().map(Bytes::copy_from_slice),
+                    message.offset(),
+                );
             }),
             // The topic was deleted and created again.
             Some(Err(error)) if error.rdkafka_error_code() == Some(Code::AutoOffsetReset) => {

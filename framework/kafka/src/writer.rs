@@ -121,7 +121,8 @@ impl shardgate_api::Transaction for KafkaWriter {
             let own_headers = letter.headers.len();
             letter.headers.extend(details);
             // The letter's own time is now, or retention could delete that of an old record at once.
-            (letter.topic, letter.partition, letter.timestamp) = (Some(Arc::clone(topic)), None, None);
+            (letter.topic, letter.partition, letter.timestamp) =
+                (Some(Arc::clone(topic)), None, None);
             if size::as_batch(&letter) > limit && position.is_none() {
                 return Err(Error::fail(format!(
                     "a batch of {} bytes was rejected, and is too large for the dead-letter topic {topic} too. It \

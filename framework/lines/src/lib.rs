@@ -31,12 +31,17 @@ impl Format {
         match (self, &record.value) {
             (Self::Envelope, _) => write_envelope(record, line),
             (_, None) => {
-                return Err("it is a tombstone, which has no line. Drop those with a `filter`, or \
-                            keep them with `format: envelope`".into());
+                return Err(
+                    "it is a tombstone, which has no line. Drop those with a `filter`, or \
+                            keep them with `format: envelope`"
+                        .into(),
+                );
             }
             (Self::Raw, Some(value)) => line.extend_from_slice(value),
             (Self::Jsonl, Some(value)) => write_json(value, line).map_err(|cause| {
-                format!("its value is not JSON: {cause}. `format: raw` and `format: envelope` take any")
+                format!(
+                    "its value is not JSON: {cause}. `format: raw` and `format: envelope` take any"
+                )
             })?,
         }
         line.push(b'\n');
@@ -45,7 +50,8 @@ impl Format {
 
     /// Appends the lines of `records`, up to the first that has none.
     pub fn write_all(self, records: &[Record], lines: &mut Vec<u8>) -> Written {
-        let failed = |(index, record)| self.write(record, lines).err().map(|why| Written::Until(index, why));
+        let failed =
+            |(index, record)| self.write(record, lines).err().map(|why| Written::Until(index, why));
         records.iter().enumerate().find_map(failed).unwrap_or(Written::All)
     }
 }
@@ -66,10 +72,14 @@ fn write_json(json: &[u8], line: &mut Vec<u8>) -> Result<(), String> {
 /// Text under `name`, and anything else under `NAME_base64`.
 fn text_field(name: &str, bytes: Option<&Bytes>) -> (String, Value) {
     // PostgreSQL's jsonb takes no NUL.
-    match bytes.map(|bytes| str::from_utf8(bytes).ok().filter(|text| !text.contains('\0')).ok_or(bytes)) {
+    match bytes
+        .map(|bytes| str::from_utf8(bytes).ok().filter(|text| !text.contains('\0')).ok_or(bytes))
+    {
         None => (name.into(), Value::Null),
         Some(Ok(text)) => (name.into(), text.into()),
-        Some(Err(bytes)) => (format!("{name}_base64"), base64_simd::STANDARD.encode_to_string(bytes).into()),
+        Some(Err(bytes)) => {
+            (format!("{name}_base64"), base64_simd::STANDARD.encode_to_string(bytes).into())
+        }
     }
 }
 
@@ -77,7 +87,10 @@ fn text_field(name: &str, bytes: Option<&Bytes>) -> (String, Value) {
 pub fn headers_as_json(headers: &[Header]) -> Value {
     let each = |header: &Header| {
         let name = Bytes::copy_from_slice(header.name.as_bytes());
-        Value::from_iter([text_field("name", Some(&name)), text_field("value", header.value.as_ref())])
+        Value::from_iter([
+            text_field("name", Some(&name)),
+            text_field("value", header.value.as_ref()),
+        ])
     };
     headers.iter().map(each).collect()
 }
@@ -156,7 +169,8 @@ mod tests {
             (Some(b"\xff"), r#""value_base64":"/w=="}"#),
             (None, r#""value":null}"#),
         ] {
-            let expected = format!("{{\"topic\":null,\"timestamp\":null,\"key\":null,\"headers\":[],{end}\n");
+            let expected =
+                format!("{{\"topic\":null,\"timestamp\":null,\"key\":null,\"headers\":[],{end}\n");
             assert_eq!(line(Format::Envelope, value).unwrap(), expected);
         }
     }

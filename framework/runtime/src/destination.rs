@@ -17,9 +17,9 @@ use shardgate_api::{
 };
 use tracing::warn;
 
-use crate::{Pipeline, letters};
 use crate::snapshot::Snapshot;
 use crate::stored::{LastWriter, Prepared, Stored};
+use crate::{Pipeline, letters};
 
 /// A transaction with this many bytes of records commits without waiting for the interval.
 const TRANSACTION_BYTES: usize = 64 << 20;
@@ -122,8 +122,12 @@ impl Destination {
         while next < records.len() && (goes_on || rejected.is_empty()) {
             let (index, reason) = match writer.write(&records[next..]).await? {
                 Written::All => break,
-                Written::Until(index, reason) if index < records.len() - next => (next + index, reason),
-                _ => return Err(Error::fail("the sink has rejected a record that it was not given")),
+                Written::Until(index, reason) if index < records.len() - next => {
+                    (next + index, reason)
+                }
+                _ => {
+                    return Err(Error::fail("the sink has rejected a record that it was not given"));
+                }
             };
             rejected.push((index, Rejected::new(records[index].clone(), reason)));
             next = index + 1;

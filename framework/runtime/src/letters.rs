@@ -47,7 +47,8 @@ pub(crate) fn seal(letter: Letter, pipeline: &Pipeline, task: u32, split: &Split
         Some(Header::new(name.into(), Some(Bytes::from(value?))))
     };
     let mut letter = DeadLetter::new(record, split.clone(), reason);
-    (letter.position, letter.details) = (position, headers.into_iter().filter_map(header).collect());
+    (letter.position, letter.details) =
+        (position, headers.into_iter().filter_map(header).collect());
     letter
 }
 

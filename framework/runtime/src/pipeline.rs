@@ -49,7 +49,8 @@ impl Pipeline {
     /// The error that stops a task because `what` cannot be delivered.
     pub(crate) fn undeliverable(&self, what: &str, cause: &Error) -> Error {
         let place = self.store.letter_place().filter(|_| cause.kind() == ErrorKind::Reject);
-        let advice = place.map(|place| format!(". To set such records aside, name an `{}`", place.key()));
+        let advice =
+            place.map(|place| format!(". To set such records aside, name an `{}`", place.key()));
         Error::fail(format!("{what} cannot be delivered: {cause}{}", advice.unwrap_or_default()))
     }
 }

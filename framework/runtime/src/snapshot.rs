@@ -98,7 +98,9 @@ impl FromIterator<Stored> for Snapshot {
             match entry {
                 Stored::Split(id, checkpoint) => drop(snapshot.splits.insert(id, checkpoint)),
                 Stored::Writer(task, writer) => drop(snapshot.epochs.insert(task, writer.epoch)),
-                Stored::Prepared(place, prepared) => drop(snapshot.prepared.insert(place, prepared)),
+                Stored::Prepared(place, prepared) => {
+                    drop(snapshot.prepared.insert(place, prepared))
+                }
                 Stored::Generation(number, phase, generation) => {
                     snapshot.generations.insert((number, phase), generation);
                 }

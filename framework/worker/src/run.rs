@@ -62,7 +62,9 @@ pub(crate) fn settle(loaded: &mut Loaded, options: &Options) -> Result<Option<Co
     }
     worker.kafka = worker.kafka.take().or_else(|| worker.kafkas_of_pipelines.first().cloned());
     if worker.kafka.is_none() && loaded.pipelines.is_empty() {
-        return Err("there is nothing to run: name a pipeline file, or a worker file with `kafka`".into());
+        return Err(
+            "there is nothing to run: name a pipeline file, or a worker file with `kafka`".into()
+        );
     }
     worker.kafka.as_ref().map(files::connect).transpose().map_err(|error| error.to_string())
 }

@@ -73,7 +73,9 @@ impl StartSetting {
     pub(super) fn name(self) -> String {
         match self {
             Self::At(moment) => moment.to_string(),
-            named => NAMED_STARTS.iter().filter(|each| each.1 == named).map(|each| each.0).collect(),
+            named => {
+                NAMED_STARTS.iter().filter(|each| each.1 == named).map(|each| each.0).collect()
+            }
         }
     }
 }
@@ -111,7 +113,9 @@ impl SourceConfig for KafkaSourceConfig {
             Some(group) if group == context.names.group => {
                 return wrong("group_id", "this is the workers' own group; choose another");
             }
-            Some(group) if group.is_empty() || group.len() > 249 || group.contains(char::is_control) => {
+            Some(group)
+                if group.is_empty() || group.len() > 249 || group.contains(char::is_control) =>
+            {
                 return wrong("group_id", "expected 1 to 249 printable characters");
             }
             Some(group) => group,
@@ -131,7 +135,10 @@ impl SourceConfig for KafkaSourceConfig {
     }
 }
 
-fn selection(topics: Option<Vec<String>>, pattern: Option<String>) -> Result<Selection, ConfigError> {
+fn selection(
+    topics: Option<Vec<String>>,
+    pattern: Option<String>,
+) -> Result<Selection, ConfigError> {
     let wrong = |key, message: &str| Err(ConfigError::new(message).under(key));
     match (topics, pattern) {
         (None, None) => Err(ConfigError::new("needs `topics` or `pattern`; add one")),
@@ -140,7 +147,10 @@ fn selection(topics: Option<Vec<String>>, pattern: Option<String>) -> Result<Sel
             wrong("topics", &format!("needs 1 to {MOST_TOPICS} names"))
         }
         (Some(topics), None) => {
-            topics.iter().try_for_each(|topic| check_topic_name(topic)).map_err(|e| e.under("topics"))?;
+            topics
+                .iter()
+                .try_for_each(|topic| check_topic_name(topic))
+                .map_err(|e| e.under("topics"))?;
             Ok(Selection::Named(topics.into_iter().collect()))
         }
         (None, Some(pattern)) => {

@@ -88,7 +88,12 @@ impl Fetcher {
         !self.commands.is_closed() && !self.places().contains_key(place)
     }
 
-    pub(super) fn read(self: Arc<Self>, place: Place, topic_id: Option<String>, offset: i64) -> Box<dyn Reader<Position>> {
+    pub(super) fn read(
+        self: Arc<Self>,
+        place: Place,
+        topic_id: Option<String>,
+        offset: i64,
+    ) -> Box<dyn Reader<Position>> {
         let (reader, deliveries) = mpsc::unbounded_channel();
         self.places().insert(place.clone(), reader.downgrade());
         let partition = Box::new(Partition::new(topic_id, offset, reader));
@@ -115,7 +120,9 @@ async fn keep_surveying(fetcher: Weak<Fetcher>, survey: Arc<Survey>) {
         };
         let at = Timestamp::now();
         let ends = survey.offsets(&places, Offset::End).await;
-        if (round == 0 || ends.is_err()) && let Ok(listing) = survey.listing().await {
+        if (round == 0 || ends.is_err())
+            && let Ok(listing) = survey.listing().await
+        {
             send(Command::Listed(listing));
         }
         let ends = places.into_iter().zip(ends.unwrap_or_default());
@@ -150,7 +157,8 @@ impl<'a> Thread<'a> {
         match command {
             Command::Read(place, offset, mut partition) => {
                 partition.send(None);
-                let assigned = self.consumer.incremental_assign(&list([(&place, Offset::Offset(offset))]));
+                let assigned =
+                    self.consumer.incremental_assign(&list([(&place, Offset::Offset(offset))]));
                 self.partitions.entry(place.0).or_default().insert(place.1, *partition);
                 assigned.map_err(|error| self.explain(&error))
             }
@@ -225,7 +233,9 @@ impl<'a> Thread<'a> {
     fn poll(&self, timeout: Duration) -> Result<Option<BorrowedMessage<'a>>> {
         match self.consumer.poll(timeout).transpose() {
             // A topic that is gone for good shows in the next listing.
-            Err(KafkaError::MessageConsumption(Code::UnknownTopicOrPartition | Code::UnknownPartition | Code::UnknownTopic)) => Ok(None),
+            Err(KafkaError::MessageConsumption(
+                Code::UnknownTopicOrPartition | Code::UnknownPartition | Code::UnknownTopic,
+            )) => Ok(None),
             Err(error) if heals_by_itself(&error) => Ok(None),
             polled => polled.map_err(|error| self.explain(&error)),
         }

@@ -58,7 +58,12 @@ impl KafkaSource {
     }
 
     /// The offset to read from, after checking that nothing before it is lost.
-    async fn first_offset(&self, place: &Place, wanted: Option<i64>, is_same_topic: bool) -> Result<i64> {
+    async fn first_offset(
+        &self,
+        place: &Place,
+        wanted: Option<i64>,
+        is_same_topic: bool,
+    ) -> Result<i64> {
         let edge = async |which| {
             let offsets = self.survey.offsets(std::slice::from_ref(place), which).await?;
             offsets[0].ok_or_else(|| Error::retry("the partition has no offsets yet"))
@@ -73,7 +78,9 @@ impl KafkaSource {
                 format!("the offsets from {wanted} to {} were deleted unread", oldest - 1)
             }
             Some(wanted) if wanted > end => {
-                format!("the position {wanted} lies beyond the end, {end}, so the partition was cut short")
+                format!(
+                    "the position {wanted} lies beyond the end, {end}, so the partition was cut short"
+                )
             }
             Some(wanted) => return Ok(wanted),
         };
@@ -98,7 +105,8 @@ impl Source for KafkaSource {
     }
 
     async fn splits(&self) -> Result<Vec<Split>> {
-        counter!(DATA_LOSS, "pipeline" => self.survey.settings.context.pipeline.clone()).increment(0);
+        counter!(DATA_LOSS, "pipeline" => self.survey.settings.context.pipeline.clone())
+            .increment(0);
         let listing = self.listing().await?;
         let splits = listing.iter().flat_map(|(name, topic)| {
             (0..topic.partitions).map(|partition| {
@@ -109,7 +117,11 @@ impl Source for KafkaSource {
         Ok(splits.collect())
     }
 
-    async fn open(&self, split: &SplitId, resume: Resume<Position>) -> Result<Box<dyn Reader<Position>>> {
+    async fn open(
+        &self,
+        split: &SplitId,
+        resume: Resume<Position>,
+    ) -> Result<Box<dyn Reader<Position>>> {
         let (place, listing) = (place(split)?, self.survey.listing().await?);
         let topic = listing.get(&place.0).ok_or_else(|| missing(&place.0))?;
         if place.1 >= topic.partitions {

@@ -24,7 +24,8 @@ fn ask<T>(
     // after `read` has copied from it.
     unsafe {
         let queue = c::rd_kafka_queue_new(client);
-        let options = c::rd_kafka_AdminOptions_new(client, c::rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_ANY);
+        let options =
+            c::rd_kafka_AdminOptions_new(client, c::rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_ANY);
         c::rd_kafka_AdminOptions_set_request_timeout(options, millis, ptr::null_mut(), 0);
         send(client, options, queue);
         let event = c::rd_kafka_queue_poll(queue, 2 * millis);
@@ -89,7 +90,8 @@ pub(super) fn topic_ids(
     let mut pointers: Vec<*const c_char> = names.iter().map(|name| name.as_ptr()).collect();
     // SAFETY: the collection copies the names, and the request the collection.
     let send = |client, options: *mut _, queue| unsafe {
-        let wanted = c::rd_kafka_TopicCollection_of_topic_names(pointers.as_mut_ptr(), pointers.len());
+        let wanted =
+            c::rd_kafka_TopicCollection_of_topic_names(pointers.as_mut_ptr(), pointers.len());
         // Left to itself, the client waits for a controller, which not every cluster names.
         c::rd_kafka_AdminOptions_set_broker(options, broker, ptr::null_mut(), 0);
         c::rd_kafka_DescribeTopics(client, wanted, options, queue);

@@ -49,7 +49,11 @@ pub(super) struct Partition {
 }
 
 impl Partition {
-    pub(super) fn new(topic_id: Option<String>, next: i64, reader: mpsc::UnboundedSender<Delivery>) -> Self {
+    pub(super) fn new(
+        topic_id: Option<String>,
+        next: i64,
+        reader: mpsc::UnboundedSender<Delivery>,
+    ) -> Self {
         let (sent, records, rejected, buffer, retained, goal, caught_up) = Default::default();
         Self { topic_id, reader, next, sent, records, rejected, buffer, retained, goal, caught_up }
     }
@@ -71,9 +75,15 @@ impl Partition {
         self.next = message.offset() + 1;
         let (headers, before) = (native::headers(message), self.retained);
         let mut digits = itoa::Buffer::new();
-        let (offset, id) = (digits.format(message.offset()), self.topic_id.as_deref().unwrap_or(""));
+        let (offset, id) =
+            (digits.format(message.offset()), self.topic_id.as_deref().unwrap_or(""));
         let values = headers.iter().flatten().filter_map(|(_, value)| *value).map(<[u8]>::len);
-        let size = message.key_len() + message.payload_len() + values.sum::<usize>() + offset.len() + 1 + id.len();
+        let size = message.key_len()
+            + message.payload_len()
+            + values.sum::<usize>()
+            + offset.len()
+            + 1
+            + id.len();
         if self.buffer.capacity() < size {
             // Growing by halves wastes little on a partition with one record or with thousands.
             self.buffer = BytesMut::with_capacity(size.max(self.retained / 2));
@@ -83,7 +93,10 @@ impl Partition {
             parts.iter().for_each(|part| self.buffer.extend_from_slice(part));
             self.buffer.split().freeze()
         };
-        let mut record = Record::new(message.key().map(|key| copy(&[key])), message.payload().map(|value| copy(&[value])));
+        let mut record = Record::new(
+            message.key().map(|key| copy(&[key])),
+            message.payload().map(|value| copy(&[value])),
+        );
         record.timestamp = message.timestamp().to_millis();
         let at = if id.is_empty() { "" } else { "@" };
         record.origin = Origin::new(copy(&[offset, at, id].map(str::as_bytes)), None);
@@ -93,7 +106,8 @@ impl Partition {
             let name = match known.filter(|known| known.name.as_bytes() == name) {
                 Some(known) => Arc::clone(&known.name),
                 None => {
-                    (is_intact, names) = (is_intact && str::from_utf8(name).is_ok(), names + name.len());
+                    (is_intact, names) =
+                        (is_intact && str::from_utf8(name).is_ok(), names + name.len());
                     String::from_utf8_lossy(name).into()
                 }
             };
@@ -133,9 +147,11 @@ impl Partition {
         (batch.records, batch.rejected) = (std::mem::take(&mut self.records), self.rejected.take());
         (batch.retained, self.buffer) = (std::mem::take(&mut self.retained), BytesMut::new());
         if self.sent.replace(self.next) != Some(self.next) {
-            batch.position = Some(Position::At { offset: self.next, topic_id: self.topic_id.clone() });
+            batch.position =
+                Some(Position::At { offset: self.next, topic_id: self.topic_id.clone() });
         }
-        let written = batch.records.last().and_then(|last| Timestamp::from_millisecond(last.timestamp?).ok());
+        let written =
+            batch.records.last().and_then(|last| Timestamp::from_millisecond(last.timestamp?).ok());
         batch.read_through = self.caught_up.max(written.map(|time| time.min(Timestamp::now())));
         batch.idle_for = 2 * SURVEY_INTERVAL;
         let _ = self.reader.send(Ok((batch, reservation)));

@@ -43,7 +43,8 @@ mod tests {
 
     #[test]
     fn the_stored_forms_are_read_and_written_unchanged() {
-        for text in [r#"{"offset":7}"#, r#"{"offset":7,"topic_id":"a"}"#, r#"{"offsets":[7,null]}"#] {
+        for text in [r#"{"offset":7}"#, r#"{"offset":7,"topic_id":"a"}"#, r#"{"offsets":[7,null]}"#]
+        {
             let position: Position = serde_json::from_str(text).unwrap();
             assert_eq!(serde_json::to_string(&position).unwrap(), text);
             assert_eq!(position.of(0).0, Some(7));

@@ -20,7 +20,8 @@ pub(super) async fn pin(
     let is_late = !pinned.is_empty() && matches!(settings.selection, Selection::Matching(_));
     let mut starts = Vec::new();
     for (name, topic) in listing.iter() {
-        let places: Vec<Place> = (0..topic.partitions).map(|each| (Arc::clone(name), each)).collect();
+        let places: Vec<Place> =
+            (0..topic.partitions).map(|each| (Arc::clone(name), each)).collect();
         let offsets = match settings.start {
             _ if pinned.contains(&&**name) => None,
             StartSetting::GroupOffsets => take_over(survey, &places).await?,
@@ -35,7 +36,8 @@ pub(super) async fn pin(
                 Some(firsts.into_iter().zip(ends).map(|(first, end)| first.or(end)).collect())
             }
         };
-        let position = offsets.map(|offsets| Position::Start { offsets, topic_id: topic.id.clone() });
+        let position =
+            offsets.map(|offsets| Position::Start { offsets, topic_id: topic.id.clone() });
         let mut start = Start::new(&**name, settings.start.name(), position);
         start.needs_stored = settings.start == StartSetting::Stored && !is_late;
         starts.push(start);

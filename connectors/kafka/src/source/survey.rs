@@ -61,7 +61,8 @@ impl Survey {
         let all = self.call("list the topics".into(), &[], |client| {
             let metadata = client.fetch_metadata(None, TIMEOUT)?;
             let topics = metadata.topics().iter().filter(|topic| !topic.partitions().is_empty());
-            let topics = topics.map(|topic| (Arc::from(topic.name()), topic.partitions().len() as i32));
+            let topics =
+                topics.map(|topic| (Arc::from(topic.name()), topic.partitions().len() as i32));
             Ok((topics.collect::<Vec<(Arc<str>, i32)>>(), metadata.orig_broker_id()))
         });
         let ((mut topics, broker), context) = (all.await?, &self.settings.context);
@@ -88,7 +89,11 @@ impl Survey {
 
     /// For each place, the offset that `which` stands for: the beginning, the end with open
     /// transactions, or that of a time in milliseconds. A time after the last record has none.
-    pub(super) async fn offsets(&self, places: &[Place], which: Offset) -> Result<Vec<Option<i64>>> {
+    pub(super) async fn offsets(
+        &self,
+        places: &[Place],
+        which: Offset,
+    ) -> Result<Vec<Option<i64>>> {
         let (asked, places) = (list(places.iter().map(|place| (place, which))), places.to_vec());
         self.call("look up offsets".into(), &[], move |client| {
             read(&client.offsets_for_times(asked, TIMEOUT)?, &places)
@@ -110,7 +115,10 @@ impl Survey {
     pub(super) async fn has_members(&self) -> Result<bool> {
         let group = &self.settings.group;
         let (action, name) = (format!("describe the group {group}"), group.clone());
-        self.call(action, &[Acl::Group(group)], move |client| native::has_members(client, &name, TIMEOUT)).await
+        self.call(action, &[Acl::Group(group)], move |client| {
+            native::has_members(client, &name, TIMEOUT)
+        })
+        .await
     }
 
     /// Stores offsets in the group.
@@ -120,17 +128,20 @@ impl Survey {
         let group = &self.settings.group;
         let needs = topics.into_iter().map(|topic| Acl::Topic("Read", topic));
         let needs: Vec<_> = needs.chain([Acl::Group(group)]).collect();
-        let stored = self.call(format!("store offsets in the group {group}"), &needs, move |client| {
-            // Without a coordinator, a commit would keep its thread for a whole session.
-            client.committed_offsets(all.clone(), TIMEOUT)?;
-            match client.commit(&all, CommitMode::Sync) {
-                Err(KafkaError::ConsumerCommit(
-                    Code::UnknownMemberId | Code::IllegalGeneration | Code::RebalanceInProgress,
-                )) => Ok(false),
-                other => other.map(|()| true),
-            }
-        });
-        let in_use = || Error::retry(format!("the group {group} has members, so it takes no offsets from us"));
+        let stored =
+            self.call(format!("store offsets in the group {group}"), &needs, move |client| {
+                // Without a coordinator, a commit would keep its thread for a whole session.
+                client.committed_offsets(all.clone(), TIMEOUT)?;
+                match client.commit(&all, CommitMode::Sync) {
+                    Err(KafkaError::ConsumerCommit(
+                        Code::UnknownMemberId | Code::IllegalGeneration | Code::RebalanceInProgress,
+                    )) => Ok(false),
+                    other => other.map(|()| true),
+                }
+            });
+        let in_use = || {
+            Error::retry(format!("the group {group} has members, so it takes no offsets from us"))
+        };
         stored.await?.then_some(()).ok_or_else(in_use)
     }
 
@@ -143,7 +154,9 @@ impl Survey {
         let Settings { connection, group, .. } = &self.settings;
         // A position may lie beyond a transaction that is open.
         let fixed = [("group.id", &**group), ("isolation.level", "read_uncommitted")];
-        let client = self.client.get_or_try_init(|| async { connection.consumer(&[], &fixed).await.map(Arc::new) });
+        let client = self
+            .client
+            .get_or_try_init(|| async { connection.consumer(&[], &fixed).await.map(Arc::new) });
         let client = Arc::clone(client.await?);
         let turn = Arc::clone(&self.calls).acquire_owned().await;
         let ask = move || {

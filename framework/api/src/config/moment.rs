@@ -30,7 +30,8 @@ impl Moment {
             return Ok(at(Self(Form::Ago(ago.0))));
         }
         if text.starts_with(|c: char| c.is_ascii_digit()) {
-            let expected = "expected a time with its zone, such as `2026-01-31T08:00:00Z`, or `2h ago`";
+            let expected =
+                "expected a time with its zone, such as `2026-01-31T08:00:00Z`, or `2h ago`";
             return Ok(at(Self(Form::At(text.parse().map_err(|_| ConfigError::new(expected))?))));
         }
         named.iter().find(|(name, _)| *name == text).map(|(_, value)| *value).ok_or_else(|| {

@@ -137,11 +137,7 @@ fn change(key: &str, value: Option<&str>, is_new: bool) -> Change {
 fn a_timer_s_output_commits_before_the_end() {
     let now = Instant::now();
     let mut cycle = cycle_with(Stage::Open, Some(5), now);
-    cycle.written(
-        id(),
-        Progress { has_output: true, ..progress(None, Some(End::Drained)) },
-        now,
-    );
+    cycle.written(id(), Progress { has_output: true, ..progress(None, Some(End::Drained)) }, now);
     assert_eq!(commit(&mut cycle, now), [(Stage::Drained, Some(json!(5)))]);
     assert_eq!(commit(&mut cycle, now), [(Stage::Ended, None)]);
 }

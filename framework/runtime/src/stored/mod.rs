@@ -159,7 +159,9 @@ impl Stored {
                 entry(json!(["generation", number, phase]), generation)
             }
             Self::Writer(task, writer) => entry(json!(["writer", task]), writer),
-            Self::Prepared((task, index), output) => entry(json!(["prepared", task, index]), output),
+            Self::Prepared((task, index), output) => {
+                entry(json!(["prepared", task, index]), output)
+            }
         }
     }
 
@@ -191,9 +193,10 @@ impl Stored {
             Some([kind, task]) if kind == "writer" => {
                 Ok(Self::Writer(u32::deserialize(task)?, body(value)?))
             }
-            Some([kind, task, index]) if kind == "prepared" => {
-                Ok(Self::Prepared((u32::deserialize(task)?, u32::deserialize(index)?), body(value)?))
-            }
+            Some([kind, task, index]) if kind == "prepared" => Ok(Self::Prepared(
+                (u32::deserialize(task)?, u32::deserialize(index)?),
+                body(value)?,
+            )),
             _ => Err("the key is of an unknown kind".into()),
         }
     }

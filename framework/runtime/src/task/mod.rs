@@ -79,7 +79,9 @@ pub(crate) async fn attempt(
         None => return Ok(Outcome::Stopped),
     };
     let (version, generation) = match snapshot.newest() {
-        Some((version, Phase::Ready, newest)) if pipeline.matches(newest) => (version, newest.clone()),
+        Some((version, Phase::Ready, newest)) if pipeline.matches(newest) => {
+            (version, newest.clone())
+        }
         _ => return Ok(Outcome::Unsettled),
     };
     let opening = Destination::open(pipeline, number, version, transaction, &snapshot);

@@ -53,7 +53,8 @@ impl Task<'_> {
 
         let mut rate = Ok(());
         for Bundle { split, output, progress } in bundles {
-            let (rejections, most) = (&self.shared.rejections, self.shared.pipeline.max_rejected_share);
+            let (rejections, most) =
+                (&self.shared.rejections, self.shared.pipeline.max_rejected_share);
             let rejections = || rejections.lock().unwrap_or_else(PoisonError::into_inner);
             rate = rate.and(rejections().note(output.passed, output.letters.len(), most));
             self.set_aside(&split, output.letters).await?;

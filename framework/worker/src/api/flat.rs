@@ -6,8 +6,8 @@ use serde_json::{Map, Value, json};
 use shardgate_api::{Registry, Role};
 
 use super::plugins;
-use crate::files::{Mistake, is_kafka};
 use crate::files::expand::each_text;
+use crate::files::{Mistake, is_kafka};
 
 pub(super) type Config = BTreeMap<String, String>;
 
@@ -77,7 +77,9 @@ impl Unflattened {
                 "tasks.max" => ("tasks".into(), value.clone()),
                 DEAD_LETTERS if value.is_empty() => continue,
                 DEAD_LETTERS => ("errors.dead_letter_topic".into(), value.clone()),
-                "topics" if is_kafka(&this.tree["source"]) => ("source.topics".into(), value.clone()),
+                "topics" if is_kafka(&this.tree["source"]) => {
+                    ("source.topics".into(), value.clone())
+                }
                 "topics.regex" => ("source.pattern".into(), value.clone()),
                 "topic" | "topics" | "kafka.topic" if side != Some("sink") => {
                     ("sink.topic".into(), value.clone())
@@ -199,7 +201,9 @@ impl Unflattened {
 
     fn set_tolerance(&mut self, config: &Config) {
         const KEY: &str = "errors.tolerance";
-        let has_letters = self.tree["errors"].as_object().is_some_and(|keys| keys.keys().any(|key| key.starts_with("dead_letter_")));
+        let has_letters = self.tree["errors"]
+            .as_object()
+            .is_some_and(|keys| keys.keys().any(|key| key.starts_with("dead_letter_")));
         let default = config.contains_key(DEAD_LETTERS).then(|| "none".to_owned());
         match config.get(KEY).map(|value| value.trim().to_lowercase()).or(default).as_deref() {
             Some("none") if has_letters && !config.contains_key("errors.max_rate") => {
@@ -344,9 +348,5 @@ pub(super) fn flatten(tree: &Value, registry: &Registry) -> Config {
 
 /// To Connect, what writes to Kafka is a source.
 pub(super) fn kind(tree: &Value) -> &'static str {
-    if is_kafka(&tree["sink"]) || tree["sink"].get("type").is_none() {
-        "source"
-    } else {
-        "sink"
-    }
+    if is_kafka(&tree["sink"]) || tree["sink"].get("type").is_none() { "source" } else { "sink" }
 }

@@ -27,7 +27,12 @@ const COMMON: [(&str, &str, Option<&str>, &str); 9] = [
     ("tasks.max", "INT", Some("1"), "The number of tasks, from 1 to 256."),
     ("transforms", "LIST", Some(""), "Aliases of the transforms, in order."),
     ("predicates", "LIST", Some(""), "Aliases of the predicates that transforms use."),
-    ("commit.interval", "STRING", Some(""), "How long a transaction stays open. Default: the sink's."),
+    (
+        "commit.interval",
+        "STRING",
+        Some(""),
+        "How long a transaction stays open. Default: the sink's.",
+    ),
     (
         "errors.dead_letter_topic",
         "STRING",

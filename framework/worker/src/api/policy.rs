@@ -95,9 +95,5 @@ fn check_key(tree: &Value, path: &[String], text: &str, worker: &WorkerFile) -> 
         return Err("through the API this cannot be combined with one of the worker's connections, whose credentials it could send elsewhere. Give all keys of the connection, `brokers` included, or none".into());
     }
     // Other paths go through `Context::path`.
-    if !is_property && last.ends_with("_file") {
-        check_file(text, worker)
-    } else {
-        Ok(())
-    }
+    if !is_property && last.ends_with("_file") { check_file(text, worker) } else { Ok(()) }
 }

@@ -87,7 +87,8 @@ impl Node {
             ["sink", "checkpoints", "source"].map(|name| (&file.tree[name], &file.folder))
         });
         let sections = sections.filter(|(keys, _)| keys.get("brokers").is_some());
-        let scrubber = sections.fold(Scrubber::default(), |all, (keys, folder)| all.with(keys, folder));
+        let scrubber =
+            sections.fold(Scrubber::default(), |all, (keys, folder)| all.with(keys, folder));
         let prebuilt =
             pipelines.into_iter().map(|file| (file.pipeline.name.clone(), file.pipeline));
         let node = Arc::new(Self {
@@ -115,13 +116,15 @@ impl Node {
             self.stop.clone().run_until_cancelled_owned(filing::watch(Arc::clone(&self), watch)),
         );
         let mut offered = BTreeMap::new();
-        let Some(cluster) = self.stop.run_until_cancelled(self.reach(kafka.as_ref(), &mut offered)).await
+        let Some(cluster) =
+            self.stop.run_until_cancelled(self.reach(kafka.as_ref(), &mut offered)).await
         else {
             return;
         };
         let cluster = Arc::clone(self.cluster.get_or_init(|| Arc::new(cluster)));
         let chores = async {
-            let identify = async { kafka.as_ref()?.cluster_id().await.map(|id| cluster.kafka_id.set(id)) };
+            let identify =
+                async { kafka.as_ref()?.cluster_id().await.map(|id| cluster.kafka_id.set(id)) };
             tokio::join!(
                 filing::keep_catalog(&self, &cluster, offered),
                 cluster.board.publish(),

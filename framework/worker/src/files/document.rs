@@ -21,7 +21,13 @@ pub(super) struct Document {
 impl Document {
     /// A document that is in no file.
     pub(super) fn stored(tree: Value, folder: &Path, is_from_api: bool) -> Self {
-        Self { path: PathBuf::new(), folder: folder.to_owned(), tree, outline: Outline::default(), is_from_api }
+        Self {
+            path: PathBuf::new(),
+            folder: folder.to_owned(),
+            tree,
+            outline: Outline::default(),
+            is_from_api,
+        }
     }
 
     /// The documents of a file. There is at least one.

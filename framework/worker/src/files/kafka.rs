@@ -41,7 +41,9 @@ pub(super) fn resolve(
     let section = Section::new(name, own, document, worker)?;
     let mut keys = kafka_keys(&section.keys);
     // An unknown key is a mistake here, but in a connection it may be meant for a sink.
-    for (key, value) in own.as_object().into_iter().flatten().filter(|(key, _)| *key != "connection") {
+    for (key, value) in
+        own.as_object().into_iter().flatten().filter(|(key, _)| *key != "connection")
+    {
         keys.as_object_mut().map(|keys| keys.entry(key).or_insert_with(|| value.clone()));
     }
     connect(&keys).map(|_| keys).map_err(|error| section.locate(error))
@@ -51,7 +53,8 @@ pub(super) fn resolve(
 pub(super) fn named_by(pipeline: &Value, document: &Document, worker: &WorkerFile) -> Vec<Value> {
     let sections = ["sink", "checkpoints", "source"].into_iter().filter_map(|name| {
         let keys = Section::new(name, &pipeline[name], document, worker).ok()?.keys;
-        (keys.get("brokers").is_some() && (name == "checkpoints" || is_kafka(&keys))).then(|| kafka_keys(&keys))
+        (keys.get("brokers").is_some() && (name == "checkpoints" || is_kafka(&keys)))
+            .then(|| kafka_keys(&keys))
     });
     sections.collect()
 }

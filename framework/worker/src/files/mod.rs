@@ -83,7 +83,9 @@ pub(crate) fn load(
         // The files' mistakes are reported below.
         let _ = build_each(paths, config, |document| {
             for keys in kafka::named_by(&pipeline::expanded(document)?, document, &worker) {
-                found.extend(found.iter().all(|known| known["brokers"] != keys["brokers"]).then_some(keys));
+                found.extend(
+                    found.iter().all(|known| known["brokers"] != keys["brokers"]).then_some(keys),
+                );
             }
             Ok(())
         });

@@ -82,7 +82,9 @@ struct Errors {
 
 impl Errors {
     fn keeps_letters(&self) -> bool {
-        [&self.dead_letter_topic, &self.dead_letter_table, &self.dead_letter_path].iter().any(|place| place.is_some())
+        [&self.dead_letter_topic, &self.dead_letter_table, &self.dead_letter_path]
+            .iter()
+            .any(|place| place.is_some())
     }
 }
 
@@ -130,8 +132,7 @@ impl PipelineFile {
     ) -> Result<Self, Vec<Mistake>> {
         let mut tree = without(&document.tree, &["tests"]);
         let expanded = expanded(document)?;
-        let keys: Keys = config::parse(&expanded)
-            .map_err(|error| document.locate_all([error]))?;
+        let keys: Keys = config::parse(&expanded).map_err(|error| document.locate_all([error]))?;
         let mut context = Context::new(&worker.cluster, &keys.name);
         context.commit_interval = keys.commit.interval.map(|interval| interval.0);
         context.dead_letter_topic.clone_from(&keys.errors.dead_letter_topic);
@@ -210,8 +211,12 @@ impl Keys {
     fn mistakes(&self, sink: Option<&AnySink>) -> Vec<ConfigError> {
         let mut mistakes = Vec::new();
         mistakes.extend(check_name(&self.name).err().map(|error| error.under("name")));
-        if let Some(offered) = sink.map(AnySink::delivery).filter(|offered| Some(*offered) < self.delivery) {
-            let message = format!("this sink delivers {offered}. Remove the key to accept that, or choose another sink");
+        if let Some(offered) =
+            sink.map(AnySink::delivery).filter(|offered| Some(*offered) < self.delivery)
+        {
+            let message = format!(
+                "this sink delivers {offered}. Remove the key to accept that, or choose another sink"
+            );
             mistakes.push(ConfigError::new(message).under("delivery"));
         }
         if self.tasks.is_some_and(|tasks| !(1..=Pipeline::MAX_TASKS).contains(&tasks)) {
@@ -230,7 +235,8 @@ impl Keys {
             Some(AnySink::Separate(_)) => (MAX_COMMIT_INTERVAL, "24h"),
             _ => (MAX_TRANSACTION, "10m"),
         };
-        if self.commit.interval.is_some_and(|interval| interval.0.is_zero() || interval.0 > longest) {
+        if self.commit.interval.is_some_and(|interval| interval.0.is_zero() || interval.0 > longest)
+        {
             let error = ConfigError::new(format!("must be more than zero and at most {shown}"));
             mistakes.push(error.under("interval").under("commit"));
         }

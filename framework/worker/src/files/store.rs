@@ -44,7 +44,9 @@ pub(super) fn build(
         }
         AnySink::Transactional(sink) => Arc::clone(sink) as _,
         AnySink::Separate(_) if is_given(own) && !own.is_object() => {
-            return Err(locate(ConfigError::new("expected a map, such as `{ path: checkpoints }`")));
+            return Err(locate(ConfigError::new(
+                "expected a map, such as `{ path: checkpoints }`",
+            )));
         }
         AnySink::Separate(_) if own.get("path").is_some() => {
             let FolderKeys { path } = config::parse(own).map_err(locate)?;
@@ -64,7 +66,11 @@ pub(super) fn build(
 }
 
 /// Checkpoints that moved with the order of other files would start the pipeline anew.
-fn default_kafka(pipeline: &Value, document: &Document, worker: &WorkerFile) -> Result<Value, ConfigError> {
+fn default_kafka(
+    pipeline: &Value,
+    document: &Document,
+    worker: &WorkerFile,
+) -> Result<Value, ConfigError> {
     let of_source = named_by(pipeline, document, worker).into_iter().next();
     match (&worker.kafka, &worker.kafkas_of_pipelines[..], of_source) {
         (Some(keys), [], _) | (_, [keys], None) => Ok(keys.clone()),
@@ -87,9 +93,12 @@ fn check_letters(store: &dyn CheckpointStore, context: &Context) -> Result<(), C
         (LetterPlace::Path, &context.dead_letter_path),
     ];
     let place = store.letter_place();
-    let Some((wrong, _)) = named.iter().find(|(kind, name)| name.is_some() && Some(*kind) != place) else {
+    let Some((wrong, _)) = named.iter().find(|(kind, name)| name.is_some() && Some(*kind) != place)
+    else {
         return Ok(());
     };
-    let advice = place.map_or("this store takes none".into(), |place| format!("use `{}`", place.key()));
-    Err(ConfigError::new(format!("dead letters commit where the checkpoints do; {advice}")).under(wrong.key()))
+    let advice =
+        place.map_or("this store takes none".into(), |place| format!("use `{}`", place.key()));
+    Err(ConfigError::new(format!("dead letters commit where the checkpoints do; {advice}"))
+        .under(wrong.key()))
 }

@@ -11,9 +11,9 @@ use serde_json::Value;
 use shardgate_api::Names;
 use shardgate_api::config::{self, ByteSize, ConfigError, Interval, Secret};
 
-use super::{Mistake, check_name, kafka};
 use super::document::Document;
 use super::names::NameKeys;
+use super::{Mistake, check_name, kafka};
 
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -101,7 +101,9 @@ impl WorkerFile {
         let file = file.map_err(|error| document.locate_all([error]))?;
         let mut file = Self { document: Some(document), ..file };
         let own = file.kafka.take();
-        let resolved = own.zip(file.document.as_ref()).map(|(own, document)| kafka::resolve("kafka", &own, document, &file));
+        let resolved = own
+            .zip(file.document.as_ref())
+            .map(|(own, document)| kafka::resolve("kafka", &own, document, &file));
         file.kafka = resolved.transpose().map_err(|mistake| vec![mistake])?;
         let folder = file.folder().to_owned();
         let Api { allowed_files, allowed_folders, .. } = &mut file.api;

@@ -1,0 +1,130 @@
+//! Records that can be found again in any text, and what a reader may see of them.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use shardgate_api::{Bytes, Delivery, Header, Origin, Record, Timestamp};
+
+use crate::driver::PATIENCE;
+use crate::failure::{Checked, fail};
+
+pub(crate) const STREAM: &str = "testkit";
+
+/// Order is promised within a key.
+const KEYS: usize = 3;
+const DIGITS: usize = 6;
+
+pub(crate) struct Marks<'a> {
+    visible: &'a mut dyn FnMut() -> String,
+    delivery: Delivery,
+    prefix: String,
+    pub topic: Arc<str>,
+    /// The records before this one are committed.
+    pub committed: usize,
+}
+
+impl<'a> Marks<'a> {
+    pub(crate) fn new(visible: &'a mut dyn FnMut() -> String, delivery: Delivery) -> Self {
+        let prefix = format!("mark{:08x}n", fastrand::u32(..));
+        Self { visible, delivery, prefix, topic: STREAM.into(), committed: 0 }
+    }
+
+    pub(crate) fn is_exactly_once(&self) -> bool {
+        self.delivery == Delivery::ExactlyOnce
+    }
+
+    /// The records that follow the committed ones, as a source yields them after each recovery.
+    pub(crate) fn next(&self, range: Range<usize>) -> Vec<Record> {
+        let record = |id: usize| {
+            let value = format!(r#"{{"id":{id},"mark":"{}{id:0DIGITS$}"}}"#, self.prefix);
+            let mut record =
+                Record::new(Some(format!("key-{}", id % KEYS).into()), Some(value.into()));
+            (record.topic, record.timestamp) =
+                (Some(Arc::clone(&self.topic)), Some(Timestamp::now().as_millisecond()));
+            record.origin = Origin::new(id.to_string().into(), None);
+            record
+        };
+        range.map(|index| record(self.committed + index)).collect()
+    }
+
+    /// Each of the [`odd_records`] after a marked one, and a marked one last.
+    pub(crate) fn next_among_odd(&self) -> Vec<Record> {
+        let odd = odd_records().map(|mut record| {
+            record.topic = Some(Arc::clone(&self.topic));
+            record
+        });
+        let marked = self.next(0..odd.len() + 1).into_iter();
+        let odd = odd.into_iter().map(Some).chain([None]);
+        marked.zip(odd).flat_map(|(marked, odd)| [marked].into_iter().chain(odd)).collect()
+    }
+
+    /// Waits until what is committed is visible. `lesson` is for a record that is not.
+    pub(crate) fn check(&mut self, lesson: &'static str) -> Checked {
+        let started = Instant::now();
+        while let Some(missing) = self.look()? {
+            if started.elapsed() > PATIENCE {
+                return fail(
+                    format!("record {missing} is committed, and no reader sees it"),
+                    lesson,
+                );
+            }
+            std::thread::sleep(Duration::from_millis(50));
+        }
+        Ok(())
+    }
+
+    /// Returns a committed record that is missing.
+    fn look(&mut self) -> Checked<Option<usize>> {
+        let (text, mut seen, mut last) = ((self.visible)(), BTreeSet::new(), [None; KEYS]);
+        let ids = text
+            .split(&self.prefix)
+            .skip(1)
+            .filter_map(|rest| rest.get(..DIGITS)?.parse::<usize>().ok());
+        let mut overtaken = None;
+        for id in ids {
+            let is_new = seen.insert(id);
+            if self.is_exactly_once() && !is_new {
+                return fail(
+                    format!("a reader sees record {id} twice"),
+                    "The sink promises exactly once. What was not committed is written again, and \
+                     `publish` comes again for the same tokens: neither may show a second copy.",
+                );
+            }
+            if self.is_exactly_once() && id >= self.committed {
+                return fail(
+                    format!("a reader sees record {id}, which is not committed"),
+                    "It will come again, and be there twice. Keep output out of sight until \
+                     `publish` or `commit`, and apart from that of other tasks and epochs.",
+                );
+            }
+            if is_new && last[id % KEYS].replace(id) > Some(id) {
+                overtaken = Some(id);
+            }
+        }
+        match ((0..self.committed).find(|id| !seen.contains(id)), overtaken) {
+            (None, Some(id)) => fail(
+                format!("a reader sees record {id} after a later one with its key"),
+                "Records of a key must first arrive in the order in which they were written. If \
+                 they do, let the test's `visible` return them in that order.",
+            ),
+            (missing, _) => Ok(missing),
+        }
+    }
+}
+
+/// What real streams hold.
+pub(crate) fn odd_records() -> [Record; 6] {
+    let part = |bytes: &'static [u8]| Some(Bytes::from_static(bytes));
+    let mut with_header = Record::new(part(b""), part(b"null"));
+    with_header.headers.push(Header::new("".into(), None));
+    [
+        Record::new(part(b"tombstone"), None),
+        Record::new(None, None),
+        Record::new(None, part(b"")),
+        Record::new(part(b"\xff\0"), part(b"\xff\0\xfe")),
+        Record::new(part(b"'\"../"), part(b"{\"id\":[{}],\"\":")),
+        with_header,
+    ]
+}
