@@ -5,7 +5,7 @@ WORKDIR /src
 COPY . .
 RUN cargo build --release --locked
 # The image is the program, the libraries that it links, and the CA certificates.
-RUN mkdir -p /out/usr/local/bin /out/etc/shardgate \
+RUN mkdir -p /out/usr/local/bin /out/etc/shardgate /empty \
     && strip -o /out/usr/local/bin/shardgate target/release/shardgate \
     && ldd /out/usr/local/bin/shardgate | grep -o '/[^ ]*' | xargs cp --parents --dereference -t /out \
     && cp --parents /etc/ssl/certs/ca-certificates.crt /out \
@@ -13,6 +13,9 @@ RUN mkdir -p /out/usr/local/bin /out/etc/shardgate \
 
 FROM scratch
 COPY --from=build /out /
+# For the spool of an s3 sink, and for local checkpoints and files.
+COPY --from=build --chown=65532:65532 /empty /tmp
+COPY --from=build --chown=65532:65532 /empty /data
 USER 65532:65532
 ENV PATH=/usr/local/bin SHARDGATE_METRICS_LISTEN=0.0.0.0:9464
 EXPOSE 8083 9464

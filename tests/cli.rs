@@ -249,6 +249,60 @@ fn a_mistake_gets_exit_2_with_file_line_and_advice() {
 }
 
 #[test]
+fn a_source_a_sink_and_a_store_that_do_not_fit_are_refused() {
+    let pipeline = |source: &str, sink: &str, rest: &str| {
+        format!("name: p\nsource: {{ type: {source} }}\nsink: {{ type: {sink} }}\n{rest}\n")
+    };
+    let into = |sink: &str, rest: &str| pipeline("generate", sink, rest);
+    let (local, table) =
+        ("checkpoints: { path: here }", "postgres, url: 'postgres://u:hunter2@h/db', table: t");
+    for (file, expected) in [
+        (into("stdout", ""), "Add `checkpoints: { path: FOLDER }`"),
+        (into("stdout", &format!("{local}\ndelivery: exactly_once")), ":5: delivery: "),
+        (
+            into("stdout", &format!("{local}\nerrors: {{ dead_letter_topic: a }}")),
+            "use `errors.dead_letter_path`",
+        ),
+        (into(table, local), ":4: checkpoints: this sink commits the checkpoints"),
+        (into(table, "errors: { dead_letter_topic: a }"), "use `errors.dead_letter_table`"),
+        (into(&format!("{table}, mode: upsert"), ""), "needs a `key`"),
+        (
+            into(&format!("{table}, create_table: true, columns: {{ a: 'int); --' }}"), ""),
+            "sink.columns.a: expected a type",
+        ),
+        (
+            into("postgres, url: 'postgres://u:hunter2@x@h/db', table: t", ""),
+            "belongs in `password`",
+        ),
+        (into("s3, url: 's3://lake/../up'", local), "sink.url: "),
+        (into("s3, url: 's3://lake', path: '../{topic}'", local), "sink.path: "),
+        (pipeline("kafka, brokers: 'h:1', pattern: '('", "stdout", ""), "source.pattern: "),
+        (
+            pipeline("kafka, brokers: 'h:1', topics: a, start: group_offsets", "stdout", ""),
+            "needs the `group_id`",
+        ),
+        (
+            pipeline(
+                "kafka, brokers: 'h:1', topics: a, properties: { isolation.level: read_uncommitted }",
+                "stdout",
+                "",
+            ),
+            "isolation.level",
+        ),
+    ] {
+        let (code, _, stderr) = validate(&file);
+        assert!(
+            code == 2 && stderr.contains(expected) && !stderr.contains("hunter2"),
+            "{file}\n{stderr}"
+        );
+    }
+    assert_eq!(
+        validate(into("stdout", local)).1,
+        "p.yaml: the pipeline p is valid, and delivers at least once\n"
+    );
+}
+
+#[test]
 fn run_refuses_a_wrong_file_as_validate_does() {
     let (code, _, stderr) =
         shardgate(&["run", "p.yaml", "missing.yaml"], &[("p.yaml", b"nmae: x")]);
@@ -354,7 +408,11 @@ fn files_work_as_people_save_and_write_them() {
     ] {
         assert_eq!(
             validate(file),
-            (0, "p.yaml: the pipeline orders is valid\n".into(), String::new())
+            (
+                0,
+                "p.yaml: the pipeline orders is valid, and delivers exactly once\n".into(),
+                String::new()
+            )
         );
     }
 }

@@ -1,9 +1,13 @@
-//! Tests that must outwait one of the worker's own long timers. `tests/run --full` runs them.
+//! Tests that must outwait one of the worker's own long timers, or need user namespaces.
+//! `tests/run --full` runs them.
+
+use std::fs;
 
 use jiff::Timestamp;
 use serde_json::json;
 use shardgate_test_rig::{Gate, Isolation, wait_until};
 
+use crate::local::{append, text_below, without_servers};
 use crate::{rig, rig_with_broker};
 
 #[test]
@@ -74,4 +78,29 @@ fn an_idle_task_commits_only_to_store_how_far_it_has_read() {
     };
     assert_eq!(busy.position, idle.position);
     assert!(time(&idle.value).as_second() - time(&busy.value).as_second() > 30);
+}
+
+#[test]
+fn a_full_disk_under_the_spool_the_objects_or_the_checkpoints_is_named_and_loses_nothing() {
+    for (place, words) in
+        [("spool", "No space left"), ("lake", "No space left"), ("checkpoints", "disk is full")]
+    {
+        let mut rig = rig(1);
+        let ((input, lake), disk) = (without_servers(&mut rig, "0\n"), rig.folder().join(place));
+        rig.sink(
+            json!({ "spool": { "path": rig.folder().join("spool") }, "roll": { "age": "2s" } }),
+        );
+        let worker = rig.start_with_disk(&disk, "40m");
+        worker.wait_for_metric("records_committed_total", 1);
+
+        let (filler, lake) =
+            (worker.process.sees(&disk.join("_filler")), worker.process.sees(&lake));
+        fs::write(&filler, vec![0; 41 << 20]).unwrap_err();
+        let lines: String = (0..10_000).map(|number| format!("[{number:1000}]\n")).collect();
+        append(&input, &lines);
+        worker.wait_for_log(words);
+        fs::remove_file(filler).unwrap();
+        wait_until("all has arrived", || text_below(&lake).len() >= lines.len() + 2);
+        assert!(text_below(&lake) == format!("0\n{lines}"), "{place}");
+    }
 }

@@ -179,6 +179,11 @@ impl<P> Batch<P> {
         Self { records, position: Some(position), ..Self::empty() }
     }
 
+    /// A batch that says that the split is [drained](End::Drained).
+    pub fn ended() -> Self {
+        Self { end: Some(End::Drained), ..Self::empty() }
+    }
+
     /// A batch that says that there was nothing to read.
     pub fn empty() -> Self {
         Self {

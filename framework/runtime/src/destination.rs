@@ -126,7 +126,9 @@ impl Destination {
                     (next + index, reason)
                 }
                 _ => {
-                    return Err(Error::fail("the sink has rejected a record that it was not given"));
+                    return Err(Error::fail(
+                        "the sink has rejected a record that it was not given",
+                    ));
                 }
             };
             rejected.push((index, Rejected::new(records[index].clone(), reason)));

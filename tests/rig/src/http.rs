@@ -11,6 +11,7 @@ pub struct Reply {
     pub code: u16,
     pub head: String,
     pub text: String,
+    pub body: Vec<u8>,
 }
 
 impl Reply {
@@ -35,7 +36,9 @@ pub fn request(address: &str, method: &str, path: &str, headers: &[&str], body: 
     );
     let mut response = Vec::new();
     let _ = socket.read_to_end(&mut response);
-    let response = String::from_utf8(response).unwrap();
-    let (head, text) = response.split_once("\r\n\r\n").unwrap();
-    Reply { code: head[9..12].parse().unwrap(), head: head.to_lowercase(), text: text.to_owned() }
+    let body =
+        response.split_off(response.windows(4).position(|end| end == b"\r\n\r\n").unwrap() + 4);
+    let (head, text) =
+        (String::from_utf8(response).unwrap(), String::from_utf8_lossy(&body).into());
+    Reply { code: head[9..12].parse().unwrap(), head: head.to_lowercase(), text, body }
 }

@@ -10,8 +10,8 @@ use rdkafka::admin::{
 };
 use rdkafka::client::DefaultClientContext;
 use rdkafka::consumer::{BaseConsumer, Consumer};
-use rdkafka::error::KafkaError;
-use rdkafka::message::Headers;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::message::{Headers, ToBytes};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use rdkafka::{ClientConfig, Message as _, Offset, TopicPartitionList};
 use tempfile::TempDir;
@@ -108,7 +108,7 @@ impl Kafka {
         config
     }
 
-    fn admin(&self) -> AdminClient<DefaultClientContext> {
+    pub fn admin(&self) -> AdminClient<DefaultClientContext> {
         self.config().create().unwrap()
     }
 
@@ -177,9 +177,28 @@ impl Kafka {
 
     /// Writes one message, outside any transaction.
     pub fn produce(&self, topic: &str, key: &str, value: &str) {
-        let producer: BaseProducer = self.config().create().unwrap();
-        producer.send(BaseRecord::to(topic).key(key).payload(value)).unwrap();
-        producer.flush(PATIENCE).unwrap();
+        self.send([BaseRecord::to(topic).key(key).payload(value)]);
+    }
+
+    /// Writes these, in order, outside any transaction.
+    pub fn send<'a, K, V>(&self, records: impl IntoIterator<Item = BaseRecord<'a, K, V>>)
+    where
+        K: ToBytes + ?Sized + 'a,
+        V: ToBytes + ?Sized + 'a,
+    {
+        let mut config = self.config();
+        config.set("max.in.flight", "1");
+        let producer: BaseProducer = config.create().unwrap();
+        for mut record in records {
+            while let Err((error, back)) = producer.send(record) {
+                assert_eq!(error.rdkafka_error_code(), Some(RDKafkaErrorCode::QueueFull));
+                producer.poll(Duration::from_millis(10));
+                record = back;
+            }
+        }
+        while producer.in_flight_count() > 0 {
+            producer.poll(Duration::from_millis(1));
+        }
     }
 
     /// Writes one message in a transaction, and leaves that open.

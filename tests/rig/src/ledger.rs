@@ -30,23 +30,33 @@ impl Ledger {
     /// Nothing is lost, repeated, foreign, in two partitions or out of order within its key.
     #[track_caller]
     pub fn assert_matches(&self, messages: &[Message]) {
-        let mut arrived = BTreeMap::<&str, Vec<&Message>>::new();
-        for message in messages {
-            arrived.entry(&message.key).or_default().push(message);
+        self.compare(messages.iter().map(|message| (&*message.key, &*message.value)));
+        let mut partitions = BTreeMap::new();
+        for Message { key, partition, .. } in messages {
+            assert_eq!(
+                *partitions.entry(key).or_insert(partition),
+                partition,
+                "the partitions of the key {key}"
+            );
         }
+    }
+
+    /// The same for values of [`next`](Self::next) without their keys.
+    #[track_caller]
+    pub fn assert_values(&self, values: &[String]) {
+        self.compare(values.iter().map(|value| (value.split('#').next().unwrap(), &**value)));
+    }
+
+    #[track_caller]
+    fn compare<'a>(&self, records: impl Iterator<Item = (&'a str, &'a str)>) {
+        let mut arrived = BTreeMap::<&str, Vec<&str>>::new();
+        records.for_each(|(key, value)| arrived.entry(key).or_default().push(value));
         for (key, written) in &self.by_key {
             let arrived = arrived.remove(key.as_str()).unwrap_or_default();
             for index in 0..written.len().max(arrived.len()) {
-                let got = arrived.get(index).map(|message| &message.value);
-                assert_eq!(
-                    got,
-                    written.get(index),
-                    "record {index} of the key {key}: arrived, written"
-                );
-                assert_eq!(
-                    arrived[index].partition, arrived[0].partition,
-                    "the partitions of the key {key}"
-                );
+                let (got, wanted) =
+                    (arrived.get(index).copied(), written.get(index).map(|value| &**value));
+                assert_eq!(got, wanted, "record {index} of the key {key}: arrived, written");
             }
         }
         assert!(arrived.is_empty(), "keys that were never written: {:?}", arrived.keys());

@@ -8,8 +8,10 @@ mod kafka;
 mod kinesis;
 mod ledger;
 mod oauth;
+mod postgres;
 mod process;
 mod rig;
+mod s3;
 mod secured;
 mod tap;
 mod tls;
@@ -24,11 +26,13 @@ pub use kafka::{Isolation, Kafka, Message, Tail};
 pub use kinesis::{KinesisLocal, kinesis_client};
 pub use ledger::Ledger;
 pub use oauth::{TokenEndpoint, unsecured_token};
+pub use postgres::Postgres;
 pub use process::Process;
 pub use rig::{Checkpoint, Gate, Rig};
+pub use s3::S3;
 pub use secured::{Acl, PASSWORD, Secured};
 pub use tap::Tap;
-pub use tls::TlsFront;
+pub use tls::{TlsFront, self_signed};
 pub use worker::Worker;
 
 /// Long enough for a loaded machine. No test passes by waiting this out.

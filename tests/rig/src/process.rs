@@ -1,6 +1,7 @@
 //! A child process that never outlives its test.
 
 use std::net::TcpListener;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU16, Ordering};
@@ -88,11 +89,16 @@ impl Process {
         Duration::from_millis(10) * ticks
     }
 
+    /// What `path` is to this process, which may have mounts of its own. Linux only.
+    pub fn sees(&self, path: &Path) -> PathBuf {
+        format!("/proc/{}/root{}", self.0.id(), path.display()).into()
+    }
+
     fn proc_file(&self, name: &str) -> String {
         std::fs::read_to_string(format!("/proc/{}/{name}", self.0.id())).unwrap()
     }
 
-    fn signal(&self, signal: Signal) {
+    pub(crate) fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.0), signal).unwrap();
     }
 }

@@ -1,10 +1,11 @@
-//! One pipeline between a fake Kinesis and a real Kafka.
+//! One pipeline, at first between a fake Kinesis and a real Kafka.
 
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use rdkafka::producer::BaseRecord;
 use serde_json::{Value, json};
 use shardgate_kinesis_fake::{FakeKinesis, STREAM, Shard, aggregate};
 use tempfile::TempDir;
@@ -92,6 +93,19 @@ impl Rig {
         self.start_with(&[])
     }
 
+    /// Starts a worker with a tiny file system of its own at `mount`. Linux only.
+    pub fn start_with_disk(&mut self, mount: &Path, size: &str) -> Worker {
+        fs::create_dir_all(mount).unwrap();
+        let script = format!("mount -t tmpfs -o size={size} none \"$0\" && exec \"$@\"");
+        let mut command = Command::new("unshare");
+        self.launch(
+            command
+                .args(["--map-root-user", "--mount", "sh", "-c", &script])
+                .arg(mount)
+                .arg(&self.program),
+        )
+    }
+
     pub fn start_with(&mut self, environment: &[(&str, &str)]) -> Worker {
         self.launch(Command::new(&self.program).envs(environment.iter().copied()))
     }
@@ -152,6 +166,31 @@ impl Rig {
                 stream.put(&key, self.ledger.next(&key).into_bytes());
             }
         });
+    }
+
+    /// Makes the source a new topic, and returns its name.
+    pub fn read_from_kafka(&mut self, kafka: &Kafka, partitions: i32) -> String {
+        let topic = format!("{}.in", self.name);
+        kafka.create_topic(&topic, partitions, &[]);
+        self.pipeline["source"] =
+            json!({ "type": "kafka", "brokers": kafka.brokers, "topics": [topic] });
+        topic
+    }
+
+    /// As [`put`](Self::put), into a topic.
+    pub fn produce(&mut self, kafka: &Kafka, topic: &str, count: usize) {
+        let keys = (0..count).map(|index| format!("key-{}", index % 50));
+        let records: Vec<_> = keys.map(|key| (self.ledger.next(&key), key)).collect();
+        kafka
+            .send(records.iter().map(|(value, key)| BaseRecord::to(topic).key(key).payload(value)));
+    }
+
+    /// Makes the source a file with these lines, and returns its path.
+    pub fn read_from_file(&mut self, lines: impl AsRef<[u8]>) -> PathBuf {
+        let path = self.folder().join("in.jsonl");
+        fs::write(&path, lines).unwrap();
+        self.pipeline["source"] = json!({ "type": "file", "path": path });
+        path
     }
 
     /// Puts `count` records with one key in a shard of the stream with this index.

@@ -17,12 +17,8 @@ pub struct TlsFront {
 impl TlsFront {
     /// Forwards to the loopback URL `backend`, and keeps its certificate in `folder`.
     pub fn start(backend: &str, folder: &Path) -> Self {
-        let arguments = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout - -subj /CN=test \
-                         -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE";
-        let made = Command::new("openssl").args(arguments.split(' ')).output().unwrap();
-        assert!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
         let (certificate, port) = (folder.join("front.pem"), free_port());
-        std::fs::write(&certificate, made.stdout).unwrap();
+        std::fs::write(&certificate, self_signed("test")).unwrap();
 
         let mut command = Command::new("node");
         command
@@ -33,4 +29,15 @@ impl TlsFront {
         wait_until("the TLS front listens", || TcpStream::connect(("127.0.0.1", port)).is_ok());
         Self { endpoint: format!("https://127.0.0.1:{port}"), certificate, _process: process }
     }
+}
+
+/// A new key, and its certificate for 127.0.0.1 and this common name, in PEM.
+pub fn self_signed(name: &str) -> Vec<u8> {
+    let arguments = format!(
+        "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout - -subj /CN={name} \
+         -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE"
+    );
+    let made = Command::new("openssl").args(arguments.split(' ')).output().unwrap();
+    assert!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
+    made.stdout
 }

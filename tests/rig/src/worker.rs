@@ -19,6 +19,7 @@ impl Worker {
     pub(crate) fn start(command: &mut Command, log: PathBuf) -> Self {
         command
             .args(["--log-format", "json", "--listen", "127.0.0.1:0"])
+            .stdout(File::create(log.with_extension("out")).unwrap())
             .stderr(File::create(&log).unwrap());
         let mut worker = Self { process: Process::start(command), log, address: String::new() };
         worker.address =
@@ -28,6 +29,10 @@ impl Worker {
 
     pub fn log(&self) -> String {
         fs::read_to_string(&self.log).unwrap()
+    }
+
+    pub fn stdout(&self) -> String {
+        fs::read_to_string(self.log.with_extension("out")).unwrap()
     }
 
     /// Waits for a log line that holds `text`, and returns it.

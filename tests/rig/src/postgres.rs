@@ -1,0 +1,133 @@
+//! A real PostgreSQL for one test, seen through `psql`.
+
+use std::fs::{self, File};
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+
+use rustix::process::{Signal, geteuid};
+use tempfile::TempDir;
+
+use crate::process::free_port;
+use crate::{Process, wait_until};
+
+/// It refuses to run as root.
+const NOBODY: u32 = 65534;
+
+pub struct Postgres {
+    /// The superuser's. It needs no password.
+    pub url: String,
+    pub port: u16,
+    settings: Vec<String>,
+    process: Option<Process>,
+    folder: TempDir,
+}
+
+fn program(name: &str) -> Command {
+    let versions = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
+    let found = versions
+        .map(|version| version.path().join("bin"))
+        .filter(|bin| bin.join("initdb").exists())
+        .max();
+    let mut command = Command::new(found.unwrap_or_default().join(name));
+    command.env_clear().env("PATH", std::env::var_os("PATH").unwrap_or_default());
+    command
+}
+
+impl Postgres {
+    pub fn started() -> Self {
+        let mut postgres = Self::unstarted(&[]);
+        postgres.start();
+        postgres
+    }
+
+    /// Each setting is `NAME=VALUE`.
+    pub fn unstarted(settings: &[&str]) -> Self {
+        let (folder, port) = (TempDir::new().unwrap(), free_port());
+        if geteuid().is_root() {
+            chown(&folder, Some(NOBODY), Some(NOBODY)).unwrap();
+        }
+        let url = format!("postgres://admin@127.0.0.1:{port}/postgres");
+        let settings = settings.iter().map(|setting| format!("--{setting}")).collect();
+        let postgres = Self { url, port, settings, process: None, folder };
+        let arguments = "-D data -A trust -U admin -E UTF8 --no-locale --no-sync";
+        let made = postgres
+            .server("initdb")
+            .args(arguments.split(' '))
+            .output()
+            .expect("PostgreSQL is installed");
+        assert!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
+        postgres
+    }
+
+    fn server(&self, name: &str) -> Command {
+        let mut command = program(name);
+        if geteuid().is_root() {
+            command.uid(NOBODY).gid(NOBODY);
+        }
+        command.current_dir(&self.folder);
+        command
+    }
+
+    /// Writes a file in its data folder that only it can read.
+    pub fn write(&self, name: &str, content: &[u8]) -> PathBuf {
+        let path = self.folder.path().join("data").join(name);
+        fs::write(&path, content).unwrap();
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o600)).unwrap();
+        if geteuid().is_root() {
+            chown(&path, Some(NOBODY), Some(NOBODY)).unwrap();
+        }
+        path
+    }
+
+    pub fn start(&mut self) {
+        let mut command = self.server("postgres");
+        command
+            .args(["-D", "data", "-h", "127.0.0.1", "-k", "", "-p", &self.port.to_string()])
+            .args(&self.settings);
+        self.process = Some(Process::start(
+            command.stderr(File::create(self.folder.path().join("log")).unwrap()),
+        ));
+        wait_until("PostgreSQL is up", || self.psql("SELECT").output().unwrap().status.success());
+    }
+
+    /// Ends all of its processes at once. The next start recovers from the log.
+    pub fn crash(&mut self) {
+        if let Some(mut process) = self.process.take() {
+            process.signal(Signal::QUIT);
+            process.wait();
+        }
+    }
+
+    pub fn psql(&self, sql: &str) -> Command {
+        let mut command = program("psql");
+        command.args(["-XAtq", "-P", "null=NULL", "-d", &self.url, "-c", sql]).env("PGTZ", "UTC");
+        command
+    }
+
+    /// The lines of the result, with `|` between columns.
+    #[track_caller]
+    pub fn query(&self, sql: &str) -> Vec<String> {
+        let output = self.psql(sql).output().unwrap();
+        assert!(output.status.success(), "{sql}: {}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap().lines().map(Into::into).collect()
+    }
+
+    /// Zero while there is no such table.
+    pub fn count(&self, from: &str) -> usize {
+        let output = self.psql(&format!("SELECT count(*) FROM {from}")).output().unwrap();
+        String::from_utf8_lossy(&output.stdout).trim().parse().unwrap_or(0)
+    }
+
+    #[track_caller]
+    pub fn wait_for(&self, from: &str, count: usize) {
+        wait_until(&format!("{from} has {count} rows"), || self.count(from) >= count);
+    }
+}
+
+impl Drop for Postgres {
+    fn drop(&mut self) {
+        self.crash();
+    }
+}
