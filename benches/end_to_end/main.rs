@@ -1,4 +1,4 @@
-//! Measures the worker between the fake Kinesis and a real Kafka.
+//! Measures the worker between the fake Kinesis and real servers.
 //!
 //!     tests/servers/with-kafka cargo bench [-- NAME...]
 //!
@@ -11,12 +11,14 @@ mod cluster;
 mod dedupe;
 mod latency;
 mod many_shards;
+mod postgres;
+mod s3;
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_shardgate");
 const PARTITIONS: i32 = 12;
 const MODES: [&str; 2] = ["polling", "fan_out"];
 
-const BENCHMARKS: [(&str, fn()); 10] = [
+const BENCHMARKS: [(&str, fn()); 12] = [
     ("backlog", backlog::run),
     ("transform", backlog::with_a_transform),
     ("dedupe", dedupe::run),
@@ -27,6 +29,8 @@ const BENCHMARKS: [(&str, fn()); 10] = [
     ("pipelines", cluster::many_pipelines),
     ("idle", many_shards::idle),
     ("outage", many_shards::outage),
+    ("postgres", postgres::run),
+    ("s3", s3::many_paths),
 ];
 
 fn main() {

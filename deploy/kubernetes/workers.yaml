@@ -48,7 +48,11 @@ spec:
             capabilities: { drop: [ALL] }
           volumeMounts:
             - { name: config, mountPath: /etc/shardgate, readOnly: true }
+            - { name: spool, mountPath: /tmp }
       volumes:
+        # For s3 sinks: up to their spool.limit for each task.
+        - name: spool
+          emptyDir: {}
         - name: config
           configMap: { name: shardgate }
 ---

@@ -35,7 +35,7 @@ fn every_source_works_with_every_sink() {
     sources.push(rig.pipeline["source"].clone());
 
     let (folder, stream) =
-        (rig.folder().to_owned(), rig.kinesis.add_stream("000000000000", "out", 1));
+        (rig.folder().to_owned(), rig.kinesis.add_stream("123456789012", "out", 1));
     let arn = rig.kinesis.stream_at(stream, |stream| stream.arn());
     let sinks = [
         rig.pipeline["sink"].clone(),

@@ -76,7 +76,8 @@ fn objects_roll_by_size_and_at_the_spool_s_limit_and_the_rest_at_a_stop() {
         json!({ "roll": { "size": "1MiB", "age": "24h" } }),
         json!({ "roll": { "age": "24h" }, "spool": { "limit": "1MiB" } }),
     ] {
-        let worker = into_bucket(&s3, &lines, keys).start();
+        let mut rig = into_bucket(&s3, &lines, keys);
+        let worker = rig.start();
         worker.wait_for_metric("records_read_total", 5 << 10);
         worker.wait_for_metric("records_committed_total", 3 << 10);
         worker.stop();

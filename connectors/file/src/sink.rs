@@ -76,7 +76,8 @@ fn append(path: &Path, lines: &[u8]) -> io::Result<()> {
     let mut file = File::options().read(true).append(true).create(true).open(path)?;
     // Other tasks and workers wait, so that lines never mix.
     file.lock()?;
-    let (length, mut last) = (file.metadata()?.len(), [b'\n']);
+    let found = file.metadata()?;
+    let (length, mut last) = (found.len(), [b'\n']);
     if length > 0 {
         file.read_exact_at(&mut last, length - 1)?;
     }
@@ -87,7 +88,10 @@ fn append(path: &Path, lines: &[u8]) -> io::Result<()> {
         return Err(error);
     }
     file.unlock()?;
-    file.sync_data()?;
+    // A device has nothing to sync, and refuses to.
+    if found.is_file() {
+        file.sync_data()?;
+    }
     if is_new { File::open(folder)?.sync_all() } else { Ok(()) }
 }
 

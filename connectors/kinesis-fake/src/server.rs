@@ -68,7 +68,7 @@ async fn respond(
     request: Request<Incoming>,
 ) -> Result<Response, Infallible> {
     let (head, body) = request.into_parts();
-    let body = Limited::new(body, 1 << 20).collect().await.unwrap_or_default().to_bytes();
+    let body = Limited::new(body, 16 << 20).collect().await.unwrap_or_default().to_bytes();
     let mut locked = service.lock().unwrap_or_else(PoisonError::into_inner);
     locked.http2_calls += usize::from(head.version == Version::HTTP_2);
     if header(&head, "content-type").starts_with("application/x-www-form-urlencoded") {

@@ -83,7 +83,7 @@ impl KinesisSource {
                 probing: Arc::clone(&probing),
             });
             connected.push(Connected {
-                start: target.start.clone(),
+                start: target.start,
                 shared,
                 is_unlisted: false.into(),
             });
