@@ -56,7 +56,7 @@ fn bad_requests_get_connect_s_form_of_error_with_the_cause() {
     for (changes, cause) in [
         (json!({ "tasks.max": "0" }), "tasks.max: must be from 1 to 256"),
         (json!({ "strat": "latest" }), "strat: unknown key; did you mean `start`?"),
-        (json!({ "connector.class": "S3Sink" }), "connector.class: no such connector"),
+        (json!({ "connector.class": "FtpSink" }), "connector.class: no such connector"),
         (json!({ "source.stream.x": "1" }), "another key sets this too"),
         (json!({ "a.".repeat(5000): "1" }), "more than 16 parts"),
         (json!({ "errors.tolerance": "all" }), "no record is skipped without a trace"),

@@ -129,6 +129,21 @@ fn it_takes_over_from_a_group_once_that_has_stopped_and_keeps_its_offsets_curren
 }
 
 #[test]
+fn a_pattern_that_matched_nothing_at_first_skips_no_later_topic() {
+    let (mut rig, kafka, topic) = from_topic(1);
+    let late = format!("{topic}-late");
+    rig.source(json!({ "topics": null, "pattern": late, "start": "latest" }));
+    let worker = rig.start();
+    worker.wait_until_ready();
+    worker.stop();
+    kafka.create_topic(&late, 1, &[]);
+    rig.produce(&kafka, &late, 5);
+    rig.pipeline["tasks"] = json!(2);
+    let worker = rig.start();
+    rig.finish(worker);
+}
+
+#[test]
 fn a_time_starts_at_the_first_record_from_then_on() {
     let (mut rig, kafka, topic) = from_topic(3);
     old_records(&kafka, &topic, 5);

@@ -98,6 +98,37 @@ fn a_file_that_was_replaced_follows_on_data_loss() {
 }
 
 #[test]
+fn a_folder_s_files_that_are_gone_are_let_go_and_one_that_comes_back_is_resumed() {
+    let mut rig = rig(1);
+    let ((_, lake), folder) = (without_servers(&mut rig, ""), rig.folder().join("in"));
+    fs::create_dir(&folder).unwrap();
+    (0..1100).for_each(|name| fs::write(folder.join(name.to_string()), "1\n").unwrap());
+    rig.source(json!({ "path": folder }));
+    let worker = rig.start();
+    worker.wait_for_metric("records_committed_total", 1100);
+    (1..1100).for_each(|name| fs::remove_file(folder.join(name.to_string())).unwrap());
+    wait_until("one file is followed", || worker.get("/metrics").1.matches("split_lag_seconds{").count() == 1);
+    fs::write(folder.join("7"), "1\n2\n").unwrap();
+    wait_for_text(&lake.join("in"), &format!("{}2\n", "1\n".repeat(1100)));
+}
+
+#[test]
+fn letters_that_cannot_be_written_follow_a_mended_path() {
+    let mut rig = rig(1);
+    let ((input, _), [old, new]) = (without_servers(&mut rig, ""), ["old", "new"].map(|name| rig.folder().join(name)));
+    rig.pipeline["errors"] = json!({ "dead_letter_path": old });
+    let worker = rig.start();
+    worker.wait_until_ready();
+    fs::remove_dir(&old).and_then(|()| fs::write(&old, "")).unwrap();
+    append(&input, "bad\n");
+    worker.wait_for_log("cannot write dead letters");
+    worker.kill();
+    rig.pipeline["errors"] = json!({ "dead_letter_path": new });
+    rig.start().wait_until_ready();
+    assert_eq!(text_below(&new).lines().count(), 1);
+}
+
+#[test]
 fn a_full_disk_under_the_file_sink_is_named_and_loses_nothing() {
     let mut rig = rig(1);
     let (_, folder) = without_servers(&mut rig, "1\n2\n");

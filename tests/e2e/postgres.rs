@@ -22,13 +22,13 @@ fn into_table(postgres: &Postgres, lines: &[&str]) -> Rig {
 fn fields_go_to_their_columns_unchanged() {
     let postgres = Postgres::started();
     postgres.query(
-        "CREATE TABLE t (id bigint, price numeric, note text, tags text[], doc jsonb, raw bytea, at timestamptz, \
+        "CREATE TABLE t (id bigint, price numeric, note text, tags text[], doc jsonb, raw bytea[], at timestamptz, \
          state text DEFAULT 'new', twice bigint GENERATED ALWAYS AS (id / 2) STORED)",
     );
     let mut rig = into_table(
         &postgres,
         &[
-            r#"{"id":9007199254740993,"price":0.10000000000000000001,"note":"a\tb\\N é","tags":["x\"y",null,"{,}"],"doc":{"a":[1]},"raw":"/wA=","at":"2026-01-31T09:00:00+01:00"}"#,
+            r#"{"id":9007199254740993,"price":0.10000000000000000001,"note":"a\tb\\N é","tags":["x\"y",null,"{,}"],"doc":{"a":[1]},"raw":["/wA="],"at":"2026-01-31T09:00:00+01:00"}"#,
             r#"{"ID":"2","note":"\\.","doc":"text","state":null}"#,
         ],
     );
@@ -37,7 +37,7 @@ fn fields_go_to_their_columns_unchanged() {
     assert_eq!(
         postgres.query("SELECT * FROM t ORDER BY id DESC"),
         [
-            "9007199254740993|0.10000000000000000001|a\tb\\N é|{\"x\\\"y\",NULL,\"{,}\"}|{\"a\": [1]}|\\xff00|2026-01-31 08:00:00+00|new|4503599627370496",
+            "9007199254740993|0.10000000000000000001|a\tb\\N é|{\"x\\\"y\",NULL,\"{,}\"}|{\"a\": [1]}|{\"\\\\xff00\"}|2026-01-31 08:00:00+00|new|4503599627370496",
             r#"2|NULL|\.|NULL|"text"|NULL|NULL|NULL|1"#,
         ]
     );
@@ -53,10 +53,11 @@ fn a_row_that_is_refused_is_set_aside_with_the_reason_and_without_its_neighbours
         (r#"{"id":1001,"note":"first"}"#, "duplicate key value"),
         (r#"{"id":1002,"parent":5000}"#, "violates foreign key constraint"),
         (r#"{"id":1003,"x\"); DROP TABLE t; --":1}"#, "no column for the field"),
+        (r#"{"id":1004,"words":"a:"}"#, "syntax error in tsvector"),
         ("[1]", "no JSON object"),
     ];
     let mut lines = vec![
-        r#"{"id":0,"note":"first"}"#.to_owned(),
+        r#"{"id":0,"note":"first","n":7}"#.to_owned(),
         r#"{"id":1,"note":"'); DROP TABLE t; --"}"#.into(),
     ];
     for (index, (line, _)) in bad.iter().enumerate() {
@@ -66,13 +67,13 @@ fn a_row_that_is_refused_is_set_aside_with_the_reason_and_without_its_neighbours
     for keys in [json!({}), json!({ "mode": "upsert", "key": ["id"] })] {
         postgres.query(
             "DROP TABLE IF EXISTS t, letters; CREATE TABLE t (id int PRIMARY KEY CHECK (id >= 0), note text UNIQUE, \
-             parent int REFERENCES t DEFERRABLE INITIALLY DEFERRED)",
+             words tsvector, n int GENERATED ALWAYS AS IDENTITY, parent int REFERENCES t DEFERRABLE INITIALLY DEFERRED)",
         );
         let mut rig = into_table(&postgres, &lines.iter().map(|line| &**line).collect::<Vec<_>>());
         rig.sink(keys);
         let _worker = rig.start();
-        postgres.wait_for("t", 212);
-        assert_eq!(postgres.query("SELECT count(*), max(id), count(note) FROM t"), ["212|211|2"]);
+        postgres.wait_for("t", 242);
+        assert_eq!(postgres.query("SELECT count(*), max(id), count(note) FROM t"), ["242|241|2"]);
         let letters =
             postgres.query("SELECT convert_from(value, 'UTF8'), reason FROM letters ORDER BY id");
         assert_eq!(letters.len(), bad.len());

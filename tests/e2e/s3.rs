@@ -111,6 +111,22 @@ fn a_crash_after_the_commit_or_halfway_through_publishing_shows_the_object_once(
 }
 
 #[test]
+fn a_reset_of_the_offsets_publishes_what_is_committed_or_is_refused() {
+    let s3 = S3::start();
+    let mut rig = into_bucket(&s3, "1\n", json!({ "path": "NoSuchBucket" }));
+    s3.cut(Some("x-amz-copy-source"));
+    let (worker, name) = (rig.start(), &rig.name);
+    let call = |method, route| worker.call(method, &format!("/connectors/{name}/{route}"), &Value::Null);
+    worker.wait_for_log("cannot publish");
+    call("PUT", "stop");
+    worker.wait_for_state(name, "STOPPED", 0);
+    let (code, reply) = call("DELETE", "offsets");
+    assert!(code >= 500 && reply.to_string().contains("must be published first"), "{reply}");
+    s3.cut(None);
+    assert_eq!((call("DELETE", "offsets").0, s3.text()), (200, "1\n".into()));
+}
+
+#[test]
 fn a_large_object_goes_in_parts_and_an_upload_that_a_crash_has_left_is_aborted() {
     let (s3, lines) = (S3::start(), noise(20));
     let mut rig = into_bucket(&s3, &lines, json!({ "roll": { "size": "17MiB", "age": "24h" } }));

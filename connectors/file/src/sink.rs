@@ -1,10 +1,11 @@
 //! Appends lines to one file, at least once.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -75,7 +76,7 @@ fn append(path: &Path, lines: &[u8]) -> io::Result<()> {
     }
     let mut file = File::options().read(true).append(true).create(true).open(path)?;
     // Other tasks and workers wait, so that lines never mix.
-    file.lock()?;
+    lock(&file)?;
     let found = file.metadata()?;
     let (length, mut last) = (found.len(), [b'\n']);
     if length > 0 {
@@ -93,6 +94,16 @@ fn append(path: &Path, lines: &[u8]) -> io::Result<()> {
         file.sync_data()?;
     }
     if is_new { File::open(folder)?.sync_all() } else { Ok(()) }
+}
+
+fn lock(file: &File) -> io::Result<()> {
+    for _ in 0..1000 {
+        match file.try_lock() {
+            Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(10)),
+            locked => return Ok(locked?),
+        }
+    }
+    Err(io::Error::other("another process has it locked, and may be frozen"))
 }
 
 #[async_trait]

@@ -60,6 +60,7 @@ impl SourceConfig for FileSourceConfig {
             stream: path.file_name().map_or("files".into(), |name| name.to_string_lossy().into()),
             last_line_after: self.last_line_after.map_or(Duration::from_secs(2), |after| after.0),
             on_data_loss: self.on_data_loss,
+            context: Arc::new(context.clone()),
             path,
         })
     }
@@ -69,6 +70,7 @@ impl SourceConfig for FileSourceConfig {
 struct FileSource {
     path: PathBuf,
     stream: Arc<str>,
+    context: Arc<Context>,
     last_line_after: Duration,
     on_data_loss: OnDataLoss,
 }
@@ -78,10 +80,24 @@ fn unreadable(path: &Path, error: &io::Error) -> Error {
 }
 
 impl FileSource {
-    fn names(&self) -> Result<Vec<Arc<str>>> {
+    fn locate(&self, name: &str) -> Result<PathBuf> {
+        if !fs::metadata(&self.path).map_err(|error| unreadable(&self.path, &error))?.is_dir() {
+            return Ok(self.path.clone());
+        }
+        // It may be a link that leads out of the allowed folders.
+        let path = self.path.join(name);
+        if self.context.allowed_folders.is_some() {
+            self.context.path(&path.to_string_lossy()).map_err(Error::fail)?;
+        }
+        Ok(path)
+    }
+
+    /// A folder's files are each a stream, so that the runtime leaves those alone that are gone.
+    fn list(&self) -> Result<Vec<Split>> {
+        let split = |stream: &str, name: &str| Split::new(SplitId::new(stream, name), crc32fast::hash(name.as_bytes()));
         let failed = |error| unreadable(&self.path, &error);
         match fs::metadata(&self.path).map_err(failed)? {
-            found if found.is_file() => return Ok(vec![Arc::clone(&self.stream)]),
+            found if found.is_file() => return Ok(vec![split(&self.stream, &self.stream)]),
             found if found.is_dir() => {}
             _ => {
                 return Err(Error::fail(format!(
@@ -90,7 +106,7 @@ impl FileSource {
                 )));
             }
         }
-        let mut names = Vec::new();
+        let mut splits = Vec::new();
         for entry in fs::read_dir(&self.path).map_err(failed)? {
             let (path, name) =
                 entry.map(|entry| (entry.path(), entry.file_name())).map_err(failed)?;
@@ -98,16 +114,17 @@ impl FileSource {
                 let unnamed = || {
                     Error::retry(format!("the name of {} is not UTF-8; rename it", path.display()))
                 };
-                names.push(name.to_str().ok_or_else(unnamed)?.into());
+                let name = name.to_str().ok_or_else(unnamed)?;
+splits.push(split(&format!("{}/{name}", self.stream), name));
             }
-            if names.len() > MOST_FILES {
+            if splits.len() > MOST_FILES {
                 let folder = self.path.display();
                 return Err(Error::retry(format!(
                     "{folder} has more than {MOST_FILES} files; remove those that are read"
                 )));
             }
         }
-        Ok(names)
+        Ok(splits)
     }
 }
 
@@ -117,11 +134,7 @@ impl Source for FileSource {
 
     async fn splits(&self) -> Result<Vec<Split>> {
         let this = self.clone();
-        let split = |name: Arc<str>| {
-            let placement = crc32fast::hash(name.as_bytes());
-            Split::new(SplitId::new(Arc::clone(&self.stream), name), placement)
-        };
-        Ok(blocking(move || this.names()).await?.into_iter().map(split).collect())
+        blocking(move || this.list()).await
     }
 
     async fn open(
@@ -129,11 +142,8 @@ impl Source for FileSource {
         split: &SplitId,
         resume: Resume<Position>,
     ) -> Result<Box<dyn Reader<Position>>> {
-        let (path, name) = (self.path.clone(), Arc::clone(&split.name));
-        let path = blocking(move || match fs::metadata(&path) {
-            Ok(found) => Ok(if found.is_dir() { path.join(&*name) } else { path }),
-            Err(error) => Err(unreadable(&path, &error)),
-        });
+        let (this, name) = (self.clone(), Arc::clone(&split.name));
+        let path = blocking(move || this.locate(&name));
         Ok(Box::new(Follower {
             path: path.await?.into(),
             source: self.clone(),
@@ -152,6 +162,11 @@ impl Source for FileSource {
 
     fn label_names(&self) -> &'static [&'static str] {
         &["path", "file"]
+    }
+
+    fn label_values(&self, split: &SplitId) -> Vec<String> {
+        let path = split.stream.split('/').next().unwrap_or_default();
+        vec![path.into(), split.name.to_string()]
     }
 }
 

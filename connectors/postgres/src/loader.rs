@@ -248,7 +248,7 @@ impl Loader {
         if *is_deletion {
             return format!("DELETE FROM {table} WHERE ({names}) = ({places})");
         }
-        let others = columns.iter().filter(|column| !self.table.key.contains(column));
+        let others = columns.iter().filter(|column| !self.table.key.contains(column) && !self.table.columns[**column].is_fixed);
         let changes: Vec<_> =
             others.map(|column| format!("{0} = excluded.{0}", quote(name(column)))).collect();
         let change = if changes.is_empty() {

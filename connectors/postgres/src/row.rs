@@ -187,7 +187,7 @@ fn cell(json: &str, kind: Kind) -> Result<Cell<'_>, String> {
             hex(&decoded)
         }
         (Some(b'"'), _) => Cell::Text(string(json)?),
-        (Some(b'['), Kind::Array | Kind::JsonArray) => {
+        (Some(b'['), Kind::Array | Kind::BytesArray | Kind::JsonArray) => {
             let mut text = Vec::new();
             array(json, kind, 1, &mut text).map(|()| Cell::Text(text.into()))?
         }
@@ -209,13 +209,18 @@ fn array(json: &str, kind: Kind, depth: usize, text: &mut Vec<u8>) -> Result<(),
         return Err(format!("has more than {MOST_DIMENSIONS} dimensions"));
     }
     let items: Vec<&RawValue> = serde_json::from_str(json).map_err(|error| error.to_string())?;
+    let of_items = match kind {
+        Kind::JsonArray => Kind::Json,
+        Kind::BytesArray => Kind::Bytes,
+        _ => Kind::Other,
+    };
     text.push(b'{');
     for (index, item) in items.into_iter().map(RawValue::get).enumerate() {
         text.extend((index > 0).then_some(b','));
-        if kind == Kind::Array && item.starts_with('[') {
+        if kind != Kind::JsonArray && item.starts_with('[') {
             array(item, kind, depth + 1, text)?;
         } else if let Cell::Text(item) =
-            cell(item, if kind == Kind::Array { Kind::Other } else { Kind::Json })?
+            cell(item, of_items)?
         {
             let escaped = item.iter().flat_map(|byte| {
                 matches!(byte, b'"' | b'\\').then_some(b'\\').into_iter().chain([*byte])

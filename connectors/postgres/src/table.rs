@@ -123,6 +123,7 @@ pub(crate) enum Kind {
     Bytes,
     Number,
     Array,
+    BytesArray,
     JsonArray,
     Other,
 }
@@ -132,6 +133,8 @@ pub(crate) struct Column {
     pub name: String,
     pub kind: Kind,
     pub has_default: bool,
+    /// An identity that no update may set.
+    pub is_fixed: bool,
     /// Prepared statements hold it, so a change must show.
     pub type_id: u32,
 }
@@ -149,7 +152,7 @@ pub(crate) struct Table {
 /// A domain has the output function and the category of its base type.
 const COLUMNS: &str = "
     SELECT attname::text, atthasdef OR attidentity <> '' OR t.typdefaultbin IS NOT NULL, t.oid,
-           t.typoutput::text, t.typcategory = 'N', coalesce(item.typoutput::text LIKE 'json%', false)
+           t.typoutput::text, t.typcategory = 'N', coalesce(item.typoutput::text, ''), attidentity = 'a'
     FROM pg_attribute JOIN pg_type t ON t.oid = atttypid LEFT JOIN pg_type item ON item.oid = t.typelem
     WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped AND attgenerated = ''
     ORDER BY attnum";
@@ -163,12 +166,13 @@ impl Table {
             let kind = match (row.get(3), row.get(4), row.get(5)) {
                 ("json_out" | "jsonb_out", ..) => Kind::Json,
                 ("byteaout", ..) => Kind::Bytes,
-                ("array_out", _, true) => Kind::JsonArray,
+                ("array_out", _, "json_out" | "jsonb_out") => Kind::JsonArray,
+                ("array_out", _, "byteaout") => Kind::BytesArray,
                 ("array_out", ..) => Kind::Array,
                 (_, true, _) => Kind::Number,
                 _ => Kind::Other,
             };
-            Column { name: row.get(0), has_default: row.get(1), type_id: row.get(2), kind }
+            Column { name: row.get(0), has_default: row.get(1), is_fixed: row.get(6), type_id: row.get(2), kind }
         });
         if rows.is_empty() {
             return Err(settings.table.missing());

@@ -191,7 +191,7 @@ impl Bucket {
         match result {
             Ok(_) => Ok(true),
             Err(error @ object_store::Error::NotFound { .. })
-                if !error.to_string().contains("NoSuchBucket") =>
+                if !error.to_string().contains("<Code>NoSuchBucket<") =>
             {
                 Ok(false)
             }

@@ -24,7 +24,8 @@ pub trait Source: Send + Sync + 'static {
     /// later ones, so "latest" is worked out once. `pinned` lists the streams that it has stored.
     ///
     /// Called before anything is read, and again when a listing shows a new stream. A source that
-    /// always starts at the beginning needs no starts; any other must name every stream it lists.
+    /// always starts at the beginning needs no starts; any other must name every stream it lists,
+    /// and at least one, which need not exist.
     async fn starts(&self, pinned: &[&str]) -> Result<Vec<Start<Self::Position>>> {
         let _ = pinned;
         Ok(Vec::new())

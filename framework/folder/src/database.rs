@@ -98,7 +98,8 @@ impl Database {
     }
 
     /// Writes the committed letters to their files. The lock keeps two from doing so at once.
-    pub(crate) fn send_letters(&mut self) -> Result<()> {
+    /// They go to `folder` if there is one, since the setting may have been mended since their commit.
+    pub(crate) fn send_letters(&mut self, folder: Option<&Path>) -> Result<()> {
         let transaction = self.0.transaction_with_behavior(Immediate).map_err(failed)?;
         let files =
             transaction.prepare("DELETE FROM outbox RETURNING file, lines").and_then(|mut take| {
@@ -106,7 +107,9 @@ impl Database {
                     .collect::<Result<Vec<(Vec<u8>, Vec<u8>)>, _>>()
             });
         for (file, lines) in files.map_err(failed)? {
-            outbox::write(Path::new(OsStr::from_bytes(&file)), &lines)?;
+            let file = Path::new(OsStr::from_bytes(&file));
+            let moved = folder.zip(file.file_name()).map(|(folder, name)| folder.join(name));
+            outbox::write(moved.as_deref().unwrap_or(file), &lines)?;
         }
         transaction.commit().map_err(failed)
     }

@@ -68,9 +68,12 @@ impl CheckpointStore for FolderStore {
     }
 
     async fn claim(&self, holder: Holder) -> Result<Claim> {
-        let claim = move |database: &mut Database, _: &Shared| {
+        let claim = move |database: &mut Database, this: &Shared| {
             let epoch = database.fence(holder)?;
-            database.send_letters().map(|()| epoch)
+            if matches!(holder, Holder::Task(_)) {
+                database.send_letters(this.letters.as_deref())?;
+            }
+            Ok(epoch)
         };
         let (epoch, shared) = (self.0.run(claim).await?, Arc::clone(&self.0));
         let log = TableLog::new(Arc::new(Self(Arc::clone(&shared))), shared.commits.subscribe());
@@ -123,7 +126,7 @@ impl Transaction for Pending {
                 file.as_deref().map(|file| (file, &lines[..])),
             )?;
             this.commits.send_replace(());
-            if file.is_some() { database.send_letters() } else { Ok(()) }
+            if file.is_some() { database.send_letters(this.letters.as_deref()) } else { Ok(()) }
         };
         self.shared.run(commit).await
     }

@@ -52,6 +52,8 @@ pub(crate) struct Lineage {
     streams: Option<BTreeSet<Arc<str>>>,
     /// The streams of which splits were released as dormant.
     dormant: BTreeSet<Arc<str>>,
+    /// The streams of which splits were released to be read.
+    opened: BTreeSet<Arc<str>>,
 }
 
 impl Lineage {
@@ -68,6 +70,7 @@ impl Lineage {
             waiting: BTreeMap::new(),
             streams: None,
             dormant: BTreeSet::new(),
+            opened: BTreeSet::new(),
         };
         for (id, checkpoint) in stored {
             if lineage.owns(checkpoint.placement) && checkpoint.stage == Stage::Open {
@@ -116,6 +119,11 @@ impl Lineage {
         listing.iter().any(|split| self.dormant.contains(&split.id.stream))
     }
 
+    /// How many streams that were opened the last listing lacked.
+    pub(crate) fn vanished_streams(&self) -> usize {
+        self.streams.as_ref().map_or(0, |listed| self.opened.difference(listed).count())
+    }
+
     /// Notes a listing. Returns the checkpoints to store: of this task's new splits, and of its
     /// waiting ones with a parent that turns out to be gone.
     pub(crate) fn listed(&mut self, listing: &[Split]) -> Vec<(SplitId, Checkpoint)> {
@@ -154,7 +162,8 @@ impl Lineage {
         let released: Vec<_> = ready.map(|(id, checkpoint)| self.resume(id, checkpoint)).collect();
         for split in &released {
             self.waiting.remove(&split.id);
-            self.dormant.extend(split.is_dormant.then(|| Arc::clone(&split.id.stream)));
+            let streams = if split.is_dormant { &mut self.dormant } else { &mut self.opened };
+            streams.insert(Arc::clone(&split.id.stream));
         }
         released
     }

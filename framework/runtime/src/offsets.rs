@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde_json::Value;
-use shardgate_api::{Entry, Error, Holder, Result, Split, SplitId, Timestamp};
+use shardgate_api::{Entry, Error, ErrorKind, Holder, Result, Split, SplitId, Timestamp};
 use tracing::warn;
 
 use crate::Pipeline;
@@ -15,7 +15,7 @@ use crate::destination::publish;
 use crate::generation::{Authority, Change};
 use crate::recall::next_state;
 use crate::snapshot::{Loader, Snapshot};
-use crate::stored::{Checkpoint, Generation, Phase, Stage, Stored};
+use crate::stored::{Checkpoint, Generation, Phase, Prepared, Stage, Stored};
 
 /// Where a split is read from.
 #[derive(Clone, Debug, PartialEq)]
@@ -110,7 +110,6 @@ impl Pipeline {
                 halted.starts.clear();
                 entries.extend(stored.keys().map(Stored::deletion));
                 stateless.extend(stored.keys().cloned());
-                entries.extend(prepared.keys().map(|place| Stored::unprepared(*place)));
             }
             Edit::Move(offsets) => {
                 for (id, checkpoint) in self.moved(offsets, stored, &listing)? {
@@ -119,9 +118,7 @@ impl Pipeline {
                 }
             }
         }
-        // The pipeline may never run again. After a reset, all is read again anyway.
-        let unpublished = prepared.values().filter(|_| !matches!(edit, Edit::Reset));
-        let unpublished: Vec<_> = unpublished.map(|each| each.token.clone()).collect();
+        entries.extend(self.publish_rest(prepared, matches!(edit, Edit::Reset)).await?);
         if !stateless.is_empty() {
             let (mut log, mut keys) = (change.log.replay(), BTreeSet::new());
             while let Some((key, entry)) = next_state(&mut *log).await? {
@@ -132,11 +129,29 @@ impl Pipeline {
             }
             entries.extend(keys.into_iter().map(|key| Entry::new(key, None)));
         }
-        change.complete(number, halted, entries).await?;
-        if let Err(error) = publish(&self.sink, &unpublished).await {
-            warn!(%error, "committed output stays hidden until the pipeline runs again");
+        change.complete(number, halted, entries).await
+    }
+
+    /// Publishes what is committed, since the pipeline may never run again. Returns the deletions
+    /// of its tokens. A reset is also the way past output that can never be published.
+    async fn publish_rest(&self, prepared: &BTreeMap<(u32, u32), Prepared>, is_reset: bool) -> Result<Vec<Entry>> {
+        let tokens: Vec<_> = prepared.values().map(|each| each.token.clone()).collect();
+        match publish(&self.sink, &tokens).await {
+            Ok(()) => {}
+            Err(error) if !is_reset => {
+                warn!(%error, "committed output stays hidden until the pipeline runs again");
+                return Ok(Vec::new());
+            }
+            Err(_) => {
+                for token in tokens.chunks(1) {
+                    match publish(&self.sink, token).await {
+                        Err(error) if error.kind() == ErrorKind::Fail => warn!(%error, "the reset gives up committed output"),
+                        other => other.map_err(|error| error.context("committed output must be published first"))?,
+                    }
+                }
+            }
         }
-        Ok(())
+        Ok(prepared.keys().map(|place| Stored::unprepared(*place)).collect())
     }
 
     /// The checkpoints that `offsets` change.

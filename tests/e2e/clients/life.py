@@ -28,7 +28,7 @@ def with_kafka_connect_py():
         wait_until(lambda: states(client.get_connector_status("one")) == list(expected))
 
     assert client.get_cluster_info()["version"]
-    plugin = next(each["class"] for each in client.list_connector_plugins() if each["type"] == "source")
+    plugin = next(each["class"] for each in client.list_connector_plugins() if each["class"].endswith("KinesisSource"))
     assert client.validate_connector_config(plugin, {**config, "name": "one"})["error_count"] == 0
     assert client.validate_connector_config(plugin, {**config, "name": "one", "tasks.max": "x"})["error_count"] == 1
     assert client.create_connector({"name": "one", "config": config})["name"] == "one"

@@ -169,7 +169,6 @@ impl<'a> Thread<'a> {
                     let position = positions.get(&(topic.to_string(), number));
                     if let Some(partition) = self.partition(&topic, number) {
                         partition.surveyed(position.and_then(|at| at.to_raw()), end, at);
-                        partition.send(None);
                     }
                 }
                 self.let_go(|_, partition| partition.reader.is_closed())

@@ -19,8 +19,8 @@ use super::survey::{Place, Survey};
 
 const ABSENT_INTERVAL: Duration = Duration::from_secs(10);
 
-/// A batch, and the share of the budget that it and the others of its page have.
-pub(super) type Delivery = Result<(Batch<Position>, Option<Arc<Reservation>>)>;
+/// A batch, the share of the budget that it and the others of its page have, and a clone of `unread`.
+pub(super) type Delivery = Result<(Batch<Position>, Option<Arc<Reservation>>, Arc<()>)>;
 
 /// A position must name its topic's id, so an origin has that too: `OFFSET` or `OFFSET@ID`.
 pub(super) fn position_after(origin: &Origin) -> Result<Position> {
@@ -34,6 +34,7 @@ pub(super) fn position_after(origin: &Origin) -> Result<Position> {
 pub(super) struct Partition {
     pub topic_id: Option<String>,
     pub reader: mpsc::UnboundedSender<Delivery>,
+    unread: Arc<()>,
     /// The offset after all that was taken.
     next: i64,
     /// The same for what was sent, if anything was.
@@ -55,7 +56,7 @@ impl Partition {
         reader: mpsc::UnboundedSender<Delivery>,
     ) -> Self {
         let (sent, records, rejected, buffer, retained, goal, caught_up) = Default::default();
-        Self { topic_id, reader, next, sent, records, rejected, buffer, retained, goal, caught_up }
+        Self { topic_id, reader, unread: Arc::default(), next, sent, records, rejected, buffer, retained, goal, caught_up }
     }
 
     pub(super) fn is_pending(&self) -> bool {
@@ -131,6 +132,10 @@ impl Partition {
             self.note_goal();
             self.goal = Some((end, at));
         }
+        // Such a batch has no reservation, so they must not pile up before a sink that is stuck.
+        if Arc::strong_count(&self.unread) == 1 {
+            self.send(None);
+        }
     }
 
     fn note_goal(&mut self) {
@@ -154,7 +159,7 @@ impl Partition {
             batch.records.last().and_then(|last| Timestamp::from_millisecond(last.timestamp?).ok());
         batch.read_through = self.caught_up.max(written.map(|time| time.min(Timestamp::now())));
         batch.idle_for = 2 * SURVEY_INTERVAL;
-        let _ = self.reader.send(Ok((batch, reservation)));
+        let _ = self.reader.send(Ok((batch, reservation, Arc::clone(&self.unread))));
     }
 }
 
@@ -171,7 +176,7 @@ impl Reader<Position> for PartitionReader {
         self.reservation = None;
         let ended = || Err(Error::retry("the consumer's thread has ended"));
         let batch;
-        (batch, self.reservation) = self.deliveries.recv().await.unwrap_or_else(ended)?;
+        (batch, self.reservation, _) = self.deliveries.recv().await.unwrap_or_else(ended)?;
         Ok(batch)
     }
 }

@@ -16,8 +16,9 @@ pub(super) async fn pin(
     pinned: &[&str],
 ) -> Result<Vec<Start<Position>>> {
     let settings = &survey.settings;
+    let is_pattern = matches!(settings.selection, Selection::Matching(_));
     // A topic that a pattern finds later is new, and all of it is wanted.
-    let is_late = !pinned.is_empty() && matches!(settings.selection, Selection::Matching(_));
+    let is_late = is_pattern && !pinned.is_empty();
     let mut starts = Vec::new();
     for (name, topic) in listing.iter() {
         let places: Vec<Place> =
@@ -53,6 +54,8 @@ pub(super) async fn pin(
             settings.group
         )));
     }
+    // No topic has this name. It tells later calls that they are late, also if nothing matches yet.
+    starts.extend(is_pattern.then(|| Start::new("*", settings.start.name(), None)));
     Ok(starts)
 }
 

@@ -36,11 +36,14 @@ use crate::status::{TaskMetrics, TaskState, TaskStatus};
 use crate::stored::state::is_state;
 use crate::stored::{Checkpoint, Phase, Stage, Stored, owner};
 
+/// The lanes of streams that are gone, such as files, run until the attempt ends. So it does at this many.
+const MOST_VANISHED: usize = 1000;
+
 /// How an attempt ends without an error.
 pub(crate) enum Outcome {
     /// It was told to stop, and has committed what it had read.
     Stopped,
-    /// The generation is not one that this task may run in.
+    /// The generation is not one that this task may run in, or the task wants a fresh start.
     Unsettled,
 }
 
@@ -193,6 +196,9 @@ impl Task<'_> {
                         break Ok(Outcome::Unsettled);
                     }
                     self.listed(&listing)?;
+                    if self.lineage.vanished_streams() > MOST_VANISHED {
+                        break Ok(Outcome::Unsettled);
+                    }
                 }
                 event = self.log.next() => {
                     if let LogEvent::Entry(entry) = event?
