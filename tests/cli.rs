@@ -257,6 +257,23 @@ fn a_source_a_sink_and_a_store_that_do_not_fit_are_refused() {
     let (local, table) =
         ("checkpoints: { path: here }", "postgres, url: 'postgres://u:hunter2@h/db', table: t");
     for (file, expected) in [
+        (
+            pipeline(
+                "kafka, brokers: 'h:1', topics: 'a, b'",
+                "kafka, brokers: 'h:1', topic: b",
+                "",
+            ),
+            "go round for ever",
+        ),
+        (
+            pipeline(
+                "kafka, brokers: 'h:1', pattern: 'a.*'",
+                "kafka, brokers: 'h:1', topic: ab",
+                "",
+            ),
+            "go round for ever",
+        ),
+        (into("s3, url: 'file://tmp/lake'", local), "`file:///FOLDER`"),
         (into("stdout", ""), "Add `checkpoints: { path: FOLDER }`"),
         (into("stdout", &format!("{local}\ndelivery: exactly_once")), ":5: delivery: "),
         (

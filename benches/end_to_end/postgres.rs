@@ -9,8 +9,7 @@ use shardgate_test_rig::{Kafka, Postgres, Rig};
 
 use crate::PROGRAM;
 
-const ROWS: usize = 1_000_000;
-const ROUNDS: usize = 5;
+const ROWS: usize = 2_000_000;
 const COLUMNS: &str = "customer text, total numeric, paid boolean, at timestamptz, note text";
 const DIGEST: &str = "SELECT count(*), sum(hashtext(t::text)::bigint) FROM t";
 
@@ -32,15 +31,13 @@ pub fn run() {
         BaseRecord::<(), _>::to(&topic).payload(value).partition(id as i32 % 4)
     }));
 
-    println!(
-        "{ROWS} rows of 6 columns, from Kafka; thousands a second, median and range of {ROUNDS} rounds\n"
-    );
+    println!("{ROWS} rows of 6 columns, from Kafka; thousands a second, median and range\n");
     println!("{:<28}{:>22}{:>22}{:>8}", "", "psql \\copy", "the worker", "ratio");
     let (insert, upsert) = (json!({}), json!({ "mode": "upsert", "key": ["id"] }));
-    for (name, key, keys) in [
-        ("insert, no index", "", &insert),
-        ("insert, primary key", "PRIMARY KEY", &insert),
-        ("upsert", "PRIMARY KEY", &upsert),
+    for (name, key, keys, rounds) in [
+        ("insert, no index", "", &insert, 5),
+        ("insert, primary key", "PRIMARY KEY", &insert, 5),
+        ("upsert, once", "PRIMARY KEY", &upsert, 1),
     ] {
         let reset = || {
             postgres.query(&format!("DROP TABLE IF EXISTS t, shardgate_epochs, shardgate_checkpoints; CREATE TABLE t (id bigint {key}, {COLUMNS})"));
@@ -49,7 +46,7 @@ pub fn run() {
         rig.pipeline["sink"] = json!({ "type": "postgres", "url": postgres.url, "table": "t" });
         rig.sink(keys.clone());
         let (mut of_psql, mut of_worker) = (Vec::new(), Vec::new());
-        for _ in 0..ROUNDS {
+        for _ in 0..rounds {
             reset();
             of_psql.push(rate(|| {
                 drop(postgres.query(&format!("\\copy t FROM '{}'", file.display())))
@@ -58,15 +55,19 @@ pub fn run() {
             reset();
             let worker = rig.start();
             worker.wait_for_log("task is running");
-            of_worker.push(rate(|| worker.wait_for_metric("records_committed_total", ROWS)));
+            of_worker.push(rate(|| {
+                (1..=4).for_each(|part| {
+                    worker.wait_for_metric("records_committed_total", ROWS * part / 4)
+                })
+            }));
             worker.stop();
             assert_eq!(postgres.query(DIGEST), expected);
         }
         let [(psql, psql_text), (ours, our_text)] = [of_psql, of_worker].map(|mut rates| {
             rates.sort_by(f64::total_cmp);
             (
-                rates[ROUNDS / 2],
-                format!("{:.0} ({:.0} to {:.0})", rates[ROUNDS / 2], rates[0], rates[ROUNDS - 1]),
+                rates[rounds / 2],
+                format!("{:.0} ({:.0} to {:.0})", rates[rounds / 2], rates[0], rates[rounds - 1]),
             )
         });
         println!("{name:<28}{psql_text:>22}{our_text:>22}{:>8.2}", ours / psql);

@@ -110,6 +110,9 @@ fn it_takes_over_from_a_group_once_that_has_stopped_and_keeps_its_offsets_curren
         member.poll(Duration::ZERO).is_none() && member.assignment().unwrap().count() == 1
     });
     member.commit(&at(&topic, 3), CommitMode::Sync).unwrap();
+    rig.source(json!({ "start": null }));
+    rig.start().wait_for_log("has offsets, which would be overwritten");
+    rig.source(json!({ "start": "group_offsets" }));
     let worker = rig.start();
     worker.wait_for_log("still has members");
     member.commit(&at(&topic, 5), CommitMode::Sync).unwrap();
@@ -200,7 +203,7 @@ fn a_missing_topic_is_named_and_offsets_can_be_edited() {
 
     worker.call("PUT", &format!("{path}/stop"), &Value::Null);
     worker.wait_for_state(&rig.name, "STOPPED", 0);
-    let edit = json!({ "offsets": [{ "partition": { "topic": topic, "partition": 0 }, "offset": { "offset": 3 } }] });
+    let edit = json!({ "offsets": [{ "partition": { "kafka_topic": topic, "kafka_partition": 0 }, "offset": { "kafka_offset": 3 } }] });
     let (code, reply) = worker.call("PATCH", &format!("{path}/offsets"), &edit);
     assert_eq!(code, 200, "{reply}");
     worker.call("PUT", &format!("{path}/resume"), &Value::Null);

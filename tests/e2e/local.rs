@@ -107,7 +107,9 @@ fn a_folder_s_files_that_are_gone_are_let_go_and_one_that_comes_back_is_resumed(
     let worker = rig.start();
     worker.wait_for_metric("records_committed_total", 1100);
     (1..1100).for_each(|name| fs::remove_file(folder.join(name.to_string())).unwrap());
-    wait_until("one file is followed", || worker.get("/metrics").1.matches("split_lag_seconds{").count() == 1);
+    wait_until("one file is followed", || {
+        worker.get("/metrics").1.matches("split_lag_seconds{").count() == 1
+    });
     fs::write(folder.join("7"), "1\n2\n").unwrap();
     wait_for_text(&lake.join("in"), &format!("{}2\n", "1\n".repeat(1100)));
 }
@@ -115,7 +117,8 @@ fn a_folder_s_files_that_are_gone_are_let_go_and_one_that_comes_back_is_resumed(
 #[test]
 fn letters_that_cannot_be_written_follow_a_mended_path() {
     let mut rig = rig(1);
-    let ((input, _), [old, new]) = (without_servers(&mut rig, ""), ["old", "new"].map(|name| rig.folder().join(name)));
+    let ((input, _), [old, new]) =
+        (without_servers(&mut rig, ""), ["old", "new"].map(|name| rig.folder().join(name)));
     rig.pipeline["errors"] = json!({ "dead_letter_path": old });
     let worker = rig.start();
     worker.wait_until_ready();
@@ -146,7 +149,7 @@ fn a_full_disk_under_the_file_sink_is_named_and_loses_nothing() {
 fn a_folder_store_of_format_1_is_resumed_and_its_object_published() {
     let mut rig = rig(1);
     let (_, lake) = without_servers(&mut rig, "1\n2\n3\n");
-    rig.sink(json!({ "url": "file://lake" }));
+    rig.sink(json!({ "url": "file://./lake" }));
     for (name, content) in [
         (
             format!("checkpoints/{}.{}.sqlite", rig.cluster, rig.name),

@@ -52,7 +52,7 @@ fn a_row_that_is_refused_is_set_aside_with_the_reason_and_without_its_neighbours
         (r#"{"id":-1}"#, "violates check constraint"),
         (r#"{"id":1001,"note":"first"}"#, "duplicate key value"),
         (r#"{"id":1002,"parent":5000}"#, "violates foreign key constraint"),
-        (r#"{"id":1003,"x\"); DROP TABLE t; --":1}"#, "no column for the field"),
+        (r#"{"id":1003,"x\"); DROP TABLE t; --":1}"#, "no column that takes the field"),
         (r#"{"id":1004,"words":"a:"}"#, "syntax error in tsvector"),
         ("[1]", "no JSON object"),
     ];
@@ -81,6 +81,25 @@ fn a_row_that_is_refused_is_set_aside_with_the_reason_and_without_its_neighbours
             assert!(letter.starts_with(line) && letter.contains(reason), "{letter}");
         }
     }
+}
+
+#[test]
+fn a_long_run_of_bad_rows_takes_no_good_one_with_it() {
+    let postgres = Postgres::started();
+    postgres
+        .query("CREATE TABLE t (id int CHECK (id NOT BETWEEN 100 AND 399), at text DEFAULT 'now')");
+    let line = |id: u32| {
+        if id.is_multiple_of(7) { json!({ "id": id, "at": "then" }) } else { json!({ "id": id }) }
+            .to_string()
+    };
+    let lines: Vec<_> = (0..500).map(line).collect();
+    let mut rig = into_table(&postgres, &lines.iter().map(|line| &**line).collect::<Vec<_>>());
+    let _worker = rig.start();
+    postgres.wait_for("letters", 300);
+    assert_eq!(
+        [postgres.count("t"), postgres.count("t WHERE (at = 'then') = (id % 7 = 0)")],
+        [200; 2]
+    );
 }
 
 #[test]

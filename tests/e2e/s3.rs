@@ -116,7 +116,8 @@ fn a_reset_of_the_offsets_publishes_what_is_committed_or_is_refused() {
     let mut rig = into_bucket(&s3, "1\n", json!({ "path": "NoSuchBucket" }));
     s3.cut(Some("x-amz-copy-source"));
     let (worker, name) = (rig.start(), &rig.name);
-    let call = |method, route| worker.call(method, &format!("/connectors/{name}/{route}"), &Value::Null);
+    let call =
+        |method, route| worker.call(method, &format!("/connectors/{name}/{route}"), &Value::Null);
     worker.wait_for_log("cannot publish");
     call("PUT", "stop");
     worker.wait_for_state(name, "STOPPED", 0);

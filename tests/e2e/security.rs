@@ -78,7 +78,8 @@ fn every_way_to_log_in_serves_the_admin_client_the_producer_and_the_consumer() {
         let warns = |line: &str| {
             // A broker that is busy may time out.
             let is_harmless = |words: &&str| line.contains(*words);
-            line.contains("\"WARN\"") && !["a secret that is written out", "Timed out"].iter().any(is_harmless)
+            line.contains("\"WARN\"")
+                && !["a secret that is written out", "Timed out"].iter().any(is_harmless)
         };
         assert!(!worker.log().lines().any(warns), "{}", worker.log());
         assert_no_secret(&worker);

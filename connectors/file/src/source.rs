@@ -94,7 +94,9 @@ impl FileSource {
 
     /// A folder's files are each a stream, so that the runtime leaves those alone that are gone.
     fn list(&self) -> Result<Vec<Split>> {
-        let split = |stream: &str, name: &str| Split::new(SplitId::new(stream, name), crc32fast::hash(name.as_bytes()));
+        let split = |stream: &str, name: &str| {
+            Split::new(SplitId::new(stream, name), crc32fast::hash(name.as_bytes()))
+        };
         let failed = |error| unreadable(&self.path, &error);
         match fs::metadata(&self.path).map_err(failed)? {
             found if found.is_file() => return Ok(vec![split(&self.stream, &self.stream)]),
@@ -115,7 +117,7 @@ impl FileSource {
                     Error::retry(format!("the name of {} is not UTF-8; rename it", path.display()))
                 };
                 let name = name.to_str().ok_or_else(unnamed)?;
-splits.push(split(&format!("{}/{name}", self.stream), name));
+                splits.push(split(&format!("{}/{name}", self.stream), name));
             }
             if splits.len() > MOST_FILES {
                 let folder = self.path.display();

@@ -82,11 +82,7 @@ impl KinesisSource {
                 awaits_start: AtomicBool::new(false),
                 probing: Arc::clone(&probing),
             });
-            connected.push(Connected {
-                start: target.start,
-                shared,
-                is_unlisted: false.into(),
-            });
+            connected.push(Connected { start: target.start, shared, is_unlisted: false.into() });
         }
         Ok(connected)
     }

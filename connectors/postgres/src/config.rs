@@ -194,7 +194,7 @@ impl PostgresSinkConfig {
             let is_legal = |c: char| c.is_ascii_alphanumeric() || " _.,()[]".contains(c);
             let kind = kind.as_str().filter(|kind| !kind.is_empty() && kind.chars().all(is_legal));
             let kind = kind.ok_or_else(|| {
-                ConfigError::new("expected a type, such as `text` or `numeric(10,2)`")
+                ConfigError::new("expected a type, such as `text`. Inside `{ }`, put quotes around one with a comma")
             });
             let kind = check_identifier(name)
                 .and(kind)

@@ -17,13 +17,19 @@ pub(crate) fn describe(error: &tokio_postgres::Error) -> String {
 /// its size or depth, a view's check option, or by a trigger's `RAISE`.
 pub(crate) fn refusal(error: &tokio_postgres::Error) -> Option<String> {
     let answer = error.as_db_error()?;
-    let is_in = |classes: &[&str]| classes.iter().any(|class| answer.code().code().starts_with(class));
+    let is_in =
+        |classes: &[&str]| classes.iter().any(|class| answer.code().code().starts_with(class));
     // As in `COPY orders, line 1, column total: "x"`.
     let place = answer.where_().unwrap_or_default();
-    let column = place.lines().find_map(|line| line.strip_prefix("COPY ")?.split_once(", column ")?.1.split(':').next());
+    let column = place
+        .lines()
+        .find_map(|line| line.strip_prefix("COPY ")?.split_once(", column ")?.1.split(':').next());
     // A type that reads a value, or a trigger, can raise any code.
-    let is_of_a_value = column.is_some() || place.contains("portal parameter $") || answer.routine() == Some("exec_stmt_raise");
-    let is_of_the_server = is_in(&["08", "25", "40", "42501", "53", "55", "57", "58", "XX001", "XX002"]);
+    let is_of_a_value = column.is_some()
+        || place.contains("portal parameter $")
+        || answer.routine() == Some("exec_stmt_raise");
+    let is_of_the_server =
+        is_in(&["08", "25", "40", "42501", "53", "55", "57", "58", "XX001", "XX002"]);
     let column = column.map(|column| format!(" in the column {column}")).unwrap_or_default();
     (is_in(&["22", "23", "44", "54", "P0"]) || is_of_a_value && !is_of_the_server)
         .then(|| format!("PostgreSQL refuses it{column}: {}", describe(error)))

@@ -67,7 +67,7 @@ impl Ledger {
     /// Returns the holder's new epoch.
     pub(crate) async fn fence(&self, connection: &Connection, holder: Holder) -> Result<i64> {
         let (client, action, [class, object]) =
-            (&connection.client, format!("fence {holder}"), self.lock(holder));
+            (&connection.client, format!("take over as {holder}"), self.lock(holder));
         let end_sessions = async || match client.execute(END_SESSIONS, &[&class, &object]).await {
             Err(error) if error.code() != Some(&SqlState::INSUFFICIENT_PRIVILEGE) => Err(error),
             _ => Ok(()),

@@ -37,11 +37,13 @@ type Shape = (Vec<usize>, bool);
 /// The reason, and the row's place in its run if that is known.
 struct Refused(String, Option<usize>);
 
+type Rows<'a, 'b> = &'a mut (dyn Iterator<Item = Row<'b>> + Send + 'a);
+
 type Outcome = Result<(), (tokio_postgres::Error, Option<usize>)>;
 
 pub(crate) struct Loader {
     settings: Arc<Settings>,
-    table: Table,
+    table: Arc<Table>,
     statements: HashMap<Shape, Statement>,
     action: String,
 }
@@ -50,7 +52,7 @@ impl Loader {
     pub(crate) async fn new(connection: &Connection, settings: Arc<Settings>) -> Result<Self> {
         let (table, action) =
             (Table::read(connection, &settings).await?, format!("write to {}", settings.table));
-        Ok(Self { settings, table, statements: HashMap::new(), action })
+        Ok(Self { settings, table: table.into(), statements: HashMap::new(), action })
     }
 
     /// Returns the index and the reason of each record that is rejected, in order.
@@ -75,103 +77,118 @@ impl Loader {
         connection: &Connection,
         records: &[Record],
     ) -> Result<Vec<(usize, String)>> {
-        'anew: loop {
+        loop {
+            let (table, mut faults) = (Arc::clone(&self.table), Vec::new());
             let Settings { on_tombstone, on_unknown_field, .. } = *self.settings;
-            let mut rules = Rules {
-                table: &self.table,
-                on_tombstone,
-                on_unknown_field,
-                has_met_unknown: false,
-            };
-            let (mut rows, mut faults) = (Vec::with_capacity(records.len()), Vec::new());
-            for (index, record) in records.iter().enumerate() {
-                match rules.row(index, record) {
-                    Ok(row) => rows.extend(row),
-                    Err(reason) => faults.push((index, reason)),
+            let mut rules =
+                Rules { table: &table, on_tombstone, on_unknown_field, has_met_unknown: false };
+            // Rows are made as they are sent, so that the server works meanwhile.
+            if self.begin_run(connection, &mut rules.rows(records, &mut faults)).await?.is_none() {
+                let is_stale = (rules.has_met_unknown || !faults.is_empty())
+                    && self.has_changed(connection).await?;
+                self.end_run(connection, !is_stale).await?;
+                if !is_stale {
+                    return Ok(faults);
                 }
+            } else if !self.has_changed(connection).await? {
+                faults.clear();
+                let rows: Vec<_> = rules.rows(records, &mut faults).collect();
+                faults.extend(self.sift(connection, &rows).await?);
+                return Ok(faults);
             }
-            if (rules.has_met_unknown || !faults.is_empty()) && self.has_changed(connection).await?
-            {
-                continue;
-            }
-            let mut runs = vec![&rows[..]];
-            while let Some(run) = runs.pop() {
-                let Some(Refused(reason, place)) = self.try_run(connection, run).await? else {
-                    continue;
-                };
-                if run.len() == rows.len() && self.has_changed(connection).await? {
-                    continue 'anew;
-                }
-                match (run, place) {
-                    ([only], _) => faults.push((only.index, reason)),
-                    (_, Some(place)) => {
-                        runs.extend([&run[place + 1..], &run[place..=place], &run[..place]])
-                    }
-                    (_, None) => runs.extend([&run[run.len() / 2..], &run[..run.len() / 2]]),
-                }
-            }
-            return Ok(faults);
         }
     }
 
+    /// Writes those of `rows` that the server takes, and returns the others.
+    async fn sift(
+        &mut self,
+        connection: &Connection,
+        rows: &[Row<'_>],
+    ) -> Result<Vec<(usize, String)>> {
+        let (mut runs, mut faults, mut in_a_row) = (vec![rows], Vec::new(), 0);
+        while let Some(mut run) = runs.pop() {
+            // Where all are bad, halving would double the work.
+            if in_a_row > 1 && run.len() > 1 {
+                runs.push(&run[1..]);
+                run = &run[..1];
+            }
+            match (run, self.begin_run(connection, &mut run.iter().cloned()).await?) {
+                (_, None) => {
+                    self.end_run(connection, true).await?;
+                    in_a_row = 0;
+                }
+                ([only], Some(Refused(reason, _))) => {
+                    faults.push((only.index, reason));
+                    in_a_row += 1;
+                }
+                (_, Some(Refused(_, Some(place)))) => {
+                    let parts = [&run[place + 1..], &run[place..=place], &run[..place]];
+                    runs.extend(parts.into_iter().filter(|part| !part.is_empty()));
+                }
+                _ => runs.extend([&run[run.len() / 2..], &run[..run.len() / 2]]),
+            }
+        }
+        Ok(faults)
+    }
+
     async fn has_changed(&mut self, connection: &Connection) -> Result<bool> {
-        let before =
-            std::mem::replace(&mut self.table, Table::read(connection, &self.settings).await?);
+        let before = std::mem::replace(
+            &mut self.table,
+            Table::read(connection, &self.settings).await?.into(),
+        );
         if before != self.table {
             self.statements.clear();
         }
         Ok(before != self.table)
     }
 
-    /// Writes all of `rows` or none.
-    async fn try_run(
+    /// Writes all of `rows` or none. Unless one is refused, [`end_run`](Self::end_run) must follow.
+    async fn begin_run(
         &mut self,
         connection: &Connection,
-        rows: &[Row<'_>],
+        rows: Rows<'_, '_>,
     ) -> Result<Option<Refused>> {
-        if rows.is_empty() {
-            return Ok(None);
-        }
         connection.run(&self.action, connection.client.batch_execute("SAVEPOINT run")).await?;
         let written = if self.table.key.is_empty() {
             self.insert(connection, rows).await?
         } else {
             self.upsert(connection, rows).await?
         };
-        let (end, refused) = match written {
-            Ok(()) => ("RELEASE run", None),
-            Err((error, place)) => {
-                let reason =
-                    refusal(&error).ok_or_else(|| connection.failed(&self.action, &error))?;
-                ("ROLLBACK TO run; RELEASE run", Some(Refused(reason, place)))
-            }
-        };
-        connection.run(&self.action, connection.client.batch_execute(end)).await.map(|()| refused)
+        let Err((error, place)) = written else { return Ok(None) };
+        let reason = refusal(&error).ok_or_else(|| connection.failed(&self.action, &error))?;
+        self.end_run(connection, false).await.map(|()| Some(Refused(reason, place)))
     }
 
-    async fn insert(&mut self, connection: &Connection, rows: &[Row<'_>]) -> Result<Outcome> {
+    async fn end_run(&self, connection: &Connection, is_kept: bool) -> Result<()> {
+        let end = if is_kept { "RELEASE run" } else { "ROLLBACK TO run; RELEASE run" };
+        connection.run(&self.action, connection.client.batch_execute(end)).await
+    }
+
+    /// Each COPY takes the rows that leave the same defaults out.
+    async fn insert(&mut self, connection: &Connection, rows: Rows<'_, '_>) -> Result<Outcome> {
         let columns = self.table.columns.iter().enumerate();
         let optional: Vec<_> =
             columns.filter(|(_, column)| column.has_default).map(|(index, _)| index).collect();
-        let are_alike = |a: &Row<'_>, b: &Row<'_>| {
-            optional
-                .iter()
-                .all(|&index| (a.cells[index] == Cell::Absent) == (b.cells[index] == Cell::Absent))
-        };
-        for alike in rows.chunk_by(are_alike) {
-            let (statement, columns) = self.statement(connection, &alike[0]).await?;
+        let mut next = rows.next();
+        while let Some(first) = next.take() {
+            let (statement, columns) = self.statement(connection, &first).await?;
             let copy = async {
                 let mut input = pin!(connection.client.copy_in::<_, Bytes>(&statement).await?);
                 let mut piece = Vec::with_capacity(2 * PIECE_BYTES);
-                for row in alike {
-                    write_line(row, &columns, &mut piece);
+                write_line(&first, &columns, &mut piece);
+                for row in &mut *rows {
+                    let differs = |&index: &usize| {
+                        (row.cells[index] == Cell::Absent) != (first.cells[index] == Cell::Absent)
+                    };
+                    if optional.iter().any(differs) {
+                        next = Some(row);
+                        break;
+                    }
+                    write_line(&row, &columns, &mut piece);
                     if piece.len() >= PIECE_BYTES {
-                        input
-                            .send(
-                                std::mem::replace(&mut piece, Vec::with_capacity(2 * PIECE_BYTES))
-                                    .into(),
-                            )
-                            .await?;
+                        let full =
+                            std::mem::replace(&mut piece, Vec::with_capacity(2 * PIECE_BYTES));
+                        input.send(full.into()).await?;
                     }
                 }
                 input.feed(piece.into()).await?;
@@ -184,7 +201,8 @@ impl Loader {
         Ok(Ok(()))
     }
 
-    async fn upsert(&mut self, connection: &Connection, rows: &[Row<'_>]) -> Result<Outcome> {
+    async fn upsert(&mut self, connection: &Connection, rows: Rows<'_, '_>) -> Result<Outcome> {
+        let rows: Vec<_> = rows.collect();
         for (number, window) in rows.chunks(PIPELINE).enumerate() {
             let mut statements = Vec::new();
             for row in window {
@@ -248,7 +266,9 @@ impl Loader {
         if *is_deletion {
             return format!("DELETE FROM {table} WHERE ({names}) = ({places})");
         }
-        let others = columns.iter().filter(|column| !self.table.key.contains(column) && !self.table.columns[**column].is_fixed);
+        let others = columns.iter().filter(|column| {
+            !self.table.key.contains(column) && !self.table.columns[**column].is_fixed
+        });
         let changes: Vec<_> =
             others.map(|column| format!("{0} = excluded.{0}", quote(name(column)))).collect();
         let change = if changes.is_empty() {

@@ -22,6 +22,7 @@ pub(crate) enum Cell<'a> {
     Text(Cow<'a, [u8]>),
 }
 
+#[derive(Clone)]
 pub(crate) struct Row<'a> {
     /// That of its record.
     pub index: usize,
@@ -39,12 +40,18 @@ pub(crate) struct Rules<'a> {
 }
 
 impl Rules<'_> {
-    /// `None` for a record that is ignored. An error is why it is rejected.
-    pub(crate) fn row<'a>(
+    /// The records' rows. Those that have none and are not ignored go to `faults`, with the reason.
+    pub(crate) fn rows<'a>(
         &mut self,
-        index: usize,
-        record: &'a Record,
-    ) -> Result<Option<Row<'a>>, String> {
+        records: &'a [Record],
+        faults: &mut Vec<(usize, String)>,
+    ) -> impl Iterator<Item = Row<'a>> {
+        (0..records.len()).filter_map(|index| {
+            self.row(index, &records[index]).map_err(|reason| faults.push((index, reason))).ok()?
+        })
+    }
+
+    fn row<'a>(&mut self, index: usize, record: &'a Record) -> Result<Option<Row<'a>>, String> {
         let (table, is_deletion) = (self.table, record.value.is_none());
         match self.on_tombstone {
             OnTombstone::Ignore if is_deletion => return Ok(None),
@@ -92,7 +99,7 @@ impl Rules<'_> {
                 return match self.on_unknown_field {
                     OnUnknownField::Ignore => Ok(()),
                     OnUnknownField::Reject => Err(format!(
-                        "the table has no column for the field {name:?}; see `on_unknown_field`"
+                        "the table has no column that takes the field {name:?}; see `on_unknown_field`"
                     )),
                 };
             };
@@ -219,9 +226,7 @@ fn array(json: &str, kind: Kind, depth: usize, text: &mut Vec<u8>) -> Result<(),
         text.extend((index > 0).then_some(b','));
         if kind != Kind::JsonArray && item.starts_with('[') {
             array(item, kind, depth + 1, text)?;
-        } else if let Cell::Text(item) =
-            cell(item, of_items)?
-        {
+        } else if let Cell::Text(item) = cell(item, of_items)? {
             let escaped = item.iter().flat_map(|byte| {
                 matches!(byte, b'"' | b'\\').then_some(b'\\').into_iter().chain([*byte])
             });

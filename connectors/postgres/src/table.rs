@@ -172,7 +172,13 @@ impl Table {
                 (_, true, _) => Kind::Number,
                 _ => Kind::Other,
             };
-            Column { name: row.get(0), has_default: row.get(1), is_fixed: row.get(6), type_id: row.get(2), kind }
+            Column {
+                name: row.get(0),
+                has_default: row.get(1),
+                is_fixed: row.get(6),
+                type_id: row.get(2),
+                kind,
+            }
         });
         if rows.is_empty() {
             return Err(settings.table.missing());

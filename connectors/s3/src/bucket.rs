@@ -52,7 +52,7 @@ impl Address {
             "file" if access != Access::default() => Err(ConfigError::new(
                 "a local folder takes no `region`, `endpoint` or `assume_role`",
             )),
-            "file" => context.path(rest).map(Kind::Local),
+            "file" if rest.starts_with(['/', '.']) => context.path(rest).map(Kind::Local),
             "s3" | "s3a" if prefix.len() > LONGEST_PREFIX => {
                 Err(ConfigError::new(format!("the prefix may have up to {LONGEST_PREFIX} bytes")))
             }
@@ -64,7 +64,9 @@ impl Address {
                     access: Box::new(access),
                 })
             }
-            _ => Err(ConfigError::new("expected `s3://BUCKET/PREFIX` or `file:///FOLDER`")),
+            _ => Err(ConfigError::new(
+                "expected `s3://BUCKET/PREFIX`, `file:///FOLDER` or `file://./FOLDER`",
+            )),
         }
     }
 }

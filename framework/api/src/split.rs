@@ -24,7 +24,17 @@ impl SplitId {
 
 impl fmt::Display for SplitId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} of {}", self.name, self.stream)
+        let is_number = self.name.bytes().all(|byte| byte.is_ascii_digit());
+        match self.stream.strip_suffix(&*self.name) {
+            Some(rest) if rest.is_empty() || rest.ends_with('/') => f.write_str(&self.stream),
+            _ => write!(
+                f,
+                "{}{} of {}",
+                if is_number { "split " } else { "" },
+                self.name,
+                self.stream
+            ),
+        }
     }
 }
 

@@ -134,7 +134,11 @@ impl Pipeline {
 
     /// Publishes what is committed, since the pipeline may never run again. Returns the deletions
     /// of its tokens. A reset is also the way past output that can never be published.
-    async fn publish_rest(&self, prepared: &BTreeMap<(u32, u32), Prepared>, is_reset: bool) -> Result<Vec<Entry>> {
+    async fn publish_rest(
+        &self,
+        prepared: &BTreeMap<(u32, u32), Prepared>,
+        is_reset: bool,
+    ) -> Result<Vec<Entry>> {
         let tokens: Vec<_> = prepared.values().map(|each| each.token.clone()).collect();
         match publish(&self.sink, &tokens).await {
             Ok(()) => {}
@@ -145,8 +149,12 @@ impl Pipeline {
             Err(_) => {
                 for token in tokens.chunks(1) {
                     match publish(&self.sink, token).await {
-                        Err(error) if error.kind() == ErrorKind::Fail => warn!(%error, "the reset gives up committed output"),
-                        other => other.map_err(|error| error.context("committed output must be published first"))?,
+                        Err(error) if error.kind() == ErrorKind::Fail => {
+                            warn!(%error, "the reset gives up committed output")
+                        }
+                        other => other.map_err(|error| {
+                            error.context("committed output must be published first")
+                        })?,
                     }
                 }
             }

@@ -23,12 +23,14 @@ pub(crate) struct Marks<'a> {
     pub topic: Arc<str>,
     /// The records before this one are committed.
     pub committed: usize,
+    /// The record of another task, which has no order with the rest.
+    pub foreign: Option<usize>,
 }
 
 impl<'a> Marks<'a> {
     pub(crate) fn new(visible: &'a mut dyn FnMut() -> String, delivery: Delivery) -> Self {
         let prefix = format!("mark{:08x}n", fastrand::u32(..));
-        Self { visible, delivery, prefix, topic: STREAM.into(), committed: 0 }
+        Self { visible, delivery, prefix, topic: STREAM.into(), committed: 0, foreign: None }
     }
 
     pub(crate) fn is_exactly_once(&self) -> bool {
@@ -99,7 +101,7 @@ impl<'a> Marks<'a> {
                      `publish` or `commit`, and apart from that of other tasks and epochs.",
                 );
             }
-            if is_new && last[id % KEYS].replace(id) > Some(id) {
+            if is_new && Some(id) != self.foreign && last[id % KEYS].replace(id) > Some(id) {
                 overtaken = Some(id);
             }
         }
@@ -107,7 +109,7 @@ impl<'a> Marks<'a> {
             (None, Some(id)) => fail(
                 format!("a reader sees record {id} after a later one with its key"),
                 "Records of a key must first arrive in the order in which they were written. If \
-                 they do, let the test's `visible` return them in that order.",
+                 they do, let the test's `visible` return them in that order: numbers in names sort only if they are padded.",
             ),
             (missing, _) => Ok(missing),
         }

@@ -224,6 +224,7 @@ impl Suite<'_> {
         let mut second = self.recover(Arc::clone(&first.sink), WriterId::new(1, self.epoch))?;
         self.write(&mut first, &self.marks.next(0..1))?;
         self.write(&mut second, &self.marks.next(1..2))?;
+        self.marks.foreign = Some(self.marks.committed + 1);
         let (early, late) = (self.prepare(&mut first)?, self.prepare(&mut second)?);
         self.commit(early, 1);
         self.start(0)?;

@@ -29,9 +29,8 @@ pub struct KafkaSourceConfig {
     pattern: Option<String>,
     /// Where a pipeline that has never read a topic starts: `earliest`, `latest`, a time such as
     /// `2026-01-31T08:00:00Z` or `2h ago`, `group_offsets` to go on where `group_id` has stopped,
-    /// or `stored` to refuse to run without checkpoints.
-    #[serde(default)]
-    start: StartSetting,
+    /// or `stored` to refuse to run without checkpoints. Default: `earliest`.
+    start: Option<StartSetting>,
     /// The consumer group to which positions are copied, for lag tools. Default: `CLUSTER.PIPELINE`.
     group_id: Option<String>,
     /// What happens when records were deleted unread.
@@ -99,6 +98,8 @@ pub(super) struct Settings {
     pub connection: Connection,
     pub selection: Selection,
     pub start: StartSetting,
+    /// Whether a `group_id` is given without a `start`.
+    pub may_mean_takeover: bool,
     pub group: String,
     pub on_data_loss: OnDataLoss,
     pub context: Context,
@@ -109,6 +110,7 @@ impl SourceConfig for KafkaSourceConfig {
 
     fn build(self, context: &Context) -> Result<impl Source, ConfigError> {
         let wrong = |key, message| Err(ConfigError::new(message).under(key));
+        let may_mean_takeover = self.group_id.is_some() && self.start.is_none();
         let group = match self.group_id {
             Some(group) if group == context.names.group => {
                 return wrong("group_id", "this is the workers' own group; choose another");
@@ -119,7 +121,7 @@ impl SourceConfig for KafkaSourceConfig {
                 return wrong("group_id", "expected 1 to 249 printable characters");
             }
             Some(group) => group,
-            None if self.start == StartSetting::GroupOffsets => {
+            None if self.start == Some(StartSetting::GroupOffsets) => {
                 return wrong("start", "`group_offsets` needs the `group_id` to take over from");
             }
             None => format!("{}.{}", context.cluster, context.pipeline),
@@ -127,7 +129,8 @@ impl SourceConfig for KafkaSourceConfig {
         Ok(KafkaSource::new(Settings {
             selection: selection(self.topics, self.pattern)?,
             connection: Connection::new(self.brokers, self.tls, self.auth, self.properties)?,
-            start: self.start,
+            start: self.start.unwrap_or_default(),
+            may_mean_takeover,
             on_data_loss: self.on_data_loss,
             context: context.clone(),
             group,

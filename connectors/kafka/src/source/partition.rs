@@ -56,7 +56,19 @@ impl Partition {
         reader: mpsc::UnboundedSender<Delivery>,
     ) -> Self {
         let (sent, records, rejected, buffer, retained, goal, caught_up) = Default::default();
-        Self { topic_id, reader, unread: Arc::default(), next, sent, records, rejected, buffer, retained, goal, caught_up }
+        Self {
+            topic_id,
+            reader,
+            unread: Arc::default(),
+            next,
+            sent,
+            records,
+            rejected,
+            buffer,
+            retained,
+            goal,
+            caught_up,
+        }
     }
 
     pub(super) fn is_pending(&self) -> bool {

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 pub(super) enum Position {
     At {
         /// That of the next record, as in a consumer group.
+        #[serde(alias = "kafka_offset")]
         offset: i64,
         /// A topic that is created again has its old name and offsets, but another id.
         #[serde(default, skip_serializing_if = "Option::is_none")]

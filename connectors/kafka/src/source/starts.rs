@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use rdkafka::Offset;
 use shardgate_api::{Error, Result, Start, Timestamp};
+use tracing::warn;
 
 use super::config::{Selection, StartSetting};
 use super::position::Position;
@@ -27,6 +28,15 @@ pub(super) async fn pin(
             _ if pinned.contains(&&**name) => None,
             StartSetting::GroupOffsets => take_over(survey, &places).await?,
             _ if is_late => None,
+            _ if settings.may_mean_takeover
+                && survey.group_offsets(&places).await?.iter().any(Option::is_some) =>
+            {
+                return Err(Error::fail(format!(
+                    "the group {} has offsets, which would be overwritten. To go on from them, set \
+                     `start: group_offsets`; to ignore them, `start: earliest`",
+                    settings.group
+                )));
+            }
             StartSetting::Earliest | StartSetting::Stored => None,
             StartSetting::Latest => Some(survey.offsets(&places, Offset::End).await?),
             StartSetting::At(moment) => {
@@ -53,6 +63,9 @@ pub(super) async fn pin(
              Check `group_id`, or choose another `start`",
             settings.group
         )));
+    }
+    if starts.is_empty() {
+        warn!("`pattern` matches no topic yet. It is a regular expression for a whole name");
     }
     // No topic has this name. It tells later calls that they are late, also if nothing matches yet.
     starts.extend(is_pattern.then(|| Start::new("*", settings.start.name(), None)));

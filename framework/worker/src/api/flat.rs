@@ -211,7 +211,7 @@ impl Unflattened {
             }
             Some("all") if !has_letters => self.refuse(
                 KEY,
-                &format!("`all` needs `{DEAD_LETTERS}`: no record is skipped without a trace"),
+                &format!("`all` needs `{DEAD_LETTERS}`, or for PostgreSQL `errors.dead_letter_table`: no record is skipped without a trace"),
             ),
             None | Some("none" | "all") => {}
             Some(_) => self.refuse(KEY, "expected `none` or `all`"),

@@ -54,9 +54,13 @@ impl Opened {
     }
 
     fn read(&self, item: &Value) -> Result<Offset, Fault> {
-        let [stream, name] = self.fields().map(|field| match &item["partition"][field] {
-            Value::Number(number) => Some(number.to_string()),
-            other => other.as_str().map(str::to_owned),
+        let [stream, name] = self.fields().map(|field| {
+            // Kafka Connect's spelling for a sink's offsets.
+            let partition = &item["partition"];
+            match partition.get(field).or(partition.get(format!("kafka_{field}")))? {
+                Value::Number(number) => Some(number.to_string()),
+                other => other.as_str().map(str::to_owned),
+            }
         });
         let (Some(stream), Some(name), Some(offset)) = (stream, name, item.get("offset")) else {
             let [stream, name] = self.fields();

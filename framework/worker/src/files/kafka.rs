@@ -1,5 +1,6 @@
 //! The keys that name a Kafka, wherever they stand.
 
+use regex_lite::Regex;
 use serde::Deserialize;
 use serde_json::Value;
 use shardgate_api::config::{self, ConfigError};
@@ -57,4 +58,42 @@ pub(super) fn named_by(pipeline: &Value, document: &Document, worker: &WorkerFil
             .then(|| kafka_keys(&keys))
     });
     sections.collect()
+}
+
+/// Refuses a pipeline that would read its own output, as far as that shows in its keys.
+pub(super) fn check_no_loop(
+    pipeline: &Value,
+    document: &Document,
+    worker: &WorkerFile,
+) -> Result<(), ConfigError> {
+    let keys = |name| {
+        Section::new(name, &pipeline[name], document, worker)
+            .ok()
+            .map(|section| section.keys)
+            .filter(is_kafka)
+    };
+    let (Some(source), Some(sink)) = (keys("source"), keys("sink")) else { return Ok(()) };
+    let may_route = |step: &Value| {
+        step.get("topic").is_some()
+            || step["type"].as_str().is_some_and(|name| name.to_lowercase().ends_with("router"))
+    };
+    if source["brokers"] != sink["brokers"]
+        || pipeline["transforms"].as_array().is_some_and(|steps| steps.iter().any(may_route))
+    {
+        return Ok(());
+    }
+    let topic = sink["topic"].as_str().unwrap_or_default();
+    let is_named = config::parse::<Vec<String>>(&source["topics"])
+        .is_ok_and(|names| names.iter().any(|name| name == topic));
+    let pattern =
+        source["pattern"].as_str().and_then(|pattern| Regex::new(&format!("^(?:{pattern})$")).ok());
+    if topic == "{topic}"
+        || is_named
+        || !topic.contains('{') && pattern.is_some_and(|pattern| pattern.is_match(topic))
+    {
+        let reason =
+            "the source reads this topic too, so records would go round for ever; choose another";
+        return Err(ConfigError::new(reason).under("topic").under("sink"));
+    }
+    Ok(())
 }

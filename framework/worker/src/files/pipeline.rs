@@ -163,6 +163,7 @@ impl PipelineFile {
             );
             mistakes.push(error.under("discard_state"));
         }
+        mistakes.extend(super::kafka::check_no_loop(&expanded, document, worker).err());
         mistakes.extend(samples::read_tests(document).err());
         if tree.to_string().len() > MAX_STORED_BYTES {
             mistakes.push(ConfigError::new(
