@@ -330,7 +330,11 @@ impl Scope for Calling<'_> {
         if key.len() > MAX_KEY_BYTES || value.len() > MAX_VALUE_BYTES {
             return Err(Error::reject("state takes keys of up to 1KiB and values of up to 512KiB"));
         }
-        let slot = Slot { value: value.into(), timer, written: self.now.on(Clock::Source) };
+        // In a merge it must beat the stale copy that a sibling has, whatever the workers' clocks say.
+        let after =
+            self.state.get(self.step, key).map_or(i64::MIN, |old| old.written.saturating_add(1));
+        let slot =
+            Slot { value: value.into(), timer, written: self.now.on(Clock::Source).max(after) };
         self.state.change(self.step, key, Some(slot));
         Ok(())
     }

@@ -7,7 +7,6 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use jiff::Timestamp;
 use serde_json::Value;
 use shardgate_api::{Batch, Clock, Error, Origin, Record, Rejected, Result};
 use tokio::sync::OwnedSemaphorePermit;
@@ -78,10 +77,11 @@ impl Conveyor {
     pub(crate) async fn meanwhile<T>(&mut self, work: impl Future<Output = T>) -> Result<T> {
         let mut work = pin!(work);
         while let Some(due) = self.chain.state().next_due(Clock::Wall) {
-            let wait = due.saturating_sub(Timestamp::now().as_millisecond());
+            let wait = due.saturating_sub((self.shared.pipeline.clock)().as_millisecond());
             if wait > 0 {
                 let wait = Duration::from_millis(wait.min(LONGEST_SLEEP).unsigned_abs());
                 tokio::select! {
+                    biased;
                     done = &mut work => return Ok(done),
                     () = sleep(wait) => continue,
                 }
@@ -174,7 +174,7 @@ impl Conveyor {
             tokio::task::yield_now().await;
         }
         self.open.turn = Some((self.shared.memory.turn().await, Instant::now()));
-        self.chain.set_wall_clock(Timestamp::now().as_millisecond());
+        self.chain.set_wall_clock((self.shared.pipeline.clock)().as_millisecond());
         Ok(())
     }
 

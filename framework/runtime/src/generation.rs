@@ -9,7 +9,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures_util::future::BoxFuture;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use jiff::Timestamp;
 use shardgate_api::{CheckpointLog, Claim, Entry, Error, Holder, Result, Transaction};
 use tracing::{info, warn};
 
@@ -159,7 +158,7 @@ async fn pin_starts(pipeline: &Pipeline, snapshot: &Snapshot) -> Result<BTreeMap
             let pin = Pin {
                 setting: start.setting,
                 position: start.position,
-                pinned_at: Timestamp::now(),
+                pinned_at: (pipeline.clock)(),
                 oldest: start.oldest,
             };
             pins.insert(start.stream, pin);

@@ -12,12 +12,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use serde_json::Value;
 use shardgate_api::{Split, SplitId};
+use tokio::time::Instant;
 
 use crate::stored::{Checkpoint, Generation, Stage, owner};
+
+/// No listing is taken to be older than this.
+const STALE_FOR: Duration = Duration::from_secs(60);
 
 /// A split that may be read, and from where.
 #[derive(Debug, PartialEq)]
@@ -48,6 +53,8 @@ pub(crate) struct Lineage {
     announced: BTreeSet<SplitId>,
     /// This task's logged splits that it has not released.
     waiting: BTreeMap<SplitId, Checkpoint>,
+    /// Those of them that listings have lacked, and since when.
+    absent: BTreeMap<SplitId, Instant>,
     /// The streams of the last listing. Splits of others are left alone, and keep their positions.
     streams: Option<BTreeSet<Arc<str>>>,
     /// The streams of which splits were released as dormant.
@@ -68,6 +75,7 @@ impl Lineage {
             logged: BTreeMap::new(),
             announced: BTreeSet::new(),
             waiting: BTreeMap::new(),
+            absent: BTreeMap::new(),
             streams: None,
             dormant: BTreeSet::new(),
             opened: BTreeSet::new(),
@@ -126,9 +134,12 @@ impl Lineage {
 
     /// Notes a listing. Returns the checkpoints to store: of this task's new splits, and of its
     /// waiting ones with a parent that turns out to be gone.
-    pub(crate) fn listed(&mut self, listing: &[Split]) -> Vec<(SplitId, Checkpoint)> {
+    pub(crate) fn listed(&mut self, listing: &[Split], now: Instant) -> Vec<(SplitId, Checkpoint)> {
         self.streams = Some(listing.iter().map(|split| Arc::clone(&split.id.stream)).collect());
         let present: BTreeSet<&SplitId> = listing.iter().map(|split| &split.id).collect();
+        let is_absent = |id: &&SplitId| !present.contains(*id);
+        let since = |id: &SplitId| (id.clone(), self.absent.get(id).copied().unwrap_or(now));
+        self.absent = self.waiting.keys().filter(is_absent).map(since).collect();
         let unlisted = |id: &SplitId, parents: &[Arc<str>]| -> Vec<Arc<str>> {
             let ids = parents.iter().map(|parent| sibling(id, parent));
             let gone = ids.filter(|id| !present.contains(id) && !self.logged.contains_key(id));
@@ -138,6 +149,10 @@ impl Lineage {
         let mut store = Vec::new();
         for (id, checkpoint) in self.waiting.iter().filter(|(id, _)| self.is_read(id) == Some(true))
         {
+            // A listing from before a split was made can lack its parents too, though they are not gone.
+            if self.absent.get(id).is_some_and(|since| now - *since < STALE_FOR) {
+                continue;
+            }
             let unlisted_parents = unlisted(id, &checkpoint.parents);
             if unlisted_parents.iter().any(|parent| !checkpoint.unlisted_parents.contains(parent)) {
                 store.push((id.clone(), Checkpoint { unlisted_parents, ..checkpoint.clone() }));

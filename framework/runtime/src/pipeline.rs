@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use shardgate_api::{AnySink, AnySource, CheckpointStore, Error, ErrorKind};
+use shardgate_api::{AnySink, AnySource, CheckpointStore, Error, ErrorKind, Timestamp};
 
 use crate::Step;
 use crate::stored::{Generation, MAX_TASKS};
@@ -35,6 +35,8 @@ pub struct Pipeline {
     pub sink: AnySink,
     /// Where checkpoints and dead letters go. A transactional sink must be its own store.
     pub store: Arc<dyn CheckpointStore>,
+    /// The wall clock of timers and pinned starts. A simulation has its own.
+    pub clock: fn() -> Timestamp,
 }
 
 impl Pipeline {

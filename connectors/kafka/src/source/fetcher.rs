@@ -27,6 +27,9 @@ const SURVEYS_PER_LISTING: u32 = 5;
 /// The messages that are taken from the consumer at a time.
 const PAGE_BYTES: usize = 1 << 20;
 
+/// Pages that wait for their readers. More would only fill the worker's budget behind a slow sink.
+const AHEAD_BYTES: usize = 8 << 20;
+
 const POLL: Duration = Duration::from_millis(100);
 
 /// What the consumer fetches ahead comes on top of the budget, so it is far below librdkafka's default.
@@ -65,8 +68,9 @@ impl Fetcher {
         let consumer = settings.connection.consumer(&DEFAULTS, &fixed).await?;
         let ((commands, queue), runtime) = (mpsc::unbounded_channel(), Handle::current());
         let serve = move || {
-            let partitions = BTreeMap::new();
-            let mut thread = Thread { consumer: &consumer, partitions, queue, budget, runtime };
+            let (partitions, ahead) = (BTreeMap::new(), Budget::new(AHEAD_BYTES));
+            let mut thread =
+                Thread { consumer: &consumer, partitions, queue, budget, ahead, runtime };
             if let Err(error) = thread.serve() {
                 thread.queue.close();
                 for partition in thread.partitions.values().flat_map(BTreeMap::values) {
@@ -135,6 +139,7 @@ struct Thread<'a> {
     partitions: BTreeMap<Arc<str>, BTreeMap<i32, Partition>>,
     queue: mpsc::UnboundedReceiver<Command>,
     budget: Budget,
+    ahead: Budget,
     runtime: Handle,
 }
 
@@ -199,7 +204,8 @@ impl<'a> Thread<'a> {
     /// Takes `first` and what waits behind it. The budget is asked only now, so that an idle task has none of it.
     fn page(&mut self, first: BorrowedMessage<'a>) -> Result<()> {
         let wanted = 2 * (PAGE_BYTES + first.payload_len());
-        let mut reservation = self.runtime.block_on(self.budget.reserve(wanted));
+        let mut reservation =
+            [&self.ahead, &self.budget].map(|budget| self.runtime.block_on(budget.reserve(wanted)));
         let (mut next, mut bytes, mut touched) = (Some(first), 0, BTreeSet::new());
         while let Some(message) = next.take() {
             if let Some(partition) = self.partition(message.topic(), message.partition()) {
@@ -215,7 +221,7 @@ impl<'a> Thread<'a> {
                 next = self.poll(Duration::ZERO)?;
             }
         }
-        reservation.shrink_to(bytes);
+        reservation.iter_mut().for_each(|each| each.shrink_to(bytes));
         let reservation = Arc::new(reservation);
         for (topic, number) in touched {
             if let Some(partition) = self.partition(&topic, number) {

@@ -19,8 +19,8 @@ use super::survey::{Place, Survey};
 
 const ABSENT_INTERVAL: Duration = Duration::from_secs(10);
 
-/// A batch, the share of the budget that it and the others of its page have, and a clone of `unread`.
-pub(super) type Delivery = Result<(Batch<Position>, Option<Arc<Reservation>>, Arc<()>)>;
+/// A batch, the shares of the budgets that it and the others of its page have, and a clone of `unread`.
+pub(super) type Delivery = Result<(Batch<Position>, Option<Arc<[Reservation; 2]>>, Arc<()>)>;
 
 /// A position must name its topic's id, so an origin has that too: `OFFSET` or `OFFSET@ID`.
 pub(super) fn position_after(origin: &Origin) -> Result<Position> {
@@ -158,7 +158,7 @@ impl Partition {
 
     /// Sends what was taken, and the position. The first call sends that even if nothing was, so
     /// that a later loss of records is noticed.
-    pub(super) fn send(&mut self, reservation: Option<Arc<Reservation>>) {
+    pub(super) fn send(&mut self, reservation: Option<Arc<[Reservation; 2]>>) {
         self.note_goal();
         let mut batch = Batch::empty();
         (batch.records, batch.rejected) = (std::mem::take(&mut self.records), self.rejected.take());
@@ -178,7 +178,7 @@ impl Partition {
 /// The runtime's side.
 pub(super) struct PartitionReader {
     pub deliveries: mpsc::UnboundedReceiver<Delivery>,
-    pub reservation: Option<Arc<Reservation>>,
+    pub reservation: Option<Arc<[Reservation; 2]>>,
     pub _fetcher: Arc<Fetcher>,
 }
 

@@ -47,7 +47,7 @@ fn lineage(stored: &[(&str, Checkpoint)]) -> Lineage {
 
 /// Lists, and lets what that stores come back through the log.
 fn list(lineage: &mut Lineage, listing: &[Split]) {
-    for (id, checkpoint) in lineage.listed(listing) {
+    for (id, checkpoint) in lineage.listed(listing, Instant::now()) {
         lineage.observe(id, checkpoint);
     }
 }
@@ -60,8 +60,8 @@ fn released(lineage: &mut Lineage) -> Vec<String> {
 fn a_split_is_released_once_and_only_after_it_is_stored() {
     let mut lineage = lineage(&[]);
     let listing = [split("a", OURS, &[]), split("b", THEIRS, &[])];
-    let [(id, checkpoint)] = lineage.listed(&listing).try_into().unwrap();
-    assert!(lineage.listed(&listing).is_empty() && lineage.release().is_empty());
+    let [(id, checkpoint)] = lineage.listed(&listing, Instant::now()).try_into().unwrap();
+    assert!(lineage.listed(&listing, Instant::now()).is_empty() && lineage.release().is_empty());
     lineage.observe(id.clone(), checkpoint.clone());
     assert_eq!(released(&mut lineage), ["a"]);
     lineage.observe(id, checkpoint);
@@ -98,7 +98,7 @@ fn a_parent_that_nobody_met_holds_its_child_up_only_while_it_is_listed() {
 fn a_vanished_parent_that_the_log_shows_late_must_still_be_ended_by_its_owner() {
     let mut lineage = lineage(&[]);
     let [(child, checkpoint)] =
-        lineage.listed(&[split("child", OURS, &["parent"])]).try_into().unwrap();
+        lineage.listed(&[split("child", OURS, &["parent"])], Instant::now()).try_into().unwrap();
     lineage.observe(id("parent"), at(Stage::Open, THEIRS));
     lineage.observe(child, checkpoint);
     assert!(lineage.release().is_empty());
@@ -114,7 +114,11 @@ fn a_listing_brings_back_no_finished_split_and_hides_no_open_one() {
         ("vanished", at(Stage::Open, OURS)),
     ];
     let mut lineage = lineage(&stored);
-    assert!(lineage.listed(&[split("ended", OURS, &[]), split("drained", OURS, &[])]).is_empty());
+    assert!(
+        lineage
+            .listed(&[split("ended", OURS, &[]), split("drained", OURS, &[])], Instant::now())
+            .is_empty()
+    );
     assert_eq!(released(&mut lineage), ["vanished"]);
 }
 
@@ -173,8 +177,19 @@ fn a_split_with_state_in_a_stream_that_is_no_longer_read_is_released_as_dormant(
 #[test]
 fn an_own_split_that_this_task_did_not_store_shows_a_rival() {
     let mut lineage = lineage(&[]);
-    lineage.listed(&[split("a", OURS, &[])]);
+    lineage.listed(&[split("a", OURS, &[])], Instant::now());
     assert!(!lineage.is_from_rival(&id("a"), &at(Stage::Open, OURS)));
     assert!(!lineage.is_from_rival(&id("b"), &at(Stage::Open, THEIRS)));
     assert!(lineage.is_from_rival(&id("c"), &at(Stage::Open, OURS)));
+}
+
+#[test]
+fn a_listing_that_lacks_the_child_too_says_nothing_of_its_parent_unless_that_lasts() {
+    let child = Checkpoint::new(OURS, vec!["parent".into()]);
+    let (mut lineage, now) = (lineage(&[("child", child)]), Instant::now());
+    let listing = [split("other", THEIRS, &[])];
+    assert!(lineage.listed(&listing, now).is_empty());
+    assert!(lineage.listed(&listing, now + STALE_FOR / 2).is_empty());
+    let [(_, stored)] = lineage.listed(&listing, now + STALE_FOR).try_into().unwrap();
+    assert_eq!(stored.unlisted_parents, ["parent".into()]);
 }

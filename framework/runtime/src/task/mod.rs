@@ -223,7 +223,7 @@ impl Task<'_> {
         if self.lineage.wakes_dormant(listing) {
             return Err(Error::retry("a stream that was not listed is listed again"));
         }
-        for (id, checkpoint) in self.lineage.listed(listing) {
+        for (id, checkpoint) in self.lineage.listed(listing, Instant::now()) {
             self.cycle.announce(id, checkpoint, Instant::now());
         }
         self.start_lanes();

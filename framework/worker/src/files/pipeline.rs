@@ -184,6 +184,7 @@ impl PipelineFile {
                 state: keys.state,
                 pipeline: Pipeline {
                     name: keys.name,
+                    clock: shardgate_api::Timestamp::now,
                     definition: digest(&tree),
                     tasks: keys.tasks.unwrap_or(1),
                     commit_interval: context
