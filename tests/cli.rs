@@ -447,20 +447,6 @@ fn a_name_that_looks_like_a_number_stays_as_it_was_written() {
 }
 
 #[test]
-fn files_past_the_limits_are_refused() {
-    let aliases = (1..30).map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}, *a{0}]\n", n - 1));
-    for (file, expected) in [
-        (format!("a0: &a0 x\n{}", aliases.collect::<String>()), "larger than 4MiB"),
-        (format!("a: {}{}", "[".repeat(100), "]".repeat(100)), "levels deep"),
-        ("a: &a [*a]".to_owned(), "refers to itself"),
-        ("#".repeat(2 << 20), "larger than 1MiB"),
-    ] {
-        let (code, _, stderr) = validate(file);
-        assert!(code == 2 && stderr.contains(expected), "{stderr}");
-    }
-}
-
-#[test]
 fn the_demo_ends_by_itself_and_says_that_its_broker_is_a_mock() {
     let (code, stdout, stderr) = shardgate(&["demo"], &[]);
     assert_eq!((code, stderr.as_str()), (0, ""), "{stdout}");

@@ -108,10 +108,10 @@ pub fn many_pipelines() {
     let before = worker.process.cpu_time();
     sleep(Duration::from_secs(20));
     let share = (worker.process.cpu_time() - before).as_secs_f64() / 20.0 * 100.0;
-    let (threads, sockets) = worker.process.threads_and_sockets();
+    let (threads, descriptors) = worker.process.threads_and_descriptors();
     println!("{PIPELINES} idle pipelines, each with one task and one polled shard");
     println!(
-        "ready after {ready:.1} s; peak {:.0} MiB; {threads} threads; {sockets} sockets; {share:.0}% of a core",
+        "ready after {ready:.1} s; peak {:.0} MiB; {threads} threads; {descriptors} descriptors; {share:.0}% of a core",
         worker.process.peak_memory()
     );
     worker.stop();

@@ -1,6 +1,8 @@
 //! What the API refuses, and what it keeps to itself.
 
 use std::fs;
+use std::io::Write;
+use std::net::TcpStream;
 
 use serde_json::{Value, json};
 use shardgate_test_rig::{Isolation, Worker, request, wait_until};
@@ -59,6 +61,7 @@ fn bad_requests_get_connect_s_form_of_error_with_the_cause() {
         (json!({ "connector.class": "FtpSink" }), "connector.class: no such connector"),
         (json!({ "source.stream.x": "1" }), "another key sets this too"),
         (json!({ "a.".repeat(5000): "1" }), "more than 16 parts"),
+        (json!({ "transforms": "a,".repeat(65) }), "transforms: may have up to 64 items"),
         (json!({ "errors.tolerance": "all" }), "no record is skipped without a trace"),
         (json!({ "transforms.a.type": "jq" }), "unless its alias is listed"),
         (
@@ -71,6 +74,14 @@ fn bad_requests_get_connect_s_form_of_error_with_the_cause() {
         assert!(code == 400 && message.contains(cause), "{message}");
     }
     assert_eq!(worker.call("GET", "/connectors", &Value::Null), (200, json!([])));
+
+    let head = "POST /connectors HTTP/1.0\r\nHost: localhost\r\nContent-Length: 2\r\n\r\n{";
+    let unfinished = [(); 140].map(|()| TcpStream::connect(&worker.address).unwrap());
+    unfinished.iter().for_each(|mut socket| socket.write_all(head.as_bytes()).unwrap());
+    wait_until("further requests are refused", || worker.get("/connectors").0 == 429);
+    assert_eq!(["/health", "/readyz"].map(|path| worker.get(path).0), [200; 2]);
+    drop(unfinished);
+    wait_until("requests are taken again", || worker.get("/connectors").0 == 200);
 }
 
 #[test]

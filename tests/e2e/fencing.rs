@@ -1,7 +1,7 @@
 //! Workers that each believe that a task is theirs, and changes of generation.
 
 use serde_json::json;
-use shardgate_test_rig::{Delay, Gate, Isolation, Rig, Worker, wait_until};
+use shardgate_test_rig::{END_TXN, Gate, Isolation, Kafka, Keep, Rig, Worker, wait_until};
 
 use crate::{PROGRAM, rig, rig_with_broker};
 
@@ -75,23 +75,29 @@ fn a_task_that_was_removed_while_frozen_cannot_commit_when_it_wakes() {
     assert_eq!(rig.generations()[..4], ["1 changing", "1 ready", "2 changing", "2 ready"]);
 }
 
-#[test]
-fn a_commit_request_that_arrives_during_the_next_transaction_ends_nothing() {
-    let (kafka, delay) = Delay::start();
+/// Lets a commit request arrive once more while 10 records are in the next transaction, and then crashes.
+pub fn repeat_a_commit_request(keep: Keep) -> Rig {
+    let (kafka, proxy) = Kafka::behind_proxy();
     let mut rig = Rig::new(PROGRAM, kafka, 1);
-    rig.sink(json!({ "brokers": delay.address }));
+    rig.sink(json!({ "brokers": proxy.address }));
     let worker = rig.start_gated();
     rig.put(10);
     worker.wait_for_metric("records_committed_total", 10);
-    delay.hold_next();
+    proxy.keep_next(END_TXN, keep);
     rig.put(10);
     rig.wait_for_all();
 
     rig.close_gate(Gate::HoldRecords);
     rig.put(10);
     worker.wait_for_log("is held");
-    delay.release();
+    proxy.release().expect("the broker answers the request");
     worker.kill();
+    rig
+}
+
+#[test]
+fn a_commit_request_that_arrives_during_the_next_transaction_ends_nothing() {
+    let mut rig = repeat_a_commit_request(Keep::Original);
     let worker = rig.start();
     rig.put(10);
     rig.finish(worker);

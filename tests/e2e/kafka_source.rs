@@ -73,7 +73,7 @@ fn new_partitions_and_topics_are_found_and_read_whole_by_one_consumer() {
     worker.wait_until_ready();
     rig.produce(&kafka, &topic, 10);
     rig.wait_for_all();
-    let (threads, _) = worker.process.threads_and_sockets();
+    let (threads, _) = worker.process.threads_and_descriptors();
 
     block_on(
         kafka.admin().create_partitions(&[NewPartitions::new(&topic, 30)], &AdminOptions::new()),
@@ -84,7 +84,7 @@ fn new_partitions_and_topics_are_found_and_read_whole_by_one_consumer() {
     kafka.create_topic(&format!("{topic}2"), 1, &[]);
     kafka.produce(&format!("{topic}2"), "other", &rig.ledger.next("other"));
     rig.wait_for_all();
-    assert!(worker.process.threads_and_sockets().0 < threads + 20);
+    assert!(worker.process.threads_and_descriptors().0 < threads + 20);
     rig.finish(worker);
 }
 

@@ -15,6 +15,7 @@ mod demo;
 mod fan_out;
 mod fencing;
 mod files;
+mod fixtures;
 mod kafka_source;
 mod kinesis_local;
 mod kinesis_sink;

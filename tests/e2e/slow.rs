@@ -104,3 +104,14 @@ fn a_full_disk_under_the_spool_the_objects_or_the_checkpoints_is_named_and_loses
         assert!(text_below(&lake) == format!("0\n{lines}"), "{place}");
     }
 }
+
+/// The hole that `docs/guarantees.md` admits. This fails on the day that a client library closes it.
+#[test]
+fn a_commit_request_that_is_doubled_unseen_repeats_records_and_loses_none() {
+    let mut rig = crate::fencing::repeat_a_commit_request(shardgate_test_rig::Keep::Copy);
+    let worker = rig.start();
+    let mut messages = rig.tail(Isolation::Committed).wait_for(40).to_vec();
+    worker.stop();
+    messages.drain(20..30);
+    rig.ledger.assert_matches(&messages);
+}

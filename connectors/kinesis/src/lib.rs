@@ -24,5 +24,9 @@ mod stream;
 mod subscription;
 mod target;
 
+#[cfg(feature = "unstable-fuzzing")]
+#[doc(hidden)]
+pub mod properties;
+
 pub use config::KinesisSourceConfig;
 pub use sink::KinesisSinkConfig;

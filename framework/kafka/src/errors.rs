@@ -124,6 +124,8 @@ impl ConnectionFailure {
                 | Code::GroupAuthorizationFailed
                 | Code::TopicAuthorizationFailed,
             ) => return None,
+            // A login that was under way when its connection closed, perhaps at librdkafka's own wish.
+            _ if reason.contains("in state DOWN") => return None,
             Some(Code::Authentication) => "Check `auth`",
             _ if reason.contains("certificate verify failed") => {
                 "The broker's certificate is not trusted, or not for this name: check `tls.ca_file`"

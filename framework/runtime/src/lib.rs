@@ -34,6 +34,10 @@ mod step;
 mod stored;
 mod task;
 
+#[cfg(feature = "unstable-fuzzing")]
+#[doc(hidden)]
+pub mod properties;
+
 pub use backoff::Backoff;
 pub use generation::Authority;
 pub use hold::Memory;

@@ -16,5 +16,9 @@ mod run;
 mod secrets;
 mod telemetry;
 
+#[cfg(feature = "unstable-fuzzing")]
+#[doc(hidden)]
+pub mod properties;
+
 pub use cli::Worker;
 pub use shardgate_api::Registry;

@@ -17,7 +17,7 @@ use rdkafka::{ClientConfig, Message as _, Offset, TopicPartitionList};
 use tempfile::TempDir;
 
 use crate::process::free_port;
-use crate::{PATIENCE, Process, block_on, required_env, wait_until};
+use crate::{PATIENCE, Process, Proxy, block_on, required_env, wait_until};
 
 pub struct Kafka {
     pub brokers: String,
@@ -67,11 +67,29 @@ impl Kafka {
     /// A broker for one test, which may stop it. It is not started yet. In a setting, `{brokers}`
     /// stands for its address.
     pub fn own(settings: &[&str]) -> Self {
+        Self::with_controller(free_port(), settings)
+    }
+
+    /// One that is started, and a proxy that it tells its clients to keep using.
+    pub fn behind_proxy() -> (Self, Proxy) {
+        let backend = format!("127.0.0.1:{}", free_port());
+        let proxy = Proxy::for_kafka(&backend);
+        let mut kafka = Self::own(&[
+            &format!("listeners=PROXIED://{backend}"),
+            &format!("advertised.listeners=PLAINTEXT://{{brokers}},PROXIED://{}", proxy.address),
+            "listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,PROXIED:PLAINTEXT",
+        ]);
+        kafka.start();
+        (kafka, proxy)
+    }
+
+    /// As [`own`](Self::own), for a broker that others must find.
+    pub fn with_controller(controller_port: u16, settings: &[&str]) -> Self {
         let (folder, port) = (TempDir::new().unwrap(), free_port());
         let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../servers/kafka"));
         let log = File::create(folder.path().join("log")).unwrap();
         command.env("SHARDGATE_SERVERS", required_env("SHARDGATE_SERVERS"));
-        command.arg(folder.path()).args([port, free_port()].map(|port| port.to_string())).args(
+        command.arg(folder.path()).args([port, controller_port].map(|port| port.to_string())).args(
             settings.iter().map(|line| line.replace("{brokers}", &format!("127.0.0.1:{port}"))),
         );
         command.stdout(log.try_clone().unwrap()).stderr(log);
@@ -82,9 +100,14 @@ impl Kafka {
     }
 
     pub fn start(&mut self) {
+        self.launch();
+        self.wait_until_up();
+    }
+
+    /// Starts it without waiting.
+    pub fn launch(&mut self) {
         let own = self.own.as_mut().unwrap();
         own.process = Some(Process::start(&mut own.command));
-        self.wait_until_up();
     }
 
     pub fn process(&mut self) -> &mut Process {

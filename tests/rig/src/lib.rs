@@ -2,7 +2,6 @@
 //! product, and panics when something is not as expected.
 
 mod connect;
-mod delay;
 mod http;
 mod kafka;
 mod kinesis;
@@ -10,6 +9,7 @@ mod ledger;
 mod oauth;
 mod postgres;
 mod process;
+mod proxy;
 mod rig;
 mod s3;
 mod secured;
@@ -20,14 +20,14 @@ mod worker;
 use std::time::{Duration, Instant};
 
 pub use connect::Connect;
-pub use delay::Delay;
 pub use http::{Reply, request};
 pub use kafka::{Isolation, Kafka, Message, Tail};
 pub use kinesis::{KinesisLocal, kinesis_client};
 pub use ledger::Ledger;
 pub use oauth::{TokenEndpoint, unsecured_token};
 pub use postgres::Postgres;
-pub use process::Process;
+pub use process::{Process, free_port};
+pub use proxy::{END_TXN, Keep, Link, Proxy};
 pub use rig::{Checkpoint, Gate, Rig};
 pub use s3::S3;
 pub use secured::{Acl, PASSWORD, Secured};

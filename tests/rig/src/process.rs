@@ -65,20 +65,25 @@ impl Process {
 
     /// The most memory that it has had resident, in MiB. Linux only.
     pub fn peak_memory(&self) -> f64 {
+        self.mebibytes("VmHWM:")
+    }
+
+    /// What it has resident now, in MiB. Linux only.
+    pub fn memory(&self) -> f64 {
+        self.mebibytes("VmRSS:")
+    }
+
+    fn mebibytes(&self, field: &str) -> f64 {
         let status = self.proc_file("status");
-        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
         line.trim_end_matches("kB").trim().parse::<f64>().unwrap() / 1024.0
     }
 
-    /// Its threads, and its sockets. Linux only.
-    pub fn threads_and_sockets(&self) -> (usize, usize) {
-        let entries =
-            |name| std::fs::read_dir(format!("/proc/{}/{name}", self.0.id())).unwrap().flatten();
-        let links = entries("fd").filter_map(|entry| entry.path().read_link().ok());
-        (
-            entries("task").count(),
-            links.filter(|link| link.to_string_lossy().starts_with("socket:")).count(),
-        )
+    /// Linux only.
+    pub fn threads_and_descriptors(&self) -> (usize, usize) {
+        let count =
+            |name| std::fs::read_dir(format!("/proc/{}/{name}", self.0.id())).unwrap().count();
+        (count("task"), count("fd"))
     }
 
     /// The user and system time of all its threads. Linux only.
@@ -110,7 +115,7 @@ impl Drop for Process {
 }
 
 /// A port for a server that cannot pick its own. It lies below those that the system gives out.
-pub(crate) fn free_port() -> u16 {
+pub fn free_port() -> u16 {
     static NEXT: LazyLock<AtomicU16> =
         LazyLock::new(|| AtomicU16::new(fastrand::u16(21_000..31_000)));
     std::iter::repeat_with(|| NEXT.fetch_add(1, Ordering::Relaxed))

@@ -16,7 +16,7 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub(crate) fn start(command: &mut Command, log: PathBuf) -> Self {
+    pub fn start(command: &mut Command, log: PathBuf) -> Self {
         command
             .args(["--log-format", "json", "--listen", "127.0.0.1:0"])
             .stdout(File::create(log.with_extension("out")).unwrap())

@@ -62,19 +62,3 @@ fn one_bad_index_or_hash_key_rejects_the_whole_aggregate() {
         );
     }
 }
-
-#[test]
-fn no_damage_causes_a_panic_or_a_record_larger_than_its_aggregate() {
-    let good = aggregate(&[("a", "one"), ("b", ""), ("a", "three")]);
-    let mut random = fastrand::Rng::with_seed(1);
-    for _ in 0..20_000 {
-        let mut message = good[4..good.len() - 16].to_vec();
-        for _ in 0..random.usize(1..4) {
-            let index = random.usize(..message.len());
-            message[index] = random.u8(..);
-        }
-        if let Unpacked::Aggregate(aggregate) = unpack(&sealed(&message), &EVERYTHING) {
-            assert!(aggregate.map(|record| record.data.len()).sum::<usize>() < message.len());
-        }
-    }
-}

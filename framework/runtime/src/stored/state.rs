@@ -79,6 +79,11 @@ pub(crate) fn encode(split: &SplitId, owner: &str, key: &str, slot: Option<&Slot
 pub(crate) fn decode_key(bytes: &[u8]) -> Result<Key> {
     let [_, stream, name, owner, key]: [String; 5] =
         serde_json::from_slice(bytes).map_err(|error| unreadable(bytes, error))?;
+    // Another spelling would be another key to the store, which no deletion reaches.
+    if serde_json::to_vec(&["state", &stream, &name, &owner, &key]).is_ok_and(|ours| ours != bytes)
+    {
+        return Err(unreadable(bytes, "the key is not a JSON array without spaces"));
+    }
     Ok(Key { split: SplitId::new(stream, name), owner, key })
 }
 

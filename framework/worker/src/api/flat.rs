@@ -7,9 +7,9 @@ use shardgate_api::{Registry, Role};
 
 use super::plugins;
 use crate::files::expand::each_text;
-use crate::files::{Mistake, is_kafka};
+use crate::files::{MAX_STEPS, Mistake, is_kafka};
 
-pub(super) type Config = BTreeMap<String, String>;
+pub(crate) type Config = BTreeMap<String, String>;
 
 const MAX_DEPTH: usize = 16;
 
@@ -46,7 +46,7 @@ const IGNORED: [&str; 7] = [
 const DEAD_LETTERS: &str = "errors.deadletterqueue.topic.name";
 
 /// A tree that is being made from a config.
-pub(super) struct Unflattened {
+pub(crate) struct Unflattened {
     pub tree: Value,
     /// The config's key for each place in the tree.
     keys: BTreeMap<Vec<String>, String>,
@@ -55,7 +55,7 @@ pub(super) struct Unflattened {
 }
 
 impl Unflattened {
-    pub(super) fn new(config: &Config, registry: &Registry) -> Self {
+    pub(crate) fn new(config: &Config, registry: &Registry) -> Self {
         let mut this = Self { tree: json!({}), keys: BTreeMap::new(), mistakes: Vec::new() };
         let side =
             config.get("connector.class").and_then(|class| this.set_class(class, config, registry));
@@ -135,7 +135,7 @@ impl Unflattened {
     }
 
     /// A mistake in the tree, as the config's key and a message.
-    pub(super) fn locate(&self, mistake: &Mistake) -> (String, String) {
+    pub(crate) fn locate(&self, mistake: &Mistake) -> (String, String) {
         let place = mistake.keys.join(".");
         let message = mistake
             .message
@@ -221,7 +221,10 @@ impl Unflattened {
     fn set_transforms(&mut self, config: &Config, registry: &Registry) {
         let aliases =
             config["transforms"].split(',').map(str::trim).filter(|alias| !alias.is_empty());
-        for (index, alias) in aliases.take(1000).enumerate() {
+        if aliases.clone().count() > MAX_STEPS {
+            return self.refuse("transforms", &format!("may have up to {MAX_STEPS} items"));
+        }
+        for (index, alias) in aliases.enumerate() {
             let (prefix, item) =
                 (format!("transforms.{alias}"), vec!["transforms".to_owned(), index.to_string()]);
             let below = |key: &str| [&item[..], &split(key)].concat();
@@ -317,7 +320,7 @@ fn make_lists(tree: &mut Value) {
 }
 
 /// A file's pipeline as a config.
-pub(super) fn flatten(tree: &Value, registry: &Registry) -> Config {
+pub(crate) fn flatten(tree: &Value, registry: &Registry) -> Config {
     let (mut tree, mut config) = (tree.clone(), Config::new());
     let (mut aliases, mut transforms) = (Vec::<String>::new(), Map::new());
     for mut item in tree["transforms"].take().as_array().cloned().unwrap_or_default() {
@@ -347,6 +350,6 @@ pub(super) fn flatten(tree: &Value, registry: &Registry) -> Config {
 }
 
 /// To Connect, what writes to Kafka is a source.
-pub(super) fn kind(tree: &Value) -> &'static str {
+pub(crate) fn kind(tree: &Value) -> &'static str {
     if is_kafka(&tree["sink"]) || tree["sink"].get("type").is_none() { "source" } else { "sink" }
 }

@@ -1,4 +1,4 @@
-//! What every request to the API passes through: who may ask, for how long, and the form of errors.
+//! What every request to the API passes through: who may ask, how many, for how long, and the form of errors.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -10,6 +10,7 @@ use axum::http::{HeaderMap, HeaderValue, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use sha2::{Digest, Sha256};
+use tokio::sync::Semaphore;
 
 use super::reply::Fault;
 use crate::cluster::Node;
@@ -17,8 +18,12 @@ use crate::cluster::Node;
 /// Kafka Connect's own.
 const TIMEOUT: Duration = Duration::from_secs(90);
 
+/// Each holds a body, and some start Kafka clients.
+static AT_ONCE: Semaphore = Semaphore::const_new(128);
+
 pub(super) async fn guard(State(node): State<Arc<Node>>, request: Request, next: Next) -> Response {
     let api = &node.worker.api;
+    let turn = AT_ONCE.try_acquire();
     let refusal = match &api.token {
         _ if request.uri().path().trim_end_matches('/') == "/health" => None,
         Some(token) if !has_token(request.headers(), token.expose().trim()) => Some(Fault::new(
@@ -32,6 +37,7 @@ pub(super) async fn guard(State(node): State<Arc<Node>>, request: Request, next:
         _ if !api.insecure && is_from_another_site(request.headers()) => {
             Some(Fault::new(403, "Requests from other sites' pages are refused"))
         }
+        _ if turn.is_err() => Some(Fault::new(429, "128 requests are under way; try again later")),
         _ => None,
     };
     let mut response = match refusal {

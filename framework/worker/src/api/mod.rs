@@ -1,7 +1,7 @@
 //! Kafka Connect's REST API. A connector is a pipeline.
 
 mod connectors;
-mod flat;
+pub(crate) mod flat;
 mod guard;
 mod loggers;
 mod offsets;

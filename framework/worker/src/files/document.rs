@@ -8,13 +8,13 @@ use shardgate_api::config::ConfigError;
 use super::outline::Outline;
 use super::{Mistake, expand, text, yaml};
 
-pub(super) struct Document {
+pub(crate) struct Document {
     pub path: PathBuf,
     /// Where its relative paths start.
     pub folder: PathBuf,
     /// With `${...}` as it was written.
     pub tree: Value,
-    pub outline: Outline,
+    pub(super) outline: Outline,
     pub is_from_api: bool,
 }
 
@@ -38,7 +38,7 @@ impl Document {
     }
 
     /// The same from its text.
-    pub(super) fn parse_all(path: &Path, text: &str) -> Result<Vec<Self>, Mistake> {
+    pub(crate) fn parse_all(path: &Path, text: &str) -> Result<Vec<Self>, Mistake> {
         let documents =
             yaml::parse(text).map_err(|(line, message)| Mistake::new(path, line, message))?;
         let folder =

@@ -5,8 +5,11 @@ use std::path::Path;
 use serde_json::Value;
 use shardgate_api::config::ConfigError;
 
-/// The longest that one value may become.
-const MAX_BYTES: usize = 1 << 20;
+/// The most that the references of one tree may stand for together.
+const MAX_BYTES: usize = 4 << 20;
+
+/// Each may read a file.
+const MAX_REFERENCES: usize = 2000;
 
 /// Looks up an environment variable.
 type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
@@ -16,12 +19,26 @@ type Resolver<'a> = &'a mut dyn FnMut(&[String], &str) -> Result<String, String>
 
 /// Replaces every reference in `tree`, and returns what could not be. A result is never expanded again.
 pub(crate) fn expand(tree: &mut Value, resolver: Resolver<'_>) -> Vec<ConfigError> {
-    let mut errors = Vec::new();
-    each_text(tree, &mut Vec::new(), &mut |path, text| match expand_text(text, &mut |reference| {
-        resolver(path, reference)
-    }) {
-        Ok(expanded) => *text = expanded,
-        Err(message) => errors.push(ConfigError::new(message).moved_to(path.to_vec())),
+    let (mut errors, mut bytes, mut count) = (Vec::new(), 0, 0);
+    each_text(tree, &mut Vec::new(), &mut |path, text| {
+        if bytes > MAX_BYTES || count > MAX_REFERENCES {
+            return;
+        }
+        let expanded = expand_text(text, &mut |reference| {
+            count += 1;
+            if count > MAX_REFERENCES {
+                return Err(format!("there are more than {MAX_REFERENCES} `${{...}}`"));
+            }
+            let value = resolver(path, reference)?;
+            bytes += value.len();
+            (bytes <= MAX_BYTES)
+                .then_some(value)
+                .ok_or("all `${...}` together expand to more than 4MiB".into())
+        });
+        match expanded {
+            Ok(expanded) => *text = expanded,
+            Err(message) => errors.push(ConfigError::new(message).moved_to(path.to_vec())),
+        }
     });
     errors
 }
@@ -62,9 +79,6 @@ fn expand_text(
         let (reference, rest) =
             after.split_once('}').ok_or("a `${` is never closed; write `$${` for a literal one")?;
         expanded.push_str(&resolve(reference)?);
-        if expanded.len() > MAX_BYTES {
-            return Err("expands to more than 1MiB".into());
-        }
         text = rest;
     }
     Ok(expanded + text)

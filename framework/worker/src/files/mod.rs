@@ -1,6 +1,6 @@
 //! Reads pipeline files and the worker file.
 
-mod document;
+pub(crate) mod document;
 pub(crate) mod expand;
 mod kafka;
 mod names;
@@ -29,6 +29,7 @@ pub(crate) use self::names::check_name;
 pub(crate) use self::pipeline::{PipelineFile, State, digest};
 pub(crate) use self::samples::{Input, Sample, Samples, Test};
 pub(crate) use self::section::is_kafka;
+pub(crate) use self::transforms::MAX_STEPS;
 pub(crate) use self::watch::Watch;
 pub(crate) use self::worker::{Listen, OnRemoved, WorkerFile};
 

@@ -27,6 +27,8 @@ pub(super) struct Outline {
     pub block_line: Option<usize>,
     children: BTreeMap<String, Outline>,
     weight: usize,
+    /// How many levels lie below it.
+    height: usize,
 }
 
 impl Outline {
@@ -105,8 +107,9 @@ impl<'a> Reader<'a> {
     fn node(&mut self, depth: usize) -> Result<Option<Outline>, Refusal> {
         let (event, span) = self.event()?;
         let line = span.start.line();
+        let too_deep = || Err((Some(line), format!("nested more than {MAX_DEPTH} levels deep")));
         if depth > MAX_DEPTH {
-            return Err((Some(line), format!("nested more than {MAX_DEPTH} levels deep")));
+            return too_deep();
         }
         let before = self.weight;
         let mut node = Outline { line, ..Outline::default() };
@@ -157,6 +160,10 @@ impl<'a> Reader<'a> {
             }
             _ => return Ok(None),
         };
+        node.height = node.children.values().map(|child| child.height + 1).max().unwrap_or(0);
+        if depth + node.height > MAX_DEPTH {
+            return too_deep();
+        }
         self.weight += NODE_BYTES;
         node.weight = self.weight - before;
         if anchor != 0 {

@@ -125,7 +125,7 @@ impl PipelineFile {
         Self::build(&Document::stored(tree, folder, is_from_api), worker, registry)
     }
 
-    pub(super) fn build(
+    pub(crate) fn build(
         document: &Document,
         worker: &WorkerFile,
         registry: &Registry,

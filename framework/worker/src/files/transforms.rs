@@ -11,7 +11,7 @@ use shardgate_runtime::{Condition, Step};
 use super::check_name;
 
 /// A record that is divided at each step goes one call deeper.
-const MAX_STEPS: usize = 64;
+pub(crate) const MAX_STEPS: usize = 64;
 
 /// Makes the steps, or returns the mistake of each item that has one.
 pub(super) fn build(

@@ -1,0 +1,14 @@
+//! The parser of aggregates, for `tests/properties`.
+
+use bytes::Bytes;
+
+use crate::aggregate::{Unpacked, unpack};
+
+/// The keys and values, if `data` is a valid aggregate.
+pub fn unpacked(data: &Bytes) -> Option<Vec<(Bytes, Bytes)>> {
+    let Unpacked::Aggregate(aggregate) = unpack(data, &(0..=u128::MAX / 2)) else { return None };
+    let (strays, records): (_, Vec<_>) = (aggregate.strays, aggregate.collect());
+    assert_eq!(records.iter().filter(|record| !record.in_range).count() as u64, strays);
+    assert!(records.iter().zip(0..).all(|(record, index)| record.index == index));
+    Some(records.into_iter().map(|record| (record.key, record.data)).collect())
+}

@@ -1,0 +1,25 @@
+//! The parser of checkpoints, for `tests/properties`.
+
+use crate::stored::{Stored, state};
+
+/// What is read is written under the same key, and then read as the same. Returns whether it was read.
+pub fn entry(key: &[u8], value: &[u8]) -> bool {
+    let again = if state::is_state(key) {
+        let (Ok(parts), Ok(slot)) = (state::decode_key(key), state::decode_value(key, value))
+        else {
+            return false;
+        };
+        let again = state::encode(&parts.split, &parts.owner, &parts.key, Some(&slot));
+        let read = state::decode_value(key, again.value.as_deref().unwrap_or_default());
+        assert_eq!(read.ok(), Some(slot));
+        again
+    } else {
+        let Ok(stored) = Stored::decode(key, value) else { return false };
+        let again = stored.encode();
+        let read = Stored::decode(key, again.value.as_deref().unwrap_or_default());
+        assert_eq!(read.ok(), Some(stored));
+        again
+    };
+    assert_eq!(again.key.escape_ascii().to_string(), key.escape_ascii().to_string());
+    true
+}

@@ -1,0 +1,64 @@
+//! The parsers of pipeline files and flat configs, for `tests/properties`. Each returns whether its input was valid.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde_json::Value;
+use shardgate_api::Registry;
+
+use crate::api::flat::{Unflattened, flatten};
+use crate::api::policy;
+use crate::files::document::Document;
+use crate::files::expand::expand;
+use crate::files::{Mistake, PipelineFile, WorkerFile};
+
+/// Each mistake has a line of the file. What is stored of a valid one builds the same definition.
+pub fn pipeline_file(text: &str, registry: &Registry) -> bool {
+    let lines = text.matches(['\n', '\r', '\u{85}', '\u{2028}', '\u{2029}']).count() + 2;
+    let check =
+        |mistake: &Mistake| assert!(mistake.line.is_none_or(|line| line <= lines), "{mistake}");
+    let documents = Document::parse_all(Path::new("/nowhere/p.yaml"), text).inspect_err(check);
+    let (worker, mut is_valid) = (WorkerFile::default(), false);
+    for document in documents.unwrap_or_default().iter().filter(|each| !reads_files(&each.tree)) {
+        match PipelineFile::build(document, &worker, registry) {
+            Ok(PipelineFile { tree, folder, pipeline, .. }) => {
+                Unflattened::new(&flatten(&tree, registry), registry);
+                let again = PipelineFile::from_tree(tree, &folder, false, &worker, registry);
+                assert_eq!(again.map(|file| file.pipeline.definition), Ok(pipeline.definition));
+                is_valid = true;
+            }
+            Err(mistakes) => mistakes.iter().for_each(check),
+        }
+    }
+    is_valid
+}
+
+fn reads_files(tree: &Value) -> bool {
+    ["${file", "_file"].iter().any(|mark| tree.to_string().contains(mark))
+}
+
+/// A config is built, or refused with a reason.
+pub fn flat_config(config: &BTreeMap<String, String>, registry: &Registry) -> bool {
+    let (made, worker) = (Unflattened::new(config, registry), WorkerFile::default());
+    if !made.mistakes.is_empty() {
+        return false;
+    }
+    let built = policy::check(&made.tree, &worker).and_then(|()| {
+        PipelineFile::from_tree(made.tree.clone(), Path::new("/nowhere"), true, &worker, registry)
+    });
+    let Err(mistakes) = built else { return true };
+    assert!(!mistakes.is_empty() && mistakes.iter().all(|each| !made.locate(each).1.is_empty()));
+    false
+}
+
+/// Any text can be escaped, and what a reference stands for stays as it is.
+pub fn expansion(text: &str) -> bool {
+    let expanded = |written: String| {
+        let mut tree = Value::from(written);
+        expand(&mut tree, &mut |_, _| Ok(text.into())).is_empty().then_some(tree)
+    };
+    assert_eq!(expanded(text.replace("${", "$${")), Some(text.into()));
+    assert_eq!(expanded("${A}".into()), Some(text.into()));
+    let _ = crate::files::expand::Reference::parse(text);
+    expanded(text.into()).is_some()
+}

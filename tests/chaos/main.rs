@@ -1,0 +1,115 @@
+//! Three workers on three real brokers, with a proxy on every path. `tests/chaos/run` starts this.
+//!
+//! `load` puts numbered records, `checker` follows the topics, and `faults` or `soak` makes trouble.
+
+mod checker;
+mod cluster;
+mod faults;
+mod load;
+mod soak;
+
+use std::process::ExitCode;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use checker::Topic;
+use cluster::Cluster;
+use shardgate_kinesis_fake::{ACCOUNT, FakeKinesis};
+
+/// How long after the last fault every record must be visible. It outlasts a transaction's timeout.
+const CATCH_UP: Duration = Duration::from_secs(150);
+
+type Verdict<T = ()> = Result<T, String>;
+
+/// What is put, and what has arrived.
+struct Traffic {
+    kinesis: FakeKinesis,
+    plain: Topic,
+    batches: Topic,
+    letters: Topic,
+}
+
+impl Traffic {
+    fn topics(&self) -> [&Topic; 3] {
+        [&self.plain, &self.batches, &self.letters]
+    }
+
+    /// Waits for all that was put so far, and returns how long that took.
+    fn catch_up(&self) -> Verdict<Duration> {
+        let (began, goals) = (Instant::now(), self.topics().map(|topic| (topic, topic.put())));
+        for (topic, goal) in goals {
+            while let Some(missing) = topic.lacks(&goal)? {
+                if began.elapsed() > CATCH_UP {
+                    return Err(format!("stalled: {missing}"));
+                }
+                thread::sleep(Duration::from_millis(50));
+            }
+        }
+        Ok(began.elapsed())
+    }
+}
+
+/// Ends the threads of a scope, also in a panic.
+struct Stop<'a>(&'a AtomicBool);
+
+impl Drop for Stop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Relaxed);
+    }
+}
+
+type Trouble = fn(&mut Cluster, &Traffic, Duration) -> Verdict;
+
+fn run(cluster: &mut Cluster, traffic: &Traffic, trouble: Trouble, length: Duration) -> Verdict {
+    let (client, has_put_all, has_seen_all) = (cluster.client(), false.into(), false.into());
+    thread::scope(|scope| {
+        let _stop = Stop(&has_seen_all);
+        for topic in traffic.topics() {
+            scope.spawn(|| topic.follow(&client, &has_seen_all));
+        }
+        thread::scope(|scope| {
+            let _stop = Stop(&has_put_all);
+            scope.spawn(|| load::put(traffic, &has_put_all));
+            thread::sleep(Duration::from_secs(1));
+            traffic.catch_up()?;
+            trouble(cluster, traffic, length)
+        })?;
+        traffic.catch_up()
+    })?;
+
+    // What was visible once must still be there, and a stop must add nothing.
+    cluster.stop_workers();
+    for topic in traffic.topics() {
+        let count = topic.read_whole(&client)?;
+        println!("{count:>10} records in `{}`, each once and in order", topic.name);
+    }
+    Ok(())
+}
+
+fn main() -> ExitCode {
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    let (trouble, seconds): (Trouble, _) = match &arguments[..] {
+        [mode, seconds] if mode == "faults" => (faults::inflict, seconds.parse().ok()),
+        [mode, seconds] if mode == "soak" => (soak::watch, seconds.parse().ok()),
+        _ => (faults::inflict, None),
+    };
+    let Some(seconds) = seconds else {
+        eprintln!("usage: tests/chaos/run faults|soak SECONDS");
+        return ExitCode::from(2);
+    };
+
+    let kinesis = FakeKinesis::start(4).unwrap();
+    kinesis.add_stream(ACCOUNT, cluster::SECOND_STREAM, 3);
+    let mut cluster = Cluster::start(&kinesis);
+    let (plain, batches, letters) =
+        (Topic::new("plain", 1000), Topic::new("batches", 40), Topic::new("letters", 40));
+    let traffic = Traffic { kinesis, plain, batches, letters };
+    match run(&mut cluster, &traffic, trouble, Duration::from_secs(seconds)) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(violation) => {
+            eprintln!("{violation}\nThe logs are in {}", cluster.keep_logs().display());
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! The limits of `docs/limits.md` that need no server. The system ends a run that takes too much.
+
+use std::fs;
+use std::io::Write;
+use std::process::Command;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+/// Seconds of CPU time, and KiB of memory. They suit a build without optimization.
+const CAPS: &str = "ulimit -t 30 && ulimit -d 400000";
+
+/// Returns the exit code, and all output.
+fn run(command: &str, file: &str) -> (Option<i32>, String) {
+    let folder = TempDir::new().unwrap();
+    fs::write(folder.path().join("p.yaml"), file).unwrap();
+    fs::write(folder.path().join("large"), "x".repeat(1 << 20)).unwrap();
+    let output = Command::new("sh")
+        .args(["-c", &format!("{CAPS} && exec \"$0\" {command} p.yaml 2>&1")])
+        .arg(env!("CARGO_BIN_EXE_shardgate"))
+        .current_dir(&folder)
+        .envs(shardgate_kinesis_fake::AWS_ENV)
+        .output()
+        .unwrap();
+    (output.status.code(), String::from_utf8_lossy(&output.stdout).chars().take(2000).collect())
+}
+
+/// A valid pipeline, with `keys` in place of its own.
+fn pipeline(keys: Value) -> String {
+    let mut all = json!({
+        "name": "p",
+        "source": { "type": "kinesis", "stream": "s" },
+        "sink": { "type": "kafka", "brokers": "127.0.0.1:1", "topic": "t" },
+    });
+    all.as_object_mut().unwrap().extend(keys.as_object().unwrap().clone());
+    all.to_string()
+}
+
+fn numbered(count: usize, item: impl Fn(usize) -> Value) -> Vec<Value> {
+    (0..count).map(item).collect()
+}
+
+#[test]
+fn each_limit_of_a_pipeline_can_be_reached_and_not_passed() {
+    let name = |index| json!(format!("n{index}"));
+    let cases: [(usize, &dyn Fn(usize) -> Value, &str); 9] = [
+        (100, &|n| json!({ "name": "n".repeat(n) }), "100"),
+        (256, &|n| json!({ "tasks": n }), "from 1 to 256"),
+        (600, &|n| json!({ "commit": { "interval": format!("{n}s") } }), "at most 10m"),
+        (500, &|n| json!({ "source": { "type": "kinesis", "streams": numbered(n, name) } }), "500"),
+        (
+            1000,
+            &|n| json!({ "source": { "type": "kafka", "brokers": "127.0.0.1:2", "topics": numbered(n, name) } }),
+            "1000",
+        ),
+        (1000, &|n| json!({ "source": { "type": "generate", "splits": n } }), "1000"),
+        (
+            64,
+            &|n| json!({ "transforms": numbered(n, |i| json!({ "type": "split", "id": name(i) })) }),
+            "up to 64 items",
+        ),
+        (
+            16 << 10,
+            &|n| json!({ "transforms": [{ "type": "jq", "value": format!("\"{}\"", "x".repeat(n - 2)) }] }),
+            "16KiB",
+        ),
+        (
+            2000,
+            &|n| json!({ "discard_state": numbered(n, |_| json!("${UNSET:-x}")) }),
+            "more than 2000 `${...}`",
+        ),
+    ];
+    for (limit, keys, cause) in cases {
+        let (code, output) = run("validate", &pipeline(keys(limit)));
+        assert_eq!(code, Some(0), "{output}");
+        let (code, output) = run("validate", &pipeline(keys(limit + 1)));
+        assert!(code == Some(2) && output.replace(',', "").contains(cause), "{cause}: {output}");
+    }
+}
+
+#[test]
+fn a_file_that_would_take_long_or_much_memory_is_refused() {
+    let aliases = |each: &str| -> String {
+        let line =
+            |n: usize| format!("a{n}: &a{n} {}\n", each.replace('*', &format!("*a{}", n - 1)));
+        "a0: &a0 {x: y}\n".to_owned() + &(1..40).map(line).collect::<String>()
+    };
+    for (file, cause) in [
+        (aliases("[*, *, *]"), "larger than 4MiB"),
+        (aliases("{<<: [*, *, *]}"), "larger than 4MiB"),
+        (aliases("[[[[*]]]]"), "32 levels deep"),
+        (
+            format!("a: &a {}\nb: [{}]", "x".repeat(500_000), "*a,".repeat(100_000)),
+            "larger than 4MiB",
+        ),
+        (format!("a: {}{}", "[".repeat(100), "]".repeat(100)), "32 levels deep"),
+        ("- ".repeat(500_000), "32 levels deep"),
+        ("---\n".repeat(250_000), "larger than 4MiB"),
+        ("a: &a [*a]".to_owned(), "refers to itself"),
+        ("#".repeat(2 << 20), "larger than 1MiB"),
+        (pipeline(json!({ "discard_state": vec!["${file:large}"; 50_000] })), "more than 4MiB"),
+        (pipeline(json!({ "name": "${file:/dev/zero}" })), "larger than 1MiB"),
+        (pipeline(json!({ "discard_state": ["x".repeat(300_000)] })), "256KiB"),
+    ] {
+        let (code, output) = run("validate", &file);
+        assert!(code == Some(2) && output.contains(cause), "{cause}: {code:?} {output}");
+    }
+}
+
+#[test]
+fn a_record_that_would_take_long_or_much_memory_is_rejected() {
+    let packed = |piece: &str, times: usize, ends: [&str; 2]| {
+        let mut encoder = zstd::Encoder::new(Vec::new(), 1).unwrap();
+        let pieces = [ends[0]].into_iter().chain(vec![piece; times]).chain([ends[1]]);
+        pieces.for_each(|piece| encoder.write_all(piece.as_bytes()).unwrap());
+        base64_simd::STANDARD.encode_to_string(encoder.finish().unwrap())
+    };
+    let (jq, one) = (|code| json!({ "type": "jq", "value": code }), packed("", 0, ["1", ""]));
+    let wide = format!("{{\"{}\":{{", "k".repeat(1 << 20));
+    let fields: String = (0..100).map(|index| format!("\"{index}\":0,")).collect();
+    for (transform, value, cause) in [
+        (jq("."), packed(&"x".repeat(1 << 20), 1000, ["", ""]), "more than `max_size`"),
+        (jq("."), packed(&"[".repeat(1000), 10_000, ["", ""]), "128 levels"),
+        (jq("."), packed(&"0,".repeat(1000), 7000, ["[", "0]"]), "32MiB"),
+        (json!({ "type": "split" }), packed(&"0\n".repeat(1000), 7000, ["", ""]), "32MiB"),
+        (json!({ "type": "flatten" }), packed(&fields, 1, [&wide, "\"z\":0}}"]), "16MiB"),
+        (jq("last(repeat(1))"), one.clone(), "8 million steps"),
+        (jq("\"x\" * 1e12"), one.clone(), "64MiB"),
+        (jq("def f: [f]; f"), one.clone(), "recurses too deeply"),
+    ] {
+        let test = json!({ "name": cause, "input": [{ "value_base64": value }], "output": [{ "rejected": cause }] });
+        let file = json!({ "transforms": [{ "type": "decompress" }, transform], "tests": [test] });
+        let (code, output) = run("test", &file.to_string());
+        assert_eq!(code, Some(0), "{cause}: {output}");
+    }
+}

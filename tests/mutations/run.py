@@ -1,0 +1,95 @@
+#!/usr/bin/env python3
+"""Breaks each rule in rules.toml, one at a time, and expects each of its tests to fail.
+
+    tests/mutations/run.py            all rules
+    tests/mutations/run.py NAME...    those whose names hold one of these
+    tests/mutations/run.py --check    only whether the rules still fit the code
+
+All breakages are built into one copy of the checkout. The variable BROKEN switches one on.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tomllib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+COPY = ROOT / "target/mutations"
+RULES = tomllib.loads(Path(__file__).with_name("rules.toml").read_text())
+
+
+def broken_files():
+    files = {}
+    for name, rule in RULES.items():
+        text = files.get(rule["file"]) or (ROOT / rule["file"]).read_text()
+        if text.count(rule["find"]) != 1:
+            sys.exit(f"{name}: {rule['file']} must hold this once: {rule['find']}")
+        switch = f'std::env::var_os("BROKEN").is_some_and(|rule| rule == "{name}")'
+        put = rule["put"].replace("BROKEN", switch).replace("FOUND", rule["find"])
+        files[rule["file"]] = text.replace(rule["find"], put)
+    return files
+
+
+def build(broken):
+    """Returns each test program by the name of its target."""
+    listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    for name in subprocess.check_output(listing, cwd=ROOT, text=True).split("\0"):
+        source, copy = ROOT / name, COPY / name
+        if source.is_file():
+            content = broken[name].encode() if name in broken else source.read_bytes()
+            if not copy.exists() or copy.read_bytes() != content:
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                copy.write_bytes(content)
+                copy.chmod(source.stat().st_mode)
+    cargo = "cargo test --locked --workspace --no-run --message-format=json-render-diagnostics"
+    targets = "--lib --bins --test e2e --test chaos --target-dir target"
+    output = subprocess.check_output([*cargo.split(), *targets.split()], cwd=COPY, text=True)
+    # For the programs that the end-to-end tests start.
+    subprocess.check_output([*cargo.split(), "--target-dir", "target"], cwd=COPY)
+    built = (json.loads(line) for line in output.splitlines())
+    return {
+        each["target"]["name"]: each["executable"]
+        for each in built
+        if each.get("executable") and each["profile"]["test"]
+    }
+
+
+def outcome(programs, rule, test):
+    target, *arguments = test.split() if " " in test else ("e2e", test)
+    ran = subprocess.run(
+        [programs[target], *arguments],
+        cwd=COPY,
+        env=os.environ | {"BROKEN": rule},
+        capture_output=True,
+        text=True,
+        errors="replace",
+        check=False,
+    )
+    if "running 0 tests" in ran.stdout:
+        return "NO SUCH TEST"
+    return "fails" if ran.returncode else "PASSES"
+
+
+def main():
+    broken = broken_files()
+    if sys.argv[1:] == ["--check"]:
+        return
+    programs = build(broken)
+    if "SHARDGATE_BROKERS" not in os.environ:
+        with_kafka = ROOT / "tests/servers/with-kafka"
+        os.execv(with_kafka, [with_kafka, sys.executable, *sys.argv])
+    wanted = [name for name in RULES if any(part in name for part in sys.argv[1:] or [""])]
+    trials = [(name, test) for name in wanted for test in RULES[name]["tests"]]
+    gaps = 0
+    with ThreadPoolExecutor(4) as pool:
+        for (name, test), result in zip(trials, pool.map(lambda t: outcome(programs, *t), trials)):
+            print(f"{name}: {test} {result}", flush=True)
+            gaps += result != "fails"
+    if gaps:
+        sys.exit(f"{gaps} of {len(trials)} tests did not notice")
+
+
+main()

@@ -1,0 +1,180 @@
+//! A loopback proxy that stands for a network, and can be made a bad one.
+
+use std::collections::BTreeMap;
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::{Arc, Condvar, Mutex};
+use std::thread;
+use std::time::Duration;
+
+/// The key of Kafka's request to end a transaction.
+pub const END_TXN: u8 = 26;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Link {
+    #[default]
+    Clear,
+    /// Each piece takes this long.
+    Slow(Duration),
+    /// Nothing passes. What was sent arrives later, also if its sender has given up by then.
+    Stalled,
+    /// Requests arrive and replies do not. Such a connection is cut once the link changes.
+    Deaf,
+    /// Each connection is cut as it carries this text, either way. An empty one is in everything.
+    CutAt(&'static str),
+}
+
+/// What becomes of a request that is kept.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Keep {
+    /// Its connection is cut, so that the client sends another.
+    Original,
+    /// It also passes, and the client cannot know. TCP never does this.
+    Copy,
+}
+
+/// Serves until the process ends.
+#[derive(Clone)]
+pub struct Proxy {
+    pub address: String,
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    backend: String,
+    is_kafka: bool,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    link: Link,
+    clients: BTreeMap<usize, Arc<TcpStream>>,
+    wanted: Option<(u8, Keep)>,
+    kept: Option<Vec<u8>>,
+}
+
+impl Proxy {
+    pub fn start(backend: &str) -> Self {
+        Self::listen(backend, false)
+    }
+
+    /// One that knows where each of Kafka's requests ends.
+    pub fn for_kafka(backend: &str) -> Self {
+        Self::listen(backend, true)
+    }
+
+    fn listen(backend: &str, is_kafka: bool) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let (state, changed) = Default::default();
+        let shared = Arc::new(Shared { backend: backend.into(), is_kafka, state, changed });
+        let address = listener.local_addr().unwrap().to_string();
+        let proxy = Self { address, shared: Arc::clone(&shared) };
+        thread::spawn(move || {
+            for (number, client) in listener.incoming().flatten().enumerate() {
+                let shared = Arc::clone(&shared);
+                thread::spawn(move || shared.serve(number, client.into()));
+            }
+        });
+        proxy
+    }
+
+    pub fn set(&self, link: Link) {
+        self.shared.state.lock().unwrap().link = link;
+        self.shared.changed.notify_all();
+    }
+
+    /// Cuts the connections that are open now.
+    pub fn cut(&self) {
+        let state = self.shared.state.lock().unwrap();
+        state.clients.values().for_each(|client| drop(client.shutdown(Shutdown::Both)));
+    }
+
+    /// Keeps the next request to Kafka with this key.
+    pub fn keep_next(&self, key: u8, keep: Keep) {
+        self.shared.state.lock().unwrap().wanted = Some((key, keep));
+    }
+
+    pub fn has_kept(&self) -> bool {
+        self.shared.state.lock().unwrap().kept.is_some()
+    }
+
+    /// Lets the request that was kept arrive, if there is one. Returns the broker's answer, if it gives one.
+    pub fn release(&self) -> Option<Vec<u8>> {
+        let request = {
+            let state = &mut *self.shared.state.lock().unwrap();
+            state.wanted = None;
+            state.kept.take()?
+        };
+        let mut server = TcpStream::connect(&self.shared.backend).ok()?;
+        server.set_read_timeout(Some(Duration::from_secs(5))).ok()?;
+        server.write_all(&request).and_then(|()| read_frame(&server)).ok()
+    }
+}
+
+impl Shared {
+    fn serve(&self, number: usize, client: Arc<TcpStream>) -> io::Result<()> {
+        let server = TcpStream::connect(&self.backend)?;
+        client.set_nodelay(true).and(server.set_nodelay(true))?;
+        self.state.lock().unwrap().clients.insert(number, Arc::clone(&client));
+        let carry = |from: &TcpStream, to: &TcpStream, is_reply| {
+            let _ = self.carry(from, to, is_reply);
+            // The other direction ends with it.
+            to.shutdown(Shutdown::Both)
+        };
+        let _ = thread::scope(|scope| {
+            scope.spawn(|| carry(&server, &client, true));
+            carry(&client, &server, false)
+        });
+        self.state.lock().unwrap().clients.remove(&number);
+        Ok(())
+    }
+
+    fn carry(&self, mut from: &TcpStream, mut to: &TcpStream, is_reply: bool) -> io::Result<()> {
+        let (is_request_to_kafka, mut piece) = (self.is_kafka && !is_reply, Vec::new());
+        let mut buffer = vec![0; 64 << 10];
+        loop {
+            if is_request_to_kafka {
+                piece = read_frame(from)?;
+            } else {
+                let length = from.read(&mut buffer)?;
+                buffer[..length].clone_into(&mut piece);
+            }
+            let state = self.state.lock().unwrap();
+            let mut state = self.changed.wait_while(state, |s| s.link == Link::Stalled).unwrap();
+            let is_wanted = |(key, _): &mut _| is_request_to_kafka && piece.get(5) == Some(key);
+            if let Some((_, keep)) = state.wanted.take_if(is_wanted) {
+                state.kept = Some(piece.clone());
+                if keep == Keep::Original {
+                    return Ok(());
+                }
+            }
+            match state.link {
+                _ if piece.is_empty() => return Ok(()),
+                Link::CutAt(text) if String::from_utf8_lossy(&piece).contains(text) => {
+                    return Ok(());
+                }
+                Link::Deaf if is_reply => {
+                    drop(self.changed.wait_while(state, |state| state.link == Link::Deaf));
+                    return Ok(());
+                }
+                Link::Slow(delay) => {
+                    drop(state);
+                    thread::sleep(delay);
+                }
+                _ => drop(state),
+            }
+            to.write_all(&piece)?;
+        }
+    }
+}
+
+/// With the four bytes of its length.
+fn read_frame(mut from: &TcpStream) -> io::Result<Vec<u8>> {
+    let mut length = [0; 4];
+    from.read_exact(&mut length)?;
+    let mut frame = length.to_vec();
+    frame.resize(4 + u32::from_be_bytes(length) as usize, 0);
+    from.read_exact(&mut frame[4..]).map(|()| frame)
+}
