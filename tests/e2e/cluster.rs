@@ -115,6 +115,8 @@ fn a_join_and_a_leave_move_only_the_tasks_that_must_move() {
     third.stop();
     wait_for_spread(&rig.name, 6, &[&first, &second]);
     assert_eq!(starts(), started + 2);
+    // A task that went on after it was revoked would have been fenced.
+    assert_eq!([&first, &second].map(|worker| worker.metric("task_restarts_total")), [0.0; 2]);
     second.stop();
     rig.finish(first);
 }

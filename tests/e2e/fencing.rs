@@ -62,6 +62,8 @@ fn an_expired_transactional_id_neither_revives_a_zombie_nor_stalls_an_idle_task(
 #[test]
 fn a_task_that_was_removed_while_frozen_cannot_commit_when_it_wakes() {
     let mut rig = rig(4);
+    // Only fencing ends its transactions.
+    rig.sink(json!({ "properties": { "transaction.timeout.ms": 600_000 } }));
     let frozen = freeze_in_a_transaction(&mut rig, 4);
     rig.pipeline["tasks"] = json!(2);
     let successor = rig.start();

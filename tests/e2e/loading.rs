@@ -5,12 +5,19 @@ use std::time::Duration;
 
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use serde_json::json;
-use shardgate_test_rig::{Isolation, Rig, wait_until};
+use shardgate_api::{AnySink, Context, Holder, LogEvent, Registry};
+use shardgate_connector_kafka::KafkaSinkConfig;
+use shardgate_test_rig::{Isolation, Rig, block_on, wait_until};
 
 use crate::rig;
 
 const FILLER_KEY: &str = r#"["claim","filler"]"#;
 const TIMEOUT: Duration = Duration::from_secs(60);
+const EAGER: [(&str, &str); 3] = [
+    ("cleanup.policy", "compact"),
+    ("max.compaction.lag.ms", "100"),
+    ("delete.retention.ms", "100"),
+];
 
 /// A pipeline that has delivered 100 records and stopped. Its log ends in a commit marker.
 fn stopped_after_a_run() -> Rig {
@@ -116,12 +123,7 @@ fn a_compacted_log_resumes_and_keeps_its_ends_and_generations() {
     rig.pipeline["tasks"] = json!(2);
     assert_resumes(&mut rig);
 
-    let eager = [
-        ("cleanup.policy", "compact"),
-        ("max.compaction.lag.ms", "100"),
-        ("delete.retention.ms", "100"),
-    ];
-    rig.kafka.configure_topic(&rig.checkpoint_topic(), &eager);
+    rig.kafka.configure_topic(&rig.checkpoint_topic(), &EAGER);
     with_filler(&mut rig, |rig| {
         wait_until("the log is compacted", || {
             (0..3).all(|shard| rig.checkpoints(shard).len() == 1)
@@ -129,6 +131,33 @@ fn a_compacted_log_resumes_and_keeps_its_ends_and_generations() {
         assert_resumes(rig);
     });
     assert_eq!(rig.generations(), ["1 changing", "1 ready", "2 changing", "2 ready"]);
+}
+
+#[test]
+fn loading_ends_although_compaction_has_removed_the_claim() {
+    let mut rig = rig(1);
+    let registry = Registry::default().transactional_sink::<KafkaSinkConfig>();
+    let sink = registry.build_sink(&rig.pipeline["sink"], &Context::new(&rig.cluster, &rig.name));
+    let Ok(AnySink::Transactional(store)) = sink else { panic!("it holds checkpoints") };
+    block_on(async {
+        store.set_up().await.unwrap();
+        let mut overtaken = store.claim(Holder::Task(0)).await.unwrap();
+        store.claim(Holder::Task(0)).await.unwrap();
+        std::thread::scope(|scope| drop(scope.spawn(|| compact_to_one_claim(&mut rig))));
+        let loaded =
+            async { while !matches!(overtaken.log.next().await.unwrap(), LogEvent::Loaded) {} };
+        tokio::time::timeout(TIMEOUT, loaded).await.expect("loading ends");
+    });
+}
+
+fn compact_to_one_claim(rig: &mut Rig) {
+    rig.kafka.configure_topic(&rig.checkpoint_topic(), &EAGER);
+    with_filler(rig, |rig| {
+        wait_until("one claim is left", || {
+            let log = rig.kafka.read(&rig.checkpoint_topic(), Isolation::Committed);
+            log.iter().filter(|entry| entry.key.contains("task-0")).count() == 1
+        });
+    });
 }
 
 #[test]

@@ -22,14 +22,14 @@ fn into_table(postgres: &Postgres, lines: &[&str]) -> Rig {
 fn fields_go_to_their_columns_unchanged() {
     let postgres = Postgres::started();
     postgres.query(
-        "CREATE TABLE t (id bigint, price numeric, note text, tags text[], doc jsonb, raw bytea[], at timestamptz, \
+        "CREATE TABLE t (id bigint, price numeric, \"no\"\"te); --\" text, tags text[], doc jsonb, raw bytea[], at timestamptz, \
          state text DEFAULT 'new', twice bigint GENERATED ALWAYS AS (id / 2) STORED)",
     );
     let mut rig = into_table(
         &postgres,
         &[
-            r#"{"id":9007199254740993,"price":0.10000000000000000001,"note":"a\tb\\N é","tags":["x\"y",null,"{,}"],"doc":{"a":[1]},"raw":["/wA="],"at":"2026-01-31T09:00:00+01:00"}"#,
-            r#"{"ID":"2","note":"\\.","doc":"text","state":null}"#,
+            r#"{"id":9007199254740993,"price":0.10000000000000000001,"no\"te); --":"a\tb\\N é","tags":["x\"y",null,"{,}"],"doc":{"a":[1]},"raw":["/wA="],"at":"2026-01-31T09:00:00+01:00"}"#,
+            r#"{"ID":"2","no\"te); --":"\\.","doc":"text","state":null}"#,
         ],
     );
     let _worker = rig.start();

@@ -62,6 +62,7 @@ impl Server {
                 json!({ "type": "kafka", "brokers": kafka.brokers, "topic": "orders", "partitions": 1 })
             }
             Self::Kinesis => {
+                rig.kinesis.inject(Call::PutRecords, None, Fault::SomeEntries, 5);
                 json!({ "type": "kinesis", "stream": STREAM, "endpoint": rig.kinesis.endpoint() })
             }
         };

@@ -10,6 +10,7 @@ All breakages are built into one copy of the checkout. The variable BROKEN switc
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tomllib
@@ -70,24 +71,28 @@ def outcome(programs, rule, test):
     )
     if "running 0 tests" in ran.stdout:
         return "NO SUCH TEST"
-    return "fails" if ran.returncode else "PASSES"
+    if ran.returncode == 0:
+        return "PASSES"
+    # So that a reader can see whether it failed for the right reason.
+    cause = re.search(r"panicked at .*\n(.*\n.*)|(.*)\nThe logs are in", ran.stdout + ran.stderr)
+    return "fails: " + (" ".join((cause[1] or cause[2]).split())[:160] if cause else "")
 
 
 def main():
     broken = broken_files()
     if sys.argv[1:] == ["--check"]:
         return
-    programs = build(broken)
     if "SHARDGATE_BROKERS" not in os.environ:
         with_kafka = ROOT / "tests/servers/with-kafka"
         os.execv(with_kafka, [with_kafka, sys.executable, *sys.argv])
+    programs = build(broken)
     wanted = [name for name in RULES if any(part in name for part in sys.argv[1:] or [""])]
     trials = [(name, test) for name in wanted for test in RULES[name]["tests"]]
     gaps = 0
     with ThreadPoolExecutor(4) as pool:
         for (name, test), result in zip(trials, pool.map(lambda t: outcome(programs, *t), trials)):
             print(f"{name}: {test} {result}", flush=True)
-            gaps += result != "fails"
+            gaps += not result.startswith("fails")
     if gaps:
         sys.exit(f"{gaps} of {len(trials)} tests did not notice")
 

@@ -65,6 +65,7 @@ struct Stored {
     is_expired: bool,
 }
 
+#[derive(Default)]
 pub struct Oracle {
     scenario: Scenario,
     /// The pinned start, as JSON.
@@ -86,31 +87,7 @@ pub struct Oracle {
 
 impl Oracle {
     pub fn new(scenario: Scenario) -> Self {
-        let (
-            pin,
-            shards,
-            generation_keys,
-            is_changing,
-            state_keys,
-            due,
-            seen,
-            counts,
-            unpublished,
-            delivered,
-        ) = Default::default();
-        Self {
-            scenario,
-            pin,
-            shards,
-            generation_keys,
-            is_changing,
-            state_keys,
-            due,
-            seen,
-            counts,
-            unpublished,
-            delivered,
-        }
+        Self { scenario, ..Self::default() }
     }
 
     pub fn is_changing(&self) -> bool {

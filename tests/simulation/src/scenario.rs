@@ -2,15 +2,16 @@
 
 use std::time::Duration;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum SinkKind {
+    #[default]
     Transactional,
     /// Exactly once, by prepare and publish.
     Publishing,
     AtLeastOnce,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Transforms {
     pub dedupes: bool,
     /// Drops, rejects and doubles records.
@@ -26,7 +27,7 @@ impl Transforms {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Scenario {
     pub sink: SinkKind,
     pub transforms: Transforms,
