@@ -12,6 +12,8 @@ use shardgate_kinesis_fake::{FakeKinesis, STREAM};
 use shardgate_test_rig::{Kafka, Proxy, Worker, free_port, wait_until};
 use tempfile::TempDir;
 
+use crate::Verdict;
+
 /// Of brokers, and of workers.
 pub const COUNT: usize = 3;
 pub const PARTITIONS: usize = 4;
@@ -138,16 +140,28 @@ impl Cluster {
         self.workers.iter_mut().filter_map(Option::take).for_each(Worker::stop);
     }
 
+    fn logs(&self) -> impl Iterator<Item = PathBuf> {
+        let files = fs::read_dir(self.folder.path()).unwrap().flatten().map(|file| file.path());
+        files.filter(|file| file.extension().is_some_and(|extension| extension == "log"))
+    }
+
+    /// A task that has failed for good runs again when it moves, so only the log shows it.
+    pub fn check_logs(&self) -> Verdict {
+        let is_bad = |line: &&str| line.contains("panicked") || line.contains(r#""level":"ERROR""#);
+        self.logs().try_for_each(|file| {
+            match fs::read_to_string(&file).unwrap().lines().find(is_bad) {
+                Some(line) => Err(format!("{} has {line}", file.file_name().unwrap().display())),
+                None => Ok(()),
+            }
+        })
+    }
+
     /// Copies the workers' logs to where they outlast the run.
     pub fn keep_logs(&self) -> PathBuf {
         let kept = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("chaos-logs");
         let _ = fs::remove_dir_all(&kept);
-        fs::create_dir(&kept).unwrap();
-        for file in fs::read_dir(self.folder.path()).unwrap().flatten() {
-            if file.path().extension().is_some_and(|extension| extension == "log") {
-                fs::copy(file.path(), kept.join(file.file_name())).unwrap();
-            }
-        }
+        fs::create_dir_all(&kept).unwrap();
+        self.logs().for_each(|file| _ = fs::copy(&file, kept.join(file.file_name().unwrap())));
         kept
     }
 }

@@ -1,17 +1,19 @@
 //! The producers, and reshards.
 
+use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use shardgate_kinesis_fake::{Stream, aggregate};
 
 use crate::Traffic;
 
-/// Each of these brings 100 plain records, and four for the pipeline with state.
+/// Each of these brings 100 plain records, and about four for the pipeline with state.
 const TICK: Duration = Duration::from_millis(20);
 
 pub fn put(Traffic { kinesis, plain, batches, letters }: &Traffic, is_over: &AtomicBool) {
+    let mut retries = VecDeque::new();
     while !is_over.load(Relaxed) {
         kinesis.stream_at(0, |stream| {
             for size in [1; 20].into_iter().chain([10; 8]) {
@@ -24,14 +26,20 @@ pub fn put(Traffic { kinesis, plain, batches, letters }: &Traffic, is_over: &Ato
             }
         });
         kinesis.stream_at(1, |stream| {
-            let keys = [(); 3].map(|()| batches.any_key());
-            let [first, second, third] = keys.map(|key| (key, batches.next(key)));
-            let last = match letters.any_key() {
-                key if fastrand::u8(..4) == 0 => (key, format!("!{}", letters.next(key))),
-                // A producer's retry.
-                _ => first.clone(),
-            };
-            for (key, value) in [first, second, third, last] {
+            let mut values =
+                [(); 3].map(|()| batches.any_key()).map(|key| (key, batches.next(key))).to_vec();
+            retries.push_back((Instant::now(), values[0].clone()));
+            // Late enough to follow a commit or a reshard, and well within the `ttl` of `dedupe`.
+            while let Some((at, retry)) =
+                retries.pop_front_if(|(at, _)| at.elapsed().as_secs() >= 5)
+            {
+                values.extend((at.elapsed().as_secs() < 10).then_some(retry));
+            }
+            if fastrand::u8(..4) == 0 {
+                let key = letters.any_key();
+                values.push((key, format!("!{}", letters.next(key))));
+            }
+            for (key, value) in values {
                 stream.put(&key.to_string(), value.into_bytes());
             }
         });

@@ -84,7 +84,7 @@ fn run(cluster: &mut Cluster, traffic: &Traffic, trouble: Trouble, length: Durat
         let count = topic.read_whole(&client)?;
         println!("{count:>10} records in `{}`, each once and in order", topic.name);
     }
-    Ok(())
+    cluster.check_logs()
 }
 
 fn main() -> ExitCode {

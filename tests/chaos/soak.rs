@@ -19,7 +19,7 @@ const MOST_GROWTH: [f64; 5] = [1.15, 1.1, 1.1, 1.5, 1.5];
 pub fn watch(cluster: &mut Cluster, traffic: &Traffic, length: Duration) -> Verdict {
     let (began, mut samples) = (Instant::now(), Vec::new());
     println!("| minute | {} |", MEASURES.join(" | "));
-    while began.elapsed() < length {
+    while began.elapsed() < length || samples.len() < 3 {
         let round = Instant::now();
         samples.push(measure(cluster, traffic)?);
         let row = samples[samples.len() - 1].map(|value| format!("{value:.0}"));
@@ -37,7 +37,7 @@ pub fn watch(cluster: &mut Cluster, traffic: &Traffic, length: Duration) -> Verd
         }
     }
 
-    let thirds: Vec<_> = samples.rchunks_exact((samples.len() / 3).max(1)).take(3).collect();
+    let thirds: Vec<_> = samples.rchunks_exact(samples.len() / 3).take(3).collect();
     let mut verdict = Ok(());
     for (index, name) in MEASURES.iter().enumerate() {
         let median = |third: &&[[f64; 5]]| {

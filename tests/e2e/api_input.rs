@@ -1,7 +1,7 @@
 //! What the API refuses, and what it keeps to itself.
 
 use std::fs;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::net::TcpStream;
 
 use serde_json::{Value, json};
@@ -82,6 +82,11 @@ fn bad_requests_get_connect_s_form_of_error_with_the_cause() {
     assert_eq!(["/health", "/readyz"].map(|path| worker.get(path).0), [200; 2]);
     drop(unfinished);
     wait_until("requests are taken again", || worker.get("/connectors").0 == 200);
+
+    let mut silent = [(); 300].map(|()| TcpStream::connect(&worker.address).unwrap());
+    assert_eq!(worker.get("/healthz").0, 200);
+    assert!(worker.process.threads_and_descriptors().1 < 250, "the first of them were closed");
+    assert!(silent[0].read_to_end(&mut Vec::new()).is_ok());
 }
 
 #[test]

@@ -1,7 +1,10 @@
 //! Workers that each believe that a task is theirs, and changes of generation.
 
 use serde_json::json;
-use shardgate_test_rig::{END_TXN, Gate, Isolation, Kafka, Keep, Rig, Worker, wait_until};
+use shardgate_kafka::{Brokers, Connection, Properties, Table};
+use shardgate_test_rig::{
+    END_TXN, Gate, Isolation, Kafka, Keep, Rig, Worker, block_on, wait_until,
+};
 
 use crate::{PROGRAM, rig, rig_with_broker};
 
@@ -103,6 +106,24 @@ fn a_commit_request_that_arrives_during_the_next_transaction_ends_nothing() {
     let worker = rig.start();
     rig.put(10);
     rig.finish(worker);
+}
+
+#[test]
+fn a_write_to_a_cluster_s_topic_that_arrives_late_undoes_no_later_one() {
+    const PRODUCE: u8 = 0;
+    let (_kafka, proxy) = Kafka::behind_proxy();
+    let brokers = Brokers::Text(proxy.address.clone());
+    let connection = Connection::new(brokers, None, None, Properties::default()).unwrap();
+    block_on(async {
+        let table = Table::open(&connection, "table", "group", true).await.unwrap();
+        proxy.keep_next(PRODUCE, Keep::Original);
+        for state in ["paused", "running"] {
+            table.write(vec![("state".into(), Some(state.into()))]).await.unwrap();
+        }
+        proxy.release().expect("the broker answers the request");
+        table.sync().await.unwrap();
+        assert_eq!(table.contents().borrow().cells["state"].value, "running");
+    });
 }
 
 #[test]

@@ -20,6 +20,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 COPY = ROOT / "target/mutations"
 RULES = tomllib.loads(Path(__file__).with_name("rules.toml").read_text())
+NOTHING = "nothing broken"
 
 
 def broken_files():
@@ -72,7 +73,7 @@ def outcome(programs, rule, test):
     if "running 0 tests" in ran.stdout:
         return "NO SUCH TEST"
     if ran.returncode == 0:
-        return "PASSES"
+        return "passes"
     # So that a reader can see whether it failed for the right reason.
     cause = re.search(r"panicked at .*\n(.*\n.*)|(.*)\nThe logs are in", ran.stdout + ran.stderr)
     return "fails: " + (" ".join((cause[1] or cause[2]).split())[:160] if cause else "")
@@ -88,13 +89,15 @@ def main():
     programs = build(broken)
     wanted = [name for name in RULES if any(part in name for part in sys.argv[1:] or [""])]
     trials = [(name, test) for name in wanted for test in RULES[name]["tests"]]
+    # A test that fails anyway shows nothing.
+    trials = [(NOTHING, test) for test in sorted({test for _, test in trials})] + trials
     gaps = 0
     with ThreadPoolExecutor(4) as pool:
         for (name, test), result in zip(trials, pool.map(lambda t: outcome(programs, *t), trials)):
             print(f"{name}: {test} {result}", flush=True)
-            gaps += not result.startswith("fails")
+            gaps += not result.startswith("passes" if name == NOTHING else "fails")
     if gaps:
-        sys.exit(f"{gaps} of {len(trials)} tests did not notice")
+        sys.exit(f"{gaps} of {len(trials)} results are wrong")
 
 
 main()

@@ -65,6 +65,14 @@ impl Admin {
         // client waits for a controller, which not every cluster names.
         let broker = fastrand::choice(&presence.brokers).copied();
         if presence.exists {
+            let wanted = topic.replication_factor.is_none().then(|| presence.brokers.len().min(3));
+            if let Some(replicas) = presence.replicas.filter(|count| Some(*count) < wanted) {
+                warn!(
+                    topic = topic.name,
+                    replicas,
+                    "the topic has few replicas, so a lost disk can lose or repeat records; add some"
+                );
+            }
             return self.describe(&topic.name, broker).await;
         }
         if !self.may_create {

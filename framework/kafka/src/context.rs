@@ -18,9 +18,8 @@ use crate::security::Renewal;
 pub(crate) struct Reports {
     /// Why a connection last failed. The call that suffers from it reports only a timeout.
     pub connection_error: Option<ConnectionFailure>,
-    /// A request to the transaction coordinator may have been sent twice. It is never reset,
-    /// because librdkafka keeps quiet about a failure that repeats the last one.
-    pub lost_coordinator: bool,
+    /// A request to end a transaction got no answer, so it may still be on its way.
+    pub has_stray_request: bool,
     /// The first record that was not delivered: its topic and the cause.
     pub undelivered: Option<(String, KafkaError)>,
     /// The offset of the record acknowledged last.
@@ -47,13 +46,11 @@ impl Callbacks {
 }
 
 impl ClientContext for Callbacks {
-    fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
+    fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
         debug!(target: "librdkafka", facility, "{message}");
-        // Orderly closes are logged at the debug level.
-        let is_failure =
-            matches!(facility, "FAIL" | "REQTMOUT") && !matches!(level, RDKafkaLogLevel::Debug);
-        if is_failure && message.contains("TxnCoordinator") {
-            self.reports().lost_coordinator = true;
+        // Only the debug context `eos` tells of every such case. The client's own errors begin with `_`.
+        if facility == "ENDTXN" && message.contains("EndTxn returned _") {
+            self.reports().has_stray_request = true;
         }
     }
 

@@ -18,6 +18,8 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 pub(crate) struct Presence {
     pub exists: bool,
     pub partitions: usize,
+    /// Of its first partition.
+    pub replicas: Option<usize>,
     pub brokers: Vec<i32>,
 }
 
@@ -49,9 +51,11 @@ pub(crate) fn look_up(
             return Err(classify(format_args!("look up the topic {topic}"), &error, &needs));
         }
     };
+    let partitions = metadata.topics().first().map_or(&[][..], |topic| topic.partitions());
     Ok(Presence {
         exists,
-        partitions: metadata.topics().first().map_or(0, |topic| topic.partitions().len()),
+        partitions: partitions.len(),
+        replicas: partitions.first().map(|first| first.replicas().len()),
         brokers: metadata.brokers().iter().map(|broker| broker.id()).collect(),
     })
 }

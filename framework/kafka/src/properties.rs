@@ -24,7 +24,6 @@ const GUARDED: &[(&[&str], &[&str], &str)] = &[
         "records of one key would not stay in one partition",
     ),
     (&["delivery.report.only.error"], &["false"], "the offset of a task's claim would be unknown"),
-    (&["log.connection.close"], &["true"], "a commit that was sent twice would go unnoticed"),
     (&["isolation.level"], &["read_committed"], "aborted records would be trusted"),
     (
         &["allow.auto.create.topics"],

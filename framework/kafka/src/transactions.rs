@@ -49,7 +49,9 @@ pub(crate) struct Transactions {
 
 impl Transactions {
     /// Takes the transactional id, which fences its previous holder, if all `topics` exist.
-    pub(crate) fn init(blueprint: Blueprint, topics: &[Arc<str>]) -> Result<Self> {
+    pub(crate) fn init(mut blueprint: Blueprint, topics: &[Arc<str>]) -> Result<Self> {
+        let debug = blueprint.config.get("debug").map_or("eos".into(), |own| format!("eos,{own}"));
+        blueprint.config.set("debug", debug);
         let mut this = Self {
             brokers: blueprint.brokers(),
             id: blueprint.config.get("transactional.id").unwrap_or_default().to_owned(),
@@ -160,9 +162,12 @@ impl Transactions {
 
         let started = Instant::now();
         self.until_deadline("commit", |left| self.producer.commit_transaction(left))?;
-        self.poll();
+        // With no record in flight this counts only events, and any of them may tell of a stray request.
+        while self.producer.in_flight_count() > 0 {
+            self.producer.poll(Duration::ZERO);
+        }
         let mut reports = self.producer.context().reports();
-        let is_suspect = reports.lost_coordinator || started.elapsed() > SLOW_COMMIT;
+        let is_suspect = reports.has_stray_request || started.elapsed() > SLOW_COMMIT;
         self.state = if is_suspect { State::Suspect } else { State::Idle };
         reports.connection_error = None;
         Ok(reports.last_offset)
@@ -204,7 +209,7 @@ impl Transactions {
                 Ok(())
             }
             State::Unknown | State::Suspect => Err(Error::retry(
-                "the last commit was slow or lost its connection, so its producer is replaced",
+                "the last commit was slow or was sent twice, so its producer is replaced",
             )),
         }
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use metrics::Counter;
 use shardgate_api::{AnySource, ErrorKind, Result, Split};
 use tokio::sync::{Notify, mpsc};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tracing::warn;
 
 use crate::backoff::Backoff;
@@ -17,10 +17,11 @@ const INTERVAL: Duration = Duration::from_secs(10);
 /// A listing may lag behind a split's end, so the next ones follow soon.
 const INTERVAL_AFTER_END: Duration = Duration::from_millis(500);
 
-/// Sends listings until the task stops taking them. `ended` is notified when any split has ended.
+/// Sends listings, each with the time of its call, until the task stops taking them.
+/// `ended` is notified when any split has ended.
 pub(crate) async fn discover(
     source: AnySource,
-    listings: mpsc::Sender<Vec<Split>>,
+    listings: mpsc::Sender<(Vec<Split>, Instant)>,
     ended: Arc<Notify>,
     errors: Counter,
     repeats: Repeats,
@@ -28,9 +29,10 @@ pub(crate) async fn discover(
     let mut backoff = Backoff::default();
     let mut interval = INTERVAL;
     loop {
+        let asked = Instant::now();
         match source.splits().await {
             Ok(listing) => {
-                if listings.send(listing).await.is_err() {
+                if listings.send((listing, asked)).await.is_err() {
                     return Ok(());
                 }
                 interval = match timeout(interval, ended.notified()).await {

@@ -96,9 +96,15 @@ impl Lineage {
     /// Whether a logged checkpoint shows that another worker has taken this task. It would
     /// otherwise go unnoticed by a task that has nothing to commit.
     pub(crate) fn is_from_rival(&self, id: &SplitId, checkpoint: &Checkpoint) -> bool {
-        self.owns(checkpoint.placement)
-            && !self.logged.contains_key(id)
-            && !self.announced.contains(id)
+        if let Some(waiting) = self.waiting.get(id) {
+            // Nothing but its parents changes before this task has released it.
+            let unlisted_parents = waiting.unlisted_parents.clone();
+            return *waiting != Checkpoint { unlisted_parents, ..checkpoint.clone() };
+        }
+        if self.announced.contains(id) {
+            return checkpoint.stage != Stage::Open || checkpoint.position.is_some();
+        }
+        self.owns(checkpoint.placement) && !self.logged.contains_key(id)
     }
 
     /// Notes a committed checkpoint of any task.
@@ -132,9 +138,14 @@ impl Lineage {
         self.streams.as_ref().map_or(0, |listed| self.opened.difference(listed).count())
     }
 
-    /// Notes a listing. Returns the checkpoints to store: of this task's new splits, and of its
-    /// waiting ones with a parent that turns out to be gone.
-    pub(crate) fn listed(&mut self, listing: &[Split], now: Instant) -> Vec<(SplitId, Checkpoint)> {
+    /// Notes a listing that was asked for at `asked`. Returns the checkpoints to store: of this
+    /// task's new splits, and of its waiting ones with a parent that turns out to be gone.
+    pub(crate) fn listed(
+        &mut self,
+        listing: &[Split],
+        asked: Instant,
+        now: Instant,
+    ) -> Vec<(SplitId, Checkpoint)> {
         self.streams = Some(listing.iter().map(|split| Arc::clone(&split.id.stream)).collect());
         let present: BTreeSet<&SplitId> = listing.iter().map(|split| &split.id).collect();
         let is_absent = |id: &&SplitId| !present.contains(*id);
@@ -150,7 +161,7 @@ impl Lineage {
         for (id, checkpoint) in self.waiting.iter().filter(|(id, _)| self.is_read(id) == Some(true))
         {
             // A listing from before a split was made can lack its parents too, though they are not gone.
-            if self.absent.get(id).is_some_and(|since| now - *since < STALE_FOR) {
+            if self.absent.get(id).is_some_and(|since| asked - *since < STALE_FOR) {
                 continue;
             }
             let unlisted_parents = unlisted(id, &checkpoint.parents);

@@ -10,6 +10,7 @@ mod cli;
 mod client;
 mod cluster;
 mod files;
+mod listen;
 mod probes;
 mod rehearse;
 mod run;

@@ -17,7 +17,7 @@ use tracing::{error, info, warn};
 
 use crate::cluster::Node;
 use crate::files::{self, Listen, Loaded};
-use crate::{api, probes, telemetry};
+use crate::{api, listen, probes, telemetry};
 
 const DEFAULT_LISTEN: &str = "127.0.0.1:8083";
 
@@ -124,7 +124,7 @@ async fn serve(
     {
         if let Some(listener) = listener {
             info!(address = %listener.local_addr()?, worker_id = node.id, "{message}");
-            tokio::spawn(axum::serve(listener, routes).into_future());
+            tokio::spawn(listen::serve(listener, routes));
         }
     }
 

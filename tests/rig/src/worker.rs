@@ -142,7 +142,10 @@ impl Worker {
     }
 
     /// `kill -9`.
-    pub fn kill(self) {}
+    #[track_caller]
+    pub fn kill(mut self) {
+        assert!(!self.process.has_exited(), "the worker has ended by itself");
+    }
 }
 
 impl Drop for Worker {

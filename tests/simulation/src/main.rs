@@ -18,10 +18,11 @@ mod transforms;
 mod worker;
 mod world;
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::process::ExitCode;
-use std::sync::Mutex;
+use std::sync::{Mutex, Once};
 use std::thread;
 
 use world::Report;
@@ -30,10 +31,29 @@ use world::Report;
 const MOST_FAILURES: usize = 10;
 
 fn run(seed: u64, is_traced: bool) -> Report {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(notice_panics);
     let scenario = scenario::Scenario::new(seed);
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
-    runtime.expect("it needs nothing of the system").block_on(director::direct(scenario, is_traced))
+    let mut report = runtime
+        .expect("it needs nothing of the system")
+        .block_on(director::direct(scenario, is_traced));
+    report.judge(PANIC.take().map_or(Ok(()), Err));
+    report
+}
+
+thread_local! {
+    static PANIC: Cell<Option<String>> = const { Cell::new(None) };
+}
+
+/// The runtime outlives a panic, so nothing else would show it.
+fn notice_panics() {
+    let print = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        PANIC.set(Some(panic.to_string()));
+        print(panic);
+    }));
 }
 
 #[derive(Default)]

@@ -233,7 +233,7 @@ impl Oracle {
             let last = if new.stage == Stage::Ended { from } else { to };
             require!(model.is_closed, "G3: shard {shard} ends while it is open");
             require!(
-                new.is_expired || last == model.records.len(),
+                new.is_expired && model.expired.is_some() || last == model.records.len(),
                 "G3, G6: shard {shard} ends before its last position is committed"
             );
         }
@@ -280,9 +280,10 @@ impl Oracle {
         for item in output {
             let due = self.due.entry(item.key).or_default();
             // Shards whose link has expired or was edited can share a key in one commit.
+            let shard = due.iter().find(|(each, _)| each == item).map(|(_, shard)| *shard);
             let place = due
                 .iter()
-                .position(|(each, _)| each == item)
+                .position(|(_, of)| Some(*of) == shard)
                 .filter(|_| !self.scenario.is_orderly());
             let next = due.remove(place.unwrap_or(0)).map(|(next, _)| next);
             require!(

@@ -42,7 +42,8 @@ impl Process {
 
     /// Its timers go on, so this is also a cut in the network.
     pub fn freeze(&self, state: &mut State) {
-        let length = Duration::from_millis(fastrand::u64(..one_of(&[500, 5000, 40_000])));
+        let length =
+            Duration::from_millis(fastrand::u64(..one_of(&[500, 500, 5000, 5000, 40_000, 80_000])));
         state.report.note("freeze", format_args!("{} for {length:?}", self.name));
         *self.thaws_at.lock().unwrap() = Instant::now() + length;
     }

@@ -151,8 +151,10 @@ impl<'a> Thread<'a> {
                 self.obey(command)?;
             }
             self.consumer.renew_token();
-            if let Some(first) = self.poll(POLL)? {
-                self.page(first)?;
+            // No command may come between: the consumer's position is already past `next`.
+            let mut next = self.poll(POLL)?;
+            while let Some(first) = next {
+                next = self.page(first)?;
             }
         }
         Ok(())
@@ -202,12 +204,14 @@ impl<'a> Thread<'a> {
     }
 
     /// Takes `first` and what waits behind it. The budget is asked only now, so that an idle task has none of it.
-    fn page(&mut self, first: BorrowedMessage<'a>) -> Result<()> {
-        let wanted = 2 * (PAGE_BYTES + first.payload_len());
+    /// Returns a message that is too large to join this page.
+    fn page(&mut self, first: BorrowedMessage<'a>) -> Result<Option<BorrowedMessage<'a>>> {
+        let size = |message: &BorrowedMessage<'_>| message.key_len() + message.payload_len();
+        let wanted = 2 * (PAGE_BYTES + size(&first));
         let mut reservation =
             [&self.ahead, &self.budget].map(|budget| self.runtime.block_on(budget.reserve(wanted)));
         let (mut next, mut bytes, mut touched) = (Some(first), 0, BTreeSet::new());
-        while let Some(message) = next.take() {
+        while let Some(message) = next.take_if(|next| 2 * size(next) + bytes <= wanted) {
             if let Some(partition) = self.partition(message.topic(), message.partition()) {
                 if !partition.is_pending() {
                     touched.insert((message.topic().to_owned(), message.partition()));
@@ -228,7 +232,7 @@ impl<'a> Thread<'a> {
                 partition.send(Some(Arc::clone(&reservation)));
             }
         }
-        Ok(())
+        Ok(next)
     }
 
     fn partition(&mut self, topic: &str, number: i32) -> Option<&mut Partition> {

@@ -47,7 +47,7 @@ fn lineage(stored: &[(&str, Checkpoint)]) -> Lineage {
 
 /// Lists, and lets what that stores come back through the log.
 fn list(lineage: &mut Lineage, listing: &[Split]) {
-    for (id, checkpoint) in lineage.listed(listing, Instant::now()) {
+    for (id, checkpoint) in lineage.listed(listing, Instant::now(), Instant::now()) {
         lineage.observe(id, checkpoint);
     }
 }
@@ -60,8 +60,12 @@ fn released(lineage: &mut Lineage) -> Vec<String> {
 fn a_split_is_released_once_and_only_after_it_is_stored() {
     let mut lineage = lineage(&[]);
     let listing = [split("a", OURS, &[]), split("b", THEIRS, &[])];
-    let [(id, checkpoint)] = lineage.listed(&listing, Instant::now()).try_into().unwrap();
-    assert!(lineage.listed(&listing, Instant::now()).is_empty() && lineage.release().is_empty());
+    let [(id, checkpoint)] =
+        lineage.listed(&listing, Instant::now(), Instant::now()).try_into().unwrap();
+    assert!(
+        lineage.listed(&listing, Instant::now(), Instant::now()).is_empty()
+            && lineage.release().is_empty()
+    );
     lineage.observe(id.clone(), checkpoint.clone());
     assert_eq!(released(&mut lineage), ["a"]);
     lineage.observe(id, checkpoint);
@@ -97,8 +101,10 @@ fn a_parent_that_nobody_met_holds_its_child_up_only_while_it_is_listed() {
 #[test]
 fn a_vanished_parent_that_the_log_shows_late_must_still_be_ended_by_its_owner() {
     let mut lineage = lineage(&[]);
-    let [(child, checkpoint)] =
-        lineage.listed(&[split("child", OURS, &["parent"])], Instant::now()).try_into().unwrap();
+    let [(child, checkpoint)] = lineage
+        .listed(&[split("child", OURS, &["parent"])], Instant::now(), Instant::now())
+        .try_into()
+        .unwrap();
     lineage.observe(id("parent"), at(Stage::Open, THEIRS));
     lineage.observe(child, checkpoint);
     assert!(lineage.release().is_empty());
@@ -116,7 +122,11 @@ fn a_listing_brings_back_no_finished_split_and_hides_no_open_one() {
     let mut lineage = lineage(&stored);
     assert!(
         lineage
-            .listed(&[split("ended", OURS, &[]), split("drained", OURS, &[])], Instant::now())
+            .listed(
+                &[split("ended", OURS, &[]), split("drained", OURS, &[])],
+                Instant::now(),
+                Instant::now()
+            )
             .is_empty()
     );
     assert_eq!(released(&mut lineage), ["vanished"]);
@@ -177,10 +187,22 @@ fn a_split_with_state_in_a_stream_that_is_no_longer_read_is_released_as_dormant(
 #[test]
 fn an_own_split_that_this_task_did_not_store_shows_a_rival() {
     let mut lineage = lineage(&[]);
-    lineage.listed(&[split("a", OURS, &[])], Instant::now());
+    lineage.listed(&[split("a", OURS, &[])], Instant::now(), Instant::now());
     assert!(!lineage.is_from_rival(&id("a"), &at(Stage::Open, OURS)));
     assert!(!lineage.is_from_rival(&id("b"), &at(Stage::Open, THEIRS)));
     assert!(lineage.is_from_rival(&id("c"), &at(Stage::Open, OURS)));
+}
+
+#[test]
+fn an_own_split_that_moves_before_it_is_released_shows_a_rival() {
+    let mut lineage = lineage(&[("waiting", at(Stage::Open, OURS))]);
+    lineage.listed(&[split("announced", OURS, &[])], Instant::now(), Instant::now());
+    let read = Checkpoint { position: Some(json!(1)), ..at(Stage::Open, OURS) };
+    for name in ["waiting", "announced"] {
+        assert!(!lineage.is_from_rival(&id(name), &at(Stage::Open, OURS)));
+        assert!(lineage.is_from_rival(&id(name), &at(Stage::Ended, OURS)));
+        assert!(lineage.is_from_rival(&id(name), &read));
+    }
 }
 
 #[test]
@@ -188,8 +210,10 @@ fn a_listing_that_lacks_the_child_too_says_nothing_of_its_parent_unless_that_las
     let child = Checkpoint::new(OURS, vec!["parent".into()]);
     let (mut lineage, now) = (lineage(&[("child", child)]), Instant::now());
     let listing = [split("other", THEIRS, &[])];
-    assert!(lineage.listed(&listing, now).is_empty());
-    assert!(lineage.listed(&listing, now + STALE_FOR / 2).is_empty());
-    let [(_, stored)] = lineage.listed(&listing, now + STALE_FOR).try_into().unwrap();
+    assert!(lineage.listed(&listing, now, now).is_empty());
+    // It has waited for the task for long.
+    assert!(lineage.listed(&listing, now + STALE_FOR / 2, now + STALE_FOR).is_empty());
+    let [(_, stored)] =
+        lineage.listed(&listing, now + STALE_FOR, now + STALE_FOR).try_into().unwrap();
     assert_eq!(stored.unlisted_parents, ["parent".into()]);
 }

@@ -191,11 +191,11 @@ impl Task<'_> {
                     Ok(Err(error)) => break Err(error),
                     Err(panic) => break Err(Error::fail(format!("the source crashed: {panic}"))),
                 },
-                Some(listing) = listings.recv() => {
+                Some((listing, asked)) = listings.recv() => {
                     if self.lineage.lacks_start(&listing) {
                         break Ok(Outcome::Unsettled);
                     }
-                    self.listed(&listing)?;
+                    self.listed(&listing, asked)?;
                     if self.lineage.vanished_streams() > MOST_VANISHED {
                         break Ok(Outcome::Unsettled);
                     }
@@ -219,11 +219,11 @@ impl Task<'_> {
         outcome
     }
 
-    fn listed(&mut self, listing: &[Split]) -> Result<()> {
+    fn listed(&mut self, listing: &[Split], asked: Instant) -> Result<()> {
         if self.lineage.wakes_dormant(listing) {
             return Err(Error::retry("a stream that was not listed is listed again"));
         }
-        for (id, checkpoint) in self.lineage.listed(listing, Instant::now()) {
+        for (id, checkpoint) in self.lineage.listed(listing, asked, Instant::now()) {
             self.cycle.announce(id, checkpoint, Instant::now());
         }
         self.start_lanes();

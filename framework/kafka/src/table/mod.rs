@@ -1,18 +1,21 @@
 //! A compacted topic that every worker writes, and keeps whole in memory. The last write wins.
 
+mod writer;
+
 use std::collections::BTreeMap;
-use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use rdkafka::Message;
 use rdkafka::consumer::BaseConsumer;
 use rdkafka::error::RDKafkaErrorCode as Code;
-use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use shardgate_api::{Bytes, Error, Result};
+use tokio::runtime::Handle;
 use tokio::sync::{oneshot, watch};
 use tokio::time::timeout;
 
-use crate::client::{AnyClient, Blueprint};
+use self::writer::Writer;
+use crate::client::AnyClient;
 use crate::context::Callbacks;
 use crate::errors::{Acl, classify, heals_by_itself, no_thread};
 use crate::follower::read_from_the_beginning;
@@ -85,15 +88,8 @@ impl Table {
         may_create: bool,
     ) -> Result<Self> {
         Admin::new(connection, may_create).await?.ensure_compacted(topic).await?;
-        let (mut writing, mut reading) =
-            (connection.blueprint().await?, connection.blueprint().await?);
-        writing
-            .config
-            .set("enable.idempotence", "false")
-            .set("max.in.flight", "1")
-            .set("linger.ms", "0")
-            .set("queue.buffering.max.messages", "0")
-            .set("message.timeout.ms", DEADLINE.as_millis().to_string());
+        let (writer, mut reading) =
+            (Writer::new(connection, topic).await?, connection.blueprint().await?);
         reading
             .config
             .set("group.id", group)
@@ -102,13 +98,12 @@ impl Table {
             .set("fetch.error.backoff.ms", "50");
         let (jobs, queue) = mpsc::channel();
         let (sender, contents) = watch::channel(Contents::default());
-        let (brokers, producer, consumer) =
-            (writing.brokers(), writing.create(false)?, Blueprint::create(reading, false)?);
+        let consumer = reading.create(false)?;
         let spawn = |name: &str, work: Box<dyn FnOnce() + Send>| {
             std::thread::Builder::new().name(name.into()).spawn(work).map_err(no_thread)
         };
-        let [written, read] = [topic; 2].map(str::to_owned);
-        spawn("kafka-writer", Box::new(move || serve(&producer, &brokers, &written, &queue)))?;
+        let (read, runtime) = (topic.to_owned(), Handle::current());
+        spawn("kafka-writer", Box::new(move || writer.serve(&queue, &runtime)))?;
         spawn("kafka-reader", Box::new(move || follow(&consumer, &read, &sender)))?;
         let table = Self { topic: topic.to_owned(), backing: Backing::Topic(jobs), contents };
         table.sync().await.map(|()| table)
@@ -164,53 +159,6 @@ impl Table {
                     .ok_or_else(silent)?,
             }
         }
-    }
-}
-
-fn serve(
-    producer: &BaseProducer<Callbacks>,
-    brokers: &str,
-    topic: &str,
-    jobs: &mpsc::Receiver<Job>,
-) {
-    loop {
-        producer.renew_token();
-        match jobs.recv_timeout(Duration::from_secs(1)) {
-            // Whoever has given up waiting was told that it failed.
-            Ok((_, reply)) if reply.is_closed() => {}
-            Ok((writes, reply)) => drop(reply.send(deliver(producer, brokers, topic, &writes))),
-            Err(RecvTimeoutError::Timeout) => producer.poll(Duration::ZERO),
-            Err(RecvTimeoutError::Disconnected) => return,
-        }
-    }
-}
-
-/// Returns the offset of the last write.
-fn deliver(
-    producer: &BaseProducer<Callbacks>,
-    brokers: &str,
-    topic: &str,
-    writes: &Writes,
-) -> Result<i64> {
-    let queued = writes.iter().try_for_each(|(key, value)| {
-        let mut record = BaseRecord::<_, [u8]>::to(topic).partition(0).key(key);
-        record.payload = value.as_deref();
-        producer.send(record).map_err(|(error, _)| error)
-    });
-    while producer.in_flight_count() > 0 {
-        producer.renew_token();
-        producer.poll(Duration::from_millis(1));
-    }
-    let mut reports = producer.context().reports();
-    let cause =
-        reports.connection_error.take().map(|cause| format!(" ({cause})")).unwrap_or_default();
-    match reports.undelivered.take().map(|(_, error)| error).or(queued.err()) {
-        None => Ok(reports.last_offset),
-        Some(error) => Err(classify(
-            format_args!("write to {topic} at {brokers}{cause}"),
-            &error,
-            &[Acl::Topic("Write", topic)],
-        )),
     }
 }
 

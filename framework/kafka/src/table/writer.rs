@@ -1,0 +1,82 @@
+//! The thread that writes a table. Its producer is idempotent, so that a request which the network
+//! has held up cannot undo a later write.
+
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::Duration;
+
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
+use shardgate_api::{Error, Result};
+use tokio::runtime::Handle;
+
+use super::{DEADLINE, Job, Writes};
+use crate::Connection;
+use crate::client::AnyClient;
+use crate::context::Callbacks;
+use crate::errors::{Acl, classify};
+
+pub(super) struct Writer {
+    producer: BaseProducer<Callbacks>,
+    connection: Connection,
+    topic: String,
+}
+
+impl Writer {
+    pub(super) async fn new(connection: &Connection, topic: &str) -> Result<Self> {
+        let mut blueprint = connection.blueprint().await?;
+        blueprint
+            .config
+            .set("enable.idempotence", "true")
+            .set("max.in.flight", "1")
+            .set("linger.ms", "0")
+            .set("queue.buffering.max.messages", "0")
+            .set("message.timeout.ms", DEADLINE.as_millis().to_string());
+        let producer = blueprint.create(false)?;
+        Ok(Self { producer, connection: connection.clone(), topic: topic.to_owned() })
+    }
+
+    pub(super) fn serve(mut self, jobs: &Receiver<Job>, runtime: &Handle) {
+        loop {
+            self.producer.renew_token();
+            match jobs.recv_timeout(Duration::from_secs(1)) {
+                // Whoever has given up waiting was told that it failed.
+                Ok((_, reply)) if reply.is_closed() => {}
+                Ok((writes, reply)) => {
+                    if self.producer.client().fatal_error().is_some()
+                        && let Ok(new) = runtime.block_on(Self::new(&self.connection, &self.topic))
+                    {
+                        self = new;
+                    }
+                    let _ = reply.send(self.deliver(&writes));
+                }
+                Err(RecvTimeoutError::Timeout) => self.producer.poll(Duration::ZERO),
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+        }
+    }
+
+    /// Returns the offset of the last write.
+    fn deliver(&self, writes: &Writes) -> Result<i64> {
+        let Self { producer, connection, topic } = self;
+        let queued = writes.iter().try_for_each(|(key, value)| {
+            let mut record = BaseRecord::<_, [u8]>::to(topic).partition(0).key(key);
+            record.payload = value.as_deref();
+            producer.send(record).map_err(|(error, _)| error)
+        });
+        while producer.in_flight_count() > 0 {
+            producer.renew_token();
+            producer.poll(Duration::from_millis(1));
+        }
+        let mut reports = producer.context().reports();
+        let cause =
+            reports.connection_error.take().map(|cause| format!(" ({cause})")).unwrap_or_default();
+        let action = format!("write to {topic} at {}{cause}", connection.brokers());
+        match reports.undelivered.take().map(|(_, error)| error).or(queued.err()) {
+            Some(error) => Err(classify(action, &error, &[Acl::Topic("Write", topic)])),
+            // A retried write that the broker recognises can be acknowledged without an offset.
+            None if reports.last_offset < 0 => {
+                Err(Error::retry(format!("cannot tell where a {action} went")))
+            }
+            None => Ok(reports.last_offset),
+        }
+    }
+}
