@@ -156,6 +156,11 @@ impl Cycle {
         }
     }
 
+    /// Whether the split is this task's, and has yet to be ended by it.
+    pub(crate) fn is_unfinished(&self, id: &SplitId) -> bool {
+        self.splits.get(id).is_some_and(|split| split.stage != Stage::Ended)
+    }
+
     /// Whether anything but idle time is uncommitted.
     pub(crate) fn has_work(&self) -> bool {
         self.due.is_some()

@@ -96,15 +96,9 @@ impl Lineage {
     /// Whether a logged checkpoint shows that another worker has taken this task. It would
     /// otherwise go unnoticed by a task that has nothing to commit.
     pub(crate) fn is_from_rival(&self, id: &SplitId, checkpoint: &Checkpoint) -> bool {
-        if let Some(waiting) = self.waiting.get(id) {
-            // Nothing but its parents changes before this task has released it.
-            let unlisted_parents = waiting.unlisted_parents.clone();
-            return *waiting != Checkpoint { unlisted_parents, ..checkpoint.clone() };
-        }
-        if self.announced.contains(id) {
-            return checkpoint.stage != Stage::Open || checkpoint.position.is_some();
-        }
-        self.owns(checkpoint.placement) && !self.logged.contains_key(id)
+        self.owns(checkpoint.placement)
+            && !self.logged.contains_key(id)
+            && !self.announced.contains(id)
     }
 
     /// Notes a committed checkpoint of any task.

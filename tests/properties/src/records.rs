@@ -73,7 +73,7 @@ fn transformed(section: &Value, value: &[u8]) -> Option<Vec<Bytes>> {
         assert_eq!(letter.record.value.as_deref(), Some(value));
         return None;
     }
-    let value = |outcome: Result<Record, _>| outcome.ok().expect("it is rejected whole").value;
+    let value = |outcome: Result<Record, _>| outcome.expect("it is rejected whole").value;
     Some(rehearsal.outcomes.into_iter().map(|outcome| value(outcome).unwrap_or_default()).collect())
 }
 

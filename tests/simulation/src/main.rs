@@ -137,6 +137,14 @@ mod tests {
         }
     }
 
+    /// These have found a bug, which the others miss.
+    #[test]
+    fn the_guarantees_hold_for_seeds_that_once_failed() {
+        for seed in [8349, 8622, 10004] {
+            assert_eq!(run(seed, false).violation, None, "seed {seed}");
+        }
+    }
+
     #[test]
     fn a_seed_replays_exactly() {
         for seed in 0..30 {

@@ -194,18 +194,6 @@ fn an_own_split_that_this_task_did_not_store_shows_a_rival() {
 }
 
 #[test]
-fn an_own_split_that_moves_before_it_is_released_shows_a_rival() {
-    let mut lineage = lineage(&[("waiting", at(Stage::Open, OURS))]);
-    lineage.listed(&[split("announced", OURS, &[])], Instant::now(), Instant::now());
-    let read = Checkpoint { position: Some(json!(1)), ..at(Stage::Open, OURS) };
-    for name in ["waiting", "announced"] {
-        assert!(!lineage.is_from_rival(&id(name), &at(Stage::Open, OURS)));
-        assert!(lineage.is_from_rival(&id(name), &at(Stage::Ended, OURS)));
-        assert!(lineage.is_from_rival(&id(name), &read));
-    }
-}
-
-#[test]
 fn a_listing_that_lacks_the_child_too_says_nothing_of_its_parent_unless_that_lasts() {
     let child = Checkpoint::new(OURS, vec!["parent".into()]);
     let (mut lineage, now) = (lineage(&[("child", child)]), Instant::now());

@@ -245,10 +245,13 @@ impl Task<'_> {
     }
 
     fn logged(&mut self, id: SplitId, checkpoint: Checkpoint) -> Result<()> {
-        if self.lineage.is_from_rival(&id, &checkpoint) {
+        let has_ended = checkpoint.stage == Stage::Ended;
+        if self.lineage.is_from_rival(&id, &checkpoint)
+            || has_ended && self.cycle.is_unfinished(&id)
+        {
             return Err(Error::retry("another worker has taken this task"));
         }
-        if checkpoint.stage == Stage::Ended {
+        if has_ended {
             self.ended.notify_one();
         }
         // A checkpoint with a position is that of a split being read, and releases nothing.
