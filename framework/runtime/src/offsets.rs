@@ -175,13 +175,11 @@ impl Pipeline {
             if let Place::At(position) = place {
                 self.source.check_position(position).map_err(|error| error.context(&id))?;
             }
-            let is_child =
-                |split: &Split| split.id.stream == id.stream && split.parents.contains(&id.name);
-            if *place == Place::End
-                && all[&id].stage != Stage::Ended
-                && listing.iter().any(|split| split.id == id)
-                && !listing.iter().any(is_child)
-            {
+            // That a listing lacks it proves nothing: the listing may be older than the split.
+            let is_child = |(other, split): (&SplitId, &Checkpoint)| {
+                other.stream == id.stream && split.parents.contains(&id.name)
+            };
+            if *place == Place::End && all[&id].stage != Stage::Ended && !all.iter().any(is_child) {
                 return Err(Error::reject(format!(
                     "{id} has no children, so its later records would never be read. Give it a position instead"
                 )));

@@ -140,7 +140,7 @@ mod tests {
     /// These have found a bug, which the others miss.
     #[test]
     fn the_guarantees_hold_for_seeds_that_once_failed() {
-        for seed in [8349, 8622, 10004] {
+        for seed in [8349, 8622, 10004, 42820, 63581, 82566] {
             assert_eq!(run(seed, false).violation, None, "seed {seed}");
         }
     }
