@@ -38,6 +38,10 @@ def broken_files():
 def build(broken):
     """Returns each test program by the name of its target."""
     listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    for file in COPY.rglob("*.rs"):
+        name = file.relative_to(COPY)
+        if name.parts[0] != "target" and not (ROOT / name).exists():
+            file.unlink()
     for name in subprocess.check_output(listing, cwd=ROOT, text=True).split("\0"):
         source, copy = ROOT / name, COPY / name
         if source.is_file():
