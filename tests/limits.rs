@@ -43,7 +43,8 @@ fn numbered(count: usize, item: impl Fn(usize) -> Value) -> Vec<Value> {
 #[test]
 fn each_limit_of_a_pipeline_can_be_reached_and_not_passed() {
     let name = |index| json!(format!("n{index}"));
-    let cases: [(usize, &dyn Fn(usize) -> Value, &str); 9] = [
+    type Keys<'a> = &'a dyn Fn(usize) -> Value;
+    let cases: [(usize, Keys, &str); 9] = [
         (100, &|n| json!({ "name": "n".repeat(n) }), "100"),
         (256, &|n| json!({ "tasks": n }), "from 1 to 256"),
         (600, &|n| json!({ "commit": { "interval": format!("{n}s") } }), "at most 10m"),
