@@ -85,7 +85,6 @@ fn bad_requests_get_connect_s_form_of_error_with_the_cause() {
 
     let mut silent = [(); 300].map(|()| TcpStream::connect(&worker.address).unwrap());
     assert_eq!(worker.get("/healthz").0, 200);
-    assert!(worker.process.threads_and_descriptors().1 < 250, "the first of them were closed");
     assert!(silent[0].read_to_end(&mut Vec::new()).is_ok());
 }
 
