@@ -4,9 +4,10 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::consumer::BaseConsumer;
 use rdkafka::error::KafkaError;
-use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
+use rdkafka::{ClientConfig, Message};
+use shardgate_test_rig::{Isolation, consumer_from_start};
 
 use crate::cluster::PARTITIONS;
 use crate::{CATCH_UP, Verdict};
@@ -109,19 +110,6 @@ impl Topic {
     }
 
     fn consumer(&self, client: &ClientConfig) -> BaseConsumer {
-        let consumer: BaseConsumer = (client.clone().set("group.id", "checker"))
-            .set("isolation.level", "read_committed")
-            .set("enable.auto.commit", "false")
-            .set("enable.partition.eof", "true")
-            .set("auto.offset.reset", "earliest")
-            .set("fetch.queue.backoff.ms", "10")
-            .create()
-            .unwrap();
-        let mut partitions = TopicPartitionList::new();
-        for number in 0..PARTITIONS {
-            partitions.add_partition_offset(self.name, number as i32, Offset::Beginning).unwrap();
-        }
-        consumer.assign(&partitions).unwrap();
-        consumer
+        consumer_from_start(client.clone(), self.name, PARTITIONS, Isolation::Committed)
     }
 }

@@ -9,13 +9,13 @@ mod load;
 mod soak;
 
 use std::process::ExitCode;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use checker::Topic;
 use cluster::Cluster;
 use shardgate_kinesis_fake::{ACCOUNT, FakeKinesis};
+use shardgate_test_rig::Stop;
 
 /// How long after the last fault every record must be visible. It outlasts a transaction's timeout.
 const CATCH_UP: Duration = Duration::from_secs(150);
@@ -47,15 +47,6 @@ impl Traffic {
             }
         }
         Ok(began.elapsed())
-    }
-}
-
-/// Ends the threads of a scope, also in a panic.
-struct Stop<'a>(&'a AtomicBool);
-
-impl Drop for Stop<'_> {
-    fn drop(&mut self) {
-        self.0.store(true, Relaxed);
     }
 }
 

@@ -7,7 +7,7 @@ use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use serde_json::json;
 use shardgate_api::{AnySink, Context, Holder, LogEvent, Registry};
 use shardgate_connector_kafka::KafkaSinkConfig;
-use shardgate_test_rig::{Isolation, Rig, block_on, wait_until};
+use shardgate_test_rig::{Isolation, Rig, Stop, block_on, wait_until};
 
 use crate::rig;
 
@@ -36,12 +36,6 @@ fn assert_resumes(rig: &mut Rig) {
 
 /// Runs `test` while the checkpoint topic keeps growing.
 fn with_filler(rig: &mut Rig, test: impl FnOnce(&mut Rig)) {
-    struct Stop<'a>(&'a AtomicBool);
-    impl Drop for Stop<'_> {
-        fn drop(&mut self) {
-            self.0.store(true, Ordering::Relaxed);
-        }
-    }
     let (producer, topic): (BaseProducer, _) =
         (rig.kafka.config().create().unwrap(), rig.checkpoint_topic());
     let is_done = AtomicBool::new(false);

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use serde_json::json;
 use shardgate_kinesis_fake::{Call, Fault, STREAM};
-use shardgate_test_rig::{Isolation, Kafka, Postgres, Rig, S3, Worker, wait_until};
+use shardgate_test_rig::{Isolation, Kafka, Postgres, Rig, S3, Stop, Worker, wait_until};
 
 use crate::rig;
 
@@ -141,15 +141,6 @@ fn freeze_midway(worker: &Worker, server: &Server) {
     });
 }
 
-/// Stops the producer also when the test fails.
-struct Raise<'a>(&'a AtomicBool);
-
-impl Drop for Raise<'_> {
-    fn drop(&mut self) {
-        self.0.store(true, SeqCst);
-    }
-}
-
 fn survive(from_kafka: bool, mut server: Server) {
     let (mut rig, kafka) = (rig(3), Kafka::shared());
     let topic = from_kafka.then(|| rig.read_from_kafka(&kafka, 4));
@@ -160,7 +151,7 @@ fn survive(from_kafka: bool, mut server: Server) {
     let start = || rig.lock().unwrap().start();
 
     let worker = thread::scope(|scope| {
-        let _over = Raise(&is_over);
+        let _over = Stop(&is_over);
         scope.spawn(|| {
             while !is_over.load(SeqCst) {
                 match &topic {

@@ -254,24 +254,9 @@ impl Kafka {
     /// Follows a topic from its beginning.
     pub fn tail(&self, topic: &str, isolation: Isolation) -> Tail {
         let partitions = self.partitions(topic);
-        let isolation = match isolation {
-            Isolation::Committed => "read_committed",
-            Isolation::Uncommitted => "read_uncommitted",
-        };
-        let consumer: BaseConsumer =
-            (self.config().set("group.id", "test").set("isolation.level", isolation))
-                .set("enable.auto.commit", "false")
-                .set("enable.partition.eof", "true")
-                .set("auto.offset.reset", "earliest")
-                .set("fetch.wait.max.ms", "20")
-                .set("fetch.queue.backoff.ms", "10")
-                .create()
-                .unwrap();
-        let mut assignment = TopicPartitionList::new();
-        for partition in 0..partitions {
-            assignment.add_partition_offset(topic, partition as i32, Offset::Beginning).unwrap();
-        }
-        consumer.assign(&assignment).unwrap();
+        let mut config = self.config();
+        config.set("fetch.wait.max.ms", "20");
+        let consumer = consumer_from_start(config, topic, partitions, isolation);
         Tail {
             consumer,
             topic: topic.to_owned(),
@@ -290,6 +275,32 @@ impl Kafka {
         });
         tail.messages
     }
+}
+
+/// It reads all `partitions` of the topic, reports their ends, and joins no group.
+pub fn consumer_from_start(
+    mut config: ClientConfig,
+    topic: &str,
+    partitions: usize,
+    isolation: Isolation,
+) -> BaseConsumer {
+    let isolation = match isolation {
+        Isolation::Committed => "read_committed",
+        Isolation::Uncommitted => "read_uncommitted",
+    };
+    let consumer: BaseConsumer = (config.set("group.id", "test").set("isolation.level", isolation))
+        .set("enable.auto.commit", "false")
+        .set("enable.partition.eof", "true")
+        .set("auto.offset.reset", "earliest")
+        .set("fetch.queue.backoff.ms", "10")
+        .create()
+        .unwrap();
+    let mut assignment = TopicPartitionList::new();
+    for partition in 0..partitions {
+        assignment.add_partition_offset(topic, partition as i32, Offset::Beginning).unwrap();
+    }
+    consumer.assign(&assignment).unwrap();
+    consumer
 }
 
 pub struct Tail {

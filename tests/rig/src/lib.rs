@@ -17,11 +17,12 @@ mod tap;
 mod tls;
 mod worker;
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 pub use connect::Connect;
 pub use http::{Reply, request};
-pub use kafka::{Isolation, Kafka, Message, Tail};
+pub use kafka::{Isolation, Kafka, Message, Tail, consumer_from_start};
 pub use kinesis::{KinesisLocal, kinesis_client};
 pub use ledger::Ledger;
 pub use oauth::{TokenEndpoint, unsecured_token};
@@ -45,6 +46,15 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     while !condition() {
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+/// Sets its flag when it is dropped, which ends the threads of a scope also in a panic.
+pub struct Stop<'a>(pub &'a AtomicBool);
+
+impl Drop for Stop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::SeqCst);
     }
 }
 
