@@ -60,22 +60,9 @@ impl Admin {
 
     /// Creates the topic unless it exists. Returns its settings, unless we may not read them.
     pub(crate) async fn ensure(&self, topic: &TopicSpec) -> Result<Option<TopicSettings>> {
-        let presence = self.presence(&topic.name, "Write").await?;
-        // Any broker can describe a topic, or say at once that it will not. Left to itself, the
-        // client waits for a controller, which not every cluster names.
-        let broker = fastrand::choice(&presence.brokers).copied();
-        if presence.exists {
-            let wanted = topic.replication_factor.is_none().then(|| presence.brokers.len().min(3));
-            if let Some(replicas) = presence.replicas.filter(|count| Some(*count) < wanted) {
-                warn!(
-                    topic = topic.name,
-                    replicas,
-                    "the topic has few replicas, so a lost disk can lose or repeat records; add some"
-                );
-            }
-            return self.describe(&topic.name, broker).await;
-        }
-        if !self.may_create {
+        let Presence { exists, mut brokers, replicas, .. } =
+            self.presence(&topic.name, "Write").await?;
+        if !exists && !self.may_create {
             return Err(Error::retry(format!(
                 "the topic {} does not exist, and `create_topics` is false. Create it{}",
                 topic.name,
@@ -84,13 +71,31 @@ impl Admin {
                     .unwrap_or_default()
             )));
         }
-        self.create(topic, presence.brokers.len()).await?;
-        // Until a broker has heard of the topic, describing it looks the same as being denied.
-        for _ in 0..20 {
+        let is_few = |count: &usize| {
+            topic.replication_factor.is_none() && *count < default_replicas(brokers.len())
+        };
+        if !exists {
+            self.create(topic, brokers.len()).await?;
+        } else if let Some(replicas) = replicas.filter(is_few) {
+            warn!(
+                topic = topic.name,
+                replicas,
+                "the topic has few replicas, so a lost disk can lose or repeat records; add some"
+            );
+        }
+        // Any broker can describe a topic, or say at once that it will not. Left to itself, the
+        // client waits for a controller, which not every cluster names.
+        fastrand::shuffle(&mut brokers);
+        // A broker that has yet to hear of the topic answers like one that denies us.
+        let tries = if exists { brokers.len().clamp(1, 3) } else { 20 };
+        for attempt in 0..tries {
+            if attempt > 0 {
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+            let broker = brokers.iter().cycle().nth(attempt).copied();
             if let Some(settings) = self.describe(&topic.name, broker).await? {
                 return Ok(Some(settings));
             }
-            tokio::time::sleep(Duration::from_millis(100)).await;
         }
         Ok(None)
     }
@@ -191,7 +196,7 @@ impl Admin {
     }
 
     async fn create(&self, topic: &TopicSpec, brokers: usize) -> Result<()> {
-        let replication = topic.replication_factor.unwrap_or(brokers.clamp(1, 3) as i32);
+        let replication = topic.replication_factor.unwrap_or(default_replicas(brokers) as i32);
         let new = NewTopic::new(
             &topic.name,
             topic.partitions.unwrap_or(-1),
@@ -242,6 +247,10 @@ impl Drop for Admin {
         // If no thread can be had, the client is dropped here, which only blocks for a moment.
         let _ = std::thread::Builder::new().spawn(move || drop(client));
     }
+}
+
+fn default_replicas(brokers: usize) -> usize {
+    brokers.clamp(1, 3)
 }
 
 fn options() -> AdminOptions {
