@@ -101,8 +101,9 @@ impl Pool {
         // The server's settings, with its limit on streams, come before its answer.
         if let Some(mut pings) = pings {
             let answer = pings.ping(Ping::opaque()).await;
-            answer
-                .map_err(|error| broken(format!("the endpoint does not speak HTTP/2: {error}")))?;
+            answer.map_err(|error| {
+                broken(format!("the connection broke, or the endpoint lacks HTTP/2: {error}"))
+            })?;
         }
         Ok((sender, driver))
     }
