@@ -136,7 +136,7 @@ fn a_listing_brings_back_no_finished_split_and_hides_no_open_one() {
 fn splits_of_a_stream_that_is_no_longer_read_are_left_alone() {
     let mut lineage = lineage(&[("a", at(Stage::Open, OURS))]);
     let listing = [Split::new(SplitId::new("other", "a"), THEIRS)];
-    assert!(lineage.lacks_start(&listing));
+    assert!(lineage.lacks_start(&listing) && !lineage.lacks_start(&[split("a", OURS, &[])]));
     list(&mut lineage, &listing);
     assert!(lineage.release().is_empty());
 }
@@ -181,7 +181,18 @@ fn a_split_with_state_in_a_stream_that_is_no_longer_read_is_released_as_dormant(
     assert!(lineage.release().is_empty());
     list(&mut lineage, &[]);
     assert!(lineage.release()[0].is_dormant);
-    assert!(lineage.wakes_dormant(&[split("a", OURS, &[])]));
+    assert!(lineage.wakes_dormant(&[split("a", OURS, &[])]) && !lineage.wakes_dormant(&[]));
+}
+
+#[test]
+fn a_stream_counts_as_vanished_while_listings_lack_it() {
+    let mut lineage = lineage(&[]);
+    let listing = [split("a", OURS, &[])];
+    for (listing, vanished) in [(&listing[..], 0), (&[], 1), (&listing, 0)] {
+        list(&mut lineage, listing);
+        lineage.release();
+        assert_eq!(lineage.vanished_streams(), vanished);
+    }
 }
 
 #[test]
