@@ -26,9 +26,13 @@ pub fn watch(cluster: &mut Cluster, traffic: &Traffic, length: Duration) -> Verd
         println!("| {} | {} |", began.elapsed().as_secs() / 60, row.join(" | "));
 
         (1..COUNT).for_each(|number| cluster.start_worker(number));
+        // Kafka keeps the tombstones of an ended shard's state for a day, so these must be fewer.
+        if samples.len() % 4 == 0 {
+            traffic.kinesis.stream_at(1, load::reshard);
+        }
         while round.elapsed() < ROUND {
             let pipeline = fastrand::usize(..PIPELINES.len());
-            traffic.kinesis.stream_at(pipeline, load::reshard);
+            traffic.kinesis.stream_at(0, load::reshard);
             sleep(Duration::from_secs(8));
             let restart = format!("/connectors/{}/restart?includeTasks=true", PIPELINES[pipeline]);
             cluster.workers[0].as_ref().unwrap().call("POST", &restart, &Value::Null);

@@ -333,8 +333,8 @@ impl Scope for Calling<'_> {
         // In a merge it must beat the stale copy that a sibling has, whatever the workers' clocks say.
         let after =
             self.state.get(self.step, key).map_or(i64::MIN, |old| old.written.saturating_add(1));
-        let slot =
-            Slot { value: value.into(), timer, written: self.now.on(Clock::Source).max(after) };
+        let written = self.now.on(Clock::Source).max(after);
+        let slot = Slot { value: value.into(), timer, written, cell: 0 };
         self.state.change(self.step, key, Some(slot));
         Ok(())
     }

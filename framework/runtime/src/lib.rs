@@ -6,6 +6,7 @@
 //! steps of a commit, `generation` changes a pipeline safely, and `runner` is the one recovery path.
 
 mod backoff;
+mod cells;
 mod chain;
 mod conveyor;
 mod cycle;

@@ -5,13 +5,11 @@ use crate::stored::{Stored, state};
 /// What is read is written under the same key, and then read as the same. Returns whether it was read.
 pub fn entry(key: &[u8], value: &[u8]) -> bool {
     let again = if state::is_state(key) {
-        let (Ok(parts), Ok(slot)) = (state::decode_key(key), state::decode_value(key, value))
-        else {
-            return false;
-        };
-        let again = state::encode(&parts.split, &parts.owner, &parts.key, Some(&slot));
-        let read = state::decode_value(key, again.value.as_deref().unwrap_or_default());
-        assert_eq!(read.ok(), Some(slot));
+        let Ok(state::Key { split, owner, cell }) = state::decode_key(key) else { return false };
+        let Ok((own_key, slot)) = state::decode_value(key, cell, value) else { return false };
+        let again = state::encode(&split, &owner, &own_key, &slot);
+        let read = state::decode_value(key, cell, again.value.as_deref().unwrap_or_default());
+        assert_eq!(read.ok(), Some((own_key, slot)));
         again
     } else {
         let Ok(stored) = Stored::decode(key, value) else { return false };

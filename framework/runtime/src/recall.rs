@@ -11,6 +11,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout};
 use tracing::{info, warn};
 
+use crate::cells::FreeCells;
 use crate::cycle::Progress;
 use crate::hold::Inlet;
 use crate::lineage::Released;
@@ -31,6 +32,8 @@ pub(crate) struct Request {
 
 pub(crate) struct Recalled {
     state: State,
+    /// For each step, while the log is read: the key that each cell holds.
+    cells: Vec<BTreeMap<u64, Arc<str>>>,
     /// Keys of the store that belong to a transform in `discard_state`.
     discarded: BTreeSet<Vec<u8>>,
     /// Why the newest value of each of these keys cannot be used.
@@ -40,7 +43,51 @@ pub(crate) struct Recalled {
 impl Recalled {
     fn new(pipeline: &Pipeline, usage: &Usage) -> Self {
         let state = State::new(pipeline.transforms.len(), usage.clone());
-        Self { state, discarded: BTreeSet::new(), unusable: BTreeMap::new() }
+        let cells = vec![BTreeMap::new(); pipeline.transforms.len()];
+        Self { state, cells, discarded: BTreeSet::new(), unusable: BTreeMap::new() }
+    }
+
+    /// Notes a newer value of a cell.
+    fn fill(&mut self, step: usize, cell: u64, entry: Entry) {
+        let Self { state, cells, unusable, .. } = self;
+        // A commit that moves a key can write its new cell first.
+        let is_here = |key: &Arc<str>| state.get(step, key).is_some_and(|slot| slot.cell == cell);
+        if let Some(key) = cells[step].remove(&cell).filter(is_here) {
+            state.restore(step, key, None);
+        }
+        match entry.value.as_ref().map(|value| decode_value(&entry.key, cell, value)) {
+            Some(Ok((key, slot))) => {
+                cells[step].insert(cell, Arc::clone(&key));
+                state.restore(step, key, Some(slot));
+            }
+            Some(Err(error)) => drop(unusable.insert(entry.key, error)),
+            None => {}
+        }
+    }
+
+    /// Fails unless what the log has left can all be used.
+    fn finish(&mut self, split: &SplitId, pipeline: &Pipeline) -> Result<()> {
+        self.unusable.values().next().cloned().map_or(Ok(()), Err)?;
+        for key in &self.discarded {
+            let owner = decode_key(key)?.owner;
+            if !pipeline.discard_state.contains(&owner) {
+                return Err(orphaned(&owner));
+            }
+        }
+        for (step, cells) in std::mem::take(&mut self.cells).into_iter().enumerate() {
+            let is_lost = |(cell, key): &(&u64, &Arc<str>)| {
+                self.state.get(step, key).is_none_or(|slot| slot.cell != **cell)
+            };
+            if let Some((cell, _)) = cells.iter().find(is_lost) {
+                return Err(Error::retry(format!(
+                    "the cell {cell} of the state of {} in {split} has the `key` of another. \
+                     Either another worker has taken the task, or one of them must be deleted",
+                    pipeline.transforms[step]
+                )));
+            }
+            self.state.set_free(step, FreeCells::except(cells.into_keys()));
+        }
+        Ok(())
     }
 }
 
@@ -139,32 +186,18 @@ async fn load(
     let stateful =
         pipeline.transforms.iter().enumerate().filter(|(_, s)| s.transform.is_stateful());
     let steps: BTreeMap<_, _> = stateful.map(|(index, step)| (step.state_name(), index)).collect();
-    while let Some((Key { split, owner, key }, entry)) = next_state(log).await? {
-        let Some(Recalled { state, discarded, unusable }) = found.get_mut(&split) else { continue };
-        unusable.remove(&entry.key);
+    while let Some((Key { split, owner, cell }, entry)) = next_state(log).await? {
+        let Some(recalled) = found.get_mut(&split) else { continue };
+        recalled.unusable.remove(&entry.key);
         match (steps.get(&owner), &entry.value) {
-            (Some(&step), value) => {
-                match value.as_ref().map(|value| decode_value(&entry.key, value)).transpose() {
-                    Ok(slot) => drop(state.restore(step, key.into(), slot)),
-                    Err(error) => drop(unusable.insert(entry.key, error)),
-                }
-            }
-            (None, Some(_)) => drop(discarded.insert(entry.key)),
-            (None, None) => drop(discarded.remove(&entry.key)),
+            (Some(&step), _) => recalled.fill(step, cell, entry),
+            (None, Some(_)) => drop(recalled.discarded.insert(entry.key)),
+            (None, None) => drop(recalled.discarded.remove(&entry.key)),
         }
         // Entries that are deleted further on count for now.
-        state.usage().check(2)?;
+        recalled.state.usage().check(2)?;
     }
-    for Recalled { discarded, unusable, .. } in found.values() {
-        unusable.values().next().cloned().map_or(Ok(()), Err)?;
-        for key in discarded {
-            let owner = decode_key(key)?.owner;
-            if !pipeline.discard_state.contains(&owner) {
-                return Err(orphaned(&owner));
-            }
-        }
-    }
-    Ok(())
+    found.iter_mut().try_for_each(|(split, recalled)| recalled.finish(split, pipeline))
 }
 
 fn orphaned(owner: &str) -> Error {

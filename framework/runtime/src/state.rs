@@ -11,11 +11,12 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use metrics::Gauge;
 use shardgate_api::{Clock, Entry, Error, Result, SplitId, Timer};
 
+use crate::cells::FreeCells;
 use crate::step::Step;
 use crate::stored::state::{self as stored, Slot};
 
 /// What an entry takes beside its key and value: its places in two trees, and its allocations.
-const ENTRY_BYTES: usize = 190;
+const ENTRY_BYTES: usize = 200;
 
 /// A change to the checkpoint store.
 #[derive(Debug)]
@@ -75,6 +76,7 @@ pub(crate) struct State {
     /// One for each step.
     tables: Vec<BTreeMap<Arc<str>, Slot>>,
     timers: Vec<BTreeSet<(Timer, Arc<str>)>>,
+    free: Vec<FreeCells>,
     /// What each change replaced, oldest first.
     journal: Vec<(usize, Arc<str>, Option<Slot>)>,
     journal_bytes: usize,
@@ -89,7 +91,8 @@ fn memory(key: &str, slot: Option<&Slot>) -> usize {
 impl State {
     pub(crate) fn new(steps: usize, usage: Usage) -> Self {
         let (tables, timers) = (vec![BTreeMap::new(); steps], vec![BTreeSet::new(); steps]);
-        Self { tables, timers, journal: Vec::new(), journal_bytes: 0, bytes: 0, usage }
+        let free = vec![FreeCells::except([].into_iter()); steps];
+        Self { tables, timers, free, journal: Vec::new(), journal_bytes: 0, bytes: 0, usage }
     }
 
     pub(crate) fn bytes(&self) -> usize {
@@ -144,12 +147,20 @@ impl State {
         before
     }
 
+    /// Says which cells are left, once all of a step's entries are restored.
+    pub(crate) fn set_free(&mut self, step: usize, free: FreeCells) {
+        self.free[step] = free;
+    }
+
     /// Copies a parent's entries. Of two with one key, the later write wins.
     pub(crate) fn inherit(&mut self, parent: &Self) {
         for (step, key, slot) in parent.entries() {
-            if self.get(step, key).is_none_or(|own| own.written < slot.written) {
-                self.restore(step, Arc::clone(key), Some(slot.clone()));
-            }
+            let cell = match self.get(step, key) {
+                Some(own) if own.written < slot.written => own.cell,
+                Some(_) => continue,
+                None => self.free[step].take(),
+            };
+            self.restore(step, Arc::clone(key), Some(Slot { cell, ..slot.clone() }));
         }
     }
 
@@ -209,26 +220,35 @@ impl State {
         self.journal_bytes
     }
 
-    /// Empties the journal. Returns one change for each key that it names.
+    /// Empties the journal. Returns one change for each key that it names, to be made in this order.
     pub(crate) fn take_changes(&mut self, split: &SplitId, steps: &[Step]) -> Vec<Change> {
         let mut journal = std::mem::take(&mut self.journal);
         self.journal_bytes = 0;
         // The sort is stable, so each key keeps its oldest change.
         journal.sort_by(|a, b| (a.0, &a.1).cmp(&(b.0, &b.1)));
         journal.dedup_by(|a, b| (a.0, &a.1) == (b.0, &b.1));
-        let changes = journal.iter().filter_map(|(step, key, before)| {
-            let slot = self.get(*step, key);
-            let entry = || stored::encode(split, &steps[*step].state_name(), key, slot);
-            slot.or(before.as_ref()).map(|_| Change { entry: entry(), is_new: before.is_none() })
-        });
-        changes.collect()
+        let mut changes = Vec::with_capacity(journal.len());
+        // Deletions come first, so that new entries take their cells.
+        for (step, key, before) in &journal {
+            if let (Some(Slot { cell, .. }), None) = (before, self.get(*step, key)) {
+                self.free[*step].give_back(*cell);
+                let key = stored::encode_key(split, &steps[*step].state_name(), *cell);
+                changes.push(Change { entry: Entry::new(key, None), is_new: false });
+            }
+        }
+        for (step, key, before) in journal {
+            let Some(slot) = self.tables[step].get_mut(&key) else { continue };
+            slot.cell = before.as_ref().map_or_else(|| self.free[step].take(), |old| old.cell);
+            let entry = stored::encode(split, &steps[step].state_name(), &key, slot);
+            changes.push(Change { entry, is_new: before.is_none() });
+        }
+        changes
     }
 
     /// Every entry, as the store would hold it.
     pub(crate) fn stored(&self, split: &SplitId, steps: &[Step]) -> impl Iterator<Item = Entry> {
-        self.entries().map(|(step, key, slot)| {
-            stored::encode(split, &steps[step].state_name(), key, Some(slot))
-        })
+        self.entries()
+            .map(|(step, key, slot)| stored::encode(split, &steps[step].state_name(), key, slot))
     }
 }
 

@@ -1,8 +1,10 @@
+use std::collections::BTreeSet;
+
 use metrics::Gauge;
 
 use super::*;
 use crate::state::Usage;
-use crate::stored::state::decode_key;
+use crate::stored::state::{decode_key, decode_value};
 
 /// Acts on the record's value as its step's id says.
 struct Scripted(&'static str);
@@ -66,14 +68,17 @@ fn feed(chain: &mut Chain, value: &str) -> Result<(), String> {
     chain.feed(detach(&mut record(value)).unwrap()).map_err(|error| error.to_string())
 }
 
-/// The records, the letters, and the keys that were put (`+`) or deleted (`-`).
+/// The records, the letters, and the keys that were put (`+`) or cells that were emptied (`-`).
 fn take(chain: &mut Chain) -> [String; 3] {
     let (output, changes) = chain.take(&SplitId::new("stream", "split"));
     let text =
         |record: &Record| String::from_utf8_lossy(record.value.as_ref().unwrap()).into_owned();
     let change = |change: &Change| {
-        let sign = if change.entry.value.is_some() { '+' } else { '-' };
-        format!("{sign}{}", decode_key(&change.entry.key).unwrap().key)
+        let cell = decode_key(&change.entry.key).unwrap().cell;
+        match &change.entry.value {
+            Some(value) => format!("+{}", decode_value(&[], cell, value).unwrap().0),
+            None => format!("-{cell}"),
+        }
     };
     [
         output.records.iter().map(text).collect::<Vec<_>>(),
@@ -130,7 +135,20 @@ fn a_timer_s_output_comes_with_the_change_of_state_that_let_it_go() {
     assert_eq!(take(&mut chain), ["", "", "+a,+bad"]);
     chain.set_wall_clock(10);
     while chain.fire().unwrap() {}
-    assert_eq!(take(&mut chain), ["aa", "bad", "-a,-bad"]);
+    assert_eq!(take(&mut chain), ["aa", "bad", "-0,-1"]);
+}
+
+#[test]
+fn entries_that_come_and_go_use_no_more_of_the_store_s_keys_than_there_are_at_once() {
+    let (mut chain, mut keys) = (chain(&["hold"], true, usize::MAX), BTreeSet::new());
+    for time in 0..1000 {
+        chain.set_wall_clock(time);
+        feed(&mut chain, &time.to_string()).unwrap();
+        chain.fire().unwrap();
+        let (_, changes) = chain.take(&SplitId::new("stream", "split"));
+        keys.extend(changes.into_iter().map(|change| change.entry.key));
+    }
+    assert_eq!(keys.len(), 10);
 }
 
 #[test]
@@ -161,7 +179,11 @@ fn draining_empties_each_step_into_the_next_and_keeps_what_children_need() {
 fn in_a_merge_the_later_write_wins() {
     let state = |value: u8, written| {
         let mut state = State::new(1, Usage::new(usize::MAX, Gauge::noop()));
-        state.restore(0, "key".into(), Some(Slot { value: [value].into(), timer: None, written }));
+        state.restore(
+            0,
+            "key".into(),
+            Some(Slot { value: [value].into(), timer: None, written, cell: 0 }),
+        );
         state
     };
     for (mut first, second) in [(state(1, 10), state(2, 20)), (state(2, 20), state(1, 10))] {

@@ -1,8 +1,13 @@
 //! The entries that hold the transforms' state.
+//!
+//! They are stored in numbered cells, which are used again. Kafka keeps a deleted key for a day, so
+//! under the transform's own keys a restart would read all that a day's records have left.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use base64_simd::STANDARD as BASE64;
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use shardgate_api::{Clock, Entry, Result, SplitId, Timer};
 
@@ -22,6 +27,8 @@ pub(crate) struct Slot {
     pub timer: Option<Timer>,
     /// The source's clock when it was put. It decides between the parents of a merge.
     pub written: i64,
+    /// Where the store has it. A changed one gets that from [`crate::state::State::take_changes`].
+    pub cell: u64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -29,6 +36,7 @@ pub(crate) struct Slot {
 struct Body<'a> {
     #[serde(default)]
     version: u64,
+    key: Cow<'a, str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     text: Option<Cow<'a, str>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -49,7 +57,7 @@ pub(crate) struct Key {
     pub split: SplitId,
     /// The transform's [`state_name`](crate::Step::state_name).
     pub owner: String,
-    pub key: String,
+    pub cell: u64,
 }
 
 /// Whether a key of the store is that of a state entry.
@@ -57,40 +65,45 @@ pub(crate) fn is_state(key: &[u8]) -> bool {
     key.starts_with(br#"["state","#)
 }
 
-pub(crate) fn encode(split: &SplitId, owner: &str, key: &str, slot: Option<&Slot>) -> Entry {
-    let key = serde_json::to_vec(&["state", &split.stream, &split.name, owner, key]);
-    let value = slot.map(|Slot { value, timer, written }| {
-        let text = str::from_utf8(value).ok().filter(|text| text.len() <= MAX_TEXT_BYTES);
-        let body = Body {
-            version: VERSION,
-            text: text.map(Cow::from),
-            base64: text.is_none().then(|| BASE64.encode_to_string(value)),
-            timer: timer.map(|timer| match timer.clock {
-                Clock::Source => StoredTimer::Source(timer.at),
-                _ => StoredTimer::Wall(timer.at),
-            }),
-            written: *written,
-        };
-        serde_json::to_vec(&body).expect("all keys are strings")
-    });
-    Entry::new(key.expect("a list of strings is JSON"), value)
+pub(crate) fn encode_key(split: &SplitId, owner: &str, cell: u64) -> Vec<u8> {
+    serde_json::to_vec(&("state", &*split.stream, &*split.name, owner, cell))
+        .expect("a list is JSON")
+}
+
+pub(crate) fn encode(split: &SplitId, owner: &str, key: &str, slot: &Slot) -> Entry {
+    let Slot { value, timer, written, cell } = slot;
+    let text = str::from_utf8(value).ok().filter(|text| text.len() <= MAX_TEXT_BYTES);
+    let body = Body {
+        version: VERSION,
+        key: key.into(),
+        text: text.map(Cow::from),
+        base64: text.is_none().then(|| BASE64.encode_to_string(value)),
+        timer: timer.map(|timer| match timer.clock {
+            Clock::Source => StoredTimer::Source(timer.at),
+            _ => StoredTimer::Wall(timer.at),
+        }),
+        written: *written,
+    };
+    let body = serde_json::to_vec(&body).expect("all keys are strings");
+    Entry::new(encode_key(split, owner, *cell), Some(body))
 }
 
 pub(crate) fn decode_key(bytes: &[u8]) -> Result<Key> {
-    let [_, stream, name, owner, key]: [String; 5] =
+    let (_, stream, name, owner, cell): (IgnoredAny, Cow<str>, Cow<str>, String, u64) =
         serde_json::from_slice(bytes).map_err(|error| unreadable(bytes, error))?;
+    let split = SplitId::new(stream, name);
     // Another spelling would be another key to the store, which no deletion reaches.
-    if serde_json::to_vec(&["state", &stream, &name, &owner, &key]).is_ok_and(|ours| ours != bytes)
-    {
+    if encode_key(&split, &owner, cell) != bytes {
         return Err(unreadable(bytes, "the key is not a JSON array without spaces"));
     }
-    Ok(Key { split: SplitId::new(stream, name), owner, key })
+    Ok(Key { split, owner, cell })
 }
 
-pub(crate) fn decode_value(key: &[u8], value: &[u8]) -> Result<Slot> {
+/// Returns the transform's key too.
+pub(crate) fn decode_value(key: &[u8], cell: u64, value: &[u8]) -> Result<(Arc<str>, Slot)> {
     // The slower way names a wrong version before anything else.
     let quick = serde_json::from_slice::<Body>(value).ok().filter(|body| body.version == VERSION);
-    let Body { text, base64, timer, written, .. } =
+    let Body { key: own_key, text, base64, timer, written, .. } =
         quick.map_or_else(|| body(value), Ok).map_err(|reason| unreadable(key, reason))?;
     let value = match (text, base64) {
         (Some(text), None) => text.into_owned().into_bytes(),
@@ -103,7 +116,7 @@ pub(crate) fn decode_value(key: &[u8], value: &[u8]) -> Result<Slot> {
         StoredTimer::Wall(at) => Timer::new(Clock::Wall, at),
         StoredTimer::Source(at) => Timer::new(Clock::Source, at),
     });
-    Ok(Slot { value: value.into(), timer, written })
+    Ok((own_key.into(), Slot { value: value.into(), timer, written, cell }))
 }
 
 #[cfg(test)]
@@ -115,8 +128,9 @@ mod tests {
         let fixture = include_str!("../../fixtures/state-1.tsv");
         for (key, value) in fixture.lines().map(|line| line.split_once('\t').unwrap()) {
             let (key, value) = (key.as_bytes(), value.as_bytes());
-            let (parts, slot) = (decode_key(key).unwrap(), decode_value(key, value).unwrap());
-            let entry = encode(&parts.split, &parts.owner, &parts.key, Some(&slot));
+            let Key { split, owner, cell } = decode_key(key).unwrap();
+            let (own_key, slot) = decode_value(key, cell, value).unwrap();
+            let entry = encode(&split, &owner, &own_key, &slot);
             assert!(is_state(key));
             assert_eq!(entry, Entry::new(key.to_vec(), Some(value.to_vec())));
         }
@@ -125,9 +139,9 @@ mod tests {
     #[test]
     fn the_largest_entry_fits_a_message() {
         for length in [MAX_TEXT_BYTES, MAX_VALUE_BYTES] {
-            let slot = Slot { value: vec![0; length].into(), timer: None, written: 0 };
+            let slot = Slot { value: vec![0; length].into(), timer: None, written: 0, cell: 0 };
             let key = "\0".repeat(MAX_KEY_BYTES);
-            let entry = encode(&SplitId::new("s", "a"), "t", &key, Some(&slot));
+            let entry = encode(&SplitId::new("s", "a"), "t", &key, &slot);
             assert!(entry.key.len() + entry.value.unwrap().len() < 900_000);
         }
     }
@@ -137,10 +151,10 @@ mod tests {
         for (value, reason) in [
             (r#"{"version":2,"text":"","written":0}"#, "format version 2"),
             (r#"{"text":"","written":0}"#, "no format version"),
-            (r#"{"version":1,"written":0}"#, "either `text` or `base64`"),
-            (r#"{"version":1,"base64":"!","written":0}"#, "bad base64"),
+            (r#"{"version":1,"key":"","written":0}"#, "either `text` or `base64`"),
+            (r#"{"version":1,"key":"","base64":"!","written":0}"#, "bad base64"),
         ] {
-            let error = decode_value(b"key", value.as_bytes()).unwrap_err().to_string();
+            let error = decode_value(b"key", 0, value.as_bytes()).unwrap_err().to_string();
             assert!(error.contains(reason), "{error}");
         }
     }
