@@ -31,6 +31,15 @@ impl FreeCells {
         self.0.pop_if(|last| last.is_empty());
         self.0.push(cell..cell.saturating_add(1));
     }
+
+    /// Joins the ranges, once they far outnumber the `taken` cells. Only those count as state.
+    pub(crate) fn shrink(&mut self, taken: impl ExactSizeIterator<Item = u64>) {
+        if self.0.len() > 2 * taken.len() + 8 {
+            let mut taken: Vec<_> = taken.collect();
+            taken.sort_unstable();
+            *self = Self::except(taken.into_iter());
+        }
+    }
 }
 
 #[cfg(test)]
@@ -42,5 +51,13 @@ mod tests {
         let mut free = FreeCells::except([0, 2, 3, 6, u64::MAX].into_iter());
         free.give_back(3);
         assert_eq!([(); 6].map(|()| free.take()), [3, 1, 4, 5, 7, 8]);
+    }
+
+    #[test]
+    fn a_burst_that_is_over_leaves_no_memory_behind() {
+        let mut free = FreeCells::except(0..1000);
+        (0..1000).filter(|cell| ![1, 700].contains(cell)).for_each(|cell| free.give_back(cell));
+        free.shrink([700, 1].into_iter());
+        assert_eq!(free.0, [701..u64::MAX, 2..700, 0..1]);
     }
 }

@@ -242,6 +242,9 @@ impl State {
             let entry = stored::encode(split, &steps[step].state_name(), &key, slot);
             changes.push(Change { entry, is_new: before.is_none() });
         }
+        for (free, table) in self.free.iter_mut().zip(&self.tables) {
+            free.shrink(table.values().map(|slot| slot.cell));
+        }
         changes
     }
 
