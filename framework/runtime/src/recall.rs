@@ -81,7 +81,7 @@ impl Recalled {
             if let Some((cell, _)) = cells.iter().find(is_lost) {
                 return Err(Error::retry(format!(
                     "the cell {cell} of the state of {} in {split} has the `key` of another. \
-                     Either another worker has taken the task, or one of them must be deleted",
+                     Either another worker has taken the task, or that cell must be deleted",
                     pipeline.transforms[step]
                 )));
             }
@@ -134,13 +134,14 @@ impl Awaited {
                     "deleting state, as `discard_state` says"
                 );
             }
+            let has_state = |has| Progress { has_state: Some(has), ..Progress::default() };
+            // A commit can come between any two entries, and must own up to those that it stores.
+            inlet.report(&at.id, has_state(true)).await;
             let deletions = discarded.into_iter().map(|key| Entry::new(key, None));
             let copies = state.stored(&at.id, steps).take_while(|_| inherits);
             inlet.store(&at.id, deletions.chain(copies)).await;
-            let has_state = Some(state.bytes() > 0);
-            inlet
-                .report(&at.id, Progress { has_state, inherited: inherits, ..Progress::default() })
-                .await;
+            let done = Progress { inherited: inherits, ..has_state(state.bytes() > 0) };
+            inlet.report(&at.id, done).await;
         }
         state
     }

@@ -63,6 +63,7 @@ struct Stored {
     stage: Stage,
     position: Option<Position>,
     is_expired: bool,
+    has_state: bool,
 }
 
 #[derive(Default)]
@@ -169,6 +170,11 @@ impl Oracle {
                 Some(new) => self.shards.insert(shard, new),
                 None => self.shards.remove(&shard),
             };
+        }
+        let is_owned =
+            |shard: &&usize| self.shards.get(shard).is_some_and(|stored| stored.has_state);
+        if let Some(shard) = self.state_keys.values().find(|shard| !is_owned(shard)) {
+            return Err(format!("shard {shard} has state, which its checkpoint denies"));
         }
         letters.sort_unstable();
         due_letters.sort_unstable();
@@ -366,5 +372,6 @@ fn read_checkpoint(value: &Value) -> Result<Stored, String> {
     };
     let position =
         serde_json::from_value(value["position"].clone()).map_err(|error| error.to_string())?;
-    Ok(Stored { stage, position, is_expired: value["expired"] == true })
+    let [is_expired, has_state] = ["expired", "has_state"].map(|flag| value[flag] == true);
+    Ok(Stored { stage, position, is_expired, has_state })
 }
