@@ -1,7 +1,9 @@
 //! Pipelines that need no server: local files, and checkpoints in a folder.
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
@@ -112,6 +114,26 @@ fn a_folder_s_files_that_are_gone_are_let_go_and_one_that_comes_back_is_resumed(
     });
     fs::write(folder.join("7"), "1\n2\n").unwrap();
     wait_for_text(&lake.join("in"), &format!("{}2\n", "1\n".repeat(1100)));
+}
+
+#[test]
+fn lag_rises_while_new_files_cannot_be_listed() {
+    let mut rig = rig(1);
+    let (input, _) = without_servers(&mut rig, "");
+    let folder = input.with_file_name("in");
+    fs::create_dir(&folder).and_then(|()| fs::write(folder.join("good"), "1\n")).unwrap();
+    rig.source(json!({ "path": folder }));
+    let worker = rig.start();
+    worker.wait_for_metric("records_committed_total", 1);
+    let not_utf8 = folder.join(OsStr::from_bytes(b"\xff"));
+    fs::write(&not_utf8, "2\n").unwrap();
+    worker.wait_for_metric("source_errors_total", 1);
+    wait_until("only the pipeline lags", || {
+        worker.metric("lag_seconds") > 0.0 && worker.metric("split_lag_seconds") == 0.0
+    });
+    fs::rename(not_utf8, folder.join("mended")).unwrap();
+    worker.wait_for_metric("records_committed_total", 2);
+    wait_until("there is no lag", || worker.metric("lag_seconds") == 0.0);
 }
 
 #[test]

@@ -17,11 +17,11 @@ const INTERVAL: Duration = Duration::from_secs(10);
 /// A listing may lag behind a split's end, so the next ones follow soon.
 const INTERVAL_AFTER_END: Duration = Duration::from_millis(500);
 
-/// Sends listings, each with the time of its call, until the task stops taking them.
-/// `ended` is notified when any split has ended.
+/// Sends listings, each with the time of its call, until the task stops taking them. `None` is a
+/// listing that failed. `ended` is notified when any split has ended.
 pub(crate) async fn discover(
     source: AnySource,
-    listings: mpsc::Sender<(Vec<Split>, Instant)>,
+    listings: mpsc::Sender<Option<(Vec<Split>, Instant)>>,
     ended: Arc<Notify>,
     errors: Counter,
     repeats: Repeats,
@@ -32,7 +32,7 @@ pub(crate) async fn discover(
         let asked = Instant::now();
         match source.splits().await {
             Ok(listing) => {
-                if listings.send((listing, asked)).await.is_err() {
+                if listings.send(Some((listing, asked))).await.is_err() {
                     return Ok(());
                 }
                 interval = match timeout(interval, ended.notified()).await {
@@ -45,6 +45,7 @@ pub(crate) async fn discover(
                     warn!(%error, "cannot list the splits; retrying");
                 }
                 errors.increment(1);
+                let _ = listings.try_send(None);
                 sleep(backoff.next_delay()).await;
             }
             Err(error) => return Err(error),

@@ -52,8 +52,8 @@ pub(crate) struct Lag {
     /// Splits of an earlier attempt, which this one may not have.
     inherited: BTreeSet<SplitId>,
     retentions: BTreeMap<Arc<str>, Duration>,
-    /// Stands in for the splits until the task has first listed and released them.
-    started: Option<Timestamp>,
+    /// Stands in for splits that the task does not know: before its first listing, and while one fails.
+    unlisted_since: Option<Timestamp>,
 }
 
 impl Lag {
@@ -63,7 +63,7 @@ impl Lag {
             uncommitted: BTreeMap::new(),
             inherited: BTreeSet::new(),
             retentions: BTreeMap::new(),
-            started: Some(now),
+            unlisted_since: Some(now),
         }
     }
 
@@ -79,9 +79,13 @@ impl Lag {
         self.splits.insert(split, Tracked { labels, mark });
     }
 
+    pub(crate) fn cannot_list(&mut self, now: Timestamp) {
+        self.unlisted_since.get_or_insert(now);
+    }
+
     /// Every split of `listing` that can be read has been released.
     pub(crate) fn listed(&mut self, listing: &[Split]) {
-        self.started = None;
+        self.unlisted_since = None;
         for split in std::mem::take(&mut self.inherited) {
             self.splits.remove(&split);
         }
@@ -115,9 +119,9 @@ impl Lag {
         }
     }
 
-    /// The lag of a task that knows no splits yet.
-    pub(crate) fn while_starting(&self, now: Timestamp) -> Option<Duration> {
-        Some(Mark { through: self.started?, idle_for: Duration::ZERO }.lag(now))
+    /// The lag of the splits that the task may not know.
+    pub(crate) fn of_unlisted(&self, now: Timestamp) -> Option<Duration> {
+        Some(Mark { through: self.unlisted_since?, idle_for: Duration::ZERO }.lag(now))
     }
 
     pub(crate) fn splits(&self, now: Timestamp) -> impl Iterator<Item = SplitLag> {

@@ -103,7 +103,7 @@ pub fn record_gauges(pipeline: &str, tasks: &[Arc<TaskStatus>], cut_off: Option<
     let now = Timestamp::now();
     let pipeline = [("pipeline", pipeline.to_owned())];
     let (mut lags, mut headrooms) = (Vec::new(), Vec::new());
-    lags.extend(cut_off.and_then(|since| Lag::new(since).while_starting(now)));
+    lags.extend(cut_off.and_then(|since| Lag::new(since).of_unlisted(now)));
     for task in tasks {
         let (state, _) = task.get();
         for each in TaskState::ALL {
@@ -115,7 +115,7 @@ pub fn record_gauges(pipeline: &str, tasks: &[Arc<TaskStatus>], cut_off: Option<
             gauge!("shardgate_task_state", &labels).set(u8::from(each == state));
         }
         let lag = task.lag();
-        lags.extend(lag.while_starting(now));
+        lags.extend(lag.of_unlisted(now));
         for split in lag.splits(now) {
             let labels = [&pipeline[..], &split.labels].concat();
             gauge!("shardgate_split_lag_seconds", &labels).set(split.lag);

@@ -191,7 +191,11 @@ impl Task<'_> {
                     Ok(Err(error)) => break Err(error),
                     Err(panic) => break Err(Error::fail(format!("the source crashed: {panic}"))),
                 },
-                Some((listing, asked)) = listings.recv() => {
+                Some(listed) = listings.recv() => {
+                    let Some((listing, asked)) = listed else {
+                        self.lag().cannot_list(Timestamp::now());
+                        continue;
+                    };
                     if self.lineage.lacks_start(&listing) {
                         break Ok(Outcome::Unsettled);
                     }
