@@ -121,12 +121,15 @@ fn a_record_that_would_take_long_or_much_memory_is_rejected() {
     let fields: String = (0..100).map(|index| format!("\"{index}\":0,")).collect();
     for (transform, value, cause) in [
         (jq("."), packed(&"x".repeat(1 << 20), 1000, ["", ""]), "more than `max_size`"),
+        // An empty zstd frame that asks for 64 MiB.
+        (jq("."), "KLUv/QCAAQAA".into(), "window of more than 32MiB"),
         (jq("."), packed(&"[".repeat(1000), 10_000, ["", ""]), "128 levels"),
         (jq("."), packed(&"0,".repeat(1000), 7000, ["[", "0]"]), "32MiB"),
         (json!({ "type": "split" }), packed(&"0\n".repeat(1000), 7000, ["", ""]), "32MiB"),
         (json!({ "type": "flatten" }), packed(&fields, 1, [&wide, "\"z\":0}}"]), "16MiB"),
         (jq("last(repeat(1))"), one.clone(), "8 million steps"),
         (jq("\"x\" * 1e12"), one.clone(), "64MiB"),
+        (jq(r#""a" * 1e6 | [match("(a)()()()()()()()()()"; "g")]"#), one.clone(), "64MiB"),
         (jq("def f: [f]; f"), one.clone(), "recurses too deeply"),
     ] {
         let test = json!({ "name": cause, "input": [{ "value_base64": value }], "output": [{ "rejected": cause }] });

@@ -68,6 +68,9 @@ impl Format {
             Ok(length) if length <= max_size => return Ok(plain.into()),
             Ok(_) => format!("holds more than `max_size` ({max_size} bytes)"),
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => "is cut off".into(),
+            Err(error) if error.to_string().contains("too much memory") => {
+                "needs a window of more than 32MiB".into()
+            }
             Err(error) => format!("cannot be read: {error}"),
         };
         Err(Error::reject(format!("the {} data {fault}", self.name())))

@@ -32,9 +32,7 @@ def from_entries:
 def with_entries(change): to_entries | map(change) | from_entries;
 
 def sub(pattern; replacement; flags):
-  split_matches(pattern; flags)
-  | map(if isarray then first(capture_of_match | replacement) end)
-  | join("");
+  split_groups(pattern; flags) | map(if type == "object" then first(replacement) end) | join("");
 def sub(pattern; replacement): sub(pattern; replacement; "");
 def gsub(pattern; replacement; flags): sub(pattern; replacement; "g" + flags);
 def gsub(pattern; replacement): sub(pattern; replacement; "g");

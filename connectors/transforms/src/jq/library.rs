@@ -4,11 +4,12 @@
 use jaq_core::data::HasLut;
 use jaq_core::load::parse::Def;
 use jaq_core::native::{Filter, Fun, bome, run, unary, v};
-use jaq_core::{DataT, Lut, RunPtr};
+use jaq_core::{Cv, DataT, Lut, RunPtr};
 use jaq_std::ValT as _;
 use sha2::{Digest, Sha256};
 use shardgate_api::json::{Json, Number};
 
+use super::regex::Search;
 use super::value::{Error, Val, ValR, compare, float};
 use super::{meter, paths};
 
@@ -25,15 +26,20 @@ const OUTSIDE: [&str; 9] = [
     "halt_error",
 ];
 
-/// jaq's definitions that give way to a function here.
-const REPLACED: [&str; 6] = ["type", "nan", "infinite", "isnan", "join", "delpaths"];
-
-/// jaq's regular expressions collect every match before any can be counted.
-const GUARDS: &str = "
-    def matches($pattern; $flags): regex_room($flags) | unguarded_matches($pattern; $flags // \"\");
-    def split_matches($pattern; $flags): regex_room($flags) | unguarded_split_matches($pattern; $flags // \"\");
-    def split_($pattern; $flags): regex_room($flags) | unguarded_split($pattern; $flags // \"\");";
-const MATCH_BYTES: usize = 60;
+/// jaq's definitions and functions that give way to ours.
+const REPLACED: [&str; 11] = [
+    "type",
+    "nan",
+    "infinite",
+    "isnan",
+    "join",
+    "delpaths",
+    "sub",
+    "gsub",
+    "matches",
+    "split_",
+    "split_matches",
+];
 
 pub(super) struct Metered;
 
@@ -53,22 +59,18 @@ impl<'a> HasLut<'a, Metered> for Terms<'a> {
     }
 }
 
+fn is_kept(name: &str) -> bool {
+    !OUTSIDE.contains(&name) && !REPLACED.contains(&name)
+}
+
 pub(super) fn definitions() -> impl Iterator<Item = Def> {
-    let ours =
-        |code| jaq_core::load::parse(code, |parser| parser.defs()).expect("the tests run it");
-    let is_kept = |def: &Def| !OUTSIDE.contains(&def.name) && !REPLACED.contains(&def.name);
-    let jaq = jaq_core::defs().chain(jaq_std::defs()).filter(is_kept);
-    ours(GUARDS).into_iter().chain(jaq).chain(ours(include_str!("library.jq")))
+    let ours = jaq_core::load::parse(include_str!("library.jq"), |parser| parser.defs());
+    let jaq = jaq_core::defs().chain(jaq_std::defs()).filter(|def| is_kept(def.name));
+    jaq.chain(ours.expect("the tests run it"))
 }
 
 pub(super) fn functions() -> impl Iterator<Item = Fun<Metered>> {
-    let jaq = jaq_core::funs().chain(jaq_std::funs()).filter(|fun| !OUTSIDE.contains(&fun.0));
-    let jaq = jaq.map(|(name, arguments, native)| match name {
-        "matches" => ("unguarded_matches", arguments, native),
-        "split_matches" => ("unguarded_split_matches", arguments, native),
-        "split_" => ("unguarded_split", arguments, native),
-        _ => (name, arguments, native),
-    });
+    let jaq = jaq_core::funs().chain(jaq_std::funs()).filter(|fun| is_kept(fun.0));
     let ours: [Filter<RunPtr<Metered>>; _] = [
         ("type", v(0), |cv| {
             let name = cv.1.0.kind().rsplit(' ').next().unwrap_or_default();
@@ -87,9 +89,16 @@ pub(super) fn functions() -> impl Iterator<Item = Fun<Metered>> {
         ("indices", v(1), |cv| unary(cv, indices)),
         ("join", v(1), |cv| unary(cv, join)),
         ("delpaths", v(1), |cv| unary(cv, delete_paths)),
-        ("regex_room", v(1), |cv| unary(cv, regex_room)),
+        ("matches", v(2), |cv| bome(search(cv).and_then(|search| search.matches()))),
+        ("split_", v(2), |cv| bome(search(cv).and_then(|search| search.split(false)))),
+        ("split_groups", v(2), |cv| bome(search(cv).and_then(|search| search.split(true)))),
     ];
     jaq.chain(ours.map(run::<Metered>))
+}
+
+fn search(mut call: Cv<'_, Metered>) -> Result<Search, Error> {
+    let flags = call.0.pop_var();
+    Search::new(call.1, &call.0.pop_var(), &flags)
 }
 
 fn length(value: Val) -> ValR {
@@ -215,13 +224,4 @@ fn delete_paths(value: Val, paths: Val) -> ValR {
     }
     let paths = items(&paths.0)?.iter().map(items).collect::<Result<Vec<_>, _>>()?;
     Ok(Val(paths::delete(value.0, &paths)?.unwrap_or_default()))
-}
-
-fn regex_room(text: Val, flags: Val) -> ValR {
-    let length = text.text()?.len();
-    meter::steps(200 + length / 4);
-    if flags.0.as_str().is_some_and(|flags| flags.contains('g')) {
-        meter::borrow(length * MATCH_BYTES);
-    }
-    Ok(text)
 }

@@ -40,7 +40,7 @@ pub(super) fn metered<T>(run: impl FnOnce() -> Result<T>) -> Result<T> {
 pub(super) fn step() {
     steps(1);
     if stack_pointer().abs_diff(STACK_BASE.get()) > MAX_STACK {
-        stop("it recurses too deeply");
+        stop("it recurses too deeply, or spells out too long a list");
     }
 }
 

@@ -1,13 +1,14 @@
 //! `jq`, as a transform and as a condition.
 //!
 //! jaq interprets the language, on the API's own JSON (`value`, `arithmetic`, `paths`) and with the
-//! functions of `library`. `meter` bounds what one run may take.
+//! functions of `library` and `regex`. `meter` bounds what one run may take.
 
 mod arithmetic;
 mod library;
 mod meter;
 mod paths;
 mod program;
+mod regex;
 mod value;
 
 use std::collections::BTreeMap;

@@ -90,7 +90,9 @@ fn nothing_outside_the_record_can_be_reached() {
 #[test]
 fn a_run_past_a_limit_rejects_its_record_whatever_it_catches() {
     for (code, cause) in [
-        (r#""ba" | capture("(?:(?<a>a)|(?<b>b))+")"#, "crashed on this record"),
+        (r#""a" * 1e6 | [match("(a)()()()"; "g")]"#, "64MiB"),
+        (r#""a" | test("()" * 101)"#, "up to 100 groups"),
+        (r#""a" | test("(a{1000}){1000}")"#, "size limit"),
         ("try (def f: 1 + f; f) catch 0", "recurses too deeply"),
         ("last(range(infinite))?", "8 million steps"),
         ("\"x\" * 1e15", "64MiB"),
@@ -109,10 +111,15 @@ fn a_run_past_a_limit_rejects_its_record_whatever_it_catches() {
 }
 
 #[test]
+fn a_panic_of_the_interpreter_rejects_only_its_record() {
+    assert_eq!(meter::metered::<()>(|| panic!()).unwrap_err().kind(), ErrorKind::Reject);
+}
+
+#[test]
 fn building_a_large_object_or_array_step_by_step_is_within_the_limits() {
     let code = r#"reduce range(20000) as $n ({}; .["k\($n)"] = $n), reduce range(20000) as $n ([]; . + [$n]),
-        ([range(20000) | [.]] | add), ("ab " * 20000 | gsub(" "; "")) | length"#;
-    assert_eq!(run(code, "1").unwrap(), "[20000,20000,20000,40000]");
+        ([range(20000) | [.]] | add), ("ab " * 100000 | gsub(" "; "")) | length"#;
+    assert_eq!(run(code, "1").unwrap(), "[20000,20000,20000,200000]");
 }
 
 #[test]
