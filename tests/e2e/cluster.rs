@@ -106,7 +106,9 @@ fn a_join_and_a_leave_move_only_the_tasks_that_must_move() {
             .iter()
             .sum::<usize>()
     };
-    let started = starts();
+    // Workers that start together may fence each other while they write the first generation.
+    let restarts = || [&first, &second].map(|worker| worker.metric("task_restarts_total"));
+    let (started, restarted) = (starts(), restarts());
 
     let third = rig.start();
     let during = wait_for_spread(&rig.name, 6, &[&first, &second, &third]);
@@ -116,7 +118,7 @@ fn a_join_and_a_leave_move_only_the_tasks_that_must_move() {
     wait_for_spread(&rig.name, 6, &[&first, &second]);
     assert_eq!(starts(), started + 2);
     // A task that went on after it was revoked would have been fenced.
-    assert_eq!([&first, &second].map(|worker| worker.metric("task_restarts_total")), [0.0; 2]);
+    assert_eq!(restarts(), restarted);
     second.stop();
     rig.finish(first);
 }
