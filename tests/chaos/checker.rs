@@ -89,6 +89,8 @@ impl Topic {
                 *followed = Err(violation);
             }
         }
+        // Closing it has hung after brokers were killed, which hid the verdict.
+        std::mem::forget(consumer);
     }
 
     /// Reads it anew, and returns how many records it has.
