@@ -1,12 +1,13 @@
 //! Compares a topic with what was put. Each key's records are numbered from 0, so the next is known.
 
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::thread;
 use std::time::{Duration, Instant};
 
-use rdkafka::consumer::BaseConsumer;
+use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::KafkaError;
-use rdkafka::{ClientConfig, Message};
+use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 use shardgate_test_rig::{Isolation, consumer_from_start};
 
 use crate::cluster::PARTITIONS;
@@ -18,14 +19,19 @@ pub struct Topic {
     pub name: &'static str,
     put: Vec<AtomicU64>,
     followed: Mutex<Verdict<Seen>>,
+    /// The number of the consumer that may add to `followed`.
+    turn: AtomicU64,
 }
 
-/// For each key, how many records have come, and in which partition.
-struct Seen(Vec<(u64, Option<i32>)>);
+struct Seen {
+    /// For each key, how many records have come, and in which partition.
+    keys: Vec<(u64, Option<i32>)>,
+    next_offsets: [i64; PARTITIONS],
+}
 
 impl Seen {
     fn new(keys: usize) -> Self {
-        Self(vec![(0, None); keys])
+        Self { keys: vec![(0, None); keys], next_offsets: [0; PARTITIONS] }
     }
 
     /// A value has a line for each record: `[KEY,NUMBER]`, after a `!` if it is to be rejected.
@@ -34,7 +40,7 @@ impl Seen {
         let (key, value, partition) =
             (text(message.key()), text(message.payload()), message.partition());
         let place = || format!("`{}` has at {partition}/{}", message.topic(), message.offset());
-        let known = key.parse().ok().and_then(|key: usize| self.0.get_mut(key));
+        let known = key.parse().ok().and_then(|key: usize| self.keys.get_mut(key));
         let (count, home) = known.ok_or_else(|| format!("{} the foreign key {key}", place()))?;
         if *home.get_or_insert(partition) != partition {
             return Err(format!("{} the key {key} of another partition", place()));
@@ -45,18 +51,19 @@ impl Seen {
             }
             *count += 1;
         }
+        self.next_offsets[partition as usize] = message.offset() + 1;
         Ok(())
     }
 
     fn counts(&self) -> impl Iterator<Item = u64> {
-        self.0.iter().map(|(count, _)| *count)
+        self.keys.iter().map(|(count, _)| *count)
     }
 }
 
 impl Topic {
     pub fn new(name: &'static str, keys: usize) -> Self {
         let put = (0..keys).map(|_| AtomicU64::new(0)).collect();
-        Self { name, put, followed: Mutex::new(Ok(Seen::new(keys))) }
+        Self { name, put, followed: Mutex::new(Ok(Seen::new(keys))), turn: 0.into() }
     }
 
     pub fn any_key(&self) -> usize {
@@ -80,17 +87,28 @@ impl Topic {
         Ok(behind.map(|(key, count)| format!("`{}` lacks [{key},{count}]", self.name)))
     }
 
-    pub fn follow(&self, client: &ClientConfig, is_over: &AtomicBool) {
-        let consumer = self.consumer(client);
-        while !is_over.load(SeqCst) {
-            let Some(Ok(message)) = consumer.poll(POLL) else { continue };
-            let mut followed = self.followed.lock().unwrap();
-            if let Ok(Err(violation)) = followed.as_mut().map(|seen| seen.add(&message)) {
-                *followed = Err(violation);
+    /// Starts a consumer that goes on where the last one is, and relieves it. Nothing waits for
+    /// its thread: a consumer can hang when brokers die, as the worker's can.
+    pub fn follow(&'static self, client: &ClientConfig) {
+        let (consumer, turn) = (self.consumer(client), self.turn.fetch_add(1, SeqCst) + 1);
+        let mut places = TopicPartitionList::new();
+        for seen in self.followed.lock().unwrap().iter() {
+            for (partition, next) in (0..).zip(seen.next_offsets) {
+                places.add_partition_offset(self.name, partition, Offset::Offset(next)).unwrap();
             }
         }
-        // Closing it has hung after brokers were killed, which hid the verdict.
-        std::mem::forget(consumer);
+        consumer.assign(&places).unwrap();
+        thread::spawn(move || {
+            while self.turn.load(SeqCst) == turn {
+                let Some(Ok(message)) = consumer.poll(POLL) else { continue };
+                let mut followed = self.followed.lock().unwrap();
+                if self.turn.load(SeqCst) == turn
+                    && let Ok(Err(violation)) = followed.as_mut().map(|seen| seen.add(&message))
+                {
+                    *followed = Err(violation);
+                }
+            }
+        });
     }
 
     /// Reads it anew, and returns how many records it has.

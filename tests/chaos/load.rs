@@ -12,7 +12,7 @@ use crate::Traffic;
 /// Each of these brings 100 plain records, and about four for the pipeline with state.
 const TICK: Duration = Duration::from_millis(20);
 
-pub fn put(Traffic { kinesis, plain, batches, letters }: &Traffic, is_over: &AtomicBool) {
+pub fn put(Traffic { kinesis, plain, batches, letters, .. }: &Traffic, is_over: &AtomicBool) {
     let mut retries = VecDeque::new();
     while !is_over.load(Relaxed) {
         kinesis.stream_at(0, |stream| {

@@ -14,32 +14,43 @@ use std::time::{Duration, Instant};
 
 use checker::Topic;
 use cluster::Cluster;
+use rdkafka::ClientConfig;
 use shardgate_kinesis_fake::{ACCOUNT, FakeKinesis};
 use shardgate_test_rig::Stop;
 
 /// How long after the last fault every record must be visible. It outlasts a transaction's timeout.
 const CATCH_UP: Duration = Duration::from_secs(150);
 
+/// How long the checker waits for a record before it tries another consumer.
+const DISTRUST: Duration = Duration::from_secs(40);
+
 type Verdict<T = ()> = Result<T, String>;
 
 /// What is put, and what has arrived.
 struct Traffic {
     kinesis: FakeKinesis,
-    plain: Topic,
-    batches: Topic,
-    letters: Topic,
+    client: ClientConfig,
+    plain: &'static Topic,
+    batches: &'static Topic,
+    letters: &'static Topic,
 }
 
 impl Traffic {
-    fn topics(&self) -> [&Topic; 3] {
-        [&self.plain, &self.batches, &self.letters]
+    fn topics(&self) -> [&'static Topic; 3] {
+        [self.plain, self.batches, self.letters]
     }
 
     /// Waits for all that was put so far, and returns how long that took.
     fn catch_up(&self) -> Verdict<Duration> {
         let (began, goals) = (Instant::now(), self.topics().map(|topic| (topic, topic.put())));
         for (topic, goal) in goals {
+            let mut trusted = Instant::now();
             while let Some(missing) = topic.lacks(&goal)? {
+                if trusted.elapsed() > DISTRUST {
+                    eprintln!("{missing} so far; the checker takes a new consumer");
+                    topic.follow(&self.client);
+                    trusted = Instant::now();
+                }
                 if began.elapsed() > CATCH_UP {
                     return Err(format!("stalled: {missing}"));
                 }
@@ -53,26 +64,21 @@ impl Traffic {
 type Trouble = fn(&mut Cluster, &Traffic, Duration) -> Verdict;
 
 fn run(cluster: &mut Cluster, traffic: &Traffic, trouble: Trouble, length: Duration) -> Verdict {
-    let (client, has_put_all, has_seen_all) = (cluster.client(), false.into(), false.into());
+    traffic.topics().iter().for_each(|topic| topic.follow(&traffic.client));
+    let has_put_all = false.into();
     thread::scope(|scope| {
-        let _stop = Stop(&has_seen_all);
-        for topic in traffic.topics() {
-            scope.spawn(|| topic.follow(&client, &has_seen_all));
-        }
-        thread::scope(|scope| {
-            let _stop = Stop(&has_put_all);
-            scope.spawn(|| load::put(traffic, &has_put_all));
-            thread::sleep(Duration::from_secs(1));
-            traffic.catch_up()?;
-            trouble(cluster, traffic, length)
-        })?;
-        traffic.catch_up()
+        let _stop = Stop(&has_put_all);
+        scope.spawn(|| load::put(traffic, &has_put_all));
+        thread::sleep(Duration::from_secs(1));
+        traffic.catch_up()?;
+        trouble(cluster, traffic, length)
     })?;
+    traffic.catch_up()?;
 
     // What was visible once must still be there, and a stop must add nothing.
     cluster.stop_workers();
     for topic in traffic.topics() {
-        let count = topic.read_whole(&client)?;
+        let count = topic.read_whole(&traffic.client)?;
         println!("{count:>10} records in `{}`, each once and in order", topic.name);
     }
     cluster.check_logs()
@@ -93,9 +99,9 @@ fn main() -> ExitCode {
     let kinesis = FakeKinesis::start(4).unwrap();
     kinesis.add_stream(ACCOUNT, cluster::SECOND_STREAM, 3);
     let mut cluster = Cluster::start(&kinesis);
-    let (plain, batches, letters) =
-        (Topic::new("plain", 1000), Topic::new("batches", 40), Topic::new("letters", 40));
-    let traffic = Traffic { kinesis, plain, batches, letters };
+    let [plain, batches, letters] = [("plain", 1000), ("batches", 40), ("letters", 40)]
+        .map(|(name, keys)| &*Box::leak(Box::new(Topic::new(name, keys))));
+    let traffic = Traffic { kinesis, client: cluster.client(), plain, batches, letters };
     match run(&mut cluster, &traffic, trouble, Duration::from_secs(seconds)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(violation) => {

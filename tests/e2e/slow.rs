@@ -1,11 +1,11 @@
-//! Tests that must outwait one of the worker's own long timers, or need user namespaces.
+//! Tests that must outwait one of the worker's own long timers, or need user namespaces or `ptrace`.
 //! `tests/run --full` runs them.
 
 use std::fs;
 
 use jiff::Timestamp;
 use serde_json::json;
-use shardgate_test_rig::{Gate, Isolation, wait_until};
+use shardgate_test_rig::{Gate, Isolation, Kafka, wait_until};
 
 use crate::local::{append, text_below, without_servers};
 use crate::{rig, rig_with_broker};
@@ -29,6 +29,33 @@ fn an_outage_longer_than_every_deadline_is_recovered_from() {
     rig.kinesis.stream(|stream| stream.merge(0, 1));
     rig.put(100);
     rig.kafka.start();
+    rig.finish(worker);
+}
+
+/// The consumers of the source, of the checkpoints, and of the definitions and statuses.
+#[test]
+#[cfg(target_os = "linux")]
+fn each_consumer_that_hangs_is_replaced() {
+    let (mut rig, kafka) = (rig(1), Kafka::shared());
+    let topic = rig.read_from_kafka(&kafka, 2);
+    rig.produce(&kafka, &topic, 10);
+    let worker = rig.start();
+    rig.wait_for_all();
+
+    for (owner, reports) in [("kafka-source", 1), ("kafka-follower", 1), ("kafka-reader", 2)] {
+        let count = || worker.log().matches("a Kafka consumer has hung").count();
+        let (before, hang) = (count(), worker.process.hang_kafka_clients(owner));
+        wait_until(&format!("{owner} is reported"), || count() >= before + reports);
+        rig.produce(&kafka, &topic, 10);
+        rig.wait_for_all();
+        // One that comes back to life must do no harm.
+        drop(hang);
+    }
+    for (action, state) in [("pause", "PAUSED"), ("resume", "RUNNING")] {
+        worker.call("PUT", &format!("/connectors/{}/{action}", rig.name), &json!(null));
+        worker.wait_for_state(&rig.name, state, 1);
+    }
+    rig.produce(&kafka, &topic, 10);
     rig.finish(worker);
 }
 

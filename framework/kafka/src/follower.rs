@@ -3,18 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::consumer::Consumer as _;
 use rdkafka::error::KafkaResult;
 use rdkafka::{Message, Offset, TopicPartitionList};
 use shardgate_api::{CheckpointLog, Entry, Error, LogEvent, Result, async_trait};
 use tokio::sync::mpsc;
 use tracing::Span;
 
-use crate::Connection;
 use crate::checkpoints::CLAIM_KEY_PREFIX;
-use crate::client::{AnyClient, Blueprint};
-use crate::context::Callbacks;
 use crate::errors::{Acl, classify, heals_by_itself, no_thread};
+use crate::{AnyClient, Connection, Consumer, watch_for_hang};
 
 /// Events, each with the offset at which it lies. Handing them over one by one takes longer than reading them.
 type Run = Vec<(LogEvent, i64)>;
@@ -59,9 +57,11 @@ impl Follower {
             .set("fetch.queue.backoff.ms", "2")
             .set("fetch.error.backoff.ms", "50");
         let (sender, events) = mpsc::channel(2);
+        let consumer: Arc<Consumer> = Arc::new(blueprint.create(true)?);
+        let (watched, alarm) = (Arc::downgrade(&consumer), sender.downgrade());
         let span = Span::current();
         let follow = move || {
-            if let Err(error) = span.in_scope(|| follow(blueprint, &topic.name, target, &sender)) {
+            if let Err(error) = span.in_scope(|| follow(&consumer, &topic.name, target, &sender)) {
                 let _ = sender.blocking_send(Err(error));
             }
         };
@@ -69,6 +69,10 @@ impl Follower {
             .name("kafka-follower".into())
             .spawn(follow)
             .map_err(no_thread)?;
+        tokio::spawn(async move {
+            let error = watch_for_hang(watched).await?;
+            alarm.upgrade()?.send(Err(error)).await.ok()
+        });
         Ok(events)
     }
 }
@@ -100,7 +104,7 @@ impl CheckpointLog for Follower {
 }
 
 fn follow(
-    blueprint: Blueprint,
+    consumer: &Consumer,
     topic: &str,
     target: i64,
     events: &mpsc::Sender<Result<Run>>,
@@ -108,8 +112,7 @@ fn follow(
     let failed =
         |error| classify(format_args!("read {topic}"), &error, &[Acl::Topic("Read", topic)]);
 
-    let consumer: BaseConsumer<Callbacks> = blueprint.create(true)?;
-    read_from_the_beginning(&consumer, topic).map_err(failed)?;
+    read_from(consumer, topic, Offset::Beginning).map_err(failed)?;
 
     let (mut is_loaded, mut run, mut bytes) = (false, Run::new(), 0);
     while !events.is_closed() {
@@ -139,13 +142,10 @@ fn follow(
     Ok(())
 }
 
-pub(crate) fn read_from_the_beginning(
-    consumer: &BaseConsumer<Callbacks>,
-    topic: &str,
-) -> KafkaResult<()> {
+pub(crate) fn read_from(consumer: &Consumer, topic: &str, offset: Offset) -> KafkaResult<()> {
     // Without a leader at hand, librdkafka puts off asking for the first offset by half a second.
     let _ = consumer.fetch_metadata(Some(topic), Duration::from_secs(1));
     let mut partitions = TopicPartitionList::new();
-    partitions.add_partition_offset(topic, 0, Offset::Beginning)?;
+    partitions.add_partition_offset(topic, 0, offset)?;
     consumer.assign(&partitions)
 }

@@ -22,6 +22,7 @@ mod store;
 mod table;
 mod topics;
 mod transactions;
+mod watchdog;
 mod writer;
 
 use admin::Admin;
@@ -36,3 +37,4 @@ pub use security::{Auth, Tls};
 pub use store::{KafkaStore, Output};
 pub use table::{Cell, Contents, Table};
 pub use topics::DEFAULT_MAX_MESSAGE_BYTES;
+pub use watchdog::watch_for_hang;

@@ -2,6 +2,8 @@
 //! product, and panics when something is not as expected.
 
 mod connect;
+#[cfg(target_os = "linux")]
+mod hang;
 mod http;
 mod kafka;
 mod kinesis;

@@ -103,6 +103,10 @@ impl Process {
         std::fs::read_to_string(format!("/proc/{}/{name}", self.0.id())).unwrap()
     }
 
+    pub(crate) fn id(&self) -> u32 {
+        self.0.id()
+    }
+
     pub(crate) fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.0), signal).unwrap();
     }

@@ -9,7 +9,9 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::BorrowedMessage;
 use rdkafka::{Message, Offset};
 use shardgate_api::{Budget, Error, Reader, Result, Timestamp};
-use shardgate_kafka::{Acl, AnyClient, Consumer, classify, heals_by_itself, no_thread};
+use shardgate_kafka::{
+    Acl, AnyClient, Consumer, classify, heals_by_itself, no_thread, watch_for_hang,
+};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
@@ -53,11 +55,13 @@ pub(super) struct Fetcher {
     /// All that it was ever given, each with whether its reader is still there.
     places: Mutex<BTreeMap<Place, mpsc::WeakUnboundedSender<Delivery>>>,
     surveyor: JoinHandle<()>,
+    watchdog: JoinHandle<Option<()>>,
 }
 
 impl Drop for Fetcher {
     fn drop(&mut self) {
         self.surveyor.abort();
+        self.watchdog.abort();
     }
 }
 
@@ -65,7 +69,8 @@ impl Fetcher {
     pub(super) async fn start(survey: Arc<Survey>, budget: Budget) -> Result<Arc<Self>> {
         let settings = &survey.settings;
         let fixed = [("group.id", &*settings.group), ("isolation.level", "read_committed")];
-        let consumer = settings.connection.consumer(&DEFAULTS, &fixed).await?;
+        let consumer = Arc::new(settings.connection.consumer(&DEFAULTS, &fixed).await?);
+        let watched = Arc::downgrade(&consumer);
         let ((commands, queue), runtime) = (mpsc::unbounded_channel(), Handle::current());
         let serve = move || {
             let (partitions, ahead) = (BTreeMap::new(), Budget::new(AHEAD_BYTES));
@@ -83,13 +88,16 @@ impl Fetcher {
             commands,
             places: Mutex::default(),
             surveyor: tokio::spawn(keep_surveying(Weak::clone(this), survey)),
+            watchdog: tokio::spawn(report_hang(Weak::clone(this), watched)),
         }))
     }
 
     /// It reads a partition only once. What librdkafka remembers of an earlier reader could
     /// otherwise pass for the position of a later one.
     pub(super) fn can_take(&self, place: &Place) -> bool {
-        !self.commands.is_closed() && !self.places().contains_key(place)
+        !self.commands.is_closed()
+            && !self.watchdog.is_finished()
+            && !self.places().contains_key(place)
     }
 
     pub(super) fn read(
@@ -108,6 +116,15 @@ impl Fetcher {
     fn places(&self) -> MutexGuard<'_, BTreeMap<Place, mpsc::WeakUnboundedSender<Delivery>>> {
         self.places.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// Fails each reader, so that it is opened again on another fetcher.
+async fn report_hang(fetcher: Weak<Fetcher>, consumer: Weak<Consumer>) -> Option<()> {
+    let error = watch_for_hang(consumer).await?;
+    for reader in fetcher.upgrade()?.places().values().filter_map(|reader| reader.upgrade()) {
+        let _ = reader.send(Err(error.clone()));
+    }
+    Some(())
 }
 
 /// Its errors are left to the runtime's own listings to report. They show as lag.

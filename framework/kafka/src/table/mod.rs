@@ -1,24 +1,19 @@
 //! A compacted topic that every worker writes, and keeps whole in memory. The last write wins.
 
+mod reader;
 mod writer;
 
 use std::collections::BTreeMap;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use rdkafka::Message;
-use rdkafka::consumer::BaseConsumer;
-use rdkafka::error::RDKafkaErrorCode as Code;
 use shardgate_api::{Bytes, Error, Result};
 use tokio::runtime::Handle;
 use tokio::sync::{oneshot, watch};
 use tokio::time::timeout;
 
 use self::writer::Writer;
-use crate::client::AnyClient;
-use crate::context::Callbacks;
-use crate::errors::{Acl, classify, heals_by_itself, no_thread};
-use crate::follower::read_from_the_beginning;
+use crate::errors::no_thread;
 use crate::{Admin, Connection};
 
 /// How long a write may take, and then how long its way back.
@@ -88,23 +83,11 @@ impl Table {
         may_create: bool,
     ) -> Result<Self> {
         Admin::new(connection, may_create).await?.ensure_compacted(topic).await?;
-        let (writer, mut reading) =
-            (Writer::new(connection, topic).await?, connection.blueprint().await?);
-        reading
-            .config
-            .set("group.id", group)
-            .set("enable.auto.commit", "false")
-            .set("auto.offset.reset", "error")
-            .set("fetch.error.backoff.ms", "50");
-        let (jobs, queue) = mpsc::channel();
-        let (sender, contents) = watch::channel(Contents::default());
-        let consumer = reading.create(false)?;
-        let spawn = |name: &str, work: Box<dyn FnOnce() + Send>| {
-            std::thread::Builder::new().name(name.into()).spawn(work).map_err(no_thread)
-        };
-        let (read, runtime) = (topic.to_owned(), Handle::current());
-        spawn("kafka-writer", Box::new(move || writer.serve(&queue, &runtime)))?;
-        spawn("kafka-reader", Box::new(move || follow(&consumer, &read, &sender)))?;
+        let writer = Writer::new(connection, topic).await?;
+        let ((jobs, queue), runtime) = (mpsc::channel(), Handle::current());
+        let serve = move || writer.serve(&queue, &runtime);
+        std::thread::Builder::new().name("kafka-writer".into()).spawn(serve).map_err(no_thread)?;
+        let contents = reader::start(connection, topic, group).await?;
         let table = Self { topic: topic.to_owned(), backing: Backing::Topic(jobs), contents };
         table.sync().await.map(|()| table)
     }
@@ -158,35 +141,6 @@ impl Table {
                     .and_then(Result::ok)
                     .ok_or_else(silent)?,
             }
-        }
-    }
-}
-
-fn follow(consumer: &BaseConsumer<Callbacks>, topic: &str, contents: &watch::Sender<Contents>) {
-    let start_over = || read_from_the_beginning(consumer, topic);
-    let fail = |error| {
-        let error = classify(format_args!("read {topic}"), &error, &[Acl::Topic("Read", topic)]);
-        contents.send_modify(|now| now.error = Some(error));
-    };
-    start_over().unwrap_or_else(fail);
-    while !contents.is_closed() {
-        consumer.renew_token();
-        match consumer.poll(Duration::from_millis(250)) {
-            Some(Ok(message)) => contents.send_modify(|now| {
-                let key = String::from_utf8_lossy(message.key().unwrap_or_default());
-                now.set(
-                    key.into(),
-                    message.payload().map(Bytes::copy_from_slice),
-                    message.offset(),
-                );
-            }),
-            // The topic was deleted and created again.
-            Some(Err(error)) if error.rdkafka_error_code() == Some(Code::AutoOffsetReset) => {
-                contents.send_replace(Contents::default());
-                start_over().unwrap_or_else(fail);
-            }
-            Some(Err(error)) if !heals_by_itself(&error) => fail(error),
-            Some(Err(_)) | None => {}
         }
     }
 }

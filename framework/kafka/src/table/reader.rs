@@ -1,0 +1,111 @@
+//! The thread that reads a table. If its consumer hangs, another takes over where that stopped.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use rdkafka::error::RDKafkaErrorCode as Code;
+use rdkafka::{Message, Offset};
+use shardgate_api::{Bytes, Result};
+use tokio::sync::watch;
+use tokio_util::sync::{CancellationToken, DropGuard};
+use tracing::warn;
+
+use super::Contents;
+use crate::errors::{Acl, classify, heals_by_itself, no_thread};
+use crate::follower::read_from;
+use crate::{AnyClient, Connection, Consumer, watch_for_hang};
+
+const RETRY: Duration = Duration::from_secs(1);
+
+#[derive(Clone)]
+struct Reader {
+    connection: Connection,
+    topic: String,
+    group: String,
+    contents: watch::Sender<Contents>,
+}
+
+/// Reads until the contents are dropped.
+pub(super) async fn start(
+    connection: &Connection,
+    topic: &str,
+    group: &str,
+) -> Result<watch::Receiver<Contents>> {
+    let (contents, receiver) = watch::channel(Contents::default());
+    let reader = Reader {
+        connection: connection.clone(),
+        topic: topic.into(),
+        group: group.into(),
+        contents,
+    };
+    let (mut consumer, mut turn) = reader.spawn().await?;
+    tokio::spawn(async move {
+        while let Some(mut error) = watch_for_hang(consumer).await {
+            drop(turn);
+            (consumer, turn) = loop {
+                warn!(topic = reader.topic, %error, "reading with a new consumer");
+                match reader.spawn().await {
+                    Ok(next) => break next,
+                    Err(_) if reader.contents.is_closed() => return,
+                    Err(failure) => error = failure,
+                }
+                tokio::time::sleep(RETRY).await;
+            };
+        }
+    });
+    Ok(receiver)
+}
+
+impl Reader {
+    /// The thread changes nothing once the guard is dropped.
+    async fn spawn(&self) -> Result<(Weak<Consumer>, DropGuard)> {
+        let fixed = [("group.id", &*self.group), ("fetch.error.backoff.ms", "50")];
+        let consumer = Arc::new(self.connection.consumer(&[], &fixed).await?);
+        let (reader, replaced) = (self.clone(), CancellationToken::new());
+        let handles = (Arc::downgrade(&consumer), replaced.clone().drop_guard());
+        let follow = move || reader.follow(&consumer, &replaced);
+        std::thread::Builder::new().name("kafka-reader".into()).spawn(follow).map_err(no_thread)?;
+        Ok(handles)
+    }
+
+    fn follow(&self, consumer: &Consumer, replaced: &CancellationToken) {
+        let topic = &self.topic;
+        let change = |change: &dyn Fn(&mut Contents)| {
+            self.contents.send_modify(|now| {
+                if !replaced.is_cancelled() {
+                    change(now);
+                }
+            });
+        };
+        let fail = |error| {
+            let error =
+                classify(format_args!("read {topic}"), &error, &[Acl::Topic("Read", topic)]);
+            change(&|now| now.error = Some(error.clone()));
+        };
+        let go_on = || {
+            let end = self.contents.borrow().end;
+            let offset = if end == 0 { Offset::Beginning } else { Offset::Offset(end) };
+            read_from(consumer, topic, offset).unwrap_or_else(fail);
+        };
+        go_on();
+        while !self.contents.is_closed() && !replaced.is_cancelled() {
+            consumer.renew_token();
+            match consumer.poll(Duration::from_millis(250)) {
+                Some(Ok(message)) => {
+                    let key = String::from_utf8_lossy(message.key().unwrap_or_default());
+                    let (value, offset) = (message.payload(), message.offset());
+                    change(&|now| {
+                        now.set(key.to_string(), value.map(Bytes::copy_from_slice), offset)
+                    });
+                }
+                // The topic was deleted and created again.
+                Some(Err(error)) if error.rdkafka_error_code() == Some(Code::AutoOffsetReset) => {
+                    change(&|now| *now = Contents::default());
+                    go_on();
+                }
+                Some(Err(error)) if !heals_by_itself(&error) => fail(error),
+                Some(Err(_)) | None => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! Stops single threads of a process, as a deadlock would. Linux only.
+
+use std::fs;
+use std::sync::mpsc;
+
+use crate::Process;
+
+/// The threads go on when this is dropped, which must be before their process ends.
+pub struct Hang {
+    _release: mpsc::Sender<()>,
+}
+
+impl Process {
+    /// Stops the main thread of the Kafka client that each thread named `owner` was started with.
+    pub fn hang_kafka_clients(&self, owner: &str) -> Hang {
+        let (mut newest, mut victims) = (None, Vec::new());
+        // Threads are listed in the order of their starts.
+        for thread in fs::read_dir(format!("/proc/{}/task", self.id())).unwrap().flatten() {
+            match fs::read_to_string(thread.path().join("comm")).unwrap_or_default().trim_end() {
+                "rdk:main" => newest = thread.file_name().to_string_lossy().parse().ok(),
+                name if name == owner => victims.push(newest.take().unwrap()),
+                _ => {}
+            }
+        }
+        assert!(!victims.is_empty(), "no thread is named {owner}");
+        let ((stopped, has_stopped), (release, released)) = (mpsc::channel(), mpsc::channel());
+        // They stay stopped for as long as the thread lives that traces them.
+        std::thread::spawn(move || {
+            victims.into_iter().for_each(stop);
+            stopped.send(()).unwrap();
+            let _ = released.recv();
+        });
+        has_stopped.recv().unwrap();
+        Hang { _release: release }
+    }
+}
+
+#[allow(unsafe_code)]
+fn stop(thread: libc::pid_t) {
+    for request in [libc::PTRACE_SEIZE, libc::PTRACE_INTERRUPT] {
+        // SAFETY: Neither request reads or writes memory.
+        let result = unsafe { libc::ptrace(request, thread, 0_usize, 0_usize) };
+        assert_eq!(result, 0, "ptrace: {}", std::io::Error::last_os_error());
+    }
+}
