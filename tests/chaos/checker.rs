@@ -91,11 +91,10 @@ impl Topic {
     /// its thread: a consumer can hang when brokers die, as the worker's can.
     pub fn follow(&'static self, client: &ClientConfig) {
         let (consumer, turn) = (self.consumer(client), self.turn.fetch_add(1, SeqCst) + 1);
+        let Ok(Seen { next_offsets, .. }) = *self.followed.lock().unwrap() else { return };
         let mut places = TopicPartitionList::new();
-        for seen in self.followed.lock().unwrap().iter() {
-            for (partition, next) in (0..).zip(seen.next_offsets) {
-                places.add_partition_offset(self.name, partition, Offset::Offset(next)).unwrap();
-            }
+        for (partition, next) in (0..).zip(next_offsets) {
+            places.add_partition_offset(self.name, partition, Offset::Offset(next)).unwrap();
         }
         consumer.assign(&places).unwrap();
         thread::spawn(move || {

@@ -43,16 +43,16 @@ impl Traffic {
     /// Waits for all that was put so far, and returns how long that took.
     fn catch_up(&self) -> Verdict<Duration> {
         let (began, goals) = (Instant::now(), self.topics().map(|topic| (topic, topic.put())));
-        for (topic, goal) in goals {
-            let mut trusted = Instant::now();
-            while let Some(missing) = topic.lacks(&goal)? {
-                if trusted.elapsed() > DISTRUST {
-                    eprintln!("{missing} so far; the checker takes a new consumer");
-                    topic.follow(&self.client);
-                    trusted = Instant::now();
-                }
+        let mut trusted = began;
+        for (index, (topic, goal)) in goals.iter().enumerate() {
+            while let Some(missing) = topic.lacks(goal)? {
                 if began.elapsed() > CATCH_UP {
                     return Err(format!("stalled: {missing}"));
+                }
+                if trusted.elapsed() > DISTRUST {
+                    eprintln!("{missing} so far; the checker takes new consumers");
+                    goals[index..].iter().for_each(|(topic, _)| topic.follow(&self.client));
+                    trusted = Instant::now();
                 }
                 thread::sleep(Duration::from_millis(50));
             }

@@ -1,14 +1,14 @@
 //! A task's one consumer, on a thread of its own. It hands each partition's messages to its reader.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::time::Duration;
 
 use rdkafka::consumer::Consumer as _;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::BorrowedMessage;
 use rdkafka::{Message, Offset};
-use shardgate_api::{Budget, Error, Reader, Result, Timestamp};
+use shardgate_api::{Budget, Error, Reader, Reservation, Result, Timestamp};
 use shardgate_kafka::{
     Acl, AnyClient, Consumer, classify, heals_by_itself, no_thread, watch_for_hang,
 };
@@ -56,6 +56,21 @@ pub(super) struct Fetcher {
     places: Mutex<BTreeMap<Place, mpsc::WeakUnboundedSender<Delivery>>>,
     surveyor: JoinHandle<()>,
     watchdog: JoinHandle<Option<()>>,
+    hang: OnceLock<Error>,
+    _purse: Arc<Purse>,
+}
+
+/// What the thread has of the worker's budget. The thread holds it only between calls to the
+/// consumer, so it is given back also if one of those hangs.
+struct Purse {
+    budget: Budget,
+    page: Mutex<Option<Reservation>>,
+}
+
+impl Purse {
+    fn swap(&self, page: Option<Reservation>) -> Option<Reservation> {
+        std::mem::replace(&mut self.page.lock().unwrap_or_else(PoisonError::into_inner), page)
+    }
 }
 
 impl Drop for Fetcher {
@@ -72,10 +87,12 @@ impl Fetcher {
         let consumer = Arc::new(settings.connection.consumer(&DEFAULTS, &fixed).await?);
         let watched = Arc::downgrade(&consumer);
         let ((commands, queue), runtime) = (mpsc::unbounded_channel(), Handle::current());
+        let owned_purse = Arc::new(Purse { budget, page: Mutex::default() });
+        let purse = Arc::downgrade(&owned_purse);
         let serve = move || {
             let (partitions, ahead) = (BTreeMap::new(), Budget::new(AHEAD_BYTES));
             let mut thread =
-                Thread { consumer: &consumer, partitions, queue, budget, ahead, runtime };
+                Thread { consumer: &consumer, partitions, queue, purse, ahead, runtime };
             if let Err(error) = thread.serve() {
                 thread.queue.close();
                 for partition in thread.partitions.values().flat_map(BTreeMap::values) {
@@ -89,6 +106,8 @@ impl Fetcher {
             places: Mutex::default(),
             surveyor: tokio::spawn(keep_surveying(Weak::clone(this), survey)),
             watchdog: tokio::spawn(report_hang(Weak::clone(this), watched)),
+            hang: OnceLock::new(),
+            _purse: owned_purse,
         }))
     }
 
@@ -96,7 +115,7 @@ impl Fetcher {
     /// otherwise pass for the position of a later one.
     pub(super) fn can_take(&self, place: &Place) -> bool {
         !self.commands.is_closed()
-            && !self.watchdog.is_finished()
+            && self.hang.get().is_none()
             && !self.places().contains_key(place)
     }
 
@@ -108,6 +127,9 @@ impl Fetcher {
     ) -> Box<dyn Reader<Position>> {
         let (reader, deliveries) = mpsc::unbounded_channel();
         self.places().insert(place.clone(), reader.downgrade());
+        if let Some(error) = self.hang.get() {
+            let _ = reader.send(Err(error.clone()));
+        }
         let partition = Box::new(Partition::new(topic_id, offset, reader));
         let _ = self.commands.send(Command::Read(place, offset, partition));
         Box::new(PartitionReader { deliveries, reservation: None, _fetcher: self })
@@ -120,8 +142,9 @@ impl Fetcher {
 
 /// Fails each reader, so that it is opened again on another fetcher.
 async fn report_hang(fetcher: Weak<Fetcher>, consumer: Weak<Consumer>) -> Option<()> {
-    let error = watch_for_hang(consumer).await?;
-    for reader in fetcher.upgrade()?.places().values().filter_map(|reader| reader.upgrade()) {
+    let (error, fetcher) = (watch_for_hang(consumer).await?, fetcher.upgrade()?);
+    let error = fetcher.hang.get_or_init(|| error);
+    for reader in fetcher.places().values().filter_map(|reader| reader.upgrade()) {
         let _ = reader.send(Err(error.clone()));
     }
     Some(())
@@ -155,7 +178,7 @@ struct Thread<'a> {
     consumer: &'a Consumer,
     partitions: BTreeMap<Arc<str>, BTreeMap<i32, Partition>>,
     queue: mpsc::UnboundedReceiver<Command>,
-    budget: Budget,
+    purse: Weak<Purse>,
     ahead: Budget,
     runtime: Handle,
 }
@@ -225,8 +248,10 @@ impl<'a> Thread<'a> {
     fn page(&mut self, first: BorrowedMessage<'a>) -> Result<Option<BorrowedMessage<'a>>> {
         let size = |message: &BorrowedMessage<'_>| message.key_len() + message.payload_len();
         let wanted = 2 * (PAGE_BYTES + size(&first));
-        let mut reservation =
-            [&self.ahead, &self.budget].map(|budget| self.runtime.block_on(budget.reserve(wanted)));
+        let ahead = self.runtime.block_on(self.ahead.reserve(wanted));
+        if let Some(purse) = self.purse.upgrade() {
+            purse.swap(Some(self.runtime.block_on(purse.budget.reserve(wanted))));
+        }
         let (mut next, mut bytes, mut touched) = (Some(first), 0, BTreeSet::new());
         while let Some(message) = next.take_if(|next| 2 * size(next) + bytes <= wanted) {
             if let Some(partition) = self.partition(message.topic(), message.partition()) {
@@ -242,6 +267,11 @@ impl<'a> Thread<'a> {
                 next = self.poll(Duration::ZERO)?;
             }
         }
+        // Without the purse there are no readers.
+        let Some(held) = self.purse.upgrade().and_then(|purse| purse.swap(None)) else {
+            return Ok(None);
+        };
+        let mut reservation = [ahead, held];
         reservation.iter_mut().for_each(|each| each.shrink_to(bytes));
         let reservation = Arc::new(reservation);
         for (topic, number) in touched {

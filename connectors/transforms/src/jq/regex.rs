@@ -10,7 +10,10 @@ use super::value::{Error, Val, ValR};
 
 /// A search takes memory for each group at each state of the compiled expression.
 const MAX_GROUPS: usize = 100;
-const MAX_COMPILED_BYTES: usize = 1 << 20;
+const MAX_COMPILED_BYTES: usize = 512 << 10;
+
+/// What parsing takes for each byte of an expression, before its size is checked.
+const PARSED_BYTES: usize = 128;
 
 pub(super) struct Search {
     text: Val,
@@ -27,6 +30,7 @@ impl Search {
             return Err(Error::str("a regular expression's flags are g, n, i, m, s, l, x and p"));
         }
         meter::steps(200 + pattern.len() + length / 4);
+        meter::borrow(pattern.len() * PARSED_BYTES);
         let regex = RegexBuilder::new(pattern)
             .case_insensitive(flags.contains('i'))
             .multi_line(flags.contains(['m', 'p']))

@@ -35,6 +35,7 @@ const LATEST: Duration = Duration::from_secs(3600);
 const LATEST_FROM_FILE: Duration = Duration::from_secs(60);
 const LATEST_AFTER_FAILURE: Duration = Duration::from_secs(10);
 
+#[derive(Clone)]
 pub(super) struct Token {
     value: CString,
     expires: SystemTime,
@@ -184,11 +185,11 @@ impl Renewal {
     #[allow(unsafe_code)]
     pub(crate) fn apply(&self, client: &Client<impl ClientContext>) {
         let mut current = self.current.lock().unwrap_or_else(PoisonError::into_inner);
-        let current = current.borrow_and_update();
-        if !current.has_changed() {
-            return;
-        }
-        let (token, _) = &*current;
+        // Not borrowed during the call: a client that hangs must not keep tokens from the others.
+        let token = match current.borrow_and_update() {
+            current if current.has_changed() => current.0.clone(),
+            _ => return,
+        };
         let millis = token.expires.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis();
         let mut extensions: Vec<_> = self.extensions.iter().map(|text| text.as_ptr()).collect();
         let mut reason: [c_char; 256] = [0; 256];
