@@ -42,6 +42,11 @@ fn shape(value: &Value) -> Value {
                     ["partition", "offset", "default_value", "group", "value", "last_modified"]
                         .contains(&&**name)
                         && !value["errors"].is_array();
+                // Connect asks a task for its version, so it has none while a restart is under way.
+                let is_down = name == "version"
+                    && (fields.get("state"))
+                        .is_some_and(|s| s == "UNASSIGNED" || s == "RESTARTING");
+                let value = if is_down && value.is_null() { &json!("") } else { value };
                 (name.clone(), if is_free { json!("any") } else { shape(value) })
             };
             fields
