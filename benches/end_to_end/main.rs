@@ -4,9 +4,7 @@
 //!
 //! Linux only: it reads CPU time and peak memory from `/proc`.
 
-mod backlog;
 mod bad_input;
-mod bare_loop;
 mod cluster;
 mod dedupe;
 mod latency;
@@ -18,9 +16,7 @@ const PROGRAM: &str = env!("CARGO_BIN_EXE_shardgate");
 const PARTITIONS: i32 = 12;
 const MODES: [&str; 2] = ["polling", "fan_out"];
 
-const BENCHMARKS: [(&str, fn()); 12] = [
-    ("backlog", backlog::run),
-    ("transform", backlog::with_a_transform),
+const BENCHMARKS: [(&str, fn()); 10] = [
     ("dedupe", dedupe::run),
     ("bad-input", bad_input::run),
     ("commit", latency::small_commits),
@@ -35,11 +31,6 @@ const BENCHMARKS: [(&str, fn()); 12] = [
 
 fn main() {
     let arguments: Vec<String> = std::env::args().skip(1).filter(|a| a != "--bench").collect();
-    if let [mode, endpoint, brokers, topic] = &arguments[..]
-        && mode == "bare-loop"
-    {
-        return bare_loop::run(endpoint, brokers, topic);
-    }
     let names = BENCHMARKS.map(|(name, _)| name);
     assert!(arguments.iter().all(|name| names.contains(&&**name)), "choose from {names:?}");
     for (name, run) in BENCHMARKS {

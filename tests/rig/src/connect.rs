@@ -1,6 +1,6 @@
-//! A real Kafka Connect worker, with the connector `OneRecord`.
+//! A real Kafka Connect worker.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::net::TcpStream;
 use std::path::Path;
 use std::process::Command;
@@ -10,67 +10,60 @@ use crate::{Kafka, Process, request, required_env, wait_until};
 
 pub struct Connect {
     pub address: String,
-    _process: Process,
+    pub process: Process,
 }
 
 impl Connect {
+    /// One with the connector `OneRecord`.
     pub fn start(kafka: &Kafka, folder: &Path) -> Self {
+        let jars = format!("{}/connect/*", required_env("SHARDGATE_SERVERS"));
+        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/../servers/OneRecord.java");
+        let mut javac = Command::new("javac");
+        javac.args(["-proc:none", "-cp", &jars, source, "-d"]).arg(folder);
+        assert!(javac.status().unwrap().success());
+        let mut java = Command::new("java");
+        java.args(["-Xmx400m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-cp"]);
+        java.arg(format!("{jars}:{}", folder.display()));
+        let settings = [
+            "offset.flush.interval.ms=200",
+            "key.converter=org.apache.kafka.connect.storage.StringConverter",
+            "value.converter=org.apache.kafka.connect.storage.StringConverter",
+        ];
+        Self::launch(java, &kafka.brokers, folder, "OneRecord", &settings)
+    }
+
+    /// The class path of `java` holds Connect, the source `connector` and `folder`.
+    pub fn launch(
+        mut java: Command,
+        brokers: &str,
+        folder: &Path,
+        connector: &str,
+        settings: &[&str],
+    ) -> Self {
         let (address, group) =
             (format!("127.0.0.1:{}", free_port()), format!("connect-{}", fastrand::u32(..)));
-        let mut settings = format!(
-            "bootstrap.servers={}\ngroup.id={group}\nlisteners=http://{address}\nplugin.discovery=service_load\n",
-            kafka.brokers
+        let mut all = format!(
+            "bootstrap.servers={brokers}\ngroup.id={group}\nlisteners=http://{address}\nplugin.discovery=service_load\n"
         );
         for store in ["config", "offset", "status"] {
-            settings += &format!(
+            all += &format!(
                 "{store}.storage.topic={group}-{store}\n{store}.storage.replication.factor=1\n"
             );
         }
-        settings += "offset.storage.partitions=1\nstatus.storage.partitions=1\noffset.flush.interval.ms=200\n";
-        for part in ["key", "value"] {
-            settings +=
-                &format!("{part}.converter=org.apache.kafka.connect.storage.StringConverter\n");
-        }
-        let (file, log) =
-            (folder.join("connect.properties"), File::create(folder.join("connect.log")).unwrap());
-        std::fs::write(&file, settings).unwrap();
-        let (jars, services) = (
-            format!("{}/connect/*", required_env("SHARDGATE_SERVERS")),
-            folder.join("META-INF/services"),
-        );
-        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/../servers/OneRecord.java");
-        assert!(
-            Command::new("javac")
-                .args(["-proc:none", "-cp", &jars, source, "-d"])
-                .arg(folder)
-                .status()
-                .unwrap()
-                .success()
-        );
-        std::fs::create_dir_all(&services).unwrap();
-        std::fs::write(
-            services.join("org.apache.kafka.connect.source.SourceConnector"),
-            "OneRecord",
-        )
-        .unwrap();
-        let mut command = Command::new("java");
-        command.args([
-            "-Xmx400m",
-            "-XX:+UseSerialGC",
-            "-XX:TieredStopAtLevel=1",
-            "-cp",
-            &format!("{jars}:{}", folder.display()),
-        ]);
-        command
-            .arg("org.apache.kafka.connect.cli.ConnectDistributed")
-            .arg(file)
-            .stdout(log.try_clone().unwrap())
-            .stderr(log);
-        let process = Process::start(&mut command);
+        all += "offset.storage.partitions=1\nstatus.storage.partitions=1\n";
+        let (file, services) =
+            (folder.join("connect.properties"), folder.join("META-INF/services"));
+        fs::write(&file, all + &settings.join("\n")).unwrap();
+        fs::create_dir_all(&services).unwrap();
+        fs::write(services.join("org.apache.kafka.connect.source.SourceConnector"), connector)
+            .unwrap();
+        let log = File::create(folder.join("log")).unwrap();
+        java.arg("org.apache.kafka.connect.cli.ConnectDistributed").arg(file);
+        let process = Process::start(java.stdout(log.try_clone().unwrap()).stderr(log));
         wait_until("Kafka Connect is healthy", || {
             TcpStream::connect(&address).is_ok()
                 && request(&address, "GET", "/health", &[], "").code == 200
         });
-        Self { address, _process: process }
+        Self { address, process }
     }
 }

@@ -94,6 +94,17 @@ impl Process {
         Duration::from_millis(10) * ticks
     }
 
+    /// The time of those of its living threads whose names are `wanted`. Linux only.
+    pub fn cpu_time_of_threads(&self, wanted: impl Fn(&str) -> bool) -> Duration {
+        let threads = std::fs::read_dir(format!("/proc/{}/task", self.0.id())).unwrap().flatten();
+        let nanos = |thread: std::fs::DirEntry| {
+            let read = |name| std::fs::read_to_string(thread.path().join(name)).ok();
+            read("comm").filter(|name| wanted(name))?;
+            read("schedstat")?.split(' ').next()?.parse::<u64>().ok()
+        };
+        Duration::from_nanos(threads.filter_map(nanos).sum())
+    }
+
     /// What `path` is to this process, which may have mounts of its own. Linux only.
     pub fn sees(&self, path: &Path) -> PathBuf {
         format!("/proc/{}/root{}", self.0.id(), path.display()).into()

@@ -11,21 +11,25 @@ use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use shardgate_kinesis_fake::{STREAM, Shard};
 use shardgate_test_rig::kinesis_client;
 
-const COMMIT_INTERVAL: Duration = Duration::from_millis(100);
+use crate::workload::{Job, KEY_BYTES, SHARD_RATE};
+
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Runs until it is killed.
-pub fn run(endpoint: &str, brokers: &str, topic: &str) {
+pub fn run(job: &Job) {
     let runtime = tokio::runtime::Runtime::new().unwrap();
     let (sender, pages) = mpsc::channel();
-    let client = kinesis_client(endpoint);
-    for shard in 0..crate::backlog::SHARDS {
-        runtime.spawn(read(client.clone(), shard, sender.clone()));
+    let client = kinesis_client(&job.endpoint);
+    for shard in 0..job.shards {
+        runtime.spawn(read(client.clone(), shard, job.page_records as i32, sender.clone()));
     }
 
     let producer: BaseProducer = ClientConfig::new()
-        .set("bootstrap.servers", brokers)
-        .set("transactional.id", topic)
+        .set("bootstrap.servers", &job.brokers)
+        .set("transactional.id", &job.topic)
+        .set("linger.ms", "20")
+        .set("batch.size", "524288")
+        .set("queue.buffering.max.messages", "0")
         .set("partitioner", "murmur2_random")
         .set("retry.backoff.ms", "5")
         .create()
@@ -33,15 +37,18 @@ pub fn run(endpoint: &str, brokers: &str, topic: &str) {
     producer.init_transactions(TIMEOUT).unwrap();
     while let Ok(first) = pages.recv() {
         producer.begin_transaction().unwrap();
-        let due = Instant::now() + COMMIT_INTERVAL;
+        let due = Instant::now() + Duration::from_millis(job.commit_millis);
         let more = std::iter::from_fn(|| {
             pages.recv_timeout(due.checked_duration_since(Instant::now())?).ok()
         });
         for record in std::iter::once(first).chain(more).flatten() {
-            let message = BaseRecord::to(topic)
+            let message = BaseRecord::to(&job.topic)
                 .key(record.partition_key.as_deref().unwrap())
                 .payload(record.data.as_ref())
-                .timestamp(record.approximate_arrival_timestamp.unwrap().to_millis().unwrap());
+                .timestamp(
+                    record.approximate_arrival_timestamp.unwrap().as_secs_f64().mul_add(1000.0, 0.5)
+                        as i64,
+                );
             producer.send(message).unwrap();
         }
         // Left to the commit, this wait would go in steps of 100 ms.
@@ -56,7 +63,7 @@ pub fn run(endpoint: &str, brokers: &str, topic: &str) {
     }
 }
 
-async fn read(client: Client, shard: usize, pages: mpsc::Sender<Vec<Record>>) {
+async fn read(client: Client, shard: usize, limit: i32, pages: mpsc::Sender<Vec<Record>>) {
     let open = client.get_shard_iterator().stream_name(STREAM).shard_id(Shard::id(shard));
     let mut iterator = open
         .shard_iterator_type(ShardIteratorType::TrimHorizon)
@@ -65,14 +72,14 @@ async fn read(client: Client, shard: usize, pages: mpsc::Sender<Vec<Record>>) {
         .unwrap()
         .shard_iterator;
     loop {
-        let page = client.get_records().set_shard_iterator(iterator).send().await.unwrap();
+        let page =
+            client.get_records().set_shard_iterator(iterator).limit(limit).send().await.unwrap();
         iterator = page.next_shard_iterator;
-        let bytes: usize = page.records.iter().map(|record| record.data.as_ref().len()).sum();
+        let bytes: usize = page.records.iter().map(|r| r.data.as_ref().len() + KEY_BYTES).sum();
         if bytes > 0 {
             pages.send(page.records).unwrap();
         }
-        // The shard's limit of 2 MiB a second.
-        tokio::time::sleep(Duration::from_secs_f64((bytes as f64 / f64::from(2 << 20)).max(1.0)))
+        tokio::time::sleep(Duration::from_secs_f64((bytes as f64 / SHARD_RATE as f64).max(0.2)))
             .await;
     }
 }
