@@ -3,7 +3,6 @@
 use std::fmt;
 
 use aws_sdk_kinesis::error::{ProvideErrorMetadata, SdkError};
-use aws_sdk_kinesis::types::error::SubscribeToShardEventStreamError as EventError;
 use shardgate_api::Error;
 use shardgate_aws::explain;
 
@@ -32,63 +31,45 @@ impl CallError {
         Self { cause: Cause::Other, message: message.to_string() }
     }
 
+    pub(crate) fn failed(call: &str, target: &str, detail: &str) -> Self {
+        Self::other(format_args!("{call} failed for {target}: {detail}"))
+    }
+
     pub(crate) fn new<E, R>(call: &str, target: &str, error: &SdkError<E, R>) -> Self
     where
         E: ProvideErrorMetadata + std::error::Error + 'static,
         R: fmt::Debug + 'static,
     {
-        let cause = match error.code() {
-            Some("ProvisionedThroughputExceededException") => Cause::Throttled,
-            Some("LimitExceededException") => Cause::LimitExceeded,
-            Some("ExpiredIteratorException") => Cause::ExpiredIterator,
-            Some("ExpiredNextTokenException") => Cause::ExpiredToken,
-            Some("ResourceNotFoundException") => Cause::NotFound,
-            Some("ResourceInUseException") => Cause::InUse,
-            Some("InvalidArgumentException" | "ValidationException") => Cause::InvalidArgument,
-            Some("AccessDeniedException") => Cause::Denied,
-            _ => Cause::Other,
-        };
-        let detail = match error.code() {
-            // A signature error quotes the request after its first line, session token included.
-            Some(code) => {
-                format!(
-                    "{code}: {}",
-                    error.message().and_then(|m| m.lines().next()).unwrap_or_default()
-                )
-            }
-            None => explain(error),
-        };
-        let failed = Self { cause, message: format!("{call} failed for {target}: {detail}") };
         match error.code() {
-            Some("AccessDeniedException") => failed.advise(format_args!(
-                "Allow `kinesis:{call}`; for another account's stream, in its resource policy too"
-            )),
-            Some("KMSAccessDeniedException") => {
-                failed.advise("Allow `kms:Decrypt` on the stream's key")
-            }
-            Some(
-                "UnrecognizedClientException"
-                | "InvalidSignatureException"
-                | "ExpiredTokenException",
-            ) => failed.advise("Check the AWS credentials"),
-            _ => failed,
+            Some(code) => Self::refused(call, target, code, error.message().unwrap_or_default()),
+            None => Self::failed(call, target, &explain(error)),
         }
     }
 
-    /// An error inside a subscription has its kind in a header, which the SDK does not give as its code.
-    pub(crate) fn in_subscription<R: fmt::Debug + 'static>(
-        target: &str,
-        error: &SdkError<EventError, R>,
-    ) -> Self {
-        let failed = Self::new("SubscribeToShard", target, error);
-        match error.as_service_error() {
-            Some(EventError::ResourceNotFoundException(_)) => {
-                Self { cause: Cause::NotFound, ..failed }
-            }
-            Some(EventError::ResourceInUseException(_)) => Self { cause: Cause::InUse, ..failed }
-                .advise(
-                    "If this goes on, another application or worker is using the same consumer",
-                ),
+    /// The service has answered with the error `code`.
+    pub(crate) fn refused(call: &str, target: &str, code: &str, message: &str) -> Self {
+        let cause = match code {
+            "ProvisionedThroughputExceededException" => Cause::Throttled,
+            "LimitExceededException" => Cause::LimitExceeded,
+            "ExpiredIteratorException" => Cause::ExpiredIterator,
+            "ExpiredNextTokenException" => Cause::ExpiredToken,
+            "ResourceNotFoundException" => Cause::NotFound,
+            "ResourceInUseException" => Cause::InUse,
+            "InvalidArgumentException" | "ValidationException" => Cause::InvalidArgument,
+            "AccessDeniedException" => Cause::Denied,
+            _ => Cause::Other,
+        };
+        // A signature error quotes the request after its first line, session token included.
+        let detail = format!("{code}: {}", message.lines().next().unwrap_or_default());
+        let failed = Self { cause, ..Self::failed(call, target, &detail) };
+        match code {
+            "AccessDeniedException" => failed.advise(format_args!(
+                "Allow `kinesis:{call}`; for another account's stream, in its resource policy too"
+            )),
+            "KMSAccessDeniedException" => failed.advise("Allow `kms:Decrypt` on the stream's key"),
+            "UnrecognizedClientException"
+            | "InvalidSignatureException"
+            | "ExpiredTokenException" => failed.advise("Check the AWS credentials"),
             _ => failed,
         }
     }

@@ -1,17 +1,23 @@
 //! The calls to Kinesis for one stream, each made once.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use aws_sdk_kinesis::config::{self, Config};
 use aws_sdk_kinesis::operation::get_records::GetRecordsOutput;
-use aws_sdk_kinesis::operation::subscribe_to_shard::SubscribeToShardOutput;
 use aws_sdk_kinesis::primitives::DateTime;
 use aws_sdk_kinesis::types::{
     ConsumerDescription, Shard, ShardIteratorType, StartingPosition, StreamDescriptionSummary,
 };
+use bytes::Bytes;
+use serde_json::json;
+use shardgate_api::{Budget, Reservation};
+use shardgate_aws::explain;
 
+use crate::answer::Answer;
 use crate::call_error::{CallError, Cause};
 use crate::clients::Clients;
-use crate::http::Meter;
+use crate::http::{Events, Subscriber, answering, shared};
+use crate::pattern::{Pattern, Tracer};
 use crate::position::Position;
 use crate::target::ConsumerId;
 
@@ -26,6 +32,7 @@ pub(crate) struct Calls {
     arn: Option<String>,
     /// The stream and where it is looked for, for messages.
     pub target: String,
+    pattern: Mutex<Option<Arc<Pattern>>>,
 }
 
 impl Calls {
@@ -37,6 +44,7 @@ impl Calls {
             arn: is_arn.then(|| stream.to_owned()),
             target: format!("the stream {stream} in {}", clients.place),
             clients,
+            pattern: Mutex::default(),
         }
     }
 
@@ -102,19 +110,74 @@ impl Calls {
         Box::pin(send).await?.shard_iterator.ok_or_else(|| self.incomplete(CALL))
     }
 
-    /// Fetches a page of at most `limit` records. Run it under a [`Meter`].
+    /// Fetches a page of at most `limit` records, once `budget` has room for it.
     pub(crate) async fn records(
         &self,
         iterator: &str,
-        limit: Option<i32>,
-    ) -> Result<GetRecordsOutput, CallError> {
+        limit: usize,
+        budget: Option<&Budget>,
+    ) -> Result<(Answer, Option<Reservation>), CallError> {
+        const CALL: &str = "GetRecords";
         let _turn = self.clients.turns.acquire().await;
-        let send = async {
-            let call = self.clients.calls.get_records().shard_iterator(iterator).set_limit(limit);
-            let output = call.set_stream_arn(self.arn.clone()).send().await;
-            output.map_err(|error| CallError::new("GetRecords", &self.target, &error))
+        let failed = |detail: &str| CallError::failed(CALL, &self.target, detail);
+        let known = self.known_pattern().clone().filter(|pattern| pattern.is_fresh());
+        let pattern = match known {
+            Some(pattern) => pattern,
+            None => Box::pin(self.new_pattern()).await?,
         };
-        Box::pin(send).await
+        let request = pattern.request(self.records_body(iterator, limit));
+        let request = request.map_err(|error| failed(&explain(&*error)))?;
+        let fetched = self.clients.pages.fetch(request, budget).await;
+        let (response, reservation) = fetched.map_err(|error| failed(&explain(&error)))?;
+        if response.status().is_success() {
+            let answer = Answer::decode(response.body()).map_err(|detail| failed(&detail))?;
+            return Ok((answer, reservation));
+        }
+        let error = match Box::pin(self.read_by_sdk(response)).await {
+            Err(error) => error,
+            Ok(_) => self.incomplete(CALL),
+        };
+        if error.cause != Cause::Throttled {
+            // The SDK has now learnt whatever the error says of the credentials or the clock.
+            *self.known_pattern() = None;
+        }
+        Err(error)
+    }
+
+    fn records_body(&self, iterator: &str, limit: usize) -> Vec<u8> {
+        let mut body = json!({ "ShardIterator": iterator, "Limit": limit });
+        if let Some(arn) = &self.arn {
+            body["StreamARN"] = json!(arn);
+        }
+        serde_json::to_vec(&body).expect("memory takes every write")
+    }
+
+    fn known_pattern(&self) -> MutexGuard<'_, Option<Arc<Pattern>>> {
+        self.pattern.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    async fn new_pattern(&self) -> Result<Arc<Pattern>, CallError> {
+        let tracer = Tracer::default();
+        let stopped = self.rehearse(Config::builder().push_auth_scheme(tracer.clone())).await;
+        match tracer.pattern() {
+            Some(pattern) => Ok(Arc::clone(self.known_pattern().insert(pattern))),
+            None => Err(stopped.err().unwrap_or_else(|| self.incomplete("GetRecords"))),
+        }
+    }
+
+    /// What the SDK makes of an answer to GetRecords.
+    pub(crate) async fn read_by_sdk(
+        &self,
+        response: http::Response<Bytes>,
+    ) -> Result<GetRecordsOutput, CallError> {
+        self.rehearse(Config::builder().http_client(answering(response))).await
+    }
+
+    /// A GetRecords by the SDK, which `changes` keep from being sent.
+    async fn rehearse(&self, changes: config::Builder) -> Result<GetRecordsOutput, CallError> {
+        let call = self.clients.calls.get_records().shard_iterator("none").limit(1);
+        let call = call.set_stream_arn(self.arn.clone()).customize().config_override(changes);
+        call.send().await.map_err(|error| CallError::new("GetRecords", &self.target, &error))
     }
 
     pub(crate) async fn subscribe(
@@ -122,16 +185,20 @@ impl Calls {
         consumer_arn: &str,
         shard: &str,
         position: Option<&Position>,
-        meter: &Arc<Meter>,
-    ) -> Result<Box<SubscribeToShardOutput>, CallError> {
+    ) -> Result<Events, CallError> {
+        const CALL: &str = "SubscribeToShard";
         let _turn = self.clients.turns.acquire().await;
         let send = async {
             let (kind, number, time) = starting_at(position);
             let start = StartingPosition::builder().r#type(kind).set_sequence_number(number);
             let start = start.set_timestamp(time).build().map_err(CallError::other)?;
-            let call = self.clients.subscriptions.subscribe_to_shard().consumer_arn(consumer_arn);
-            let output = meter.run(call.shard_id(shard).starting_position(start).send()).await;
-            output.map(Box::new).map_err(|e| CallError::new("SubscribeToShard", &self.target, &e))
+            let subscriber = Subscriber::new(Arc::clone(&self.clients.subscriptions));
+            let changes = Config::builder().http_client(shared(subscriber.clone()));
+            let call = self.clients.calls.subscribe_to_shard().consumer_arn(consumer_arn);
+            let call = call.shard_id(shard).starting_position(start).customize();
+            let sent = call.config_override(changes).send().await;
+            sent.map_err(|error| CallError::new(CALL, &self.target, &error))?;
+            subscriber.events().ok_or_else(|| self.incomplete(CALL))
         };
         Box::pin(send).await
     }
@@ -183,3 +250,6 @@ fn starting_at(
         }
     }
 }
+
+#[cfg(test)]
+pub(crate) mod tests;

@@ -1,17 +1,18 @@
-//! The SDK's clients, shared by the streams that are reached in the same way.
+//! The SDK's client and its connections, shared by the streams that are reached in the same way.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use aws_sdk_kinesis::Client;
-use aws_sdk_kinesis::config::StalledStreamProtectionConfig;
 use aws_sdk_kinesis::config::retry::RetryConfig;
 use aws_sdk_kinesis::config::timeout::TimeoutConfig;
+use aws_sdk_kinesis::config::{Builder, StalledStreamProtectionConfig};
 use shardgate_api::Result;
 use shardgate_aws::Access;
 use tokio::sync::{Mutex, Semaphore, SemaphorePermit};
 use tokio::time::sleep;
 
-use crate::http;
+use crate::http::{self, Pages, Pool};
 
 /// Bounds new connections, and the buffers of responses that wait for the budget.
 const CALLS_AT_ONCE: usize = 64;
@@ -24,7 +25,9 @@ const CREATING_AT_ONCE: usize = 4;
 
 pub(crate) struct Clients {
     pub calls: Client,
-    pub subscriptions: Client,
+    /// The HTTP client under `calls`.
+    pub pages: Pages,
+    pub subscriptions: Arc<Pool>,
     /// The endpoint or the region, for messages.
     pub place: String,
     pub turns: Semaphore,
@@ -36,21 +39,27 @@ pub(crate) struct Clients {
 impl Clients {
     pub(crate) async fn connect(access: &Access) -> Result<Self> {
         let (aws, endpoint) = (access.load().await?, access.endpoint.as_deref());
-        let mut builder = aws_sdk_kinesis::config::Builder::from(&aws)
+        let mut builder = Builder::from(&aws);
+        if let Some(endpoint) = endpoint {
+            builder = builder.endpoint_url(endpoint);
+        }
+        Self::new(builder, endpoint.or(aws.region().map(AsRef::as_ref)).unwrap_or_default().into())
+    }
+
+    pub(crate) fn new(builder: Builder, place: String) -> Result<Self> {
+        let (pages, subscriptions) = http::clients()?;
+        let builder = builder
+            .http_client(http::shared(pages.clone()))
             // Hidden retries would spend a shard's five calls a second.
             .retry_config(RetryConfig::disabled())
             // A call may wait long for the budget. The HTTP clients time what they should.
             .timeout_config(TimeoutConfig::disabled())
             .stalled_stream_protection(StalledStreamProtectionConfig::disabled());
-        if let Some(endpoint) = endpoint {
-            builder = builder.endpoint_url(endpoint);
-        }
-        let client = |http| Client::from_conf(builder.clone().http_client(http).build());
-        let (calls, subscriptions) = http::clients()?;
         Ok(Self {
-            calls: client(calls),
-            subscriptions: client(subscriptions),
-            place: endpoint.or(aws.region().map(AsRef::as_ref)).unwrap_or_default().to_owned(),
+            calls: Client::from_conf(builder.build()),
+            pages,
+            subscriptions: Arc::new(subscriptions),
+            place,
             turns: Semaphore::new(CALLS_AT_ONCE),
             describing: Mutex::new(()),
             registering: Mutex::new(()),

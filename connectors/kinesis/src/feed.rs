@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use aws_sdk_kinesis::types::Record;
 use jiff::Timestamp;
 use shardgate_api::{Reservation, Result, async_trait};
 
+use crate::answer::Entry;
 use crate::call_error::CallError;
 use crate::position::Position;
 
@@ -22,7 +22,7 @@ pub(crate) trait Feed: Send {
 
 /// A page, or an event.
 pub(crate) struct Delivery {
-    pub records: Vec<Record>,
+    pub records: Vec<Entry>,
     pub behind: Option<Duration>,
     /// The service made it no earlier than this. Without it, only its records tell the time.
     pub made_after: Option<Timestamp>,

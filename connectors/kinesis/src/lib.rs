@@ -2,6 +2,7 @@
 //! or by enhanced fan-out. And the `kinesis` sink.
 
 mod aggregate;
+mod answer;
 mod call_error;
 mod calls;
 mod clients;
@@ -11,6 +12,7 @@ mod counters;
 mod feed;
 mod http;
 mod page;
+mod pattern;
 mod polling;
 mod position;
 mod protobuf;

@@ -4,7 +4,6 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use aws_sdk_kinesis::types;
 use bytes::Bytes;
 use jiff::Timestamp;
 use metrics::Counter;
@@ -12,6 +11,7 @@ use shardgate_api::{Batch, Header, Origin, Record, Rejected, SplitId};
 use tracing::warn;
 
 use crate::aggregate::{Aggregate, Unpacked, unpack};
+use crate::answer::{Entry, SHARED_BYTES};
 use crate::config::OutOfRange;
 use crate::position::Position;
 use crate::stream::arn_of;
@@ -25,8 +25,8 @@ const BATCH_BYTES: usize = 10 << 20;
 /// A record's room in a batch, whose list may be half empty.
 const SLOT_BYTES: usize = 2 * size_of::<Record>();
 
-/// About what a record's sequence number and small allocations take. Its JSON took more than that
-/// on top, which is room for its batch.
+/// The most that a record's sequence number takes. Its JSON took about that much on top, which is
+/// room for its batch.
 const RECORD_OVERHEAD: usize = 128;
 
 const HEADERS: [&str; 4] = [
@@ -40,9 +40,8 @@ const HEADERS: [&str; 4] = [
 const HEADER_BYTES: usize = HEADERS.len() * size_of::<Header>() + 64;
 
 /// The bytes that count against a shard's rate.
-pub(crate) fn size(records: &[types::Record]) -> usize {
-    let key = |record: &types::Record| record.partition_key.as_ref().map_or(0, String::len);
-    records.iter().map(|record| record.data.as_ref().len() + key(record)).sum()
+pub(crate) fn size(records: &[Entry]) -> usize {
+    records.iter().map(|record| record.data.len() + record.key.len()).sum()
 }
 
 /// How a source treats records.
@@ -118,24 +117,23 @@ struct Unpacking {
 }
 
 pub(crate) struct Page {
-    records: std::vec::IntoIter<types::Record>,
+    records: std::vec::IntoIter<Entry>,
     unpacking: Option<Unpacking>,
     /// Chosen so that a batch takes no more memory than the page's response did.
     batch_records: usize,
+    /// What a batch may keep alive of the batches before and after it.
+    overlap: usize,
     /// The position that the page was fetched from.
     from: Option<Position>,
     setting: Arc<Setting>,
 }
 
 impl Page {
-    pub(crate) fn new(
-        records: Vec<types::Record>,
-        from: Option<Position>,
-        setting: Arc<Setting>,
-    ) -> Self {
+    pub(crate) fn new(records: Vec<Entry>, from: Option<Position>, setting: Arc<Setting>) -> Self {
         let room = size(&records) + records.len() * RECORD_OVERHEAD;
         let batch_records = (room / setting.slot_bytes()).clamp(16, BATCH_RECORDS);
-        Self { records: records.into_iter(), unpacking: None, batch_records, from, setting }
+        let (records, overlap) = (records.into_iter(), room.min(2 * SHARED_BYTES));
+        Self { records, unpacking: None, batch_records, overlap, from, setting }
     }
 
     /// The memory of what is left of the page, and of one batch that waits to be taken.
@@ -154,6 +152,7 @@ impl Page {
     /// The next batch. Its position covers all input used, also what yielded no record.
     pub(crate) fn next_batch(&mut self) -> Batch<Position> {
         let mut batch = Batch::empty();
+        batch.retained = self.overlap;
         batch.records.reserve_exact(self.records.len().min(self.batch_records));
         let (mut last, mut unpacked_bytes) = (None, 0);
         while !self.is_full(&batch.records, unpacked_bytes) && batch.rejected.is_none() {
@@ -180,20 +179,15 @@ impl Page {
     }
 
     /// Adds a plain record to the batch, or begins to unpack an aggregate.
-    fn open(
-        &mut self,
-        record: types::Record,
-        batch: &mut Batch<Position>,
-    ) -> (Origin, Option<i64>) {
+    fn open(&mut self, record: Entry, batch: &mut Batch<Position>) -> (Origin, Option<i64>) {
         let first = match &self.from {
-            Some(Position::Within(number, index)) if *number == record.sequence_number => {
+            Some(Position::Within(number, index)) if record.sequence_number == *number => {
                 index.saturating_add(1)
             }
             _ => 0,
         };
-        let arrival = record.approximate_arrival_timestamp.and_then(arrival_millis);
-        let origin = Origin::new(record.sequence_number.into(), None);
-        let data = Bytes::from(record.data.into_inner());
+        let Entry { sequence_number, key, data, arrival } = record;
+        let origin = Origin::new(sequence_number, None);
         // An aggregate that was begun is finished, even if `deaggregate` was turned off since.
         let unpacked = if self.setting.rules.deaggregate || first > 0 {
             unpack(&data, &self.setting.range)
@@ -202,7 +196,7 @@ impl Page {
         };
 
         let whole = |origin: &Origin| {
-            let key = record.partition_key.filter(|key| !key.is_empty()).map(Bytes::from);
+            let key = Some(key).filter(|key| !key.is_empty());
             self.setting.record(key, data, arrival, origin.clone())
         };
         match unpacked {
@@ -256,13 +250,6 @@ impl Page {
         }
         None
     }
-}
-
-/// The time comes as a float of seconds, which can fall just short of its millisecond.
-fn arrival_millis(time: aws_sdk_kinesis::primitives::DateTime) -> Option<i64> {
-    time.secs()
-        .checked_mul(1000)?
-        .checked_add((i64::from(time.subsec_nanos()) + 500_000) / 1_000_000)
 }
 
 pub(crate) fn position_after(origin: &Origin) -> Position {

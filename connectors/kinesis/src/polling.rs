@@ -9,7 +9,6 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::call_error::{CallError, Cause};
 use crate::feed::{Delivery, Feed};
-use crate::http::Meter;
 use crate::page;
 use crate::position::Position;
 use crate::reader::Shared;
@@ -21,6 +20,12 @@ const BYTES_PER_SECOND: f64 = (2 << 20) as f64;
 /// The pauses of a shard that is caught up, unless `poll_interval` is set.
 const PAUSE_AFTER_RECORDS: Duration = Duration::from_millis(200);
 const PAUSE_WHEN_IDLE: Duration = Duration::from_secs(1);
+
+/// A page could have 10 MiB, which would take that much memory for each shard, and throttle the
+/// shard's other readers for five seconds. So the number of records asked for aims at this size.
+const PAGE_BYTES: usize = 1 << 20;
+const FIRST_LIMIT: usize = 25;
+const HIGHEST_LIMIT: usize = 10_000;
 
 /// When the next call may be made. Times are those of answers, which the service saw no later.
 struct Pace {
@@ -45,15 +50,17 @@ impl Pace {
 pub(crate) struct Polling {
     shared: Arc<Shared>,
     shard: Arc<str>,
-    meter: Arc<Meter>,
+    budget: Budget,
+    /// How many records to ask for.
+    limit: usize,
     iterator: Option<String>,
     pace: Pace,
 }
 
 impl Polling {
     pub(crate) fn new(shared: Arc<Shared>, shard: Arc<str>, budget: Budget) -> Self {
-        let (meter, pace) = (Meter::new(budget), Pace::new(Instant::now()));
-        Self { shared, shard, meter, iterator: None, pace }
+        let pace = Pace::new(Instant::now());
+        Self { shared, shard, budget, limit: FIRST_LIMIT, iterator: None, pace }
     }
 }
 
@@ -76,10 +83,9 @@ impl Feed for Polling {
         let (output, reservation, made_after) = loop {
             sleep_until(self.pace.next).await;
             let asked_at = Timestamp::now();
-            let answer = self.meter.run(self.shared.stream.calls.records(&iterator, None)).await;
-            let reservation = self.meter.reading().reservation.take();
-            match answer {
-                Ok(output) => break (output, reservation, Some(asked_at)),
+            let calls = &self.shared.stream.calls;
+            match calls.records(&iterator, self.limit, Some(&self.budget)).await {
+                Ok((output, reservation)) => break (output, reservation, Some(asked_at)),
                 Err(error) if error.cause == Cause::Throttled => {
                     self.pace.answered(Instant::now(), 0, self.shared.throttled(&error));
                 }
@@ -91,7 +97,14 @@ impl Feed for Polling {
                 Err(error) => return Err(Error::retry(error)),
             }
         };
-        let behind = output.millis_behind_latest.map(|ms| Duration::from_millis(ms.unsigned_abs()));
+        let (count, bytes) = (output.records.len(), page::size(&output.records));
+        // More may wait behind a full page, however new its last record is.
+        let least = u64::from(count >= self.limit);
+        let behind = output.millis_behind_latest.map(|millis| millis.unsigned_abs().max(least));
+        let behind = behind.map(Duration::from_millis);
+        if let Some(each) = bytes.checked_div(count) {
+            self.limit = PAGE_BYTES.div_ceil(each.max(1)).min(HIGHEST_LIMIT);
+        }
         let pause = match self.shared.poll_interval {
             _ if behind.is_some_and(|behind| !behind.is_zero()) => Duration::ZERO,
             Some(interval) => interval,
@@ -102,7 +115,7 @@ impl Feed for Polling {
         let is_closed = (self.shared.stream.latest())
             .is_some_and(|listing| listing.ending_sequence_number(&self.shard).is_some());
         let pause = if is_closed { pause.min(PAUSE_AFTER_RECORDS) } else { pause };
-        self.pace.answered(Instant::now(), page::size(&output.records), pause);
+        self.pace.answered(Instant::now(), bytes, pause);
         self.iterator = output.next_shard_iterator;
         Ok(Some(Delivery {
             records: output.records,
@@ -110,7 +123,7 @@ impl Feed for Polling {
             made_after,
             idle_for: pause,
             is_last: self.iterator.is_none(),
-            has_children: output.child_shards.is_some_and(|children| !children.is_empty()),
+            has_children: output.has_children,
             reservation,
         }))
     }

@@ -3,16 +3,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use aws_sdk_kinesis::operation::subscribe_to_shard::SubscribeToShardOutput;
-use aws_sdk_kinesis::types::{SubscribeToShardEvent, SubscribeToShardEventStream};
+use aws_smithy_eventstream::smithy::parse_response_headers;
 use jiff::Timestamp;
-use shardgate_api::{Budget, Error, Result, SplitId, async_trait};
+use serde_json::Value;
+use shardgate_api::{Budget, Error, Reservation, Result, SplitId, async_trait};
+use shardgate_aws::explain;
 use tokio::time::{Instant, sleep_until};
 
+use crate::answer::Answer;
 use crate::call_error::{CallError, Cause};
 use crate::consumer::Consumer;
 use crate::feed::{Delivery, Feed};
-use crate::http::{Meter, SILENCE};
+use crate::http::{Events, SILENCE};
 use crate::position::Position;
 use crate::reader::Shared;
 use crate::stream::arn_of;
@@ -26,8 +28,10 @@ const IDLE_FOR: Duration = Duration::from_secs(10);
 /// Being refused once or twice is what follows a restart, or a lost reply.
 const ATTEMPTS_WHILE_IN_USE: usize = 3;
 
+type Event = (Answer, Option<Reservation>);
+
 struct Open {
-    output: Box<SubscribeToShardOutput>,
+    events: Events,
     consumer_arn: Arc<str>,
 }
 
@@ -35,7 +39,7 @@ pub(crate) struct Subscription {
     shared: Arc<Shared>,
     consumer: Arc<Consumer>,
     shard: SplitId,
-    meter: Arc<Meter>,
+    budget: Budget,
     open: Option<Open>,
     next_call: Instant,
     /// Where empty events have led, beyond the reader's position. It is not stored: that would
@@ -50,8 +54,8 @@ impl Subscription {
         shard: SplitId,
         budget: Budget,
     ) -> Self {
-        let (meter, next_call) = (Meter::new(budget), Instant::now());
-        Self { shared, consumer, shard, meter, open: None, next_call, continuation: None }
+        let next_call = Instant::now();
+        Self { shared, consumer, shard, budget, open: None, next_call, continuation: None }
     }
 
     async fn subscribe(
@@ -59,66 +63,85 @@ impl Subscription {
         consumer_arn: Arc<str>,
         from: Option<&Position>,
     ) -> Result<(), CallError> {
-        self.close();
+        self.open = None;
         sleep_until(self.next_call).await;
-        self.meter.reading().drained_at = Timestamp::now();
         let calls = &self.shared.stream.calls;
-        let subscribed = calls.subscribe(&consumer_arn, &self.shard.name, from, &self.meter).await;
+        let subscribed = calls.subscribe(&consumer_arn, &self.shard.name, from).await;
         match &subscribed {
             Err(error) if error.cause != Cause::InUse => {}
             _ => self.next_call = Instant::now() + SPACING,
         }
         match subscribed {
-            Ok(output) => {
-                self.open = Some(Open { output, consumer_arn });
+            Ok(events) => {
+                self.open = Some(Open { events, consumer_arn });
                 Ok(())
             }
             Err(error) => Err(self.failed(&consumer_arn, error)),
         }
     }
 
-    fn close(&mut self) {
-        self.open = None;
-        self.meter.reading().reservation = None;
-    }
-
     fn failed(&mut self, consumer_arn: &str, error: CallError) -> CallError {
-        self.close();
+        self.open = None;
         // A consumer that is being deleted is "in use".
         if matches!(error.cause, Cause::NotFound | Cause::InUse) {
             self.consumer.doubt(consumer_arn);
         }
-        if std::mem::take(&mut self.meter.reading().went_silent) {
-            self.shared.counters.stalls.increment(1);
-            let target = &self.shared.stream.calls.target;
-            return CallError::other(format!(
-                "a subscription to {target} was silent for {SILENCE:?}"
-            ));
-        }
         error
     }
 
-    fn deliver(&mut self, event: SubscribeToShardEvent) -> Delivery {
-        let (reservation, made_after) = {
-            let mut reading = self.meter.reading();
-            // Events with records can queue up in the service, and then are older than they look.
-            (reading.reservation.take(), event.records.is_empty().then_some(reading.drained_at))
-        };
-        // The SDK turns the null that ends a shard into an empty string.
-        let is_last = event.continuation_sequence_number.is_empty();
-        self.continuation = (event.records.is_empty() && !is_last)
-            .then_some(Position::After(event.continuation_sequence_number));
+    fn deliver(&mut self, (event, reservation): Event, drained_at: Timestamp) -> Delivery {
+        let continuation = event.continuation_sequence_number.filter(|number| !number.is_empty());
+        let (is_last, is_empty) = (continuation.is_none(), event.records.is_empty());
+        self.continuation = continuation.filter(|_| is_empty).map(Position::After);
         if is_last {
-            self.close();
+            self.open = None;
         }
         Delivery {
             records: event.records,
-            behind: Some(Duration::from_millis(event.millis_behind_latest.unsigned_abs())),
-            made_after,
+            behind: event.millis_behind_latest.map(|ms| Duration::from_millis(ms.unsigned_abs())),
+            // Events with records can queue up in the service, and then are older than they look.
+            made_after: is_empty.then_some(drained_at),
             idle_for: IDLE_FOR,
             is_last,
-            has_children: event.child_shards.is_some_and(|children| !children.is_empty()),
+            has_children: event.has_children,
             reservation,
+        }
+    }
+}
+
+/// The next event of the shard, or `None` at the subscription's end.
+async fn receive(
+    events: &mut Events,
+    budget: &Budget,
+    shared: &Shared,
+) -> Result<Option<Event>, CallError> {
+    const CALL: &str = "SubscribeToShard";
+    let target = &shared.stream.calls.target;
+    let failed = |detail: &str| CallError::failed(CALL, target, detail);
+    loop {
+        let next = events.next(budget).await.map_err(|error| {
+            if !error.is_timeout() {
+                return failed(&explain(&error));
+            }
+            shared.counters.stalls.increment(1);
+            CallError::other(format!("a subscription to {target} was silent for {SILENCE:?}"))
+        })?;
+        let Some((message, reservation)) = next else { return Ok(None) };
+        let headers = parse_response_headers(&message).map_err(|error| failed(&explain(&error)))?;
+        match (headers.message_type.as_str(), headers.smithy_type.as_str()) {
+            ("event", "SubscribeToShardEvent") => {
+                let event = Answer::decode(message.payload()).map_err(|detail| failed(&detail))?;
+                return Ok(Some((event, reservation)));
+            }
+            ("event", _) => {}
+            (_, code) => {
+                let fields: Value = serde_json::from_slice(message.payload()).unwrap_or_default();
+                let text = fields["message"].as_str().unwrap_or_default();
+                let error = CallError::refused(CALL, target, code, text);
+                let advice =
+                    "If this goes on, another application or worker is using the same consumer";
+                return Err(if error.cause == Cause::InUse { error.advise(advice) } else { error });
+            }
         }
     }
 }
@@ -126,7 +149,7 @@ impl Subscription {
 #[async_trait]
 impl Feed for Subscription {
     async fn open(&mut self, position: Option<&Position>) -> Result<Result<(), CallError>> {
-        self.close();
+        self.open = None;
         self.continuation = None;
         let mut attempts = 1;
         loop {
@@ -144,22 +167,18 @@ impl Feed for Subscription {
     async fn next(&mut self, position: Option<&Position>) -> Result<Option<Delivery>> {
         while let Some(open) = &mut self.open {
             let consumer_arn = Arc::clone(&open.consumer_arn);
-            match open.output.event_stream.recv().await {
-                Ok(Some(SubscribeToShardEventStream::SubscribeToShardEvent(event))) => {
-                    return Ok(Some(self.deliver(event)));
+            match receive(&mut open.events, &self.budget, &self.shared).await {
+                Ok(Some(event)) => {
+                    let drained_at = open.events.drained_at;
+                    return Ok(Some(self.deliver(event, drained_at)));
                 }
-                Ok(Some(_)) => {}
                 // Its five minutes are over. A consumer dies with its stream, so under the same one
                 // this is still the stream that the reader checked. A refusal is left to `open`.
                 Ok(None) => {
                     let from = self.continuation.clone().or_else(|| position.cloned());
                     let _ = self.subscribe(consumer_arn, from.as_ref()).await;
                 }
-                Err(error) => {
-                    let error =
-                        CallError::in_subscription(&self.shared.stream.calls.target, &error);
-                    return Err(Error::retry(self.failed(&consumer_arn, error)));
-                }
+                Err(error) => return Err(Error::retry(self.failed(&consumer_arn, error))),
             }
         }
         Ok(None)

@@ -10,6 +10,7 @@ use shardgate_api::{CheckpointLog, Context, Entry, Error, Holder, Record, Result
 use crate::client::Blueprint;
 use crate::follower::{Follower, Topic};
 use crate::producer::ProducerThread;
+use crate::transactions::Transactions;
 use crate::{Admin, Connection};
 
 /// Claims are this store's own records. The runtime never sees them.
@@ -17,6 +18,9 @@ pub(crate) const CLAIM_KEY_PREFIX: &str = r#"["claim","#;
 
 /// librdkafka's default, which a topic with the default limit takes.
 const BATCH_BYTES: usize = 1_000_000;
+
+/// Smaller writes wait for one another, or for a flush. Waking the producer's threads costs more than they do.
+const GATHERED_BYTES: usize = 512 << 10;
 
 /// How much longer than the commit interval a transaction may stay open.
 const TIMEOUT_MARGIN: Duration = Duration::from_secs(60);
@@ -89,7 +93,9 @@ impl CheckpointTopic {
         let checkpoints = Arc::clone(&self.topic);
         let topics = [&[Arc::clone(&checkpoints)], topics].concat();
         let producer = ProducerThread::start(blueprint, topics).await?;
-        let transaction = Transaction { producer, checkpoints, limits: batch_bytes..=record_bytes };
+        let (limits, gathered) = (batch_bytes..=record_bytes, Vec::new());
+        let mut transaction =
+            Transaction { producer, checkpoints, limits, gathered, gathered_bytes: 0 };
 
         let key = format!(r#"{CLAIM_KEY_PREFIX}"{holder}"]"#);
         let claim = Entry::new(key.into_bytes(), Some(br#"{"version":1}"#.to_vec()));
@@ -128,6 +134,9 @@ pub(crate) struct Transaction {
     producer: ProducerThread,
     checkpoints: Arc<str>,
     limits: RangeInclusive<usize>,
+    /// Records that the producer has yet to be given.
+    gathered: Vec<Vec<Record>>,
+    gathered_bytes: usize,
 }
 
 impl Transaction {
@@ -137,17 +146,34 @@ impl Transaction {
     }
 
     /// Queues records, each for the topic that it names.
-    pub(crate) async fn send(&self, records: Vec<Record>) -> Result<()> {
-        self.producer.run(move |producer| producer.send(records)).await
+    pub(crate) async fn send(&mut self, records: Vec<Record>) -> Result<()> {
+        let bytes = |record: &Record| record.size() + size_of::<Record>();
+        self.gathered_bytes += records.iter().map(bytes).sum::<usize>();
+        self.gathered.push(records);
+        if self.gathered_bytes < GATHERED_BYTES { Ok(()) } else { self.run(|_| Ok(())).await }
+    }
+
+    /// Runs `job` on the producer's thread, after the records that were gathered.
+    async fn run<T: Send + 'static>(
+        &mut self,
+        job: impl FnOnce(&mut Transactions) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let gathered = std::mem::take(&mut self.gathered);
+        self.gathered_bytes = 0;
+        let job = move |producer: &mut Transactions| {
+            gathered.into_iter().try_for_each(|records| producer.send(records))?;
+            job(producer)
+        };
+        self.producer.run(job).await
     }
 
     /// Waits until every queued record is acknowledged.
-    pub(crate) async fn flush(&self) -> Result<()> {
-        self.producer.run(|producer| producer.flush()).await
+    pub(crate) async fn flush(&mut self) -> Result<()> {
+        self.run(Transactions::flush).await
     }
 
     /// Commits what was sent, together with `checkpoint`.
-    pub(crate) async fn commit(&self, checkpoint: Vec<Entry>) -> Result<()> {
+    pub(crate) async fn commit(&mut self, checkpoint: Vec<Entry>) -> Result<()> {
         self.commit_at(checkpoint).await.map(drop)
     }
 
@@ -161,20 +187,19 @@ impl Transaction {
     }
 
     /// Returns the offset of the checkpoint's last entry.
-    async fn commit_at(&self, checkpoint: Vec<Entry>) -> Result<i64> {
+    async fn commit_at(&mut self, checkpoint: Vec<Entry>) -> Result<i64> {
         let topic = Arc::clone(&self.checkpoints);
-        self.producer
-            .run(move |producer| {
-                // Whatever ends this transaction early must never find a checkpoint without its data.
-                producer.flush()?;
-                let record = |Entry { key, value, .. }| {
-                    let mut record = Record::new(Some(key.into()), value.map(Into::into));
-                    (record.topic, record.partition) = (Some(Arc::clone(&topic)), Some(0));
-                    record
-                };
-                producer.send(checkpoint.into_iter().map(record))?;
-                producer.commit()
-            })
-            .await
+        self.run(move |producer| {
+            // Whatever ends this transaction early must never find a checkpoint without its data.
+            producer.flush()?;
+            let record = |Entry { key, value, .. }| {
+                let mut record = Record::new(Some(key.into()), value.map(Into::into));
+                (record.topic, record.partition) = (Some(Arc::clone(&topic)), Some(0));
+                record
+            };
+            producer.send(checkpoint.into_iter().map(record))?;
+            producer.commit()
+        })
+        .await
     }
 }

@@ -14,6 +14,7 @@ mod follower;
 mod group;
 mod metadata;
 mod names;
+mod outbox;
 mod producer;
 mod properties;
 mod security;

@@ -6,14 +6,13 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
-use rdkafka::message::{Header, OwnedHeaders};
-use rdkafka::producer::{BaseProducer, BaseRecord, Producer, PurgeConfig};
+use rdkafka::producer::{Producer, PurgeConfig};
 use shardgate_api::{Error, Record, Result};
 
 use crate::client::{AnyClient, Blueprint};
-use crate::context::Callbacks;
 use crate::errors::{Acl, classify};
 use crate::metadata;
+use crate::outbox::Outbox;
 
 /// How long any one step may take before the task recovers.
 const DEADLINE: Duration = Duration::from_secs(20);
@@ -23,7 +22,7 @@ const ABORT_DEADLINE: Duration = Duration::from_secs(2);
 const SLOW_COMMIT: Duration = Duration::from_secs(5);
 
 /// The library's own flush waits in steps of 100 ms, which every commit would then take.
-const POLL_STEP: Duration = Duration::from_micros(500);
+const FLUSH_STEP: Duration = Duration::from_millis(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
@@ -37,7 +36,7 @@ enum State {
 }
 
 pub(crate) struct Transactions {
-    producer: BaseProducer<Callbacks>,
+    producer: Outbox,
     brokers: String,
     id: String,
     /// The topics that were seen to exist.
@@ -55,7 +54,7 @@ impl Transactions {
         let mut this = Self {
             brokers: blueprint.brokers(),
             id: blueprint.config.get("transactional.id").unwrap_or_default().to_owned(),
-            producer: blueprint.create(false)?,
+            producer: Outbox::new(blueprint.create(false)?),
             topics: BTreeSet::new(),
             in_use: BTreeSet::new(),
             state: State::Idle,
@@ -81,60 +80,43 @@ impl Transactions {
         Ok(())
     }
 
-    /// Queues records, opening a transaction if needed. Each is freed once it is copied.
+    /// Queues records, opening a transaction if needed. Their values are kept until a flush.
     pub(crate) fn send(&mut self, records: impl IntoIterator<Item = Record>) -> Result<()> {
         self.begin()?;
-        for record in records {
-            let topic =
-                record.topic.as_ref().ok_or_else(|| Error::fail("a record has no topic"))?;
-            if !self.in_use.contains(topic) {
-                self.require(topic)?;
-                self.in_use.insert(Arc::clone(topic));
+        for mut record in records {
+            let topic = record.topic.take().ok_or_else(|| Error::fail("a record has no topic"))?;
+            if !self.in_use.contains(&topic) {
+                self.require(&topic)?;
+                self.in_use.insert(Arc::clone(&topic));
             }
-            self.queue(topic, &record)?;
+            self.queue(&topic, &mut record)?;
         }
         Ok(())
     }
 
     /// A full queue is waited out, so that no later record overtakes this one.
-    fn queue(&self, topic: &str, record: &Record) -> Result<()> {
-        let headers = (!record.headers.is_empty()).then(|| {
-            record.headers.iter().fold(OwnedHeaders::new(), |headers, header| {
-                headers.insert(Header { key: &header.name, value: header.value.as_deref() })
-            })
-        });
-        let mut message: BaseRecord<'_, [u8], [u8]> = BaseRecord {
-            topic,
-            partition: record.partition,
-            key: record.key.as_deref(),
-            payload: record.value.as_deref(),
-            timestamp: record.timestamp,
-            headers,
-            delivery_opaque: (),
+    fn queue(&mut self, topic: &Arc<str>, record: &mut Record) -> Result<()> {
+        let is_full = |queued: &KafkaResult<()>| {
+            matches!(queued, Err(KafkaError::MessageProduction(RDKafkaErrorCode::QueueFull)))
         };
-        let mut flushed = false;
-        loop {
-            match self.producer.send(message) {
-                Ok(()) => return Ok(()),
-                Err((KafkaError::MessageProduction(RDKafkaErrorCode::QueueFull), returned)) => {
-                    if flushed {
-                        return Err(Error::fail(format!(
-                            "a record of {} bytes does not fit the producer's queue. Raise \
-                             `queue.buffering.max.kbytes` in `sink.properties`",
-                            record.size()
-                        )));
-                    }
-                    self.flush()?;
-                    (message, flushed) = (returned, true);
-                }
-                Err((error, _)) => return Err(self.explain(&format!("write to {topic}"), &error)),
-            }
+        let mut queued = self.producer.queue(topic, record);
+        if is_full(&queued) {
+            self.flush()?;
+            queued = self.producer.queue(topic, record);
         }
+        if is_full(&queued) {
+            return Err(Error::fail(format!(
+                "a record of {} bytes does not fit the producer's queue. Raise \
+                 `queue.buffering.max.kbytes` in `sink.properties`",
+                record.size()
+            )));
+        }
+        queued.map_err(|error| self.explain(&format!("write to {topic}"), &error))
     }
 
     /// Waits until every queued record is acknowledged. Slow progress, as under a quota, is no
     /// failure: starting over would only meet the same page again.
-    pub(crate) fn flush(&self) -> Result<()> {
+    pub(crate) fn flush(&mut self) -> Result<()> {
         let (mut deadline, mut fewest) = (Instant::now(), i32::MAX);
         loop {
             self.poll();
@@ -142,14 +124,14 @@ impl Transactions {
             if waiting < fewest {
                 (deadline, fewest) = (Instant::now() + DEADLINE, waiting);
             }
-            let flushed = self.producer.flush(Duration::ZERO);
+            let is_flushed = self.producer.push(FLUSH_STEP);
             self.check_deliveries()?;
-            match flushed {
-                Ok(()) => return Ok(()),
-                Err(error) if Instant::now() > deadline => {
-                    return Err(self.explain("deliver records", &error));
-                }
-                Err(_) => sleep(POLL_STEP),
+            if is_flushed {
+                return Ok(());
+            }
+            if Instant::now() > deadline {
+                let error = KafkaError::Flush(RDKafkaErrorCode::OperationTimedOut);
+                return Err(self.explain("deliver records", &error));
             }
         }
     }

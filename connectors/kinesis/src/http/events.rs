@@ -1,22 +1,23 @@
-//! Subscriptions, over HTTP/2. The SDK is handed one whole event at a time, and nothing is read
-//! ahead of it but the stream's window, so Kinesis sends only as fast as we take.
+//! Subscriptions, over HTTP/2. Nothing is read ahead of the next event but the stream's window, so
+//! Kinesis sends only as fast as we take.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
+use aws_smithy_eventstream::frame::read_message_from;
 use aws_smithy_runtime_api::client::http::{HttpConnector, HttpConnectorFuture};
-use aws_smithy_runtime_api::client::orchestrator::{HttpRequest, HttpResponse};
+use aws_smithy_runtime_api::client::orchestrator::HttpRequest;
 use aws_smithy_runtime_api::client::result::ConnectorError;
 use aws_smithy_types::body::SdkBody;
+use aws_smithy_types::event_stream::Message;
 use bytes::{Buf, Bytes};
-use futures_util::{FutureExt, stream};
+use futures_util::FutureExt;
 use h2::RecvStream;
-use http_body_util::StreamBody;
-use hyper::body::Frame;
 use jiff::Timestamp;
+use shardgate_api::{Budget, Reservation};
 use tokio::time::timeout;
 
 use super::pool::{Connection, Pool};
-use super::{Connector, LARGEST_BODY, Meter, SILENCE, broken, silent, too_large};
+use super::{LARGEST_BODY, SILENCE, admit, broken, for_sdk, silent, too_large};
 
 /// An event begins with its length in this many bytes.
 const LENGTH_BYTES: usize = 4;
@@ -26,37 +27,42 @@ const SMALL_EVENT: usize = 2 << 10;
 
 const LARGEST_ERROR: usize = 64 << 10;
 
-#[derive(Debug)]
-pub(super) struct Client(Arc<Pool>);
+/// The SDK's HTTP client for one call. If that succeeds, the SDK sees an empty body, and the
+/// events wait here.
+#[derive(Clone, Debug)]
+pub(crate) struct Subscriber {
+    pool: Arc<Pool>,
+    opened: Arc<Mutex<Option<Events>>>,
+}
 
-impl Client {
-    pub(super) fn new(connector: Connector) -> Self {
-        Self(Arc::new(Pool::new(connector)))
+impl Subscriber {
+    pub(crate) fn new(pool: Arc<Pool>) -> Self {
+        Self { pool, opened: Arc::default() }
+    }
+
+    pub(crate) fn events(&self) -> Option<Events> {
+        self.opened.lock().unwrap_or_else(PoisonError::into_inner).take()
     }
 }
 
-impl HttpConnector for Client {
+impl HttpConnector for Subscriber {
     fn call(&self, request: HttpRequest) -> HttpConnectorFuture {
-        let pool = Arc::clone(&self.0);
+        let Self { pool, opened } = self.clone();
         HttpConnectorFuture::new(async move {
-            let meter = Meter::current().ok_or_else(|| broken("a subscription needs a meter"))?;
-            let request = request.try_into_http1x().map_err(broken)?;
+            let (request, drained_at) =
+                (request.try_into_http1x().map_err(broken)?, Timestamp::now());
             let seat = pool.seat(request.uri());
             let response = timeout(SILENCE, send(&pool, &seat, request)).await.map_err(silent);
             let (head, stream) = response.flatten().inspect_err(|_| seat.retire())?.into_parts();
 
-            let mut events = Events { stream, piece: Bytes::new(), meter, seat };
-            let body = if head.status.is_success() {
-                let next = async |mut events: Events| {
-                    Ok::<_, ConnectorError>(events.next().await?.map(|e| (Frame::data(e), events)))
-                };
-                SdkBody::from_body_1_x(StreamBody::new(stream::try_unfold(events, next)))
+            let mut events = Events { stream, piece: Bytes::new(), seat, drained_at };
+            let mut error = Vec::new();
+            if head.status.is_success() {
+                *opened.lock().unwrap_or_else(PoisonError::into_inner) = Some(events);
             } else {
-                let mut error = Vec::new();
                 events.fill(&mut error, LARGEST_ERROR).await?;
-                SdkBody::from(error)
-            };
-            HttpResponse::try_from(http::Response::from_parts(head, body)).map_err(broken)
+            }
+            for_sdk(http::Response::from_parts(head, error.into()))
         })
     }
 }
@@ -75,21 +81,26 @@ async fn send(
     response.await.map_err(broken)
 }
 
-struct Events {
+#[derive(Debug)]
+pub(crate) struct Events {
     stream: RecvStream,
     /// What is left of the data received last.
     piece: Bytes,
-    meter: Arc<Meter>,
     seat: Arc<Connection>,
+    /// The last time at which nothing was waiting to be read. What came since is no older.
+    pub drained_at: Timestamp,
 }
 
 impl Events {
-    async fn next(&mut self) -> Result<Option<Bytes>, ConnectorError> {
-        self.meter.reading().reservation = None;
+    /// The next event, once `budget` has room for it. Silence is a timeout.
+    pub(crate) async fn next(
+        &mut self,
+        budget: &Budget,
+    ) -> Result<Option<(Message, Option<Reservation>)>, ConnectorError> {
         if self.piece.is_empty() {
             match self.stream.data().now_or_never() {
                 Some(piece) => self.piece = self.check(piece)?.unwrap_or_default(),
-                None => self.meter.reading().drained_at = Timestamp::now(),
+                None => self.drained_at = Timestamp::now(),
             }
         }
         let mut event = Vec::new();
@@ -102,12 +113,14 @@ impl Events {
         if length > LARGEST_BODY {
             return Err(too_large());
         }
-        if length > SMALL_EVENT {
-            self.meter.admit(length).await;
-            event.reserve_exact(length - LENGTH_BYTES);
-        }
+        let reservation =
+            if length > SMALL_EVENT { Some(admit(budget, length).await) } else { None };
+        event.reserve_exact(length.saturating_sub(LENGTH_BYTES));
         self.fill(&mut event, length).await?;
-        if event.len() == length { Ok(Some(event.into())) } else { Err(cut()) }
+        if event.len() != length {
+            return Err(cut());
+        }
+        Ok(Some((read_message_from(&event[..]).map_err(broken)?, reservation)))
     }
 
     /// Reads until `buffer` has `length` bytes or the stream ends.
@@ -115,7 +128,6 @@ impl Events {
         while buffer.len() < length {
             if self.piece.is_empty() {
                 let piece = timeout(SILENCE, self.stream.data()).await.map_err(|elapsed| {
-                    self.meter.reading().went_silent = true;
                     self.seat.retire();
                     silent(elapsed)
                 })?;

@@ -1,4 +1,4 @@
-//! The HTTP clients under the SDK. They let records into memory only when the budget has room.
+//! The HTTP clients. They let records into memory only when the budget has room.
 //!
 //! The size of a page or an event is known only from its head. Reserving the largest possible one
 //! for every shard would let a few idle ones use up the budget, so the body waits in its connection.
@@ -7,19 +7,25 @@ mod events;
 mod pages;
 mod pool;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use aws_smithy_runtime_api::client::http::{
-    HttpConnector, SharedHttpClient, SharedHttpConnector, http_client_fn,
+    HttpConnector, HttpConnectorFuture, SharedHttpClient, SharedHttpConnector, http_client_fn,
 };
+use aws_smithy_runtime_api::client::orchestrator::{HttpRequest, HttpResponse};
 use aws_smithy_runtime_api::client::result::ConnectorError;
+use aws_smithy_types::body::SdkBody;
+use bytes::Bytes;
 use hyper_rustls::builderstates::WantsProtocols1;
 use hyper_rustls::{ConfigBuilderExt, HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::connect::HttpConnector as Tcp;
-use jiff::Timestamp;
 use rustls::{ClientConfig, RootCertStore};
 use shardgate_api::{Budget, Error, Reservation, Result};
+
+pub(crate) use self::events::{Events, Subscriber};
+pub(crate) use self::pages::Pages;
+pub(crate) use self::pool::Pool;
 
 /// A response's head, and each piece of its body, must come within this time. An idle subscription
 /// has an event every five seconds.
@@ -34,7 +40,7 @@ const LARGEST_BODY: usize = 2 * LARGEST_PAGE;
 type Connector = HttpsConnector<Tcp>;
 
 /// One client for calls with a single answer, and one for subscriptions.
-pub(crate) fn clients() -> Result<(SharedHttpClient, SharedHttpClient)> {
+pub(crate) fn clients() -> Result<(Pages, Pool)> {
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
     let tls = ClientConfig::builder_with_provider(provider);
     let tls = tls.with_safe_default_protocol_versions().map_err(Error::fail)?;
@@ -53,60 +59,36 @@ pub(crate) fn clients() -> Result<(SharedHttpClient, SharedHttpClient)> {
     tcp.set_nodelay(true);
     tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
     Ok((
-        shared(pages::Client::new(https().enable_http1().wrap_connector(tcp.clone()))),
-        shared(events::Client::new(https().enable_http2().wrap_connector(tcp))),
+        Pages::new(https().enable_http1().wrap_connector(tcp.clone())),
+        Pool::new(https().enable_http2().wrap_connector(tcp)),
     ))
 }
 
-fn shared(connector: impl HttpConnector + 'static) -> SharedHttpClient {
+pub(crate) fn shared(connector: impl HttpConnector + 'static) -> SharedHttpClient {
     let connector = SharedHttpConnector::new(connector);
     http_client_fn(move |_, _| connector.clone())
 }
 
-tokio::task_local! {
-    static METER: Arc<Meter>;
+/// A client that sends nothing, and gives this answer.
+pub(crate) fn answering(response: http::Response<Bytes>) -> SharedHttpClient {
+    #[derive(Debug)]
+    struct Answering(http::Response<Bytes>);
+
+    impl HttpConnector for Answering {
+        fn call(&self, _: HttpRequest) -> HttpConnectorFuture {
+            HttpConnectorFuture::ready(for_sdk(self.0.clone()))
+        }
+    }
+    shared(Answering(response))
 }
 
-/// Links a reader to the response that the SDK fetches for it.
-pub(crate) struct Meter {
-    budget: Budget,
-    reading: Mutex<Reading>,
+fn for_sdk(response: http::Response<Bytes>) -> Result<HttpResponse, ConnectorError> {
+    response.map(SdkBody::from).try_into().map_err(broken)
 }
 
-pub(crate) struct Reading {
-    /// That of the page or event read last, until the reader takes it.
-    pub reservation: Option<Reservation>,
-    /// The last time at which nothing was waiting to be read. What came since is no older.
-    pub drained_at: Timestamp,
-    pub went_silent: bool,
-}
-
-impl Meter {
-    pub(crate) fn new(budget: Budget) -> Arc<Self> {
-        let reading =
-            Reading { reservation: None, drained_at: Timestamp::now(), went_silent: false };
-        Arc::new(Self { budget, reading: Mutex::new(reading) })
-    }
-
-    /// Runs one SDK call with its response counted against the budget.
-    pub(crate) async fn run<T>(self: &Arc<Self>, call: impl Future<Output = T>) -> T {
-        METER.scope(Arc::clone(self), call).await
-    }
-
-    pub(crate) fn reading(&self) -> MutexGuard<'_, Reading> {
-        self.reading.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn current() -> Option<Arc<Self>> {
-        METER.try_with(Arc::clone).ok()
-    }
-
-    /// Waits for room for a body of `length` bytes, which is in memory together with its records.
-    async fn admit(&self, length: usize) {
-        self.reading().reservation = None;
-        let reservation = self.budget.reserve(2 * length).await;
-        self.reading().reservation = Some(reservation);
-    }
+/// Waits for room for a body of `length` bytes, which is in memory together with its records.
+async fn admit(budget: &Budget, length: usize) -> Reservation {
+    budget.reserve(2 * length).await
 }
 
 fn broken(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> ConnectorError {

@@ -29,7 +29,7 @@ const MOST_STREAMS: usize = 32;
 const CONNECTION_WINDOW: u32 = 4 * MOST_STREAMS as u32 * STREAM_WINDOW;
 
 #[derive(Debug)]
-pub(super) struct Pool {
+pub(crate) struct Pool {
     connector: Connector,
     connections: Mutex<Vec<Weak<Connection>>>,
     /// How many streams the server last allowed on a connection.

@@ -1,4 +1,3 @@
-use aws_sdk_kinesis::primitives::{Blob, DateTime};
 use shardgate_kinesis_fake::{aggregate, hash_key};
 
 use super::*;
@@ -10,15 +9,11 @@ fn page(
     deaggregate: bool,
     out_of_range: OutOfRange,
 ) -> Page {
-    let record = |(index, data): (usize, Vec<u8>)| {
-        let record = types::Record::builder()
-            .sequence_number((index + 1).to_string())
-            .partition_key("outer");
-        record
-            .data(Blob::new(data))
-            .approximate_arrival_timestamp(DateTime::from_secs_f64(1_769_846_400.123))
-            .build()
-            .unwrap()
+    let record = |(index, data): (usize, Vec<u8>)| Entry {
+        sequence_number: (index + 1).to_string().into(),
+        key: "outer".into(),
+        data: data.into(),
+        arrival: Some(1_769_846_400_123),
     };
     let rules = Rules {
         deaggregate,

@@ -1,0 +1,59 @@
+use aws_sdk_kinesis::config::interceptors::BeforeTransmitInterceptorContextRef as Sending;
+use aws_sdk_kinesis::config::{
+    BehaviorVersion, ConfigBag, Credentials, Intercept, Region, RuntimeComponents,
+};
+use aws_sdk_kinesis::error::BoxError;
+use aws_smithy_runtime_api::client::orchestrator::HttpRequest;
+
+use super::*;
+
+/// Nothing may be sent with these.
+pub(crate) fn calls(stream: &str) -> Calls {
+    let config = Config::builder()
+        .behavior_version(BehaviorVersion::latest())
+        .credentials_provider(Credentials::new("id", "secret", Some("token".into()), None, "test"))
+        .endpoint_url("http://127.0.0.1:1/below")
+        .region(Region::new("eu-west-1"));
+    Calls::new(Arc::new(Clients::new(config, String::new()).unwrap()), stream)
+}
+
+/// Keeps the request in place of sending it.
+#[derive(Clone, Debug, Default)]
+struct Keep(Arc<Mutex<Option<HttpRequest>>>);
+
+impl Intercept for Keep {
+    fn name(&self) -> &'static str {
+        "Keep"
+    }
+
+    fn read_before_transmit(
+        &self,
+        sending: &Sending<'_>,
+        _: &RuntimeComponents,
+        _: &mut ConfigBag,
+    ) -> Result<(), BoxError> {
+        *self.0.lock().unwrap() = sending.request().try_clone();
+        Err("kept".into())
+    }
+}
+
+#[tokio::test]
+async fn a_request_after_the_pattern_has_the_body_and_the_signature_of_the_sdk_s_own() {
+    for stream in ["orders", "arn:aws:kinesis:eu-west-1:123456789012:stream/orders"] {
+        let (calls, keep) = (calls(stream), Keep::default());
+        let call = calls.clients.calls.get_records().shard_iterator("AAA/+=").limit(250);
+        let call = call.set_stream_arn(calls.arn.clone()).customize().interceptor(keep.clone());
+        call.send().await.unwrap_err();
+        let theirs = keep.0.lock().unwrap().take().unwrap();
+        let time = format!("{}+0000", theirs.headers().get("x-amz-date").unwrap());
+        let time = jiff::Timestamp::strptime("%Y%m%dT%H%M%SZ%z", time).unwrap();
+
+        let pattern = calls.new_pattern().await.unwrap();
+        let ours = pattern.request_at(calls.records_body("AAA/+=", 250), time.into()).unwrap();
+        assert_eq!(ours.uri(), theirs.uri());
+        assert_eq!(ours.body().bytes(), theirs.body().bytes());
+        for name in ["authorization", "x-amz-security-token", "x-amz-target", "user-agent"] {
+            assert_eq!(ours.headers()[name], theirs.headers().get(name).unwrap());
+        }
+    }
+}
