@@ -66,14 +66,15 @@ impl Pattern {
     }
 
     pub(crate) fn request(&self, body: Vec<u8>) -> Result<http::Request<SdkBody>, BoxError> {
-        self.request_at(body, Timestamp::now().checked_add(self.skew)?.into())
+        self.request_at(body, Timestamp::now().checked_add(self.skew)?)
     }
 
     pub(crate) fn request_at(
         &self,
         body: Vec<u8>,
-        time: SystemTime,
+        time: Timestamp,
     ) -> Result<http::Request<SdkBody>, BoxError> {
+        let time = SystemTime::UNIX_EPOCH + Duration::try_from(time.as_duration())?;
         let mut head = self.head.clone();
         head.headers.insert(CONTENT_LENGTH, body.len().into());
         let headers = head.headers.iter();

@@ -49,7 +49,7 @@ async fn a_request_after_the_pattern_has_the_body_and_the_signature_of_the_sdk_s
         let time = jiff::Timestamp::strptime("%Y%m%dT%H%M%SZ%z", time).unwrap();
 
         let pattern = calls.new_pattern().await.unwrap();
-        let ours = pattern.request_at(calls.records_body("AAA/+=", 250), time.into()).unwrap();
+        let ours = pattern.request_at(calls.records_body("AAA/+=", 250), time).unwrap();
         assert_eq!(ours.uri(), theirs.uri());
         assert_eq!(ours.body().bytes(), theirs.body().bytes());
         for name in ["authorization", "x-amz-security-token", "x-amz-target", "user-agent"] {
