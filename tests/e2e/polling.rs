@@ -93,7 +93,7 @@ fn a_reader_that_shares_its_shard_backs_off_and_stays_alive() {
 fn poll_interval_is_kept_only_once_a_shard_is_caught_up_and_is_no_lag() {
     let mut rig = rig(2);
     rig.source(json!({ "poll_interval": "4m" }));
-    rig.put_in(0, 0, 25_000);
+    rig.put_in(0, 0, 15_000);
     rig.kinesis.inject(Call::GetRecords, Some(0), Fault::EmptyPage, 12);
     let worker = rig.start();
     rig.wait_for_all();

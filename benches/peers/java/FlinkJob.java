@@ -3,6 +3,7 @@ import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
 import org.apache.flink.api.common.eventtime.WatermarkStrategy;
+import org.apache.flink.api.common.serialization.SerializationSchema;
 import org.apache.flink.api.common.typeinfo.TypeHint;
 import org.apache.flink.api.common.typeinfo.TypeInformation;
 import org.apache.flink.api.java.tuple.Tuple2;
@@ -62,8 +63,8 @@ public final class FlinkJob {
             .setRecordSerializer(
                 KafkaRecordSerializationSchema.<Tuple2<byte[], byte[]>>builder()
                     .setTopic(Work.TOPIC)
-                    .setKeySerializationSchema((Tuple2<byte[], byte[]> record) -> record.f0)
-                    .setValueSerializationSchema((Tuple2<byte[], byte[]> record) -> record.f1)
+                    .setKeySerializationSchema(new Field(0))
+                    .setValueSerializationSchema(new Field(1))
                     .build())
             .build());
     flink.execute();
@@ -78,6 +79,13 @@ public final class FlinkJob {
         .setProperty("register.consumer.metrics", "false")
         .setDeserializer(new Unchanged())
         .build();
+  }
+
+  private record Field(int index) implements SerializationSchema<Tuple2<byte[], byte[]>> {
+    @Override
+    public byte[] serialize(Tuple2<byte[], byte[]> record) {
+      return record.getField(index);
+    }
   }
 
   private static final class Unchanged

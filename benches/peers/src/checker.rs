@@ -10,7 +10,7 @@ use shardgate_test_rig::{Isolation, Kafka, consumer_from_start};
 use crate::data::Data;
 use crate::workload::PARTITIONS;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Checker<'a> {
     consumer: BaseConsumer,

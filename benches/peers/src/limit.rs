@@ -81,7 +81,8 @@ fn get<'a>(kinesis: &mut BufReader<TcpStream>, request: &str, body: &'a mut Vec<
     );
     kinesis.get_mut().write_all(request.as_bytes()).unwrap();
     let head = kinesis.lines().map(Result::unwrap).take_while(|line| !line.is_empty());
-    let lengths = head.filter_map(|line| line.strip_prefix("content-length: ")?.parse::<usize>().ok());
+    let lengths =
+        head.filter_map(|line| line.strip_prefix("content-length: ")?.parse::<usize>().ok());
     let length: usize = lengths.sum();
     body.resize(length.max(body.len()), 0);
     kinesis.read_exact(&mut body[..length]).unwrap();

@@ -129,9 +129,12 @@ impl Stream {
             "ListShards" => json!({ "Shards": (0..shards).map(shard).collect::<Value>() }),
             "DescribeStreamSummary" => json!({ "StreamDescriptionSummary": {
                 "StreamARN": ARN, "StreamCreationTimestamp": 1, "RetentionPeriodHours": 24,
+                "StreamName": "orders", "StreamStatus": "ACTIVE", "OpenShardCount": shards,
+                "EnhancedMonitoring": [],
             }}),
             "DescribeStreamConsumer" => json!({ "ConsumerDescription": {
                 "ConsumerARN": format!("{ARN}/consumer/peers:1"), "ConsumerStatus": "ACTIVE",
+                "ConsumerName": "peers", "ConsumerCreationTimestamp": 1, "StreamARN": ARN,
             }}),
             _ => panic!("{call} is not replayed"),
         }

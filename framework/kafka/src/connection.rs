@@ -109,8 +109,6 @@ impl Connection {
             .set("reconnect.backoff.max.ms", "1000")
             // A transaction that closely follows another is told to retry.
             .set("retry.backoff.ms", "5")
-            // Nobody sees a record before its commit, and a flush does not linger.
-            .set("linger.ms", "50")
             .set("partitioner", "murmur2_random")
             .set_log_level(RDKafkaLogLevel::Debug);
         apply(&self.security, &self.properties, &mut config);
