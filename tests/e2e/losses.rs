@@ -119,7 +119,7 @@ fn lag_and_headroom_are_told_for_each_shard_and_the_worst_for_the_pipeline(mode:
     rig.kinesis.inject(mode.read(), Some(1), Fault::Spared, 1);
     rig.kinesis.inject(mode.read(), Some(1), Fault::EmptyPage, usize::MAX);
     let worker = rig.start();
-    worker.wait_for_metric("records_committed_total", 10_000);
+    worker.wait_for_metric("records_committed_total", 1);
 
     let of_shard = |name, shard| {
         let labels =

@@ -90,13 +90,6 @@ impl CheckpointTopic {
             .config
             .set("batch.size", batch_bytes.to_string())
             .set("message.max.bytes", message_bytes.to_string());
-        if ["linger.ms", "queue.buffering.max.ms"]
-            .iter()
-            .all(|name| blueprint.config.get(name).is_none())
-        {
-            // Nobody sees a record before its commit, and a flush does not linger.
-            blueprint.config.set("linger.ms", "50");
-        }
         let checkpoints = Arc::clone(&self.topic);
         let topics = [&[Arc::clone(&checkpoints)], topics].concat();
         let producer = ProducerThread::start(blueprint, topics).await?;
