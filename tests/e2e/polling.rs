@@ -90,6 +90,22 @@ fn a_reader_that_shares_its_shard_backs_off_and_stays_alive() {
 }
 
 #[test]
+fn a_throttled_reader_makes_up_for_its_wait_with_a_larger_page() {
+    let mut rig = rig(1);
+    rig.kinesis.share_shards(4);
+    let value = "x".repeat(50_000);
+    for _ in 0..130 {
+        rig.kinesis.stream(|stream| stream.put("large", value.as_bytes()));
+        rig.ledger.expect("large", &value);
+    }
+    let worker = rig.start();
+    rig.wait_for_all();
+    let served = rig.kinesis.calls(Call::GetRecords, None) - rig.kinesis.refusals(THROTTLED);
+    assert!(served < 6, "pages of 1 MiB would take six calls, and it took {served}");
+    rig.finish(worker);
+}
+
+#[test]
 fn poll_interval_is_kept_only_once_a_shard_is_caught_up_and_is_no_lag() {
     let mut rig = rig(2);
     rig.source(json!({ "poll_interval": "4m" }));

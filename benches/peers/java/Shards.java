@@ -22,11 +22,12 @@ final class Shards {
       "arn:aws:kinesis:us-east-1:123456789012:stream/orders/consumer/peers:1";
   private static final long PAUSE_MILLIS = 200;
   private static final long BYTES_PER_SECOND = 2 << 20;
+  private static final int THREADS = Math.max(2, Work.SHARDS / 100);
 
   /** About 16 pages of a backlog, or one of each shard that is caught up. */
   final BlockingQueue<Page> pages = new LinkedBlockingQueue<>(Work.SHARDS);
 
-  private final ScheduledExecutorService threads = Executors.newScheduledThreadPool(2);
+  private final ScheduledExecutorService threads = Executors.newScheduledThreadPool(THREADS);
 
   Shards() {
     Consumer<String> read = Work.MODE.equals("fan_out") ? subscriber() : poller();

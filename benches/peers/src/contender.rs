@@ -10,9 +10,11 @@ use shardgate_test_rig::{Connect, Process, request};
 
 use crate::workload::Job;
 
-/// Flink's default heap for a task manager, and the collector that takes the least CPU. The
-/// compilers' threads stay, so that their time can be told from the rest.
-const JAVA: [&str; 3] = ["-Xmx512m", "-XX:+UseSerialGC", "-XX:-UseDynamicNumberOfCompilerThreads"];
+/// Flink's default heap for a task manager, a first size that is the same on every machine, and the
+/// collector that takes the least CPU. The compilers' threads stay, so that their time can be told
+/// from the rest.
+const JAVA: [&str; 4] =
+    ["-Xms256m", "-Xmx512m", "-XX:+UseSerialGC", "-XX:-UseDynamicNumberOfCompilerThreads"];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Contender {

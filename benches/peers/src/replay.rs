@@ -43,11 +43,14 @@ pub struct Stream {
     pub began: Instant,
     /// How many Kinesis records of each shard's backlog can be read.
     pub released: AtomicUsize,
+    /// How often GetRecords was called.
+    pub polls: AtomicUsize,
 }
 
 impl Replay {
     pub fn start(data: Arc<Data>) -> Self {
-        let stream = Arc::new(Stream { data, began: Instant::now(), released: 0.into() });
+        let (released, polls) = Default::default();
+        let stream = Arc::new(Stream { data, began: Instant::now(), released, polls });
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
         let runtime = runtime.worker_threads(1).enable_all().build().unwrap();
         let listener = runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
@@ -141,6 +144,7 @@ impl Stream {
     }
 
     fn records(&self, request: &Value, format: Format) -> Vec<u8> {
+        self.polls.fetch_add(1, SeqCst);
         let mut place = request["ShardIterator"].as_str().unwrap().split('/').flat_map(str::parse);
         let (shard, from) = (place.next().unwrap(), place.next().unwrap());
         let limit = request["Limit"].as_u64().unwrap_or(10_000) as usize;

@@ -6,8 +6,8 @@ use crate::contender::Contender;
 use crate::trial::Figures;
 
 pub const HEAD: &str = "\
-| Workload | Contender | Thousand records per CPU-second | Shardgate's lead | Peak MiB | Thousand records a second | First record, s | Put to visible, ms: median, 99% |
-|---|---|---|---|---|---|---|---|";
+| Workload | Contender | Thousand records per CPU-second | Shardgate's lead | Peak MiB | Thousand records a second | Polls a second and shard | First record, s | Put to visible, ms: median, 99% |
+|---|---|---|---|---|---|---|---|---|";
 
 /// All rounds of one contender on one workload.
 pub struct Row {
@@ -50,6 +50,7 @@ impl Row {
             ours.map(|ours| format!("{:.2}", ours.rate() / self.rate())).unwrap_or_default(),
             self.cell(|figures| figures.peak_mib),
             self.cell(|figures| figures.per_second / 1000.0),
+            rounded(self.spread(|figures| figures.polls_per_second)[1]),
             self.cell(|figures| figures.first_record_seconds),
             waits.unwrap_or_default(),
         ];

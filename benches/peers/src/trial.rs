@@ -22,6 +22,8 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 pub struct Figures {
     pub per_cpu_second: f64,
     pub per_second: f64,
+    /// Of one shard.
+    pub polls_per_second: f64,
     pub peak_mib: f64,
     pub first_record_seconds: f64,
     /// The median and the 99th percentile from put to visible. A backlog has none.
@@ -64,10 +66,12 @@ pub fn run(contender: Contender, data: &Arc<Data>, measured: Range<usize>) -> Fi
     input.as_ref().inspect(|input| input.write(warm..end));
     let (cpu_before, began, mut waits) = (own_time(&process), Instant::now(), Vec::new());
     input.as_ref().inspect(|input| input.commit());
+    replay.stream.polls.store(0, SeqCst);
     replay.stream.released.store(measured.end, SeqCst);
     checker
         .wait_for(end, |number| waits.extend(replay.stream.put_at(number).map(|at| at.elapsed())));
     let (cpu, elapsed) = (own_time(&process) - cpu_before, began.elapsed());
+    let polls = replay.stream.polls.load(SeqCst) as f64 / workload.shards as f64;
 
     checker.finish();
     waits.sort();
@@ -75,6 +79,7 @@ pub fn run(contender: Contender, data: &Arc<Data>, measured: Range<usize>) -> Fi
     let figures = Figures {
         per_cpu_second: (end - warm) as f64 / cpu.as_secs_f64(),
         per_second: (end - warm) as f64 / elapsed.as_secs_f64(),
+        polls_per_second: polls / elapsed.as_secs_f64(),
         peak_mib: process.peak_memory(),
         first_record_seconds: first_record.as_secs_f64(),
         wait_millis: (!waits.is_empty()).then(|| [50, 99].map(wait)),

@@ -133,6 +133,12 @@ impl Calls {
             let answer = Answer::decode(response.body()).map_err(|detail| failed(&detail))?;
             return Ok((answer, reservation));
         }
+        if self.known_pattern().as_ref().is_none_or(|known| !Arc::ptr_eq(known, &pattern))
+            && String::from_utf8_lossy(response.body()).contains("ExpiredToken")
+        {
+            // The SDK would blame the credentials that it has by now.
+            return Err(failed("ExpiredTokenException: the credentials are being renewed"));
+        }
         let error = match Box::pin(self.read_by_sdk(response)).await {
             Err(error) => error,
             Ok(_) => self.incomplete(CALL),

@@ -219,6 +219,9 @@ impl Page {
                 {
                     let sequence_number = origin.offset.clone();
                     self.unpacking = Some(Unpacking { aggregate, sequence_number, arrival, first });
+                } else {
+                    // It shares a buffer with the records that are kept.
+                    batch.retained += aggregate.size();
                 }
             }
         }

@@ -24,8 +24,17 @@ const PAUSE_WHEN_IDLE: Duration = Duration::from_secs(1);
 /// A page could have 10 MiB, which would take that much memory for each shard, and throttle the
 /// shard's other readers for five seconds. So the number of records asked for aims at this size.
 const PAGE_BYTES: usize = 1 << 20;
+const LARGEST_PAGE_BYTES: usize = 8 << 20;
 const FIRST_LIMIT: usize = 25;
 const HIGHEST_LIMIT: usize = 10_000;
+
+/// How many records of this size to ask for. A page grows with the time that was `lost` to a slow or
+/// throttled call, so that a shard still yields 1.5 MiB a second and gains on its writers.
+fn limit(record_bytes: Option<usize>, lost: Duration) -> usize {
+    let bytes = (3.0 * BYTES_PER_SECOND * lost.as_secs_f64()) as usize;
+    let bytes = bytes.clamp(PAGE_BYTES, LARGEST_PAGE_BYTES);
+    record_bytes.map_or(FIRST_LIMIT, |each| bytes.div_ceil(each.max(1)).min(HIGHEST_LIMIT))
+}
 
 /// When the next call may be made. Times are those of answers, which the service saw no later.
 struct Pace {
@@ -51,16 +60,17 @@ pub(crate) struct Polling {
     shared: Arc<Shared>,
     shard: Arc<str>,
     budget: Budget,
-    /// How many records to ask for.
-    limit: usize,
+    /// The mean of the last page that had any.
+    record_bytes: Option<usize>,
+    last_call: Duration,
     iterator: Option<String>,
     pace: Pace,
 }
 
 impl Polling {
     pub(crate) fn new(shared: Arc<Shared>, shard: Arc<str>, budget: Budget) -> Self {
-        let pace = Pace::new(Instant::now());
-        Self { shared, shard, budget, limit: FIRST_LIMIT, iterator: None, pace }
+        let (pace, last_call) = (Pace::new(Instant::now()), Duration::ZERO);
+        Self { shared, shard, budget, record_bytes: None, last_call, iterator: None, pace }
     }
 }
 
@@ -80,14 +90,19 @@ impl Feed for Polling {
 
     async fn next(&mut self, _: Option<&Position>) -> Result<Option<Delivery>> {
         let Some(iterator) = self.iterator.take() else { return Ok(None) };
-        let (output, reservation, made_after) = loop {
+        let mut lost = self.last_call;
+        let (output, reservation, made_after, limit) = loop {
             sleep_until(self.pace.next).await;
-            let asked_at = Timestamp::now();
-            let calls = &self.shared.stream.calls;
-            match calls.records(&iterator, self.limit, Some(&self.budget)).await {
-                Ok((output, reservation)) => break (output, reservation, Some(asked_at)),
+            let (asked_at, began) = (Timestamp::now(), Instant::now());
+            let (calls, limit) = (&self.shared.stream.calls, limit(self.record_bytes, lost));
+            let answer = calls.records(&iterator, limit, Some(&self.budget)).await;
+            self.last_call = began.elapsed();
+            match answer {
+                Ok((output, reservation)) => break (output, reservation, Some(asked_at), limit),
                 Err(error) if error.cause == Cause::Throttled => {
-                    self.pace.answered(Instant::now(), 0, self.shared.throttled(&error));
+                    let pause = self.shared.throttled(&error);
+                    self.pace.answered(Instant::now(), 0, pause);
+                    lost += pause;
                 }
                 Err(error) if error.cause == Cause::ExpiredIterator => {
                     self.pace.answered(Instant::now(), 0, PAUSE_AFTER_RECORDS);
@@ -99,12 +114,10 @@ impl Feed for Polling {
         };
         let (count, bytes) = (output.records.len(), page::size(&output.records));
         // More may wait behind a full page, however new its last record is.
-        let least = u64::from(count >= self.limit);
+        let least = u64::from(count >= limit);
         let behind = output.millis_behind_latest.map(|millis| millis.unsigned_abs().max(least));
         let behind = behind.map(Duration::from_millis);
-        if let Some(each) = bytes.checked_div(count) {
-            self.limit = PAGE_BYTES.div_ceil(each.max(1)).min(HIGHEST_LIMIT);
-        }
+        self.record_bytes = bytes.checked_div(count).or(self.record_bytes);
         let pause = match self.shared.poll_interval {
             _ if behind.is_some_and(|behind| !behind.is_zero()) => Duration::ZERO,
             Some(interval) => interval,
@@ -148,6 +161,15 @@ mod tests {
     #[test]
     fn a_shard_that_is_behind_is_polled_at_once_but_only_five_times_a_second() {
         assert_eq!(calls(0, 0), [0, 10, 20, 30, 40, 1010, 1020]);
+    }
+
+    #[test]
+    fn a_shard_gains_on_its_writers_however_much_time_its_calls_lose() {
+        for lost in [0, 100, 300, 600, 1000, 2000, 3000].map(Duration::from_millis) {
+            let bytes = (limit(Some(1000), lost) * 1000) as f64;
+            let rate = bytes / (bytes / BYTES_PER_SECOND + lost.as_secs_f64());
+            assert!(rate > 1.1 * f64::from(1 << 20), "{lost:?}");
+        }
     }
 
     #[test]

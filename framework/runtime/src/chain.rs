@@ -131,6 +131,7 @@ impl Chain {
         }
         let mut record = rejected.record.map(Payload::from);
         record.topic = record.topic.or_else(|| self.topic.clone());
+        record.origin.offset = Bytes::copy_from_slice(&record.origin.offset);
         let original = Original { record: detach(&mut record)?, made_by: None };
         self.output.set_aside(original, Rejecter::Source, rejected.reason);
         Ok(())
