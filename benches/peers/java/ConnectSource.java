@@ -2,7 +2,6 @@ import java.time.Duration;
 import java.util.ArrayList;
 import java.util.List;
 import java.util.Map;
-import java.util.concurrent.TimeUnit;
 import java.util.stream.IntStream;
 import org.apache.kafka.clients.consumer.ConsumerRecord;
 import org.apache.kafka.clients.consumer.ConsumerRecords;
@@ -86,10 +85,10 @@ public final class ConnectSource extends SourceConnector {
     @Override
     public List<SourceRecord> poll() throws InterruptedException {
       List<SourceRecord> records = new ArrayList<>();
-      Page page = shards.pages.poll(WAIT.toMillis(), TimeUnit.MILLISECONDS);
+      Page page = shards.next(WAIT.toMillis());
       while (page != null) {
         page.emit(into(records, page.shard(), page.position()));
-        page = records.size() < 1000 ? shards.pages.poll() : null;
+        page = records.size() < 1000 ? shards.next(0) : null;
       }
       return records;
     }

@@ -111,7 +111,7 @@ public final class FlinkJob {
     public void run(SourceContext<Tuple2<byte[], byte[]>> context) throws Exception {
       Shards shards = new Shards();
       while (true) {
-        Page page = shards.pages.take();
+        Page page = shards.next(Long.MAX_VALUE);
         synchronized (context.getCheckpointLock()) {
           page.emit(
               (key, value, time) -> context.collectWithTimestamp(Tuple2.of(key, value), time));

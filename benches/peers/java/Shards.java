@@ -4,6 +4,7 @@ import java.util.concurrent.BlockingQueue;
 import java.util.concurrent.Executors;
 import java.util.concurrent.LinkedBlockingQueue;
 import java.util.concurrent.ScheduledExecutorService;
+import java.util.concurrent.Semaphore;
 import java.util.concurrent.TimeUnit;
 import java.util.function.Consumer;
 import software.amazon.awssdk.services.kinesis.KinesisAsyncClient;
@@ -24,8 +25,10 @@ final class Shards {
   private static final long BYTES_PER_SECOND = 2 << 20;
   private static final int THREADS = Math.max(2, Work.SHARDS / 100);
 
-  /** About 16 pages of a backlog, or one of each shard that is caught up. */
-  final BlockingQueue<Page> pages = new LinkedBlockingQueue<>(Work.SHARDS);
+  private final BlockingQueue<Page> pages = new LinkedBlockingQueue<>();
+
+  /** For the records of 16 full pages. */
+  private final Semaphore room = new Semaphore(16 * Work.PAGE_RECORDS);
 
   private final ScheduledExecutorService threads = Executors.newScheduledThreadPool(THREADS);
 
@@ -34,6 +37,13 @@ final class Shards {
     for (int shard = 0; shard < Work.SHARDS; shard++) {
       read.accept(String.format("shardId-%012d", shard));
     }
+  }
+
+  /** Null if none comes in this time. */
+  Page next(long millis) throws InterruptedException {
+    Page page = pages.poll(millis, TimeUnit.MILLISECONDS);
+    room.release(page == null ? 0 : page.records().size());
+    return page;
   }
 
   private Consumer<String> poller() {
@@ -79,12 +89,9 @@ final class Shards {
   }
 
   private void offer(String shard, List<Record> records) {
-    try {
-      if (!records.isEmpty()) {
-        pages.put(new Page(shard, records));
-      }
-    } catch (InterruptedException stopped) {
-      Thread.currentThread().interrupt();
+    if (!records.isEmpty()) {
+      room.acquireUninterruptibly(records.size());
+      pages.add(new Page(shard, records));
     }
   }
 }
