@@ -3,9 +3,9 @@
 use std::time::{Duration, Instant};
 
 use rdkafka::Message;
-use rdkafka::consumer::BaseConsumer;
+use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::KafkaError;
-use shardgate_test_rig::{Isolation, Kafka, consumer_from_start};
+use shardgate_test_rig::{Isolation, Kafka, consumer_from_start, wait_until};
 
 use crate::data::Data;
 use crate::workload::PARTITIONS;
@@ -25,8 +25,13 @@ impl<'a> Checker<'a> {
     pub fn new(kafka: &Kafka, topic: &str, data: &'a Data) -> Self {
         let mut config = kafka.config();
         config.set("fetch.wait.max.ms", "100");
+        let consumer =
+            consumer_from_start(config, topic, PARTITIONS as usize, Isolation::Committed);
+        // A new topic is listed before its partitions take records, and the limit retries nothing.
+        let answers = |partition| consumer.fetch_watermarks(topic, partition, PATIENCE).is_ok();
+        wait_until("each partition has its leader", || (0..PARTITIONS).all(answers));
         Self {
-            consumer: consumer_from_start(config, topic, PARTITIONS as usize, Isolation::Committed),
+            consumer,
             seen: vec![false; data.workload.records_in(data.entries)],
             last: vec![Default::default(); data.workload.shards],
             count: 0,

@@ -33,10 +33,10 @@ struct Options {
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
     /// Seconds of records, at the shards' rate, that are not measured.
-    #[arg(long, default_value_t = 25, value_parser = clap::value_parser!(u16).range(1..=120))]
+    #[arg(long, default_value_t = 20, value_parser = clap::value_parser!(u16).range(1..=120))]
     warm_up: u16,
     /// Seconds of records that are measured.
-    #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u16).range(1..=120))]
+    #[arg(long, default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..=120))]
     measure: u16,
     /// Becomes the named loop.
     #[arg(long, hide = true)]
