@@ -1,9 +1,10 @@
 //! What the Kafka sink writes, and what it refuses to.
 
 use jiff::Timestamp;
+use rdkafka::admin::NewPartitions;
 use serde_json::json;
 use shardgate_kinesis_fake::aggregate;
-use shardgate_test_rig::Isolation;
+use shardgate_test_rig::{Isolation, block_on, wait_until};
 
 use crate::rig;
 
@@ -28,6 +29,45 @@ fn a_record_has_the_partition_that_java_picks_and_its_arrival_time() {
     let partitions =
         keys.map(|key| messages.iter().find(|message| message.key == key).unwrap().partition);
     assert_eq!(partitions, [1, 0, 2, 2, 11, 4, 9, 4]);
+}
+
+#[test]
+fn each_partition_has_its_shard_s_order_with_keys_and_without() {
+    for transforms in
+        [json!([]), json!([{ "type": "jq", "key": "if . % 3 == 0 then null else $key end" }])]
+    {
+        let mut rig = rig(1);
+        (rig.pipeline["sink"]["partitions"], rig.pipeline["transforms"]) = (json!(3), transforms);
+        rig.kinesis.stream(|stream| {
+            (0..3000).for_each(|n| {
+                drop(stream.put(&format!("k{}", n % 50), n.to_string().into_bytes()))
+            });
+        });
+        let _worker = rig.start();
+        let mut last = [None; 3];
+        for message in rig.tail(Isolation::Committed).wait_for(3000) {
+            let number = message.value.parse::<u32>().unwrap();
+            assert!(last[message.partition as usize].replace(number) < Some(number), "{message:?}");
+        }
+    }
+}
+
+#[test]
+fn partitions_that_are_added_are_used_without_a_restart() {
+    let mut rig = rig(1);
+    rig.sink(
+        json!({ "partitions": 1, "properties": { "topic.metadata.refresh.interval.ms": 500 } }),
+    );
+    rig.put(50);
+    let worker = rig.start();
+    rig.wait_for_all();
+    let (admin, more) = (rig.kafka.admin(), NewPartitions::new(&rig.name, 4));
+    block_on(admin.create_partitions([&more], &Default::default())).unwrap()[0].as_ref().unwrap();
+    wait_until("a record is in the last partition", || {
+        rig.put(50);
+        rig.read(Isolation::Committed).iter().any(|message| message.partition == 3)
+    });
+    assert_eq!(worker.metric("task_restarts_total"), 0.0);
 }
 
 #[test]

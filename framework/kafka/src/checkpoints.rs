@@ -197,7 +197,7 @@ impl Transaction {
                 (record.topic, record.partition) = (Some(Arc::clone(&topic)), Some(0));
                 record
             };
-            producer.send(checkpoint.into_iter().map(record))?;
+            producer.send(checkpoint.into_iter().map(record).collect())?;
             producer.commit()
         })
         .await

@@ -118,6 +118,22 @@ impl Outbox {
     }
 }
 
+/// The one of `count` partitions, which must be at least 1, that Java's producer picks for `key`.
+pub(crate) fn java_partition(key: &[u8], count: i32) -> i32 {
+    let (topic, opaque) = (ptr::null(), ptr::null_mut());
+    // SAFETY: this partitioner reads only the key.
+    unsafe {
+        c::rd_kafka_msg_partitioner_murmur2(
+            topic,
+            key.as_ptr().cast(),
+            key.len(),
+            count,
+            opaque,
+            opaque,
+        )
+    }
+}
+
 /// Null stands for none.
 fn raw(part: &Option<Bytes>) -> (*const c_void, usize) {
     part.as_ref().map_or((ptr::null(), 0), |bytes| (bytes.as_ptr().cast(), bytes.len()))

@@ -1,6 +1,6 @@
 //! A transactional producer's blocking calls. After any error it is only good for dropping.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -12,7 +12,7 @@ use shardgate_api::{Error, Record, Result};
 use crate::client::{AnyClient, Blueprint};
 use crate::errors::{Acl, classify};
 use crate::metadata;
-use crate::outbox::Outbox;
+use crate::outbox::{Outbox, java_partition};
 
 /// How long any one step may take before the task recovers.
 const DEADLINE: Duration = Duration::from_secs(20);
@@ -23,6 +23,9 @@ const SLOW_COMMIT: Duration = Duration::from_secs(5);
 
 /// The library's own flush waits in steps of 100 ms, which every commit would then take.
 const FLUSH_STEP: Duration = Duration::from_millis(1);
+
+/// As often as librdkafka and Java's producer look for new partitions.
+const RECOUNT_AFTER: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
@@ -39,10 +42,14 @@ pub(crate) struct Transactions {
     producer: Outbox,
     brokers: String,
     id: String,
-    /// The topics that were seen to exist.
-    topics: BTreeSet<Arc<str>>,
+    /// The topics that were seen to exist: their number of partitions, and when.
+    topics: BTreeMap<Arc<str>, (i32, Instant)>,
     /// Those of the open transaction, one of which is the cause if it is denied.
-    in_use: BTreeSet<Arc<str>>,
+    in_use: BTreeMap<Arc<str>, i32>,
+    /// Whether the partitioner is Java's, so that a key's partition is known beforehand.
+    picks_partitions: bool,
+    /// How long a number of partitions is believed.
+    recount_after: Duration,
     state: State,
 }
 
@@ -51,16 +58,21 @@ impl Transactions {
     pub(crate) fn init(mut blueprint: Blueprint, topics: &[Arc<str>]) -> Result<Self> {
         let debug = blueprint.config.get("debug").map_or("eos".into(), |own| format!("eos,{own}"));
         blueprint.config.set("debug", debug);
+        let refresh = blueprint.config.get("topic.metadata.refresh.interval.ms");
         let mut this = Self {
+            picks_partitions: blueprint.config.get("partitioner") == Some("murmur2_random"),
+            recount_after: refresh
+                .and_then(|text| text.parse().ok())
+                .map_or(RECOUNT_AFTER, Duration::from_millis),
             brokers: blueprint.brokers(),
             id: blueprint.config.get("transactional.id").unwrap_or_default().to_owned(),
             producer: Outbox::new(blueprint.create(false)?),
-            topics: BTreeSet::new(),
-            in_use: BTreeSet::new(),
+            topics: BTreeMap::new(),
+            in_use: BTreeMap::new(),
             state: State::Idle,
         };
         // This also connects, without which the search for the coordinator is put off by half a second.
-        topics.iter().try_for_each(|topic| this.require(topic))?;
+        topics.iter().try_for_each(|topic| this.partitions(topic).map(drop))?;
         this.until_deadline("take the transactional id", |left| {
             this.producer.init_transactions(left)
         })?;
@@ -68,30 +80,47 @@ impl Transactions {
     }
 
     /// Fails unless `topic` exists. A record for one that was deleted would only time out.
-    fn require(&mut self, topic: &Arc<str>) -> Result<()> {
-        if !self.topics.contains(topic) {
-            if !metadata::look_up(&self.producer, &self.brokers, topic, "Write")?.exists {
-                return Err(Error::retry(format!(
-                    "the topic {topic} does not exist. One that was deleted is created again only when the worker starts"
-                )));
-            }
-            self.topics.insert(Arc::clone(topic));
+    fn partitions(&mut self, topic: &Arc<str>) -> Result<i32> {
+        let known = self.topics.get(topic).copied();
+        if let Some((count, _)) = known.filter(|(_, at)| at.elapsed() < self.recount_after) {
+            return Ok(count);
         }
-        Ok(())
+        let found = metadata::look_up(&self.producer, &self.brokers, topic, "Write")?;
+        if !found.exists || found.partitions == 0 {
+            return Err(Error::retry(format!(
+                "the topic {topic} does not exist. One that was deleted is created again only when the worker starts"
+            )));
+        }
+        // A broker that lags must not move keys back.
+        let count = known.map_or(0, |(count, _)| count).max(found.partitions as i32);
+        self.topics.insert(Arc::clone(topic), (count, Instant::now()));
+        Ok(count)
     }
 
     /// Queues records, opening a transaction if needed. Their values are kept until a flush.
-    pub(crate) fn send(&mut self, records: impl IntoIterator<Item = Record>) -> Result<()> {
+    pub(crate) fn send(&mut self, mut records: Vec<Record>) -> Result<()> {
         self.begin()?;
-        for mut record in records {
+        let mut placed = Vec::with_capacity(records.len());
+        for record in &mut records {
             let topic = record.topic.take().ok_or_else(|| Error::fail("a record has no topic"))?;
-            if !self.in_use.contains(&topic) {
-                self.require(&topic)?;
-                self.in_use.insert(Arc::clone(&topic));
+            let count = match self.in_use.get(&topic) {
+                Some(count) => *count,
+                None => {
+                    let count = self.partitions(&topic)?;
+                    *self.in_use.entry(Arc::clone(&topic)).or_insert(count)
+                }
+            };
+            if self.picks_partitions && record.partition.is_none() {
+                record.partition = record.key.as_ref().map(|key| java_partition(key, count));
             }
-            self.queue(&topic, &mut record)?;
+            placed.push((record.partition, topic, record));
         }
-        Ok(())
+        // librdkafka walks each partition's messages several times, which is faster if they lie
+        // together. G2: the sort is stable, and no record passes one whose partition is still open.
+        if placed.iter().all(|(partition, ..)| partition.is_some()) {
+            placed.sort_by_key(|(partition, ..)| *partition);
+        }
+        placed.into_iter().try_for_each(|(_, topic, record)| self.queue(&topic, record))
     }
 
     /// A full queue is waited out, so that no later record overtakes this one.
@@ -236,7 +265,7 @@ impl Transactions {
     }
 
     fn classify(&self, action: &str, error: &KafkaError) -> Error {
-        let topics = self.in_use.iter().map(|topic| Acl::Topic("Write", topic));
+        let topics = self.in_use.keys().map(|topic| Acl::Topic("Write", topic));
         classify(action, error, &topics.chain([Acl::TransactionalId(&self.id)]).collect::<Vec<_>>())
     }
 
@@ -271,7 +300,8 @@ mod tests {
         let mut producer = Transactions::init(blueprint, &["topic".into()]).unwrap();
         let mut record = Record::new(None, None);
         record.topic = Some("topic".into());
-        let mut commit_one = || producer.send([record.clone()]).and_then(|()| producer.commit());
+        let mut commit_one =
+            || producer.send(vec![record.clone()]).and_then(|()| producer.commit());
 
         assert!(commit_one().is_ok() && commit_one().is_ok());
         cluster
