@@ -1,6 +1,7 @@
 //! The calls to Kinesis for one stream, each made once.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use aws_sdk_kinesis::config::{self, Config};
 use aws_sdk_kinesis::operation::get_records::GetRecordsOutput;
@@ -110,13 +111,13 @@ impl Calls {
         Box::pin(send).await?.shard_iterator.ok_or_else(|| self.incomplete(CALL))
     }
 
-    /// Fetches a page of at most `limit` records, once `budget` has room for it.
+    /// Fetches a page of at most `limit` records, once `budget` has room for it, and says how long it waited for that.
     pub(crate) async fn records(
         &self,
         iterator: &str,
         limit: usize,
         budget: Option<&Budget>,
-    ) -> Result<(Answer, Option<Reservation>), CallError> {
+    ) -> Result<(Answer, Option<Reservation>, Duration), CallError> {
         const CALL: &str = "GetRecords";
         let _turn = self.clients.turns.acquire().await;
         let failed = |detail: &str| CallError::failed(CALL, &self.target, detail);
@@ -128,10 +129,10 @@ impl Calls {
         let request = pattern.request(self.records_body(iterator, limit));
         let request = request.map_err(|error| failed(&explain(&*error)))?;
         let fetched = self.clients.pages.fetch(request, budget).await;
-        let (response, reservation) = fetched.map_err(|error| failed(&explain(&error)))?;
+        let (response, reservation, waited) = fetched.map_err(|error| failed(&explain(&error)))?;
         if response.status().is_success() {
             let answer = Answer::decode(response.body()).map_err(|detail| failed(&detail))?;
-            return Ok((answer, reservation));
+            return Ok((answer, reservation, waited));
         }
         if self.known_pattern().as_ref().is_none_or(|known| !Arc::ptr_eq(known, &pattern))
             && String::from_utf8_lossy(response.body()).contains("ExpiredToken")

@@ -96,9 +96,12 @@ impl Feed for Polling {
             let (asked_at, began) = (Timestamp::now(), Instant::now());
             let (calls, limit) = (&self.shared.stream.calls, limit(self.record_bytes, lost));
             let answer = calls.records(&iterator, limit, Some(&self.budget)).await;
-            self.last_call = began.elapsed();
             match answer {
-                Ok((output, reservation)) => break (output, reservation, Some(asked_at), limit),
+                Ok((output, reservation, waited)) => {
+                    // A larger page is no answer to a lack of memory.
+                    self.last_call = began.elapsed().saturating_sub(waited);
+                    break (output, reservation, Some(asked_at), limit);
+                }
                 Err(error) if error.cause == Cause::Throttled => {
                     let pause = self.shared.throttled(&error);
                     self.pace.answered(Instant::now(), 0, pause);

@@ -51,7 +51,7 @@ impl Progress {
             let _turn = shared.probing.lock().await;
             let mut iterator = calls.iterator(shard, Some(&at)).await?;
             for _ in 0..PROBE_PAGES {
-                let (page, _) = calls.records(&iterator, 1, None).await?;
+                let (page, ..) = calls.records(&iterator, 1, None).await?;
                 match (page.records.first(), page.next_shard_iterator) {
                     (Some(first), _) => return Ok(first.sequence_number == *number),
                     (None, Some(next)) if page.millis_behind_latest != Some(0) => iterator = next,

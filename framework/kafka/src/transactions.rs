@@ -62,7 +62,7 @@ impl Transactions {
         let mut this = Self {
             picks_partitions: blueprint.config.get("partitioner") == Some("murmur2_random"),
             recount_after: refresh
-                .and_then(|text| text.parse().ok())
+                .and_then(|text| text.parse().ok().filter(|millis| *millis > 0))
                 .map_or(RECOUNT_AFTER, Duration::from_millis),
             brokers: blueprint.brokers(),
             id: blueprint.config.get("transactional.id").unwrap_or_default().to_owned(),
@@ -85,14 +85,22 @@ impl Transactions {
         if let Some((count, _)) = known.filter(|(_, at)| at.elapsed() < self.recount_after) {
             return Ok(count);
         }
-        let found = metadata::look_up(&self.producer, &self.brokers, topic, "Write")?;
-        if !found.exists || found.partitions == 0 {
-            return Err(Error::retry(format!(
-                "the topic {topic} does not exist. One that was deleted is created again only when the worker starts"
-            )));
-        }
-        // A broker that lags must not move keys back.
-        let count = known.map_or(0, |(count, _)| count).max(found.partitions as i32);
+        let found = metadata::look_up(&self.producer, &self.brokers, topic, "Write");
+        let count = match (found.map(|found| found.partitions as i32), known) {
+            // Whatever is wrong shows in the deliveries, which have more patience.
+            (Ok(0) | Err(_), Some((count, _))) => count,
+            (Ok(0), None) => {
+                return Err(Error::retry(format!(
+                    "the topic {topic} does not exist. One that was deleted is created again only when the worker starts"
+                )));
+            }
+            (Ok(fewer), Some((count, _))) if fewer < count => {
+                return Err(Error::retry(format!(
+                    "the topic {topic} has fewer partitions than before, so its producer is replaced"
+                )));
+            }
+            (found, _) => found?,
+        };
         self.topics.insert(Arc::clone(topic), (count, Instant::now()));
         Ok(count)
     }
@@ -117,7 +125,7 @@ impl Transactions {
         }
         // librdkafka walks each partition's messages several times, which is faster if they lie
         // together. G2: the sort is stable, and no record passes one whose partition is still open.
-        if placed.iter().all(|(partition, ..)| partition.is_some()) {
+        if placed.iter().all(|(partition, ..)| *partition >= Some(0)) {
             placed.sort_by_key(|(partition, ..)| *partition);
         }
         placed.into_iter().try_for_each(|(_, topic, record)| self.queue(&topic, record))

@@ -14,7 +14,7 @@ use hyper::body::Body;
 use hyper_util::client::legacy;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use shardgate_api::{Budget, Reservation};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::{
     Connector, LARGEST_BODY, LARGEST_PAGE, SILENCE, admit, broken, for_sdk, silent, too_large,
@@ -32,30 +32,31 @@ impl Pages {
         Self(builder.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_TIMEOUT).build(connector))
     }
 
-    /// Reads the body only once `budget` has room for it.
+    /// Reads the body only once `budget` has room for it, and says how long that took.
     pub(crate) async fn fetch(
         &self,
         request: Request<SdkBody>,
         budget: Option<&Budget>,
-    ) -> Result<(Response<Bytes>, Option<Reservation>), ConnectorError> {
+    ) -> Result<(Response<Bytes>, Option<Reservation>, Duration), ConnectorError> {
         let response = timeout(SILENCE, self.0.request(request)).await.map_err(silent)?;
         let (head, mut stream) = response.map_err(broken)?.into_parts();
         let length = stream.size_hint().exact().map(|length| length as usize);
         if length.is_some_and(|length| length > LARGEST_BODY) {
             return Err(too_large());
         }
+        let began = Instant::now();
         let reservation = match budget {
             Some(budget) => Some(admit(budget, length.unwrap_or(LARGEST_PAGE)).await),
             None => None,
         };
-        let mut body = Vec::with_capacity(length.unwrap_or(0));
+        let (waited, mut body) = (began.elapsed(), Vec::with_capacity(length.unwrap_or(0)));
         while let Some(frame) = timeout(SILENCE, stream.frame()).await.map_err(silent)? {
             body.extend_from_slice(&frame.map_err(broken)?.into_data().unwrap_or_default());
             if body.len() > LARGEST_BODY {
                 return Err(too_large());
             }
         }
-        Ok((Response::from_parts(head, body.into()), reservation))
+        Ok((Response::from_parts(head, body.into()), reservation, waited))
     }
 }
 
