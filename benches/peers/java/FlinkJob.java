@@ -54,7 +54,7 @@ public final class FlinkJob {
         KafkaSink.<Tuple2<byte[], byte[]>>builder()
             .setBootstrapServers(Work.BROKERS)
             .setDeliveryGuarantee(DeliveryGuarantee.EXACTLY_ONCE)
-            .setTransactionalIdPrefix(Work.TOPIC)
+            .setTransactionalIdPrefix("flink-" + Work.TOPIC)
             .setTransactionNamingStrategy(TransactionNamingStrategy.POOLING)
             .setProperty("transaction.timeout.ms", "60000")
             .setProperty("linger.ms", "20")
