@@ -1,6 +1,7 @@
 //! Measures the worker beside its peers. `benches/peers/run` starts this. Linux only.
 
 mod bare_loop;
+mod chart;
 mod checker;
 mod contender;
 mod data;
@@ -38,6 +39,9 @@ struct Options {
     /// Seconds of records that are measured.
     #[arg(long, default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..=120))]
     measure: u16,
+    /// Measures nothing, and turns a table of results on standard input into an SVG chart.
+    #[arg(long)]
+    draw: bool,
     /// Becomes the named loop.
     #[arg(long, hide = true)]
     job: Option<String>,
@@ -57,8 +61,10 @@ fn main() {
         let run = if options.names == ["limit"] { limit::run } else { bare_loop::run };
         return run(&serde_json::from_str(job).unwrap());
     }
+    if options.draw {
+        return print!("{}", chart::draw(&std::io::read_to_string(std::io::stdin()).unwrap()));
+    }
     let (workloads, contenders) = (WORKLOADS.map(|w| w.name), Contender::ALL.map(Contender::name));
-    let mut rows = Vec::new();
     println!("{}", report::HEAD);
     for workload in WORKLOADS.into_iter().filter(|each| options.wants(each.name, &workloads)) {
         let warm = workload.entries_in(options.warm_up.into());
@@ -74,9 +80,5 @@ fn main() {
             }
         }
         group.iter().for_each(|row| println!("{}", row.line(&group)));
-        rows.extend(group);
     }
-    let chart = std::env::current_exe().unwrap().with_file_name("performance.svg");
-    std::fs::write(&chart, report::chart(&rows)).unwrap();
-    println!("\nThe chart is in {}", chart.display());
 }

@@ -1,6 +1,4 @@
-//! The results, as a Markdown table and as a chart.
-
-use std::fmt::Write;
+//! The results, as a Markdown table.
 
 use crate::contender::Contender;
 use crate::trial::Figures;
@@ -58,43 +56,6 @@ impl Row {
     }
 }
 
-fn rounded(number: f64) -> String {
+pub fn rounded(number: f64) -> String {
     format!("{number:.*}", usize::from(number < 20.0))
-}
-
-/// Bars of CPU time and of memory. Within a workload, the longest of each has the full width.
-pub fn chart(rows: &[Row]) -> String {
-    const COLOURS: [&str; 3] = ["#0072b2", "#e69f00", "#999999"];
-    type Measure = fn(&Figures) -> f64;
-    let panels: [(f64, &str, Measure); 2] = [
-        (200.0, "CPU-seconds for a million records", |figures| 1e6 / figures.per_cpu_second),
-        (520.0, "Peak resident memory, MiB", |figures| figures.peak_mib),
-    ];
-    let text =
-        |x: f64, y: usize, words: &str| format!(r#"<text x="{x:.0}" y="{y}">{words}</text>"#);
-    let mut body: String = panels.iter().map(|(x, title, _)| text(*x, 20, title)).collect();
-    let (mut y, is_shown) = (24, |row: &&Row| (row.contender as usize) < COLOURS.len());
-    for group in rows.chunk_by(|a, b| a.workload == b.workload).filter(|group| group.len() > 1) {
-        y += 8;
-        body += &text(10.0, y + 11, group[0].workload);
-        for row in group.iter().filter(is_shown) {
-            body += &text(130.0, y + 11, row.contender.name());
-            for (x, _, measure) in panels {
-                let medians = group.iter().filter(is_shown).map(|row| row.spread(measure)[1]);
-                let (value, colour) = (row.spread(measure)[1], COLOURS[row.contender as usize]);
-                let width = 260.0 * value / medians.fold(0.0, f64::max);
-                let place = format_args!(r#"x="{x}" y="{y}" width="{width:.0}" height="13""#);
-                let label = text(x + width + 4.0, y + 11, &rounded(value));
-                writeln!(body, r#"<rect {place} fill="{colour}"/>{label}"#).unwrap();
-            }
-            y += 15;
-        }
-    }
-    format!(
-        r#"<svg xmlns="http://www.w3.org/2000/svg" width="830" height="{}" font-family="sans-serif" font-size="12">
-<rect width="100%" height="100%" fill="white"/>
-{body}</svg>
-"#,
-        y + 10
-    )
 }
