@@ -47,6 +47,12 @@ pub fn draw(table: &str) -> String {
             y += 15;
         }
     }
+    y += 20;
+    body += &text(
+        10.0,
+        y,
+        "Medians; shorter is better. Each workload has its own scales, and differences under a fifth are noise.",
+    );
     format!(
         r#"<svg xmlns="http://www.w3.org/2000/svg" width="830" height="{}" font-family="sans-serif" font-size="12">
 <rect width="100%" height="100%" fill="white"/>

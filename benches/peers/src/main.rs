@@ -24,13 +24,16 @@ use crate::workload::WORKLOADS;
 /// Records that are put go on for this long, so that the measured time ends as it began.
 const TAIL_SECONDS: usize = 2;
 
+/// Measures the worker beside its peers. docs/performance.md explains the names.
 #[derive(Parser)]
+#[command(bin_name = "benches/peers/run")]
 struct Options {
     /// Only these workloads and contenders.
     #[arg(value_parser = PossibleValuesParser::new(
         WORKLOADS.map(|each| each.name).into_iter().chain(Contender::ALL.map(Contender::name))
     ))]
     names: Vec<String>,
+    /// How often each contender runs each workload.
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
     /// Seconds of records, at the shards' rate, that are not measured.
@@ -74,7 +77,8 @@ fn main() {
         let row = |contender, rounds| Row { workload: workload.name, contender, rounds };
         let wanted = workload.contenders.iter().filter(|c| options.wants(c.name(), &contenders));
         let mut group: Vec<_> = wanted.map(|contender| row(*contender, Vec::new())).collect();
-        for _ in 0..options.rounds {
+        for round in 1..=options.rounds {
+            eprintln!("{}: round {round} of {}", workload.name, options.rounds);
             for Row { contender, rounds, .. } in &mut group {
                 rounds.push(trial::run(*contender, &data, measured.clone()));
             }
