@@ -29,6 +29,8 @@ fn main() -> ExitCode {
     let registry = registry.sink::<shardgate_connector_stdout::StdoutConfig>();
     #[cfg(feature = "transforms")]
     let registry = shardgate_transforms::register(registry);
+    #[cfg(feature = "formats")]
+    let registry = shardgate_formats::register(registry);
 
     let worker = Worker::new(registry);
     #[cfg(feature = "demo")]

@@ -9,11 +9,12 @@ use serde::Deserialize;
 use shardgate_api::config::{ByteSize, ConfigError, Interval, Template};
 use shardgate_api::{Context, Sink, SinkConfig};
 use shardgate_aws::{Access, AssumeRole};
-use shardgate_lines::Format;
+#[cfg(feature = "parquet")]
+use shardgate_formats::parquet::ParquetConfig;
 
 use crate::bucket::Address;
+use crate::encoding::{Compression, Encoding, Format};
 use crate::layout::Layout;
-use crate::packer::Compression;
 use crate::sink::S3Sink;
 
 /// An object is published by one copy, which S3 limits to 5 GB and we to two minutes.
@@ -32,18 +33,21 @@ pub struct S3SinkConfig {
     endpoint: Option<String>,
     /// A role to write as.
     assume_role: Option<AssumeRole>,
-    /// What a record's line holds. Default: `jsonl`.
-    format: Option<Format>,
-    /// How objects are compressed.
+    /// What objects hold. Default: `jsonl`.
     #[serde(default)]
-    compression: Compression,
+    format: Format,
+    /// For `format: parquet`: the schema that gives the columns.
+    #[cfg(feature = "parquet")]
+    parquet: Option<ParquetConfig>,
+    /// How objects are compressed. Default: `snappy` for Parquet, and else `none`.
+    compression: Option<Compression>,
     /// The folder below `url` that a record goes to. It may hold `{topic}`, and of the record's
     /// time in UTC `{date}`, `{year}`, `{month}`, `{day}`, `{hour}` and `{minute}`. Default: `{topic}/{date}`.
     path: Option<Template>,
     /// When a task's objects are finished. That is a commit.
     #[serde(default)]
     roll: Roll,
-    /// Where lines wait until then.
+    /// Where records wait until then.
     #[serde(default)]
     spool: Spool,
 }
@@ -68,7 +72,7 @@ struct Spool {
 
 pub(crate) struct Settings {
     pub address: Address,
-    pub format: Format,
+    pub encoding: Encoding,
     pub compression: Compression,
     pub layout: Layout,
     pub roll_size: u64,
@@ -107,18 +111,46 @@ impl SinkConfig for S3SinkConfig {
         }
         let spool_folder = self.spool.path.map(|path| context.path(&path)).transpose();
         let spool_folder = spool_folder.map_err(|error| error.under("path").under("spool"))?;
+        #[cfg(feature = "parquet")]
+        if self.parquet.is_some() && self.format != Format::Parquet {
+            return Err(
+                ConfigError::new("has no effect without `format: parquet`").under("parquet")
+            );
+        }
+        let lines = |format| (Encoding::Lines(format), Compression::None);
+        let (encoding, usual) = match self.format {
+            Format::Jsonl => lines(shardgate_lines::Format::Jsonl),
+            Format::Raw => lines(shardgate_lines::Format::Raw),
+            Format::Envelope => lines(shardgate_lines::Format::Envelope),
+            #[cfg(feature = "parquet")]
+            Format::Parquet => {
+                let missing = ConfigError::new(
+                    "needs the key `parquet`, with a `schema_file` or a `registry`",
+                );
+                let keys = self.parquet.ok_or(missing.under("format"))?;
+                (
+                    Encoding::Parquet(keys.build(context).map_err(|error| error.under("parquet"))?),
+                    Compression::Snappy,
+                )
+            }
+        };
+        let compression = self.compression.unwrap_or(usual);
+        if compression == Compression::Snappy && usual != compression {
+            return Err(ConfigError::new("`snappy` is only for Parquet; use `gzip` or `zstd`")
+                .under("compression"));
+        }
         let access =
             Access { region: self.region, endpoint: self.endpoint, assume_role: self.assume_role };
         Ok(S3Sink::new(Settings {
             address: Address::new(&self.url, access, context)?,
-            format: self.format.unwrap_or(Format::Jsonl),
-            compression: self.compression,
             layout: Layout::new(self.path).map_err(|error| error.under("path"))?,
             roll_size: roll_size as u64,
             spool_folder: spool_folder.unwrap_or_else(std::env::temp_dir),
             spool_limit: spool_limit as u64,
             cluster: context.cluster.clone(),
             pipeline: context.pipeline.clone(),
+            encoding,
+            compression,
             roll_age,
         }))
     }

@@ -1,11 +1,12 @@
 //! The `s3` sink: exactly once into a bucket or a local folder.
 //!
-//! Lines wait in a spool on disk. At a commit, each path's become an object under `_shardgate/`,
+//! Records wait in a spool on disk. At a commit, each path's become an object under `_shardgate/`,
 //! which is moved to its place once the checkpoint names it.
 
 mod bucket;
 mod config;
 mod credentials;
+mod encoding;
 mod layout;
 mod packer;
 mod sink;

@@ -1,4 +1,4 @@
-//! Reads an object's lines from the spool, compresses them, and cuts that into parts.
+//! Reads an object's records from the spool, packs them, and cuts that into parts.
 
 use std::fs::File;
 use std::io::{self, Cursor, Read};
@@ -6,35 +6,11 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use schemars::JsonSchema;
-use serde::Deserialize;
-
+use crate::encoding::Compression;
 use crate::spool::Open;
 
 /// S3 wants at least 5 MiB in each part but the last, and some of its kin want them equal.
 pub(crate) const PART_BYTES: u64 = 8 << 20;
-
-#[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Compression {
-    /// Not at all.
-    #[default]
-    None,
-    /// With gzip.
-    Gzip,
-    /// With Zstandard.
-    Zstd,
-}
-
-impl Compression {
-    pub(crate) fn suffix(self) -> &'static str {
-        match self {
-            Self::None => "",
-            Self::Gzip => ".gz",
-            Self::Zstd => ".zst",
-        }
-    }
-}
 
 struct Pieces {
     file: Arc<File>,
@@ -63,20 +39,8 @@ pub(crate) struct Packer {
 impl Packer {
     pub(crate) fn new(file: Arc<File>, object: Open, compression: Compression) -> io::Result<Self> {
         let pieces = Pieces { file, current: 0..0, rest: object.pieces.into_iter() };
-        let lines = pieces.chain(Cursor::new(object.buffer));
-        let packed: Box<dyn Read + Send> = match compression {
-            Compression::None => Box::new(lines),
-            Compression::Gzip => {
-                Box::new(flate2::read::GzEncoder::new(lines, flate2::Compression::default()))
-            }
-            Compression::Zstd => {
-                let mut encoder = zstd::stream::read::Encoder::new(lines, 0)?;
-                // It takes less memory for a small object.
-                encoder.set_pledged_src_size(Some(object.bytes))?;
-                encoder.include_checksum(true)?;
-                Box::new(encoder)
-            }
-        };
+        let spooled = pieces.chain(Cursor::new(object.buffer));
+        let packed = object.content.pack(spooled, object.bytes, compression)?;
         Ok(Self { packed, size_hint: object.bytes.min(PART_BYTES) as usize })
     }
 

@@ -10,15 +10,17 @@ use std::sync::Arc;
 
 use shardgate_api::{Error, Result};
 
+use crate::encoding::Content;
+
 /// The lines of all objects together stay in memory up to this size.
 const BUFFER_BYTES: usize = 4 << 20;
 
 /// Each piece takes memory too.
 const MOST_PIECES: usize = 500_000;
 
-#[derive(Default)]
 pub(crate) struct Open {
     pub folder: String,
+    pub content: Content,
     pub bytes: u64,
     /// Its lines: first these pieces of the file, then the buffer.
     pub pieces: Vec<Range<u64>>,
@@ -67,8 +69,14 @@ impl Spool {
     }
 
     /// Returns the new object's index.
-    pub(crate) fn add(&mut self, folder: String) -> usize {
-        self.objects.push(Open { folder, ..Open::default() });
+    pub(crate) fn add(&mut self, folder: String, content: Content) -> usize {
+        self.objects.push(Open {
+            folder,
+            content,
+            bytes: 0,
+            pieces: Vec::new(),
+            buffer: Vec::new(),
+        });
         self.objects.len() - 1
     }
 

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::sync::Arc;
+use std::time::Instant;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
@@ -10,6 +11,7 @@ use shardgate_api::{Budget, Error, Record, Result, Value, Writer, Written, async
 
 use crate::bucket::Bucket;
 use crate::config::Settings;
+use crate::encoding::{Content, Encoder};
 use crate::packer::{PART_BYTES, Packer};
 use crate::sink::{CALLS_AT_ONCE, Token};
 use crate::spool::{Open, Spool, on_disk};
@@ -18,17 +20,17 @@ use crate::spool::{Open, Spool, on_disk};
 const MOST_OBJECTS: usize = 10_000;
 const MOST_SHORTCUTS: usize = 20_000;
 
-/// About what a compressor takes for a small object.
-const PACKER_BYTES: usize = 512 << 10;
-
 pub(crate) struct S3Writer {
     uploader: Uploader,
     task: u32,
     spool: Spool,
-    /// The index of each folder's object.
-    objects: HashMap<String, usize>,
+    encoder: Encoder,
+    /// When the records that follow a rejected one were first offered.
+    offered_at: Option<Instant>,
+    /// The index of the object for each folder and [`Content::id`].
+    objects: HashMap<(String, usize), usize>,
     /// The same by topic and minute.
-    shortcuts: HashMap<(Arc<str>, i64), usize>,
+    shortcuts: HashMap<(Arc<str>, i64, usize), usize>,
     /// The time in the last names. It only rises, so that they sort in the order of their commits.
     last_time: i64,
 }
@@ -49,22 +51,25 @@ impl S3Writer {
         hiding_place: String,
     ) -> Result<Self> {
         let spool = Spool::new(&settings.spool_folder).await?;
-        let (objects, shortcuts) = Default::default();
+        let (offered_at, objects, shortcuts) = Default::default();
+        let encoder = Encoder::new(settings.encoding.clone());
         let uploader = Uploader { settings, bucket, budget, hiding_place };
-        Ok(Self { uploader, task, spool, objects, shortcuts, last_time: 0 })
+        Ok(Self { uploader, task, spool, encoder, offered_at, objects, shortcuts, last_time: 0 })
     }
 
-    fn object_for(&mut self, record: &Record, now: i64) -> Result<usize, String> {
+    fn object_for(&mut self, record: &Record, content: Content, now: i64) -> Result<usize, String> {
         let (topic, time) =
             (record.topic.clone().unwrap_or_default(), record.timestamp.unwrap_or(now));
-        let shortcut = (topic, time.div_euclid(60_000));
+        let shortcut = (topic, time.div_euclid(60_000), content.id());
         if let Some(index) = self.shortcuts.get(&shortcut) {
             return Ok(*index);
         }
         let folder = self.uploader.settings.layout.folder(&shortcut.0, time);
         let folder = folder.map_err(|error| format!("it has no usable path: {error}"))?;
-        let index =
-            *self.objects.entry(folder).or_insert_with_key(|folder| self.spool.add(folder.clone()));
+        let index = *self
+            .objects
+            .entry((folder, content.id()))
+            .or_insert_with_key(|(folder, _)| self.spool.add(folder.clone(), content));
         if self.shortcuts.len() >= MOST_SHORTCUTS {
             self.shortcuts.clear();
         }
@@ -77,20 +82,22 @@ impl S3Writer {
 #[async_trait]
 impl Writer for S3Writer {
     async fn write(&mut self, records: &[Record]) -> Result<Written> {
-        let (now, format, mut line) =
-            (Timestamp::now().as_millisecond(), self.uploader.settings.format, Vec::new());
+        let (now, mut line) = (Timestamp::now().as_millisecond(), Vec::new());
+        let offered_at = self.offered_at.take().unwrap_or_else(Instant::now);
         let mut written = Written::All;
         for (index, record) in records.iter().enumerate() {
-            line.clear();
-            match format.write(record, &mut line).and_then(|()| self.object_for(record, now)) {
+            let content = self.encoder.write(record, offered_at, &mut line).await?;
+            match content.and_then(|content| self.object_for(record, content, now)) {
                 Ok(object) => self.spool.append(object, &line),
                 Err(reason) => {
                     written = Written::Until(index, reason);
+                    self.offered_at = (index + 1 < records.len()).then_some(offered_at);
                     break;
                 }
             }
+            self.spool.spill().await?;
         }
-        self.spool.spill().await.map(|()| written)
+        Ok(written)
     }
 
     async fn flush(&mut self) -> Result<()> {
@@ -101,7 +108,7 @@ impl Writer for S3Writer {
         (self.objects, self.shortcuts) = Default::default();
         self.last_time = Timestamp::now().as_millisecond().max(self.last_time + 1);
         let time = Timestamp::from_millisecond(self.last_time).map_err(Error::fail)?;
-        let Settings { pipeline, format, compression, .. } = &*self.uploader.settings;
+        let Settings { pipeline, compression, .. } = &*self.uploader.settings;
         // No name may come twice, also where clocks go back or checkpoints were lost.
         let stem = format!(
             "{}-{pipeline}-{}-{:08x}",
@@ -110,7 +117,7 @@ impl Writer for S3Writer {
             fastrand::u32(..)
         );
         let uploads = self.spool.take().into_iter().enumerate().map(|(index, object)| {
-            let name = format!("{stem}-{index}.{}{}", format.extension(), compression.suffix());
+            let name = format!("{stem}-{index}.{}", object.content.extension(*compression));
             self.uploader.upload(Arc::clone(&self.spool.file), object, name)
         });
         let uploads: Vec<_> = uploads.collect();
@@ -133,7 +140,8 @@ impl Uploader {
             hidden: format!("{hiding_place}/{name}"),
             object: format!("{}{name}", object.folder),
         };
-        let _memory = budget.reserve(object.bytes.min(PART_BYTES) as usize + PACKER_BYTES).await;
+        let packing = object.content.packing_memory(object.bytes);
+        let _memory = budget.reserve(object.bytes.min(PART_BYTES) as usize + packing).await;
         let next = |mut packer: Packer| {
             on_disk(&settings.spool_folder, move || Ok((packer.next_part()?, packer)))
         };

@@ -29,6 +29,8 @@ pub struct Context {
     pub folder: PathBuf,
     /// For a pipeline from the REST API: the only folders that it may use.
     pub allowed_folders: Option<Vec<PathBuf>>,
+    /// The files and folders that such a pipeline may read beside those.
+    pub allowed_files: Vec<PathBuf>,
     /// For a sink: the source's [`label_names`](crate::Source::label_names).
     pub label_names: &'static [&'static str],
 }
@@ -47,6 +49,7 @@ impl Context {
             dead_letter_path: None,
             folder: PathBuf::new(),
             allowed_folders: None,
+            allowed_files: Vec::new(),
             label_names: &[],
             cluster,
         }
@@ -55,6 +58,15 @@ impl Context {
     /// The local file or folder that a key's value stands for. Pass every path through this: it
     /// keeps callers of the REST API away from the worker's other files.
     pub fn path(&self, given: &str) -> Result<PathBuf, ConfigError> {
+        self.allowed(given, &[], "api.allowed_folders")
+    }
+
+    /// The same for a file that is only read as part of the settings, such as a certificate.
+    pub fn file(&self, given: &str) -> Result<PathBuf, ConfigError> {
+        self.allowed(given, &self.allowed_files, "api.allowed_files")
+    }
+
+    fn allowed(&self, given: &str, more: &[PathBuf], key: &str) -> Result<PathBuf, ConfigError> {
         if given.trim().is_empty() || given.contains('\0') {
             return Err(ConfigError::new("expected a path"));
         }
@@ -64,10 +76,10 @@ impl Context {
         let path: PathBuf = self.folder.join(given).components().collect();
         let Some(allowed) = &self.allowed_folders else { return Ok(path) };
         let is_plain = !Path::new(given).components().any(|part| part == Component::ParentDir);
-        if is_plain && allowed.iter().any(|folder| is_within(&path, folder)) {
+        if is_plain && allowed.iter().chain(more).any(|folder| is_within(&path, folder)) {
             return Ok(path);
         }
-        Err(ConfigError::new("the path is not under the worker file's `api.allowed_folders`"))
+        Err(ConfigError::new(format!("the path is not under the worker file's `{key}`")))
     }
 }
 

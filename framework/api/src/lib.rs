@@ -46,4 +46,4 @@ pub use sink::{Delivery, Sink, Writer, WriterId, Written};
 pub use source::{Batch, End, Reader, Resume, Source, Start};
 pub use split::{Split, SplitId};
 pub use store::{CheckpointStore, Claim, Holder, Transaction, TransactionalSink};
-pub use transform::{Clock, Predicate, Scope, Timer, Transform, Verdict};
+pub use transform::{Clock, Fetch, Predicate, Scope, Timer, Transform, Verdict};

@@ -1,16 +1,18 @@
 //! What happens to records between source and sink.
 
-use std::time::Duration;
+use std::pin::Pin;
+use std::time::{Duration, Instant};
 
-use crate::{Payload, Record, Result};
+use crate::{Error, Payload, Record, Result};
 
 /// Maps one record to none, one or many.
 ///
 /// All splits share one transform and call it concurrently, each with its records in order. After a
 /// recovery, records since the last commit come again. So keep nothing in `self`: what must be
-/// remembered goes into the [`Scope`]. Calls must not block.
+/// remembered goes into the [`Scope`]. Calls must not block: one that lacks something from the
+/// network uses [`Scope::wait_for`], and may cache that in `self`.
 ///
-/// [`Error::reject`](crate::Error::reject) sets the record aside, and undoes what it did to the
+/// [`Error::reject`] sets the record aside, and undoes what it did to the
 /// state of every transform. Any other error, and a panic, stops the task before the record.
 pub trait Transform: Send + Sync + 'static {
     /// Changes `record` in place, or drops it, perhaps after emitting others.
@@ -73,7 +75,21 @@ pub trait Scope {
 
     /// Removes an entry and its timer.
     fn remove(&mut self, key: &str);
+
+    /// Puts the call off until `fetch` is done. Return the error that this gives: all that the
+    /// record or timer has done is then undone, and it comes again, up to 1,000 times. The split
+    /// waits meanwhile. If `fetch` fails with [`Error::retry`] the task restarts, and with any
+    /// other error it stops.
+    #[must_use]
+    fn wait_for(&mut self, fetch: Fetch) -> Error;
+
+    /// When the split's latest batch was read. A service that was asked after that already knew
+    /// whatever the record's writer had told it. One that was asked before may not have.
+    fn read_at(&self) -> Instant;
 }
+
+/// What [`Scope::wait_for`] awaits. It must end within a deadline of its own, and may be cancelled.
+pub type Fetch = Pin<Box<dyn Future<Output = Result<()>> + Send>>;
 
 /// What a [`Timer`] runs on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

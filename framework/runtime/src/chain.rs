@@ -8,11 +8,11 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use shardgate_api::{
-    Bytes, Clock, Error, ErrorKind, Origin, Payload, Record, Rejected, Result, Scope, SplitId,
-    Timer, Transform, Verdict,
+    Bytes, Clock, Error, ErrorKind, Fetch, Origin, Payload, Record, Rejected, Result, Scope,
+    SplitId, Timer, Transform, Verdict,
 };
 
 use crate::output::{self, Original, Output, Rejecter, detach};
@@ -22,6 +22,13 @@ use crate::stored::state::{MAX_KEY_BYTES, MAX_VALUE_BYTES, Slot};
 
 /// The most that the transforms may emit for one record, and the most that may come out of it.
 const MAX_EXPANSION: usize = 32 << 20;
+
+/// How often one record or timer may be put off.
+pub(crate) const MOST_WAITS: usize = 1000;
+
+pub(crate) fn waited_too_often() -> Error {
+    Error::fail(format!("the transforms have put it off {MOST_WAITS} times to fetch something"))
+}
 
 /// Both clocks, in milliseconds.
 #[derive(Clone, Copy)]
@@ -47,6 +54,10 @@ type Flow<T = ()> = Result<T, Fault>;
 pub(crate) struct Chain {
     /// The topic of records that name none.
     pub topic: Option<Arc<str>>,
+    /// When the latest batch was read.
+    pub read_at: Instant,
+    /// What a step waits for, if that was the cause of the last error.
+    wanted: Option<(usize, Fetch)>,
     steps: Arc<[Step]>,
     keeps_letters: bool,
     state: State,
@@ -88,8 +99,9 @@ impl Chain {
         resumed_at: Option<i64>,
     ) -> Self {
         let now = Now { wall: 0, source: None, resumed_at };
-        let (topic, output, cause, expansion) = Default::default();
-        Self { topic, steps, keeps_letters, state, output, now, cause, expansion }
+        let (topic, wanted, output, cause, expansion) = Default::default();
+        let read_at = Instant::now();
+        Self { topic, read_at, wanted, steps, keeps_letters, state, output, now, cause, expansion }
     }
 
     pub(crate) fn state(&self) -> &State {
@@ -103,6 +115,18 @@ impl Chain {
 
     pub(crate) fn take(&mut self, split: &SplitId) -> (Output, Vec<Change>) {
         (std::mem::take(&mut self.output), self.state.take_changes(split, &self.steps))
+    }
+
+    /// After an error: what must be fetched before the same call can succeed, if anything.
+    pub(crate) fn take_wanted(&mut self) -> Option<Fetch> {
+        let (step, fetch) = self.wanted.take()?;
+        let step = self.steps[step].to_string();
+        Some(Box::pin(async move {
+            fetch.await.map_err(|error| match error.kind() {
+                ErrorKind::Retry => error.context(step),
+                _ => Error::fail(error).context(step),
+            })
+        }))
     }
 
     pub(crate) fn set_wall_clock(&mut self, now: i64) {
@@ -163,8 +187,9 @@ impl Chain {
     /// drained in order, so each has first seen what those before it let go of.
     pub(crate) fn drain(&mut self, cursor: &mut Option<Alarm>) -> Result<bool> {
         let Some(alarm) = self.state.alarm_after(cursor.as_ref()) else { return Ok(false) };
-        let (step, _, key) = cursor.insert(alarm);
+        let (step, _, key) = &alarm;
         self.wake(*step, |transform, scope| transform.drain(key, scope))?;
+        *cursor = Some(alarm);
         Ok(true)
     }
 
@@ -182,6 +207,7 @@ impl Chain {
     }
 
     fn atomically(&mut self, work: impl FnOnce(&mut Self) -> Flow) -> Result<()> {
+        self.wanted = None;
         let (mark, state_before) = (self.mark(), self.state.bytes());
         let done = work(self).map_err(|Fault(step, error)| error.context(&self.steps[step]));
         let has_grown = self.state.bytes() > state_before;
@@ -273,6 +299,8 @@ impl Chain {
             step: index,
             is_stateful: step.transform.is_stateful(),
             now: self.now,
+            read_at: self.read_at,
+            wanted: &mut self.wanted,
             state: &mut self.state,
             expansion: &mut self.expansion,
             emitted: Vec::new(),
@@ -297,6 +325,8 @@ struct Calling<'a> {
     step: usize,
     is_stateful: bool,
     now: Now,
+    read_at: Instant,
+    wanted: &'a mut Option<(usize, Fetch)>,
     state: &'a mut State,
     expansion: &'a mut Expansion,
     emitted: Vec<Record<Payload>>,
@@ -342,6 +372,15 @@ impl Scope for Calling<'_> {
 
     fn remove(&mut self, key: &str) {
         self.state.change(self.step, key, None);
+    }
+
+    fn wait_for(&mut self, fetch: Fetch) -> Error {
+        *self.wanted = Some((self.step, fetch));
+        Error::retry("it waits for something to be fetched")
+    }
+
+    fn read_at(&self) -> Instant {
+        self.read_at
     }
 }
 

@@ -12,7 +12,7 @@ use shardgate_api::{Batch, Clock, Error, Origin, Record, Rejected, Result};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, sleep};
 
-use crate::chain::Chain;
+use crate::chain::{Chain, MOST_WAITS, waited_too_often};
 use crate::cycle::Progress;
 use crate::hold::{Bundle, Inlet};
 use crate::lineage::Released;
@@ -112,6 +112,7 @@ impl Conveyor {
             self.open.records_read += records.len();
             self.chain.pass(records, batch.retained);
         } else {
+            self.chain.read_at = std::time::Instant::now();
             for record in records {
                 self.feed(record).await?;
             }
@@ -136,9 +137,9 @@ impl Conveyor {
         self.take_turn().await?;
         self.chain.expect(&record);
         self.fire_timers().await?;
-        let origin = record.origin.clone();
-        self.chain.feed(record).map_err(|error| self.stopped_at(&origin, &error))?;
-        self.open.last = Some(origin);
+        let fed = self.insist(|chain| chain.feed(record.clone())).await?;
+        fed.map_err(|error| self.stopped_at(&record.origin, &error))?;
+        self.open.last = Some(record.origin);
         self.open.records_read += 1;
         Ok(())
     }
@@ -147,7 +148,7 @@ impl Conveyor {
         if self.open.turn.is_none() {
             self.take_turn().await?;
         }
-        while self.chain.fire().map_err(|error| self.stopped_by_timer(&error))? {
+        while self.insist(Chain::fire).await?.map_err(|error| self.stopped_by_timer(&error))? {
             self.take_turn().await?;
         }
         Ok(())
@@ -157,11 +158,30 @@ impl Conveyor {
         let mut cursor = None;
         while self.chain.state().bytes() > 0 {
             self.take_turn().await?;
-            if !self.chain.drain(&mut cursor).map_err(|error| self.stopped_by_timer(&error))? {
+            let drained = self.insist(|chain| chain.drain(&mut cursor)).await?;
+            if !drained.map_err(|error| self.stopped_by_timer(&error))? {
                 break;
             }
         }
         Ok(())
+    }
+
+    /// Repeats a call for as long as it wants something fetched. The inner error is the call's own.
+    async fn insist<T>(
+        &mut self,
+        mut call: impl FnMut(&mut Chain) -> Result<T>,
+    ) -> Result<Result<T>> {
+        for _ in 0..MOST_WAITS {
+            let done = call(&mut self.chain);
+            let Some(fetch) = self.chain.take_wanted().filter(|_| done.is_err()) else {
+                return Ok(done);
+            };
+            // This gives up the turn, which other splits need.
+            self.hand_on().await?;
+            fetch.await?;
+            self.take_turn().await?;
+        }
+        Ok(Err(waited_too_often()))
     }
 
     /// Returns when the chain may do one more thing.

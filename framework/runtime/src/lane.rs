@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use shardgate_api::{AnySink, ErrorKind, Result, Resume};
+use shardgate_api::{AnySink, Error, ErrorKind, Result, Resume};
 use tokio::time::sleep;
 use tracing::warn;
 
@@ -46,7 +46,7 @@ impl Lane {
         let mut backoff = Backoff::default();
         loop {
             match read(&shared, task, &labels, &mut conveyor).await {
-                Err(error) if error.kind() == ErrorKind::Retry => {
+                Err(Stop::Reading(error)) if error.kind() == ErrorKind::Retry => {
                     if shared.repeats.is_news(&error) {
                         warn!(split = &*id.name, %error, "cannot read; retrying");
                     }
@@ -58,31 +58,47 @@ impl Lane {
                         conveyor.meanwhile(pause).await.map_err(|error| error.context(&id))?;
                     }
                 }
-                done => return done.map_err(|error| error.context(&id)),
+                Err(Stop::Reading(error) | Stop::Conveying(error)) => {
+                    return Err(error.context(&id));
+                }
+                Ok(()) => return Ok(()),
             }
         }
     }
 }
 
-async fn read(shared: &Shared, task: u32, labels: &Labels, conveyor: &mut Conveyor) -> Result<()> {
+/// Only a reader is opened again in place. After any other error the task recovers or stops.
+enum Stop {
+    Reading(Error),
+    Conveying(Error),
+}
+
+async fn read(
+    shared: &Shared,
+    task: u32,
+    labels: &Labels,
+    conveyor: &mut Conveyor,
+) -> Result<(), Stop> {
+    use Stop::{Conveying, Reading};
     let chosen = match &shared.pipeline.sink {
-        AnySink::Transactional(sink) => sink.topic_for(labels).await?,
+        AnySink::Transactional(sink) => sink.topic_for(labels).await.map_err(Reading)?,
         AnySink::Separate(_) => None,
     };
     let stream = labels.first().map_or(&*conveyor.at.id.stream, |(_, name)| name);
     conveyor.chain.topic = Some(chosen.unwrap_or_else(|| stream.into()));
     let at = &conveyor.at;
     if at.is_dormant {
-        return conveyor.drain().await;
+        return conveyor.drain().await.map_err(Conveying);
     }
     let mut resume = Resume::new(at.position.clone(), shared.memory.fetch.clone());
     (resume.read_through, resume.task) = (at.read_through, task);
     let id = at.id.clone();
-    let mut reader = conveyor.meanwhile(shared.pipeline.source.open(&id, resume)).await??;
+    let opened = conveyor.meanwhile(shared.pipeline.source.open(&id, resume)).await;
+    let mut reader = opened.map_err(Conveying)?.map_err(Reading)?;
     loop {
-        let batch = conveyor.meanwhile(reader.next()).await??;
+        let batch = conveyor.meanwhile(reader.next()).await.map_err(Conveying)?.map_err(Reading)?;
         let is_last = batch.end.is_some();
-        conveyor.convey(batch).await?;
+        conveyor.convey(batch).await.map_err(Conveying)?;
         if is_last {
             return Ok(());
         }

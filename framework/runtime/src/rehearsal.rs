@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use metrics::Gauge;
-use shardgate_api::{Clock, Record, Rejected, Result, SplitId};
+use shardgate_api::{Clock, Error, Record, Rejected, Result, SplitId};
+use tokio::runtime::Builder;
 
-use crate::chain::Chain;
+use crate::chain::{Chain, MOST_WAITS, waited_too_often};
 use crate::output::Rejecter;
 use crate::state::{State, Usage};
 use crate::step::Step;
@@ -47,13 +48,13 @@ impl Rehearsal {
         self.wait_until(record.timestamp.unwrap_or(self.now))?;
         self.chain.expect(&record);
         self.move_to(self.now)?;
-        self.chain.feed(record).map(|()| self.collect())
+        self.insist(|chain| chain.feed(record.clone())).map(|()| self.collect())
     }
 
     /// Ends the split.
     pub fn end(&mut self) -> Result<()> {
         let mut cursor = None;
-        while self.chain.drain(&mut cursor)? {
+        while self.insist(|chain| chain.drain(&mut cursor))? {
             self.collect();
         }
         Ok(())
@@ -62,10 +63,26 @@ impl Rehearsal {
     fn move_to(&mut self, time: i64) -> Result<()> {
         self.now = self.now.max(time);
         self.chain.set_wall_clock(self.now);
-        while self.chain.fire()? {
+        while self.insist(Chain::fire)? {
             self.collect();
         }
         Ok(())
+    }
+
+    /// Blocks on whatever the call wants fetched.
+    fn insist<T>(&mut self, mut call: impl FnMut(&mut Chain) -> Result<T>) -> Result<T> {
+        for _ in 0..MOST_WAITS {
+            let done = call(&mut self.chain);
+            let Some(fetch) = self.chain.take_wanted().filter(|_| done.is_err()) else {
+                return done;
+            };
+            Builder::new_current_thread()
+                .enable_all()
+                .build()
+                .map_err(Error::fail)?
+                .block_on(fetch)?;
+        }
+        Err(waited_too_often())
     }
 
     /// Of what one input has become, the records come before the dead letters.

@@ -1,32 +1,39 @@
 //! The suite for transforms: the output must not depend on when the worker crashes.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::time::Duration;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use shardgate_api::{
-    Clock, Error, ErrorKind, Payload, Record, Result, Scope, Timer, Transform, Verdict,
+    Clock, Error, ErrorKind, Fetch, Payload, Record, Result, Scope, Timer, Transform, Verdict,
 };
 
+use crate::driver::Driver;
 use crate::failure::{Checked, during, fail, panicked};
 use crate::marks::odd_records;
 
 /// 2026-01-01, in milliseconds.
 const START: i64 = 1_767_225_600_000;
 const MOST_TIMERS: usize = 10_000;
+const MOST_WAITS: usize = 1000;
 
 const REMEMBERING: &str = "After a crash, records since the last commit come again, with the state \
     as it was committed and perhaps in a new process. Keep nothing in `self`, in a static or in a \
     file: use `scope.get` and `scope.put`.";
 
 /// A split's committed state, and all that has come out of it.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 struct Split {
     now: i64,
     entries: BTreeMap<String, (Vec<u8>, Option<Timer>)>,
     /// `None` for a record that was rejected.
     output: Vec<Option<Record>>,
     has_put: bool,
+    read_at: Instant,
+    wanted: Rc<Cell<Option<Fetch>>>,
+    driver: Rc<Driver>,
 }
 
 pub(crate) fn check(
@@ -37,7 +44,10 @@ pub(crate) fn check(
         samples.iter().try_for_each(|sample| split.feed(transform, sample))?;
         split.end(transform).map(|()| split.output)
     };
-    let (fresh, transform) = (Split { now: START, ..Split::default() }, build()?);
+    let (entries, output, has_put, wanted) = Default::default();
+    let (read_at, driver) = (Instant::now(), Rc::new(Driver::new()));
+    let fresh = Split { now: START, entries, output, has_put, read_at, wanted, driver };
+    let transform = build()?;
     let expected = run(fresh.clone(), &*transform, samples)?;
     if samples.is_empty() || expected.len() == samples.len() && expected.iter().all(Option::is_none)
     {
@@ -84,26 +94,38 @@ impl Split {
         &mut self,
         name: &str,
         transform: &dyn Transform,
-        call: impl FnOnce(&mut Self) -> T,
-    ) -> Checked<T> {
-        let done = catch_unwind(AssertUnwindSafe(|| call(self)))
-            .or_else(|panic| panicked(name, &*panic))?;
-        if self.has_put && !transform.is_stateful() {
-            return fail(
-                format!("`{name}` puts state"),
-                "Only a transform whose `is_stateful` returns true may.",
-            );
+        call: impl Fn(&mut Self) -> Result<T>,
+    ) -> Checked<Result<T>> {
+        for _ in 0..MOST_WAITS {
+            let before = self.clone();
+            let done = catch_unwind(AssertUnwindSafe(|| call(self)))
+                .or_else(|panic| panicked(name, &*panic))?;
+            if self.has_put && !transform.is_stateful() {
+                return fail(
+                    format!("`{name}` puts state"),
+                    "Only a transform whose `is_stateful` returns true may.",
+                );
+            }
+            let Some(fetch) = self.wanted.take().filter(|_| done.is_err()) else { return Ok(done) };
+            *self = before;
+            self.driver.call("Scope::wait_for", fetch)?;
         }
-        Ok(done)
+        fail(
+            format!("`{name}` waits without end"),
+            "Keep what was fetched, so that the next call finds it.",
+        )
     }
 
     fn feed(&mut self, transform: &dyn Transform, sample: &Record) -> Checked {
         self.wait_until(transform, sample.timestamp.unwrap_or(self.now + 1000))?;
-        let (before, mut record) = (self.clone(), sample.clone().map(Payload::from));
-        record.topic.get_or_insert("testkit".into());
-        let apply = |split: &mut Self| match transform.apply(&mut record, split)? {
-            Verdict::Keep => split.emit(record),
-            _ => Ok(()),
+        let before = self.clone();
+        let apply = |split: &mut Self| {
+            let mut record = sample.clone().map(Payload::from);
+            record.topic.get_or_insert("testkit".into());
+            match transform.apply(&mut record, split)? {
+                Verdict::Keep => split.emit(record),
+                _ => Ok(()),
+            }
         };
         match self.call("Transform::apply", transform, apply)? {
             Err(error) if error.kind() == ErrorKind::Reject => {
@@ -149,7 +171,7 @@ impl Split {
         &mut self,
         name: &str,
         transform: &dyn Transform,
-        call: impl FnOnce(&mut Self) -> Result<()>,
+        call: impl Fn(&mut Self) -> Result<()>,
     ) -> Checked {
         self.call(name, transform, call)?.or_else(|error| {
             fail(
@@ -212,5 +234,14 @@ impl Scope for Split {
 
     fn remove(&mut self, key: &str) {
         self.entries.remove(key);
+    }
+
+    fn wait_for(&mut self, fetch: Fetch) -> Error {
+        self.wanted.set(Some(fetch));
+        Error::retry("it waits for something to be fetched")
+    }
+
+    fn read_at(&self) -> Instant {
+        self.read_at
     }
 }

@@ -15,17 +15,19 @@ const SHORTEST: usize = 4;
 
 /// Whether `value`, as it was written under a key whose last part is `key`, gives a secret away.
 pub(crate) fn is_literal(key: &str, value: &str) -> bool {
-    const PARTS: [&str; 7] = [
+    const PARTS: [&str; 8] = [
         "password",
         "secret",
         "credential",
         "external_id",
         "key.pem",
         "jaas",
+        "user.info",
         "oauthbearer.config",
     ];
     let key = key.to_lowercase();
     let by_name = PARTS.iter().any(|part| key.contains(part))
+        && !key.ends_with("credentials.source")
         || ["token", "api_key", "access_key", "private_key"].iter().any(|end| key.ends_with(end));
     let after_scheme = value.split_once("://").and_then(|(_, rest)| rest.split('/').next());
     let password = after_scheme.and_then(|authority| authority.rsplit_once('@')?.0.split_once(':'));

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Map, Value, json};
 use shardgate_api::{Registry, Role};
 
+use super::converters::{self, Setting};
 use super::plugins;
 use crate::files::expand::each_text;
 use crate::files::{MAX_STEPS, Mistake, is_kafka};
@@ -62,16 +63,13 @@ impl Unflattened {
         for (key, value) in config {
             let lower = value.trim().to_lowercase();
             let (place, value) = match &**key {
-                "connector.class" | "predicates" | "errors.tolerance" => continue,
+                "connector.class" | "transforms" | "predicates" | "errors.tolerance" => continue,
                 key if IGNORED.contains(&key)
+                    || converters::is_converter_key(key)
                     || ["transforms.", "predicates."]
                         .iter()
                         .any(|prefix| key.starts_with(prefix)) =>
                 {
-                    continue;
-                }
-                "transforms" => {
-                    this.set_transforms(config, registry);
                     continue;
                 }
                 "tasks.max" => ("tasks".into(), value.clone()),
@@ -93,9 +91,6 @@ impl Unflattened {
                 "transaction.boundary.interval.ms" => {
                     ("commit.interval".into(), format!("{value}ms"))
                 }
-                "key.converter" | "value.converter" if lower.ends_with("bytearrayconverter") => {
-                    continue;
-                }
                 "exactly.once.support"
                 | "transaction.boundary"
                 | "offsets.storage.topic"
@@ -108,11 +103,8 @@ impl Unflattened {
                     });
                     continue;
                 }
-                key if key.contains(".converter") => {
-                    this.refuse(
-                        key,
-                        "records keep their bytes, so only ByteArrayConverter is taken; remove it",
-                    );
+                key if key.starts_with("header.converter") => {
+                    this.refuse(key, "headers keep their bytes; remove it");
                     continue;
                 }
                 key => match side
@@ -124,6 +116,7 @@ impl Unflattened {
             };
             this.set(key, split(&place), &value);
         }
+        this.set_steps(config, side.unwrap_or_else(|| kind(&this.tree)) == "source", registry);
         this.set_tolerance(config);
         if !config.contains_key("transforms")
             && let Some(key) = config.keys().find(|key| key.starts_with("transforms."))
@@ -218,13 +211,45 @@ impl Unflattened {
         }
     }
 
-    fn set_transforms(&mut self, config: &Config, registry: &Registry) {
-        let aliases =
-            config["transforms"].split(',').map(str::trim).filter(|alias| !alias.is_empty());
-        if aliases.clone().count() > MAX_STEPS {
+    /// As in Connect, a source's converters follow its transforms, and a sink's precede them.
+    fn set_steps(&mut self, config: &Config, is_source: bool, registry: &Registry) {
+        let listed = config.get("transforms").map_or("", String::as_str).split(',');
+        let aliases: Vec<_> = listed.map(str::trim).filter(|alias| !alias.is_empty()).collect();
+        if aliases.len() > MAX_STEPS {
             return self.refuse("transforms", &format!("may have up to {MAX_STEPS} items"));
         }
-        for (index, alias) in aliases.enumerate() {
+        let mut converters = Vec::new();
+        for part in ["key", "value"] {
+            match converters::transform(config, part, is_source) {
+                Ok(settings) => converters.extend(settings),
+                Err((key, message)) => self.refuse(&key, message),
+            }
+        }
+        let (first_own, first_converter) =
+            if is_source { (0, aliases.len()) } else { (converters.len(), 0) };
+        self.set_transforms(config, first_own, &aliases, registry);
+        (first_converter..)
+            .zip(converters)
+            .for_each(|(index, settings)| self.set_converter(index, &settings));
+    }
+
+    fn set_converter(&mut self, index: usize, settings: &[Setting]) {
+        for (key, place, value) in settings {
+            let place = split(&format!("transforms.{index}.{place}"));
+            // A mistake can lie in the transform or its registry as a whole.
+            self.keys.extend((2..place.len()).map(|depth| (place[..depth].to_vec(), key.clone())));
+            self.set(key, place, value);
+        }
+    }
+
+    fn set_transforms(
+        &mut self,
+        config: &Config,
+        first: usize,
+        aliases: &[&str],
+        registry: &Registry,
+    ) {
+        for (index, alias) in (first..).zip(aliases) {
             let (prefix, item) =
                 (format!("transforms.{alias}"), vec!["transforms".to_owned(), index.to_string()]);
             let below = |key: &str| [&item[..], &split(key)].concat();

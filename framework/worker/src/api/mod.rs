@@ -1,6 +1,7 @@
 //! Kafka Connect's REST API. A connector is a pipeline.
 
 mod connectors;
+mod converters;
 pub(crate) mod flat;
 mod guard;
 mod loggers;

@@ -29,9 +29,10 @@ pub(crate) fn check(tree: &Value, worker: &WorkerFile) -> Result<(), Vec<Mistake
 
 fn check_reference(path: &[String], reference: &str, worker: &WorkerFile) -> Result<(), String> {
     // Anywhere else, the value could be written into records or into a topic's name.
-    let is_harmless = matches!(path, [side, key, ..] if SECTIONS.contains(&&**side) && !["topic", "topic_config", "type", "path", "table", "columns", "group_id"].contains(&&**key));
-    if !is_harmless {
-        return Err("through the API, `${...}` works only in the keys that connect a source or a sink; write `$${` for a literal `${`".into());
+    let is_harmless = matches!(path, [side, key, ..] if SECTIONS.contains(&&**side) && !["topic", "topic_config", "type", "path", "table", "columns", "group_id", "parquet"].contains(&&**key));
+    let is_of_registry = matches!(path, [first, second, key, ..] if key == "registry" && (first == "transforms" || second == "parquet"));
+    if !is_harmless && !is_of_registry {
+        return Err("through the API, `${...}` works only in the keys that connect a source, a sink or a schema registry; write `$${` for a literal `${`".into());
     }
     match Reference::parse(reference)? {
         Reference::File(file, _) => check_file(file, worker),
@@ -94,6 +95,10 @@ fn check_key(tree: &Value, path: &[String], text: &str, worker: &WorkerFile) -> 
     if borrows && redirects {
         return Err("through the API this cannot be combined with one of the worker's connections, whose credentials it could send elsewhere. Give all keys of the connection, `brokers` included, or none".into());
     }
-    // Other paths go through `Context::path`.
-    if !is_property && last.ends_with("_file") { check_file(text, worker) } else { Ok(()) }
+    // Other paths go through `Context::path` or `Context::file`.
+    if !is_property && key != "parquet" && last.ends_with("_file") {
+        check_file(text, worker)
+    } else {
+        Ok(())
+    }
 }

@@ -140,6 +140,7 @@ impl PipelineFile {
         context.dead_letter_path.clone_from(&keys.errors.dead_letter_path);
         context.folder.clone_from(&document.folder);
         context.allowed_folders = document.is_from_api.then(|| worker.api.allowed_folders.clone());
+        context.allowed_files.clone_from(&worker.api.allowed_files);
         context.create_topics = worker.create_topics;
         context.names = worker.names();
 

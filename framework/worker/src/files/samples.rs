@@ -85,7 +85,8 @@ impl Samples {
         let expanded = document.expand(json!({ "transforms": part("transforms") }))?;
         let items: Vec<Value> = config::parse(&expanded["transforms"])
             .map_err(|error| document.locate_all([error.under("transforms")]))?;
-        let context = Context::new("shardgate", part("name").as_str().unwrap_or_default());
+        let mut context = Context::new("shardgate", part("name").as_str().unwrap_or_default());
+        context.folder.clone_from(&document.folder);
         let steps = transforms::build(&items, registry, &context)
             .map_err(|errors| document.locate_all(errors))?;
         let topic = document

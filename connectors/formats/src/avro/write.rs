@@ -1,0 +1,149 @@
+//! Writes Avro's binary encoding.
+
+use shardgate_api::json::{Json, Object};
+
+use super::{Avro, Field, Id, Stored, Type};
+use crate::misfit::{Fit, MAX_BYTES, Misfit, deeper, too_large};
+use crate::scalar::decimal::{self, Digits, MOST_DIGITS};
+use crate::scalar::{Raw, Scalar};
+use crate::wire::put_zigzag;
+
+/// Unions within unions multiply the attempts. The largest JSON has a quarter as many values.
+const MOST_STEPS: usize = 4_000_000;
+
+pub(super) fn whole(avro: &Avro, json: &Json, out: &mut Vec<u8>) -> Fit {
+    Writer { avro, out, steps: 0, ignores_unknown: avro.ignores_unknown }.value(avro.root, json, 0)
+}
+
+struct Writer<'a> {
+    avro: &'a Avro,
+    out: &'a mut Vec<u8>,
+    steps: usize,
+    ignores_unknown: bool,
+}
+
+impl Writer<'_> {
+    fn value(&mut self, id: Id, json: &Json, depth: usize) -> Fit {
+        self.steps += 1;
+        if self.steps > MOST_STEPS {
+            return Err(Misfit::limit(format!("takes more than {MOST_STEPS} attempts to fit")));
+        }
+        if self.out.len() > MAX_BYTES {
+            return Err(too_large());
+        }
+        match (&self.avro.types[id], json) {
+            (Type::Null, Json::Null) => {}
+            (Type::Scalar(scalar, stored), _) => self.scalar(*scalar, *stored, json)?,
+            (Type::BigDecimal, _) => {
+                let (digits, mut inner) = (Digits::of(json)?, Vec::new());
+                put_bytes(&digits.unscaled(MOST_DIGITS, digits.scale)?, &mut inner);
+                put_zigzag(digits.scale, &mut inner);
+                put_bytes(&inner, self.out);
+            }
+            (Type::Enum(symbols), Json::String(text)) => {
+                let index = symbols.iter().position(|symbol| symbol == text);
+                put_zigzag(
+                    index.ok_or_else(|| Misfit::new("is none of its enum's symbols"))? as i64,
+                    self.out,
+                );
+            }
+            (Type::Union { branches, order }, _) => self.union(branches, order, json, depth)?,
+            (Type::Record(fields), Json::Object(object)) => {
+                self.record(fields, object, deeper(depth)?)?
+            }
+            (Type::Array(id), Json::Array(items)) => {
+                let depth = deeper(depth)?;
+                put_zigzag(items.len() as i64, self.out);
+                for (index, item) in items.iter().enumerate() {
+                    self.value(*id, item, depth).map_err(|misfit| misfit.in_item(index))?;
+                }
+                self.out.extend((!items.is_empty()).then_some(0));
+            }
+            (Type::Map(id), Json::Object(entries)) => {
+                let depth = deeper(depth)?;
+                put_zigzag(entries.len() as i64, self.out);
+                for (key, value) in entries.iter() {
+                    put_bytes(key.as_bytes(), self.out);
+                    self.value(*id, value, depth).map_err(|misfit| misfit.in_field(key))?;
+                }
+                self.out.extend((!entries.is_empty()).then_some(0));
+            }
+            (Type::Null, _) => return Err(Misfit::expected("null", json)),
+            (Type::Enum(_), _) => return Err(Misfit::expected("a string", json)),
+            (Type::Array(_), _) => return Err(Misfit::expected("an array", json)),
+            (Type::Record(_) | Type::Map(_), _) => return Err(Misfit::expected("an object", json)),
+        }
+        Ok(())
+    }
+
+    fn scalar(&mut self, scalar: Scalar, stored: Stored, json: &Json) -> Fit {
+        match (scalar.to_raw(json)?, stored) {
+            (Raw::Bool(flag), _) => self.out.push(flag.into()),
+            (Raw::Int(int), _) => put_zigzag(int, self.out),
+            (Raw::Float(float), _) => self.out.extend(float.to_le_bytes()),
+            (Raw::Double(float), _) => self.out.extend(float.to_le_bytes()),
+            (Raw::Bytes(bytes), Stored::Fixed(length)) => {
+                self.out.extend(decimal::widened(&bytes, length)?)
+            }
+            (Raw::Bytes(bytes), _) => put_bytes(&bytes, self.out),
+        }
+        Ok(())
+    }
+
+    fn record(&mut self, fields: &[Field], object: &Object, depth: usize) -> Fit {
+        let mut found = 0;
+        for field in fields {
+            // Fields mostly come in the order of their schema.
+            let next = object.at(found).filter(|(name, _)| **name == field.name);
+            let given = next.map(|(_, value)| value).or_else(|| object.get(&field.name));
+            found += usize::from(given.is_some());
+            let written = match given.or(field.default.as_ref()) {
+                Some(value) => self.value(field.id, value, depth),
+                None if self.avro.is_nullable(field.id) => self.value(field.id, &Json::Null, depth),
+                None => Err(Misfit::missing()),
+            };
+            written.map_err(|misfit| misfit.in_field(&field.name))?;
+        }
+        if found == object.len() || self.ignores_unknown {
+            return Ok(());
+        }
+        let unknown =
+            object.iter().find(|(name, _)| fields.iter().all(|field| field.name != **name));
+        unknown.map_or(Ok(()), |(name, _)| Err(Misfit::unknown(name)))
+    }
+
+    fn union(&mut self, branches: &[Id], order: &[usize], json: &Json, depth: usize) -> Fit {
+        // A branch that takes all of an object wins over one that would ignore some of it.
+        if self.ignores_unknown && matches!(json, Json::Object(_)) && branches.len() > 1 {
+            self.ignores_unknown = false;
+            let whole = self.union(branches, order, json, depth);
+            self.ignores_unknown = true;
+            if !whole.as_ref().is_err_and(|misfit| !misfit.is_limit()) {
+                return whole;
+            }
+        }
+        let (start, mut misfits) = (self.out.len(), Vec::new());
+        for &index in order {
+            if matches!(self.avro.types[branches[index]], Type::Null) != matches!(json, Json::Null)
+            {
+                continue;
+            }
+            put_zigzag(index as i64, self.out);
+            match self.value(branches[index], json, depth) {
+                Err(misfit) if !misfit.is_limit() => misfits.push(misfit),
+                done => return done,
+            }
+            self.out.truncate(start);
+        }
+        let is_alone = misfits.len() == 1;
+        let deepest = misfits.into_iter().rev().max_by_key(Misfit::depth);
+        Err(deepest.filter(|misfit| is_alone || misfit.depth() > 0).unwrap_or_else(|| {
+            Misfit::new(format!("is {} that fits no type of its union", json.kind()))
+        }))
+    }
+}
+
+fn put_bytes(bytes: &[u8], out: &mut Vec<u8>) {
+    put_zigzag(bytes.len() as i64, out);
+    out.extend_from_slice(bytes);
+}

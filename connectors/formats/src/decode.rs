@@ -1,0 +1,100 @@
+//! `decode`: from a format to plain JSON.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use shardgate_api::config::ConfigError;
+use shardgate_api::json::Json;
+use shardgate_api::{
+    Bytes, Context, Payload, Record, Result, Scope, Transform, TransformConfig, Verdict,
+};
+
+use crate::codec::Format;
+use crate::keys::{Keys, OnUnknownField, ReferenceKeys};
+use crate::registry::{Question, RegistryKeys};
+use crate::schemas::{self, Part, Schemas, Setback};
+use crate::wire::unframe;
+
+/// Turns Avro, Protobuf or JSON with a schema into plain JSON.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct DecodeConfig {
+    /// Default: what the registry says, or the ending of `schema_file`.
+    format: Option<Format>,
+    /// The part to decode. Default: `value`.
+    #[serde(default)]
+    apply_to: Part,
+    /// The registry that knows the id at the start of each record.
+    registry: Option<RegistryKeys>,
+    /// Without a registry: the file of the schema that all records have. They then have no id.
+    schema_file: Option<String>,
+    /// The same, as text.
+    schema: Option<String>,
+    /// The schemas that it uses.
+    #[serde(default)]
+    references: Vec<ReferenceKeys>,
+    /// Its Protobuf message. Default: the first.
+    message: Option<String>,
+    /// What becomes of a Protobuf field that the schema lacks. Default: `reject`.
+    #[serde(default)]
+    on_unknown_field: OnUnknownField,
+}
+
+impl TransformConfig for DecodeConfig {
+    const TYPE: &'static str = "decode";
+
+    fn build(self, context: &Context) -> Result<impl Transform, ConfigError> {
+        let Self {
+            format,
+            apply_to: part,
+            registry,
+            schema_file,
+            schema,
+            references,
+            message,
+            on_unknown_field,
+        } = self;
+        let keys = Keys {
+            format,
+            registry,
+            schema,
+            schema_file,
+            references,
+            message,
+            on_unknown_field,
+            part,
+            only_reads: true,
+            ..Keys::default()
+        };
+        Ok(Decode { part, schemas: keys.build(context)? })
+    }
+}
+
+struct Decode {
+    part: Part,
+    schemas: Schemas,
+}
+
+impl Decode {
+    fn decode(&self, bytes: &Bytes, scope: &dyn Scope) -> Result<Payload, Setback> {
+        let Schemas::Registry(cache, _) = &self.schemas else {
+            return self.schemas.for_topic("", scope.read_at(), |_, codec| codec.decode(bytes));
+        };
+        let (id, body) = unframe(bytes).map_err(Setback::Rejected)?;
+        schemas::with(cache, Question::Id(id), scope.read_at(), |_, codec| codec.decode(&body))
+    }
+}
+
+impl Transform for Decode {
+    fn apply(&self, record: &mut Record<Payload>, scope: &mut dyn Scope) -> Result<Verdict> {
+        let Some(payload) = self.part.of(record) else { return Ok(Verdict::Keep) };
+        let decoded = self.decode(payload.bytes()?, scope);
+        *payload = decoded.map_err(|setback| setback.into_error(self.part, scope))?;
+        // A key that is text has no quotes.
+        if self.part == Part::Key
+            && let Json::String(text) = payload.json()?
+        {
+            *payload = text.as_bytes().clone().into();
+        }
+        Ok(Verdict::Keep)
+    }
+}

@@ -1,0 +1,157 @@
+//! The envelope of Kafka Connect's JsonConverter, in which each record brings its own schema.
+
+use shardgate_api::json::{Json, Object, Text};
+use shardgate_api::{Bytes, Payload};
+
+use crate::codec::Codec;
+use crate::misfit::{Fit, Meter, Misfit};
+use crate::scalar::time::Unit;
+use crate::scalar::{Raw, Scalar, decimal};
+use crate::shape::Shape;
+
+pub(crate) struct Envelope;
+
+impl Codec for Envelope {
+    fn decode(&self, body: &Bytes) -> Fit<Payload> {
+        let json = Json::parse(body)?;
+        match (&json, json.get("schema"), json.get("payload")) {
+            (Json::Object(fields), Some(schema), Some(payload)) if fields.len() == 2 => {
+                plain(schema, payload, &mut Meter::default()).map(Payload::from)
+            }
+            _ => Err(Misfit::new("is no object with only `schema` and `payload`")),
+        }
+    }
+
+    fn encode(&self, json: &Json, out: &mut Vec<u8>) -> Fit {
+        // First, since it refuses what is nested too deeply to walk.
+        let payload = json.to_bytes()?;
+        let mut guess = Guess::Unknown;
+        guess.widen(json)?;
+        let schema = Json::from(guess.schema()).to_bytes()?;
+        out.extend([br#"{"schema":"#, &schema[..], br#","payload":"#, &payload, b"}"].concat());
+        Ok(())
+    }
+
+    fn shape(&self) -> Result<Shape, String> {
+        Ok(Shape::Json)
+    }
+}
+
+/// Gives Connect's logical types their JSON form.
+fn plain(schema: &Json, value: &Json, meter: &mut Meter) -> Fit<Json> {
+    let text = |key| schema.get(key).and_then(Json::as_str).unwrap_or_default();
+    let part = |key| schema.get(key).unwrap_or(&Json::Null);
+    let timed = |scalar: Scalar| scalar.to_json(scalar.to_raw(value)?);
+    match (text("name").trim_start_matches("org.apache.kafka.connect.data."), value) {
+        ("Date", Json::Number(_)) => timed(Scalar::Date),
+        ("Time", Json::Number(_)) => timed(Scalar::Time(Unit::Millis)),
+        ("Timestamp", Json::Number(_)) => timed(Scalar::Timestamp(Unit::Millis)),
+        ("Decimal", Json::String(_)) if text("type") == "bytes" => {
+            let scale =
+                part("parameters").get("scale").and_then(|scale| scale.as_str()?.parse().ok());
+            match (Scalar::Bytes(None).to_raw(value)?, scale) {
+                (Raw::Bytes(bytes), Some(scale)) => meter.take_text(decimal::show(&bytes, scale)?),
+                _ => Err(Misfit::new("is a decimal without a scale")),
+            }
+        }
+        (_, Json::Array(items)) => {
+            let each = items.iter().enumerate().map(|(index, item)| {
+                let item = match (text("type"), item) {
+                    // A map whose keys are no strings is a list of pairs.
+                    ("map", Json::Array(pair)) if pair.len() == 2 => {
+                        plain(part("keys"), &pair[0], meter).and_then(|key| {
+                            Ok(vec![key, plain(part("values"), &pair[1], meter)?].into())
+                        })
+                    }
+                    _ => plain(part("items"), item, meter),
+                };
+                item.map_err(|misfit| misfit.in_item(index))
+            });
+            each.collect::<Fit<Vec<_>>>().map(Json::from)
+        }
+        (_, Json::Object(fields)) => {
+            let declared = if let Json::Array(all) = part("fields") { &all[..] } else { &[] };
+            // Each object pays for its schema, so that long lists of both are no way to stall a task.
+            meter.take(declared.len())?;
+            let named =
+                |each: &Json| Some((Text::from(each.get("field")?.as_str()?), each.clone()));
+            let declared: Object = declared.iter().filter_map(named).collect();
+            let each = fields.iter().map(|(name, value)| {
+                let value = plain(declared.get(name).unwrap_or(part("values")), value, meter);
+                Ok((name.clone(), value.map_err(|misfit| misfit.in_field(name))?))
+            });
+            each.collect::<Fit<Object>>().map(Json::from)
+        }
+        _ => Ok(value.clone()),
+    }
+}
+
+/// The Connect type that takes all values seen in one place.
+enum Guess {
+    Unknown,
+    Named(&'static str),
+    Array(Box<Guess>),
+    Struct(indexmap::IndexMap<Text, Guess>),
+}
+
+impl Guess {
+    fn widen(&mut self, json: &Json) -> Fit {
+        let own = match json {
+            Json::Null => return Ok(()),
+            Json::Bool(_) => Self::Named("boolean"),
+            Json::String(_) => Self::Named("string"),
+            Json::Number(number) if number.as_i64().is_some() => Self::Named("int64"),
+            Json::Number(_) => Self::Named("double"),
+            Json::Array(_) => Self::Array(Self::Unknown.into()),
+            Json::Object(_) => Self::Struct(Default::default()),
+        };
+        match (&*self, &own) {
+            (Self::Unknown, _) | (Self::Named("int64"), Self::Named("double")) => *self = own,
+            (Self::Named(old), Self::Named(new))
+                if old == new || (*old, *new) == ("double", "int64") => {}
+            (Self::Array(_), Self::Array(_)) | (Self::Struct(_), Self::Struct(_)) => {}
+            _ => {
+                return Err(Misfit::new(
+                    "differs in type from an earlier item, and Connect has no unions",
+                ));
+            }
+        }
+        match (self, json) {
+            (Self::Array(guess), Json::Array(items)) => {
+                items.iter().enumerate().try_for_each(|(index, item)| {
+                    guess.widen(item).map_err(|misfit| misfit.in_item(index))
+                })
+            }
+            (Self::Struct(guesses), Json::Object(fields)) => {
+                fields.iter().try_for_each(|(name, value)| {
+                    let guess = guesses.entry(name.clone()).or_insert(Self::Unknown);
+                    guess.widen(value).map_err(|misfit| misfit.in_field(name))
+                })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn schema(&self) -> Object {
+        let mut schema = Object::default();
+        match self {
+            Self::Unknown => schema.insert("type", "string"),
+            Self::Named(name) => schema.insert("type", *name),
+            Self::Array(items) => {
+                schema.insert("type", "array");
+                schema.insert("items", items.schema());
+            }
+            Self::Struct(fields) => {
+                let field = |(name, guess): (&Text, &Self)| {
+                    let mut field = guess.schema();
+                    field.insert("field", name.clone());
+                    Json::from(field)
+                };
+                schema.insert("type", "struct");
+                schema.insert("fields", fields.iter().map(field).collect::<Vec<_>>());
+            }
+        }
+        schema.insert("optional", true);
+        schema
+    }
+}

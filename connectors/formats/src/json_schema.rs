@@ -1,0 +1,184 @@
+//! JSON Schema. A record is only checked, and its JSON stays as it is.
+
+use std::sync::Arc;
+
+use jsonschema::{Draft, Retrieve, Uri, Validator};
+use serde_json::Value;
+use shardgate_api::json::Json;
+use shardgate_api::{Bytes, Payload};
+
+use crate::codec::{Codec, Sources};
+use crate::misfit::{Fit, Misfit};
+use crate::scalar::Scalar;
+use crate::scalar::time::Unit;
+use crate::shape::{Shape, Slot, Unfolding};
+
+const SHOWN_CHARS: usize = 300;
+
+pub(crate) struct Checked {
+    validator: Validator,
+    root: Value,
+    references: References,
+}
+
+/// The only documents that a `$ref` can reach. Nothing is read from a file or a URL.
+#[derive(Clone)]
+struct References(Arc<[(String, Value)]>);
+
+impl References {
+    fn find(&self, address: &str) -> Option<&Value> {
+        let is_meant = |(name, schema): &&(String, Value)| {
+            let name = name.trim_start_matches(['.', '/']);
+            schema["$id"] == address
+                || address
+                    .strip_suffix(name)
+                    .is_some_and(|rest| rest.is_empty() || rest.ends_with('/'))
+        };
+        self.0.iter().filter(is_meant).max_by_key(|(name, _)| name.len()).map(|(_, schema)| schema)
+    }
+}
+
+impl Retrieve for References {
+    fn retrieve(
+        &self,
+        uri: &Uri<String>,
+    ) -> Result<Value, Box<dyn std::error::Error + Send + Sync>> {
+        Ok(self.find(uri.as_str()).ok_or("it is not among the schema's references")?.clone())
+    }
+}
+
+impl Checked {
+    pub(crate) fn new(sources: &Sources) -> Result<Self, String> {
+        let parse = |text: &str| {
+            serde_json::from_str(text).map_err(|error| format!("it is not JSON: {error}"))
+        };
+        let references =
+            sources.references.iter().map(|(name, text)| Ok((name.clone(), parse(text)?)));
+        let references = References(references.collect::<Result<_, String>>()?);
+        let root: Value = parse(&sources.text)?;
+        let options =
+            jsonschema::options().should_validate_formats(false).with_retriever(references.clone());
+        // As Confluent's registry assumes.
+        let options =
+            if root.get("$schema").is_none() { options.with_draft(Draft::Draft7) } else { options };
+        let validator = options.build(&root).map_err(|error| shortened(&error))?;
+        Ok(Self { validator, root, references })
+    }
+
+    fn check(&self, json: &Json) -> Fit {
+        self.validator.validate(&to_value(json)).map_err(|error| {
+            let misfit = Misfit::new(format!(
+                "breaks a rule: {}",
+                shortened(&error.masked_with("the value"))
+            ));
+            let steps = error.instance_path().as_str().rsplit('/').filter(|step| !step.is_empty());
+            steps.fold(misfit, |misfit, step| match step.parse() {
+                Ok(index) => misfit.in_item(index),
+                Err(_) => misfit.in_field(&step.replace("~1", "/").replace("~0", "~")),
+            })
+        })
+    }
+
+    /// `schema` lies in `document`.
+    fn shape_of(
+        &self,
+        schema: &Value,
+        document: &Value,
+        unfolding: &mut Unfolding<*const Value>,
+    ) -> Result<Shape, String> {
+        unfolding.enter(schema, |unfolding| {
+            if let Some(target) = schema["$ref"].as_str() {
+                let (address, pointer) = target.split_once('#').unwrap_or((target, ""));
+                let document =
+                    if address.is_empty() { Some(document) } else { self.references.find(address) };
+                return match document
+                    .and_then(|document| Some((document.pointer(pointer)?, document)))
+                {
+                    Some((schema, document)) => self.shape_of(schema, document, unfolding),
+                    None => Ok(Shape::Json),
+                };
+            }
+            let mut slot = |schema| {
+                self.shape_of(schema, document, unfolding).map(|shape| Slot::new(shape, true))
+            };
+            let choices =
+                ["oneOf", "anyOf"].iter().filter_map(|key| schema[key].as_array()).flatten();
+            let choices: Vec<_> = choices.filter(|choice| choice["type"] != "null").collect();
+            let types =
+                schema["type"].as_array().map_or(std::slice::from_ref(&schema["type"]), |all| all);
+            let types: Vec<_> =
+                types.iter().filter_map(Value::as_str).filter(|name| *name != "null").collect();
+            Ok(match (&types[..], &choices[..], schema["properties"].as_object()) {
+                ([], [only], None) => slot(only)?.shape,
+                (["object"] | [], [], Some(fields)) => {
+                    let slots =
+                        fields.iter().map(|(name, field)| Ok((name.as_str().into(), slot(field)?)));
+                    Shape::Struct(slots.collect::<Result<_, String>>()?)
+                }
+                (["object"], [], None) if schema["additionalProperties"].is_object() => {
+                    Shape::Map(slot(&schema["additionalProperties"])?.into())
+                }
+                (["array"], ..)
+                    if schema["items"].is_object() && schema.get("prefixItems").is_none() =>
+                {
+                    Shape::List(slot(&schema["items"])?.into())
+                }
+                (["boolean"], ..) => Shape::Scalar(Scalar::Bool),
+                (["integer"], ..) => Shape::Scalar(Scalar::Int64),
+                (["number"], ..) => Shape::Scalar(Scalar::Double),
+                (["string"], ..) => Shape::Scalar(match schema["format"].as_str() {
+                    Some("date") => Scalar::Date,
+                    Some("date-time") => Scalar::Timestamp(Unit::Micros),
+                    _ => Scalar::String,
+                }),
+                ([], ..)
+                    if schema["enum"]
+                        .as_array()
+                        .is_some_and(|all| all.iter().all(Value::is_string)) =>
+                {
+                    Shape::Scalar(Scalar::String)
+                }
+                _ => Shape::Json,
+            })
+        })
+    }
+}
+
+impl Codec for Checked {
+    fn decode(&self, body: &Bytes) -> Fit<Payload> {
+        let mut payload = Payload::from(body.clone());
+        self.check(payload.json()?).map(|()| payload)
+    }
+
+    fn encode(&self, json: &Json, out: &mut Vec<u8>) -> Fit {
+        // First, since it refuses what is nested too deeply to walk.
+        out.extend_from_slice(&json.to_bytes()?);
+        self.check(json)
+    }
+
+    fn shape(&self) -> Result<Shape, String> {
+        self.shape_of(&self.root, &self.root, &mut Unfolding::new())
+    }
+}
+
+fn shortened(error: &dyn std::fmt::Display) -> String {
+    error.to_string().chars().filter(|each| !each.is_control()).take(SHOWN_CHARS).collect()
+}
+
+fn to_value(json: &Json) -> Value {
+    match json {
+        Json::Null => Value::Null,
+        Json::Bool(flag) => (*flag).into(),
+        Json::Number(number) => match (number.as_i64(), number.as_written().map(str::parse::<u64>))
+        {
+            (Some(int), _) => int.into(),
+            (_, Some(Ok(int))) => int.into(),
+            _ => number.as_f64().clamp(f64::MIN, f64::MAX).into(),
+        },
+        Json::String(text) => text.as_str().into(),
+        Json::Array(items) => items.iter().map(to_value).collect(),
+        Json::Object(fields) => {
+            fields.iter().map(|(name, value)| (name.to_string(), to_value(value))).collect()
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! Parquet, for the `s3` sink. Nothing here is promised to other crates.
+//!
+//! A record is checked and cut into its columns' values as it comes, and waits as such a row in the
+//! sink's spool. At a commit, an object's rows are sorted into columns, one row group at a time.
+
+mod columns;
+mod file;
+mod row;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use shardgate_api::config::{ConfigError, Template};
+use shardgate_api::json::Json;
+use shardgate_api::{Context, Error, Record, Result};
+
+pub use self::columns::Table;
+pub use self::file::{Compression, GROUP_BYTES, ParquetFile};
+use crate::codec::{Codec, Format};
+use crate::keys::{Keys, OnUnknownField, ReferenceKeys};
+use crate::registry::{RegistryKeys, Version};
+use crate::schemas::{Schemas, Setback};
+
+/// The schema that gives the columns.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ParquetConfig {
+    /// What the schema is written in. Default: what the registry says, or the ending of `schema_file`.
+    format: Option<Format>,
+    /// The schema's file.
+    schema_file: Option<String>,
+    /// The same, as text.
+    schema: Option<String>,
+    /// The schemas that it uses.
+    #[serde(default)]
+    references: Vec<ReferenceKeys>,
+    /// A schema registry to take it from instead.
+    registry: Option<RegistryKeys>,
+    /// The subject there. Default: `{topic}-value`.
+    subject: Option<Template>,
+    /// Its version. Default: `latest`.
+    version: Option<Version>,
+    /// The Protobuf message. Default: the schema's first.
+    message: Option<String>,
+    /// What becomes of a field that has no column. Default: `reject`.
+    #[serde(default)]
+    on_unknown_field: OnUnknownField,
+}
+
+/// What all writers of a sink share.
+#[derive(Clone)]
+pub struct Parquet {
+    schemas: Arc<Schemas>,
+    ignores_unknown: bool,
+}
+
+impl ParquetConfig {
+    pub fn build(self, context: &Context) -> Result<Parquet, ConfigError> {
+        let Self {
+            format,
+            schema_file,
+            schema,
+            references,
+            registry,
+            subject,
+            version,
+            message,
+            on_unknown_field,
+        } = self;
+        if registry.is_some() && (schema.is_some() || schema_file.is_some()) {
+            return Err(ConfigError::new("cannot be combined with a given schema; remove one")
+                .under("registry"));
+        }
+        let keys = Keys {
+            format,
+            registry,
+            subject,
+            version,
+            schema,
+            schema_file,
+            references,
+            message,
+            on_unknown_field,
+            ..Keys::default()
+        };
+        let schemas = keys.build(context)?;
+        if let Schemas::Local(codec) = &schemas {
+            Table::new(&**codec)
+                .map_err(|why| ConfigError::new(format!("the schema makes no Parquet: {why}")))?;
+        }
+        Ok(Parquet {
+            schemas: schemas.into(),
+            ignores_unknown: on_unknown_field == OnUnknownField::Ignore,
+        })
+    }
+}
+
+/// Makes one writer's rows.
+pub struct Rows {
+    parquet: Parquet,
+    /// By the schema's id. One is kept while an open object has it.
+    tables: HashMap<Option<u32>, Weak<Table>>,
+    last: Option<Arc<Table>>,
+}
+
+impl Rows {
+    pub fn new(parquet: Parquet) -> Self {
+        Self { parquet, tables: HashMap::new(), last: None }
+    }
+
+    /// Replaces `row` with that of a record which was read by `read_at`, and returns its table. The
+    /// inner error rejects the record.
+    pub async fn write(
+        &mut self,
+        record: &Record,
+        read_at: Instant,
+        row: &mut Vec<u8>,
+    ) -> Result<Result<Arc<Table>, String>> {
+        let json = match record.value.as_ref().map(Json::parse) {
+            Some(Ok(json)) => json,
+            Some(Err(error)) => {
+                return Ok(Err(format!(
+                    "its value is not JSON: {error}. `decode` reads other formats"
+                )));
+            }
+            None => {
+                return Ok(Err(
+                    "it is a tombstone, which has no row. Drop those with a `filter`".into()
+                ));
+            }
+        };
+        let Parquet { schemas, ignores_unknown } = self.parquet.clone();
+        loop {
+            let written = schemas.for_topic(
+                record.topic.as_deref().unwrap_or_default(),
+                read_at,
+                |id, codec| match self.table(id, &**codec) {
+                    Ok(table) => {
+                        row::write(&table, &json, ignores_unknown, row).map(|()| Ok(table))
+                    }
+                    failed => Ok(failed),
+                },
+            );
+            match written {
+                Ok(table) => return table.map(Ok),
+                Err(Setback::Rejected(why)) => return Ok(Err(format!("its value {why}"))),
+                Err(Setback::Wait(fetch)) => fetch.await?,
+            }
+        }
+    }
+
+    fn table(&mut self, id: Option<u32>, codec: &dyn Codec) -> Result<Arc<Table>> {
+        if let Some(table) = self.tables.get(&id).and_then(Weak::upgrade) {
+            return Ok(table);
+        }
+        let table = Table::new(codec).map_err(|why| {
+            Error::fail(format!(
+                "the schema with the id {} makes no Parquet: {why}",
+                id.unwrap_or_default()
+            ))
+        })?;
+        let table = self.last.insert(Arc::new(table));
+        self.tables.retain(|_, table| table.strong_count() > 0);
+        self.tables.insert(id, Arc::downgrade(table));
+        Ok(Arc::clone(table))
+    }
+}

@@ -1,0 +1,140 @@
+//! Cuts a record into the entries of its columns.
+//!
+//! A row is its length and its entries. An entry is its column, its definition and repetition
+//! levels, and its value unless that is null. Rows never outlive the process, so this is no stored format.
+
+use parquet::basic::Type as Physical;
+use shardgate_api::json::{Json, Object, Text};
+
+use super::columns::{Kind, Node, Table};
+use crate::misfit::{Fit, Meter, Misfit};
+use crate::scalar::{Raw, decimal};
+
+/// What an entry takes in a row group beside the bytes of its value: its levels, or those and a slice.
+pub(super) const ENTRY_BYTES: usize = 4;
+pub(super) const SLICE_BYTES: usize = 32;
+
+pub(super) fn write(table: &Table, json: &Json, ignores_unknown: bool, out: &mut Vec<u8>) -> Fit {
+    out.clear();
+    out.extend([0; 4]);
+    Cutter { out, meter: Meter::default(), ignores_unknown }.node(
+        &table.root,
+        json,
+        Levels::default(),
+    )?;
+    let length = out.len() as u32 - 4;
+    out[..4].copy_from_slice(&length.to_le_bytes());
+    Ok(())
+}
+
+#[derive(Clone, Copy, Default)]
+struct Levels {
+    definition: u8,
+    repetition: u8,
+    /// How many lists and maps lie around it.
+    lists: u8,
+}
+
+impl Levels {
+    fn of_item(self, index: usize) -> Self {
+        let lists = self.lists + 1;
+        Self {
+            definition: self.definition + 1,
+            repetition: if index == 0 { self.repetition } else { lists },
+            lists,
+        }
+    }
+}
+
+struct Cutter<'a> {
+    out: &'a mut Vec<u8>,
+    meter: Meter,
+    ignores_unknown: bool,
+}
+
+impl Cutter<'_> {
+    fn node(&mut self, node: &Node, json: &Json, mut at: Levels) -> Fit {
+        if node.is_optional {
+            if *json == Json::Null {
+                return self.nulls(node, at);
+            }
+            at.definition += 1;
+        }
+        let column = node.columns.start;
+        match (&node.kind, json) {
+            (Kind::Text(true), Json::String(text)) => self.bytes(column, at, text.as_bytes()),
+            (Kind::Text(true), _) => Err(Misfit::expected("a string", json)),
+            (Kind::Text(false), _) => self.bytes(column, at, &json.to_bytes()?),
+            (Kind::Scalar(scalar, physical, length), _) => match scalar.to_raw(json)? {
+                Raw::Bool(flag) => self.entry(column, at, &[flag.into()]),
+                Raw::Int(int) if *physical == Physical::INT32 => {
+                    self.entry(column, at, &(int as i32).to_le_bytes())
+                }
+                Raw::Int(int) => self.entry(column, at, &int.to_le_bytes()),
+                Raw::Float(float) => self.entry(column, at, &float.to_le_bytes()),
+                Raw::Double(float) => self.entry(column, at, &float.to_le_bytes()),
+                Raw::Bytes(bytes) if *length > 0 => {
+                    self.bytes(column, at, &decimal::widened(&bytes, *length)?)
+                }
+                Raw::Bytes(bytes) => self.bytes(column, at, &bytes),
+            },
+            (Kind::List(_), Json::Array(items)) if items.is_empty() => self.nulls(node, at),
+            (Kind::List(inner), Json::Array(items)) => {
+                items.iter().enumerate().try_for_each(|(index, item)| {
+                    self.node(inner, item, at.of_item(index))
+                        .map_err(|misfit| misfit.in_item(index))
+                })
+            }
+            (Kind::List(_), _) => Err(Misfit::expected("an array", json)),
+            (Kind::Map(_), Json::Object(entries)) if entries.is_empty() => self.nulls(node, at),
+            (Kind::Map(inner), Json::Object(entries)) => {
+                entries.iter().enumerate().try_for_each(|(index, (key, value))| {
+                    self.bytes(column, at.of_item(index), key.as_bytes())?;
+                    self.node(inner, value, at.of_item(index))
+                        .map_err(|misfit| misfit.in_field(key))
+                })
+            }
+            (Kind::Struct(fields), Json::Object(object)) => self.fields(fields, object, at),
+            (Kind::Map(_) | Kind::Struct(_), _) => Err(Misfit::expected("an object", json)),
+        }
+    }
+
+    fn fields(&mut self, fields: &[(Text, Node)], object: &Object, at: Levels) -> Fit {
+        let mut found = 0;
+        for (name, node) in fields {
+            let given = object.get(name);
+            found += usize::from(given.is_some());
+            let written = match given.or(node.default.as_ref()) {
+                Some(value) => self.node(node, value, at),
+                None if node.is_optional => self.nulls(node, at),
+                None => Err(Misfit::missing()),
+            };
+            written.map_err(|misfit| misfit.in_field(name))?;
+        }
+        if found == object.len() || self.ignores_unknown {
+            return Ok(());
+        }
+        let unknown =
+            object.iter().find(|(name, _)| fields.iter().all(|(known, _)| known != *name));
+        unknown.map_or(Ok(()), |(name, _)| Err(Misfit::unknown(name)))
+    }
+
+    fn nulls(&mut self, node: &Node, at: Levels) -> Fit {
+        node.columns.clone().try_for_each(|column| self.entry(column, at, &[]))
+    }
+
+    fn bytes(&mut self, column: u16, at: Levels, bytes: &[u8]) -> Fit {
+        self.meter.take(SLICE_BYTES + bytes.len())?;
+        self.entry(column, at, &(bytes.len() as u32).to_le_bytes())?;
+        self.out.extend_from_slice(bytes);
+        Ok(())
+    }
+
+    fn entry(&mut self, column: u16, at: Levels, value: &[u8]) -> Fit {
+        self.meter.take(ENTRY_BYTES + value.len())?;
+        self.out.extend(column.to_le_bytes());
+        self.out.extend([at.definition, at.repetition]);
+        self.out.extend_from_slice(value);
+        Ok(())
+    }
+}

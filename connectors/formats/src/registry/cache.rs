@@ -1,0 +1,187 @@
+//! What the registry has answered, and when it was asked.
+//!
+//! G6: an answer may reject a record only if it was asked for after the record was read. Otherwise
+//! the record's writer could have registered a schema since. One request serves all records read before it.
+
+use std::collections::HashMap;
+use std::sync::{Arc, PoisonError, RwLock};
+use std::time::{Duration, Instant};
+
+use shardgate_api::{Error, Result};
+use tokio::sync::Mutex;
+use tokio::time::sleep_until;
+use tracing::warn;
+
+use super::{Connection, Given};
+use crate::codec::{Codec, Format, Usage};
+
+/// Follows each request that has brought nothing new, so that bad records cause 20 a second at most.
+const PAUSE: Duration = Duration::from_millis(50);
+
+/// A subject's latest version is looked up this often, even if every record fits.
+const REFRESH: Duration = Duration::from_secs(60);
+
+/// Past either, the older half of the answers is forgotten.
+const MOST_ANSWERS: usize = 4000;
+const MOST_BYTES: usize = 16 << 20;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Question {
+    Id(u32),
+    /// The schema to write a subject's records with.
+    Subject(Arc<str>),
+}
+
+/// How a subject's schema is chosen.
+pub(crate) enum Choice {
+    Version(super::Version),
+    Given { schema: Given, may_register: bool },
+}
+
+#[derive(Clone)]
+pub(crate) struct Answer {
+    /// The schema's id and codec, or why a record that needs it is rejected.
+    pub found: Result<(u32, Arc<dyn Codec>), Arc<str>>,
+    asked_at: Instant,
+    refresh_at: Option<Instant>,
+    bytes: usize,
+}
+
+impl Answer {
+    /// Whether the registry could say something else by now, of a record that was read at this time.
+    pub(crate) fn may_be_stale(&self, read_at: Instant) -> bool {
+        self.asked_at < read_at && (self.found.is_err() || self.refresh_at.is_some())
+    }
+
+    pub(crate) fn is_due(&self, read_at: Instant) -> bool {
+        self.refresh_at.is_some_and(|due| due < read_at)
+    }
+}
+
+pub(crate) struct Cache {
+    connection: Connection,
+    format: Option<Format>,
+    choice: Choice,
+    usage: Usage,
+    answers: RwLock<HashMap<Question, Answer, foldhash::fast::RandomState>>,
+    /// One question is asked at a time, and not before this.
+    turn: Mutex<Instant>,
+}
+
+impl Cache {
+    pub(crate) fn new(
+        connection: Connection,
+        format: Option<Format>,
+        choice: Choice,
+        usage: Usage,
+    ) -> Self {
+        Self {
+            connection,
+            format,
+            choice,
+            usage,
+            answers: RwLock::default(),
+            turn: Instant::now().into(),
+        }
+    }
+
+    pub(crate) fn get(&self, question: &Question) -> Option<Answer> {
+        self.answers.read().unwrap_or_else(PoisonError::into_inner).get(question).cloned()
+    }
+
+    /// Makes sure of an answer that is good for a record read at this time. Without `is_needed`, an
+    /// old answer will do if the registry fails.
+    pub(crate) async fn ask(
+        &self,
+        question: Question,
+        read_at: Instant,
+        is_needed: bool,
+    ) -> Result<()> {
+        let mut next = self.turn.lock().await;
+        let old = self.get(&question);
+        let is_good = |old: &Answer| {
+            if is_needed { !old.may_be_stale(read_at) } else { !old.is_due(read_at) }
+        };
+        if old.as_ref().is_some_and(is_good) {
+            return Ok(());
+        }
+        sleep_until((*next).into()).await;
+        let asked_at = Instant::now();
+        *next = asked_at + PAUSE;
+        let answer = match (self.fetch(&question, old.as_ref(), asked_at).await, &old) {
+            (Ok(answer), _) => answer,
+            (Err(error), Some(old)) if !is_needed => {
+                warn!(%error, "cannot look for a newer schema; keeping the last");
+                Answer { refresh_at: Some(Instant::now() + REFRESH), ..old.clone() }
+            }
+            (Err(error), _) => return Err(error),
+        };
+        if old.is_none() && answer.found.is_ok() {
+            *next = asked_at;
+        }
+        self.keep(question, answer);
+        Ok(())
+    }
+
+    async fn fetch(
+        &self,
+        question: &Question,
+        old: Option<&Answer>,
+        asked_at: Instant,
+    ) -> Result<Answer> {
+        let rejection =
+            |why: String| Answer { found: Err(why.into()), asked_at, refresh_at: None, bytes: 0 };
+        let (id, given) = match (question, &self.choice) {
+            (Question::Id(id), _) => match self.connection.by_id(*id).await? {
+                Some(given) => (*id, given),
+                None => {
+                    return Ok(rejection(format!(
+                        "has the schema id {id}, which the registry does not know"
+                    )));
+                }
+            },
+            (Question::Subject(subject), Choice::Version(version)) => {
+                self.connection.by_subject(subject, *version).await?
+            }
+            (Question::Subject(subject), Choice::Given { schema, may_register }) => {
+                (self.connection.id_of(subject, schema, *may_register).await?, schema.clone())
+            }
+        };
+        if let Some(wanted) = self.format.filter(|wanted| *wanted != given.format) {
+            let is = format!("is `{}`, and `format` is `{wanted}`", given.format);
+            return match question {
+                Question::Id(_) => Ok(rejection(format!("has the schema id {id}, which {is}"))),
+                Question::Subject(subject) => {
+                    Err(Error::fail(format!("the subject {subject:?} {is}")))
+                }
+            };
+        }
+        let can_change = matches!(
+            (question, &self.choice),
+            (Question::Subject(_), Choice::Version(super::Version::Latest))
+        );
+        let refresh_at = can_change.then(|| asked_at + REFRESH);
+        if let Some(old) = old.filter(|old| matches!(old.found, Ok((known, _)) if known == id)) {
+            return Ok(Answer { asked_at, refresh_at, ..old.clone() });
+        }
+        let sources = self.connection.complete(given).await?;
+        let codec = sources.compile(&self.usage);
+        let codec = codec.map_err(|why| {
+            Error::fail(format!("the schema with the id {id} cannot be used: {why}"))
+        })?;
+        Ok(Answer { found: Ok((id, codec.into())), asked_at, refresh_at, bytes: sources.bytes() })
+    }
+
+    fn keep(&self, question: Question, answer: Answer) {
+        let mut answers = self.answers.write().unwrap_or_else(PoisonError::into_inner);
+        let is_heavy = answers.values().map(|answer| answer.bytes).sum::<usize>() > MOST_BYTES;
+        if is_heavy || answers.len() >= MOST_ANSWERS {
+            // A flood of unknown ids pushes out its own kind first.
+            let rank = |answer: &Answer| (answer.found.is_ok() != is_heavy, answer.asked_at);
+            let mut ranks: Vec<_> = answers.values().map(rank).collect();
+            ranks.sort();
+            answers.retain(|_, answer| rank(answer) > ranks[ranks.len() / 2]);
+        }
+        answers.insert(question, answer);
+    }
+}

@@ -1,0 +1,161 @@
+//! The registry's routes.
+
+use std::fmt;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use shardgate_api::{Error, Result};
+
+use super::Connection;
+use crate::codec::{Format, MAX_SCHEMA_BYTES, Sources};
+use crate::keys::MOST_REFERENCES;
+
+/// `latest`, or a number from 1.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(try_from = "String")]
+#[schemars(with = "String")]
+pub(crate) enum Version {
+    Latest,
+    Pinned(u32),
+}
+
+impl TryFrom<String> for Version {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        match text.trim().parse() {
+            Ok(number @ 1..) => Ok(Self::Pinned(number)),
+            _ if text.trim().eq_ignore_ascii_case("latest") => Ok(Self::Latest),
+            _ => Err("expected `latest`, or a number from 1"),
+        }
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Latest => f.write_str("latest"),
+            Self::Pinned(number) => number.fmt(f),
+        }
+    }
+}
+
+/// A schema that another one uses under `name`.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Reference {
+    pub name: String,
+    pub subject: String,
+    pub version: i64,
+}
+
+/// A schema as the registry has it, or is to have it.
+#[derive(Clone)]
+pub(crate) struct Given {
+    pub format: Format,
+    pub text: String,
+    pub references: Vec<Reference>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Stored {
+    id: Option<u32>,
+    schema: String,
+    schema_type: Option<String>,
+    references: Option<Vec<Reference>>,
+}
+
+const TYPES: [(Format, &str); 3] =
+    [(Format::Avro, "AVRO"), (Format::Protobuf, "PROTOBUF"), (Format::JsonSchema, "JSON")];
+
+impl Stored {
+    fn given(self) -> Option<Given> {
+        let name = self.schema_type.as_deref().unwrap_or("AVRO");
+        let (format, _) = TYPES.into_iter().find(|(_, known)| *known == name)?;
+        Some(Given { format, text: self.schema, references: self.references.unwrap_or_default() })
+    }
+}
+
+impl Connection {
+    /// `None` if the registry says that there is none.
+    pub(super) async fn by_id(&self, id: u32) -> Result<Option<Given>> {
+        let reply = self.call(&["schemas", "ids", &id.to_string()], None, None).await?;
+        match Stored::deserialize(&reply.body).ok().and_then(Stored::given) {
+            Some(given) if reply.status == 200 => Ok(Some(given)),
+            _ if reply.is_unknown() => Ok(None),
+            _ => Err(reply.refusal(&format!("give the schema with the id {id}"))),
+        }
+    }
+
+    pub(super) async fn by_subject(&self, subject: &str, version: Version) -> Result<(u32, Given)> {
+        self.version(subject, &version.to_string(), None).await
+    }
+
+    async fn version(
+        &self,
+        subject: &str,
+        version: &str,
+        query: Option<&str>,
+    ) -> Result<(u32, Given)> {
+        let reply = self.call(&["subjects", subject, "versions", version], query, None).await?;
+        let stored = Stored::deserialize(&reply.body).ok().filter(|_| reply.status == 200);
+        stored.and_then(|stored| Some((stored.id?, stored.given()?))).ok_or_else(|| {
+            reply.refusal(&format!("give version {version} of the subject {subject:?}"))
+        })
+    }
+
+    /// The id of `given` in `subject`. It is looked up first, which needs no right to write.
+    pub(super) async fn id_of(
+        &self,
+        subject: &str,
+        given: &Given,
+        may_register: bool,
+    ) -> Result<u32> {
+        let name = TYPES.iter().find(|(format, _)| *format == given.format).map(|(_, name)| name);
+        let body =
+            json!({ "schema": given.text, "schemaType": name, "references": given.references });
+        let (mut reply, mut action) =
+            (self.call(&["subjects", subject], None, Some(&body)).await?, "find");
+        if reply.status != 200 && may_register {
+            (reply, action) = (
+                self.call(&["subjects", subject, "versions"], None, Some(&body)).await?,
+                "register",
+            );
+        }
+        let id = reply.body["id"]
+            .as_u64()
+            .and_then(|id| id.try_into().ok())
+            .filter(|_| reply.status == 200);
+        id.ok_or_else(|| reply.refusal(&format!("{action} the schema in the subject {subject:?}")))
+    }
+
+    /// Fetches all that `given` refers to, and what that does.
+    pub(super) async fn complete(&self, given: Given) -> Result<Sources> {
+        let mut sources =
+            Sources { format: given.format, text: given.text, references: Vec::new() };
+        let (mut seen, mut bytes) = (Vec::new(), sources.text.len());
+        // Each open schema, with the references that it has yet to follow.
+        let mut open = vec![(None, given.references.into_iter())];
+        while let Some((_, rest)) = open.last_mut() {
+            let Some(reference) = rest.find(|reference| !seen.contains(reference)) else {
+                sources.references.extend(open.pop().and_then(|(done, _)| done));
+                continue;
+            };
+            let version = u32::try_from(reference.version).map_or(Version::Latest, Version::Pinned);
+            // Old records still need what has been deleted since.
+            let query = (version != Version::Latest).then_some("deleted=true");
+            let (_, found) = self.version(&reference.subject, &version.to_string(), query).await?;
+            bytes += found.text.len();
+            if seen.len() == MOST_REFERENCES || bytes > MAX_SCHEMA_BYTES {
+                return Err(Error::fail(format!(
+                    "a schema may have {MOST_REFERENCES} references, and {}MiB with them",
+                    MAX_SCHEMA_BYTES >> 20
+                )));
+            }
+            open.push((Some((reference.name.clone(), found.text)), found.references.into_iter()));
+            seen.push(reference);
+        }
+        Ok(sources)
+    }
+}

@@ -1,0 +1,9 @@
+//! A schema registry that speaks Confluent's API.
+
+mod cache;
+mod calls;
+mod connection;
+
+pub(crate) use self::cache::{Answer, Cache, Choice, Question};
+pub(crate) use self::calls::{Given, Reference, Version};
+pub(crate) use self::connection::{Connection, RegistryKeys};

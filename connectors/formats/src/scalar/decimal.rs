@@ -1,0 +1,105 @@
+//! Decimals, between JSON numbers and two's complement with a scale. No digit is ever lost.
+
+use num_bigint::{BigInt, Sign};
+use shardgate_api::json::Json;
+
+use crate::misfit::{Fit, Misfit};
+
+/// Converting takes time by the square of the length.
+pub(crate) const MOST_DIGITS: usize = 1000;
+const MOST_BYTES: usize = 416;
+
+fn too_long() -> Misfit {
+    Misfit::new(format!("is a decimal of more than {MOST_DIGITS} digits"))
+}
+
+/// Has as many digits after the point as `scale` says.
+pub(crate) fn show(unscaled: &[u8], scale: i64) -> Fit<Json> {
+    if unscaled.len() > MOST_BYTES || scale.unsigned_abs() > MOST_DIGITS as u64 {
+        return Err(too_long());
+    }
+    let number = BigInt::from_signed_bytes_be(unscaled);
+    let (sign, digits) = (if number.sign() == Sign::Minus { "-" } else { "" }, number.magnitude());
+    Ok(super::written(&match usize::try_from(scale) {
+        Ok(0) => format!("{sign}{digits}"),
+        Ok(scale) => {
+            let digits = format!("{digits:0width$}", width = scale + 1);
+            let (whole, fraction) = digits.split_at(digits.len() - scale);
+            format!("{sign}{whole}.{fraction}")
+        }
+        Err(_) => format!("{sign}{digits}e{}", -scale),
+    }))
+}
+
+/// The same number in exactly `length` bytes.
+pub(crate) fn widened(unscaled: &[u8], length: usize) -> Fit<Vec<u8>> {
+    let more = length.checked_sub(unscaled.len());
+    let more = more.ok_or_else(|| Misfit::new(format!("does not fit into {length} bytes")))?;
+    let fill = if unscaled.first().is_some_and(|first| *first >= 0x80) { 0xff } else { 0 };
+    Ok(std::iter::repeat_n(fill, more).chain(unscaled.iter().copied()).collect())
+}
+
+/// A number as it was written.
+pub(crate) struct Digits {
+    is_negative: bool,
+    /// Without leading zeros.
+    digits: String,
+    /// How many of them follow the point.
+    pub scale: i64,
+}
+
+impl Digits {
+    /// From a number, or from a string as money is often sent.
+    pub(crate) fn of(json: &Json) -> Fit<Self> {
+        let parsed = match json {
+            Json::Number(number) => Self::parse(&number.to_string()),
+            Json::String(text) => Self::parse(text),
+            _ => None,
+        };
+        parsed.ok_or_else(|| Misfit::expected("a number", json))
+    }
+
+    pub(crate) fn parse(text: &str) -> Option<Self> {
+        let (is_negative, text) = text.strip_prefix('-').map_or((false, text), |rest| (true, rest));
+        let (mantissa, exponent) = text.split_once(['e', 'E']).unwrap_or((text, "0"));
+        let (whole, fraction) = mantissa.split_once('.').unwrap_or((mantissa, ""));
+        let all = [whole, fraction].concat();
+        let scale = fraction.len() as i64 - i64::from(exponent.parse::<i32>().ok()?);
+        (!all.is_empty() && all.bytes().all(|digit| digit.is_ascii_digit())).then(|| Self {
+            is_negative,
+            digits: all.trim_start_matches('0').into(),
+            scale,
+        })
+    }
+
+    /// With its sign, and `scale` digits after a point that is not written.
+    fn rescaled(&self, precision: usize, scale: i64) -> Fit<String> {
+        let significant = self.digits.trim_end_matches('0');
+        if significant.is_empty() {
+            return Ok("0".into());
+        }
+        let zeros = (self.digits.len() - significant.len()) as i64 + scale - self.scale;
+        let Ok(zeros) = usize::try_from(zeros) else {
+            return Err(Misfit::new(format!("has more than {scale} digits after its point")));
+        };
+        if significant.len() + zeros > precision.min(MOST_DIGITS) {
+            return Err(Misfit::new(format!(
+                "has more than {precision} digits, at its scale of {scale}"
+            )));
+        }
+        Ok([if self.is_negative { "-" } else { "" }, significant, &"0".repeat(zeros)].concat())
+    }
+
+    pub(crate) fn whole(&self) -> Option<i128> {
+        self.rescaled(38, 0).ok()?.parse().ok()
+    }
+
+    /// In as few bytes as will do.
+    pub(crate) fn unscaled(&self, precision: usize, scale: i64) -> Fit<Vec<u8>> {
+        if scale.unsigned_abs() > MOST_DIGITS as u64 {
+            return Err(too_long());
+        }
+        let number: BigInt = self.rescaled(precision, scale)?.parse().map_err(|_| too_long())?;
+        Ok(number.to_signed_bytes_be())
+    }
+}

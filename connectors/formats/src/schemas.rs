@@ -1,0 +1,106 @@
+//! Finds the schema for a record: the one that was given, or one from the registry.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Instant;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use shardgate_api::config::Template;
+use shardgate_api::{Error, Fetch, Payload, Record, Scope};
+
+use crate::codec::Codec;
+use crate::misfit::Fit;
+use crate::registry::{Answer, Cache, Question};
+
+/// The part of a record that a transform works on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Part {
+    Key,
+    #[default]
+    Value,
+}
+
+impl Part {
+    pub(crate) fn of(self, record: &mut Record<Payload>) -> Option<&mut Payload> {
+        if self == Self::Key { record.key.as_mut() } else { record.value.as_mut() }
+    }
+}
+
+impl fmt::Display for Part {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::Key { "key" } else { "value" })
+    }
+}
+
+pub(crate) enum Schemas {
+    Local(Arc<dyn Codec>),
+    /// With the subject that a topic is written under.
+    Registry(Arc<Cache>, Template),
+}
+
+/// Why a record cannot go on.
+pub(crate) enum Setback {
+    /// Follows "the value".
+    Rejected(String),
+    /// It must be tried again after this.
+    Wait(Fetch),
+}
+
+impl Setback {
+    pub(crate) fn into_error(self, part: Part, scope: &mut dyn Scope) -> Error {
+        match self {
+            Self::Rejected(why) => Error::reject(format!("the {part} {why}")),
+            Self::Wait(fetch) => scope.wait_for(fetch),
+        }
+    }
+}
+
+impl Schemas {
+    /// Calls `work` with the id, if there is one, and the schema that `topic` is written with.
+    pub(crate) fn for_topic<T>(
+        &self,
+        topic: &str,
+        read_at: Instant,
+        work: impl FnOnce(Option<u32>, &Arc<dyn Codec>) -> Fit<T>,
+    ) -> Result<T, Setback> {
+        match self {
+            Self::Local(codec) => work(None, codec)
+                .map_err(|misfit| Setback::Rejected(format!("does not fit its schema: {misfit}"))),
+            Self::Registry(cache, subject) => match subject.render(&[("topic", topic)]) {
+                Ok(subject) if is_subject(&subject) => {
+                    with(cache, Question::Subject(subject.into()), read_at, work)
+                }
+                _ => Err(Setback::Rejected("has a topic that makes no valid subject".into())),
+            },
+        }
+    }
+}
+
+pub(crate) fn is_subject(name: &str) -> bool {
+    !["", ".", ".."].contains(&name) && name.len() <= 512 && !name.contains(char::is_control)
+}
+
+pub(crate) fn with<T>(
+    cache: &Arc<Cache>,
+    question: Question,
+    read_at: Instant,
+    work: impl FnOnce(Option<u32>, &Arc<dyn Codec>) -> Fit<T>,
+) -> Result<T, Setback> {
+    let answer = cache.get(&question);
+    let wait = |is_needed| {
+        let cache = Arc::clone(cache);
+        Setback::Wait(Box::pin(async move { cache.ask(question, read_at, is_needed).await }))
+    };
+    let Some(answer): Option<Answer> = answer else { return Err(wait(true)) };
+    let why = match &answer.found {
+        Ok(_) if answer.is_due(read_at) => return Err(wait(false)),
+        Ok((id, codec)) => match work(Some(*id), codec) {
+            Ok(done) => return Ok(done),
+            Err(misfit) => format!("does not fit the schema with the id {id}: {misfit}"),
+        },
+        Err(why) => why.to_string(),
+    };
+    Err(if answer.may_be_stale(read_at) { wait(true) } else { Setback::Rejected(why) })
+}
