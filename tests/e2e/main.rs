@@ -16,6 +16,7 @@ mod fan_out;
 mod fencing;
 mod files;
 mod fixtures;
+mod formats;
 mod kafka_source;
 mod kinesis_local;
 mod kinesis_sink;

@@ -208,7 +208,7 @@ impl Connection {
         if let Some(identity) = &self.identity {
             builder = builder.identity(identity.clone());
         }
-        let client = builder.timeout(TIMEOUT).build().map_err(explain)?;
+        let client = builder.http1_only().timeout(TIMEOUT).build().map_err(explain)?;
         Ok(self.client.get_or_init(|| client))
     }
 }
