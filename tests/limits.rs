@@ -138,3 +138,31 @@ fn a_record_that_would_take_long_or_much_memory_is_rejected() {
         assert_eq!(code, Some(0), "{cause}: {output}");
     }
 }
+
+#[test]
+fn an_encoded_record_that_claims_much_or_nests_deeply_is_rejected() {
+    let decode = |format, schema: &str| json!({ "type": "decode", "format": format, "schema": schema });
+    let chain = r#"{"type":"record","name":"A","fields":[{"name":"a","type":["null","A"]}]}"#;
+    let nulls = r#"{"type":"array","items":{"type":"array","items":"null"}}"#;
+    let proto = r#"syntax = "proto3"; message A { A a = 1; repeated A all = 2; }"#;
+    let nested = (0..200).fold(Vec::new(), |inner: Vec<u8>, _| {
+        [vec![0x0a, inner.len() as u8 | 0x80, (inner.len() >> 7) as u8], inner].concat()
+    });
+    let huge = [&[0xfe; 8][..], &[0x7f]].concat();
+    for (transform, value, cause) in [
+        (decode("avro", r#""bytes""#), huge.clone(), "claims more bytes"),
+        (decode("avro", nulls), huge.clone(), "32MiB"),
+        // Lists of 8,191 nulls, which take three bytes each.
+        (decode("avro", nulls), [vec![0xfe, 0x7f], [0xfe, 0x7f, 0].repeat(8191)].concat(), "32MiB"),
+        (decode("avro", chain), vec![2; 100_000], "128 levels"),
+        (decode("protobuf", proto), [vec![0x0a], huge].concat(), "claims more bytes"),
+        (decode("protobuf", proto), nested, "128 levels"),
+        (decode("protobuf", proto), [0x12, 0].repeat(200_000), "32MiB"),
+        (decode("json_schema", "{}"), vec![b'['; 100_000], "128 levels"),
+    ] {
+        let value = base64_simd::STANDARD.encode_to_string(value);
+        let test = json!({ "name": cause, "input": [{ "value_base64": value }], "output": [{ "rejected": cause }] });
+        let (code, output) = run("test", &json!({ "transforms": [transform], "tests": [test] }).to_string());
+        assert_eq!(code, Some(0), "{cause}: {output}");
+    }
+}

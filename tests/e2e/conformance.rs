@@ -28,7 +28,7 @@ fn registry() -> Registry {
     for (name, value) in AWS_ENV {
         assert_eq!(std::env::var(name).as_deref(), Ok(value), "{name}: use tests/run");
     }
-    shardgate_transforms::register(Registry::default())
+    shardgate_formats::register(shardgate_transforms::register(Registry::default()))
         .source::<FileSourceConfig>()
         .source::<KafkaSourceConfig>()
         .source::<KinesisSourceConfig>()
@@ -202,10 +202,12 @@ fn the_transforms() {
         { "type": "batch", "max_count": 2, "format": "lines" },
         { "type": "cast", "spec": ["id:string"] },
         { "type": "cloudwatch_logs" },
+        { "type": "decode", "format": "json_schema", "schema": "{}" },
         { "type": "decompress" },
         { "type": "dedupe", "by": ".id", "ttl": "1m" },
         { "type": "drop_headers", "headers": ["h"] },
         { "type": "dynamodb" },
+        { "type": "encode", "format": "connect_json" },
         { "type": "extract_field", "field": "id" },
         { "type": "filter" },
         { "type": "flatten" },

@@ -34,9 +34,9 @@ impl Contender {
     }
 
     /// It logs to the file `log` in `folder`.
-    pub fn start(self, job: &Job, folder: &Path) -> Process {
+    pub fn start(self, job: &Job, transforms: &Value, folder: &Path) -> Process {
         let mut command = match self {
-            Self::Worker => worker(job, folder),
+            Self::Worker => worker(job, transforms, folder),
             Self::Flink => {
                 let mut java = self.java(job, folder);
                 java.arg("FlinkJob");
@@ -68,18 +68,17 @@ impl Contender {
 }
 
 /// With default settings.
-fn worker(job: &Job, folder: &Path) -> Command {
+fn worker(job: &Job, transforms: &Value, folder: &Path) -> Command {
     let source = match &*job.mode {
         "kafka" => json!({ "type": "kafka", "brokers": job.brokers, "topics": [job.input] }),
         mode => {
             json!({ "type": "kinesis", "stream": STREAM, "endpoint": job.endpoint, "mode": mode })
         }
     };
-    let mask = job.masks.then(|| json!({ "type": "mask_field", "fields": "status" }));
     let pipeline = json!({
         "name": job.topic,
         "source": source,
-        "transforms": mask.into_iter().collect::<Value>(),
+        "transforms": transforms,
         "sink": { "type": "kafka", "brokers": job.brokers, "topic": job.topic },
         "commit": { "interval": format!("{}ms", job.commit_millis) },
     });

@@ -5,8 +5,10 @@ use std::io::Write;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use shardgate_kinesis_fake::aggregate;
+use shardgate_test_rig::Registry;
 
-use crate::workload::{KEY_BYTES, Workload};
+use crate::avro;
+use crate::workload::{Change, KEY_BYTES, Workload};
 
 /// How many different values there are.
 const VALUES: usize = 251;
@@ -21,6 +23,8 @@ pub struct Data {
     pub workload: Workload,
     /// Kinesis records in each shard.
     pub entries: usize,
+    /// With the schema of Avro values, in the subject `orders`.
+    registry: Option<Registry>,
     first_arrival: i64,
     /// Each as it is put, and as it must come out.
     values: Vec<[Vec<u8>; 2]>,
@@ -31,15 +35,30 @@ pub struct Data {
 impl Data {
     pub fn new(workload: Workload, entries: usize) -> Self {
         let mut random = fastrand::Rng::with_seed(1);
-        let values = (0..VALUES).map(|_| value(&workload, &mut random)).collect();
+        let registry =
+            matches!(workload.change, Change::ToAvro | Change::FromAvro).then(Registry::start);
+        let schema = avro::schema("order", &order(&workload, &mut random.clone()));
+        let id = registry.as_ref().map_or(0, |registry| registry.register("orders", &schema));
+        let values = (0..VALUES).map(|_| value(&workload, id, &mut random)).collect();
         let first_arrival = Timestamp::now().as_millisecond() - 600_000;
-        let mut data = Self { workload, entries, first_arrival, values, payloads: Vec::new() };
+        let mut data = Self { workload, entries, registry, first_arrival, values, payloads: Vec::new() };
         let count = if workload.packed > 1 { entries * workload.shards } else { VALUES };
         let payloads = (0..count).map(|place| data.payload(place));
         data.payloads = payloads
             .map(|payload| (payload.clone(), base64_simd::STANDARD.encode_to_string(payload)))
             .collect();
         data
+    }
+
+    /// The worker's.
+    pub fn transforms(&self) -> Value {
+        let url = self.registry.as_ref().map(|registry| &registry.url);
+        match self.workload.change {
+            Change::None => json!([]),
+            Change::Mask => json!([{ "type": "mask_field", "fields": "status" }]),
+            Change::ToAvro => json!([{ "type": "encode", "registry": url, "subject": "orders" }]),
+            Change::FromAvro => json!([{ "type": "decode", "registry": url }]),
+        }
     }
 
     fn payload(&self, place: usize) -> Vec<u8> {
@@ -99,12 +118,23 @@ pub fn sequence_number(entry: usize) -> String {
     format!("49612345678901234567890123456789012345678901{entry:012}")
 }
 
-fn value(workload: &Workload, random: &mut fastrand::Rng) -> [Vec<u8>; 2] {
-    let mut text = |length| (0..length).map(|_| random.alphanumeric()).collect::<String>();
-    if !workload.masks {
-        let value = text(workload.value_bytes).into_bytes();
-        return [value.clone(), value];
+fn value(workload: &Workload, schema_id: u32, random: &mut fastrand::Rng) -> [Vec<u8>; 2] {
+    let mut order = order(workload, random);
+    let (json, avro) = (order.to_string().into(), avro::framed(schema_id, &order));
+    order["status"] = "".into();
+    match workload.change {
+        Change::None => {
+            let text: Vec<_> = (0..workload.value_bytes).map(|_| random.alphanumeric() as u8).collect();
+            [text.clone(), text]
+        }
+        Change::Mask => [json, order.to_string().into()],
+        Change::ToAvro => [json, avro],
+        Change::FromAvro => [avro, json],
     }
+}
+
+fn order(workload: &Workload, random: &mut fastrand::Rng) -> Value {
+    let mut text = |length| (0..length).map(|_| random.alphanumeric()).collect::<String>();
     let item = |n: u32| json!({ "sku": text(12), "quantity": n, "price": 19.99, "gift": false });
     let items: Value = (1..=6).map(item).collect();
     let mut order = json!({
@@ -113,8 +143,6 @@ fn value(workload: &Workload, random: &mut fastrand::Rng) -> [Vec<u8>; 2] {
         "address": { "street": text(24), "city": text(10), "zip": "12345", "country": "NO" },
         "items": items, "note": "",
     });
-    order["note"] = text(workload.value_bytes - order.to_string().len()).into();
-    let put = order.to_string();
-    order["status"] = "".into();
-    [put.into(), order.to_string().into()]
+    order["note"] = text(workload.value_bytes.saturating_sub(order.to_string().len())).into();
+    order
 }

@@ -1,5 +1,6 @@
 //! Measures the worker beside its peers. `benches/peers/run` starts this. Linux only.
 
+mod avro;
 mod bare_loop;
 mod chart;
 mod checker;

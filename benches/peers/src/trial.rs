@@ -56,7 +56,7 @@ pub fn run(contender: Contender, data: &Arc<Data>, measured: Range<usize>) -> Fi
     replay.stream.released.store(measured.start, SeqCst);
     let (process, first_record) = thread::scope(|scope| {
         scope.spawn(|| input.as_ref().map(|input| input.trickle(measured.start)));
-        let process = contender.start(&job, folder.0.path());
+        let process = contender.start(&job, &data.transforms(), folder.0.path());
         checker.wait_for(1, drop);
         let first_record = replay.stream.began.elapsed();
         checker.wait_for(warm, drop);

@@ -18,6 +18,16 @@ pub enum Source {
     Kafka,
 }
 
+/// What is done to each value. With any change, values are orders.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Change {
+    None,
+    /// It is parsed as JSON, has one field masked, and is written again.
+    Mask,
+    ToAvro,
+    FromAvro,
+}
+
 #[derive(Clone, Copy)]
 pub struct Workload {
     pub name: &'static str,
@@ -28,8 +38,7 @@ pub struct Workload {
     pub packed: usize,
     /// Records put on each shard in a second. Without it, they wait as a backlog.
     pub rate: Option<usize>,
-    /// Whether each value is parsed as JSON, has one field masked, and is written again.
-    pub masks: bool,
+    pub change: Change,
     pub commit_millis: u64,
     pub contenders: &'static [Contender],
 }
@@ -41,20 +50,22 @@ const PLAIN: Workload = Workload {
     value_bytes: 1024,
     packed: 1,
     rate: None,
-    masks: false,
+    change: Change::None,
     commit_millis: 100,
     contenders: &[Worker, Flink, Connect, BareLoop, Limit],
 };
 const OTHER: Workload = Workload { contenders: &[Worker, Flink, Connect], ..PLAIN };
 
-pub const WORKLOADS: [Workload; 11] = [
+pub const WORKLOADS: [Workload; 13] = [
     Workload { name: "100B", value_bytes: 100, ..PLAIN },
     PLAIN,
     Workload { name: "50KiB", value_bytes: 50 << 10, ..PLAIN },
     Workload { name: "1KiB-commit-1s", commit_millis: 1000, ..OTHER },
     Workload { name: "aggregates", value_bytes: 100, packed: 200, ..OTHER },
     Workload { name: "fan-out", source: Source::FanOut, ..OTHER },
-    Workload { name: "transform", masks: true, ..OTHER },
+    Workload { name: "transform", change: Change::Mask, ..OTHER },
+    Workload { name: "to-avro", change: Change::ToAvro, contenders: &[Worker], ..PLAIN },
+    Workload { name: "from-avro", change: Change::FromAvro, contenders: &[Worker], ..PLAIN },
     Workload { name: "kafka", source: Source::Kafka, ..OTHER },
     Workload { name: "everyday-100", shards: 100, rate: Some(50), ..OTHER },
     Workload { name: "everyday-1000", shards: 1000, rate: Some(50), ..OTHER },
@@ -110,7 +121,7 @@ impl Job {
             shards: workload.shards,
             page_records: ((1 << 20) / workload.entry_bytes()).min(10_000),
             commit_millis: workload.commit_millis,
-            masks: workload.masks,
+            masks: workload.change == Change::Mask,
         }
     }
 }

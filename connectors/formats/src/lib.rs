@@ -29,6 +29,9 @@ mod misfit;
 #[cfg(feature = "parquet")]
 #[doc(hidden)]
 pub mod parquet;
+#[cfg(feature = "unstable-fuzzing")]
+#[doc(hidden)]
+pub mod properties;
 #[cfg(feature = "protobuf")]
 mod protobuf;
 mod registry;

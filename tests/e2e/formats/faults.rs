@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use serde_json::{Value, json};
+use shardgate_api::Record;
 use shardgate_test_rig::{Isolation, Mood, Registry, Rig, TlsFront, free_port, wait_until};
 
 use super::{note, note_schema};
@@ -134,4 +135,20 @@ fn a_registry_is_reached_through_tls_with_a_login_that_no_log_shows() {
     rig.pipeline["transforms"][0]["registry"] = json!(format!("{}{path}", front.endpoint));
     put_new(&mut rig, &registry);
     rig.start().wait_for_log("invalid peer certificate");
+}
+
+#[test]
+fn a_record_that_waits_for_its_schema_is_undone_in_the_transforms_before() {
+    let registry = Registry::start();
+    let (mut rig, _) = decoding(json!(registry.url));
+    let steps = rig.pipeline["transforms"].as_array_mut().unwrap();
+    steps.insert(0, json!({ "type": "dedupe", "by": "$key", "ttl": "1h" }));
+    put_new(&mut rig, &registry);
+    let worker = rig.start();
+    rig.finish(worker);
+
+    let id = registry.register(&rig.name, &note_schema(&[]));
+    let sample = Record::new(None, Some(note(id, "a").into()));
+    let plugins = shardgate_formats::register(Default::default());
+    shardgate_testkit::check_transform(&plugins, rig.pipeline["transforms"][1].take(), &[sample]).unwrap();
 }

@@ -3,6 +3,7 @@
 //! `cargo test` tries seeded changes to the examples. `fuzz/run` gives the same checks to libFuzzer.
 
 mod files;
+mod frames;
 mod records;
 #[cfg(test)]
 mod seeded;
@@ -34,6 +35,7 @@ pub const TARGETS: &[Target] = targets![
     records::cloudwatch_logs from examples("cloudwatch_logs"),
     records::dynamodb from examples("dynamodb"),
     records::transforms from examples("transforms"),
+    frames::frames from frames::some_frames(),
     files::pipeline_files from files::some_pipelines(),
     files::flat_configs from examples("flat_configs"),
     files::templates from examples("templates"),
@@ -50,7 +52,7 @@ fn examples(name: &str) -> Vec<Vec<u8>> {
 }
 
 static REGISTRY: LazyLock<Registry> = LazyLock::new(|| {
-    shardgate_transforms::register(Registry::default())
+    shardgate_formats::register(shardgate_transforms::register(Registry::default()))
         .source::<shardgate_connector_file::FileSourceConfig>()
         .source::<shardgate_connector_generate::GenerateConfig>()
         .source::<shardgate_connector_kafka::KafkaSourceConfig>()

@@ -41,7 +41,7 @@ pub(super) enum Kind {
 }
 
 impl Table {
-    pub(super) fn new(codec: &dyn Codec) -> Result<Self, String> {
+    pub(crate) fn new(codec: &dyn Codec) -> Result<Self, String> {
         let shape @ Shape::Struct(_) = codec.shape()? else {
             return Err("it must describe a record, message or object with fields".into());
         };

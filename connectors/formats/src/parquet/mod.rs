@@ -5,7 +5,7 @@
 
 mod columns;
 mod file;
-mod row;
+pub(crate) mod row;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};

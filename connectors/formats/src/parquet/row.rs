@@ -14,7 +14,7 @@ use crate::scalar::{Raw, decimal};
 pub(super) const ENTRY_BYTES: usize = 4;
 pub(super) const SLICE_BYTES: usize = 32;
 
-pub(super) fn write(table: &Table, json: &Json, ignores_unknown: bool, out: &mut Vec<u8>) -> Fit {
+pub(crate) fn write(table: &Table, json: &Json, ignores_unknown: bool, out: &mut Vec<u8>) -> Fit {
     out.clear();
     out.extend([0; 4]);
     Cutter { out, meter: Meter::default(), ignores_unknown }.node(

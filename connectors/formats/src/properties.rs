@@ -1,0 +1,47 @@
+//! What must hold of a framed record, whatever its bytes.
+
+use shardgate_api::Bytes;
+use shardgate_api::json::Json;
+
+use crate::codec::{Codec, Format, Sources, Usage};
+use crate::parquet::{Table, row};
+use crate::wire::{frame, unframe};
+
+/// Stands for a registry. A schema's id is its index.
+#[derive(Default)]
+pub struct Known(Vec<(Box<dyn Codec>, Table)>);
+
+impl Known {
+    /// `format` is spelled as in a pipeline file, and `reference` is a name and a text.
+    pub fn add(&mut self, format: &str, text: &str, reference: (&str, &str), message: Option<&str>) {
+        let format: Format = serde_json::from_value(format.into()).unwrap();
+        let references = vec![(reference.0.into(), reference.1.into())];
+        let usage = Usage { message: message.map(Into::into), is_framed: true, ..Usage::default() };
+        let codec = Sources { format, text: text.into(), references }.compile(&usage).unwrap();
+        let table = Table::new(&*codec).unwrap();
+        self.0.push((codec, table));
+    }
+
+    pub fn encode(&self, id: u32, json: &Json) -> Option<Vec<u8>> {
+        let mut out = Vec::new();
+        frame(id, &mut out);
+        self.0[id as usize].0.encode(json, &mut out).ok().map(|()| out)
+    }
+
+    fn decode(&self, record: Bytes) -> Option<(u32, Json)> {
+        let (id, body) = unframe(&record).ok()?;
+        let mut payload = self.0.get(id as usize)?.0.decode(&body).ok()?;
+        Some((id, Json::parse(payload.bytes().ok()?).unwrap()))
+    }
+
+    /// What is decoded is JSON. If that can be encoded, another round changes nothing.
+    pub fn check(&self, input: &[u8]) -> bool {
+        let Some((id, json)) = self.decode(Bytes::copy_from_slice(input)) else { return false };
+        let _ = row::write(&self.0[id as usize].1, &json, false, &mut Vec::new());
+        // It may be another message of the schema's file, or have a longer decimal than is declared.
+        let Some(encoded) = self.encode(id, &json) else { return true };
+        let (_, again) = self.decode(encoded.clone().into()).expect("we read what we write");
+        assert_eq!(self.encode(id, &again), Some(encoded), "{json} became {again}");
+        true
+    }
+}
