@@ -15,5 +15,3 @@ sink:
   format: parquet
   parquet:
     registry: *registry
-checkpoints:
-  brokers: ${KAFKA_BROKERS:-127.0.0.1:9092}
