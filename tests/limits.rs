@@ -141,7 +141,8 @@ fn a_record_that_would_take_long_or_much_memory_is_rejected() {
 
 #[test]
 fn an_encoded_record_that_claims_much_or_nests_deeply_is_rejected() {
-    let decode = |format, schema: &str| json!({ "type": "decode", "format": format, "schema": schema });
+    let decode =
+        |format, schema: &str| json!({ "type": "decode", "format": format, "schema": schema });
     let chain = r#"{"type":"record","name":"A","fields":[{"name":"a","type":["null","A"]}]}"#;
     let nulls = r#"{"type":"array","items":{"type":"array","items":"null"}}"#;
     let proto = r#"syntax = "proto3"; message A { A a = 1; repeated A all = 2; }"#;
@@ -162,7 +163,40 @@ fn an_encoded_record_that_claims_much_or_nests_deeply_is_rejected() {
     ] {
         let value = base64_simd::STANDARD.encode_to_string(value);
         let test = json!({ "name": cause, "input": [{ "value_base64": value }], "output": [{ "rejected": cause }] });
-        let (code, output) = run("test", &json!({ "transforms": [transform], "tests": [test] }).to_string());
+        let (code, output) =
+            run("test", &json!({ "transforms": [transform], "tests": [test] }).to_string());
         assert_eq!(code, Some(0), "{cause}: {output}");
     }
+}
+
+#[test]
+fn a_schema_that_would_overflow_the_stack_does_not() {
+    let option = format!("option (a) = {{ {}{} }};", "a < ".repeat(30_000), "> ".repeat(30_000));
+    let refs =
+        (0..5000).map(|at| (at.to_string(), json!({ "$ref": format!("#/$defs/{}", at + 1) })));
+    let refs: serde_json::Map<_, _> = refs.chain([("5000".into(), json!({}))]).collect();
+    let entry = "message A { repeated B b = 1; } message B { option map_entry = true; }";
+    for (format, schema, cause) in [
+        ("protobuf", "message a{//}\n".repeat(15_000), "recursion limit"),
+        ("protobuf", option, "it has no message"),
+        ("protobuf", entry.into(), "must have the fields 1 and 2"),
+        ("json_schema", json!({ "$ref": "#/$defs/0", "$defs": refs }).to_string(), "subschemas"),
+        ("json_schema", json!({ "allOf": [{ "$ref": "#" }] }).to_string(), "subschemas"),
+        ("avro", "[".repeat(100_000), "recursion limit"),
+    ] {
+        let transform = json!({ "type": "decode", "format": format, "schema": schema });
+        let test = json!({ "name": cause, "input": [], "output": [] });
+        let (code, output) =
+            run("test", &json!({ "transforms": [transform], "tests": [test] }).to_string());
+        assert!(code.is_some_and(|code| code > 0) && output.contains(cause), "{cause}: {output}");
+    }
+
+    let wrapped = (0..2).fold(json!({ "$ref": "#" }), |inner, _| json!({ "anyOf": [inner] }));
+    let schema = json!({ "type": "array", "items": wrapped }).to_string();
+    let value = format!("{}1{}", "[".repeat(128), "]".repeat(128));
+    let test = json!({ "name": "deep", "input": [{ "value": value }], "output": [{ "rejected": "breaks a rule" }] });
+    let transform = json!({ "type": "encode", "format": "json_schema", "schema": schema });
+    let (code, output) =
+        run("test", &json!({ "transforms": [transform], "tests": [test] }).to_string());
+    assert_eq!(code, Some(0), "{output}");
 }

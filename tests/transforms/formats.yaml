@@ -122,3 +122,41 @@ tests:
   - name: a key is read from its text, and unknown fields can be left out
     input: [{ key: "32", value: { a: 33, b: 2 } }, { key: x, value: null }]
     output: [{ key: "@", value: B }, { rejected: the key does not fit }]
+---
+transforms:
+  - type: encode
+    format: avro
+    schema: &events |
+      [{"type": "record", "name": "Made", "namespace": "my-shop", "fields": [{"name": "id", "type": "int"}, {"name": "note", "type": ["null", "string"], "default": null}]},
+       {"type": "record", "name": "Gone", "fields": [{"name": "id", "type": "int", "default": "none"}]}]
+  - { type: decode, format: avro, schema: *events }
+tests:
+  - name: an object takes the branch that it fits without defaults, in a schema that only Java would take
+    input: [{ value: { id: 1 } }, { value: { id: 1, note: null } }, { value: {} }]
+    output: [{ value: { id: 1 } }, { value: { id: 1, note: null } }, { rejected: the field `id` is missing }]
+---
+transforms:
+  - type: encode
+    format: protobuf
+    schema: |
+      syntax = "proto3";
+      import "confluent/meta.proto";
+      import "google/protobuf/struct.proto";
+      import "google/protobuf/wrappers.proto";
+      message A {
+        repeated google.protobuf.DoubleValue all = 1 [(confluent.field_meta) = { rules: [{ name: "a" }] }];
+        google.protobuf.Value any = 2;
+      }
+tests:
+  - name: null is no zero, and a whole number no float
+    input: [{ value: { all: [1.5, null] } }, { value: '{"any":18446744073709551615}' }]
+    output: [{ rejected: "the field `all[1]` is null" }, { rejected: the field `any` is a whole number }]
+---
+transforms:
+  - { type: decode, format: connect_json }
+tests:
+  - name: a null payload is a tombstone, and only Connect's own types are times
+    input:
+      - value: { schema: { type: string, optional: true }, payload: null }
+      - value: { schema: { type: int32, name: Date }, payload: 1 }
+    output: [{ value: null }, { value: "1" }]

@@ -10,7 +10,8 @@ pub fn schema(name: &str, value: &Value) -> Value {
         Value::String(_) => "string".into(),
         Value::Array(items) => json!({ "type": "array", "items": schema(name, &items[0]) }),
         Value::Object(fields) => {
-            let field = |(name, value): (&String, _)| json!({ "name": name, "type": schema(name, value) });
+            let field =
+                |(name, value): (&String, _)| json!({ "name": name, "type": schema(name, value) });
             json!({ "type": "record", "name": name, "fields": fields.iter().map(field).collect::<Value>() })
         }
     }

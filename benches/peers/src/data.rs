@@ -41,7 +41,8 @@ impl Data {
         let id = registry.as_ref().map_or(0, |registry| registry.register("orders", &schema));
         let values = (0..VALUES).map(|_| value(&workload, id, &mut random)).collect();
         let first_arrival = Timestamp::now().as_millisecond() - 600_000;
-        let mut data = Self { workload, entries, registry, first_arrival, values, payloads: Vec::new() };
+        let mut data =
+            Self { workload, entries, registry, first_arrival, values, payloads: Vec::new() };
         let count = if workload.packed > 1 { entries * workload.shards } else { VALUES };
         let payloads = (0..count).map(|place| data.payload(place));
         data.payloads = payloads
@@ -124,7 +125,8 @@ fn value(workload: &Workload, schema_id: u32, random: &mut fastrand::Rng) -> [Ve
     order["status"] = "".into();
     match workload.change {
         Change::None => {
-            let text: Vec<_> = (0..workload.value_bytes).map(|_| random.alphanumeric() as u8).collect();
+            let text: Vec<_> =
+                (0..workload.value_bytes).map(|_| random.alphanumeric() as u8).collect();
             [text.clone(), text]
         }
         Change::Mask => [json, order.to_string().into()],

@@ -13,6 +13,8 @@ use crate::shape::Shape;
 /// One schema's text may have this size, and so may a registry's answer.
 pub(crate) const MAX_SCHEMA_BYTES: usize = 4 << 20;
 
+const COMPILER_STACK: usize = 64 << 20;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Format {
@@ -47,7 +49,8 @@ pub(crate) struct Usage {
     pub message: Option<String>,
     pub ignores_unknown: bool,
     pub is_framed: bool,
-    pub only_reads: bool,
+    /// Whether a record that does not fit a subject's latest version tries those before it.
+    pub tries_earlier: bool,
 }
 
 pub(crate) trait Codec: Send + Sync {
@@ -57,6 +60,11 @@ pub(crate) trait Codec: Send + Sync {
     fn encode(&self, json: &Json, out: &mut Vec<u8>) -> Fit;
 
     fn shape(&self) -> Result<Shape, String>;
+
+    /// Whether its JSON may give a time as the number that is stored.
+    fn takes_counts(&self) -> bool {
+        false
+    }
 }
 
 impl Sources {
@@ -64,7 +72,16 @@ impl Sources {
         self.text.len() + self.references.iter().map(|(_, text)| text.len()).sum::<usize>()
     }
 
+    /// On a thread of its own, since the parsers recurse, and a panic in one is the schema's fault.
     pub(crate) fn compile(&self, usage: &Usage) -> Result<Box<dyn Codec>, String> {
+        std::thread::scope(|scope| {
+            let compiler = std::thread::Builder::new().stack_size(COMPILER_STACK);
+            let compiler = compiler.spawn_scoped(scope, || self.build(usage));
+            compiler.map_err(|error| error.to_string())?.join().map_err(|_| "it is malformed")?
+        })
+    }
+
+    fn build(&self, usage: &Usage) -> Result<Box<dyn Codec>, String> {
         match self.format {
             #[cfg(feature = "avro")]
             Format::Avro => Ok(Box::new(crate::avro::Avro::new(self, usage)?)),

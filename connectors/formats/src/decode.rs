@@ -65,12 +65,17 @@ impl TransformConfig for DecodeConfig {
             only_reads: true,
             ..Keys::default()
         };
-        Ok(Decode { part, schemas: keys.build(context)? })
+        Ok(Decode {
+            part,
+            is_envelope: format == Some(Format::ConnectJson),
+            schemas: keys.build(context)?,
+        })
     }
 }
 
 struct Decode {
     part: Part,
+    is_envelope: bool,
     schemas: Schemas,
 }
 
@@ -89,8 +94,10 @@ impl Transform for Decode {
         let Some(payload) = self.part.of(record) else { return Ok(Verdict::Keep) };
         let decoded = self.decode(payload.bytes()?, scope);
         *payload = decoded.map_err(|setback| setback.into_error(self.part, scope))?;
+        if self.is_envelope && *payload.json()? == Json::Null {
+            *self.part.of(record) = None;
         // A key that is text has no quotes.
-        if self.part == Part::Key
+        } else if self.part == Part::Key
             && let Json::String(text) = payload.json()?
         {
             *payload = text.as_bytes().clone().into();

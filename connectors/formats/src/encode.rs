@@ -74,7 +74,7 @@ impl TransformConfig for EncodeConfig {
             message,
             on_unknown_field,
             part,
-            only_reads: false,
+            ..Keys::default()
         };
         Ok(Encode { part, schemas: keys.build(context)? })
     }

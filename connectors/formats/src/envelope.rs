@@ -6,8 +6,11 @@ use shardgate_api::{Bytes, Payload};
 use crate::codec::Codec;
 use crate::misfit::{Fit, Meter, Misfit};
 use crate::scalar::time::Unit;
-use crate::scalar::{Raw, Scalar, decimal};
+use crate::scalar::{Raw, Scalar, decimal, is_past_floats};
 use crate::shape::Shape;
+
+/// About what one type takes in a schema that is made up.
+const SCHEMA_BYTES: usize = 512;
 
 pub(crate) struct Envelope;
 
@@ -26,7 +29,7 @@ impl Codec for Envelope {
         // First, since it refuses what is nested too deeply to walk.
         let payload = json.to_bytes()?;
         let mut guess = Guess::Unknown;
-        guess.widen(json)?;
+        guess.widen(json, &mut Meter::default())?;
         let schema = Json::from(guess.schema()).to_bytes()?;
         out.extend([br#"{"schema":"#, &schema[..], br#","payload":"#, &payload, b"}"].concat());
         Ok(())
@@ -42,13 +45,13 @@ fn plain(schema: &Json, value: &Json, meter: &mut Meter) -> Fit<Json> {
     let text = |key| schema.get(key).and_then(Json::as_str).unwrap_or_default();
     let part = |key| schema.get(key).unwrap_or(&Json::Null);
     let timed = |scalar: Scalar| scalar.to_json(scalar.to_raw(value)?);
-    match (text("name").trim_start_matches("org.apache.kafka.connect.data."), value) {
+    match (text("name").strip_prefix("org.apache.kafka.connect.data.").unwrap_or_default(), value) {
         ("Date", Json::Number(_)) => timed(Scalar::Date),
         ("Time", Json::Number(_)) => timed(Scalar::Time(Unit::Millis)),
         ("Timestamp", Json::Number(_)) => timed(Scalar::Timestamp(Unit::Millis)),
         ("Decimal", Json::String(_)) if text("type") == "bytes" => {
-            let scale =
-                part("parameters").get("scale").and_then(|scale| scale.as_str()?.parse().ok());
+            let scale = part("parameters").get("scale").and_then(Json::as_str);
+            let scale = scale.filter(|scale| scale.len() < 12).and_then(|scale| scale.parse().ok());
             match (Scalar::Bytes(None).to_raw(value)?, scale) {
                 (Raw::Bytes(bytes), Some(scale)) => meter.take_text(decimal::show(&bytes, scale)?),
                 _ => Err(Misfit::new("is a decimal without a scale")),
@@ -72,9 +75,13 @@ fn plain(schema: &Json, value: &Json, meter: &mut Meter) -> Fit<Json> {
         (_, Json::Object(fields)) => {
             let declared = if let Json::Array(all) = part("fields") { &all[..] } else { &[] };
             // Each object pays for its schema, so that long lists of both are no way to stall a task.
-            meter.take(declared.len())?;
-            let named =
-                |each: &Json| Some((Text::from(each.get("field")?.as_str()?), each.clone()));
+            let named = |each: &Json| match each.get("field") {
+                Some(Json::String(name)) => Some((name.clone(), each.clone())),
+                _ => None,
+            };
+            meter.take(
+                declared.iter().map(|each| 1 + named(each).map_or(0, |(name, _)| name.len())).sum(),
+            )?;
             let declared: Object = declared.iter().filter_map(named).collect();
             let each = fields.iter().map(|(name, value)| {
                 let value = plain(declared.get(name).unwrap_or(part("values")), value, meter);
@@ -95,21 +102,29 @@ enum Guess {
 }
 
 impl Guess {
-    fn widen(&mut self, json: &Json) -> Fit {
+    fn widen(&mut self, json: &Json, meter: &mut Meter) -> Fit {
         let own = match json {
-            Json::Null => return Ok(()),
+            Json::Null => Self::Unknown,
             Json::Bool(_) => Self::Named("boolean"),
             Json::String(_) => Self::Named("string"),
             Json::Number(number) if number.as_i64().is_some() => Self::Named("int64"),
+            Json::Number(number) if is_past_floats(number) => {
+                return Err(Misfit::new("is a whole number of more than 64 bits"));
+            }
             Json::Number(_) => Self::Named("double"),
             Json::Array(_) => Self::Array(Self::Unknown.into()),
             Json::Object(_) => Self::Struct(Default::default()),
         };
+        if matches!(self, Self::Unknown) {
+            meter.take(SCHEMA_BYTES)?;
+        }
         match (&*self, &own) {
             (Self::Unknown, _) | (Self::Named("int64"), Self::Named("double")) => *self = own,
             (Self::Named(old), Self::Named(new))
                 if old == new || (*old, *new) == ("double", "int64") => {}
-            (Self::Array(_), Self::Array(_)) | (Self::Struct(_), Self::Struct(_)) => {}
+            (_, Self::Unknown)
+            | (Self::Array(_), Self::Array(_))
+            | (Self::Struct(_), Self::Struct(_)) => {}
             _ => {
                 return Err(Misfit::new(
                     "differs in type from an earlier item, and Connect has no unions",
@@ -119,13 +134,13 @@ impl Guess {
         match (self, json) {
             (Self::Array(guess), Json::Array(items)) => {
                 items.iter().enumerate().try_for_each(|(index, item)| {
-                    guess.widen(item).map_err(|misfit| misfit.in_item(index))
+                    guess.widen(item, meter).map_err(|misfit| misfit.in_item(index))
                 })
             }
             (Self::Struct(guesses), Json::Object(fields)) => {
                 fields.iter().try_for_each(|(name, value)| {
                     let guess = guesses.entry(name.clone()).or_insert(Self::Unknown);
-                    guess.widen(value).map_err(|misfit| misfit.in_field(name))
+                    guess.widen(value, meter).map_err(|misfit| misfit.in_field(name))
                 })
             }
             _ => Ok(()),

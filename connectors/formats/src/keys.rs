@@ -56,6 +56,7 @@ pub(crate) struct Keys {
     pub on_unknown_field: OnUnknownField,
     pub part: Part,
     pub only_reads: bool,
+    pub tries_earlier: bool,
 }
 
 fn wrong<T>(key: &str, message: impl std::fmt::Display) -> Result<T, ConfigError> {
@@ -83,7 +84,7 @@ impl Keys {
             message: self.message.take(),
             ignores_unknown: self.on_unknown_field == OnUnknownField::Ignore,
             is_framed: self.registry.is_some(),
-            only_reads: self.only_reads,
+            tries_earlier: self.tries_earlier,
         };
         let unusable = |why| ConfigError::new(format!("cannot be used: {why}")).under(key);
         let (registry, choice) = match (self.registry.take(), text, self.format) {

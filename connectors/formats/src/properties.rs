@@ -13,7 +13,13 @@ pub struct Known(Vec<(Box<dyn Codec>, Table)>);
 
 impl Known {
     /// `format` is spelled as in a pipeline file, and `reference` is a name and a text.
-    pub fn add(&mut self, format: &str, text: &str, reference: (&str, &str), message: Option<&str>) {
+    pub fn add(
+        &mut self,
+        format: &str,
+        text: &str,
+        reference: (&str, &str),
+        message: Option<&str>,
+    ) {
         let format: Format = serde_json::from_value(format.into()).unwrap();
         let references = vec![(reference.0.into(), reference.1.into())];
         let usage = Usage { message: message.map(Into::into), is_framed: true, ..Usage::default() };

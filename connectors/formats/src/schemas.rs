@@ -23,8 +23,8 @@ pub(crate) enum Part {
 }
 
 impl Part {
-    pub(crate) fn of(self, record: &mut Record<Payload>) -> Option<&mut Payload> {
-        if self == Self::Key { record.key.as_mut() } else { record.value.as_mut() }
+    pub(crate) fn of(self, record: &mut Record<Payload>) -> &mut Option<Payload> {
+        if self == Self::Key { &mut record.key } else { &mut record.value }
     }
 }
 
@@ -63,7 +63,7 @@ impl Schemas {
         &self,
         topic: &str,
         read_at: Instant,
-        work: impl FnOnce(Option<u32>, &Arc<dyn Codec>) -> Fit<T>,
+        mut work: impl FnMut(Option<u32>, &Arc<dyn Codec>) -> Fit<T>,
     ) -> Result<T, Setback> {
         match self {
             Self::Local(codec) => work(None, codec)
@@ -86,7 +86,7 @@ pub(crate) fn with<T>(
     cache: &Arc<Cache>,
     question: Question,
     read_at: Instant,
-    work: impl FnOnce(Option<u32>, &Arc<dyn Codec>) -> Fit<T>,
+    mut work: impl FnMut(Option<u32>, &Arc<dyn Codec>) -> Fit<T>,
 ) -> Result<T, Setback> {
     let answer = cache.get(&question);
     let wait = |is_needed| {
@@ -98,7 +98,13 @@ pub(crate) fn with<T>(
         Ok(_) if answer.is_due(read_at) => return Err(wait(false)),
         Ok((id, codec)) => match work(Some(*id), codec) {
             Ok(done) => return Ok(done),
-            Err(misfit) => format!("does not fit the schema with the id {id}: {misfit}"),
+            Err(misfit) => {
+                let mut earlier = answer.earlier.iter();
+                if let Some(done) = earlier.find_map(|(id, codec)| work(Some(*id), codec).ok()) {
+                    return Ok(done);
+                }
+                format!("does not fit the schema with the id {id}: {misfit}")
+            }
         },
         Err(why) => why.to_string(),
     };

@@ -117,7 +117,7 @@ impl Writer for S3Writer {
             fastrand::u32(..)
         );
         let uploads = self.spool.take().into_iter().enumerate().map(|(index, object)| {
-            let name = format!("{stem}-{index}.{}", object.content.extension(*compression));
+            let name = format!("{stem}-{index:05}.{}", object.content.extension(*compression));
             self.uploader.upload(Arc::clone(&self.spool.file), object, name)
         });
         let uploads: Vec<_> = uploads.collect();

@@ -29,11 +29,10 @@ pub(crate) fn is_literal(key: &str, value: &str) -> bool {
     let by_name = PARTS.iter().any(|part| key.contains(part))
         && !key.ends_with("credentials.source")
         || ["token", "api_key", "access_key", "private_key"].iter().any(|end| key.ends_with(end));
-    let after_scheme = value.split_once("://").and_then(|(_, rest)| rest.split('/').next());
-    let password = after_scheme.and_then(|authority| authority.rsplit_once('@')?.0.split_once(':'));
+    let authorities = value.split("://").skip(1).filter_map(|rest| rest.split('/').next());
+    let logins = authorities.filter_map(|authority| authority.rsplit_once('@')?.0.split_once(':'));
     let parameters = value.split(['?', '&', ' ']).filter_map(|part| part.strip_prefix("password="));
-    let secrets =
-        by_name.then_some(value).into_iter().chain(password.map(|(_, password)| password));
+    let secrets = by_name.then_some(value).into_iter().chain(logins.map(|(_, password)| password));
     secrets.chain(parameters).any(|secret| !secret.is_empty() && !is_only_a_reference(secret))
 }
 

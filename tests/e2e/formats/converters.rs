@@ -41,7 +41,10 @@ fn a_source_s_converters_encode_after_its_transforms_and_a_sink_s_decode_before(
     let (code, reply) = create(&worker, "in", &source, converting("words:text"));
     assert_eq!(code, 201, "{reply}");
     wait_until("the topic exists", || worker.status("in")["tasks"][0]["state"] == "RUNNING");
-    assert_eq!(rig.tail(Isolation::Committed).wait_for(1)[0].value, String::from_utf8_lossy(&note(id, "a")));
+    assert_eq!(
+        rig.tail(Isolation::Committed).wait_for(1)[0].value,
+        String::from_utf8_lossy(&note(id, "a"))
+    );
 
     let sink = json!({ "connector.class": "StdoutSink", "topics": rig.name, "format": "envelope" });
     let (code, reply) = create(&worker, "out", &sink, converting("text:line"));
@@ -57,7 +60,10 @@ fn a_source_s_converters_encode_after_its_transforms_and_a_sink_s_decode_before(
     ] {
         let (code, reply) = create(&worker, "bad", &source, config);
         let message = reply["message"].as_str().unwrap();
-        assert!(code == 400 && message.contains("value.converter") && message.contains(cause), "{reply}");
+        assert!(
+            code == 400 && message.contains("value.converter") && message.contains(cause),
+            "{reply}"
+        );
     }
 }
 
@@ -77,7 +83,10 @@ fn json_converter_s_envelope_agrees_with_kafka_connect_s() {
     let java = Command::new("java").args(arguments).output().unwrap();
     assert!(java.status.success(), "{}", String::from_utf8_lossy(&java.stderr));
     let (envelope, read) = str::from_utf8(&java.stdout).unwrap().trim().split_once('\n').unwrap();
-    assert_eq!(read, "Struct{id=9007199254740993,to=Struct{city=a},sizes=[1.0, 2.5, null],gift=true}");
+    assert_eq!(
+        read,
+        "Struct{id=9007199254740993,to=Struct{city=a},sizes=[1.0, 2.5, null],gift=true}"
+    );
 
     kafka.create_topic(&theirs, 1, &[]);
     kafka.produce(&theirs, "key", envelope);

@@ -14,7 +14,8 @@ const REASON: &str = "__connect.errors.exception.message";
 /// A pipeline that decodes, and its topic of dead letters.
 fn decoding(registry: Value) -> (Rig, String) {
     let mut rig = rig(1);
-    rig.pipeline["transforms"] = json!([{ "type": "decode", "format": "avro", "registry": registry }]);
+    rig.pipeline["transforms"] =
+        json!([{ "type": "decode", "format": "avro", "registry": registry }]);
     let letters = rig.keep_dead_letters();
     (rig, letters)
 }
@@ -39,7 +40,10 @@ fn a_registry_that_fails_is_reported_and_causes_no_dead_letter() {
     for (mood, cause) in [
         (Mood::Down, "cannot reach the schema registry"),
         (Mood::Silent, "has not answered within 10 s"),
-        (Mood::Refusing(500, r#"{"error_code":50001,"message":"no store"}"#), "(HTTP 500): no store"),
+        (
+            Mood::Refusing(500, r#"{"error_code":50001,"message":"no store"}"#),
+            "(HTTP 500): no store",
+        ),
         (Mood::Refusing(429, r#"{"message":"slow down"}"#), "(HTTP 429): slow down"),
         (Mood::Refusing(403, ""), "check `registry.auth`"),
         (Mood::Refusing(404, "<html>"), "(HTTP 404): check the URL's path"),
@@ -86,7 +90,8 @@ fn a_bad_record_is_rejected_alone_and_a_flood_of_ids_makes_few_requests() {
 
     let (before, began) = (registry.requests(), Instant::now());
     rig.kinesis.stream(|stream| {
-        (0..50 * FLOOD).for_each(|index| drop(stream.put("key", &note((1 << 29) + index % FLOOD, "a")[..])));
+        (0..50 * FLOOD)
+            .for_each(|index| drop(stream.put("key", &note((1 << 29) + index % FLOOD, "a")[..])));
     });
     worker.wait_for_metric("dead_letters_total", bad.len() + 50 * FLOOD as usize);
     let requests = registry.requests() - before;
@@ -119,7 +124,9 @@ fn a_registry_is_reached_through_tls_with_a_login_that_no_log_shows() {
     let front = TlsFront::start(backend, rig.folder());
     let url = format!("https://127.0.0.1:{}, {}{path}", free_port(), front.endpoint);
     let basic = json!({ "username": "app", "password": "hunter2" });
-    for (auth, login) in [(basic, "Basic YXBwOmh1bnRlcjI="), (json!({ "token": "hunter2" }), "Bearer hunter2")] {
+    for (auth, login) in
+        [(basic, "Basic YXBwOmh1bnRlcjI="), (json!({ "token": "hunter2" }), "Bearer hunter2")]
+    {
         rig.pipeline["transforms"][0]["registry"] =
             json!({ "url": url, "auth": auth, "tls": { "ca_file": front.certificate } });
         registry.set(Mood::Guarded("another"));
@@ -150,5 +157,17 @@ fn a_record_that_waits_for_its_schema_is_undone_in_the_transforms_before() {
     let id = registry.register(&rig.name, &note_schema(&[]));
     let sample = Record::new(None, Some(note(id, "a").into()));
     let plugins = shardgate_formats::register(Default::default());
-    shardgate_testkit::check_transform(&plugins, rig.pipeline["transforms"][1].take(), &[sample]).unwrap();
+    shardgate_testkit::check_transform(&plugins, rig.pipeline["transforms"][1].take(), &[sample])
+        .unwrap();
+}
+
+#[test]
+fn a_node_that_does_not_know_an_id_yet_rejects_no_record() {
+    let unaware = Mood::Refusing(404, r#"{"error_code":40403,"message":"Schema not found"}"#);
+    let (behind, ahead) = (Registry::start(), Registry::start());
+    let (mut rig, _) = decoding(json!(format!("{},{}", behind.url, ahead.url)));
+    behind.set(unaware);
+    put_new(&mut rig, &ahead);
+    let worker = rig.start();
+    rig.finish(worker);
 }

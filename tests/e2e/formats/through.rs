@@ -33,7 +33,8 @@ fn coupon(index: u64) -> Option<String> {
 
 fn put(rig: &Rig, round: u64) {
     for index in round * ROUND..(round + 1) * ROUND {
-        let (id, more) = (FIRST_ID + index, coupon(index).map(|text| format!(r#","coupon":"{text}""#)));
+        let (id, more) =
+            (FIRST_ID + index, coupon(index).map(|text| format!(r#","coupon":"{text}""#)));
         let value = format!(
             r#"{{"text":"é{index}","id":{id},"total":{id}0.05,"at":"2026-01-31T09:00:00.{index:05}1+01:00","day":"2026-01-31","token":"AP8="{}}}"#,
             more.unwrap_or_default()
@@ -90,7 +91,8 @@ fn records_reach_postgres_and_parquet_unchanged_through_crashes_and_a_new_schema
             fs::write(&path, s3.get(key)).unwrap();
             path.into_os_string()
         };
-        let arguments: Vec<_> = ["rows".into()].into_iter().chain(s3.visible().iter().map(save)).collect();
+        let arguments: Vec<_> =
+            ["rows".into()].into_iter().chain(s3.visible().iter().map(save)).collect();
         let parse = |line: &String| serde_json::from_str(line).unwrap();
         peer(arguments).iter().map(parse).collect::<Vec<(String, Vec<Value>)>>()
     };
@@ -102,7 +104,9 @@ fn records_reach_postgres_and_parquet_unchanged_through_crashes_and_a_new_schema
 
     let line = |(index, id)| {
         let coupon = coupon(index).unwrap_or("NULL".into());
-        format!("é{index}|{id}|{id}0.05|2026-01-31 08:00:00.{index:05}1+00|2026-01-31|\\x00ff|{coupon}")
+        format!(
+            "é{index}|{id}|{id}0.05|2026-01-31 08:00:00.{index:05}1+00|2026-01-31|\\x00ff|{coupon}"
+        )
     };
     assert_eq!(postgres.query("SELECT * FROM t ORDER BY id"), all().map(line).collect::<Vec<_>>());
 

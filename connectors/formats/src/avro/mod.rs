@@ -11,6 +11,7 @@ use crate::codec::{Codec, Sources, Usage};
 use crate::misfit::Fit;
 use crate::scalar::Scalar;
 use crate::shape::{Shape, Slot, Unfolding};
+use crate::wire::Input;
 
 /// An index into [`Avro::types`].
 type Id = usize;
@@ -19,6 +20,8 @@ pub(crate) struct Avro {
     types: Vec<Type>,
     root: Id,
     ignores_unknown: bool,
+    /// In a frame, Confluent's serializers give no length to a record that is only `bytes`.
+    is_bare: bool,
 }
 
 enum Type {
@@ -57,8 +60,13 @@ struct Field {
 
 impl Avro {
     pub(crate) fn new(sources: &Sources, usage: &Usage) -> Result<Self, String> {
-        let (types, root) = schema::parse(sources, usage.only_reads)?;
-        Ok(Self { types, root, ignores_unknown: usage.ignores_unknown })
+        let (types, root) = schema::parse(sources)?;
+        let is_bytes = match types[root] {
+            Type::Scalar(scalar, Stored::Bytes) => scalar != Scalar::String,
+            ref other => matches!(other, Type::BigDecimal),
+        };
+        let is_bare = is_bytes && usage.is_framed;
+        Ok(Self { types, root, ignores_unknown: usage.ignores_unknown, is_bare })
     }
 
     fn is_nullable(&self, id: Id) -> bool {
@@ -69,44 +77,54 @@ impl Avro {
     }
 
     fn slot(&self, id: Id, unfolding: &mut Unfolding<Id>) -> Result<Slot, String> {
-        let shape =
-            unfolding.enter(id, |unfolding| {
-                Ok(match &self.types[id] {
-                    Type::Scalar(scalar, _) => Shape::Scalar(*scalar),
-                    Type::Enum(_) => Shape::Scalar(Scalar::String),
-                    Type::Null | Type::BigDecimal => Shape::Json,
-                    Type::Array(id) => Shape::List(self.slot(*id, unfolding)?.into()),
-                    Type::Map(id) => Shape::Map(self.slot(*id, unfolding)?.into()),
-                    Type::Record(fields) => {
-                        let slots = fields.iter().map(|Field { name, id, default }| {
-                            let slot = self.slot(*id, unfolding)?;
-                            Ok((name.clone(), Slot { default: default.clone(), ..slot }))
-                        });
-                        Shape::Struct(slots.collect::<Result<_, String>>()?)
-                    }
-                    Type::Union { branches, .. } => {
-                        match branches
-                            .iter()
-                            .filter(|id| !self.is_nullable(**id))
-                            .collect::<Vec<_>>()[..]
-                        {
-                            [only] => self.slot(*only, unfolding)?.shape,
-                            _ => Shape::Json,
-                        }
-                    }
-                })
-            })?;
+        if let Type::Union { branches, .. } = &self.types[id]
+            && let [only] =
+                branches.iter().filter(|id| !self.is_nullable(**id)).collect::<Vec<_>>()[..]
+        {
+            return Ok(Slot::new(self.slot(*only, unfolding)?.shape, self.is_nullable(id)));
+        }
+        let shape = unfolding.enter(id, |unfolding| {
+            Ok(match &self.types[id] {
+                Type::Scalar(scalar, _) => Shape::Scalar(*scalar),
+                Type::Enum(_) => Shape::Scalar(Scalar::String),
+                Type::Null | Type::BigDecimal | Type::Union { .. } => Shape::Json,
+                Type::Array(id) => Shape::List(self.slot(*id, unfolding)?.into()),
+                Type::Map(id) => Shape::Map(self.slot(*id, unfolding)?.into()),
+                Type::Record(fields) => {
+                    let slots = fields.iter().map(|Field { name, id, default }| {
+                        let slot = self.slot(*id, unfolding)?;
+                        Ok((name.clone(), Slot { default: default.clone(), ..slot }))
+                    });
+                    Shape::Struct(slots.collect::<Result<_, String>>()?)
+                }
+            })
+        })?;
         Ok(Slot::new(shape, self.is_nullable(id)))
     }
 }
 
 impl Codec for Avro {
     fn decode(&self, body: &Bytes) -> Fit<Payload> {
+        if self.is_bare {
+            let mut sized = Vec::new();
+            write::put_bytes(body, &mut sized);
+            return read::whole(self, &sized.into()).map(Payload::from);
+        }
         read::whole(self, body).map(Payload::from)
     }
 
     fn encode(&self, json: &Json, out: &mut Vec<u8>) -> Fit {
-        write::whole(self, json, out)
+        let start = out.len();
+        write::whole(self, json, out)?;
+        if self.is_bare {
+            let length = Input(&out[start..]).size()?;
+            out.drain(start..out.len() - length);
+        }
+        Ok(())
+    }
+
+    fn takes_counts(&self) -> bool {
+        true
     }
 
     fn shape(&self) -> Result<Shape, String> {

@@ -2,8 +2,9 @@
 
 use std::collections::HashMap;
 
-use apache_avro::Schema;
 use apache_avro::schema::{InnerDecimalSchema, Name, UuidSchema};
+use apache_avro::validator::{self, SchemaNameValidator, SchemaNamespaceValidator};
+use apache_avro::{AvroResult, Schema};
 use serde_json::{Value, json};
 use shardgate_api::json::{Json, Object};
 
@@ -13,16 +14,20 @@ use crate::scalar::decimal::MOST_DIGITS;
 use crate::scalar::time::Unit::{Micros, Millis, Nanos};
 use crate::scalar::{Raw, Scalar};
 
+const HIDDEN_DEFAULT: &str = "_shardgate_default";
+
 /// The types, and the one that a record has.
-pub(super) fn parse(sources: &Sources, only_reads: bool) -> Result<(Vec<Type>, Id), String> {
+pub(super) fn parse(sources: &Sources) -> Result<(Vec<Type>, Id), String> {
+    // Each can be set once in a process.
+    let _ = validator::set_schema_name_validator(Box::new(AnyName));
+    let _ = validator::set_schema_namespace_validator(Box::new(AnyName));
+
     // As the fields of one record, the texts are read in order and share their names.
     let texts = sources.references.iter().map(|(_, text)| text).chain([&sources.text]);
     let fields = texts.enumerate().map(|(index, text)| {
         let mut schema: Value =
             serde_json::from_str(text).map_err(|error| format!("it is not JSON: {error}"))?;
-        if only_reads {
-            drop_defaults(&mut schema);
-        }
+        hide_defaults(&mut schema);
         Ok(json!({ "name": format!("_{index}"), "type": schema }))
     });
     let fields = fields.collect::<Result<Vec<_>, String>>()?;
@@ -48,15 +53,31 @@ pub(super) fn parse(sources: &Sources, only_reads: bool) -> Result<(Vec<Type>, I
     Ok((types, root.ok_or("it defines no type")?))
 }
 
-/// A reader needs none, and registries hold many that do not fit their fields.
-fn drop_defaults(schema: &mut Value) {
+/// Registries hold many that do not fit their fields, and the parser would refuse the whole schema.
+fn hide_defaults(schema: &mut Value) {
     match schema {
         Value::Object(keys) => {
-            keys.shift_remove("default");
-            keys.values_mut().for_each(drop_defaults);
+            let default = keys.shift_remove("default");
+            keys.values_mut().for_each(hide_defaults);
+            keys.extend(default.map(|default| (HIDDEN_DEFAULT.into(), default)));
         }
-        Value::Array(items) => items.iter_mut().for_each(drop_defaults),
+        Value::Array(items) => items.iter_mut().for_each(hide_defaults),
         _ => {}
+    }
+}
+
+/// Java long took any namespace, such as a server's name with hyphens.
+struct AnyName;
+
+impl SchemaNameValidator for AnyName {
+    fn validate(&self, name: &str) -> AvroResult<usize> {
+        Ok(name.rfind('.').map_or(0, |dot| dot + 1))
+    }
+}
+
+impl SchemaNamespaceValidator for AnyName {
+    fn validate(&self, _: &str) -> AvroResult<()> {
+        Ok(())
     }
 }
 
@@ -143,7 +164,8 @@ impl<'a> Table<'a> {
             Schema::Record(record) => {
                 let mut fields = Vec::new();
                 for (index, field) in record.fields.iter().enumerate() {
-                    self.defaults.extend(field.default.as_ref().map(|value| (id, index, value)));
+                    let default = field.custom_attributes.get(HIDDEN_DEFAULT);
+                    self.defaults.extend(default.map(|value| (id, index, value)));
                     fields.push(Field {
                         name: field.name.as_str().into(),
                         id: self.add(&field.schema)?,

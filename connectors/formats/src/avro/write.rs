@@ -10,16 +10,36 @@ use crate::wire::put_zigzag;
 
 /// Unions within unions multiply the attempts. The largest JSON has a quarter as many values.
 const MOST_STEPS: usize = 4_000_000;
+const BYTES_PER_STEP: usize = 256;
 
 pub(super) fn whole(avro: &Avro, json: &Json, out: &mut Vec<u8>) -> Fit {
-    Writer { avro, out, steps: 0, ignores_unknown: avro.ignores_unknown }.value(avro.root, json, 0)
+    let leeway = if avro.ignores_unknown { Leeway::UnknownFields } else { Leeway::MissingFields };
+    Writer { avro, out, steps: 0, leeway }.value(avro.root, json, 0)
+}
+
+/// How an object may differ from its record. Each allows what those before it do.
+#[derive(Clone, Copy, PartialEq)]
+enum Leeway {
+    None,
+    MissingFields,
+    UnknownFields,
+}
+
+impl Leeway {
+    fn closer(self) -> Option<Self> {
+        match self {
+            Self::None => None,
+            Self::MissingFields => Some(Self::None),
+            Self::UnknownFields => Some(Self::MissingFields),
+        }
+    }
 }
 
 struct Writer<'a> {
     avro: &'a Avro,
     out: &'a mut Vec<u8>,
     steps: usize,
-    ignores_unknown: bool,
+    leeway: Leeway,
 }
 
 impl Writer<'_> {
@@ -98,13 +118,14 @@ impl Writer<'_> {
             let given = next.map(|(_, value)| value).or_else(|| object.get(&field.name));
             found += usize::from(given.is_some());
             let written = match given.or(field.default.as_ref()) {
+                _ if given.is_none() && self.leeway == Leeway::None => Err(Misfit::missing()),
                 Some(value) => self.value(field.id, value, depth),
                 None if self.avro.is_nullable(field.id) => self.value(field.id, &Json::Null, depth),
                 None => Err(Misfit::missing()),
             };
             written.map_err(|misfit| misfit.in_field(&field.name))?;
         }
-        if found == object.len() || self.ignores_unknown {
+        if found == object.len() || self.leeway == Leeway::UnknownFields {
             return Ok(());
         }
         let unknown =
@@ -113,13 +134,18 @@ impl Writer<'_> {
     }
 
     fn union(&mut self, branches: &[Id], order: &[usize], json: &Json, depth: usize) -> Fit {
-        // A branch that takes all of an object wins over one that would ignore some of it.
-        if self.ignores_unknown && matches!(json, Json::Object(_)) && branches.len() > 1 {
-            self.ignores_unknown = false;
-            let whole = self.union(branches, order, json, depth);
-            self.ignores_unknown = true;
-            if !whole.as_ref().is_err_and(|misfit| !misfit.is_limit()) {
-                return whole;
+        let takes_objects =
+            |id: &&Id| matches!(self.avro.types[**id], Type::Record(_) | Type::Map(_));
+        // The branch that an object fits most closely wins.
+        if let Some(closer) = self.leeway.closer()
+            && matches!(json, Json::Object(_))
+            && branches.iter().filter(takes_objects).count() > 1
+        {
+            let leeway = std::mem::replace(&mut self.leeway, closer);
+            let written = self.union(branches, order, json, depth);
+            self.leeway = leeway;
+            if !written.as_ref().is_err_and(|misfit| !misfit.is_limit()) {
+                return written;
             }
         }
         let (start, mut misfits) = (self.out.len(), Vec::new());
@@ -133,6 +159,7 @@ impl Writer<'_> {
                 Err(misfit) if !misfit.is_limit() => misfits.push(misfit),
                 done => return done,
             }
+            self.steps += (self.out.len() - start) / BYTES_PER_STEP;
             self.out.truncate(start);
         }
         let is_alone = misfits.len() == 1;
@@ -143,7 +170,7 @@ impl Writer<'_> {
     }
 }
 
-fn put_bytes(bytes: &[u8], out: &mut Vec<u8>) {
+pub(super) fn put_bytes(bytes: &[u8], out: &mut Vec<u8>) {
     put_zigzag(bytes.len() as i64, out);
     out.extend_from_slice(bytes);
 }

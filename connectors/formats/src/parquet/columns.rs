@@ -20,6 +20,7 @@ const MOST_PRECISION: usize = 38;
 pub struct Table {
     pub(super) root: Node,
     pub(super) schema: TypePtr,
+    pub(super) takes_counts: bool,
 }
 
 /// A [`Slot`] that knows its columns.
@@ -49,7 +50,8 @@ impl Table {
             build("schema", Slot::new(shape, false), &mut 0).map_err(|error| error.to_string())?;
         let schema =
             Type::group_type_builder("schema").with_fields(group.get_fields().to_vec()).build();
-        Ok(Self { root, schema: Arc::new(schema.map_err(|error| error.to_string())?) })
+        let schema = Arc::new(schema.map_err(|error| error.to_string())?);
+        Ok(Self { root, schema, takes_counts: codec.takes_counts() })
     }
 }
 

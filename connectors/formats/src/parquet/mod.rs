@@ -8,7 +8,7 @@ mod file;
 pub(crate) mod row;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Instant;
 
 use schemars::JsonSchema;
@@ -23,6 +23,8 @@ use crate::codec::{Codec, Format};
 use crate::keys::{Keys, OnUnknownField, ReferenceKeys};
 use crate::registry::{RegistryKeys, Version};
 use crate::schemas::{Schemas, Setback};
+
+const MOST_TABLES: usize = 100;
 
 /// The schema that gives the columns.
 #[derive(Debug, Deserialize, JsonSchema)]
@@ -84,6 +86,7 @@ impl ParquetConfig {
             references,
             message,
             on_unknown_field,
+            tries_earlier: true,
             ..Keys::default()
         };
         let schemas = keys.build(context)?;
@@ -101,14 +104,13 @@ impl ParquetConfig {
 /// Makes one writer's rows.
 pub struct Rows {
     parquet: Parquet,
-    /// By the schema's id. One is kept while an open object has it.
-    tables: HashMap<Option<u32>, Weak<Table>>,
-    last: Option<Arc<Table>>,
+    /// By the schema's id. Past `MOST_TABLES`, only those of open objects are kept.
+    tables: HashMap<Option<u32>, Arc<Table>>,
 }
 
 impl Rows {
     pub fn new(parquet: Parquet) -> Self {
-        Self { parquet, tables: HashMap::new(), last: None }
+        Self { parquet, tables: HashMap::new() }
     }
 
     /// Replaces `row` with that of a record which was read by `read_at`, and returns its table. The
@@ -153,8 +155,8 @@ impl Rows {
     }
 
     fn table(&mut self, id: Option<u32>, codec: &dyn Codec) -> Result<Arc<Table>> {
-        if let Some(table) = self.tables.get(&id).and_then(Weak::upgrade) {
-            return Ok(table);
+        if let Some(table) = self.tables.get(&id) {
+            return Ok(Arc::clone(table));
         }
         let table = Table::new(codec).map_err(|why| {
             Error::fail(format!(
@@ -162,9 +164,9 @@ impl Rows {
                 id.unwrap_or_default()
             ))
         })?;
-        let table = self.last.insert(Arc::new(table));
-        self.tables.retain(|_, table| table.strong_count() > 0);
-        self.tables.insert(id, Arc::downgrade(table));
-        Ok(Arc::clone(table))
+        if self.tables.len() >= MOST_TABLES {
+            self.tables.retain(|_, table| Arc::strong_count(table) > 1);
+        }
+        Ok(Arc::clone(self.tables.entry(id).or_insert(table.into())))
     }
 }

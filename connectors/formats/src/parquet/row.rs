@@ -17,11 +17,8 @@ pub(super) const SLICE_BYTES: usize = 32;
 pub(crate) fn write(table: &Table, json: &Json, ignores_unknown: bool, out: &mut Vec<u8>) -> Fit {
     out.clear();
     out.extend([0; 4]);
-    Cutter { out, meter: Meter::default(), ignores_unknown }.node(
-        &table.root,
-        json,
-        Levels::default(),
-    )?;
+    Cutter { out, meter: Meter::default(), ignores_unknown, takes_counts: table.takes_counts }
+        .node(&table.root, json, Levels::default())?;
     let length = out.len() as u32 - 4;
     out[..4].copy_from_slice(&length.to_le_bytes());
     Ok(())
@@ -50,6 +47,7 @@ struct Cutter<'a> {
     out: &'a mut Vec<u8>,
     meter: Meter,
     ignores_unknown: bool,
+    takes_counts: bool,
 }
 
 impl Cutter<'_> {
@@ -65,6 +63,11 @@ impl Cutter<'_> {
             (Kind::Text(true), Json::String(text)) => self.bytes(column, at, text.as_bytes()),
             (Kind::Text(true), _) => Err(Misfit::expected("a string", json)),
             (Kind::Text(false), _) => self.bytes(column, at, &json.to_bytes()?),
+            (Kind::Scalar(scalar, ..), Json::Number(_))
+                if scalar.is_time() && !self.takes_counts =>
+            {
+                Err(Misfit::expected(scalar.form(), json))
+            }
             (Kind::Scalar(scalar, physical, length), _) => match scalar.to_raw(json)? {
                 Raw::Bool(flag) => self.entry(column, at, &[flag.into()]),
                 Raw::Int(int) if *physical == Physical::INT32 => {

@@ -1,51 +1,15 @@
 //! Compiles a `.proto` text with its imports.
 
 use protox::file::{File, FileResolver, GoogleFileResolver};
-use protox::prost_reflect::FileDescriptor;
+use protox::prost_reflect::prost_types::{
+    DescriptorProto, EnumDescriptorProto, UninterpretedOption,
+};
+use protox::prost_reflect::{FileDescriptor, MessageDescriptor};
 use protox::{Compiler, Error};
 
 use crate::codec::Sources;
 
 const ROOT: &str = "(schema)";
-
-/// The parser calls itself for each level.
-const MOST_BRACES: usize = 64;
-
-/// Confluent's serializers take these for granted, and register no reference for them.
-const BUILT_IN: [(&str, &str); 7] = [
-    (
-        "confluent/meta.proto",
-        r#"package confluent;
-        import "google/protobuf/descriptor.proto";
-        message Meta { string doc = 1; map<string, string> params = 2; repeated string tags = 3; }
-        extend google.protobuf.FileOptions { Meta file_meta = 1088; }
-        extend google.protobuf.MessageOptions { Meta message_meta = 1088; }
-        extend google.protobuf.FieldOptions { Meta field_meta = 1088; }
-        extend google.protobuf.EnumOptions { Meta enum_meta = 1088; }
-        extend google.protobuf.EnumValueOptions { Meta enum_value_meta = 1088; }"#,
-    ),
-    (
-        "confluent/type/decimal.proto",
-        "package confluent.type; message Decimal { bytes value = 1; uint32 precision = 2; int32 scale = 3; }",
-    ),
-    (
-        "google/type/date.proto",
-        "package google.type; message Date { int32 year = 1; int32 month = 2; int32 day = 3; }",
-    ),
-    ("google/type/decimal.proto", "package google.type; message Decimal { string value = 1; }"),
-    (
-        "google/type/latlng.proto",
-        "package google.type; message LatLng { double latitude = 1; double longitude = 2; }",
-    ),
-    (
-        "google/type/money.proto",
-        "package google.type; message Money { string currency_code = 1; int64 units = 2; int32 nanos = 3; }",
-    ),
-    (
-        "google/type/timeofday.proto",
-        "package google.type; message TimeOfDay { int32 hours = 1; int32 minutes = 2; int32 seconds = 3; int32 nanos = 4; }",
-    ),
-];
 
 struct Texts(Vec<(String, String)>);
 
@@ -59,32 +23,54 @@ impl FileResolver for Texts {
 }
 
 fn built_in(name: &str) -> Result<File, Error> {
-    match BUILT_IN.iter().find(|(known, _)| *known == name) {
-        Some((_, text)) => File::from_source(name, &format!("syntax = \"proto3\"; {text}")),
+    match super::built_in::text(name) {
+        Some(text) => File::from_source(name, &text),
         None => GoogleFileResolver::new().open_file(name),
     }
 }
 
 /// Serializers register a compiled file in base64, and some registries hand it back that way.
+fn compiled(text: &str) -> Option<File> {
+    let bytes = base64_simd::STANDARD.decode_to_vec(text.trim()).ok()?;
+    File::decode_file_descriptor_proto(&bytes[..]).ok()
+}
+
+/// Whether the entries of maps are written out as messages.
+pub(super) fn declares_entries(text: &str) -> bool {
+    text.contains("map_entry") || compiled(text).is_some()
+}
+
+/// Keeps only what bears on records. The values of other options could nest without limit.
 fn parse(name: &str, text: &str) -> Result<File, Error> {
-    let compiled = base64_simd::STANDARD.decode_to_vec(text.trim()).ok();
-    if let Some(file) =
-        compiled.and_then(|bytes| File::decode_file_descriptor_proto(&bytes[..]).ok())
-    {
-        let mut file = file.file_descriptor_proto().clone();
-        file.name = Some(name.into());
-        return Ok(File::from_file_descriptor_proto(file));
+    let file = compiled(text).map_or_else(|| File::from_source(name, text), Ok)?;
+    let mut file = file.file_descriptor_proto().clone();
+    (file.name, file.options) = (Some(name.into()), None);
+    (file.service, file.extension) = Default::default();
+    file.message_type.iter_mut().for_each(trim_message);
+    file.enum_type.iter_mut().for_each(trim_enum);
+    Ok(File::from_file_descriptor_proto(file))
+}
+
+fn trim_message(message: &mut DescriptorProto) {
+    (message.extension, message.extension_range) = Default::default();
+    message.oneof_decl.iter_mut().for_each(|oneof| oneof.options = None);
+    message.options.iter_mut().for_each(|options| trim(&mut options.uninterpreted_option));
+    for options in message.field.iter_mut().flat_map(|field| &mut field.options) {
+        trim(&mut options.uninterpreted_option);
     }
-    let mut depths = text.bytes().scan(0_usize, |depth, byte| {
-        *depth = (*depth + usize::from(byte == b'{')).saturating_sub(usize::from(byte == b'}'));
-        Some(*depth)
+    message.nested_type.iter_mut().for_each(trim_message);
+    message.enum_type.iter_mut().for_each(trim_enum);
+}
+
+fn trim_enum(symbols: &mut EnumDescriptorProto) {
+    symbols.value.iter_mut().for_each(|symbol| symbol.options = None);
+    symbols.options.iter_mut().for_each(|options| trim(&mut options.uninterpreted_option));
+}
+
+fn trim(options: &mut Vec<UninterpretedOption>) {
+    options.retain(|option| {
+        option.aggregate_value.is_none() && matches!(&option.name[..], [name] if !name.is_extension)
     });
-    if depths.any(|depth| depth > MOST_BRACES) {
-        return Err(Error::new(std::io::Error::other(format!(
-            "it is nested more than {MOST_BRACES} levels deep"
-        ))));
-    }
-    File::from_source(name, text)
 }
 
 /// The debug form has the line and the column.
@@ -97,7 +83,12 @@ pub(super) fn file(sources: &Sources) -> Result<FileDescriptor, String> {
     texts.push((ROOT.into(), sources.text.clone()));
     let mut compiler = Compiler::with_file_resolver(Texts(texts));
     compiler.open_file(ROOT).map_err(explain)?;
-    compiler.descriptor_pool().get_file_by_name(ROOT).ok_or_else(|| "it is empty".into())
+    let pool = compiler.descriptor_pool();
+    let is_pair = |entry: &MessageDescriptor| entry.fields().map(|field| field.number()).eq([1, 2]);
+    if let Some(entry) = pool.all_messages().find(|each| each.is_map_entry() && !is_pair(each)) {
+        return Err(format!("the map entry {} must have the fields 1 and 2", entry.name()));
+    }
+    pool.get_file_by_name(ROOT).ok_or_else(|| "it is empty".into())
 }
 
 /// The files that `text` imports, but for those that are built in.

@@ -8,7 +8,7 @@ use shardgate_api::json::{Json, Object};
 use crate::misfit::{Fit, Misfit};
 use crate::scalar::decimal::{self, Digits, MOST_DIGITS};
 use crate::scalar::time::{self, Unit};
-use crate::scalar::{Raw, Scalar};
+use crate::scalar::{Raw, Scalar, is_past_floats};
 use crate::shape::Shape;
 
 const SECOND: i128 = 1_000_000_000;
@@ -97,12 +97,11 @@ impl Known {
             parts.iter().map(|(name, part)| ((*name).into(), Json::from(*part as i64))).collect()
         };
         Ok(match (self, json) {
+            (Self::Wrapper(_), Json::Null) => return Err(Misfit::new("is null in a list or map")),
             (Self::Wrapper(name), _) => one(name, json),
             (Self::Value, Json::Null) => one("null_value", &0.into()),
             (Self::Value, Json::Bool(_)) => one("bool_value", json),
-            (Self::Value, Json::Number(number))
-                if number.as_i64().is_some_and(|int| int as f64 as i128 != int.into()) =>
-            {
+            (Self::Value, Json::Number(number)) if is_past_floats(number) => {
                 return Err(Misfit::new(
                     "is a whole number that the float of a `Value` would round",
                 ));

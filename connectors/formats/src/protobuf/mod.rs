@@ -1,5 +1,6 @@
 //! Protocol Buffers. In a frame, a list of indexes names the record's message within its file.
 
+mod built_in;
 mod compile;
 mod known;
 mod read;
@@ -22,11 +23,16 @@ const FIXED64: u64 = 1;
 const SIZED: u64 = 2;
 const FIXED32: u64 = 5;
 
+/// No schema nests its messages so deeply.
+const MOST_INDEXES: usize = 128;
+
 pub(crate) struct Protobuf {
     file: FileDescriptor,
     /// The one that is written, and that a record without a frame is.
     message: MessageDescriptor,
     is_framed: bool,
+    /// As in Confluent's Java serializer, indexes count only the messages that the text declares.
+    counts_entries: bool,
     ignores_unknown: bool,
 }
 
@@ -48,22 +54,49 @@ impl Protobuf {
             file,
             message,
             is_framed: usage.is_framed,
+            counts_entries: compile::declares_entries(&sources.text),
             ignores_unknown: usage.ignores_unknown,
         })
     }
 
+    /// Python's serializer always counts the entries of maps, so the other way is tried too.
     fn named_by(&self, input: &mut Input<'_>) -> Fit<MessageDescriptor> {
-        let unknown = || Misfit::new("has message indexes that name no message of its schema");
-        // An empty list stands for the first message.
         let count = input.size()?;
-        let first = if count == 0 { 0 } else { input.size()? };
-        let mut message = self.file.messages().nth(first).ok_or_else(unknown)?;
-        for _ in 1..count {
-            let child = message.child_messages().nth(input.size()?);
-            message = child.ok_or_else(unknown)?;
-        }
-        Ok(message)
+        let indexes =
+            (0..count.min(MOST_INDEXES)).map(|_| input.size()).collect::<Fit<Vec<_>>>()?;
+        // An empty list stands for the first message.
+        let (first, rest) = indexes.split_first().unwrap_or((&0, &[]));
+        let find = |counts_entries| {
+            let outermost = self.file.messages().nth(*first)?;
+            let found = rest
+                .iter()
+                .try_fold(outermost, |parent, index| children(&parent, counts_entries).nth(*index));
+            found.filter(|message| !message.is_map_entry())
+        };
+        find(self.counts_entries)
+            .or_else(|| find(!self.counts_entries))
+            .ok_or_else(|| Misfit::new("has message indexes that name no message of its schema"))
     }
+
+    /// The outermost first.
+    fn indexes(&self, message: &MessageDescriptor) -> Vec<usize> {
+        let (mut indexes, index) = match message.parent_message() {
+            Some(parent) => (
+                self.indexes(&parent),
+                children(&parent, self.counts_entries).position(|each| each == *message),
+            ),
+            None => (Vec::new(), self.file.messages().position(|each| each == *message)),
+        };
+        indexes.extend(index);
+        indexes
+    }
+}
+
+fn children(
+    parent: &MessageDescriptor,
+    counts_entries: bool,
+) -> impl Iterator<Item = MessageDescriptor> {
+    parent.child_messages().filter(move |child| counts_entries || !child.is_map_entry())
 }
 
 impl Codec for Protobuf {
@@ -75,13 +108,12 @@ impl Codec for Protobuf {
     }
 
     fn encode(&self, json: &Json, out: &mut Vec<u8>) -> Fit {
-        // A descriptor's path has the number of a list before each index.
-        match self.message.path() {
-            _ if !self.is_framed => {}
-            [_, 0] => out.push(0),
-            path => {
-                put_zigzag(path.len() as i64 / 2, out);
-                path.iter().skip(1).step_by(2).for_each(|index| put_zigzag((*index).into(), out));
+        match &self.is_framed.then(|| self.indexes(&self.message)) {
+            None => {}
+            Some(indexes) if *indexes == [0] => out.push(0),
+            Some(indexes) => {
+                put_zigzag(indexes.len() as i64, out);
+                indexes.iter().for_each(|index| put_zigzag(*index as i64, out));
             }
         }
         write::whole(&self.message, json, self.ignores_unknown, out)

@@ -4,22 +4,29 @@
 //! the record's writer could have registered a schema since. One request serves all records read before it.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError, RwLock};
 use std::time::{Duration, Instant};
 
-use shardgate_api::{Error, Result};
+use shardgate_api::{Error, ErrorKind, Result};
 use tokio::sync::Mutex;
 use tokio::time::sleep_until;
 use tracing::warn;
 
 use super::{Connection, Given};
 use crate::codec::{Codec, Format, Usage};
+use crate::shape::Shape;
 
 /// Follows each request that has brought nothing new, so that bad records cause 20 a second at most.
 const PAUSE: Duration = Duration::from_millis(50);
 
 /// A subject's latest version is looked up this often, even if every record fits.
 const REFRESH: Duration = Duration::from_secs(60);
+
+/// A registry's other nodes learn of a new schema a moment after the one that took it.
+const GRACE: Duration = Duration::from_secs(1);
+
+const MOST_EARLIER: usize = 10;
 
 /// Past either, the older half of the answers is forgotten.
 const MOST_ANSWERS: usize = 4000;
@@ -42,6 +49,8 @@ pub(crate) enum Choice {
 pub(crate) struct Answer {
     /// The schema's id and codec, or why a record that needs it is rejected.
     pub found: Result<(u32, Arc<dyn Codec>), Arc<str>>,
+    /// The versions before it, the newest first, if [`Usage::tries_earlier`].
+    pub earlier: Arc<[(u32, Arc<dyn Codec>)]>,
     asked_at: Instant,
     refresh_at: Option<Instant>,
     bytes: usize,
@@ -66,6 +75,8 @@ pub(crate) struct Cache {
     answers: RwLock<HashMap<Question, Answer, foldhash::fast::RandomState>>,
     /// One question is asked at a time, and not before this.
     turn: Mutex<Instant>,
+    /// From then on, an answer that seems new may not be.
+    has_forgotten: AtomicBool,
 }
 
 impl Cache {
@@ -82,6 +93,7 @@ impl Cache {
             usage,
             answers: RwLock::default(),
             turn: Instant::now().into(),
+            has_forgotten: false.into(),
         }
     }
 
@@ -106,20 +118,28 @@ impl Cache {
             return Ok(());
         }
         sleep_until((*next).into()).await;
-        let asked_at = Instant::now();
-        *next = asked_at + PAUSE;
-        let answer = match (self.fetch(&question, old.as_ref(), asked_at).await, &old) {
-            (Ok(answer), _) => answer,
-            (Err(error), Some(old)) if !is_needed => {
-                warn!(%error, "cannot look for a newer schema; keeping the last");
-                Answer { refresh_at: Some(Instant::now() + REFRESH), ..old.clone() }
-            }
-            (Err(error), _) => return Err(error),
-        };
-        if old.is_none() && answer.found.is_ok() {
-            *next = asked_at;
+        let mut fetched = self.fetch(&question, old.as_ref(), &mut next).await;
+        let is_early = |answer: &Answer| answer.found.is_err() && answer.asked_at < read_at + GRACE;
+        if old.is_none() && fetched.as_ref().is_ok_and(is_early) {
+            sleep_until((read_at + GRACE).max(*next).into()).await;
+            fetched = self.fetch(&question, None, &mut next).await;
         }
-        self.keep(question, answer);
+        match fetched {
+            Ok(answer) => {
+                if old.is_none() && answer.found.is_ok() && !self.has_forgotten.load(Relaxed) {
+                    *next = answer.asked_at;
+                }
+                self.keep(question, answer);
+            }
+            Err(error) if !is_needed && old.is_some() && error.kind() == ErrorKind::Retry => {
+                warn!(%error, "cannot look for newer schemas; keeping the last");
+                let mut answers = self.answers.write().unwrap_or_else(PoisonError::into_inner);
+                for due in answers.values_mut().flat_map(|answer| &mut answer.refresh_at) {
+                    *due = Instant::now() + REFRESH;
+                }
+            }
+            Err(error) => return Err(error),
+        }
         Ok(())
     }
 
@@ -127,10 +147,17 @@ impl Cache {
         &self,
         question: &Question,
         old: Option<&Answer>,
-        asked_at: Instant,
+        next: &mut Instant,
     ) -> Result<Answer> {
-        let rejection =
-            |why: String| Answer { found: Err(why.into()), asked_at, refresh_at: None, bytes: 0 };
+        let asked_at = Instant::now();
+        *next = asked_at + PAUSE;
+        let rejection = |why: String| Answer {
+            found: Err(why.into()),
+            earlier: Arc::default(),
+            asked_at,
+            refresh_at: None,
+            bytes: 0,
+        };
         let (id, given) = match (question, &self.choice) {
             (Question::Id(id), _) => match self.connection.by_id(*id).await? {
                 Some(given) => (*id, given),
@@ -169,13 +196,34 @@ impl Cache {
         let codec = codec.map_err(|why| {
             Error::fail(format!("the schema with the id {id} cannot be used: {why}"))
         })?;
-        Ok(Answer { found: Ok((id, codec.into())), asked_at, refresh_at, bytes: sources.bytes() })
+        let (mut earlier, mut bytes) = (Vec::new(), sources.bytes());
+        if let Question::Subject(subject) = question
+            && can_change
+            && self.usage.tries_earlier
+        {
+            for version in
+                self.connection.versions(subject).await?.into_iter().take(1 + MOST_EARLIER)
+            {
+                let (other, given) = self.connection.by_subject(subject, version).await?;
+                if other == id || bytes > MOST_BYTES / 2 {
+                    continue;
+                }
+                let sources = self.connection.complete(given).await?;
+                let codec = sources.compile(&self.usage).ok();
+                let codec = codec.filter(|codec| matches!(codec.shape(), Ok(Shape::Struct(_))));
+                earlier.extend(codec.map(|codec| (other, codec.into())));
+                bytes += sources.bytes();
+            }
+        }
+        let found = Ok((id, codec.into()));
+        Ok(Answer { found, earlier: earlier.into(), asked_at, refresh_at, bytes })
     }
 
     fn keep(&self, question: Question, answer: Answer) {
         let mut answers = self.answers.write().unwrap_or_else(PoisonError::into_inner);
         let is_heavy = answers.values().map(|answer| answer.bytes).sum::<usize>() > MOST_BYTES;
         if is_heavy || answers.len() >= MOST_ANSWERS {
+            self.has_forgotten.store(true, Relaxed);
             // A flood of unknown ids pushes out its own kind first.
             let rank = |answer: &Answer| (answer.found.is_ok() != is_heavy, answer.asked_at);
             let mut ranks: Vec<_> = answers.values().map(rank).collect();

@@ -92,6 +92,15 @@ impl Connection {
         self.version(subject, &version.to_string(), None).await
     }
 
+    /// The newest first.
+    pub(super) async fn versions(&self, subject: &str) -> Result<Vec<Version>> {
+        let reply = self.call(&["subjects", subject, "versions"], None, None).await?;
+        let mut numbers = Vec::<u32>::deserialize(&reply.body)
+            .map_err(|_| reply.refusal(&format!("list the versions of the subject {subject:?}")))?;
+        numbers.sort();
+        Ok(numbers.into_iter().rev().map(Version::Pinned).collect())
+    }
+
     async fn version(
         &self,
         subject: &str,

@@ -97,7 +97,7 @@ impl Auth {
 
 pub(crate) struct Connection {
     urls: Vec<Url>,
-    /// The one to call. It moves on with each failure.
+    /// The one that answered last.
     current: AtomicUsize,
     login: Option<Login>,
     roots: Option<Vec<Certificate>>,
@@ -138,16 +138,17 @@ impl Connection {
         Ok(Self { urls, current: 0.into(), login, roots, identity, client: OnceLock::new() })
     }
 
-    /// Each of `path` stays one part of the URL. Fails only if no registry has an answer.
+    /// Each of `path` stays one part of the URL. Fails only if no registry has an answer,
+    /// and says that something is unknown only if none knows it.
     pub(super) async fn call(
         &self,
         path: &[&str],
         query: Option<&str>,
         body: Option<&Value>,
     ) -> Result<Reply> {
-        let mut left = self.urls.len();
+        let (mut index, mut left, mut unknown) =
+            (self.current.load(Relaxed), self.urls.len(), None);
         loop {
-            let index = self.current.load(Relaxed);
             let mut url = self.urls[index].clone();
             if let Ok(mut parts) = url.path_segments_mut() {
                 parts.pop_if_empty().extend(path);
@@ -165,10 +166,16 @@ impl Connection {
                 ))),
             };
             left -= 1;
-            if reply.as_ref().is_ok_and(|reply| reply.status < 500) || left == 0 {
-                return reply;
+            match reply {
+                Ok(reply) if reply.is_unknown() && left > 0 => unknown = Some(reply),
+                Ok(reply) if reply.status < 500 => {
+                    self.current.store(index, Relaxed);
+                    return Ok(reply);
+                }
+                failed if left == 0 => return unknown.map_or(failed, Ok),
+                _ => {}
             }
-            self.current.store((index + 1) % self.urls.len(), Relaxed);
+            index = (index + 1) % self.urls.len();
         }
     }
 

@@ -114,10 +114,7 @@ impl Scalar {
             (Self::Decimal { precision, scale }, Json::Number(_) | Json::String(_)) => {
                 owned(decimal::Digits::of(json)?.unscaled(precision, scale as i64)?)
             }
-            (
-                Self::Date | Self::Time(_) | Self::Timestamp(_) | Self::LocalTimestamp(_),
-                Json::String(text),
-            ) => Raw::Int(time::read(self, text)?),
+            (_, Json::String(text)) if self.is_time() => Raw::Int(time::read(self, text)?),
             (Self::Uuid, Json::String(text)) => owned(
                 Uuid::try_parse(text).map_err(|_| Misfit::new("is no UUID"))?.into_bytes().into(),
             ),
@@ -126,7 +123,11 @@ impl Scalar {
         })
     }
 
-    fn form(self) -> &'static str {
+    pub(crate) fn is_time(self) -> bool {
+        matches!(self, Self::Date | Self::Time(_) | Self::Timestamp(_) | Self::LocalTimestamp(_))
+    }
+
+    pub(crate) fn form(self) -> &'static str {
         match self {
             Self::Bool => "a boolean",
             Self::Int32 | Self::Int64 | Self::Uint32 | Self::Uint64 => "a whole number",
@@ -157,6 +158,12 @@ fn double(float: f64) -> Json {
 /// `text` is a number in JSON's syntax.
 fn written(text: &str) -> Json {
     Number::parse(text).map_or(Json::Null, Json::from)
+}
+
+/// Whether it is written as a whole number, which a double would round.
+pub(crate) fn is_past_floats(number: &Number) -> bool {
+    let text = number.to_string();
+    !text.contains(['.', 'e', 'E']) && format!("{:.0}", number.as_f64()) != text
 }
 
 pub(crate) fn not_utf8() -> Misfit {

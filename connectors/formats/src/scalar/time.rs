@@ -62,6 +62,9 @@ pub(crate) fn read(scalar: Scalar, text: &str) -> Fit<i64> {
 }
 
 pub(crate) fn read_nanos(scalar: Scalar, text: &str) -> Fit<i128> {
+    if text.contains(":60") {
+        return Err(Misfit::new("is a leap second, which its type cannot hold"));
+    }
     let nanos = || {
         let (time, offset) = match scalar {
             Scalar::Time(_) if text.contains(['+', '-']) => return None,

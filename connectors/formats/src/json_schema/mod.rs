@@ -1,5 +1,7 @@
 //! JSON Schema. A record is only checked, and its JSON stays as it is.
 
+mod depth;
+
 use std::sync::Arc;
 
 use jsonschema::{Draft, Retrieve, Uri, Validator};
@@ -19,6 +21,7 @@ pub(crate) struct Checked {
     validator: Validator,
     root: Value,
     references: References,
+    most_levels: usize,
 }
 
 /// The only documents that a `$ref` can reach. Nothing is read from a file or a URL.
@@ -35,6 +38,13 @@ impl References {
                     .is_some_and(|rest| rest.is_empty() || rest.ends_with('/'))
         };
         self.0.iter().filter(is_meant).max_by_key(|(name, _)| name.len()).map(|(_, schema)| schema)
+    }
+
+    /// What a `$ref` in `document` leads to, and its document. Only pointers are followed.
+    fn follow<'a>(&'a self, target: &str, document: &'a Value) -> Option<(&'a Value, &'a Value)> {
+        let (address, pointer) = target.split_once('#').unwrap_or((target, ""));
+        let document = if address.is_empty() { document } else { self.find(address)? };
+        Some((document.pointer(pointer)?, document))
     }
 }
 
@@ -56,17 +66,24 @@ impl Checked {
             sources.references.iter().map(|(name, text)| Ok((name.clone(), parse(text)?)));
         let references = References(references.collect::<Result<_, String>>()?);
         let root: Value = parse(&sources.text)?;
+        let most_levels = depth::most_levels(&root, &references)?;
         let options =
             jsonschema::options().should_validate_formats(false).with_retriever(references.clone());
         // As Confluent's registry assumes.
         let options =
             if root.get("$schema").is_none() { options.with_draft(Draft::Draft7) } else { options };
         let validator = options.build(&root).map_err(|error| shortened(&error))?;
-        Ok(Self { validator, root, references })
+        Ok(Self { validator, root, references, most_levels })
     }
 
     fn check(&self, json: &Json) -> Fit {
-        self.validator.validate(&to_value(json)).map_err(|error| {
+        let value = to_value(json, self.most_levels).ok_or_else(|| {
+            Misfit::limit(format!(
+                "is nested more than the {} levels that its schema can check",
+                self.most_levels
+            ))
+        })?;
+        self.validator.validate(&value).map_err(|error| {
             let misfit = Misfit::new(format!(
                 "breaks a rule: {}",
                 shortened(&error.masked_with("the value"))
@@ -88,12 +105,7 @@ impl Checked {
     ) -> Result<Shape, String> {
         unfolding.enter(schema, |unfolding| {
             if let Some(target) = schema["$ref"].as_str() {
-                let (address, pointer) = target.split_once('#').unwrap_or((target, ""));
-                let document =
-                    if address.is_empty() { Some(document) } else { self.references.find(address) };
-                return match document
-                    .and_then(|document| Some((document.pointer(pointer)?, document)))
-                {
+                return match self.references.follow(target, document) {
                     Some((schema, document)) => self.shape_of(schema, document, unfolding),
                     None => Ok(Shape::Json),
                 };
@@ -165,8 +177,10 @@ fn shortened(error: &dyn std::fmt::Display) -> String {
     error.to_string().chars().filter(|each| !each.is_control()).take(SHOWN_CHARS).collect()
 }
 
-fn to_value(json: &Json) -> Value {
-    match json {
+/// `None` if it has more `levels`.
+fn to_value(json: &Json, levels: usize) -> Option<Value> {
+    let inner = |json| to_value(json, levels.checked_sub(1)?);
+    Some(match json {
         Json::Null => Value::Null,
         Json::Bool(flag) => (*flag).into(),
         Json::Number(number) => match (number.as_i64(), number.as_written().map(str::parse::<u64>))
@@ -176,9 +190,10 @@ fn to_value(json: &Json) -> Value {
             _ => number.as_f64().clamp(f64::MIN, f64::MAX).into(),
         },
         Json::String(text) => text.as_str().into(),
-        Json::Array(items) => items.iter().map(to_value).collect(),
-        Json::Object(fields) => {
-            fields.iter().map(|(name, value)| (name.to_string(), to_value(value))).collect()
-        }
-    }
+        Json::Array(items) => items.iter().map(inner).collect::<Option<_>>()?,
+        Json::Object(fields) => fields
+            .iter()
+            .map(|(name, value)| Some((name.to_string(), inner(value)?)))
+            .collect::<Option<_>>()?,
+    })
 }

@@ -1,0 +1,82 @@
+//! Bounds the stack that checking a record takes.
+//!
+//! The validator calls itself for each subschema that applies to a value, on each level of the record.
+
+use std::collections::{HashMap, HashSet};
+
+use serde_json::Value;
+
+use super::References;
+
+/// Levels of a record, times the subschemas that can apply within one another to one value.
+const MOST_CALLS: usize = 512;
+
+/// How many levels a record may have.
+pub(super) fn most_levels(root: &Value, references: &References) -> Result<usize, String> {
+    let mut chains = Chains { references, lengths: HashMap::new(), unfollowed: HashSet::new() };
+    let mut documents = references.0.iter().map(|(_, schema)| schema).chain([root]);
+    let longest =
+        documents.try_fold(1, |most, each| Some(chains.longest_in(each, each)?.max(most)));
+    // A reference by a name could lead to the start of any chain.
+    let calls = longest.map(|longest| longest * (1 + chains.unfollowed.len()));
+    calls.map(|calls| MOST_CALLS / calls).filter(|levels| *levels > 1).ok_or_else(|| {
+        format!(
+            "it can apply more than {} subschemas within one another to one value",
+            MOST_CALLS / 2
+        )
+    })
+}
+
+struct Chains<'a> {
+    references: &'a References,
+    lengths: HashMap<*const Value, usize>,
+    unfollowed: HashSet<&'a str>,
+}
+
+impl<'a> Chains<'a> {
+    fn longest_in(&mut self, part: &'a Value, document: &'a Value) -> Option<usize> {
+        let (own, inner) = match part {
+            Value::Object(keys) => (self.length(part, document, 0)?, keys.values().collect()),
+            Value::Array(items) => (0, items.iter().collect()),
+            _ => (0, Vec::new()),
+        };
+        inner
+            .into_iter()
+            .try_fold(own, |most, each| Some(self.longest_in(each, document)?.max(most)))
+    }
+
+    /// `None` for one that is too long, as a circle is.
+    fn length(&mut self, schema: &'a Value, document: &'a Value, before: usize) -> Option<usize> {
+        if let Some(length) = self.lengths.get(&(schema as *const _)) {
+            return Some(*length);
+        }
+        if before > MOST_CALLS {
+            return None;
+        }
+        let mut next = Vec::new();
+        for (key, value) in schema.as_object().into_iter().flatten() {
+            match (&**key, value) {
+                ("$ref" | "$dynamicRef" | "$recursiveRef", Value::String(target)) => {
+                    match self.references.follow(target, document) {
+                        Some(found) => next.push(found),
+                        None => drop(self.unfollowed.insert(target)),
+                    }
+                }
+                ("allOf" | "anyOf" | "oneOf", Value::Array(all)) => {
+                    next.extend(all.iter().map(|each| (each, document)));
+                }
+                ("dependencies" | "dependentSchemas", Value::Object(all)) => {
+                    next.extend(all.values().map(|each| (each, document)));
+                }
+                ("not" | "if" | "then" | "else", _) => next.push((value, document)),
+                _ => {}
+            }
+        }
+        let mut length = 1;
+        for (inner, document) in next {
+            length = length.max(1 + self.length(inner, document, before + 1)?);
+        }
+        self.lengths.insert(schema, length);
+        Some(length)
+    }
+}
