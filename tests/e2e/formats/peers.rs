@@ -63,12 +63,16 @@ fn agrees_with_its_peers(format: &str, message: Option<&str>, given: impl Fn(&st
     let common = json!({ "type": "encode", "registry": registry.url, "message": message });
     for mut keys in [json!({ "subject": subject }), given(&topic)] {
         keys.as_object_mut().unwrap().extend(common.as_object().unwrap().clone());
+        // Python reads only a compiled Protobuf schema, and Apicurio compiles none for it.
+        let is_readable = format != "protobuf" || keys["schema_file"].is_null();
         let ours = encoded(&orders, keys);
-        peer(
-            ["read", format, &registry.direct_url, &topic]
-                .into_iter()
-                .chain(ours.iter().map(|hex| &**hex)),
-        );
+        if is_readable {
+            peer(
+                ["read", format, &registry.direct_url, &topic]
+                    .into_iter()
+                    .chain(ours.iter().map(|hex| &**hex)),
+            );
+        }
         if format != "json_schema" {
             assert!(ours.iter().map(|hex| &hex[10..]).eq(theirs.iter().map(|hex| &hex[10..])));
         }

@@ -56,6 +56,7 @@ impl Server {
         let (port, mut java) = (free_port(), Command::new("java"));
         java.args(["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Xmx256m"]);
         java.args(["-Dquarkus.http.host=127.0.0.1", &format!("-Dquarkus.http.port={port}")]);
+        java.env("REGISTRY_DATASOURCE_URL", "jdbc:h2:mem:registry;LOCK_TIMEOUT=60000");
         java.args(["-jar", &format!("{}/registry/runner.jar", required_env("SHARDGATE_SERVERS"))]);
         let (address, process) =
             (format!("127.0.0.1:{port}"), Process::start(java.stdout(Stdio::null())));
@@ -63,7 +64,17 @@ impl Server {
             TcpStream::connect(&address).is_ok()
                 && request(&address, "GET", &format!("{API}/subjects"), &[], "").code == 200
         });
-        Self { address, _process: process }
+        let server = Self { address, _process: process };
+        // The first registration creates its counters, and two at once collide there.
+        server.register("first", &json!("null"));
+        server
+    }
+
+    fn register(&self, subject: &str, schema: &Value) -> u32 {
+        let path = format!("{API}/subjects/{subject}/versions");
+        let body = json!({ "schema": schema.to_string() }).to_string();
+        let reply = request(&self.address, "POST", &path, &[], &body);
+        reply.json()["id"].as_u64().unwrap_or_else(|| panic!("{}", reply.text)) as u32
     }
 }
 
@@ -100,10 +111,7 @@ impl Registry {
 
     /// Adds a version to the subject, and returns its id.
     pub fn register(&self, subject: &str, schema: &Value) -> u32 {
-        let path = format!("{API}/subjects/{subject}/versions");
-        let body = json!({ "schema": schema.to_string() }).to_string();
-        let reply = request(&self.server.address, "POST", &path, &[], &body);
-        reply.json()["id"].as_u64().unwrap_or_else(|| panic!("{}", reply.text)) as u32
+        self.server.register(subject, schema)
     }
 }
 
