@@ -111,7 +111,10 @@ def avro(client, topic):
 
 
 def protobuf(client, _topic):
-    from confluent_kafka.schema_registry.protobuf import ProtobufDeserializer, ProtobufSerializer
+    from confluent_kafka.schema_registry.protobuf import (
+        ProtobufDeserializer,
+        ProtobufSerializer,
+    )
     from grpc_tools import protoc
 
     with tempfile.TemporaryDirectory() as folder:
@@ -123,7 +126,10 @@ def protobuf(client, _topic):
 
 
 def json_schema(client, topic):
-    from confluent_kafka.schema_registry.json_schema import JSONDeserializer, JSONSerializer
+    from confluent_kafka.schema_registry.json_schema import (
+        JSONDeserializer,
+        JSONSerializer,
+    )
 
     schema = with_address(client, topic, "json", "JSON", "address.json")
     return JSONSerializer(schema, client), JSONDeserializer(None, schema_registry_client=client), JSON

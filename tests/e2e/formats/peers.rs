@@ -149,7 +149,7 @@ fn parquet_gives_a_record_with_a_removed_field_an_earlier_version() {
     registry.register(&rig.name, &super::note_schema(&[extra]));
     registry.register(&rig.name, &super::note_schema(&[]));
     let rows = [json!({ "text": "new" }), json!({ "text": "old", "gone": 7 })];
-    rig.read_from_file(&format!("{}\n{}\n", rows[0], rows[1]));
+    rig.read_from_file(format!("{}\n{}\n", rows[0], rows[1]));
     let lake = rig.folder().join("lake");
     rig.pipeline["sink"] = json!({
         "type": "s3", "url": format!("file://{}", lake.display()), "path": "all", "roll": { "age": "200ms" },
