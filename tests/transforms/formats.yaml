@@ -47,6 +47,7 @@ tests:
       - value: { <<: *order, items: [{ sku: a, sizes: [1, x] }] }
       - value: { <<: *order, payment: true }
       - value: { <<: *order, colour: red }
+      - value: { <<: *order, token: hello world }
     output:
       - rejected: the field `id` is no whole number of 64 bits
       - rejected: the field `id` is no whole number of 64 bits
@@ -59,6 +60,7 @@ tests:
       - rejected: the field `items[0].sizes[1]` is a string
       - rejected: the field `payment` is a boolean that fits no type of its union
       - rejected: the field `colour` is not in the schema
+      - rejected: the field `token` is not base64
 ---
 transforms:
   - { type: encode, schema_file: ../e2e/formats/order.proto, message: Events.Order }

@@ -82,7 +82,14 @@ struct Decode {
 impl Decode {
     fn decode(&self, bytes: &Bytes, scope: &dyn Scope) -> Result<Payload, Setback> {
         let Schemas::Registry(cache, _) = &self.schemas else {
-            return self.schemas.for_topic("", scope.read_at(), |_, codec| codec.decode(bytes));
+            let decoded =
+                self.schemas.for_topic("", scope.read_at(), |_, codec| codec.decode(bytes));
+            return decoded.map_err(|setback| match setback {
+                Setback::Rejected(why) if bytes.starts_with(&[0, 0]) => Setback::Rejected(format!(
+                    "{why}. If it begins with a schema's id, name a `registry` instead"
+                )),
+                other => other,
+            });
         };
         let (id, body) = unframe(bytes).map_err(Setback::Rejected)?;
         schemas::with(cache, Question::Id(id), scope.read_at(), |_, codec| codec.decode(&body))

@@ -76,6 +76,9 @@ impl Keys {
                 return wrong(key, "cannot be combined with `schema`; remove one");
             }
             (None, Some(file)) => Some(read_file(file, context).map_err(|error| error.under(key))?),
+            (Some(text), None) if !text.contains(char::is_whitespace) && is_file_name(&text) => {
+                return wrong(key, "is a schema's text; name its file as `schema_file`");
+            }
             (text, None) => text,
         };
         self.format = self.format.or_else(|| format_of(self.schema_file.as_deref()?));
@@ -142,6 +145,12 @@ impl Keys {
                 refuse(&[message], "is only for `protobuf`")?
             }
             Some(Format::Protobuf) | None => {}
+        }
+        if self.format == Some(Format::JsonSchema) && !self.tries_earlier {
+            refuse(
+                &[("on_unknown_field", self.on_unknown_field == OnUnknownField::Ignore)],
+                "has no effect with `json_schema`, where `additionalProperties` decides",
+            )?;
         }
         if self.registry.is_none() {
             refuse(
@@ -227,13 +236,19 @@ impl Keys {
                     return Err(format!("it has more than {MOST_REFERENCES} imports"));
                 }
                 let text = read_file(&folder.join(&name).to_string_lossy(), context);
-                let text = text.map_err(|error| format!("its import {name:?}: {error}"))?;
+                let text = text.map_err(|error| {
+                    format!("its import {name:?} is not in `references`, and beside the schema it {error}")
+                })?;
                 wanted.extend(imports(&text).map_err(|why| format!("its import {name:?}: {why}"))?);
                 sources.references.push((name, text));
             }
         }
         Ok(())
     }
+}
+
+fn is_file_name(text: &str) -> bool {
+    format_of(text).is_some() || text.ends_with(".json")
 }
 
 fn format_of(file: &str) -> Option<Format> {

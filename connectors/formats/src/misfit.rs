@@ -53,7 +53,7 @@ impl Misfit {
     }
 
     pub(crate) fn missing() -> Self {
-        Self::new("is missing, and has no default")
+        Self::new("is missing, and has no valid default")
     }
 
     pub(crate) fn unknown(name: &str) -> Self {

@@ -68,6 +68,10 @@ impl Schemas {
         match self {
             Self::Local(codec) => work(None, codec)
                 .map_err(|misfit| Setback::Rejected(format!("does not fit its schema: {misfit}"))),
+            Self::Registry(_, subject) if topic.is_empty() && subject.as_fixed().is_none() => {
+                let why = "the record has no topic to name its subject after; set `subject`";
+                Err(Setback::Wait(Box::pin(std::future::ready(Err(Error::fail(why))))))
+            }
             Self::Registry(cache, subject) => match subject.render(&[("topic", topic)]) {
                 Ok(subject) if is_subject(&subject) => {
                     with(cache, Question::Subject(subject.into()), read_at, work)

@@ -10,6 +10,8 @@ const MOST_SLOTS: usize = 2000;
 
 pub(crate) enum Shape {
     Scalar(Scalar),
+    /// An enum's symbol, or a number that has none.
+    Symbol,
     /// A union of several types, a type within itself, or one without fields.
     Json,
     List(Box<Slot>),

@@ -18,7 +18,7 @@ const START: i64 = 1_767_225_600_000;
 pub(crate) fn run(samples: &Samples, test: &Test) -> Option<String> {
     let outcomes = match rehearse(samples, test) {
         Ok(outcomes) => outcomes,
-        Err(error) => return Some(format!("the task would stop: {error}\n")),
+        Err(error) => return Some(format!("the task would stop or restart: {error}\n")),
     };
     let expected: String = test.output.iter().map(show).collect();
     let actual = outcomes.into_iter().enumerate();

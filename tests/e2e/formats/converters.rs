@@ -54,7 +54,7 @@ fn a_source_s_converters_encode_after_its_transforms_and_a_sink_s_decode_before(
     assert_eq!([&printed["key"], &printed["value"]], [&json!("17"), &json!({ "line": "a" })]);
 
     for (config, cause) in [
-        (json!({ "value.converter": AVRO }), "needs a `registry`"),
+        (json!({ "value.converter": AVRO }), "needs a `schema.registry.url`"),
         (json!({ "value.converter": "com.example.Own" }), "expected Kafka's ByteArrayConverter"),
         (json!({ "value.converter": JSON, "value.converter.shemas.enable": "false" }), "shemas"),
     ] {

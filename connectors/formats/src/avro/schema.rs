@@ -25,8 +25,8 @@ pub(super) fn parse(sources: &Sources) -> Result<(Vec<Type>, Id), String> {
     // As the fields of one record, the texts are read in order and share their names.
     let texts = sources.references.iter().map(|(_, text)| text).chain([&sources.text]);
     let fields = texts.enumerate().map(|(index, text)| {
-        let mut schema: Value =
-            serde_json::from_str(text).map_err(|error| format!("it is not JSON: {error}"))?;
+        let mut schema: Value = serde_json::from_str(text)
+            .map_err(|error| format!("it is not JSON without comments: {error}"))?;
         hide_defaults(&mut schema);
         Ok(json!({ "name": format!("_{index}"), "type": schema }))
     });

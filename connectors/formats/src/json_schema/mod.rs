@@ -2,6 +2,7 @@
 
 mod depth;
 
+use std::mem::replace;
 use std::sync::Arc;
 
 use jsonschema::{Draft, Retrieve, Uri, Validator};
@@ -120,7 +121,7 @@ impl Checked {
                 schema["type"].as_array().map_or(std::slice::from_ref(&schema["type"]), |all| all);
             let types: Vec<_> =
                 types.iter().filter_map(Value::as_str).filter(|name| *name != "null").collect();
-            Ok(match (&types[..], &choices[..], schema["properties"].as_object()) {
+            let own = match (&types[..], &choices[..], schema["properties"].as_object()) {
                 ([], [only], None) => slot(only)?.shape,
                 (["object"] | [], [], Some(fields)) => {
                     let slots =
@@ -151,7 +152,9 @@ impl Checked {
                     Shape::Scalar(Scalar::String)
                 }
                 _ => Shape::Json,
-            })
+            };
+            let mut parts = schema["allOf"].as_array().into_iter().flatten();
+            parts.try_fold(own, |shape, part| Ok(both(shape, slot(part)?.shape)))
         })
     }
 }
@@ -170,6 +173,24 @@ impl Codec for Checked {
 
     fn shape(&self) -> Result<Shape, String> {
         self.shape_of(&self.root, &self.root, &mut Unfolding::new())
+    }
+}
+
+/// The shape of what fits two schemas.
+fn both(first: Shape, second: Shape) -> Shape {
+    match (first, second) {
+        (Shape::Struct(mut fields), Shape::Struct(more)) => {
+            for (name, slot) in more {
+                match fields.iter_mut().find(|(known, _)| *known == name) {
+                    Some((_, known)) => {
+                        known.shape = both(replace(&mut known.shape, Shape::Json), slot.shape);
+                    }
+                    None => fields.push((name, slot)),
+                }
+            }
+            Shape::Struct(fields)
+        }
+        (Shape::Json, shape) | (shape, _) => shape,
     }
 }
 

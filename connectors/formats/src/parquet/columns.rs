@@ -33,8 +33,10 @@ pub(super) struct Node {
 
 pub(super) enum Kind {
     Scalar(Scalar, Physical, usize),
-    /// The value's JSON, or with `true` a string's own text.
-    Text(bool),
+    String,
+    /// A string, or a number's digits.
+    Symbol,
+    Json,
     List(Box<Node>),
     /// The keys have the column before those of the values.
     Map(Box<Node>),
@@ -81,10 +83,11 @@ fn build(name: &str, slot: Slot, next: &mut u16) -> Result<(Node, TypePtr)> {
     };
     let (kind, column) = match shape {
         Shape::Scalar(Scalar::Duration | Scalar::String) => {
-            (Kind::Text(true), text(LogicalType::String)?)
+            (Kind::String, text(LogicalType::String)?)
         }
+        Shape::Symbol => (Kind::Symbol, text(LogicalType::String)?),
         Shape::Json | Shape::Scalar(Scalar::Decimal { precision: WIDE.., .. }) => {
-            (Kind::Text(false), text(LogicalType::Json)?)
+            (Kind::Json, text(LogicalType::Json)?)
         }
         Shape::Scalar(scalar) => {
             let (physical, length, logical) = storage(scalar);

@@ -60,9 +60,13 @@ impl Cutter<'_> {
         }
         let column = node.columns.start;
         match (&node.kind, json) {
-            (Kind::Text(true), Json::String(text)) => self.bytes(column, at, text.as_bytes()),
-            (Kind::Text(true), _) => Err(Misfit::expected("a string", json)),
-            (Kind::Text(false), _) => self.bytes(column, at, &json.to_bytes()?),
+            (Kind::String | Kind::Symbol, Json::String(text)) => {
+                self.bytes(column, at, text.as_bytes())
+            }
+            (Kind::Json, _) | (Kind::Symbol, Json::Number(_)) => {
+                self.bytes(column, at, &json.to_bytes()?)
+            }
+            (Kind::String | Kind::Symbol, _) => Err(Misfit::expected("a string", json)),
             (Kind::Scalar(scalar, ..), Json::Number(_))
                 if scalar.is_time() && !self.takes_counts =>
             {
@@ -139,5 +143,34 @@ impl Cutter<'_> {
         self.out.extend([at.definition, at.repetition]);
         self.out.extend_from_slice(value);
         Ok(())
+    }
+}
+
+#[cfg(all(test, feature = "json-schema", feature = "protobuf"))]
+mod tests {
+    use super::*;
+    use crate::codec::{Format, Sources, Usage};
+
+    fn row(format: Format, schema: &str, json: &'static str) -> Vec<u8> {
+        let sources = Sources { format, text: schema.into(), references: Vec::new() };
+        let table = Table::new(&*sources.compile(&Usage::default()).unwrap()).unwrap();
+        let mut row = Vec::new();
+        write(&table, &Json::parse(&json.into()).unwrap(), false, &mut row).unwrap();
+        row
+    }
+
+    #[test]
+    fn each_part_of_an_all_of_gives_columns() {
+        let parts = r#"{"properties":{"a":{"type":"integer"}},"allOf":[{"required":["a"]},{"properties":{"a":{},"b":{"type":"string"}}}]}"#;
+        let whole = r#"{"properties":{"a":{"type":"integer"},"b":{"type":"string"}}}"#;
+        let [parts, whole] =
+            [parts, whole].map(|schema| row(Format::JsonSchema, schema, r#"{"a":1,"b":"c"}"#));
+        assert_eq!(parts, whole);
+    }
+
+    #[test]
+    fn a_number_without_a_symbol_becomes_its_digits() {
+        let schema = "syntax = 'proto3'; message A { E e = 1; } enum E { NONE = 0; }";
+        assert!(row(Format::Protobuf, schema, r#"{"e":57}"#).ends_with(b"57"));
     }
 }

@@ -158,7 +158,7 @@ fn shape(kind: Kind, unfolding: &mut Unfolding<Kind>) -> Result<Shape, String> {
                 slots.collect::<Result<_, _>>().map(Shape::Struct)
             }
         },
-        Kind::Enum(_) => Ok(Shape::Scalar(Scalar::String)),
+        Kind::Enum(_) => Ok(Shape::Symbol),
         other => Ok(Shape::Scalar(scalar(&other))),
     })
 }

@@ -170,10 +170,12 @@ pub(crate) fn not_utf8() -> Misfit {
     Misfit::new("is not UTF-8")
 }
 
-/// In either alphabet, and with or without padding.
+/// In either alphabet, and with or without padding. Spaces and spare bits are refused, or most prose would pass.
 fn base64(text: &str) -> Option<Vec<u8>> {
-    let url_safe = || base64_simd::URL_SAFE_NO_PAD.decode_to_vec(text.trim_end_matches('='));
-    base64_simd::forgiving_decode_to_vec(text.as_bytes()).or_else(|_| url_safe()).ok()
+    use base64_simd::{STANDARD, STANDARD_NO_PAD, URL_SAFE, URL_SAFE_NO_PAD};
+    [STANDARD, STANDARD_NO_PAD, URL_SAFE, URL_SAFE_NO_PAD]
+        .iter()
+        .find_map(|alphabet| alphabet.decode_to_vec(text).ok())
 }
 
 /// `1.0` and `1e3` are whole too.

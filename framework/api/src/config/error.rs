@@ -24,6 +24,11 @@ impl ConfigError {
     pub fn unknown(what: &str, given: &str, valid: &[&str]) -> Self {
         let given = given.to_lowercase();
         let likeness = |name: &&str| (strsim::jaro_winkler(&given, name) * 100.0) as u8;
+        // Of `schema_registry`, the last word says more than the letters that it shares with `schema`.
+        let last_word = valid.iter().find(|name| given.ends_with(&format!("_{name}")));
+        if let Some(name) = last_word {
+            return Self::new(format!("unknown {what}; did you mean `{name}`?"));
+        }
         match valid.iter().copied().max_by_key(likeness) {
             Some(nearest) if likeness(&nearest) >= 80 => {
                 Self::new(format!("unknown {what}; did you mean `{nearest}`?"))
@@ -105,7 +110,7 @@ impl de::Error for ConfigError {
         let expected = expected.to_string();
         if ["a map", "a list"].contains(&found) && expected == "a string" {
             return Self::new(format!(
-                "expected text, found {found}; put quotes around text that begins with `{{` or `[`, or holds `: `"
+                "expected text, found {found}; put quotes around text that begins with `{{` or `[`, or holds `: `, or write it below a `|`"
             ));
         }
         let expected = if expected.starts_with("struct ") { "a map of keys" } else { &expected };

@@ -95,6 +95,9 @@ pub(super) fn transform(
             }
             "bearer.auth.token" => "registry.auth.token",
             "schema.registry.ssl.truststore.location" => "registry.tls.ca_file",
+            option if option.starts_with("schema.registry.ssl.") => {
+                return refuse("is not supported; give PEM files below `registry.tls` instead");
+            }
             option => option,
         };
         settings.push((key.clone(), place.to_owned(), value.clone()));
@@ -104,6 +107,11 @@ pub(super) fn transform(
             Err((key, "has no effect, since records keep their bytes"))
         });
     };
+    let finds_schemas =
+        |(_, place, _): &Setting| place.starts_with("registry") || place.starts_with("schema");
+    if format != "connect_json" && !settings.iter().any(finds_schemas) {
+        return Err((own, "needs a `schema.registry.url`"));
+    }
     let kind = if encodes { "encode" } else { "decode" };
     let fixed = [
         ("type", kind),
