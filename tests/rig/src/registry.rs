@@ -9,7 +9,7 @@ use std::thread;
 use serde_json::{Value, json};
 
 use crate::process::free_port;
-use crate::{Process, request, required_env, wait_until};
+use crate::{Process, Reply, request, required_env, wait_until};
 
 const API: &str = "/apis/ccompat/v6";
 
@@ -32,14 +32,18 @@ pub enum Mood {
 pub struct Registry {
     /// The front's.
     pub url: String,
-    /// The server's own.
+    /// One that is always willing, and whose requests are not counted.
     pub direct_url: String,
-    state: Arc<Mutex<(Mood, usize)>>,
+    state: State,
     server: Arc<Server>,
 }
 
+/// A front's mood, and how many requests it has had.
+type State = Arc<Mutex<(Mood, usize)>>;
+
 struct Server {
-    address: String,
+    /// Locked for each request: its embedded database deadlocks on registrations that overlap.
+    address: Mutex<String>,
     _process: Process,
 }
 
@@ -56,7 +60,6 @@ impl Server {
         let (port, mut java) = (free_port(), Command::new("java"));
         java.args(["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Xmx256m"]);
         java.args(["-Dquarkus.http.host=127.0.0.1", &format!("-Dquarkus.http.port={port}")]);
-        java.env("REGISTRY_DATASOURCE_URL", "jdbc:h2:mem:registry;LOCK_TIMEOUT=60000");
         java.args(["-jar", &format!("{}/registry/runner.jar", required_env("SHARDGATE_SERVERS"))]);
         let (address, process) =
             (format!("127.0.0.1:{port}"), Process::start(java.stdout(Stdio::null())));
@@ -64,40 +67,34 @@ impl Server {
             TcpStream::connect(&address).is_ok()
                 && request(&address, "GET", &format!("{API}/subjects"), &[], "").code == 200
         });
-        let server = Self { address, _process: process };
-        // The first registration creates its counters, and two at once collide there.
-        server.register("first", &json!("null"));
-        server
+        Self { address: address.into(), _process: process }
     }
 
-    fn register(&self, subject: &str, schema: &Value) -> u32 {
-        let path = format!("{API}/subjects/{subject}/versions");
-        let body = json!({ "schema": schema.to_string() }).to_string();
-        let reply = request(&self.address, "POST", &path, &[], &body);
-        reply.json()["id"].as_u64().unwrap_or_else(|| panic!("{}", reply.text)) as u32
+    fn ask(&self, method: &str, path: &str, body: &str) -> Reply {
+        request(&self.address.lock().unwrap(), method, path, &[], body)
+    }
+
+    /// Returns its URL.
+    fn front(self: &Arc<Self>, state: State) -> String {
+        let (listener, server) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::downgrade(self));
+        let url = format!("http://{}{API}", listener.local_addr().unwrap());
+        thread::spawn(move || {
+            for client in listener.incoming().flatten() {
+                let (mut state, server) = (state.lock().unwrap(), server.clone());
+                state.1 += 1;
+                let mood = state.0;
+                thread::spawn(move || serve(&client, mood, &server));
+            }
+        });
+        url
     }
 }
 
 impl Registry {
     pub fn start() -> Self {
-        let (server, listener) = (Server::shared(), TcpListener::bind("127.0.0.1:0").unwrap());
-        let url = format!("http://{}{API}", listener.local_addr().unwrap());
-        let (backend, state) = (server.address.clone(), Arc::<Mutex<(Mood, usize)>>::default());
-        let registry = Self {
-            url,
-            direct_url: format!("http://{backend}{API}"),
-            state: Arc::clone(&state),
-            server,
-        };
-        thread::spawn(move || {
-            for client in listener.incoming().flatten() {
-                let (mut state, backend) = (state.lock().unwrap(), backend.clone());
-                state.1 += 1;
-                let mood = state.0;
-                thread::spawn(move || serve(&client, mood, &backend));
-            }
-        });
-        registry
+        let (server, state) = (Server::shared(), State::default());
+        let (url, direct_url) = (server.front(Arc::clone(&state)), server.front(State::default()));
+        Self { url, direct_url, state, server }
     }
 
     pub fn set(&self, mood: Mood) {
@@ -111,30 +108,41 @@ impl Registry {
 
     /// Adds a version to the subject, and returns its id.
     pub fn register(&self, subject: &str, schema: &Value) -> u32 {
-        self.server.register(subject, schema)
+        let path = format!("{API}/subjects/{subject}/versions");
+        let reply =
+            self.server.ask("POST", &path, &json!({ "schema": schema.to_string() }).to_string());
+        reply.json()["id"].as_u64().unwrap_or_else(|| panic!("{}", reply.text)) as u32
     }
 }
 
-fn serve(mut client: &TcpStream, mood: Mood, backend: &str) -> Option<()> {
+fn serve(mut client: &TcpStream, mood: Mood, server: &Weak<Server>) -> Option<()> {
     let mut reader = BufReader::new(client);
     let lines = reader.by_ref().lines().map_while(Result::ok);
     let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
-    let header = |name: &str| head.iter().find_map(|line| line.strip_prefix(name));
-    let mut body = vec![0; header("content-length: ").map_or(0, |text| text.parse().unwrap())];
+    let header = |name: &str| {
+        let mut headers = head.iter().filter_map(|line| line.split_once(": "));
+        headers.find(|(given, _)| given.eq_ignore_ascii_case(name)).map(|(_, value)| value)
+    };
+    let mut body = vec![0; header("content-length").map_or(0, |text| text.parse().unwrap())];
     reader.read_exact(&mut body).ok()?;
     let (code, answer) = match mood {
         Mood::Down => return None,
         Mood::Silent => return reader.read(&mut [0]).ok().map(drop),
         Mood::Refusing(code, answer) => (code, answer.into()),
-        Mood::Guarded(login) if header("authorization: ") != Some(login) => {
+        Mood::Guarded(login) if header("authorization") != Some(login) => {
             (401, json!({ "message": format!("{head:?} is refused") }).to_string())
         }
         Mood::Willing | Mood::Guarded(_) => {
             let mut words = head.first()?.split(' ');
             let body = str::from_utf8(&body).ok()?;
-            let reply = request(backend, words.next()?, words.next()?, &[], body);
+            let reply = server.upgrade()?.ask(words.next()?, words.next()?, body);
             (reply.code, reply.text)
         }
     };
-    write!(client, "HTTP/1.1 {code} -\r\nContent-Length: {}\r\n\r\n{answer}", answer.len()).ok()
+    write!(
+        client,
+        "HTTP/1.1 {code} -\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{answer}",
+        answer.len()
+    )
+    .ok()
 }
