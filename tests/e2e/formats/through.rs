@@ -14,6 +14,9 @@ const FIRST_ID: u64 = (1 << 62) + 1;
 const ROUND: u64 = 400;
 const ROUNDS: u64 = 6;
 
+/// The round that brings it. The encoder is not killed in that one, so it meets the change with the old one cached.
+const NEW_SCHEMA: u64 = 4;
+
 fn schema(has_coupon: bool) -> Value {
     let fields = [
         json!({ "name": "id", "type": "long" }),
@@ -28,7 +31,7 @@ fn schema(has_coupon: bool) -> Value {
 
 /// Only the later half have a coupon, and only every other of those.
 fn coupon(index: u64) -> Option<String> {
-    (index >= ROUNDS / 2 * ROUND && index % 2 == 1).then(|| format!("c{index}"))
+    (index >= NEW_SCHEMA * ROUND && index % 2 == 1).then(|| format!("c{index}"))
 }
 
 fn put(rig: &Rig, round: u64) {
@@ -70,7 +73,7 @@ fn records_reach_postgres_and_parquet_unchanged_through_crashes_and_a_new_schema
     let mut tail = rigs[0].tail(Isolation::Uncommitted);
     for round in 0..ROUNDS {
         workers.iter().for_each(Worker::wait_until_ready);
-        if round == ROUNDS / 2 {
+        if round == NEW_SCHEMA {
             registry.register(&subject, &schema(true));
         }
         let (victim, seen) = (round as usize % 3, tail.poll().len());
