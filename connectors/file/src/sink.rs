@@ -11,7 +11,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::ConfigError;
 use shardgate_api::{
-    Context, Error, Record, Result, Sink, SinkConfig, Writer, WriterId, Written, async_trait,
+    Checklist, Context, Error, Need, NeedKind, Record, Result, Sink, SinkConfig, Writer, WriterId, Written, async_trait,
 };
 use shardgate_lines::Format;
 
@@ -22,6 +22,7 @@ use crate::blocking;
 #[serde(deny_unknown_fields)]
 pub struct FileSinkConfig {
     /// The file. It is created if it is missing, with its folder.
+    #[schemars(extend("examples" = ["out.txt"]))]
     path: String,
     /// What a line holds. Default: `raw`.
     format: Option<Format>,
@@ -47,6 +48,14 @@ impl Sink for FileSink {
         let writer =
             Appender { path: self.path.as_path().into(), format: self.format, lines: Vec::new() };
         writer.append(Vec::new()).await.map(|()| Box::new(writer) as _)
+    }
+
+    async fn check(&self, list: &mut Checklist) {
+        shardgate_lines::try_writing(&self.path, list);
+    }
+
+    fn needs(&self) -> Vec<Need> {
+        vec![Need::new(NeedKind::Other, format!("the file {}", self.path.display()), &["read", "write"])]
     }
 }
 

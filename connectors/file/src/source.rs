@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::{ConfigError, Interval};
-use shardgate_api::{
+use shardgate_api::{Checklist, Need, NeedKind, 
     Batch, Budget, Context, Error, Origin, Reader, Reservation, Result, Resume, Source,
     SourceConfig, Split, SplitId, Timestamp, async_trait,
 };
@@ -29,6 +29,7 @@ const PAUSES: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(1)
 #[serde(deny_unknown_fields)]
 pub struct FileSourceConfig {
     /// A file, or a folder. Names that start with `.` or `_` are left out, and so are subfolders.
+    #[schemars(extend("examples" = ["in.txt"]))]
     path: String,
     /// A last line without a line break is taken once the file has not changed for this long. Default: 2s.
     last_line_after: Option<Interval>,
@@ -137,6 +138,21 @@ impl Source for FileSource {
     async fn splits(&self) -> Result<Vec<Split>> {
         let this = self.clone();
         blocking(move || this.list()).await
+    }
+
+    async fn check(&self, list: &mut Checklist) {
+        let this = self.clone();
+        let read = blocking(move || {
+            this.list()?.iter().try_for_each(|split| {
+                let path = this.locate(&split.id.name)?;
+                fs::File::open(&path).map(drop).map_err(|error| unreadable(&path, &error))
+            })
+        });
+        list.tried(format_args!("read {}", self.path.display()), read.await);
+    }
+
+    fn needs(&self) -> Vec<Need> {
+        vec![Need::new(NeedKind::Other, format!("the path {}", self.path.display()), &["read"])]
     }
 
     async fn open(

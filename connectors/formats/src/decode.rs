@@ -5,7 +5,7 @@ use serde::Deserialize;
 use shardgate_api::config::ConfigError;
 use shardgate_api::json::Json;
 use shardgate_api::{
-    Bytes, Context, Payload, Record, Result, Scope, Transform, TransformConfig, Verdict,
+    Bytes, Context, Fetch, Payload, Record, Result, Scope, Transform, TransformConfig, Verdict,
 };
 
 use crate::codec::Format;
@@ -110,5 +110,9 @@ impl Transform for Decode {
             *payload = text.as_bytes().clone().into();
         }
         Ok(Verdict::Keep)
+    }
+
+    fn check(&self, _: Option<&str>) -> Option<Fetch> {
+        self.schemas.check(None)
     }
 }

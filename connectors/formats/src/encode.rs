@@ -5,7 +5,7 @@ use serde::Deserialize;
 use shardgate_api::config::{ConfigError, Template};
 use shardgate_api::json::{Json, Text};
 use shardgate_api::{
-    Bytes, Context, Error, Payload, Record, Result, Scope, Transform, TransformConfig, Verdict,
+    Bytes, Context, Error, Fetch, Payload, Record, Result, Scope, Transform, TransformConfig, Verdict,
 };
 
 use crate::codec::Format;
@@ -115,5 +115,9 @@ impl Transform for Encode {
         });
         *payload = encoded.map_err(|setback| setback.into_error(self.part, scope))?.into();
         Ok(Verdict::Keep)
+    }
+
+    fn check(&self, topic: Option<&str>) -> Option<Fetch> {
+        self.schemas.check(topic)
     }
 }

@@ -112,7 +112,7 @@ impl Keys {
                         .map_err(unusable)?;
                 }
                 let schema = Given { format, text, references };
-                (registry, Choice::Given { schema, may_register: self.register != Some(false) })
+                (registry, Choice::Given { schema, may_register: self.register != Some(false) && !context.is_observer })
             }
             (Some(registry), None, _) => {
                 (registry, Choice::Version(self.version.unwrap_or(Version::Latest)))

@@ -58,6 +58,14 @@ impl Setback {
 }
 
 impl Schemas {
+    /// Tries the registry, if there is one, and the subject of `topic`, if that is known.
+    pub(crate) fn check(&self, topic: Option<&str>) -> Option<Fetch> {
+        let Self::Registry(cache, subject) = self else { return None };
+        let subject = topic.or(subject.as_fixed()).and_then(|topic| subject.render(&[("topic", topic)]).ok());
+        let (cache, subject) = (Arc::clone(cache), subject.filter(|subject| is_subject(subject)));
+        Some(Box::pin(async move { cache.check(subject).await }))
+    }
+
     /// Calls `work` with the id, if there is one, and the schema that `topic` is written with.
     pub(crate) fn for_topic<T>(
         &self,

@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::{ByteSize, ConfigError, Template};
 use shardgate_api::{
-    CheckpointStore, Claim, Context, Error, Holder, LetterPlace, Result, TransactionalSink,
+    Checklist, CheckpointStore, Claim, Context, Error, Holder, LetterPlace, LetterReader, Need, Result, TransactionalSink,
     TransactionalSinkConfig, async_trait,
 };
 use shardgate_kafka::{
@@ -21,12 +21,14 @@ use shardgate_kafka::{
 #[serde(deny_unknown_fields)]
 pub struct KafkaSinkConfig {
     /// The brokers to connect to first.
+    #[schemars(extend("examples" = ["${KAFKA_BROKERS:-127.0.0.1:9092}"]))]
     brokers: Brokers,
     /// `true`, or the files for a private CA or mutual TLS. Default: off, except with `aws_msk_iam`.
     tls: Option<Tls>,
     /// How to log in with SASL.
     auth: Option<Auth>,
     /// The topic, or a template such as `kinesis.{stream}`. It is created if it is missing.
+    #[schemars(extend("examples" = ["orders"]))]
     topic: Template,
     /// Partitions of the topic, if it is created. Default: the brokers' `num.partitions`.
     partitions: Option<i32>,
@@ -65,7 +67,10 @@ impl TransactionalSinkConfig for KafkaSinkConfig {
             replication_factor,
             config: self.topic_config,
         };
-        let output = Output { topic: self.topic.as_fixed().map(Arc::from), spec, assumed_limit };
+        let blanks: Vec<_> = context.label_names.iter().map(|name| (*name, "*")).collect();
+        let mut prefix = self.topic.render(&blanks).unwrap_or_default();
+        prefix.truncate(prefix.find('*').unwrap_or(0));
+        let output = Output { topic: self.topic.as_fixed().map(Arc::from), prefix, spec, assumed_limit };
         let store = KafkaStore::new(connection, context, Some(output))?;
         let sink = KafkaSink { store, template: self.topic };
         // A source that is wrong itself has no labels to check against.
@@ -123,5 +128,21 @@ impl CheckpointStore for KafkaSink {
 
     fn fencing_scope(&self) -> String {
         self.store.fencing_scope()
+    }
+
+    async fn exists(&self) -> Result<bool> {
+        self.store.exists().await
+    }
+
+    async fn letters(&self) -> Result<Box<dyn LetterReader>> {
+        self.store.letters().await
+    }
+
+    async fn check(&self, list: &mut Checklist) {
+        self.store.check(list).await;
+    }
+
+    fn needs(&self) -> Vec<Need> {
+        self.store.needs()
     }
 }

@@ -24,6 +24,9 @@ impl Stream {
                 "1 to 500 records, with keys of 1 to 256 characters",
             );
         }
+        if entries.iter().any(|entry| entry.explicit_hash_key.is_some()) {
+            return invalid("The fake takes no ExplicitHashKey");
+        }
         let decoded = entries.iter().map(|entry| base64_simd::STANDARD.decode_to_vec(&entry.data));
         let Ok(data) = decoded.collect::<Result<Vec<_>, _>>() else {
             return invalid("Data is not base64");

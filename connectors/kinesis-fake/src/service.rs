@@ -109,6 +109,9 @@ impl Service {
         let fault = self.note(call, shard)?;
 
         let reply = self.find_stream(call, request, token, account).and_then(|stream| {
+            if request.dry_run == Some(true) {
+                return refuse("DryRunOperationException", "The request would have succeeded");
+            }
             let shard = shard.unwrap_or(usize::MAX);
             let answer = match call {
                 Call::SubscribeToShard => {

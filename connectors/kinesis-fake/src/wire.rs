@@ -27,6 +27,7 @@ pub(crate) struct Request {
     pub consumer_arn: Option<String>,
     pub starting_position: Option<StartingPosition>,
     pub records: Option<Vec<PutEntry>>,
+    pub dry_run: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -34,6 +35,7 @@ pub(crate) struct Request {
 pub(crate) struct PutEntry {
     pub data: String,
     pub partition_key: String,
+    pub explicit_hash_key: Option<String>,
 }
 
 #[derive(Default, Deserialize)]

@@ -16,6 +16,8 @@ pub(crate) enum Cause {
     InUse,
     InvalidArgument,
     Denied,
+    /// The call would have been allowed.
+    DryRun,
     /// Transport, the service's own failures, credentials and KMS.
     Other,
 }
@@ -57,6 +59,7 @@ impl CallError {
             "ResourceInUseException" => Cause::InUse,
             "InvalidArgumentException" | "ValidationException" => Cause::InvalidArgument,
             "AccessDeniedException" => Cause::Denied,
+            "DryRunOperationException" => Cause::DryRun,
             _ => Cause::Other,
         };
         // A signature error quotes the request after its first line, session token included.

@@ -25,6 +25,7 @@ const POLL_INTERVALS: RangeInclusive<Duration> =
 #[serde(deny_unknown_fields)]
 pub struct KinesisSourceConfig {
     /// The stream's name or ARN.
+    #[schemars(extend("examples" = ["orders"]))]
     stream: Option<String>,
     /// In place of `stream`: several, each a name, an ARN, or a map with `stream` and its own keys.
     streams: Option<Vec<Shorthand<String, StreamKeys>>>,
@@ -36,6 +37,7 @@ pub struct KinesisSourceConfig {
     assume_role: Option<AssumeRole>,
     /// Where a pipeline that has never read a stream starts: `trim_horizon`, `latest`, a time
     /// such as `2026-01-31T08:00:00Z` or `2h ago`, or `stored` to refuse to run without checkpoints.
+    /// Default: `trim_horizon`.
     #[serde(default)]
     start: StartSetting,
     /// How records are fetched.
@@ -125,7 +127,11 @@ impl SourceConfig for KinesisSourceConfig {
             },
         };
         defaults.access.check()?;
-        let targets = self.targets(&defaults)?;
+        let mut targets = self.targets(&defaults)?;
+        if context.is_observer {
+            // A subscription would end that of the worker.
+            targets.iter_mut().for_each(|target| target.consumer = None);
+        }
         Ok(KinesisSource::new(self, targets, &context.pipeline))
     }
 }

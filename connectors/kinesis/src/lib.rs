@@ -11,6 +11,7 @@ mod consumer;
 mod counters;
 mod feed;
 mod http;
+mod inspection;
 mod page;
 mod pattern;
 mod polling;

@@ -14,14 +14,16 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::{ByteSize, ConfigError};
 use shardgate_api::{
-    Context, Error, Record, Result, Sink, SinkConfig, Writer, WriterId, Written, async_trait,
+    Checklist, Context, Error, Need, Record, Result, Sink, SinkConfig, Writer, WriterId, Written, async_trait,
 };
 use shardgate_aws::{Access, AssumeRole};
 use tokio::sync::OnceCell;
 use tokio::time::{Instant, sleep};
 
 use crate::call_error::{CallError, Cause};
+use crate::calls::Calls;
 use crate::clients::Clients;
+use crate::inspection;
 use crate::target::{Arn, StreamKeys};
 
 const CALL_RECORDS: usize = 500;
@@ -42,6 +44,7 @@ const GIVE_UP_AFTER: Duration = Duration::from_secs(20);
 #[serde(deny_unknown_fields)]
 pub struct KinesisSinkConfig {
     /// The stream's name or ARN.
+    #[schemars(extend("examples" = ["outgoing"]))]
     stream: String,
     /// Default: the ARN's region, else the AWS chain's.
     region: Option<String>,
@@ -81,6 +84,18 @@ impl Sink for KinesisSink {
         let connect = || async { Clients::connect(&self.access).await.map(Arc::new) };
         let clients = Arc::clone(self.clients.get_or_try_init(connect).await?);
         Ok(Box::new(Putter { clients, stream: self.stream.clone(), largest: self.largest }))
+    }
+
+    async fn check(&self, list: &mut Checklist) {
+        let put = async {
+            let calls = Calls::new(Arc::new(Clients::connect(&self.access).await?), &self.stream);
+            inspection::try_putting(&calls, &self.stream).await
+        };
+        list.tried(format_args!("write to the stream {}", self.stream), put.await);
+    }
+
+    fn needs(&self) -> Vec<Need> {
+        inspection::needs_of_writing(&self.stream, &self.access)
     }
 }
 

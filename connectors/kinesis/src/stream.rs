@@ -58,7 +58,7 @@ impl Listing {
             let id = SplitId::new(Arc::clone(&self.identity), Arc::clone(id));
             let mut split = Split::new(id, placement(&self.identity, &shard.range));
             split.parents.clone_from(&shard.parents);
-            split.retention = Some(self.retention);
+            (split.retention, split.range) = (Some(self.retention), Some(shard.range.clone()));
             split
         };
         self.shards.iter().map(split).collect()

@@ -16,6 +16,7 @@ use crate::tls::TlsFiles;
 #[serde(deny_unknown_fields)]
 pub struct PostgresSinkConfig {
     /// `postgres://USER@HOST:PORT/DATABASE`, perhaps with libpq's parameters such as `sslmode`.
+    #[schemars(extend("examples" = ["${DATABASE_URL:-postgres://app@127.0.0.1:5432/shop}"]))]
     url: String,
     /// The user's password, if the URL lacks it.
     password: Option<Secret>,
@@ -23,6 +24,7 @@ pub struct PostgresSinkConfig {
     /// a client certificate. Default: as the URL's `sslmode` says.
     tls: Option<Shorthand<bool, TlsFiles>>,
     /// `NAME` or `SCHEMA.NAME`, in the letter case that the catalog has.
+    #[schemars(extend("examples" = ["orders"]))]
     table: String,
     /// What a record does.
     #[serde(default)]

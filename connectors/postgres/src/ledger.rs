@@ -25,8 +25,8 @@ const END_SESSIONS: &str = "
 const COUNTER: &str = "entries";
 
 pub(crate) struct Ledger {
-    checkpoints: TableName,
-    epochs: TableName,
+    pub checkpoints: TableName,
+    pub epochs: TableName,
     /// The cluster's name and the pipeline's.
     pipeline: String,
     /// For where a session may not be ended: after this long without a word, the server ends it.

@@ -8,6 +8,7 @@ mod errors;
 mod ledger;
 mod letters;
 mod loader;
+mod rights;
 mod row;
 mod sink;
 mod table;

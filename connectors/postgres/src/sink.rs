@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use shardgate_api::{
-    CheckpointStore, Claim, Entry, EntryTable, Holder, LetterPlace, Result, TableLog,
+    Checklist, Error, LetterReader, Need, CheckpointStore, Claim, Entry, EntryTable, Holder, LetterPlace, Result, TableLog,
     TransactionalSink, async_trait,
 };
 use tokio::sync::{Mutex, OnceCell, watch};
@@ -13,7 +13,7 @@ use crate::config::Settings;
 use crate::connection::Connection;
 use crate::ledger::Ledger;
 use crate::transaction::Session;
-use crate::{letters, table};
+use crate::{letters, rights, table};
 
 pub(crate) struct PostgresSink(Arc<Shared>);
 
@@ -69,6 +69,28 @@ impl CheckpointStore for PostgresSink {
 
     fn letter_place(&self) -> Option<LetterPlace> {
         Some(LetterPlace::Table)
+    }
+
+    async fn exists(&self) -> Result<bool> {
+        let (settings, connection) = (&self.0.settings, self.0.settings.server.connect().await?);
+        if settings.columns.is_some() && settings.table.find(&connection).await?.is_none() {
+            return Ok(false);
+        }
+        Ok(self.0.ledger(&connection).await?.checkpoints.find(&connection).await?.is_some())
+    }
+
+    async fn letters(&self) -> Result<Box<dyn LetterReader>> {
+        let Settings { letters, server, context, .. } = &*self.0.settings;
+        let table = letters.clone().ok_or(Error::fail("the pipeline has no dead-letter table"))?;
+        Ok(Box::new(letters::Letters::open(server.connect().await?, table, &context.pipeline).await?))
+    }
+
+    async fn check(&self, list: &mut Checklist) {
+        rights::check(&self.0.settings, list).await;
+    }
+
+    fn needs(&self) -> Vec<Need> {
+        rights::needs(&self.0.settings)
     }
 }
 

@@ -12,8 +12,8 @@ use object_store::multipart::{MultipartStore, PartId};
 use object_store::path::Path;
 use object_store::{ClientOptions, MultipartUpload, ObjectStore, ObjectStoreExt, RetryConfig};
 use shardgate_api::config::ConfigError;
-use shardgate_api::{Context, Error, Result};
-use shardgate_aws::Access;
+use shardgate_api::{Context, Error, Need, NeedKind, Result};
+use shardgate_aws::{Access, allow, partition};
 
 use crate::credentials::Chain;
 use crate::layout::check_part;
@@ -41,6 +41,24 @@ impl Address {
         let url = url.trim().trim_end_matches('/');
         let kind = Self::kind(url, access, context).map_err(|error| error.under("url"))?;
         Ok(Self { url: url.to_owned(), kind })
+    }
+
+    /// The folder, if it is no bucket.
+    pub(crate) fn folder(&self) -> Option<&std::path::Path> {
+        match &self.kind {
+            Kind::Local(folder) => Some(folder),
+            Kind::S3 { .. } => None,
+        }
+    }
+
+    pub(crate) fn needs(&self) -> Vec<Need> {
+        let Kind::S3 { bucket, prefix, access } = &self.kind else {
+            return vec![Need::new(NeedKind::Other, format!("the folder {}", self.url), &["read", "write"])];
+        };
+        let arn = format!("arn:{}:s3:::{bucket}", partition(access.region.as_deref().unwrap_or_default()));
+        let objects = format!("{arn}/{}*", prefix.trim_start_matches('/'));
+        let on_objects = vec!["s3:GetObject", "s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload"];
+        allow(access.role(), [(vec!["s3:ListBucket"], arn), (on_objects, objects)])
     }
 
     fn kind(url: &str, access: Access, context: &Context) -> Result<Kind, ConfigError> {
@@ -134,6 +152,14 @@ impl Bucket {
     pub(crate) async fn check(&self, folder: &str) -> Result<()> {
         let listed = self.store().list_with_delimiter(Some(&self.path(folder)?)).await;
         listed.map(drop).map_err(|error| self.failed("list", &error))
+    }
+
+    /// Tries each right on `name`, which must not exist, and makes no object.
+    pub(crate) async fn try_rights(&self, name: &str) -> Result<()> {
+        let (Backend::S3(store), path) = (&self.backend, self.path(name)?) else { return Ok(()) };
+        self.found("read", store.head(&path).await)?;
+        let id = store.create_multipart(&path).await.map_err(|error| self.failed("write to", &error))?;
+        store.abort_multipart(&path, &id).await.map_err(|error| self.failed("abort an upload in", &error))
     }
 
     pub(crate) async fn put(&self, name: &str, bytes: Vec<u8>) -> Result<()> {

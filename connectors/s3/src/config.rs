@@ -26,6 +26,7 @@ const AGES: RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::fr
 #[serde(deny_unknown_fields)]
 pub struct S3SinkConfig {
     /// `s3://BUCKET/PREFIX` or `file:///FOLDER`.
+    #[schemars(extend("examples" = ["s3://my-bucket/orders"]))]
     url: String,
     /// The bucket's region. Default: the AWS chain's.
     region: Option<String>,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
-use shardgate_api::{Budget, Delivery, Error, Result, Sink, Value, Writer, WriterId, async_trait};
+use shardgate_api::{Budget, Checklist, Delivery, Error, Need, Result, Sink, Value, Writer, WriterId, async_trait};
 use tokio::sync::OnceCell;
 
 use crate::bucket::Bucket;
@@ -96,6 +96,31 @@ impl Sink for S3Sink {
     async fn publish(&self, tokens: &[Value]) -> Result<()> {
         let moves: Vec<_> = tokens.iter().map(|token| self.publish_one(token)).collect();
         stream::iter(moves).buffer_unordered(CALLS_AT_ONCE).try_collect().await
+    }
+
+    async fn check(&self, list: &mut Checklist) {
+        let Settings { address, spool_folder, .. } = &*self.settings;
+        if let Some(folder) = address.folder() {
+            shardgate_lines::try_writing(folder, list);
+        } else {
+            let place = self.hiding_place(0);
+            let write = async {
+                self.bucket().await?.check(&place).await?;
+                self.bucket().await?.try_rights(&format!("{place}/check")).await
+            };
+            if list.tried(format_args!("list, read and write {}", address.url), write.await).is_some() {
+                list.warn("s3:DeleteObject was not tried", "in a versioned bucket that would leave a marker");
+            }
+        }
+        shardgate_lines::try_writing(spool_folder, list);
+        #[cfg(feature = "parquet")]
+        if let crate::encoding::Encoding::Parquet(parquet) = &self.settings.encoding {
+            parquet.check(list).await;
+        }
+    }
+
+    fn needs(&self) -> Vec<Need> {
+        self.settings.address.needs()
     }
 
     async fn discard_before(&self, id: WriterId) -> Result<()> {

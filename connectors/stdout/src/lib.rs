@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::ConfigError;
 use shardgate_api::{
-    Context, Error, Record, Result, Sink, SinkConfig, Writer, WriterId, Written, async_trait,
+    Checklist, Context, Error, Record, Result, Sink, SinkConfig, Writer, WriterId, Written, async_trait,
 };
 use shardgate_lines::Format;
 
@@ -34,6 +34,8 @@ impl Sink for Printer {
     async fn open(&self, _: WriterId) -> Result<Box<dyn Writer>> {
         Ok(Box::new(*self))
     }
+
+    async fn check(&self, _: &mut Checklist) {}
 }
 
 #[async_trait]

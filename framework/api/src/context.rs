@@ -31,6 +31,9 @@ pub struct Context {
     pub allowed_folders: Option<Vec<PathBuf>>,
     /// The files and folders that such a pipeline may read beside those.
     pub allowed_files: Vec<PathBuf>,
+    /// Whether the pipeline is only looked at, as by `tap`. Then nothing may be created or
+    /// registered, and nothing taken from a worker that runs it.
+    pub is_observer: bool,
     /// For a sink: the source's [`label_names`](crate::Source::label_names).
     pub label_names: &'static [&'static str],
 }
@@ -50,6 +53,7 @@ impl Context {
             folder: PathBuf::new(),
             allowed_folders: None,
             allowed_files: Vec::new(),
+            is_observer: false,
             label_names: &[],
             cluster,
         }

@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use crate::{
-    Batch, Delivery, Error, Origin, Reader, Result, Resume, Sink, Source, Split, SplitId, Start,
+    Batch, Checklist, Delivery, Error, Need, Origin, Reader, Result, Resume, Sink, Source, Split, SplitId, Start,
     TransactionalSink,
 };
 
@@ -42,7 +42,10 @@ impl AnySink {
     }
 }
 
-pub(crate) struct Erased<T>(pub(crate) T);
+struct Erased<T>(T);
+
+/// A source, and whether its pipeline [is only looked at](crate::Context::is_observer).
+pub(crate) struct ErasedSource<S>(pub(crate) S, pub(crate) bool);
 
 fn to_json(position: Option<impl Serialize>) -> Result<Option<Value>> {
     let json = position.map(serde_json::to_value).transpose();
@@ -50,7 +53,7 @@ fn to_json(position: Option<impl Serialize>) -> Result<Option<Value>> {
 }
 
 #[async_trait]
-impl<S: Source> Source for Erased<S> {
+impl<S: Source> Source for ErasedSource<S> {
     type Position = Value;
 
     async fn starts(&self, pinned: &[&str]) -> Result<Vec<Start<Value>>> {
@@ -81,13 +84,25 @@ impl<S: Source> Source for Erased<S> {
     }
 
     async fn committed(&self, positions: Vec<(SplitId, Value)>) -> Result<()> {
+        if self.1 {
+            return Ok(());
+        }
         // A position that cannot be read is reported when its split is opened.
         let typed = |(split, position)| Some((split, serde_json::from_value(position).ok()?));
         self.0.committed(positions.into_iter().filter_map(typed).collect()).await
     }
 
-    fn check_position(&self, position: &Value) -> Result<()> {
-        self.0.check_position(&serde_json::from_value(position.clone()).map_err(Error::reject)?)
+    async fn check_position(&self, split: &SplitId, position: Value) -> Result<()> {
+        let position = serde_json::from_value(position).map_err(Error::reject)?;
+        self.0.check_position(split, position).await
+    }
+
+    async fn check(&self, list: &mut Checklist) {
+        self.0.check(list).await;
+    }
+
+    fn needs(&self) -> Vec<Need> {
+        self.0.needs()
     }
 
     fn end_offset(&self) -> Value {

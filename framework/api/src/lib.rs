@@ -9,6 +9,7 @@
 #![warn(missing_docs)]
 
 mod budget;
+mod checklist;
 pub mod config;
 mod context;
 mod erased;
@@ -16,6 +17,7 @@ mod error;
 pub mod json;
 mod letter;
 mod log;
+mod need;
 mod payload;
 mod record;
 mod registry;
@@ -31,11 +33,13 @@ pub use jiff::Timestamp;
 pub use serde_json::Value;
 
 pub use budget::{Budget, Reservation};
+pub use checklist::{Checklist, Finding};
 pub use context::{Context, Names};
 pub use erased::{AnySink, AnySource};
 pub use error::{Error, ErrorKind, Result};
-pub use letter::{DeadLetter, LetterPlace};
+pub use letter::{DeadLetter, LetterPlace, LetterReader, StoredLetter};
 pub use log::{CheckpointLog, Entry, EntryTable, LogEvent, TableLog};
+pub use need::{Need, NeedKind};
 pub use payload::Payload;
 pub use record::{Header, Origin, Record, Rejected};
 pub use registry::{

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::config::{self, ConfigError};
-use crate::erased::Erased;
+use crate::erased::ErasedSource;
 use crate::{AnySink, AnySource, Context, Predicate, Sink, Source, TransactionalSink, Transform};
 
 /// The keys of a `source:` section. Give the struct `#[serde(deny_unknown_fields)]`, and write its
@@ -90,7 +90,7 @@ impl Registry {
     pub fn source<C: SourceConfig + 'static>(mut self) -> Self {
         self.schemas.insert((Role::Source, C::TYPE), schema::<C>);
         self.sources.insert(C::TYPE, |keys, context| {
-            Ok(Arc::new(Erased(config::parse::<C>(keys)?.build(context)?)))
+            Ok(Arc::new(ErasedSource(config::parse::<C>(keys)?.build(context)?, context.is_observer)))
         });
         self
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use serde_json::Value;
 
-use crate::{Error, Record, Result};
+use crate::{Checklist, Error, Need, Record, Result};
 
 /// A system that takes records.
 ///
@@ -50,6 +50,16 @@ pub trait Sink: Send + Sync + 'static {
     async fn discard_before(&self, id: WriterId) -> Result<()> {
         let _ = id;
         Ok(())
+    }
+
+    /// For `shardgate check`: tries every connection and permission, and changes nothing.
+    async fn check(&self, list: &mut Checklist) {
+        list.warn("write records", "this sink has no check");
+    }
+
+    /// For `shardgate resources`: what it needs to be there or allowed. It must not connect.
+    fn needs(&self) -> Vec<Need> {
+        Vec::new()
     }
 }
 

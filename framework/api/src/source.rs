@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::{Budget, Origin, Record, Rejected, Result, Split, SplitId};
+use crate::{Budget, Checklist, Need, Origin, Record, Rejected, Result, Split, SplitId};
 
 /// A system that holds records in ordered splits.
 ///
@@ -55,10 +55,20 @@ pub trait Source: Send + Sync + 'static {
         Ok(())
     }
 
-    /// Refuses a position that an operator has typed, if it cannot be one of this source's.
-    fn check_position(&self, position: &Self::Position) -> Result<()> {
-        let _ = position;
+    /// Refuses a position that an operator has typed, if it cannot be one of this split's.
+    async fn check_position(&self, split: &SplitId, position: Self::Position) -> Result<()> {
+        let _ = (split, position);
         Ok(())
+    }
+
+    /// For `shardgate check`: tries every connection and permission, and changes nothing.
+    async fn check(&self, list: &mut Checklist) {
+        list.tried("list the splits", self.splits().await);
+    }
+
+    /// For `shardgate resources`: what it needs to be there or allowed. It must not connect.
+    fn needs(&self) -> Vec<Need> {
+        Vec::new()
     }
 
     /// What operators see, and type, as the offset of a split that has ended. It is no position.

@@ -1,6 +1,7 @@
 //! Splits: the ordered pieces of a source.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -51,11 +52,13 @@ pub struct Split {
     pub placement: u32,
     /// How long the split keeps a record, if that is known and not for ever.
     pub retention: Option<Duration>,
+    /// The hashes of its keys, for a split that has a part of all 128-bit numbers. It is only shown.
+    pub range: Option<RangeInclusive<u128>>,
 }
 
 impl Split {
     /// A split without parents.
     pub fn new(id: SplitId, placement: u32) -> Self {
-        Self { id, parents: Vec::new(), placement, retention: None }
+        Self { id, parents: Vec::new(), placement, retention: None, range: None }
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use crate::{CheckpointLog, DeadLetter, Entry, Error, LetterPlace, Record, Rejected, Result};
+use crate::{Checklist, CheckpointLog, DeadLetter, Entry, Error, LetterPlace, LetterReader, Need, Record, Rejected, Result};
 
 /// Holds one pipeline's checkpoints, and fences its writers.
 ///
@@ -35,6 +35,27 @@ pub trait CheckpointStore: Send + Sync + 'static {
     fn fencing_scope(&self) -> String {
         String::new()
     }
+
+    /// Whether it was ever [set up](Self::set_up). If so, a [`Holder::Observer`] claims without
+    /// that. A store that does not implement this is set up by merely being looked at.
+    async fn exists(&self) -> Result<bool> {
+        self.set_up().await.map(|()| true)
+    }
+
+    /// Reads this pipeline's dead letters, of those that are committed by now.
+    async fn letters(&self) -> Result<Box<dyn LetterReader>> {
+        Err(Error::fail("this store cannot read its dead letters"))
+    }
+
+    /// For `shardgate check`: tries every connection and permission, and changes nothing.
+    async fn check(&self, list: &mut Checklist) {
+        list.warn("store checkpoints", "this store has no check");
+    }
+
+    /// For `shardgate resources`: what it needs to be there or allowed. It must not connect.
+    fn needs(&self) -> Vec<Need> {
+        Vec::new()
+    }
 }
 
 /// A store whose transactions also take the records, which makes them exactly-once.
@@ -62,6 +83,8 @@ pub enum Holder {
     Generations,
     /// Someone who only looks at the checkpoints.
     Observer,
+    /// Who replays dead letters. Like a task, it writes records and letters.
+    Replay,
 }
 
 /// The text is part of stored names, such as transactional ids.
@@ -71,6 +94,7 @@ impl fmt::Display for Holder {
             Self::Task(task) => write!(f, "task-{task}"),
             Self::Generations => f.write_str("generations"),
             Self::Observer => f.write_str("observer"),
+            Self::Replay => f.write_str("replay"),
         }
     }
 }

@@ -37,6 +37,13 @@ pub trait Transform: Send + Sync + 'static {
         let _ = (key, scope);
         Ok(())
     }
+
+    /// For `shardgate check`: tries the service that it would ask about a record of `topic`, if it
+    /// has one, and changes nothing there. `None` is a topic that is not known beforehand.
+    fn check(&self, topic: Option<&str>) -> Option<Fetch> {
+        let _ = topic;
+        None
+    }
 }
 
 /// What becomes of the record that a [`Transform`] was given.

@@ -1,6 +1,7 @@
 //! Who we are to AWS: a region, and the credential chain or a role assumed with it.
 
 mod explain;
+mod policy;
 
 use std::error::Error as _;
 
@@ -14,6 +15,7 @@ use shardgate_api::config::{ConfigError, Secret};
 use shardgate_api::{Error, Result};
 
 pub use crate::explain::explain;
+pub use crate::policy::{allow, partition};
 
 /// A role to act as. It is assumed again before its credentials expire.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
@@ -28,6 +30,11 @@ pub struct AssumeRole {
 }
 
 impl AssumeRole {
+    /// The role's ARN.
+    pub fn arn(&self) -> &str {
+        &self.arn
+    }
+
     /// Refuses what STS would refuse in a message that quotes the value.
     pub fn check(&self) -> Result<(), ConfigError> {
         let wrong = |key, message| Err(ConfigError::new(message).under(key).under("assume_role"));
@@ -73,6 +80,11 @@ impl Access {
             return Err(ConfigError::new(expected).under("endpoint"));
         }
         Ok(())
+    }
+
+    /// The role's ARN, or nothing for the worker's own.
+    pub fn role(&self) -> &str {
+        self.assume_role.as_ref().map_or("", AssumeRole::arn)
     }
 
     /// Loads the AWS chain, as [`load`] does.

@@ -2,14 +2,15 @@
 //! same machine. Network file systems do not give SQLite the locks that it needs.
 
 mod database;
+mod letters;
 mod outbox;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use shardgate_api::config::ConfigError;
 use shardgate_api::{
-    CheckpointStore, Claim, Context, DeadLetter, Entry, EntryTable, Error, Holder, LetterPlace,
+    Checklist, CheckpointStore, Claim, LetterReader, Need, NeedKind, Context, DeadLetter, Entry, EntryTable, Error, Holder, LetterPlace,
     Result, TableLog, Transaction, async_trait,
 };
 use tokio::sync::watch;
@@ -43,6 +44,10 @@ impl FolderStore {
 }
 
 impl Shared {
+    fn folders(&self) -> impl Iterator<Item = &Path> {
+        self.file.parent().into_iter().chain(self.letters.as_deref())
+    }
+
     /// Runs `work` on a thread that may block. It goes on if this is cancelled.
     async fn run<T: Send + 'static>(
         self: &Arc<Self>,
@@ -70,7 +75,7 @@ impl CheckpointStore for FolderStore {
     async fn claim(&self, holder: Holder) -> Result<Claim> {
         let claim = move |database: &mut Database, this: &Shared| {
             let epoch = database.fence(holder)?;
-            if matches!(holder, Holder::Task(_)) {
+            if matches!(holder, Holder::Task(_) | Holder::Replay) {
                 database.send_letters(this.letters.as_deref())?;
             }
             Ok(epoch)
@@ -89,6 +94,24 @@ impl CheckpointStore for FolderStore {
 
     fn letter_place(&self) -> Option<LetterPlace> {
         Some(LetterPlace::Path)
+    }
+
+    async fn exists(&self) -> Result<bool> {
+        self.0.file.try_exists().map_err(|error| Error::retry(error).context(self.0.file.display()))
+    }
+
+    async fn letters(&self) -> Result<Box<dyn LetterReader>> {
+        let folder = self.0.letters.as_ref().ok_or(Error::fail("the pipeline has no dead-letter path"))?;
+        Ok(Box::new(letters::Letters::open(folder, &self.0.pipeline)?))
+    }
+
+    async fn check(&self, list: &mut Checklist) {
+        self.0.folders().for_each(|folder| shardgate_lines::try_writing(folder, list));
+    }
+
+    fn needs(&self) -> Vec<Need> {
+        let need = |folder: &Path| Need::new(NeedKind::Other, format!("the folder {}", folder.display()), &["read", "write"]);
+        self.0.folders().map(need).collect()
     }
 }
 

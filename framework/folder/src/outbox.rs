@@ -11,6 +11,12 @@ pub(crate) fn name(pipeline: &str) -> String {
     format!("{time}-{pipeline}-{:08x}.jsonl", fastrand::u32(..))
 }
 
+/// When the file `name` was written, if it is one of `pipeline`.
+pub(crate) fn time_of(name: &str, pipeline: &str) -> Option<Timestamp> {
+    let (time, rest) = name.strip_suffix(".jsonl")?.split_once('-')?;
+    time.parse().ok().filter(|_| rest.rsplit_once('-').is_some_and(|(owner, _)| owner == pipeline))
+}
+
 pub(crate) fn create_folder(folder: &Path) -> Result<()> {
     let failed =
         |error| Error::retry(format!("cannot create the folder {}: {error}", folder.display()));

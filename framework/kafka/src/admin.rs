@@ -15,7 +15,7 @@ use crate::Connection;
 use crate::client::AnyClient;
 use crate::context::Callbacks;
 use crate::errors::{Acl, classify};
-use crate::metadata::{self, Presence};
+use crate::metadata::Presence;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -30,6 +30,26 @@ pub struct TopicSpec {
     pub replication_factor: Option<i32>,
     /// Its settings.
     pub config: BTreeMap<String, String>,
+}
+
+impl TopicSpec {
+    /// One partition that keeps the newest value of each key for good.
+    pub fn compacted(name: &str) -> Self {
+        // Only closed segments are compacted, so small ones keep the load at a start short.
+        let config = [
+            ("cleanup.policy", "compact"),
+            ("segment.bytes", "8388608"),
+            ("segment.ms", "3600000"),
+            ("min.compaction.lag.ms", "0"),
+            ("max.message.bytes", "1048588"),
+        ];
+        Self {
+            name: name.to_owned(),
+            partitions: Some(1),
+            replication_factor: None,
+            config: config.map(|(name, value)| (name.to_owned(), value.to_owned())).into(),
+        }
+    }
 }
 
 /// The settings of an existing topic that matter to us.
@@ -61,7 +81,7 @@ impl Admin {
     /// Creates the topic unless it exists. Returns its settings, unless we may not read them.
     pub(crate) async fn ensure(&self, topic: &TopicSpec) -> Result<Option<TopicSettings>> {
         let Presence { exists, mut brokers, replicas, .. } =
-            self.presence(&topic.name, "Write").await?;
+            self.connection.presence(&topic.name, "Write").await?;
         if !exists && !self.may_create {
             return Err(Error::retry(format!(
                 "the topic {} does not exist, and `create_topics` is false. Create it{}",
@@ -75,7 +95,7 @@ impl Admin {
             topic.replication_factor.is_none() && *count < default_replicas(brokers.len())
         };
         if !exists {
-            self.create(topic, brokers.len()).await?;
+            self.create(topic, brokers.len(), false).await?;
         } else if let Some(replicas) = replicas.filter(is_few) {
             warn!(
                 topic = topic.name,
@@ -100,22 +120,9 @@ impl Admin {
         Ok(None)
     }
 
-    /// The same for a topic with one partition that keeps the newest value of each key for good.
+    /// The same for a [compacted](TopicSpec::compacted) topic.
     pub(crate) async fn ensure_compacted(&self, name: &str) -> Result<()> {
-        // Only closed segments are compacted, so small ones keep the load at a start short.
-        let config = [
-            ("cleanup.policy", "compact"),
-            ("segment.bytes", "8388608"),
-            ("segment.ms", "3600000"),
-            ("min.compaction.lag.ms", "0"),
-            ("max.message.bytes", "1048588"),
-        ];
-        let spec = TopicSpec {
-            name: name.to_owned(),
-            partitions: Some(1),
-            replication_factor: None,
-            config: config.map(|(name, value)| (name.to_owned(), value.to_owned())).into(),
-        };
+        let spec = TopicSpec::compacted(name);
         match self.ensure(&spec).await? {
             Some(settings) if settings.cleanup_policy != "compact" => Err(Error::fail(format!(
                 "the topic {name} has cleanup.policy={}, so what is stored in it would expire. \
@@ -135,7 +142,7 @@ impl Admin {
 
     /// Makes sure that the topic exists, with at least `count` partitions.
     pub(crate) async fn ensure_partitions(&self, name: &str, count: usize) -> Result<()> {
-        let presence = self.presence(name, "Describe").await?;
+        let presence = self.connection.presence(name, "Describe").await?;
         if presence.partitions >= count {
             return Ok(());
         }
@@ -171,10 +178,10 @@ impl Admin {
             let (name, partitions) = (name.to_owned(), Some(count as i32));
             let spec =
                 TopicSpec { name, partitions, replication_factor: None, config: BTreeMap::new() };
-            self.create(&spec, presence.brokers.len()).await?;
+            self.create(&spec, presence.brokers.len(), false).await?;
         }
         for _ in 0..40 {
-            if self.presence(name, "Describe").await?.partitions >= count {
+            if self.connection.presence(name, "Describe").await?.partitions >= count {
                 return Ok(());
             }
             tokio::time::sleep(Duration::from_millis(50)).await;
@@ -188,14 +195,7 @@ impl Admin {
         client
     }
 
-    async fn presence(&self, topic: &str, needs: &'static str) -> Result<Presence> {
-        let (blueprint, topic) = (self.connection.blueprint().await?, topic.to_owned());
-        let brokers = blueprint.brokers();
-        let ask = move || metadata::look_up(&blueprint.create(false)?, &brokers, &topic, needs);
-        tokio::task::spawn_blocking(ask).await.map_err(Error::retry)?
-    }
-
-    async fn create(&self, topic: &TopicSpec, brokers: usize) -> Result<()> {
+    pub(crate) async fn create(&self, topic: &TopicSpec, brokers: usize, is_dry_run: bool) -> Result<()> {
         let replication = topic.replication_factor.unwrap_or(default_replicas(brokers) as i32);
         let new = NewTopic::new(
             &topic.name,
@@ -203,11 +203,12 @@ impl Admin {
             TopicReplication::Fixed(replication),
         );
         let new = topic.config.iter().fold(new, |new, (name, value)| new.set(name, value));
-        let created = self.client().create_topics([&new], &options()).await;
+        let created = self.client().create_topics([&new], &options().validate_only(is_dry_run)).await;
         let error = match created.map(|mut results| results.pop()) {
             Ok(Some(Err((_, Code::TopicAlreadyExists)))) => return Ok(()),
             Ok(Some(Err((_, code)))) => KafkaError::AdminOp(code),
             Err(error) => error,
+            Ok(_) if is_dry_run => return Ok(()),
             Ok(_) => {
                 info!(topic = topic.name, replication, "created a topic");
                 return Ok(());
@@ -217,7 +218,7 @@ impl Admin {
         Err(classify(action, &error, &[Acl::Topic("Create", &topic.name)]))
     }
 
-    async fn describe(&self, topic: &str, broker: Option<i32>) -> Result<Option<TopicSettings>> {
+    pub(crate) async fn describe(&self, topic: &str, broker: Option<i32>) -> Result<Option<TopicSettings>> {
         let resource = ResourceSpecifier::Topic(topic);
         let described =
             match self.client().describe_configs([&resource], &options().broker_id(broker)).await {

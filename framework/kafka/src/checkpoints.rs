@@ -31,7 +31,7 @@ pub(crate) struct CheckpointTopic {
     group: String,
     /// Each id is this and a holder, whose name has no dot, so no two pipelines share one.
     id_prefix: String,
-    topic: Arc<str>,
+    pub topic: Arc<str>,
     transaction_timeout_ms: usize,
 }
 

@@ -8,11 +8,12 @@ use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::producer::{BaseProducer, Producer};
 use schemars::JsonSchema;
 use serde::Deserialize;
-use shardgate_api::Result;
+use shardgate_api::{Error, Result};
 use shardgate_api::config::ConfigError;
 
 use crate::client::{Blueprint, Consumer};
 use crate::context::Callbacks;
+use crate::metadata::{self, Presence};
 use crate::security::{Settings, Tokens};
 use crate::{Auth, Properties, Tls};
 
@@ -32,6 +33,8 @@ pub struct Connection {
     brokers: String,
     security: Settings,
     tokens: Option<Arc<Tokens>>,
+    /// With `aws_msk_iam`: the role that is assumed, or nothing.
+    pub(crate) iam_role: Option<String>,
     pub(crate) properties: Properties,
 }
 
@@ -54,6 +57,7 @@ impl Connection {
             return Err(ConfigError::new(message).under("brokers"));
         }
         let brokers = addresses.join(",");
+        let iam_role = auth.as_ref().and_then(Auth::iam_role);
         let (security, tokens) = security(&brokers, tls, auth)?;
         try_out(&security, &Properties::default())
             .map_err(|cause| Tls::blame(&cause).under("tls"))?;
@@ -61,7 +65,7 @@ impl Connection {
         try_out(&security, &properties).map_err(|cause| {
             ConfigError::new(format!("these do not work together: {cause}")).under("properties")
         })?;
-        Ok(Self { brokers, security, tokens: tokens.map(Arc::new), properties })
+        Ok(Self { brokers, security, tokens: tokens.map(Arc::new), iam_role, properties })
     }
 
     /// Asks for the id of the Kafka cluster.
@@ -69,6 +73,19 @@ impl Connection {
         let producer: BaseProducer<Callbacks> = self.blueprint().await.ok()?.create(false).ok()?;
         let ask = move || producer.client().fetch_cluster_id(Duration::from_secs(5));
         tokio::task::spawn_blocking(ask).await.ok()?
+    }
+
+    /// Whether the topic exists.
+    pub async fn has_topic(&self, topic: &str) -> Result<bool> {
+        Ok(self.presence(topic, "Read").await?.exists)
+    }
+
+    /// `needs` is the operation to ask for if the topic is denied.
+    pub(crate) async fn presence(&self, topic: &str, needs: &'static str) -> Result<Presence> {
+        let (blueprint, topic) = (self.blueprint().await?, topic.to_owned());
+        let brokers = blueprint.brokers();
+        let ask = move || metadata::look_up(&blueprint.create(false)?, &brokers, &topic, needs);
+        tokio::task::spawn_blocking(ask).await.map_err(Error::retry)?
     }
 
     /// The addresses, for messages.

@@ -3,6 +3,8 @@
 //!
 //! Nearly every librdkafka call blocks, and so does dropping a client. Each client therefore lives
 //! on a thread of its own, and async code only waits for that thread's answers.
+//!
+//! Only the worker and the Kafka connectors use this crate. Nothing in it is promised to others.
 
 mod admin;
 mod checkpoints;
@@ -12,8 +14,11 @@ mod context;
 mod errors;
 mod follower;
 mod group;
+mod inspection;
+mod letters;
 mod metadata;
 mod names;
+pub mod native;
 mod outbox;
 mod producer;
 mod properties;
@@ -23,6 +28,7 @@ mod store;
 mod table;
 mod topics;
 mod transactions;
+mod uses;
 mod watchdog;
 mod writer;
 
@@ -38,4 +44,5 @@ pub use security::{Auth, Tls};
 pub use store::{KafkaStore, Output};
 pub use table::{Cell, Contents, Table};
 pub use topics::DEFAULT_MAX_MESSAGE_BYTES;
+pub use uses::Use;
 pub use watchdog::watch_for_hang;

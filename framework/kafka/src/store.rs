@@ -3,17 +3,20 @@
 use std::sync::Arc;
 
 use shardgate_api::config::ConfigError;
-use shardgate_api::{CheckpointStore, Claim, Context, Holder, LetterPlace, Result, async_trait};
+use shardgate_api::{Checklist, CheckpointStore, Claim, Context, Error, Holder, LetterPlace, LetterReader, Need, Result, async_trait};
 
 use crate::checkpoints::CheckpointTopic;
+use crate::letters::Letters;
 use crate::topics::{DEFAULT_MAX_MESSAGE_BYTES, Topics, check_not_reserved};
 use crate::writer::KafkaWriter;
-use crate::{Connection, TopicSpec};
+use crate::{Connection, TopicSpec, Use};
 
 /// What a store knows of the records that its transactions take.
 pub struct Output {
     /// The topic of all that name no other, if that is known beforehand.
     pub topic: Option<Arc<str>>,
+    /// Otherwise, what the names of those topics begin with.
+    pub prefix: String,
     /// How to create a topic. Its name does not count.
     pub spec: TopicSpec,
     /// The `max.message.bytes` of a topic whose settings we may not read.
@@ -26,7 +29,10 @@ pub struct KafkaStore {
     topics: Arc<Topics>,
     /// The topics that are known before anything is read.
     fixed_topics: Vec<Arc<str>>,
-    has_template: bool,
+    /// What the names of the others begin with, if there are any.
+    template_prefix: Option<String>,
+    connection: Connection,
+    context: Context,
 }
 
 impl KafkaStore {
@@ -41,17 +47,20 @@ impl KafkaStore {
                 .map_err(|error| error.under(LetterPlace::Topic.key()))?;
         }
         let has_template = output.as_ref().is_some_and(|output| output.topic.is_none());
-        let Output { topic, spec, assumed_limit } = output.unwrap_or_else(|| Output {
+        let Output { topic, prefix, spec, assumed_limit } = output.unwrap_or_else(|| Output {
             topic: None,
+            prefix: String::new(),
             spec: TopicSpec::default(),
             assumed_limit: DEFAULT_MAX_MESSAGE_BYTES,
         });
         let topics = Arc::new(Topics::new(connection.clone(), context, spec, assumed_limit));
         Ok(Self {
-            checkpoints: CheckpointTopic::new(connection, context)?,
+            checkpoints: CheckpointTopic::new(connection.clone(), context)?,
             fixed_topics: topic.into_iter().chain(topics.dead_letters.clone()).collect(),
             topics,
-            has_template,
+            template_prefix: has_template.then_some(prefix),
+            connection,
+            context: context.clone(),
         })
     }
 
@@ -62,7 +71,23 @@ impl KafkaStore {
 
     /// Makes sure that `topic` has existed.
     pub async fn prepare_topic(&self, topic: &Arc<str>) -> Result<()> {
-        self.topics.prepare(topic).await.map(drop)
+        if self.context.is_observer { Ok(()) } else { self.topics.prepare(topic).await.map(drop) }
+    }
+
+    /// `rendered` are the template's topics, if they are known.
+    fn uses(&self, rendered: &[Arc<str>]) -> Vec<Use> {
+        let templated = match &self.template_prefix {
+            Some(prefix) if rendered.is_empty() => vec![format!("{prefix}*").into()],
+            Some(_) => rendered.to_vec(),
+            None => Vec::new(),
+        };
+        let written = self.fixed_topics.iter().chain(&templated);
+        let written = written.map(|topic| Use::OwnTopic(self.topics.spec(topic), &["Write", "DescribeConfigs"]));
+        let own = [
+            Use::OwnTopic(TopicSpec::compacted(&self.checkpoints.topic), &["Write", "Read", "DescribeConfigs"]),
+            Use::TransactionalIds(self.checkpoints.id_prefix().to_owned()),
+        ];
+        written.chain(own).collect()
     }
 }
 
@@ -77,8 +102,9 @@ impl CheckpointStore for KafkaStore {
 
     async fn claim(&self, holder: Holder) -> Result<Claim> {
         let (lowest, highest) = self.topics.size_limits().unwrap_or((usize::MAX, usize::MAX));
-        let limits = lowest..=if self.has_template { usize::MAX } else { highest };
-        let (transaction, log) = self.checkpoints.claim(holder, &self.fixed_topics, limits).await?;
+        let limits = lowest..=if self.template_prefix.is_some() { usize::MAX } else { highest };
+        let topics = if holder == Holder::Observer { &[][..] } else { &self.fixed_topics };
+        let (transaction, log) = self.checkpoints.claim(holder, topics, limits).await?;
         Ok(Claim::new(Box::new(KafkaWriter { transaction, topics: Arc::clone(&self.topics) }), log))
     }
 
@@ -92,5 +118,27 @@ impl CheckpointStore for KafkaStore {
 
     fn fencing_scope(&self) -> String {
         self.checkpoints.id_prefix().to_owned()
+    }
+
+    async fn exists(&self) -> Result<bool> {
+        self.connection.has_topic(&self.checkpoints.topic).await
+    }
+
+    async fn letters(&self) -> Result<Box<dyn LetterReader>> {
+        let topic = self.topics.dead_letters.clone().ok_or(Error::fail("the pipeline has no dead-letter topic"))?;
+        let Context { names, pipeline, .. } = &self.context;
+        Ok(Box::new(Letters::open(&self.connection, topic, &names.group, pipeline.clone()).await?))
+    }
+
+    async fn check(&self, list: &mut Checklist) {
+        self.connection.check(&self.uses(&list.topics), self.context.create_topics, list).await;
+    }
+
+    fn needs(&self) -> Vec<Need> {
+        let mut needs = self.connection.needs(&self.uses(&[]), self.context.create_topics);
+        let letters = self.topics.dead_letters.as_deref();
+        let reading = letters.map(|topic| format!("`dlq show` and `dlq replay` read the topic {topic}"));
+        needs.extend(reading.map(|what| Need::new(shardgate_api::NeedKind::Other, what, &["Read"])));
+        needs
     }
 }

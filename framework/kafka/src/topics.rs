@@ -106,17 +106,23 @@ impl Topics {
         Ok(rules)
     }
 
-    async fn ensure(&self, topic: &str) -> Result<Rules> {
+    /// How `topic` is created.
+    pub(crate) fn spec(&self, topic: &str) -> TopicSpec {
         let mut spec = TopicSpec { name: topic.to_owned(), ..self.spec.clone() };
-        let is_for_letters = self.dead_letters.as_deref() == Some(topic);
-        if is_for_letters {
+        if self.dead_letters.as_deref() == Some(topic) {
             spec.partitions = None;
             let is_raised = |value: &str| {
                 value.parse().is_ok_and(|bytes: usize| bytes > DEFAULT_MAX_MESSAGE_BYTES)
             };
             spec.config.retain(|name, value| name == "max.message.bytes" && is_raised(value));
+            spec.config.insert("cleanup.policy".into(), "delete".into());
         }
-        let Some(settings) = self.admin().await?.ensure(&spec).await? else {
+        spec
+    }
+
+    async fn ensure(&self, topic: &str) -> Result<Rules> {
+        let is_for_letters = self.dead_letters.as_deref() == Some(topic);
+        let Some(settings) = self.admin().await?.ensure(&self.spec(topic)).await? else {
             warn!(
                 topic,
                 max_message_bytes = self.assumed_limit,

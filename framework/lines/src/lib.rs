@@ -1,10 +1,14 @@
-//! Records as lines of text, for the sinks that write files.
+//! Records as lines of text, for the sinks that write files. Nothing here is promised to other crates.
+
+mod access;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
 use shardgate_api::{Bytes, DeadLetter, Header, Record, Written};
+
+pub use self::access::try_writing;
 
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
@@ -118,6 +122,36 @@ fn write_envelope(record: &Record, line: &mut Vec<u8>) {
         line.pop();
         line.extend([br#","value":"#, &json[..], b"}"].concat());
     }
+}
+
+/// What [`text_field`] has put into `object`. The outer `None` is for what it would not have.
+fn read_field(object: &Value, name: &str) -> Option<Option<Bytes>> {
+    match (object.get(name), object.get(format!("{name}_base64"))) {
+        (Some(Value::Null), _) => Some(None),
+        (Some(Value::String(text)), _) => Some(Some(Bytes::copy_from_slice(text.as_bytes()))),
+        (None, Some(Value::String(text))) => Some(Some(base64_simd::STANDARD.decode_to_vec(text).ok()?.into())),
+        _ => None,
+    }
+}
+
+/// The way back from [`headers_as_json`].
+pub fn headers_from_json(list: &Value) -> Option<Vec<Header>> {
+    let header = |each| Some(Header::new(str::from_utf8(&read_field(each, "name")??).ok()?.into(), read_field(each, "value")?));
+    list.as_array()?.iter().map(header).collect()
+}
+
+/// The way back from [`details_as_json`].
+pub fn details_from_json(object: &Value) -> Option<Vec<Header>> {
+    let names = object.as_object()?.keys().map(|name| name.strip_suffix("_base64").unwrap_or(name));
+    names.map(|name| Some(Header::new(name.into(), read_field(object, name)?))).collect()
+}
+
+/// The record and the details in a line of [`write_letter`].
+pub fn read_letter(line: &[u8]) -> Option<(Record, Vec<Header>)> {
+    let fields: Value = serde_json::from_slice(line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(line)).ok()?;
+    let mut record = Record::new(read_field(&fields, "key")?, read_field(&fields, "value")?);
+    record.headers = headers_from_json(&fields["headers"])?;
+    Some((record, details_from_json(&fields["details"])?))
 }
 
 /// Appends a letter's line: a JSON object that has its key and value byte for byte.

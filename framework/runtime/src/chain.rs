@@ -129,6 +129,18 @@ impl Chain {
         }))
     }
 
+    /// Repeats `call` for as long as it wants something fetched.
+    pub(crate) async fn insist<T>(&mut self, mut call: impl FnMut(&mut Self) -> Result<T>) -> Result<T> {
+        for _ in 0..MOST_WAITS {
+            let done = call(self);
+            match self.take_wanted().filter(|_| done.is_err()) {
+                Some(fetch) => fetch.await?,
+                None => return done,
+            }
+        }
+        Err(waited_too_often())
+    }
+
     pub(crate) fn set_wall_clock(&mut self, now: i64) {
         self.now.wall = now;
     }
@@ -163,9 +175,14 @@ impl Chain {
 
     /// Handles a record of the source. After an error it has had no effect.
     pub(crate) fn feed(&mut self, record: Record) -> Result<()> {
+        self.feed_after(record, None)
+    }
+
+    /// The same for one that the step `made_by` has once emitted.
+    pub(crate) fn feed_after(&mut self, record: Record, made_by: Option<usize>) -> Result<()> {
         let Origin { offset, part, .. } = &record.origin;
         self.cause = Origin::new(Bytes::copy_from_slice(offset), *part);
-        self.atomically(|chain| chain.enter_alone(record.map(Payload::from), None))
+        self.atomically(|chain| chain.enter_alone(record.map(Payload::from), made_by))
     }
 
     /// Fires one timer that is due. Returns whether there was one.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::Value;
-use shardgate_api::{Batch, Clock, Error, Origin, Record, Rejected, Result};
+use shardgate_api::{Batch, Clock, Error, ErrorKind, Origin, Record, Rejected, Result};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, sleep};
 
@@ -17,7 +17,7 @@ use crate::cycle::Progress;
 use crate::hold::{Bundle, Inlet};
 use crate::lineage::Released;
 use crate::runner::Shared;
-use crate::status::TaskMetrics;
+use crate::status::{Poison, TaskMetrics};
 
 /// A bundle is cut once it is this large, or has had the thread for this long.
 const BUNDLE_BYTES: usize = 1 << 20;
@@ -213,7 +213,7 @@ impl Conveyor {
         progress.changes = changes;
         self.inlet.push(Bundle { split: self.at.id.clone(), output, progress }).await;
         drop(turn);
-        self.metrics.records_read.increment(records_read as u64);
+        self.metrics.read(records_read as u64);
         Ok(())
     }
 
@@ -230,7 +230,12 @@ impl Conveyor {
             }
             _ => format!("offset {}", origin.offset.escape_ascii()),
         };
-        self.shared.pipeline.undeliverable(&format!("the record at {place}"), error)
+        let stopped = self.shared.pipeline.undeliverable(&format!("the record at {place}"), error);
+        if error.kind() == ErrorKind::Reject {
+            let poison = Poison { split: self.at.id.clone(), origin: origin.clone() };
+            self.metrics.suspect(poison, &stopped.clone().context(&self.at.id));
+        }
+        stopped
     }
 
     fn stopped_by_timer(&self, error: &Error) -> Error {

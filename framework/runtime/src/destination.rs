@@ -18,7 +18,7 @@ use shardgate_api::{
 use tracing::warn;
 
 use crate::snapshot::Snapshot;
-use crate::stored::{LastWriter, Prepared, Stored};
+use crate::stored::{LastWriter, Prepared, REPLAY, Stored};
 use crate::{Pipeline, letters};
 
 /// A transaction with this many bytes of records commits without waiting for the interval.
@@ -75,8 +75,9 @@ impl Destination {
         snapshot: &Snapshot,
     ) -> Result<Self> {
         // Any task of an earlier generation may have had this one's splits.
-        let found = (snapshot.prepared.iter())
-            .filter(|((owner, _), output)| *owner == task || output.generation < generation);
+        let found = snapshot.prepared.iter().filter(|((owner, _), output)| {
+            *owner == task || *owner != REPLAY && task != REPLAY && output.generation < generation
+        });
         let tokens: Vec<_> = found.map(|(_, output)| output.token.clone()).collect();
         publish(&pipeline.sink, &tokens).await?;
         let AnySink::Separate(sink) = &pipeline.sink else {
@@ -84,7 +85,7 @@ impl Destination {
         };
 
         // Each task also tidies up after some of those that no longer exist.
-        let is_ours = |other: u32| other % pipeline.tasks == task;
+        let is_ours = |other: u32| other == task || other != REPLAY && other % pipeline.tasks == task;
         let next = |task| snapshot.epochs.get(&task).map_or(1, |last| last.saturating_add(1));
         let id = WriterId::new(task, next(task));
         let published = snapshot.prepared.keys().filter(|(owner, _)| is_ours(*owner));

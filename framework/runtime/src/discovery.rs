@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use metrics::Counter;
 use shardgate_api::{AnySource, ErrorKind, Result, Split};
 use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, sleep, timeout};
@@ -11,6 +10,7 @@ use tracing::warn;
 
 use crate::backoff::Backoff;
 use crate::repeats::Repeats;
+use crate::status::TaskMetrics;
 
 const INTERVAL: Duration = Duration::from_secs(10);
 
@@ -23,7 +23,7 @@ pub(crate) async fn discover(
     source: AnySource,
     listings: mpsc::Sender<Option<(Vec<Split>, Instant)>>,
     ended: Arc<Notify>,
-    errors: Counter,
+    metrics: TaskMetrics,
     repeats: Repeats,
 ) -> Result<()> {
     let mut backoff = Backoff::default();
@@ -44,7 +44,7 @@ pub(crate) async fn discover(
                 if repeats.is_news(&error) {
                     warn!(%error, "cannot list the splits; retrying");
                 }
-                errors.increment(1);
+                metrics.source_error(&error);
                 let _ = listings.try_send(None);
                 sleep(backoff.next_delay()).await;
             }

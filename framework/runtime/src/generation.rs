@@ -118,7 +118,7 @@ async fn load(pipeline: &Pipeline, log: &mut dyn CheckpointLog) -> Result<Snapsh
 }
 
 /// Under another scope, fencing would miss a writer that is still alive.
-fn check_scope(pipeline: &Pipeline, snapshot: &Snapshot) -> Result<()> {
+pub(crate) fn check_scope(pipeline: &Pipeline, snapshot: &Snapshot) -> Result<()> {
     let ours = pipeline.store.fencing_scope();
     match snapshot.generations.values().find(|generation| generation.fencing_scope != ours) {
         Some(other) => Err(Error::fail(format!(

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use shardgate_api::{AnySink, Error, ErrorKind, Result, Resume};
+use shardgate_api::{Error, ErrorKind, Result, Resume};
 use tokio::time::sleep;
 use tracing::warn;
 
@@ -10,7 +10,6 @@ use crate::backoff::Backoff;
 use crate::chain::Chain;
 use crate::conveyor::{Conveyor, OpenBundle, Refusal};
 use crate::hold::Inlet;
-use crate::lag::Labels;
 use crate::lineage::Released;
 use crate::recall::Awaited;
 use crate::runner::Shared;
@@ -21,7 +20,6 @@ pub(crate) struct Lane {
     pub at: Released,
     pub state: Awaited,
     pub refusal: Option<Refusal>,
-    pub labels: Labels,
     pub shared: Arc<Shared>,
     pub inlet: Inlet,
     pub metrics: TaskMetrics,
@@ -30,7 +28,7 @@ pub(crate) struct Lane {
 impl Lane {
     /// Returns after the split's last bundle, or with an error that stops the task.
     pub(crate) async fn run(self) -> Result<()> {
-        let Self { task, at, state, refusal, labels, shared, inlet, metrics } = self;
+        let Self { task, at, state, refusal, shared, inlet, metrics } = self;
         let pipeline = &shared.pipeline;
         let state = state.settle(&at, &pipeline.transforms, &inlet).await;
         let chain = Chain::new(
@@ -45,12 +43,12 @@ impl Lane {
 
         let mut backoff = Backoff::default();
         loop {
-            match read(&shared, task, &labels, &mut conveyor).await {
+            match read(&shared, task, &mut conveyor).await {
                 Err(Stop::Reading(error)) if error.kind() == ErrorKind::Retry => {
                     if shared.repeats.is_news(&error) {
                         warn!(split = &*id.name, %error, "cannot read; retrying");
                     }
-                    conveyor.metrics.source_errors.increment(1);
+                    conveyor.metrics.source_error(&error);
                     let pause = sleep(backoff.next_delay());
                     if conveyor.chain.topic.is_none() {
                         pause.await;
@@ -76,16 +74,10 @@ enum Stop {
 async fn read(
     shared: &Shared,
     task: u32,
-    labels: &Labels,
     conveyor: &mut Conveyor,
 ) -> Result<(), Stop> {
     use Stop::{Conveying, Reading};
-    let chosen = match &shared.pipeline.sink {
-        AnySink::Transactional(sink) => sink.topic_for(labels).await.map_err(Reading)?,
-        AnySink::Separate(_) => None,
-    };
-    let stream = labels.first().map_or(&*conveyor.at.id.stream, |(_, name)| name);
-    conveyor.chain.topic = Some(chosen.unwrap_or_else(|| stream.into()));
+    conveyor.chain.topic = Some(shared.pipeline.topic_for(&conveyor.at.id).await.map_err(Reading)?);
     let at = &conveyor.at;
     if at.is_dormant {
         return conveyor.drain().await.map_err(Conveying);

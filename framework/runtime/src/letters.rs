@@ -39,6 +39,7 @@ pub(crate) fn seal(letter: Letter, pipeline: &Pipeline, task: u32, split: &Split
         ("shardgate.stream", Some(split.stream.to_string())),
         ("shardgate.split", Some(split.name.to_string())),
         ("shardgate.position", position.as_ref().map(ToString::to_string)),
+        ("shardgate.part", origin.and_then(|origin| origin.part).map(|part| part.to_string())),
         ("shardgate.rejected_by", Some(rejected_by.into())),
         ("shardgate.made_by", made_by.map(|step| steps[step].id.clone())),
         ("shardgate.timestamp", record.timestamp.map(|time| time.to_string())),

@@ -4,6 +4,8 @@
 //! (when a split may be read), `chain` (what a record does to output and state), `heritage` (when
 //! a parent's state may go) and `stored` (the format). `task` drives them, `destination` orders the
 //! steps of a commit, `generation` changes a pipeline safely, and `runner` is the one recovery path.
+//!
+//! Only the worker uses this crate. Nothing in it is promised to others.
 
 mod backoff;
 mod cells;
@@ -20,6 +22,7 @@ mod lag;
 mod lane;
 mod letters;
 mod lineage;
+mod moves;
 mod offsets;
 mod output;
 mod pipeline;
@@ -27,8 +30,10 @@ mod recall;
 mod rehearsal;
 mod rejections;
 mod repeats;
+mod replay;
 mod runner;
 mod snapshot;
+mod standing;
 mod state;
 mod status;
 mod step;
@@ -45,6 +50,8 @@ pub use hold::Memory;
 pub use offsets::{Edit, Offset, Place};
 pub use pipeline::Pipeline;
 pub use rehearsal::Rehearsal;
+pub use replay::{Fate, Letters, Replayed};
 pub use runner::Runner;
-pub use status::{TaskState, TaskStatus, record_gauges, register_metrics};
+pub use standing::{Activity, Standing};
+pub use status::{Poison, TaskState, TaskStatus, record_gauges, register_metrics};
 pub use step::{Condition, Step};

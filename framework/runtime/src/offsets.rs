@@ -4,18 +4,19 @@
 //! the checkpoints were read again. So it is neither overwritten nor based on a stale position.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 
+use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use serde_json::Value;
-use shardgate_api::{Entry, Error, ErrorKind, Holder, Result, Split, SplitId, Timestamp};
+use shardgate_api::{Entry, Error, ErrorKind, Holder, Result, Split, SplitId, Start};
 use tracing::warn;
 
 use crate::Pipeline;
 use crate::destination::publish;
 use crate::generation::{Authority, Change};
+use crate::moves::Splits;
 use crate::recall::next_state;
-use crate::snapshot::{Loader, Snapshot};
-use crate::stored::{Checkpoint, Generation, Phase, Prepared, Stage, Stored};
+use crate::snapshot::Snapshot;
+use crate::stored::{Checkpoint, Generation, Phase, Pin, Prepared, REPLAY, Stage, Stored};
 
 /// Where a split is read from.
 #[derive(Clone, Debug, PartialEq)]
@@ -45,16 +46,58 @@ pub enum Edit {
     Reset,
     /// These splits are moved.
     Move(Vec<Offset>),
+    /// As `Reset`, and the streams then begin at these starts.
+    Restart(Vec<Start<Value>>),
+    /// A split is moved, if it is still read from `from`.
+    Skip {
+        /// The split, and the position after the record.
+        to: Offset,
+        /// The position before the record.
+        from: Option<Value>,
+    },
+    /// Streams that have no offsets get these.
+    Import {
+        /// The offsets.
+        offsets: Vec<Offset>,
+        /// By stream: where its other splits start, if not at their beginning.
+        starts: BTreeMap<String, Value>,
+    },
 }
 
-type Splits = BTreeMap<SplitId, Checkpoint>;
+impl Edit {
+    fn offsets(&self) -> &[Offset] {
+        match self {
+            Self::Move(offsets) | Self::Import { offsets, .. } => offsets,
+            Self::Skip { to, .. } => std::slice::from_ref(to),
+            Self::Keep | Self::Reset | Self::Restart(_) => &[],
+        }
+    }
+
+    fn is_reset(&self) -> bool {
+        matches!(self, Self::Reset | Self::Restart(_))
+    }
+}
+
+const CHECKS_AT_ONCE: usize = 16;
+
+/// What the source has said for an edit.
+#[derive(Default)]
+struct Answers {
+    listing: Vec<Split>,
+    /// By stream: the pipeline's own `start`, which a pin carries so that it is not taken for edited.
+    settings: BTreeMap<String, String>,
+}
+
+/// What an edit stores, beside the deletions of a reset.
+struct Plan {
+    splits: Splits,
+    pins: BTreeMap<String, Pin>,
+}
 
 impl Pipeline {
     /// The offsets of all splits that have one. It disturbs no task.
     pub async fn offsets(&self) -> Result<Vec<Offset>> {
-        self.store.set_up().await?;
-        let mut claim = self.store.claim(Holder::Observer).await?;
-        let splits = Loader::load(&mut *claim.log).await?.splits.into_iter();
+        let splits = Snapshot::observe(&*self.store).await?.splits.into_iter();
         let offsets = splits.filter_map(|(split, checkpoint)| {
             let place = if checkpoint.stage == Stage::Ended {
                 Place::End
@@ -66,6 +109,11 @@ impl Pipeline {
         Ok(offsets.collect())
     }
 
+    /// Refuses `edit` as [`halt`](Self::halt) would, and changes nothing.
+    pub async fn try_out(&self, edit: &Edit) -> Result<()> {
+        self.vet(edit, &Snapshot::observe(&*self.store).await?).await.map(drop)
+    }
+
     /// Makes sure that no task commits until the pipeline is next run, and carries out `edit`, whole
     /// or not at all. An error of the kind `Reject` is a fault of the edit.
     pub async fn halt(&self, edit: &Edit, authority: &Authority) -> Result<()> {
@@ -73,52 +121,39 @@ impl Pipeline {
             self.store.set_up().await?;
         }
         let mut change = Change::claim(self).await?;
-        let mut listing = Vec::new();
-        if let Edit::Move(offsets) = edit {
-            if offsets.iter().any(|offset| {
-                offset.place == Place::End || !change.snapshot.splits.contains_key(&offset.split)
-            }) {
-                listing = self.source.splits().await?;
-            }
-            self.moved(offsets, &change.snapshot.splits, &listing)?;
-        }
+        let answers = self.vet(edit, &change.snapshot).await?;
         authority().await?;
+
         // Whoever finds this unfinished completes it without the edit, and so with the old starts.
-        let mut halted = Generation {
+        let halted = Generation {
             definition: None,
             tasks: self.tasks,
             fencing_scope: self.store.fencing_scope(),
-            starts: change
-                .snapshot
-                .newest()
-                .map(|(.., newest)| newest.starts.clone())
-                .unwrap_or_default(),
+            starts: pins(&change.snapshot),
         };
         let number = change.announce(&halted).await?;
-
+        if edit.is_reset() {
+            self.store.fence(Holder::Replay).await?;
+        }
         let mut change = Change::claim_as_it_is(self).await?;
         if change.snapshot.newest().map(|(number, phase, _)| (number, phase))
             != Some((number, Phase::Changing))
         {
             return Err(Error::retry("someone else has changed the pipeline meanwhile"));
         }
+
         let Snapshot { splits: stored, prepared, .. } = &change.snapshot;
+        let Plan { splits, pins } = self.plan(edit, &change.snapshot, &answers)?;
         let (mut entries, mut stateless): (Vec<_>, BTreeSet<_>) = Default::default();
-        match edit {
-            Edit::Keep => {}
-            Edit::Reset => {
-                halted.starts.clear();
-                entries.extend(stored.keys().map(Stored::deletion));
-                stateless.extend(stored.keys().cloned());
-            }
-            Edit::Move(offsets) => {
-                for (id, checkpoint) in self.moved(offsets, stored, &listing)? {
-                    stateless.extend((!checkpoint.has_state).then(|| id.clone()));
-                    entries.push(Stored::Split(id, checkpoint).encode());
-                }
-            }
+        if edit.is_reset() {
+            entries.extend(stored.keys().map(Stored::deletion));
+            stateless.extend(stored.keys().cloned());
         }
-        entries.extend(self.publish_rest(prepared, matches!(edit, Edit::Reset)).await?);
+        for (id, checkpoint) in splits {
+            stateless.extend((!checkpoint.has_state).then(|| id.clone()));
+            entries.push(Stored::Split(id, checkpoint).encode());
+        }
+        entries.extend(self.publish_rest(prepared, edit.is_reset()).await?);
         if !stateless.is_empty() {
             let (mut log, mut keys) = (change.log.replay(), BTreeSet::new());
             while let Some((key, entry)) = next_state(&mut *log).await? {
@@ -129,7 +164,66 @@ impl Pipeline {
             }
             entries.extend(keys.into_iter().map(|key| Entry::new(key, None)));
         }
-        change.complete(number, halted, entries).await
+        change.complete(number, Generation { starts: pins, ..halted }, entries).await
+    }
+
+    /// Asks the source what `edit` needs, and refuses it unless it fits `snapshot` and the source.
+    async fn vet(&self, edit: &Edit, snapshot: &Snapshot) -> Result<Answers> {
+        let pins_starts = matches!(edit, Edit::Restart(_) | Edit::Import { .. });
+        let needs_listing = |offset: &Offset| {
+            offset.place == Place::End || !snapshot.splits.contains_key(&offset.split)
+        };
+        let mut answers = Answers::default();
+        if pins_starts || edit.offsets().iter().any(needs_listing) {
+            answers.listing = self.source.splits().await?;
+        }
+        if pins_starts {
+            let streams: BTreeSet<_> = answers.listing.iter().map(|split| &*split.id.stream).collect();
+            let starts = self.source.starts(&Vec::from_iter(streams)).await?.into_iter();
+            answers.settings = starts.map(|start| (start.stream, start.setting)).collect();
+        }
+        let moved = self.plan(edit, snapshot, &answers)?.splits.into_iter();
+        let check = async |(id, checkpoint): (SplitId, Checkpoint)| match checkpoint.position {
+            Some(position) if checkpoint.stage == Stage::Open => {
+                self.source.check_position(&id, position).await.map_err(|error| error.context(&id))
+            }
+            _ => Ok(()),
+        };
+        let checks: Vec<_> = moved.map(|split| check(split).boxed()).collect();
+        stream::iter(checks).buffered(CHECKS_AT_ONCE).try_collect::<()>().await.map(|()| answers)
+    }
+
+    fn plan(&self, edit: &Edit, snapshot: &Snapshot, answers: &Answers) -> Result<Plan> {
+        let splits = self.moved(edit.offsets(), &snapshot.splits, &answers.listing)?;
+        let mut pins = if edit.is_reset() { BTreeMap::new() } else { pins(snapshot) };
+        // A source that names no start for a stream must not get one.
+        let mut pin = |stream: &str, position, oldest| {
+            let pin = |setting| Pin { setting, position, pinned_at: (self.clock)(), oldest };
+            pins.extend(answers.settings.get(stream).cloned().map(pin).map(|pin| (stream.into(), pin)));
+        };
+        match edit {
+            Edit::Restart(starts) => {
+                starts.iter().for_each(|start| pin(&start.stream, start.position.clone(), start.oldest));
+            }
+            Edit::Skip { to, from } if snapshot.position(&to.split) != from.as_ref() => {
+                return Err(Error::reject(format!("{} has moved meanwhile; look again", to.split)));
+            }
+            Edit::Import { starts, .. } => {
+                let streams: BTreeSet<_> = splits.keys().map(|id| &*id.stream).chain(starts.keys().map(String::as_str)).collect();
+                let has_begun = |(id, split): &(&SplitId, &Checkpoint)| {
+                    streams.contains(&*id.stream) && (split.position.is_some() || split.stage != Stage::Open)
+                };
+                if let Some((id, _)) = snapshot.splits.iter().find(has_begun) {
+                    return Err(Error::reject(format!(
+                        "the pipeline already has an offset for {id}. To replace its offsets, first \
+                         run `offsets reset --to start`"
+                    )));
+                }
+                streams.into_iter().for_each(|stream| pin(stream, starts.get(stream).cloned(), None));
+            }
+            _ => {}
+        }
+        Ok(Plan { splits, pins })
     }
 
     /// Publishes what is committed, since the pipeline may never run again. Returns the deletions
@@ -159,113 +253,12 @@ impl Pipeline {
                 }
             }
         }
-        Ok(prepared.keys().map(|place| Stored::unprepared(*place)).collect())
-    }
-
-    /// The checkpoints that `offsets` change.
-    fn moved(&self, offsets: &[Offset], stored: &Splits, listing: &[Split]) -> Result<Splits> {
-        let mut all = stored.clone();
-        for split in listing {
-            all.entry(split.id.clone())
-                .or_insert_with(|| Checkpoint::new(split.placement, split.parents.clone()));
-        }
-        let mut edited = BTreeSet::new();
-        for Offset { split, place } in offsets {
-            let id = self.resolve(split, &all)?;
-            if let Place::At(position) = place {
-                self.source.check_position(position).map_err(|error| error.context(&id))?;
-            }
-            // That a listing lacks it proves nothing: the listing may be older than the split.
-            let is_child = |(other, split): (&SplitId, &Checkpoint)| {
-                other.stream == id.stream && split.parents.contains(&id.name)
-            };
-            if *place == Place::End && all[&id].stage != Stage::Ended && !all.iter().any(is_child) {
-                return Err(Error::reject(format!(
-                    "{id} has no children, so its later records would never be read. Give it a position instead"
-                )));
-            }
-            let checkpoint = all.get_mut(&id).expect("it was found there");
-            *checkpoint = placed(checkpoint, place).map_err(|error| error.context(&id))?;
-            if !edited.insert(id) {
-                return Err(Error::reject(format!("{split} is named twice")));
-            }
-        }
-        check_order(&all, &edited, !listing.is_empty())?;
-        all.retain(|id, _| edited.contains(id));
-        Ok(all)
-    }
-
-    fn resolve(&self, named: &SplitId, all: &Splits) -> Result<SplitId> {
-        let is_meant = |id: &&SplitId| {
-            id.name == named.name
-                && (id.stream == named.stream
-                    || self
-                        .source
-                        .label_values(id)
-                        .first()
-                        .is_some_and(|label| **label == *named.stream))
-        };
-        match &all.keys().filter(is_meant).collect::<Vec<_>>()[..] {
-            [only] => Ok((*only).clone()),
-            [] => Err(Error::reject(format!(
-                "the source has no {}",
-                named.to_string().escape_debug()
-            ))),
-            several => {
-                let streams: Vec<_> = several.iter().map(|id| &*id.stream).collect();
-                Err(Error::reject(format!(
-                    "several streams have that name; write one of: {}",
-                    streams.join(", ")
-                )))
-            }
-        }
+        // Only a reset has fenced a replay, which may else have stored new tokens by now.
+        let fenced = prepared.keys().filter(|(task, _)| is_reset || *task != REPLAY);
+        Ok(fenced.map(|place| Stored::unprepared(*place)).collect())
     }
 }
 
-fn placed(old: &Checkpoint, place: &Place) -> Result<Checkpoint> {
-    let mut new = Checkpoint::new(old.placement, old.parents.clone());
-    new.unlisted_parents.clone_from(&old.unlisted_parents);
-    let with_state =
-        Checkpoint { has_state: old.has_state, inherited: old.inherited, ..new.clone() };
-    match place {
-        Place::Start => Ok(new),
-        Place::At(position) if old.position.as_ref() == Some(position) => Ok(old.clone()),
-        // Its age is unknown, so the source must find out whether it has expired.
-        Place::At(position) => Ok(Checkpoint {
-            position: Some(position.clone()),
-            read_through: Some(Timestamp::UNIX_EPOCH),
-            ..with_state
-        }),
-        Place::End if old.stage == Stage::Ended => Ok(old.clone()),
-        Place::End if old.has_state => Err(Error::reject(
-            "its transforms' state may hold records, which are sent only when it ends by itself. \
-             Move it to its last position instead",
-        )),
-        Place::End => {
-            Ok(Checkpoint { stage: Stage::Ended, read_through: old.read_through, ..with_state })
-        }
-    }
-}
-
-/// G2: a split may have begun only if all of its parents have ended.
-fn check_order(all: &Splits, edited: &BTreeSet<SplitId>, has_listing: bool) -> Result<()> {
-    let begun = all.iter().filter(|(_, split)| {
-        split.position.is_some() || split.stage != Stage::Open || split.inherited
-    });
-    for (child, checkpoint) in begun {
-        for name in &checkpoint.parents {
-            let parent = SplitId::new(Arc::clone(&child.stream), Arc::clone(name));
-            let has_ended = match all.get(&parent) {
-                Some(parent) => parent.stage == Stage::Ended,
-                None => has_listing || checkpoint.unlisted_parents.contains(name),
-            };
-            if !has_ended && (edited.contains(child) || edited.contains(&parent)) {
-                return Err(Error::reject(format!(
-                    "this would break the order of records: {child} would have begun before its \
-                     parent {name} has ended. In the same edit, end the parent, or reset the child"
-                )));
-            }
-        }
-    }
-    Ok(())
+fn pins(snapshot: &Snapshot) -> BTreeMap<String, Pin> {
+    snapshot.newest().map(|(.., newest)| newest.starts.clone()).unwrap_or_default()
 }

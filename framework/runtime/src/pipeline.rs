@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use shardgate_api::{AnySink, AnySource, CheckpointStore, Error, ErrorKind, Timestamp};
+use shardgate_api::{AnySink, AnySource, CheckpointStore, Error, ErrorKind, Result, SplitId, Timestamp};
 
 use crate::Step;
 use crate::stored::{Generation, MAX_TASKS};
@@ -42,6 +42,21 @@ pub struct Pipeline {
 impl Pipeline {
     /// The most tasks that a pipeline may have.
     pub const MAX_TASKS: u32 = MAX_TASKS;
+
+    /// What people know `split` by.
+    pub fn labels(&self, split: &SplitId) -> Vec<(&'static str, String)> {
+        self.source.label_names().iter().copied().zip(self.source.label_values(split)).collect()
+    }
+
+    /// The topic of those records of `split` that name none. The sink makes it ready.
+    pub async fn topic_for(&self, split: &SplitId) -> Result<Arc<str>> {
+        let labels = self.labels(split);
+        let chosen = match &self.sink {
+            AnySink::Transactional(sink) => sink.topic_for(&labels).await?,
+            AnySink::Separate(_) => None,
+        };
+        Ok(chosen.unwrap_or_else(|| labels.first().map_or(&*split.stream, |(_, name)| name).into()))
+    }
 
     pub(crate) fn matches(&self, generation: &Generation) -> bool {
         (generation.definition.as_ref(), generation.tasks) == (Some(&self.definition), self.tasks)

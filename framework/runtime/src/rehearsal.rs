@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use metrics::Gauge;
 use shardgate_api::{Clock, Error, Record, Rejected, Result, SplitId};
-use tokio::runtime::Builder;
+use tokio::runtime::{Builder, Runtime};
 
-use crate::chain::{Chain, MOST_WAITS, waited_too_often};
+use crate::chain::Chain;
 use crate::output::Rejecter;
 use crate::state::{State, Usage};
 use crate::step::Step;
@@ -14,6 +14,7 @@ use crate::step::Step;
 /// One split of a pipeline that keeps dead letters.
 pub struct Rehearsal {
     chain: Chain,
+    runtime: Runtime,
     steps: Arc<[Step]>,
     now: i64,
     /// What has come out so far, in order.
@@ -22,12 +23,13 @@ pub struct Rehearsal {
 
 impl Rehearsal {
     /// Begins at `now`, in milliseconds. Records that name no topic get `topic`.
-    pub fn new(steps: Arc<[Step]>, topic: Option<Arc<str>>, now: i64) -> Self {
+    pub fn new(steps: Arc<[Step]>, topic: Option<Arc<str>>, now: i64) -> Result<Self> {
+        let runtime = Builder::new_current_thread().enable_all().build().map_err(Error::fail)?;
         let state = State::new(steps.len(), Usage::new(usize::MAX, Gauge::noop()));
         let mut chain = Chain::new(Arc::clone(&steps), true, state, None);
         chain.topic = topic;
         chain.set_wall_clock(now);
-        Self { chain, steps, now, outcomes: Vec::new() }
+        Ok(Self { chain, runtime, steps, now, outcomes: Vec::new() })
     }
 
     /// The time, in milliseconds.
@@ -70,19 +72,8 @@ impl Rehearsal {
     }
 
     /// Blocks on whatever the call wants fetched.
-    fn insist<T>(&mut self, mut call: impl FnMut(&mut Chain) -> Result<T>) -> Result<T> {
-        for _ in 0..MOST_WAITS {
-            let done = call(&mut self.chain);
-            let Some(fetch) = self.chain.take_wanted().filter(|_| done.is_err()) else {
-                return done;
-            };
-            Builder::new_current_thread()
-                .enable_all()
-                .build()
-                .map_err(Error::fail)?
-                .block_on(fetch)?;
-        }
-        Err(waited_too_often())
+    fn insist<T>(&mut self, call: impl FnMut(&mut Chain) -> Result<T>) -> Result<T> {
+        self.runtime.block_on(self.chain.insist(call))
     }
 
     /// Of what one input has become, the records come before the dead letters.

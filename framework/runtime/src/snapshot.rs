@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use shardgate_api::{CheckpointLog, Error, LogEvent, Result, SplitId};
+use serde_json::Value;
+use shardgate_api::{CheckpointLog, CheckpointStore, Error, Holder, LogEvent, Result, SplitId};
 use tokio::time::{Instant, timeout};
 
 use crate::stored::state::is_state;
-use crate::stored::{Checkpoint, Generation, Phase, Prepared, Stored};
+use crate::stored::{Bookmark, Checkpoint, Generation, Phase, Pin, Prepared, Stored};
 
 /// Silence never means "no checkpoint": after this much of it, loading has failed.
 pub(crate) const GIVE_UP_AFTER: Duration = Duration::from_secs(30);
@@ -21,12 +22,31 @@ pub(crate) struct Snapshot {
     pub epochs: BTreeMap<u32, u64>,
     /// By task and index: output that is committed, and may not be published.
     pub prepared: BTreeMap<(u32, u32), Prepared>,
+    pub bookmarks: BTreeMap<String, Bookmark>,
 }
 
 impl Snapshot {
     pub(crate) fn newest(&self) -> Option<(u32, Phase, &Generation)> {
         let (&(number, phase), generation) = self.generations.last_key_value()?;
         Some((number, phase, generation))
+    }
+
+    /// What is committed by now. It disturbs no task, and creates nothing.
+    pub(crate) async fn observe(store: &dyn CheckpointStore) -> Result<Self> {
+        if !store.exists().await? {
+            return Ok(Self::default());
+        }
+        Loader::load(&mut *store.claim(Holder::Observer).await?.log).await
+    }
+
+    pub(crate) fn pin(&self, stream: &str) -> Option<&Pin> {
+        self.newest()?.2.starts.get(stream)
+    }
+
+    /// Where the split is read from.
+    pub(crate) fn position(&self, id: &SplitId) -> Option<&Value> {
+        let own = self.splits.get(id).and_then(|split| split.position.as_ref());
+        own.or_else(|| self.pin(&id.stream)?.position.as_ref())
     }
 
     /// How many task ids have ever been in use.
@@ -97,6 +117,7 @@ impl FromIterator<Stored> for Snapshot {
         for entry in entries {
             match entry {
                 Stored::Split(id, checkpoint) => drop(snapshot.splits.insert(id, checkpoint)),
+                Stored::Replay(shelf, bookmark) => drop(snapshot.bookmarks.insert(shelf, bookmark)),
                 Stored::Writer(task, writer) => drop(snapshot.epochs.insert(task, writer.epoch)),
                 Stored::Prepared(place, prepared) => {
                     drop(snapshot.prepared.insert(place, prepared))

@@ -1,15 +1,18 @@
 //! What a task tells the outside: its state and its metrics.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use jiff::Timestamp;
 use metrics::{Counter, Gauge, Histogram, counter, gauge, histogram};
 use serde::{Deserialize, Serialize};
-use shardgate_api::{Error, Record};
+use shardgate_api::{Error, Origin, Record, SplitId};
 use tokio::sync::Notify;
 
 use crate::lag::Lag;
+
+const ERRORS_KEPT: usize = 5;
 
 /// What a task is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,6 +44,15 @@ impl TaskState {
             Self::Paused => "paused",
         }
     }
+}
+
+/// A record that has stopped its task.
+#[derive(Clone)]
+pub struct Poison {
+    /// Its split.
+    pub split: SplitId,
+    /// Its place there.
+    pub origin: Origin,
 }
 
 /// One task, for as long as a worker has it.
@@ -78,8 +90,34 @@ impl TaskStatus {
 
     /// Sets them.
     pub fn set(&self, state: TaskState, cause: Option<&Error>) {
+        cause.inspect(|cause| self.metrics.remember(cause));
+        if state != TaskState::Failed {
+            lock(&self.metrics.notes).suspects.clear();
+        }
         *lock(&self.state) = (state, cause.map(Error::to_string));
         self.changed.notify_one();
+    }
+
+    /// The record that it has failed for, if that is the cause.
+    pub fn poison(&self) -> Option<Poison> {
+        let cause = self.get().1?;
+        lock(&self.metrics.notes).suspects.get(&cause).cloned()
+    }
+
+    /// How many records it has read.
+    pub fn records_read(&self) -> u64 {
+        lock(&self.metrics.notes).records_read
+    }
+
+    /// Its last few errors, each with the time at which it was last met.
+    pub fn errors(&self) -> Vec<(Timestamp, String)> {
+        lock(&self.metrics.notes).errors.iter().cloned().collect()
+    }
+
+    /// That of its slowest split.
+    pub fn longest_lag(&self) -> Duration {
+        let (lag, now) = (self.lag(), Timestamp::now());
+        lag.splits(now).map(|split| split.lag).chain(lag.of_unlisted(now)).max().unwrap_or_default()
     }
 
     /// The topics that it has written to since this was last called.
@@ -137,23 +175,55 @@ pub fn register_metrics(pipeline: &str, tasks: u32) {
     (0..tasks).for_each(|task| drop(TaskMetrics::new(pipeline, task)));
 }
 
+/// What a task's status shows, and no metric does.
+#[derive(Default)]
+struct Notes {
+    records_read: u64,
+    errors: VecDeque<(Timestamp, String)>,
+    /// By the error that each has caused. Only that of one lane stops the task.
+    suspects: BTreeMap<String, Poison>,
+}
+
 #[derive(Clone)]
 pub(crate) struct TaskMetrics {
-    pub records_read: Counter,
+    notes: Arc<Mutex<Notes>>,
+    records_read: Counter,
     pub records_committed: Counter,
     pub dead_letters: Counter,
     pub state_bytes: Gauge,
-    pub source_errors: Counter,
+    source_errors: Counter,
     pub commit_duration: Histogram,
     pub buffered_bytes: Gauge,
     pub restarts: Counter,
 }
 
 impl TaskMetrics {
+    pub(crate) fn read(&self, records: u64) {
+        self.records_read.increment(records);
+        lock(&self.notes).records_read += records;
+    }
+
+    pub(crate) fn source_error(&self, error: &Error) {
+        self.source_errors.increment(1);
+        self.remember(error);
+    }
+
+    pub(crate) fn remember(&self, error: &Error) {
+        let (errors, message) = (&mut lock(&self.notes).errors, error.to_string());
+        errors.retain(|(_, other)| *other != message);
+        errors.push_front((Timestamp::now(), message));
+        errors.truncate(ERRORS_KEPT);
+    }
+
+    pub(crate) fn suspect(&self, poison: Poison, error: &Error) {
+        lock(&self.notes).suspects.insert(error.to_string(), poison);
+    }
+
     fn new(pipeline: &str, task: u32) -> Self {
         let pipeline = [("pipeline", pipeline.to_owned())];
         let task = [pipeline[0].clone(), ("task", task.to_string())];
         Self {
+            notes: Arc::default(),
             records_read: counter!("shardgate_records_read_total", &pipeline),
             records_committed: counter!("shardgate_records_committed_total", &pipeline),
             dead_letters: counter!("shardgate_dead_letters_total", &pipeline),

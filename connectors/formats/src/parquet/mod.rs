@@ -15,7 +15,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::{ConfigError, Template};
 use shardgate_api::json::Json;
-use shardgate_api::{Context, Error, Record, Result};
+use shardgate_api::{Checklist, Context, Error, Record, Result};
 
 pub use self::columns::Table;
 pub use self::file::{Compression, GROUP_BYTES, ParquetFile};
@@ -57,6 +57,15 @@ pub struct ParquetConfig {
 pub struct Parquet {
     schemas: Arc<Schemas>,
     ignores_unknown: bool,
+}
+
+impl Parquet {
+    /// Tries the registry, if there is one. A transform may change the topic, so its subject is not asked for.
+    pub async fn check(&self, list: &mut Checklist) {
+        if let Some(fetch) = self.schemas.check(None) {
+            list.tried("ask the schema registry", fetch.await);
+        }
+    }
 }
 
 impl ParquetConfig {

@@ -18,12 +18,14 @@ const MOST_TOPICS: usize = 1000;
 #[serde(deny_unknown_fields)]
 pub struct KafkaSourceConfig {
     /// The brokers to connect to first.
+    #[schemars(extend("examples" = ["${KAFKA_BROKERS:-127.0.0.1:9092}"]))]
     brokers: Brokers,
     /// `true`, or the files for a private CA or mutual TLS. Default: off, except with `aws_msk_iam`.
     tls: Option<Tls>,
     /// How to log in with SASL.
     auth: Option<Auth>,
     /// The topics' names.
+    #[schemars(extend("examples" = [["incoming"]]))]
     topics: Option<Vec<String>>,
     /// In place of `topics`: a regular expression that a topic's whole name must match.
     pattern: Option<String>,

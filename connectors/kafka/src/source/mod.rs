@@ -2,7 +2,6 @@
 
 mod config;
 mod fetcher;
-mod native;
 mod partition;
 mod position;
 mod starts;
@@ -14,8 +13,9 @@ use std::sync::{Arc, Weak};
 use metrics::counter;
 use rdkafka::Offset;
 use shardgate_api::{
-    Error, Origin, Reader, Result, Resume, Source, Split, SplitId, Start, async_trait,
+    Checklist, Error, Need, Origin, Reader, Result, Resume, Source, Split, SplitId, Start, async_trait,
 };
+use shardgate_kafka::Use;
 use tokio::sync::Mutex;
 use tracing::warn;
 
@@ -37,6 +37,15 @@ fn missing(topic: &str) -> Error {
     Error::retry(format!("the topic {topic} does not exist, or the ACL Read on it is missing"))
 }
 
+/// What all names that an anchored pattern matches begin with.
+fn prefix_of(pattern: &str) -> String {
+    let pattern = pattern.trim_start_matches("^(?:").replace(r"\.", "\0");
+    let plain = pattern.find(|c: char| !c.is_ascii_alphanumeric() && !"_-\0".contains(c)).unwrap_or(0);
+    let is_optional = pattern[plain..].starts_with(['*', '?', '{']);
+    let length = if pattern.contains('|') { 0 } else { plain.saturating_sub(is_optional.into()) };
+    pattern[..length].replace('\0', ".")
+}
+
 fn place(split: &SplitId) -> Result<Place> {
     let partition = split.name.parse().map_err(|_| Error::fail("this is no partition's name"))?;
     Ok((Arc::clone(&split.stream), partition))
@@ -45,6 +54,16 @@ fn place(split: &SplitId) -> Result<Place> {
 impl KafkaSource {
     fn new(settings: Settings) -> Self {
         Self { survey: Arc::new(Survey::new(settings)), fetchers: Mutex::default() }
+    }
+
+    /// `matching` are the topics that a pattern is known to match.
+    fn uses(&self, matching: Vec<String>) -> Vec<Use> {
+        let topics = match &self.survey.settings.selection {
+            Selection::Named(names) => names.iter().cloned().collect(),
+            Selection::Matching(_) if !matching.is_empty() => matching,
+            Selection::Matching(pattern) => vec![format!("{}*", prefix_of(pattern.as_str()))],
+        };
+        topics.into_iter().map(Use::SourceTopic).chain([Use::Group(self.survey.settings.group.clone())]).collect()
     }
 
     async fn listing(&self) -> Result<Listing> {
@@ -159,11 +178,21 @@ impl Source for KafkaSource {
         }
     }
 
-    fn check_position(&self, position: &Position) -> Result<()> {
+    async fn check_position(&self, _: &SplitId, position: Position) -> Result<()> {
         match position {
             Position::At { offset: 0.., .. } => Ok(()),
             _ => Err(Error::reject(r#"expected {"offset": NUMBER}, which is not negative"#)),
         }
+    }
+
+    async fn check(&self, list: &mut Checklist) {
+        let listed = self.survey.listing().await.unwrap_or_default();
+        let matching = listed.keys().map(|topic| topic.to_string()).collect();
+        self.survey.settings.connection.check(&self.uses(matching), false, list).await;
+    }
+
+    fn needs(&self) -> Vec<Need> {
+        self.survey.settings.connection.needs(&self.uses(Vec::new()), false)
     }
 
     fn label_names(&self) -> &'static [&'static str] {

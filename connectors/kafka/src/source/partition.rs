@@ -10,10 +10,10 @@ use shardgate_api::{
     Batch, Bytes, Error, Header, Origin, Reader, Record, Rejected, Reservation, Result, Timestamp,
     async_trait,
 };
+use shardgate_kafka::native;
 use tokio::sync::mpsc;
 
 use super::fetcher::{Fetcher, SURVEY_INTERVAL};
-use super::native;
 use super::position::Position;
 use super::survey::{Place, Survey};
 

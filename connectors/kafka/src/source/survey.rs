@@ -8,12 +8,11 @@ use rdkafka::consumer::{CommitMode, Consumer as _};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::{Offset, TopicPartitionList};
 use shardgate_api::{Error, Result};
-use shardgate_kafka::{Acl, AnyClient, Consumer, classify};
+use shardgate_kafka::{Acl, AnyClient, Consumer, classify, native};
 use tokio::sync::{Mutex, OnceCell, Semaphore};
 use tokio::time::Instant;
 
 use super::config::{Selection, Settings};
-use super::native;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 

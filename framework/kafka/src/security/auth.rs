@@ -60,6 +60,12 @@ impl Auth {
         self.mechanism == Mechanism::AwsMskIam
     }
 
+    /// With `aws_msk_iam`: the role that is assumed, or nothing.
+    pub(crate) fn iam_role(&self) -> Option<String> {
+        let role = self.assume_role.as_ref().map(AssumeRole::arn).unwrap_or_default();
+        (self.mechanism == Mechanism::AwsMskIam).then(|| role.to_owned())
+    }
+
     /// Checks the keys. Returns the clients' settings, and where their tokens come from.
     pub(crate) fn build(
         mut self,

@@ -9,6 +9,7 @@ mod token;
 use shardgate_api::config::ConfigError;
 
 pub use auth::Auth;
+pub(crate) use msk::region_of;
 pub use tls::Tls;
 pub(crate) use token::{Renewal, Tokens};
 

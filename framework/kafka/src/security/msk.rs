@@ -17,7 +17,7 @@ use super::token::Token;
 const LIFE: Duration = Duration::from_secs(900);
 
 /// The region in a name such as `b-1.name.id.c2.kafka.eu-west-1.amazonaws.com`.
-pub(super) fn region_of(brokers: &str) -> Option<String> {
+pub(crate) fn region_of(brokers: &str) -> Option<String> {
     let (before, _) = brokers.split_once(".amazonaws.com")?;
     let (before, region) = before.rsplit_once('.')?;
     (before.ends_with(".kafka") || before.ends_with(".kafka-serverless")).then(|| region.to_owned())

@@ -16,6 +16,9 @@ const VERSION: u64 = 1;
 /// The most tasks that a pipeline may have.
 pub(crate) const MAX_TASKS: u32 = 256;
 
+/// What a replay of dead letters has for a task's number.
+pub(crate) const REPLAY: u32 = 256;
+
 /// How far a split has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -122,6 +125,15 @@ pub(crate) struct Prepared {
     pub token: Value,
 }
 
+/// How far the dead letters of one shelf are replayed.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Bookmark {
+    pub number: i64,
+    /// Of the newest so far. A letter that is newer was not replayed, whatever its number.
+    pub written: Timestamp,
+}
+
 /// An entry of the checkpoint store, other than state.
 #[derive(Debug, PartialEq)]
 pub(crate) enum Stored {
@@ -130,6 +142,7 @@ pub(crate) enum Stored {
     Writer(u32, LastWriter),
     /// Under its task and its index.
     Prepared((u32, u32), Prepared),
+    Replay(String, Bookmark),
 }
 
 #[derive(Serialize)]
@@ -158,6 +171,7 @@ impl Stored {
             Self::Generation(number, phase, generation) => {
                 entry(json!(["generation", number, phase]), generation)
             }
+            Self::Replay(shelf, bookmark) => entry(json!(["replay", shelf]), bookmark),
             Self::Writer(task, writer) => entry(json!(["writer", task]), writer),
             Self::Prepared((task, index), output) => {
                 entry(json!(["prepared", task, index]), output)
@@ -189,6 +203,9 @@ impl Stored {
                     Phase::deserialize(phase)?,
                     generation,
                 ))
+            }
+            Some([kind, Value::String(shelf)]) if kind == "replay" => {
+                Ok(Self::Replay(shelf.clone(), body(value)?))
             }
             Some([kind, task]) if kind == "writer" => {
                 Ok(Self::Writer(u32::deserialize(task)?, body(value)?))

@@ -25,7 +25,7 @@ use crate::discovery::discover;
 use crate::herald::Herald;
 use crate::heritage::{Heritage, sweep};
 use crate::hold::{self, Inlet, Outlet};
-use crate::lag::{Labels, Lag};
+use crate::lag::Lag;
 use crate::lane::Lane;
 use crate::lineage::Lineage;
 use crate::recall::{self, Awaited, Request};
@@ -175,7 +175,7 @@ impl Task<'_> {
             Arc::clone(&self.shared.pipeline.source),
             sender,
             Arc::clone(&self.ended),
-            self.metrics.source_errors.clone(),
+            self.metrics.clone(),
             self.shared.repeats.clone(),
         );
         self.readers.spawn(discovery.in_current_span());
@@ -212,7 +212,7 @@ impl Task<'_> {
                         match Stored::decode(&entry.key, &value)? {
                             Stored::Split(id, checkpoint) => self.logged(id, checkpoint)?,
                             Stored::Generation(..) => return Ok(Outcome::Unsettled),
-                            Stored::Writer(..) | Stored::Prepared(..) => {}
+                            Stored::Writer(..) | Stored::Prepared(..) | Stored::Replay(..) => {}
                         }
                     }
                 }
@@ -271,14 +271,11 @@ impl Task<'_> {
     fn start_lanes(&mut self) {
         for at in self.lineage.release() {
             let pipeline = &self.shared.pipeline;
-            let (names, values) =
-                (pipeline.source.label_names(), pipeline.source.label_values(&at.id));
-            let labels: Labels = names.iter().copied().zip(values).collect();
             if !at.is_dormant {
                 info!(split = &*at.id.name, stream = &*at.id.stream, "reading");
                 self.lag().released(
                     at.id.clone(),
-                    Arc::clone(&labels),
+                    pipeline.labels(&at.id).into(),
                     at.behind_since.or(Some(Timestamp::now())),
                 );
             }
@@ -289,7 +286,6 @@ impl Task<'_> {
                 shared: Arc::clone(self.shared),
                 inlet: self.inlet.clone(),
                 metrics: self.metrics.clone(),
-                labels,
                 at,
             };
             self.readers.spawn(lane.run().in_current_span());

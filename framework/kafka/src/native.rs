@@ -1,4 +1,4 @@
-//! What the Rust client lacks: topics' ids, groups' members, and headers whose names are not UTF-8.
+//! What the Rust client lacks: topics' ids, groups' members, our own rights, and headers whose names are not UTF-8.
 
 #![allow(unsafe_code)]
 
@@ -10,7 +10,8 @@ use rdkafka::bindings as c;
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::message::BorrowedMessage;
 use rdkafka::types::RDKafkaRespErr::{RD_KAFKA_RESP_ERR__NOENT, RD_KAFKA_RESP_ERR_NO_ERROR};
-use shardgate_kafka::{AnyClient, Consumer};
+
+use crate::{AnyClient, Consumer};
 
 /// Sends the admin request that `send` makes, blocks, and gives the answer to `read`.
 fn ask<T>(
@@ -55,7 +56,7 @@ unsafe fn check(error: *const c::rd_kafka_error_t) -> Result<(), Code> {
 }
 
 /// Whether the group has members, of either protocol.
-pub(super) fn has_members(client: &Consumer, group: &str, timeout: Duration) -> KafkaResult<bool> {
+pub fn has_members(client: &Consumer, group: &str, timeout: Duration) -> KafkaResult<bool> {
     let group = CString::new(group)?;
     // SAFETY: the request copies the name.
     let send = |client, options: *mut _, queue| unsafe {
@@ -80,7 +81,7 @@ unsafe fn members_in(event: *mut c::rd_kafka_event_t) -> Result<bool, Code> {
 }
 
 /// The ids of `topics`, in their order, as Kafka's tools print them. Brokers before 2.8 have none.
-pub(super) fn topic_ids(
+pub fn topic_ids(
     client: &Consumer,
     topics: &[&str],
     broker: i32,
@@ -119,11 +120,85 @@ unsafe fn ids_in(event: *mut c::rd_kafka_event_t) -> Result<Vec<Option<String>>,
     }
 }
 
+/// The operations that we may do on a topic that exists, as Kafka's tools spell them but for
+/// letter case and `_`. `None` if the broker does not say.
+pub(crate) fn rights_on_topic(
+    client: &Consumer,
+    topic: &str,
+    broker: i32,
+    timeout: Duration,
+) -> KafkaResult<Option<Vec<String>>> {
+    let topic = CString::new(topic)?;
+    // SAFETY: the collection copies the name, and the request the collection.
+    let send = |client, options: *mut _, queue| unsafe {
+        let wanted = c::rd_kafka_TopicCollection_of_topic_names(&mut topic.as_ptr(), 1);
+        c::rd_kafka_AdminOptions_set_broker(options, broker, ptr::null_mut(), 0);
+        c::rd_kafka_AdminOptions_set_include_authorized_operations(options, 1);
+        c::rd_kafka_DescribeTopics(client, wanted, options, queue);
+        c::rd_kafka_TopicCollection_destroy(wanted);
+    };
+    ask(client, timeout, send, topic_rights_in)
+}
+
+/// # Safety
+///
+/// `event` is a live answer to DescribeTopics.
+unsafe fn topic_rights_in(event: *mut c::rd_kafka_event_t) -> Result<Option<Vec<String>>, Code> {
+    // SAFETY: all of these point into the event, and each list has `count` items.
+    unsafe {
+        let (result, mut count) = (c::rd_kafka_event_DescribeTopics_result(event), 0);
+        let topics = c::rd_kafka_DescribeTopics_result_topics(result, &mut count);
+        let Some(topic) = (count > 0).then(|| *topics) else { return Ok(None) };
+        check(c::rd_kafka_TopicDescription_error(topic))?;
+        let rights = c::rd_kafka_TopicDescription_authorized_operations(topic, &mut count);
+        Ok(operation_names(rights, count))
+    }
+}
+
+/// The same for a group, which need not exist.
+pub(crate) fn rights_on_group(
+    client: &Consumer,
+    group: &str,
+    timeout: Duration,
+) -> KafkaResult<Option<Vec<String>>> {
+    let group = CString::new(group)?;
+    // SAFETY: the request copies the name.
+    let send = |client, options: *mut _, queue| unsafe {
+        c::rd_kafka_AdminOptions_set_include_authorized_operations(options, 1);
+        c::rd_kafka_DescribeConsumerGroups(client, &mut group.as_ptr(), 1, options, queue);
+    };
+    ask(client, timeout, send, group_rights_in)
+}
+
+/// # Safety
+///
+/// `event` is a live answer to DescribeConsumerGroups.
+unsafe fn group_rights_in(event: *mut c::rd_kafka_event_t) -> Result<Option<Vec<String>>, Code> {
+    // SAFETY: all of these point into the event, and each list has `count` items.
+    unsafe {
+        let (result, mut count) = (c::rd_kafka_event_DescribeConsumerGroups_result(event), 0);
+        let groups = c::rd_kafka_DescribeConsumerGroups_result_groups(result, &mut count);
+        let Some(group) = (count > 0).then(|| *groups) else { return Ok(None) };
+        check(c::rd_kafka_ConsumerGroupDescription_error(group))?;
+        let rights = c::rd_kafka_ConsumerGroupDescription_authorized_operations(group, &mut count);
+        Ok(operation_names(rights, count))
+    }
+}
+
+/// # Safety
+///
+/// `all` is null, or a live list of `count` items.
+unsafe fn operation_names(all: *const c::rd_kafka_AclOperation_t, count: usize) -> Option<Vec<String>> {
+    // SAFETY: the index is within the list, and the name is static.
+    let name = |index| unsafe { CStr::from_ptr(c::rd_kafka_AclOperation_name(*all.add(index))) };
+    (!all.is_null()).then(|| (0..count).map(|index| name(index).to_string_lossy().into()).collect())
+}
+
 /// A header's name and value.
 type RawHeader<'a> = (&'a [u8], Option<&'a [u8]>);
 
 /// The message's headers in order, or `None` if librdkafka cannot read them.
-pub(super) fn headers<'a>(message: &'a BorrowedMessage<'_>) -> Option<Vec<RawHeader<'a>>> {
+pub fn headers<'a>(message: &'a BorrowedMessage<'_>) -> Option<Vec<RawHeader<'a>>> {
     let (mut all, mut found) = (ptr::null_mut(), Vec::new());
     // SAFETY: names and values belong to the message, whose lifetime the slices get.
     unsafe {

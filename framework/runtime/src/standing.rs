@@ -1,0 +1,112 @@
+//! Where each split stands, for an operator. Nothing here changes anything.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use serde::Serialize;
+use serde_json::Value;
+use shardgate_api::{Budget, Record, Result, Resume, Split, SplitId, Timestamp};
+
+use crate::Pipeline;
+use crate::snapshot::Snapshot;
+use crate::stored::{Checkpoint, Stage, owner};
+
+/// What a pipeline that runs does with a split.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Activity {
+    /// Its parents have ended, and it has not.
+    Reading,
+    /// A parent has yet to end.
+    Waiting,
+    /// All of it is delivered.
+    Ended,
+    /// The pipeline has not met its stream yet, so nobody knows where it will start.
+    New,
+}
+
+/// A split that is stored or listed.
+#[derive(Clone, Debug)]
+pub struct Standing {
+    /// Its id.
+    pub split: SplitId,
+    /// The names of its parents.
+    pub parents: Vec<Arc<str>>,
+    /// Its hash range, if it is listed with one.
+    pub range: Option<RangeInclusive<u128>>,
+    /// Whether the source still has it.
+    pub is_listed: bool,
+    /// What is done with it.
+    pub activity: Activity,
+    /// The task that has it.
+    pub task: u32,
+    /// Its own position.
+    pub position: Option<Value>,
+    /// Its stream's start, which counts while it has none. `None` is the beginning.
+    pub start: Option<Value>,
+    /// No unread record is older than this.
+    pub read_through: Option<Timestamp>,
+    /// Whether transforms have state in it.
+    pub has_state: bool,
+}
+
+impl Standing {
+    /// Where it is read from. `None` is its beginning.
+    pub fn resumes_at(&self) -> Option<&Value> {
+        self.position.as_ref().or(self.start.as_ref())
+    }
+}
+
+impl Pipeline {
+    /// The splits that are stored or in `listing`, in the order of their ids.
+    pub async fn standings(&self, listing: &[Split]) -> Result<Vec<Standing>> {
+        let snapshot = Snapshot::observe(&*self.store).await?;
+        let listed: BTreeMap<_, _> = listing.iter().map(|split| (&split.id, split)).collect();
+        let mut all = snapshot.splits.clone();
+        for Split { id, placement, parents, .. } in listing {
+            all.entry(id.clone()).or_insert_with(|| Checkpoint::new(*placement, parents.clone()));
+        }
+        let standing = |(id, checkpoint): (&SplitId, &Checkpoint)| {
+            let is_unfinished = |name: &Arc<str>| {
+                let parent = SplitId::new(Arc::clone(&id.stream), Arc::clone(name));
+                all.get(&parent).is_some_and(|parent| parent.stage != Stage::Ended)
+            };
+            let pin = snapshot.pin(&id.stream);
+            Standing {
+                split: id.clone(),
+                parents: checkpoint.parents.clone(),
+                range: listed.get(id).and_then(|split| split.range.clone()),
+                is_listed: listed.contains_key(id),
+                activity: match checkpoint.stage {
+                    Stage::Ended => Activity::Ended,
+                    _ if pin.is_none() && !snapshot.splits.contains_key(id) => Activity::New,
+                    _ if checkpoint.parents.iter().any(is_unfinished) => Activity::Waiting,
+                    _ => Activity::Reading,
+                },
+                task: owner(checkpoint.placement, self.tasks),
+                position: checkpoint.position.clone(),
+                start: pin.and_then(|pin| pin.position.clone()),
+                read_through: checkpoint.read_through.or(pin.map(|pin| pin.pinned_at)),
+                has_state: checkpoint.has_state,
+            }
+        };
+        Ok(all.iter().map(standing).collect())
+    }
+
+    /// The split's first unread record, unless it is caught up. The source must have listed its
+    /// splits. With one that never says that it is caught up, this waits.
+    pub async fn peek(&self, standing: &Standing, budget: Budget) -> Result<Option<Record>> {
+        let mut resume = Resume::new(standing.resumes_at().cloned(), budget);
+        (resume.read_through, resume.task) = (standing.read_through, standing.task);
+        let mut reader = self.source.open(&standing.split, resume).await?;
+        loop {
+            let batch = reader.next().await?;
+            let first = batch.records.into_iter().chain(batch.rejected.map(|no| no.record)).next();
+            let is_caught_up = batch.read_through.is_some() && !batch.idle_for.is_zero();
+            if first.is_some() || batch.end.is_some() || is_caught_up {
+                return Ok(first);
+            }
+        }
+    }
+}
