@@ -154,8 +154,13 @@ pub fn read_letter(line: &[u8]) -> Option<(Record, Vec<Header>)> {
     Some((record, details_from_json(&fields["details"])?))
 }
 
-/// Appends a letter's line: a JSON object that has its key and value byte for byte.
+/// Appends a letter's line.
 pub fn write_letter(letter: &DeadLetter, line: &mut Vec<u8>) {
+    line.extend(letter_as_json(letter).to_string().bytes().chain([b'\n']));
+}
+
+/// An object that has the letter's key and value byte for byte.
+pub fn letter_as_json(letter: &DeadLetter) -> Value {
     let DeadLetter { record, split, position, reason, .. } = letter;
     let fields = [
         ("reason".into(), reason.as_str().into()),
@@ -167,7 +172,7 @@ pub fn write_letter(letter: &DeadLetter, line: &mut Vec<u8>) {
         ("headers".into(), headers_as_json(&record.headers)),
         ("details".into(), details_as_json(letter)),
     ];
-    line.extend(Value::from_iter(fields).to_string().bytes().chain([b'\n']));
+    Value::from_iter(fields)
 }
 
 #[cfg(test)]

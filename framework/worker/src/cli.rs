@@ -1,18 +1,15 @@
 //! The command line.
 
-use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
-use serde_json::{Value, json};
 use shardgate_api::Registry;
 
-use crate::files::{self, Loaded, Mistake, Samples};
+use crate::commands::{self, check, client, dlq, init, list, offsets, rehearse, resources, run, tap, validate};
 use crate::telemetry::{self, LogFormat};
-use crate::{allocator, client, rehearse, run};
-
-const BAD_USAGE: u8 = 2;
+use crate::terminal::{print, refuse};
+use crate::{allocator, files};
 
 /// Moves records between Kinesis, Kafka, PostgreSQL, S3 and more, exactly once and in order.
 #[derive(Parser)]
@@ -27,31 +24,49 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Runs pipelines until SIGTERM or Ctrl-C.
-    Run(run::Options),
-    /// Checks pipeline files without connecting to anything.
-    Validate {
-        #[command(flatten)]
-        files: Files,
-        /// Prints the result as JSON.
-        #[arg(long)]
-        json: bool,
-    },
-    /// Runs the `tests` of pipeline files on their transforms, without any server.
-    Test {
-        #[command(flatten)]
-        files: Files,
-        /// Prints the result as JSON.
-        #[arg(long)]
-        json: bool,
-    },
-    #[command(flatten)]
-    Client(client::Command),
     /// Runs a pipeline through a reshard on an embedded Kinesis and Kafka, and checks the result.
     Demo {
         /// Uses this real Kafka, and also kills the worker in the middle of a transaction.
         #[arg(long, value_name = "HOST:PORT")]
         brokers: Option<String>,
+        /// Goes on until Ctrl-C, to show the status page.
+        #[arg(long)]
+        stay: bool,
+    },
+    /// Writes a commented pipeline file.
+    Init(init::Options),
+    /// Checks pipeline files without connecting to anything.
+    Validate(Files),
+    /// Runs the `tests` of pipeline files on their transforms, without any server.
+    Test(Files),
+    /// Prints the topics, ACLs and IAM policy that pipelines need.
+    Resources(Files),
+    /// Tries every connection and permission of pipelines, and changes nothing.
+    Check(Files),
+    /// Prints a pipeline's records as they come, and commits nothing.
+    Tap(tap::Options),
+    /// Runs pipelines until SIGTERM or Ctrl-C.
+    Run(run::Options),
+    #[command(flatten)]
+    Client(client::Command),
+    /// Shows, edits, exports and imports a pipeline's offsets. It needs no worker.
+    #[command(subcommand)]
+    Offsets(offsets::Command),
+    /// Shows and replays a pipeline's dead letters. It needs no worker.
+    #[command(subcommand)]
+    Dlq(dlq::Command),
+    /// Lists the sources, sinks and transforms, or the keys of one.
+    List(list::Options),
+    /// Prints the JSON Schema of a pipeline file, for editors.
+    Schema {
+        /// That of the worker file instead.
+        #[arg(long)]
+        worker: bool,
+    },
+    /// Prints a script that completes commands in a shell.
+    Completions {
+        /// The shell.
+        shell: clap_complete::Shell,
     },
 }
 
@@ -60,12 +75,16 @@ struct Files {
     /// Pipeline files, or folders of them.
     #[arg(value_name = "PATH", required = true)]
     paths: Vec<PathBuf>,
-    /// The worker file [default: worker.yaml in a folder of pipelines].
+    /// The worker file [default: worker.yaml beside the pipelines].
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// Prints the result as JSON.
+    #[arg(long)]
+    json: bool,
 }
 
-type Demo = fn(Option<&str>) -> ExitCode;
+/// Is given `--brokers` and `--stay`.
+type Demo = fn(Option<&str>, bool) -> ExitCode;
 
 /// A worker program.
 pub struct Worker {
@@ -91,124 +110,40 @@ impl Worker {
         // Checking a pipeline already starts threads.
         allocator::limit_arenas();
         let command = Cli::command().mut_subcommand("demo", |demo| demo.hide(self.demo.is_none()));
-        let cli =
-            Cli::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit());
-        telemetry::start_logs(cli.log_format);
-        let load =
-            |files: &Files| files::load(&files.paths, files.config.as_deref(), &self.registry);
+        let cli = Cli::from_arg_matches(&command.clone().get_matches()).unwrap_or_else(|error| error.exit());
+        telemetry::start_logs(cli.log_format, matches!(cli.command, Command::Run(_)));
+
+        let registry = &self.registry;
+        let load = |files: &Files| files::load(&files.paths, files.config.as_deref(), registry);
         match cli.command {
-            Command::Run(options) => {
-                match files::load(&options.paths, options.config.as_deref(), &self.registry) {
-                    Ok(mut loaded) => match run::settle(&mut loaded, &options) {
-                        Ok(kafka) => run::run(loaded, &options.paths, self.registry, kafka),
-                        Err(error) => refuse(&[error]),
-                    },
-                    Err(mistakes) => refuse(&mistakes),
-                }
-            }
-            Command::Client(command) => client::run(command),
-            Command::Validate { files, json: false } => validate(load(&files)),
-            Command::Validate { files, json: true } => validate_as_json(load(&files)),
-            Command::Test { files, json } => test(
-                files::load_samples(&files.paths, files.config.as_deref(), &self.registry),
-                json,
-            ),
-            Command::Demo { brokers } => match self.demo {
-                Some(demo) => demo(brokers.as_deref()),
-                None => {
-                    eprintln!("error: this worker was built without the demo");
-                    ExitCode::from(BAD_USAGE)
-                }
+            Command::Demo { brokers, stay } => match self.demo {
+                Some(demo) => demo(brokers.as_deref(), stay),
+                None => refuse(&["this worker was built without the demo"]),
             },
-        }
-    }
-}
-
-pub(crate) fn refuse(mistakes: &[impl std::fmt::Display]) -> ExitCode {
-    for mistake in mistakes {
-        eprintln!("error: {mistake}");
-    }
-    ExitCode::from(BAD_USAGE)
-}
-
-fn validate(loaded: Result<Loaded, Vec<Mistake>>) -> ExitCode {
-    match loaded {
-        Ok(loaded) if loaded.pipelines.is_empty() => {
-            eprintln!("error: there is no pipeline in a .yaml, .yml or .json file there");
-            ExitCode::from(BAD_USAGE)
-        }
-        Ok(loaded) => {
-            for file in &loaded.pipelines {
-                print(format_args!(
-                    "{}: the pipeline {} is valid, and delivers {}",
-                    file.path.display(),
-                    file.pipeline.name,
-                    file.pipeline.sink.delivery()
-                ));
+            Command::Init(options) => commands::finish(init::run(&options, registry)),
+            Command::Validate(files) if files.json => validate::as_json(load(&files)),
+            Command::Validate(files) => validate::as_text(load(&files)),
+            Command::Test(Files { paths, config, json }) => {
+                rehearse::run(files::load_samples(&paths, config.as_deref(), registry), json)
             }
-            ExitCode::SUCCESS
+            Command::Resources(files) => commands::finish(resources::run(load(&files), files.json)),
+            Command::Check(files) => commands::block_on(check::run(load(&files), registry, files.json)),
+            Command::Tap(options) => commands::block_on(tap::run(options, registry)),
+            Command::Run(options) => run::run(&options, self.registry),
+            Command::Client(command) => client::run(command),
+            Command::Offsets(command) => commands::block_on(offsets::run(command, registry)),
+            Command::Dlq(command) => commands::block_on(dlq::run(command, registry)),
+            Command::List(options) => commands::finish(list::run(&options, registry)),
+            Command::Schema { worker } => {
+                print(format_args!("{:#}", files::schema::for_editors(registry, worker)));
+                ExitCode::SUCCESS
+            }
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut { command }, "shardgate", &mut script);
+                print(String::from_utf8_lossy(&script));
+                ExitCode::SUCCESS
+            }
         }
-        Err(mistakes) => refuse(&mistakes),
     }
-}
-
-fn validate_as_json(loaded: Result<Loaded, Vec<Mistake>>) -> ExitCode {
-    let (pipelines, mistakes) = match loaded {
-        Ok(loaded) => (loaded.pipelines, Vec::new()),
-        Err(mistakes) => (Vec::new(), mistakes),
-    };
-    let pipelines = pipelines
-        .iter()
-        .map(|file| json!({ "file": file.path.to_string_lossy(), "name": file.pipeline.name, "delivery": file.pipeline.sink.delivery() }));
-    print(json!({
-        "valid": mistakes.is_empty(),
-        "pipelines": pipelines.collect::<Vec<_>>(),
-        "errors": as_json(&mistakes),
-    }));
-    if mistakes.is_empty() { ExitCode::SUCCESS } else { ExitCode::from(BAD_USAGE) }
-}
-
-fn as_json(mistakes: &[Mistake]) -> Value {
-    let each = |m: &Mistake| json!({ "file": m.file.to_string_lossy(), "line": m.line, "message": m.message });
-    mistakes.iter().map(each).collect()
-}
-
-fn test(loaded: Result<Vec<Samples>, Vec<Mistake>>, json: bool) -> ExitCode {
-    let files = match loaded {
-        Ok(files) => files,
-        Err(mistakes) if json => {
-            print(json!({ "passed": false, "tests": [], "errors": as_json(&mistakes) }));
-            return ExitCode::from(BAD_USAGE);
-        }
-        Err(mistakes) => return refuse(&mistakes),
-    };
-    let tests = files.iter().flat_map(|file| file.tests.iter().map(move |test| (file, test)));
-    let results: Vec<_> =
-        tests.map(|(file, test)| (file, test, rehearse::run(file, test))).collect();
-    let failed = results.iter().filter(|(.., failure)| failure.is_some()).count();
-    if json {
-        let tests = results.iter().map(|(file, test, failure)| {
-            let file = file.path.to_string_lossy();
-            json!({ "file": file, "line": test.line, "name": test.name, "failure": failure })
-        });
-        let passed = failed == 0 && !results.is_empty();
-        print(json!({ "passed": passed, "tests": tests.collect::<Value>(), "errors": [] }));
-    } else if !results.is_empty() {
-        for (file, test, failure) in &results {
-            let verdict = if failure.is_some() { "FAILED" } else { "ok" };
-            print(format_args!("{}:{}: {}: {verdict}", file.path.display(), test.line, test.name));
-            failure.iter().for_each(print);
-        }
-        print(format_args!("{} passed, {failed} failed", results.len() - failed));
-    }
-    if results.is_empty() {
-        eprintln!("error: no file has `tests`; docs/transforms.md shows how to write them");
-        return ExitCode::from(BAD_USAGE);
-    }
-    if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
-}
-
-/// Unlike `println!`, this does not panic when the reader has gone.
-pub(crate) fn print(line: impl std::fmt::Display) {
-    let _ = writeln!(std::io::stdout(), "{line}");
 }

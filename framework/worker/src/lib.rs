@@ -7,15 +7,15 @@
 mod allocator;
 mod api;
 mod cli;
-mod client;
 mod cluster;
+mod commands;
 mod files;
 mod listen;
+mod offsets;
 mod probes;
-mod rehearse;
-mod run;
 mod secrets;
 mod telemetry;
+mod terminal;
 
 #[cfg(feature = "unstable-fuzzing")]
 #[doc(hidden)]

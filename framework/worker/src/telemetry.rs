@@ -16,6 +16,8 @@ use crate::cluster::{Node, lock};
 
 const MAX_LOGGERS: usize = 100;
 
+static DEFAULT_LEVEL: OnceLock<&str> = OnceLock::new();
+
 static FILTER: OnceLock<reload::Handle<EnvFilter, Registry>> = OnceLock::new();
 
 /// The levels that were set while running, and when.
@@ -35,7 +37,7 @@ fn directives() -> Vec<String> {
         .clone()
         .into_iter()
         .map(|(logger, (level, _))| format!("{logger}={level}").replacen("root=", "", 1));
-    ["info"].into_iter().chain(given.split(',')).map(str::to_owned).chain(set).collect()
+    [*DEFAULT_LEVEL.get().unwrap_or(&"info")].into_iter().chain(given.split(',')).map(str::to_owned).chain(set).collect()
 }
 
 fn filter() -> EnvFilter {
@@ -80,7 +82,9 @@ pub(crate) fn set_level(logger: &str, level: &str) -> Result<(), &'static str> {
         .ok_or("this worker has set up its own logs")
 }
 
-pub(crate) fn start_logs(format: LogFormat) {
+/// A command that is no worker logs only warnings, unless RUST_LOG asks for more.
+pub(crate) fn start_logs(format: LogFormat, is_worker: bool) {
+    let _ = DEFAULT_LEVEL.set(if is_worker { "info" } else { "warn" });
     let (levels, handle) = reload::Layer::new(filter());
     let _ = FILTER.set(handle);
     // The AWS libraries log tokens and record data, and their errors reach us anyway.

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use axum::extract::Path;
 use serde_json::{Value, json};
-use shardgate_api::{Error, ErrorKind, Result, SplitId};
-use shardgate_runtime::{Backoff, Edit, Offset, Pipeline, Place};
+use shardgate_api::{Error, ErrorKind, Result};
+use shardgate_runtime::{Edit, Pipeline};
 use tracing::info;
 
 use super::Api;
@@ -13,18 +13,16 @@ use super::reply::{Body, Fault, Reply, reply};
 use crate::cluster::catalog::Definition;
 use crate::cluster::explain;
 use crate::files::State;
+use crate::offsets;
 use crate::secrets::Scrubber;
 
-/// Two requests at once fence each other, so one must go again.
-const TRIES: usize = 4;
-
-struct Opened {
-    pipeline: Pipeline,
+pub(super) struct Opened {
+    pub pipeline: Pipeline,
     scrubber: Scrubber,
 }
 
 impl Opened {
-    async fn new(api: &Api, definition: &Definition) -> Result<Self, Fault> {
+    pub(super) async fn new(api: &Api, definition: &Definition) -> Result<Self, Fault> {
         let built = api.node.build(definition).await;
         let unable = |mistakes: Vec<_>| {
             Fault::new(500, format!("This worker cannot run the pipeline: {}", explain(&mistakes)))
@@ -32,66 +30,21 @@ impl Opened {
         built.map(|(pipeline, scrubber)| Self { pipeline, scrubber }).map_err(unable)
     }
 
-    /// What the two parts of a `partition` are called.
-    fn fields(&self) -> [&'static str; 2] {
-        let names = self.pipeline.source.label_names();
-        [names.first().unwrap_or(&"stream"), names.get(1).unwrap_or(&"split")]
+    pub(super) async fn persist<T, F: Future<Output = Result<T>>>(&self, work: impl Fn() -> F) -> Result<T, Fault> {
+        offsets::persist(work).await.map_err(|error| self.fault(&error))
     }
 
-    async fn persist<T, F: Future<Output = Result<T>>>(
-        &self,
-        work: impl Fn() -> F,
-    ) -> Result<T, Fault> {
-        let (mut backoff, mut done) = (Backoff::default(), work().await);
-        for _ in 1..TRIES {
-            if done.as_ref().is_err_and(|error| error.kind() == ErrorKind::Retry) {
-                tokio::time::sleep(backoff.next_delay()).await;
-                done = work().await;
-            }
-        }
-        let code = |error: &Error| if error.kind() == ErrorKind::Reject { 400 } else { 500 };
-        done.map_err(|error| Fault::new(code(&error), self.scrubber.scrub(&error.to_string())))
-    }
-
-    fn read(&self, item: &Value) -> Result<Offset, Fault> {
-        let [stream, name] = self.fields().map(|field| {
-            // Kafka Connect's spelling for a sink's offsets.
-            let partition = &item["partition"];
-            match partition.get(field).or(partition.get(format!("kafka_{field}")))? {
-                Value::Number(number) => Some(number.to_string()),
-                other => other.as_str().map(str::to_owned),
-            }
-        });
-        let (Some(stream), Some(name), Some(offset)) = (stream, name, item.get("offset")) else {
-            let [stream, name] = self.fields();
-            return Err(Fault::new(
-                400,
-                format!(
-                    r#"Each item must be {{"partition": {{"{stream}": ..., "{name}": ...}}, "offset": ...}}, with a null offset to reset it"#
-                ),
-            ));
-        };
-        let place = match offset {
-            Value::Null => Place::Start,
-            end if *end == self.pipeline.source.end_offset() => Place::End,
-            position => Place::At(position.clone()),
-        };
-        Ok(Offset { split: SplitId::new(stream, name), place })
+    pub(super) fn fault(&self, error: &Error) -> Fault {
+        let code = if error.kind() == ErrorKind::Reject { 400 } else { 500 };
+        Fault::new(code, self.scrubber.scrub(&error.to_string()))
     }
 }
 
 pub(super) async fn show(api: Api, Path(name): Path<String>) -> Reply {
     let opened = Opened::new(&api, &api.find(&name).await?).await?;
-    let [stream, split] = opened.fields();
-    let offsets = opened.persist(|| opened.pipeline.offsets()).await?.into_iter().map(|offset| {
-        let position = match offset.place {
-            Place::At(position) => position,
-            Place::End => opened.pipeline.source.end_offset(),
-            Place::Start => Value::Null,
-        };
-        json!({ "partition": { stream: offset.split.stream, split: offset.split.name }, "offset": position })
-    });
-    reply(200, json!({ "offsets": offsets.collect::<Value>() }))
+    let all = opened.persist(|| opened.pipeline.offsets()).await?.into_iter();
+    let all = all.map(|offset| offsets::to_json(&opened.pipeline, offset));
+    reply(200, json!({ "offsets": all.collect::<Value>() }))
 }
 
 pub(super) async fn alter(api: Api, Path(name): Path<String>, Body(body): Body) -> Reply {
@@ -100,7 +53,8 @@ pub(super) async fn alter(api: Api, Path(name): Path<String>, Body(body): Body) 
         Fault::new(400, "Partitions / offsets need to be provided for an alter offsets request")
     })?;
     edit(&api, &name, "altered", |opened| {
-        items.iter().map(|item| opened.read(item)).collect::<Result<_, _>>().map(Edit::Move)
+        let read = |item| offsets::from_json(&opened.pipeline, item).map_err(|error| opened.fault(&error));
+        items.iter().map(read).collect::<Result<_, _>>().map(Edit::Move)
     })
     .await
 }

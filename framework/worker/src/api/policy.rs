@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::files::expand::{Reference, each_text, expand};
 use crate::files::{Mistake, WorkerFile, is_kafka};
-use crate::run::TOKEN_VARIABLE;
+use crate::commands::run::TOKEN_VARIABLE;
 
 const SECTIONS: [&str; 3] = ["source", "sink", "checkpoints"];
 

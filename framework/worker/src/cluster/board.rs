@@ -55,6 +55,25 @@ pub(crate) struct Report {
     pub refusal: Option<String>,
     pub task_count: u32,
     pub tasks: BTreeMap<u32, TaskReport>,
+    /// By task, for those that read or lag.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub paces: BTreeMap<u32, Pace>,
+    /// The newest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub errors: Vec<Incident>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Pace {
+    pub records_per_second: u64,
+    pub lag_seconds: u64,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Incident {
+    pub at: Timestamp,
+    pub task: u32,
+    pub message: String,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -74,6 +93,10 @@ pub(crate) struct Roll {
 }
 
 impl Roll {
+    pub(crate) fn worker_ids(&self) -> BTreeSet<&str> {
+        self.workers.values().map(String::as_str).collect()
+    }
+
     pub(crate) fn holdings_of<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a Holding> {
         self.holdings.iter().filter_map(move |all| all.pipelines.get(name))
     }
@@ -129,6 +152,11 @@ impl Board {
     }
 
     pub(crate) fn roll(&self) -> Roll {
+        self.roll_since(None)
+    }
+
+    /// Only those that were heard after `since`.
+    pub(super) fn roll_since(&self, since: Option<std::time::Instant>) -> Roll {
         let contents = self.contents.borrow();
         let workers: BTreeMap<_, _> = below(&contents, &["worker"])
             .filter_map(|(instance, cell)| {
@@ -136,7 +164,7 @@ impl Board {
                 let lasts = Duration::from_millis(lasts_ms);
                 let is_old = Timestamp::now().duration_since(at).unsigned_abs()
                     > lasts.saturating_add(CLOCK_SLACK);
-                (cell.seen.elapsed() < lasts && !is_old).then_some((instance, worker_id))
+                (cell.seen.elapsed() < lasts && !is_old && Some(cell.seen) > since).then_some((instance, worker_id))
             })
             .collect();
         let holdings =

@@ -6,6 +6,7 @@
 //! rolling deploy ends on the files that remain, in whatever order its workers started.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -35,6 +36,7 @@ pub(crate) struct Files {
 #[derive(Clone, PartialEq)]
 pub(crate) struct File {
     pub definition: Arc<Definition>,
+    pub path: PathBuf,
     digest: String,
     error: Option<String>,
 }
@@ -51,7 +53,7 @@ impl Files {
             let (definition, digest) =
                 (Arc::new(Definition::of(file)), file.pipeline.definition.clone());
             self.pipelines
-                .insert(file.pipeline.name.clone(), File { definition, digest, error: None });
+                .insert(file.pipeline.name.clone(), File { definition, path: file.path.clone(), digest, error: None });
         }
     }
 
@@ -62,7 +64,7 @@ impl Files {
                 Holding {
                     definition: file.digest.clone(),
                     state: file.definition.state,
-                    error: file.error.as_deref().map(super::supervisor::shortened),
+                    error: file.error.as_deref().map(super::local::shortened),
                 },
             )
         });

@@ -11,12 +11,14 @@ pub(crate) mod board;
 pub(crate) mod catalog;
 mod entries;
 mod filing;
+mod local;
 mod membership;
 mod reconcile;
 mod supervisor;
+mod visitor;
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use shardgate_api::{Error, Registry, Result, Timestamp};
@@ -31,10 +33,12 @@ use self::board::Board;
 use self::catalog::{Catalog, Definition, Manager};
 pub(crate) use self::filing::Files;
 use self::membership::Membership;
-pub(crate) use self::supervisor::Local;
+pub(crate) use self::local::Local;
+pub(crate) use self::visitor::{Visitor, uses};
 use crate::api::policy;
 use crate::files::{Loaded, Mistake, PipelineFile, Watch, WorkerFile};
 use crate::secrets::Scrubber;
+use crate::terminal::shell_word;
 
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -186,6 +190,16 @@ impl Node {
         let folder =
             own.or(definition.folder.clone()).filter(|_| definition.managed_by == Manager::File);
         folder.unwrap_or_else(|| self.worker.folder().to_owned())
+    }
+
+    /// How `offsets` is told of the pipeline on this worker's machine.
+    fn arguments_for(&self, name: &str) -> String {
+        let absolute = |path: &Path| shell_word(std::path::absolute(path).unwrap_or(path.into()).display());
+        let config = self.worker.path().map(|path| format!(" --config {}", absolute(path)));
+        match (self.files.borrow().pipelines.get(name), config) {
+            (Some(file), config) => format!("{} --pipeline {name}{}", absolute(&file.path), config.unwrap_or_default()),
+            (None, config) => format!("{name}{}", config.unwrap_or(" --config WORKER_FILE".into())),
+        }
     }
 
     /// Makes a pipeline with this worker's variables and files, and what hides those in its messages.

@@ -1,7 +1,7 @@
 //! Runs this worker's share of one pipeline. Each has its own supervisor, so none waits for another.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use shardgate_api::Error;
 use shardgate_kafka::{Assignment, Lease};
@@ -12,17 +12,10 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, error, info, warn};
 
-use super::board::{Report, TaskReport};
 use super::catalog::{Definition, Restarts};
+use super::local::{Doing, Local};
 use super::{Cluster, Node, explain, lock};
 use crate::files::State;
-use crate::secrets::Scrubber;
-
-const MAX_TRACE_BYTES: usize = 1500;
-
-pub(super) fn shortened(text: &str) -> String {
-    text[..text.floor_char_boundary(MAX_TRACE_BYTES)].to_owned()
-}
 
 /// What the catalog says of the pipeline.
 #[derive(Clone, PartialEq)]
@@ -30,51 +23,6 @@ pub(super) struct Plan {
     pub definition: Arc<Definition>,
     pub state: State,
     pub restarts: Restarts,
-}
-
-/// What a supervisor is doing.
-#[derive(Default)]
-pub(crate) struct Local(Mutex<Doing>);
-
-#[derive(Default)]
-struct Doing {
-    /// `None` until it has looked at its plan, and while the pipeline is stopped.
-    digest: Option<String>,
-    is_stopped: bool,
-    refusal: Option<String>,
-    task_count: u32,
-    subscription: Option<String>,
-    tasks: BTreeMap<u32, Arc<TaskStatus>>,
-    scrubber: Scrubber,
-}
-
-impl Local {
-    pub(crate) fn tasks(&self) -> Vec<Arc<TaskStatus>> {
-        lock(&self.0).tasks.values().cloned().collect()
-    }
-
-    pub(crate) fn wants_tasks(&self) -> bool {
-        !lock(&self.0).is_stopped
-    }
-
-    pub(crate) fn subscription(&self) -> Option<String> {
-        lock(&self.0).subscription.clone()
-    }
-
-    pub(crate) fn report(&self) -> Option<Report> {
-        let doing = lock(&self.0);
-        let show = |text: &String| shortened(&doing.scrubber.scrub(text));
-        let tasks = doing.tasks.iter().map(|(number, task)| {
-            let (state, cause) = task.get();
-            (*number, TaskReport { state, trace: cause.as_ref().map(show) })
-        });
-        Some(Report {
-            definition: doing.digest.clone()?,
-            refusal: doing.refusal.as_ref().map(show),
-            task_count: doing.task_count,
-            tasks: tasks.collect(),
-        })
-    }
 }
 
 /// A task that was started, and may have failed since.
@@ -203,8 +151,9 @@ impl Supervisor {
                 let (pipeline, digest) = (prebuilt.unwrap_or(pipeline), digest.to_owned());
                 info!(tasks = pipeline.tasks, "loaded");
                 register_metrics(&name, pipeline.tasks);
+                let arguments = self.node.arguments_for(&name);
                 let mut doing = lock(&self.local.0);
-                doing.task_count = pipeline.tasks;
+                (doing.name, doing.arguments, doing.task_count) = (name.clone(), arguments, pipeline.tasks);
                 // Tasks that were not restarted still have the old values.
                 doing.scrubber.extend(scrubber);
                 let authority = self.cluster.authority(move |catalog| {

@@ -8,6 +8,7 @@ use shardgate_api::config::ConfigError;
 use super::outline::Outline;
 use super::{Mistake, expand, text, yaml};
 
+#[derive(Clone)]
 pub(crate) struct Document {
     pub path: PathBuf,
     /// Where its relative paths start.
@@ -16,17 +17,20 @@ pub(crate) struct Document {
     pub tree: Value,
     pub(super) outline: Outline,
     pub is_from_api: bool,
+    /// Whether its pipeline [is only looked at](shardgate_api::Context::is_observer).
+    pub is_observer: bool,
 }
 
 impl Document {
     /// A document that is in no file.
-    pub(super) fn stored(tree: Value, folder: &Path, is_from_api: bool) -> Self {
+    pub(crate) fn stored(tree: Value, folder: &Path, is_from_api: bool) -> Self {
         Self {
             path: PathBuf::new(),
             folder: folder.to_owned(),
             tree,
             outline: Outline::default(),
             is_from_api,
+            is_observer: false,
         }
     }
 
@@ -49,6 +53,7 @@ impl Document {
             tree,
             outline,
             is_from_api: false,
+            is_observer: false,
         };
         let mut documents: Vec<_> = documents.into_iter().map(document).collect();
         if documents.is_empty() {

@@ -1,6 +1,7 @@
 //! The keys that name a Kafka, wherever they stand.
 
 use regex_lite::Regex;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 use shardgate_api::config::{self, ConfigError};
@@ -10,12 +11,16 @@ use super::document::Document;
 use super::section::{Section, is_kafka};
 use super::{Mistake, WorkerFile};
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct KafkaKeys {
+pub(super) struct KafkaKeys {
+    /// The brokers to connect to first.
     brokers: Brokers,
+    /// `true`, or the files for a private CA or mutual TLS. Default: off, except with `aws_msk_iam`.
     tls: Option<Tls>,
+    /// How to log in with SASL.
     auth: Option<Auth>,
+    /// Passed to librdkafka. Those that would break a guarantee are refused.
     #[serde(default)]
     properties: Properties,
 }
@@ -60,6 +65,11 @@ pub(super) fn named_by(pipeline: &Value, document: &Document, worker: &WorkerFil
     sections.collect()
 }
 
+/// Whether an item of `transforms` looks as if it sets records' topics.
+pub(crate) fn may_route(step: &Value) -> bool {
+    step.get("topic").is_some() || step["type"].as_str().is_some_and(|name| name.to_lowercase().ends_with("router"))
+}
+
 /// Refuses a pipeline that would read its own output, as far as that shows in its keys.
 pub(super) fn check_no_loop(
     pipeline: &Value,
@@ -73,10 +83,6 @@ pub(super) fn check_no_loop(
             .filter(is_kafka)
     };
     let (Some(source), Some(sink)) = (keys("source"), keys("sink")) else { return Ok(()) };
-    let may_route = |step: &Value| {
-        step.get("topic").is_some()
-            || step["type"].as_str().is_some_and(|name| name.to_lowercase().ends_with("router"))
-    };
     if source["brokers"] != sink["brokers"]
         || pipeline["transforms"].as_array().is_some_and(|steps| steps.iter().any(may_route))
     {

@@ -3,13 +3,16 @@
 pub(crate) mod document;
 pub(crate) mod expand;
 mod kafka;
+mod keys;
+mod mistakes;
 mod names;
 mod outline;
 mod pipeline;
 mod samples;
+pub(crate) mod schema;
 mod section;
 mod store;
-mod text;
+pub(crate) mod text;
 mod transforms;
 mod watch;
 mod worker;
@@ -24,9 +27,10 @@ use shardgate_api::Registry;
 use shardgate_api::config::ConfigError;
 
 use self::document::Document;
-pub(crate) use self::kafka::connect;
+pub(crate) use self::kafka::{connect, may_route};
 pub(crate) use self::names::check_name;
-pub(crate) use self::pipeline::{PipelineFile, State, digest};
+pub(crate) use self::keys::State;
+pub(crate) use self::pipeline::{PipelineFile, digest};
 pub(crate) use self::samples::{Input, Sample, Samples, Test};
 pub(crate) use self::section::is_kafka;
 pub(crate) use self::transforms::MAX_STEPS;
@@ -94,7 +98,7 @@ pub(crate) fn load(
     }
     let mut paths_by_name = BTreeMap::new();
     let pipelines = build_each(paths, config, |document| {
-        let new = PipelineFile::build(document, &worker, registry)?;
+        let new = mistakes::find_all(document, |document| PipelineFile::build(document, &worker, registry))?;
         match paths_by_name.insert(new.pipeline.name.clone(), new.path.clone()) {
             Some(other) => Err(same_name(document, &other)),
             None => Ok(new),
@@ -108,14 +112,12 @@ fn same_name(document: &Document, other: &Path) -> Vec<Mistake> {
     document.locate_all([ConfigError::new(message).under("name")])
 }
 
-/// The one that was given, or else a `worker.yaml` among the paths or in one of them.
+/// The one that was given, or else a `worker.yaml` in one of the folders or beside one of the files.
 fn worker_file(paths: &[PathBuf], given: Option<&Path>) -> Option<PathBuf> {
     let found = || {
         paths
             .iter()
-            .map(|path| {
-                if path.ends_with("worker.yaml") { path.clone() } else { path.join("worker.yaml") }
-            })
+            .map(|path| if path.is_dir() { path.join("worker.yaml") } else { path.with_file_name("worker.yaml") })
             .find(|file| file.is_file())
     };
     given.map(Path::to_owned).or_else(found)

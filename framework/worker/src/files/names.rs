@@ -1,5 +1,6 @@
 //! What can be a name, and the worker file's `names`.
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::Names;
 use shardgate_api::config::{ConfigError, Template};
@@ -13,14 +14,20 @@ pub(crate) fn check_name(name: &str) -> Result<(), ConfigError> {
     Err(ConfigError::new("expected 1 to 100 letters, digits, `_`, `.` or `-`"))
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct NameKeys {
+    /// It must hold `{pipeline}` once, and may hold `{cluster}`. A new name starts anew. Default: `{cluster}.{pipeline}.checkpoints`.
     checkpoint_topic: Option<Template>,
+    /// The same rules apply. Default: `{cluster}.{pipeline}.tasks`.
     tasks_topic: Option<Template>,
+    /// The topic of definitions. Default: `CLUSTER.pipelines`.
     pipelines_topic: Option<String>,
+    /// The topic in which workers say what they do. Default: `CLUSTER.status`.
     status_topic: Option<String>,
+    /// What precedes a pipeline's name in its ids. Once that has run it cannot change, since the old ids could not be fenced. Default: `CLUSTER.`.
     transactional_id_prefix: Option<String>,
+    /// The workers' consumer group. No offsets are committed to it. Default: `CLUSTER`.
     group: Option<String>,
 }
 

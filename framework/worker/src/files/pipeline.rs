@@ -1,107 +1,22 @@
-//! A pipeline file's keys, and the pipeline that they make.
+//! Makes the pipeline that a document describes.
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
-use serde::de::IgnoredAny;
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
-use shardgate_api::config::{self, ByteSize, ConfigError, Interval};
-use shardgate_api::{AnySink, Context, Delivery, Registry};
+use shardgate_api::config::{self, ConfigError};
+use shardgate_api::{Context, Registry};
 use shardgate_runtime::Pipeline;
 
 use super::document::Document;
+use super::keys::{Keys, State};
 use super::section::Section;
-use super::{Mistake, WorkerFile, check_name, samples, store, transforms};
-
-/// With its margin, this stays within the brokers' default limit on a transaction's time.
-const MAX_TRANSACTION: Duration = Duration::from_secs(600);
-
-/// A separate sink keeps no transaction open.
-const MAX_COMMIT_INTERVAL: Duration = Duration::from_hours(24);
+use super::{Mistake, WorkerFile, samples, store, transforms};
 
 /// It must fit a message, twice if it came through the API.
 const MAX_STORED_BYTES: usize = 256 << 10;
 
 const DEFAULT_STATE_LIMIT: usize = 256 << 20;
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Keys {
-    name: String,
-    #[serde(default)]
-    revision: u64,
-    #[serde(default)]
-    state: State,
-    tasks: Option<u32>,
-    source: Value,
-    #[serde(default)]
-    transforms: Vec<Value>,
-    state_limit: Option<ByteSize>,
-    #[serde(default)]
-    discard_state: Vec<String>,
-    sink: Value,
-    delivery: Option<Delivery>,
-    /// Read from the tree itself.
-    #[serde(rename = "checkpoints")]
-    _checkpoints: Option<IgnoredAny>,
-    #[serde(default)]
-    commit: Commit,
-    #[serde(default)]
-    errors: Errors,
-    /// Read from the document itself.
-    #[serde(rename = "tests")]
-    _tests: Option<IgnoredAny>,
-}
-
-/// What a pipeline should be doing.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum State {
-    #[default]
-    Running,
-    Paused,
-    Stopped,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Commit {
-    interval: Option<Interval>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Errors {
-    dead_letter_topic: Option<String>,
-    dead_letter_table: Option<String>,
-    dead_letter_path: Option<String>,
-    max_rate: Option<Share>,
-}
-
-impl Errors {
-    fn keeps_letters(&self) -> bool {
-        [&self.dead_letter_topic, &self.dead_letter_table, &self.dead_letter_path]
-            .iter()
-            .any(|place| place.is_some())
-    }
-}
-
-/// From 0 to 1.
-#[derive(Deserialize)]
-#[serde(try_from = "String")]
-struct Share(f64);
-
-impl TryFrom<String> for Share {
-    type Error = &'static str;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        let percent = text.trim().strip_suffix('%').and_then(|number| number.trim().parse().ok());
-        let percent = percent.filter(|percent: &f64| (0.0..=100.0).contains(percent));
-        percent.map(|percent| Self(percent / 100.0)).ok_or("expected a share from `0%` to `100%`")
-    }
-}
 
 pub(crate) struct PipelineFile {
     pub path: PathBuf,
@@ -143,6 +58,7 @@ impl PipelineFile {
         context.allowed_files.clone_from(&worker.api.allowed_files);
         context.create_topics = worker.create_topics;
         context.names = worker.names();
+        context.is_observer = document.is_observer;
 
         let source = Section::new("source", &keys.source, document, worker).and_then(|section| {
             registry.build_source(&section.keys, &context).map_err(|error| section.locate(error))
@@ -207,43 +123,6 @@ impl PipelineFile {
                 Err(mistakes.chain(source.err()).chain(sink.err()).collect())
             }
         }
-    }
-}
-
-impl Keys {
-    fn mistakes(&self, sink: Option<&AnySink>) -> Vec<ConfigError> {
-        let mut mistakes = Vec::new();
-        mistakes.extend(check_name(&self.name).err().map(|error| error.under("name")));
-        if let Some(offered) =
-            sink.map(AnySink::delivery).filter(|offered| Some(*offered) < self.delivery)
-        {
-            let message = format!(
-                "this sink delivers {offered}. Remove the key to accept that, or choose another sink"
-            );
-            mistakes.push(ConfigError::new(message).under("delivery"));
-        }
-        if self.tasks.is_some_and(|tasks| !(1..=Pipeline::MAX_TASKS).contains(&tasks)) {
-            mistakes.push(
-                ConfigError::new(format!("must be from 1 to {}", Pipeline::MAX_TASKS))
-                    .under("tasks"),
-            );
-        }
-        if self.errors.max_rate.is_some() && !self.errors.keeps_letters() {
-            let error = ConfigError::new(
-                "needs a `dead_letter_topic`, `dead_letter_table` or `dead_letter_path`; without one, the first rejected record stops its task",
-            );
-            mistakes.push(error.under("max_rate").under("errors"));
-        }
-        let (longest, shown) = match sink {
-            Some(AnySink::Separate(_)) => (MAX_COMMIT_INTERVAL, "24h"),
-            _ => (MAX_TRANSACTION, "10m"),
-        };
-        if self.commit.interval.is_some_and(|interval| interval.0.is_zero() || interval.0 > longest)
-        {
-            let error = ConfigError::new(format!("must be more than zero and at most {shown}"));
-            mistakes.push(error.under("interval").under("commit"));
-        }
-        mistakes
     }
 }
 

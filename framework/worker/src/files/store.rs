@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 use shardgate_api::config::{self, ConfigError};
@@ -13,9 +14,10 @@ use super::document::Document;
 use super::kafka::{connect, named_by, resolve};
 use super::{Mistake, WorkerFile};
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct FolderKeys {
+pub(super) struct FolderKeys {
+    /// In place of a Kafka: a local folder.
     path: String,
 }
 

@@ -4,14 +4,16 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-const MAX_BYTES: u64 = 1 << 20;
-
 /// Returns the text without its byte order mark, or why it cannot be had.
 pub(super) fn read(path: &Path) -> Result<String, String> {
+    read_up_to(path, 1)
+}
+
+pub(crate) fn read_up_to(path: &Path, mebibytes: u64) -> Result<String, String> {
     let mut bytes = Vec::new();
-    let read = File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
-    if read.map_err(|error| format!("cannot be read: {error}"))? as u64 > MAX_BYTES {
-        return Err("is larger than 1MiB".into());
+    let read = File::open(path).and_then(|file| file.take((mebibytes << 20) + 1).read_to_end(&mut bytes));
+    if read.map_err(|error| format!("cannot be read: {error}"))? as u64 > mebibytes << 20 {
+        return Err(format!("is larger than {mebibytes}MiB"));
     }
     let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         let (pairs, odd) = rest.as_chunks();

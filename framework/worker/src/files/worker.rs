@@ -6,60 +6,78 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
-use serde::Deserialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use shardgate_api::Names;
 use shardgate_api::config::{self, ByteSize, ConfigError, Interval, Secret};
 
 use super::document::Document;
 use super::names::NameKeys;
-use super::{Mistake, check_name, kafka};
+use super::{Mistake, check_name, kafka, mistakes};
 
-#[derive(Deserialize)]
+/// What all pipelines of a worker share.
+#[derive(Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct WorkerFile {
+    /// Up to 100 letters, digits, `_` or `-`. It prefixes the cluster's topics, its group and its transactional ids, so a new name starts anew.
     pub cluster: String,
-    pub memory_limit: ByteSize,
-    pub shutdown_timeout: Interval,
-    pub session_timeout: Interval,
-    pub on_removed: OnRemoved,
-    /// The cluster's own Kafka. Once the file is checked, these are the keys of a connection.
+    /// The Kafka that holds the cluster's own topics. Default: the first that a pipeline names, if any.
+    // Once the file is checked, these are the keys of a connection.
     pub kafka: Option<Value>,
+    /// Named sets of keys. `connection: NAME` in a source or a sink merges one in.
+    // Each is a map, once the file is checked.
+    pub connections: BTreeMap<String, Value>,
+    /// The REST API and the status page.
+    pub api: Api,
+    /// A second port.
+    pub metrics: Endpoint,
+    /// For records in flight across all pipelines, at least 16MiB. Default: 256MiB.
+    pub memory_limit: ByteSize,
+    /// How long a silent worker keeps its tasks, from 1s to 5m. Brokers refuse less than their
+    /// `group.min.session.timeout.ms`, which is 6s unless it was set. Default: 10s.
+    pub session_timeout: Interval,
+    /// How long a stop may take. Default: 25s.
+    pub shutdown_timeout: Interval,
+    /// With `false`, a missing topic is named and awaited. Topics' settings are still checked where we may read them.
+    pub create_topics: bool,
+    /// Other names for the cluster's own topics and ids. No two topics' names may be able to coincide.
+    names: NameKeys,
+    /// What becomes of a pipeline whose file is gone.
+    pub on_removed: OnRemoved,
     /// Where the file has no `kafka`: those that the pipelines named at the start, each once.
     #[serde(skip)]
     pub kafkas_of_pipelines: Vec<Value>,
-    pub api: Api,
-    pub metrics: Endpoint,
-    pub create_topics: bool,
-    names: NameKeys,
-    /// Each is a map, once the file is checked.
-    pub connections: BTreeMap<String, Value>,
     #[serde(skip)]
     pub(super) document: Option<Document>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Endpoint {
+    /// An address such as `0.0.0.0:9464`, with only `/metrics`, `/healthz` and `/readyz`.
+    /// `--metrics-listen` and `SHARDGATE_METRICS_LISTEN` override it.
     pub listen: Option<Listen>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Api {
+    /// Its address. `--listen` and `SHARDGATE_LISTEN` override it. Default: `127.0.0.1:8083`.
     pub listen: Option<Listen>,
+    /// What callers must send. It is needed beyond loopback. Default: the variable `SHARDGATE_API_TOKEN`.
     pub token: Option<Secret>,
     /// Lets it listen beyond loopback without a token.
     pub insecure: bool,
-    /// What a definition that was sent through it may read.
+    /// The variables that a config from the API may use. `APP_*` stands for all with that prefix.
     pub allowed_variables: Vec<String>,
+    /// The same for files and folders.
     pub allowed_files: Vec<PathBuf>,
-    /// Where it may read and write records and checkpoints.
+    /// The folders in which it may read and write: for `file` connectors, `file://` URLs, spools, checkpoints and dead letters.
     pub allowed_folders: Vec<PathBuf>,
 }
 
-/// What becomes of a pipeline whose file is gone.
-#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum OnRemoved {
     #[default]
@@ -97,9 +115,13 @@ impl WorkerFile {
                 "a worker file has one YAML document; remove `---`",
             )]);
         };
+        mistakes::find_all(&document, Self::build)
+    }
+
+    fn build(document: &Document) -> Result<Self, Vec<Mistake>> {
         let file = config::parse::<Self>(&document.expanded()?).and_then(Self::check);
         let file = file.map_err(|error| document.locate_all([error]))?;
-        let mut file = Self { document: Some(document), ..file };
+        let mut file = Self { document: Some(document.clone()), ..file };
         let own = file.kafka.take();
         let resolved = own
             .zip(file.document.as_ref())
@@ -121,6 +143,11 @@ impl WorkerFile {
             )),
             _ => Err(ConfigError::unknown("connection", name, &known)),
         }
+    }
+
+    /// The keys of the Kafka that holds the cluster's own topics.
+    pub(crate) fn cluster_kafka(&self) -> Option<&Value> {
+        self.kafka.as_ref().or(self.kafkas_of_pipelines.first())
     }
 
     /// Where its relative paths start.
@@ -167,8 +194,9 @@ impl WorkerFile {
 }
 
 /// An address to listen on.
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String")]
 pub(crate) struct Listen(pub SocketAddr);
 
 impl FromStr for Listen {

@@ -7,8 +7,8 @@ use clap::{Args, Subcommand};
 use reqwest::{Method, Url};
 use serde_json::{Value, json};
 
-use crate::cli::{print, refuse};
-use crate::run::TOKEN_VARIABLE;
+use super::run::TOKEN_VARIABLE;
+use crate::terminal::{print, refuse, remark};
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
@@ -105,7 +105,7 @@ pub(crate) fn run(command: Command) -> ExitCode {
         .map_err(|error| error.to_string())
         .and_then(|runtime| runtime.block_on(done))
         .unwrap_or_else(|error| {
-            eprintln!("error: {error}");
+            remark("error", error);
             ExitCode::FAILURE
         })
 }

@@ -2,20 +2,58 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
+use std::process::ExitCode;
 use std::sync::Arc;
 
+use serde_json::{Value, json};
 use shardgate_api::json::Json;
 use shardgate_api::{Bytes, Origin, Record, Rejected, Result};
 use shardgate_runtime::Rehearsal;
 use similar::TextDiff;
 
-use crate::files::{Input, Sample, Samples, Test};
+use super::validate::errors;
+use crate::files::{Input, Mistake, Sample, Samples, Test};
+use crate::terminal::{print, refuse};
 
 /// When a test begins whose first record has no timestamp: 2026-01-01T00:00:00Z.
 const START: i64 = 1_767_225_600_000;
 
-/// Runs one test. Returns what is wrong, if anything.
-pub(crate) fn run(samples: &Samples, test: &Test) -> Option<String> {
+pub(crate) fn run(loaded: Result<Vec<Samples>, Vec<Mistake>>, json: bool) -> ExitCode {
+    let files = match loaded {
+        Ok(files) => files,
+        Err(mistakes) if json => {
+            print(json!({ "passed": false, "tests": [], "errors": errors(&mistakes) }));
+            return refuse(&[""; 0]);
+        }
+        Err(mistakes) => return refuse(&mistakes),
+    };
+    let tests = files.iter().flat_map(|file| file.tests.iter().map(move |test| (file, test)));
+    let results: Vec<_> =
+        tests.map(|(file, test)| (file, test, run_one(file, test))).collect();
+    let failed = results.iter().filter(|(.., failure)| failure.is_some()).count();
+    if json {
+        let tests = results.iter().map(|(file, test, failure)| {
+            let file = file.path.to_string_lossy();
+            json!({ "file": file, "line": test.line, "name": test.name, "failure": failure })
+        });
+        let passed = failed == 0 && !results.is_empty();
+        print(json!({ "passed": passed, "tests": tests.collect::<Value>(), "errors": [] }));
+    } else if !results.is_empty() {
+        for (file, test, failure) in &results {
+            let verdict = if failure.is_some() { "FAILED" } else { "ok" };
+            print(format_args!("{}:{}: {}: {verdict}", file.path.display(), test.line, test.name));
+            failure.iter().for_each(print);
+        }
+        print(format_args!("{} passed, {failed} failed", results.len() - failed));
+    }
+    if results.is_empty() {
+        return refuse(&["no file has `tests`; docs/transforms.md shows how to write them"]);
+    }
+    if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+/// Returns what is wrong, if anything.
+fn run_one(samples: &Samples, test: &Test) -> Option<String> {
     let outcomes = match rehearse(samples, test) {
         Ok(outcomes) => outcomes,
         Err(error) => return Some(format!("the task would stop or restart: {error}\n")),
@@ -35,7 +73,7 @@ fn rehearse(samples: &Samples, test: &Test) -> Result<Vec<Result<Record, Rejecte
         Some(Input::Record(first)) => first.timestamp.unwrap_or(START),
         _ => START,
     };
-    let mut rehearsal = Rehearsal::new(Arc::clone(&samples.steps), samples.topic.clone(), start);
+    let mut rehearsal = Rehearsal::new(Arc::clone(&samples.steps), samples.topic.clone(), start)?;
     for (index, input) in test.input.iter().enumerate() {
         match input {
             Input::Wait(time) => {

@@ -17,6 +17,7 @@ use tracing::{error, info, warn};
 
 use crate::cluster::Node;
 use crate::files::{self, Listen, Loaded};
+use crate::terminal::refuse;
 use crate::{api, listen, probes, telemetry};
 
 const DEFAULT_LISTEN: &str = "127.0.0.1:8083";
@@ -31,10 +32,10 @@ const METRICS_UPKEEP: Duration = Duration::from_secs(5);
 pub(crate) struct Options {
     /// Pipeline files, or folders of them. Changes are picked up while running.
     #[arg(value_name = "PATH")]
-    pub paths: Vec<PathBuf>,
-    /// The worker file [default: worker.yaml in a folder of pipelines].
+    paths: Vec<PathBuf>,
+    /// The worker file [default: worker.yaml beside the pipelines].
     #[arg(long, value_name = "FILE")]
-    pub config: Option<PathBuf>,
+    config: Option<PathBuf>,
     /// Where to serve the REST API, /healthz, /readyz and /metrics [default: 127.0.0.1:8083].
     #[arg(long, value_name = "ADDR", env = "SHARDGATE_LISTEN")]
     listen: Option<Listen>,
@@ -44,7 +45,7 @@ pub(crate) struct Options {
 }
 
 /// Lets the options win over the worker file, and finds the cluster's Kafka, if there is one.
-pub(crate) fn settle(loaded: &mut Loaded, options: &Options) -> Result<Option<Connection>, String> {
+fn settle(loaded: &mut Loaded, options: &Options) -> Result<Option<Connection>, String> {
     let worker = &mut loaded.worker;
     worker.api.listen = options.listen.or(worker.api.listen);
     worker.metrics.listen = options.metrics_listen.or(worker.metrics.listen);
@@ -60,7 +61,7 @@ pub(crate) fn settle(loaded: &mut Loaded, options: &Options) -> Result<Option<Co
              `api.insecure: true` if the network keeps strangers out. For only metrics, use --metrics-listen"
         ));
     }
-    worker.kafka = worker.kafka.take().or_else(|| worker.kafkas_of_pipelines.first().cloned());
+    worker.kafka = worker.cluster_kafka().cloned();
     if worker.kafka.is_none() && loaded.pipelines.is_empty() {
         return Err(
             "there is nothing to run: name a pipeline file, or a worker file with `kafka`".into()
@@ -69,12 +70,16 @@ pub(crate) fn settle(loaded: &mut Loaded, options: &Options) -> Result<Option<Co
     worker.kafka.as_ref().map(files::connect).transpose().map_err(|error| error.to_string())
 }
 
-pub(crate) fn run(
-    loaded: Loaded,
-    paths: &[PathBuf],
-    registry: Registry,
-    kafka: Option<Connection>,
-) -> ExitCode {
+pub(crate) fn run(options: &Options, registry: Registry) -> ExitCode {
+    let paths = &options.paths;
+    let mut loaded = match files::load(paths, options.config.as_deref(), &registry) {
+        Ok(loaded) => loaded,
+        Err(mistakes) => return refuse(&mistakes),
+    };
+    let kafka = match settle(&mut loaded, options) {
+        Ok(kafka) => kafka,
+        Err(error) => return refuse(&[error]),
+    };
     let outcome = tokio::runtime::Runtime::new().map_err(Box::from).and_then(|runtime| {
         let outcome = runtime.block_on(serve(loaded, paths, registry, kafka));
         // A call that is stuck in a client library must not outlast `shutdown_timeout`.

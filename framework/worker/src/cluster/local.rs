@@ -1,0 +1,126 @@
+//! What this worker does for one pipeline, and its report of that.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use shardgate_api::Timestamp;
+use shardgate_runtime::{TaskState, TaskStatus};
+
+use super::board::{Incident, Pace, Report, TaskReport};
+use super::lock;
+use crate::offsets::record_name;
+use crate::secrets::Scrubber;
+use crate::terminal::shell_word;
+
+/// All pipelines are sampled in the same one of these periods, so that their reports go out together.
+const SAMPLE_SECONDS: i64 = 3;
+
+const MOST_ERRORS: usize = 10;
+
+const MAX_TRACE_BYTES: usize = 1500;
+
+pub(super) fn shortened(text: &str) -> String {
+    text[..text.floor_char_boundary(MAX_TRACE_BYTES)].to_owned()
+}
+
+/// What a supervisor is doing.
+#[derive(Default)]
+pub(crate) struct Local(pub(super) Mutex<Doing>);
+
+#[derive(Default)]
+pub(super) struct Doing {
+    pub name: String,
+    /// What names the pipeline to `shardgate offsets`.
+    pub arguments: String,
+    /// `None` until it has looked at its plan, and while the pipeline is stopped.
+    pub digest: Option<String>,
+    pub is_stopped: bool,
+    pub refusal: Option<String>,
+    pub task_count: u32,
+    pub subscription: Option<String>,
+    pub tasks: BTreeMap<u32, Arc<TaskStatus>>,
+    pub scrubber: Scrubber,
+    pub sample: Sample,
+}
+
+/// What changes all the time, and is therefore only looked at now and then.
+#[derive(Default)]
+pub(super) struct Sample {
+    at: Option<Timestamp>,
+    records_read: BTreeMap<u32, u64>,
+    paces: BTreeMap<u32, Pace>,
+    errors: Vec<Incident>,
+}
+
+impl Local {
+    pub(crate) fn tasks(&self) -> Vec<Arc<TaskStatus>> {
+        lock(&self.0).tasks.values().cloned().collect()
+    }
+
+    pub(crate) fn wants_tasks(&self) -> bool {
+        !lock(&self.0).is_stopped
+    }
+
+    pub(crate) fn subscription(&self) -> Option<String> {
+        lock(&self.0).subscription.clone()
+    }
+
+    pub(crate) fn report(&self) -> Option<Report> {
+        let mut doing = lock(&self.0);
+        doing.take_sample(Timestamp::now());
+        let tasks = doing.tasks.iter().map(|(number, task)| {
+            let (state, cause) = task.get();
+            let remedy = if state == TaskState::Failed { doing.remedy(task) } else { String::new() };
+            (*number, TaskReport { state, trace: cause.map(|cause| doing.show(&cause) + &remedy) })
+        });
+        Some(Report {
+            definition: doing.digest.clone()?,
+            refusal: doing.refusal.as_ref().map(|refusal| doing.show(refusal)),
+            task_count: doing.task_count,
+            tasks: tasks.collect(),
+            paces: doing.sample.paces.clone(),
+            errors: doing.sample.errors.clone(),
+        })
+    }
+}
+
+impl Doing {
+    fn show(&self, text: &str) -> String {
+        shortened(&self.scrubber.scrub(text))
+    }
+
+    fn remedy(&self, task: &TaskStatus) -> String {
+        let Self { name, arguments, .. } = self;
+        let skip = task.poison().map(|poison| {
+            let (shard, record) = (shell_word(&poison.split.name), shell_word(record_name(&poison.origin)));
+            format!(
+                "\nOr drop the record: shardgate stop {name} && shardgate offsets skip {arguments} \
+                 --shard={shard} --record={record} && shardgate resume {name}"
+            )
+        });
+        format!("\nOnce the cause is mended: shardgate restart {name} --only-failed{}", skip.unwrap_or_default())
+    }
+
+    fn take_sample(&mut self, now: Timestamp) {
+        let period = |time: Timestamp| time.as_second() / SAMPLE_SECONDS;
+        if self.sample.at.map(period) == Some(period(now)) {
+            return;
+        }
+        let seconds = self.sample.at.map_or(1.0, |at| now.duration_since(at).as_secs_f64().max(1.0));
+        let mut sample = Sample { at: Some(now), ..Sample::default() };
+        for (&number, task) in &self.tasks {
+            let (read, before) = (task.records_read(), self.sample.records_read.get(&number));
+            let pace = Pace {
+                records_per_second: (read.saturating_sub(before.copied().unwrap_or(0)) as f64 / seconds).ceil() as u64,
+                lag_seconds: task.longest_lag().as_secs(),
+            };
+            sample.records_read.insert(number, read);
+            sample.paces.extend((pace != Pace::default()).then_some((number, pace)));
+            sample.errors.extend(task.errors().into_iter().map(|(at, message)| Incident { at, task: number, message }));
+        }
+        sample.errors.sort_by_key(|error| std::cmp::Reverse(error.at));
+        sample.errors.truncate(MOST_ERRORS);
+        sample.errors.iter_mut().for_each(|error| error.message = self.show(&error.message));
+        self.sample = sample;
+    }
+}

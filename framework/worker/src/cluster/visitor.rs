@@ -1,0 +1,63 @@
+//! The cluster as a command sees it that is no worker.
+
+use std::time::{Duration, Instant};
+
+use shardgate_api::{Error, Result};
+use shardgate_kafka::{Table, TopicSpec, Use};
+use tokio::time::sleep;
+
+use super::board::Board;
+use super::catalog::Catalog;
+use crate::files::{self, State, WorkerFile};
+
+pub(crate) struct Visitor {
+    pub catalog: Catalog,
+    board: Board,
+    entered: Instant,
+    /// How long a worker can take to give up its tasks, or to be counted as dead.
+    patience: Duration,
+}
+
+impl Visitor {
+    /// `None` if no worker has ever been there, or the cluster has no Kafka.
+    pub(crate) async fn enter(worker: &WorkerFile) -> Result<Option<Self>> {
+        let Some(keys) = worker.cluster_kafka() else { return Ok(None) };
+        let (kafka, names) = (files::connect(keys).map_err(Error::reject)?, worker.names());
+        let table = async |topic| match kafka.has_topic(topic).await? {
+            true => Table::open(&kafka, topic, &names.group, false).await.map(Some),
+            false => Ok(None),
+        };
+        let (pipelines, status) = tokio::try_join!(table(&names.pipelines_topic), table(&names.status_topic))?;
+        Ok(pipelines.zip(status).map(|(pipelines, status)| Self {
+            catalog: Catalog::new(pipelines),
+            board: Board::new(status, "", Duration::ZERO),
+            entered: Instant::now(),
+            patience: worker.session_timeout.0 + worker.shutdown_timeout.0,
+        }))
+    }
+
+    /// Whether a worker runs the pipeline. It waits for one that is stopping it, or may be dead.
+    pub(crate) async fn finds_running(&self, name: &str) -> bool {
+        while !self.board.reports(name, &self.board.roll()).is_empty() {
+            let is_alive = !self.board.reports(name, &self.board.roll_since(Some(self.entered))).is_empty();
+            if is_alive && self.catalog.state(name) != State::Stopped || self.entered.elapsed() > self.patience {
+                return true;
+            }
+            sleep(Duration::from_millis(100)).await;
+        }
+        false
+    }
+}
+
+/// What workers with these pipelines, each with its number of tasks, use in the cluster's Kafka.
+pub(crate) fn uses<'a>(worker: &WorkerFile, pipelines: impl Iterator<Item = (&'a str, u32)>) -> Vec<Use> {
+    let names = worker.names();
+    let (before, after) = &names.tasks_topic;
+    let tables = [&names.pipelines_topic, &names.status_topic]
+        .map(|name| Use::OwnTopic(TopicSpec::compacted(name), &["Write", "Read", "DescribeConfigs"]));
+    let tasks = pipelines.map(|(name, tasks)| {
+        let (name, partitions) = (format!("{before}{name}{after}"), Some(tasks as i32));
+        Use::OwnTopic(TopicSpec { name, partitions, ..TopicSpec::default() }, &["Describe", "Alter"])
+    });
+    tables.into_iter().chain(tasks).chain([Use::Group(names.group.clone())]).collect()
+}

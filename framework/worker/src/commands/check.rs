@@ -1,0 +1,121 @@
+//! `shardgate check`.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use serde_json::{Value, json};
+use shardgate_api::{AnySink, Checklist, Error, Finding, Registry, Result, Split};
+use shardgate_runtime::Pipeline;
+use tokio::time::timeout;
+
+use super::some_pipelines;
+use crate::cluster::{self, explain};
+use crate::files::document::Document;
+use crate::files::{self, Loaded, Mistake, PipelineFile, WorkerFile, may_route};
+use crate::terminal::{one_line, print};
+
+const PIPELINES_AT_ONCE: usize = 4;
+
+/// For each part of a pipeline, in case a connector of somebody's own has no deadline.
+const DEADLINE: Duration = Duration::from_secs(300);
+
+pub(crate) async fn run(loaded: Result<Loaded, Vec<Mistake>>, registry: &Registry, json: bool) -> Result<()> {
+    let Loaded { worker, pipelines } = some_pipelines(loaded)?;
+    let own = async {
+        let mut list = Checklist::default();
+        if let Some(keys) = worker.cluster_kafka() {
+            let uses = cluster::uses(&worker, pipelines.iter().map(|file| (&*file.pipeline.name, file.pipeline.tasks)));
+            files::connect(keys).map_err(Error::reject)?.check(&uses, worker.create_topics, &mut list).await;
+        }
+        Ok::<_, Error>((None, list.findings))
+    };
+    let each = stream::iter(&pipelines).map(async |file| (Some(&file.pipeline.name), check(file, &worker, registry).await));
+    let (own, mut all) = tokio::join!(own, each.buffered(PIPELINES_AT_ONCE).collect::<Vec<_>>());
+    all.push(own?);
+
+    let verdict = |finding: &Finding| match finding {
+        Finding { has_failed: true, .. } => "failed",
+        Finding { remark: Some(_), .. } => "warning",
+        _ => "ok",
+    };
+    let findings = || all.iter().flat_map(|(name, findings)| findings.iter().map(move |finding| (name, finding)));
+    let failed = findings().filter(|(_, finding)| finding.has_failed).count();
+    if json {
+        let checks = findings().map(|(name, finding)| {
+            json!({ "pipeline": name, "action": finding.action, "verdict": verdict(finding), "remark": finding.remark })
+        });
+        print(json!({ "passed": failed == 0, "checks": Value::from_iter(checks) }));
+    }
+    for (name, findings) in all.iter().filter(|(_, findings)| !json && !findings.is_empty()) {
+        print(name.map_or(format!("the cluster {}", worker.cluster), |name| format!("the pipeline {name}")));
+        for finding in findings {
+            let remark = finding.remark.as_ref().map(|remark| format!(": {remark}")).unwrap_or_default();
+            print(one_line(format_args!("  {:<8} {}{remark}", verdict(finding).replace("failed", "FAILED"), finding.action)));
+        }
+    }
+    match failed {
+        0 => Ok(()),
+        _ => Err(Error::fail(format!("{failed} of {} checks failed", findings().count()))),
+    }
+}
+
+async fn check(file: &PipelineFile, worker: &WorkerFile, registry: &Registry) -> Vec<Finding> {
+    let (pipeline, mut list) = (&file.pipeline, Checklist::default());
+    let mut document = Document::stored(file.tree.clone(), &file.folder, false);
+    document.is_observer = true;
+    let work = async {
+        let observer = PipelineFile::build(&document, worker, registry).map_err(|wrong| Error::fail(explain(&wrong)))?.pipeline;
+        pipeline.source.check(&mut list).await;
+        let has_failed = |list: &Checklist| list.findings.iter().any(|finding| finding.has_failed);
+        let listing = if has_failed(&list) { Vec::new() } else { pipeline.source.splits().await? };
+        let mut topics = BTreeSet::new();
+        for split in &listing {
+            topics.insert(observer.topic_for(&split.id).await?);
+        }
+        list.topics = topics.into_iter().collect();
+        check_transforms(file, &mut list).await;
+        if let AnySink::Separate(sink) = &pipeline.sink {
+            sink.check(&mut list).await;
+        }
+        pipeline.store.check(&mut list).await;
+        if !has_failed(&list) {
+            check_start(&observer, &listing, &mut list).await?;
+        }
+        Ok(())
+    };
+    if let Err(error) = timeout(DEADLINE, work).await.unwrap_or(Err(Error::retry("it took over 5 minutes"))) {
+        list.tried("finish the check", Err::<(), _>(error));
+    }
+    list.findings
+}
+
+async fn check_transforms(file: &PipelineFile, list: &mut Checklist) {
+    let mut topics: Vec<_> = list.topics.iter().cloned().map(Some).collect();
+    for (index, step) in file.pipeline.transforms.iter().enumerate() {
+        if topics.is_empty() || step.when.is_some() {
+            topics = vec![None];
+        }
+        for topic in &topics {
+            if let Some(fetch) = step.transform.check(topic.as_deref()) {
+                let subject = topic.as_ref().map(|topic| format!(" for {topic}")).unwrap_or_default();
+                list.tried(format_args!("prepare {step}{subject}"), fetch.await);
+            }
+        }
+        if may_route(&file.tree["transforms"][index]) {
+            topics.clear();
+        }
+    }
+}
+
+/// Reading the checkpoints would write a claim, so this goes only by whether there can be any.
+async fn check_start(observer: &Pipeline, listing: &[Split], list: &mut Checklist) -> Result<()> {
+    if observer.store.exists().await? || listing.is_empty() {
+        return Ok(());
+    }
+    let starts = list.tried("work out the start", observer.source.starts(&[]).await).unwrap_or_default();
+    if starts.iter().any(|start| start.needs_stored) {
+        list.warn("`start` is `stored`, and there are no offsets yet", "run `shardgate offsets import` before the pipeline");
+    }
+    Ok(())
+}

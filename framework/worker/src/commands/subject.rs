@@ -1,0 +1,105 @@
+//! The one pipeline that `tap`, `offsets` or `dlq` is about.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use serde_json::Value;
+use shardgate_api::{Error, Registry, Result, Role};
+use shardgate_runtime::Pipeline;
+
+use super::{some_pipelines, wrong};
+use crate::api::policy;
+use crate::cluster::catalog::Manager;
+use crate::cluster::{Visitor, explain};
+use crate::files::document::Document;
+use crate::files::{self, Mistake, PipelineFile, WorkerFile, check_name};
+
+#[derive(Args)]
+pub(crate) struct Which {
+    /// The pipeline's file or folder. With --config, the name of one that is in the cluster also works.
+    #[arg(value_name = "PIPELINE_FILE")]
+    path: PathBuf,
+    /// The pipeline, if there are several.
+    #[arg(long, value_name = "NAME")]
+    pipeline: Option<String>,
+    /// The worker file [default: worker.yaml beside the pipeline].
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Prints the result as JSON.
+    #[arg(long)]
+    pub json: bool,
+}
+
+pub(super) struct Subject<'a> {
+    pub worker: WorkerFile,
+    /// With `${...}` as it was written.
+    pub tree: Value,
+    folder: PathBuf,
+    is_from_api: bool,
+    registry: &'a Registry,
+}
+
+impl<'a> Subject<'a> {
+    pub(super) async fn find(which: &Which, registry: &'a Registry) -> Result<Self> {
+        let Which { path, pipeline, config, .. } = which;
+        let name = path.to_string_lossy();
+        let has_extension = [".yaml", ".yml", ".json"].iter().any(|end| name.ends_with(end));
+        if config.is_some() && !path.exists() && check_name(&name).is_ok() && !has_extension {
+            let worker = files::load(&[], config.as_deref(), registry).map_err(wrong)?.worker;
+            let stored = Visitor::enter(&worker).await?.and_then(|visitor| visitor.catalog.definition(&name));
+            let stored = stored.ok_or(Error::reject(format!("{name} is neither a file nor a pipeline of the cluster")))?;
+            let folder = stored.folder.unwrap_or_else(|| worker.folder().to_owned());
+            let is_from_api = stored.managed_by == Manager::Api;
+            return Ok(Self { worker, tree: stored.pipeline, folder, is_from_api, registry });
+        }
+        let loaded = some_pipelines(files::load(std::slice::from_ref(path), config.as_deref(), registry))?;
+        let names: Vec<_> = loaded.pipelines.iter().map(|file| file.pipeline.name.clone()).collect();
+        let is_meant = |file: &PipelineFile| pipeline.as_ref().map_or(names.len() == 1, |name| *name == file.pipeline.name);
+        let file = loaded.pipelines.into_iter().find(is_meant);
+        let file = file.ok_or(Error::reject(format!("choose one with --pipeline: {}", names.join(", "))))?;
+        Ok(Self { worker: loaded.worker, tree: file.tree, folder: file.folder, is_from_api: false, registry })
+    }
+
+    /// The pipeline as a worker has it.
+    pub(super) fn actor(&self) -> Result<Pipeline> {
+        self.build(self.tree.clone(), false).map_err(|mistakes| Error::reject(explain(&mistakes)))
+    }
+
+    /// One that creates nothing.
+    pub(super) fn observer(&self) -> Result<Pipeline> {
+        self.build(self.tree.clone(), true).map_err(|mistakes| Error::reject(explain(&mistakes)))
+    }
+
+    /// Whether its source has the key `start`.
+    pub(super) fn has_start(&self) -> bool {
+        let name = self.tree["source"]["type"].as_str().unwrap_or_default().to_lowercase();
+        self.registry.schema(Role::Source, &name).is_some_and(|schema| schema["properties"].get("start").is_some())
+    }
+
+    /// An observer whose streams all have this `start`, which was given as `flag`. The word `start`
+    /// leaves them their own.
+    pub(super) fn starting_at(&self, start: &str, flag: &str) -> Result<Pipeline> {
+        if start == "start" {
+            return self.observer();
+        }
+        if !self.has_start() {
+            return Err(Error::reject(format!("this source always starts at its beginning; use `{flag} start`")));
+        }
+        let mut tree = self.tree.clone();
+        let lists = tree["source"].as_object_mut().into_iter().flat_map(|keys| keys.values_mut());
+        for entry in lists.filter_map(Value::as_array_mut).flatten().filter_map(Value::as_object_mut) {
+            entry.remove("start");
+        }
+        tree["source"]["start"] = start.into();
+        self.build(tree, true).map_err(|mistakes| Error::reject(explain(&mistakes).replace("source.start", flag)))
+    }
+
+    fn build(&self, tree: Value, is_observer: bool) -> Result<Pipeline, Vec<Mistake>> {
+        if self.is_from_api {
+            policy::check(&tree, &self.worker)?;
+        }
+        let mut document = Document::stored(tree, &self.folder, self.is_from_api);
+        document.is_observer = is_observer;
+        Ok(PipelineFile::build(&document, &self.worker, self.registry)?.pipeline)
+    }
+}
