@@ -2,6 +2,7 @@
 
 mod cluster;
 mod orders;
+mod stay;
 mod topic;
 mod tree;
 mod worker;
@@ -23,9 +24,9 @@ const ORDERS_PER_ROUND: usize = 5_000;
 /// How long any one step may take.
 const PATIENCE: Duration = Duration::from_secs(60);
 
-/// Runs the demo, on the Kafka at `brokers` or else on a mock.
-pub fn run(brokers: Option<&str>) -> ExitCode {
-    match demo(brokers) {
+/// Runs the demo, on the Kafka at `brokers` or else on a mock. With `stay` it then goes on until Ctrl-C.
+pub fn run(brokers: Option<&str>, stay: bool) -> ExitCode {
+    match demo(brokers, stay) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");
@@ -42,7 +43,7 @@ struct Demo<'a> {
     committed: Topic,
 }
 
-fn demo(brokers: Option<&str>) -> Result<()> {
+fn demo(brokers: Option<&str>, stay: bool) -> Result<()> {
     let cluster = Cluster::open(brokers)?;
     let kinesis = FakeKinesis::start(2)?;
     println!("Kinesis: a fake with 2 shards, at {}", kinesis.endpoint());
@@ -61,7 +62,7 @@ fn demo(brokers: Option<&str>) -> Result<()> {
         demo.crash_in_a_transaction()?;
     }
     demo.round("merged shards 3 and 1", |stream| stream.merge(upper, 1))?;
-    demo.finish()
+    demo.finish(stay)
 }
 
 impl Demo<'_> {
@@ -97,13 +98,13 @@ impl Demo<'_> {
         self.round("restarted the worker", |_| ())
     }
 
-    fn finish(mut self) -> Result<()> {
+    fn finish(mut self, stay: bool) -> Result<()> {
         self.worker.stop()?;
         let checkpoints = Topic::read_whole(self.cluster, &self.cluster.checkpoint_topic())?;
         println!("\n{}", self.kinesis.stream(|stream| tree::draw(stream, &checkpoints)));
         self.orders.check(&Topic::read_whole(self.cluster, &self.cluster.topic())?)?;
         println!("OK: all {} orders arrived exactly once, in order per key.", self.orders.count());
-        Ok(())
+        if stay { stay::run(&self.kinesis, &mut self.worker) } else { Ok(()) }
     }
 
     fn wait(&mut self, mut is_done: impl FnMut(&mut Self) -> Result<bool>) -> Result<()> {

@@ -59,6 +59,19 @@ impl Worker {
         Ok(())
     }
 
+    /// Where the newest process listens, once it does.
+    pub(crate) fn address(&mut self) -> Result<String> {
+        loop {
+            self.check_alive()?;
+            let log = self.log();
+            let rest = log.rsplit(" stopped\n").next().and_then(|newest| newest.split_once("listening address="));
+            if let Some((address, _)) = rest.and_then(|(_, rest)| rest.split_once(' ')) {
+                return Ok(address.to_owned());
+            }
+            std::thread::sleep(std::time::Duration::from_millis(20));
+        }
+    }
+
     pub(crate) fn log(&self) -> String {
         fs::read_to_string(self.folder.path().join("log")).unwrap_or_default()
     }
@@ -68,7 +81,7 @@ fn spawn(folder: &Path) -> Result<Child> {
     let mut command = Command::new(std::env::current_exe()?);
     // The user's own AWS set-up, a profile or a session token, must play no part.
     for (name, _) in std::env::vars_os().filter(|(name, _)| {
-        ["AWS_", "SHARDGATE_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix))
+        ["AWS_", "SHARDGATE_", "RUST_LOG"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix))
     }) {
         command.env_remove(name);
     }

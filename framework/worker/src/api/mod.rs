@@ -6,6 +6,7 @@ pub(crate) mod flat;
 mod guard;
 mod loggers;
 mod offsets;
+mod page;
 mod plugins;
 pub(crate) mod policy;
 mod reply;
@@ -65,6 +66,7 @@ pub(crate) fn routes(node: &Arc<Node>) -> Router {
             router.route(&format!("{path}/"), methods.clone()).route(path, methods)
         });
     router
+        .merge(page::routes())
         .fallback(async || StatusCode::NOT_FOUND)
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .layer(middleware::from_fn_with_state(Arc::clone(node), guard::guard))

@@ -1,0 +1,56 @@
+//! `--stay`: keeps orders coming and the stream resharding, for the status page.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use shardgate_kinesis_fake::{FakeKinesis, Stream};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::interval;
+
+use crate::orders::Orders;
+use crate::worker::Worker;
+
+const TICK: Duration = Duration::from_millis(200);
+const ORDERS_PER_TICK: usize = 40;
+const TICKS_PER_RESHARD: u32 = 75;
+const MOST_OPEN: usize = 6;
+
+/// The mock broker keeps only 5 MB of a partition, and the fake keeps every record.
+const LONGEST: Duration = Duration::from_mins(20);
+
+pub(crate) fn run(kinesis: &FakeKinesis, worker: &mut Worker) -> Result<()> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        worker.restart()?;
+        println!("\nThe status page is at http://{}/ui", worker.address()?);
+        println!("Orders keep coming, and every 15 s the stream is resharded. Ctrl-C ends it, and so do 20 minutes.");
+        let mut ticks = interval(TICK);
+        for tick in (1..).take_while(|tick| TICK * *tick < LONGEST) {
+            tokio::select! {
+                biased;
+                _ = interrupt.recv() => break,
+                _ = terminate.recv() => break,
+                _ = ticks.tick() => worker.check_alive()?,
+            }
+            Orders::default().put(kinesis, ORDERS_PER_TICK);
+            if tick % TICKS_PER_RESHARD == 0 {
+                kinesis.stream(reshard);
+            }
+        }
+        Ok(())
+    })
+}
+
+/// Splits the widest open shard, or, once there are enough, merges two.
+fn reshard(stream: &mut Stream) {
+    let mut open: Vec<_> = (0..stream.shards.len()).filter(|index| !stream.shards[*index].is_closed()).collect();
+    open.sort_by_key(|index| *stream.shards[*index].range.start());
+    let width = |index: &usize| stream.shards[*index].range.end() - stream.shards[*index].range.start();
+    match open.iter().copied().max_by_key(width) {
+        Some(widest) if open.len() < MOST_OPEN => drop(stream.split(widest)),
+        _ => {
+            let lower = fastrand::usize(..open.len() - 1);
+            stream.merge(open[lower], open[lower + 1]);
+        }
+    }
+}

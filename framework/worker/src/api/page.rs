@@ -1,0 +1,128 @@
+//! The status page. What lies below `/ui/` serves only the page, and may change with it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::extract::Path;
+use axum::http::header;
+use axum::response::Redirect;
+use axum::routing::{MethodRouter, get};
+use serde_json::{Value, json};
+use shardgate_runtime::Standing;
+use tokio::sync::Mutex;
+use tokio::time::Instant;
+
+use super::Api;
+use super::offsets::Opened;
+use super::reply::{Fault, Reply, reply};
+use crate::cluster::catalog::Definition;
+use crate::cluster::{Node, lock};
+
+/// Nothing is loaded from elsewhere, no text can become a script, and no other page can frame the buttons.
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
+    base-uri 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
+
+/// A look at the splits reads all checkpoints. So it is kept this long, or ten times as long as it took.
+const FRESH_FOR: Duration = Duration::from_secs(3);
+
+/// The clients of a pipeline that nobody looks at are closed after this long.
+const KEPT_FOR: Duration = Duration::from_secs(60);
+
+struct Look {
+    opened: Opened,
+    fresh_until: Instant,
+    splits: Result<Value, String>,
+}
+
+type Slot = Arc<Mutex<Option<Look>>>;
+
+/// By the digest of the definition.
+type Looks = Arc<std::sync::Mutex<BTreeMap<String, Slot>>>;
+
+pub(super) fn routes() -> Router<Arc<Node>> {
+    let file = |kind: &'static str, text: &'static str| -> MethodRouter<Arc<Node>> {
+        let headers = [
+            (header::CONTENT_TYPE, kind),
+            (header::CONTENT_SECURITY_POLICY, POLICY),
+            (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+            (header::CACHE_CONTROL, "no-cache"),
+        ];
+        get(async move || (headers.clone(), text))
+    };
+    let (script, looks) = (|text| file("text/javascript; charset=utf-8", text), Looks::default());
+    Router::new()
+        .route("/ui", file("text/html; charset=utf-8", include_str!("../../ui/index.html")))
+        .route("/ui/", get(async || Redirect::to("../ui")))
+        .route("/ui/style.css", file("text/css; charset=utf-8", include_str!("../../ui/style.css")))
+        .route("/ui/page.js", script(include_str!("../../ui/page.js")))
+        .route("/ui/elements.js", script(include_str!("../../ui/elements.js")))
+        .route("/ui/lineage.js", script(include_str!("../../ui/lineage.js")))
+        .route("/ui/pipelines", get(pipelines))
+        .route("/ui/pipelines/{name}/splits", get(move |api, name| splits(api, name, looks)))
+}
+
+async fn pipelines(api: Api) -> Reply {
+    let (board, roll) = (&api.cluster.board, api.cluster.board.roll());
+    let describe = |definition: Definition| {
+        let (mut status, mut errors) = (api.overview(&definition, &roll).to_json(), Vec::new());
+        for (worker, report) in board.reports(definition.name(), &roll) {
+            for (number, pace) in report.paces {
+                let task = status["tasks"].get_mut(number as usize).filter(|task| task["worker_id"] == *worker);
+                task.into_iter().for_each(|task| task["pace"] = json!(pace));
+            }
+            errors.extend(report.errors);
+        }
+        errors.sort_by_key(|error| std::cmp::Reverse(error.at));
+        status["errors"] = json!(errors);
+        (status["source"], status["sink"]) = ["source", "sink"].map(|key| definition.pipeline[key]["type"].clone()).into();
+        status
+    };
+    let all = Value::from_iter(api.cluster.catalog.definitions().map(describe));
+    reply(200, json!({ "cluster": api.node.worker.cluster, "workers": roll.worker_ids(), "is_cut_off": !roll.has_self, "pipelines": all }))
+}
+
+async fn splits(api: Api, Path(name): Path<String>, looks: Looks) -> Reply {
+    let definition = api.find(&name).await?;
+    let new = || {
+        let (looks, digest) = (Arc::clone(&looks), definition.digest());
+        tokio::spawn(async move {
+            tokio::time::sleep(KEPT_FOR).await;
+            lock(&looks).remove(&digest);
+        });
+        Slot::default()
+    };
+    let slot = Arc::clone(lock(&looks).entry(definition.digest()).or_insert_with(new));
+    let mut slot = slot.lock().await;
+    let look = match &mut *slot {
+        Some(look) => look,
+        none => {
+            let opened = Opened::new(&api, &definition).await?;
+            none.insert(Look { opened, fresh_until: Instant::now(), splits: Ok(Value::Null) })
+        }
+    };
+    let began = Instant::now();
+    if began >= look.fresh_until {
+        look.splits = survey(&look.opened).await.map_err(|fault| fault.message);
+        look.fresh_until = Instant::now() + (began.elapsed() * 10).clamp(FRESH_FOR, KEPT_FOR);
+    }
+    reply(200, look.splits.clone().map_err(|message| Fault::new(500, message))?)
+}
+
+async fn survey(opened: &Opened) -> Result<Value, Fault> {
+    let pipeline = &opened.pipeline;
+    let listing = pipeline.source.splits().await.map_err(|error| opened.fault(&error))?;
+    let mut all = opened.persist(|| pipeline.standings(&listing)).await?;
+    all.retain(|standing| standing.is_listed);
+    let split = |standing: &Standing| {
+        let Standing { split, parents, activity, task, position, .. } = standing;
+        let range = standing.range.as_ref().map(|range| [range.start(), range.end()].map(|hash| *hash as f64 / u128::MAX as f64));
+        json!({ "name": split.name, "parents": parents, "state": activity, "task": task, "position": position, "range": range })
+    };
+    let streams = all.chunk_by(|a, b| a.split.stream == b.split.stream).map(|splits| {
+        let name = pipeline.source.label_values(&splits[0].split).into_iter().next();
+        json!({ "id": splits[0].split.stream, "name": name, "splits": Value::from_iter(splits.iter().map(split)) })
+    });
+    Ok(Value::from_iter(streams))
+}

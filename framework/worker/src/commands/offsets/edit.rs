@@ -1,0 +1,137 @@
+//! `shardgate offsets reset` and `skip`, and what every edit goes through.
+
+use clap::Args;
+use serde_json::{Value, json};
+use shardgate_api::{Budget, Error, Registry, Result};
+use shardgate_runtime::{Activity, Authority, Edit, Offset, Place};
+
+use super::{PEEK_BYTES, is_of_stream, peek, standings};
+use crate::cluster::Visitor;
+use crate::commands::subject::{Subject, Which};
+use crate::offsets::{persist, record_name};
+use crate::terminal::{contents, one_line, print, remark};
+
+#[derive(Args)]
+pub(crate) struct Change {
+    #[command(flatten)]
+    pub which: Which,
+    /// Says what would be done, and does nothing.
+    #[arg(long)]
+    dry_run: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct Reset {
+    #[command(flatten)]
+    change: Change,
+    /// What the source's `start` takes, such as `trim_horizon`, `latest`, a time or `2h ago`; or `start` for the file's own.
+    #[arg(long, value_name = "START")]
+    to: String,
+}
+
+#[derive(Args)]
+pub(crate) struct Skip {
+    #[command(flatten)]
+    change: Change,
+    /// The shard, partition or file. It may be left out if only one has unread records.
+    #[arg(long, value_name = "NAME", visible_alias = "split")]
+    shard: Option<String>,
+    /// Its stream or topic, if the pipeline has several.
+    #[arg(long, value_name = "NAME")]
+    stream: Option<String>,
+    /// Skips only if this is the next record, as a failed task's status names it. Then a second run skips nothing.
+    #[arg(long, value_name = "RECORD")]
+    record: Option<String>,
+}
+
+impl Change {
+    /// Carries out `edit`, and prints `result` or, after one of `verbs`, `summary`.
+    pub(super) async fn apply(&self, subject: &Subject<'_>, edit: &Edit, mut result: Value, verbs: [&str; 2], summary: &str) -> Result<()> {
+        let pipeline = if self.dry_run { subject.observer()? } else { subject.actor()? };
+        let name = &pipeline.name;
+        // Fencing makes an edit safe in any case. But a worker would undo the halt that it rests on.
+        let is_running = match Visitor::enter(&subject.worker).await? {
+            Some(visitor) => visitor.finds_running(name).await,
+            None => false,
+        };
+        let running = format!("a worker has the pipeline. First run: shardgate stop {name}");
+        if is_running && !self.dry_run {
+            return Err(Error::fail(running));
+        }
+        // What is refused creates no topic.
+        persist(|| pipeline.try_out(edit)).await?;
+        if !self.dry_run {
+            let authority: Authority = Box::new(|| Box::pin(async { Ok(()) }));
+            persist(|| pipeline.halt(edit, &authority)).await?;
+        } else if is_running {
+            remark("warning", running);
+        }
+        (result["pipeline"], result["dry_run"]) = (json!(name), json!(self.dry_run));
+        if self.which.json { print(result) } else { print(format_args!("{} {summary}", verbs[usize::from(self.dry_run)])) }
+        Ok(())
+    }
+}
+
+pub(super) async fn reset(options: &Reset, registry: &Registry) -> Result<()> {
+    let subject = Subject::find(&options.change.which, registry).await?;
+    let pipeline = subject.starting_at(&options.to, "--to")?;
+    let (mut places, mut shown) = (Vec::new(), Vec::new());
+    let edit = if options.to == "start" {
+        Edit::Reset
+    } else {
+        let starts = persist(|| pipeline.source.starts(&[])).await?;
+        if starts.iter().any(|start| start.needs_stored) {
+            return Err(Error::reject("--to: this is no place to start at"));
+        }
+        for start in &starts {
+            let position = start.position.as_ref().map_or("its beginning".into(), Value::to_string);
+            shown.push(format!("\n  {}", one_line(format_args!("{} starts at {position}", start.stream))));
+            places.push(json!({ "stream": start.stream, "position": start.position }));
+        }
+        Edit::Restart(starts)
+    };
+    let stored = persist(|| pipeline.standings(&[])).await?;
+    if stored.iter().any(|standing| standing.has_state) {
+        remark("warning", "the transforms' state goes too, with any records that they hold back");
+    }
+    let rest = if shown.is_empty() { ". It begins at its `start`".into() } else { shown.concat() };
+    let summary = format!("the offsets of {} splits of {}{rest}", stored.len(), pipeline.name);
+    let result = json!({ "deleted": stored.len(), "starts": places });
+    options.change.apply(&subject, &edit, result, ["deleted", "would delete"], &summary).await
+}
+
+pub(super) async fn skip(options: &Skip, registry: &Registry) -> Result<()> {
+    let subject = Subject::find(&options.change.which, registry).await?;
+    let (pipeline, budget) = (subject.observer()?, Budget::new(PEEK_BYTES));
+    let mut candidates = standings(&pipeline).await?;
+    candidates.retain(|standing| {
+        standing.activity == Activity::Reading
+            && standing.is_listed
+            && options.shard.as_ref().is_none_or(|name| **name == *standing.split.name)
+            && options.stream.as_ref().is_none_or(|name| is_of_stream(&pipeline, &standing.split, name))
+    });
+    if candidates.is_empty() {
+        return Err(Error::reject("no such shard is being read; `offsets show` lists those that are"));
+    }
+    let (mut found, mut other) = (Vec::new(), None);
+    for standing in candidates {
+        let Some(record) = peek(&pipeline, &standing, &budget).await.map_err(|error| error.context(&standing.split))? else { continue };
+        match record_name(&record.origin) {
+            next if options.record.as_ref().is_none_or(|wanted| *wanted == next) => found.push((standing, record)),
+            next => other = Some(format!("the next record of {} is {next}", standing.split)),
+        }
+        if found.len() > 1 {
+            return Err(Error::reject("several shards have unread records; choose one with --shard, and perhaps --stream"));
+        }
+    }
+    let nothing = || Error::fail(format!("nothing was skipped: {}", other.unwrap_or("there is no unread record".into())));
+    let (standing, record) = found.pop().ok_or_else(nothing)?;
+    let (split, name, position) = (&standing.split, record_name(&record.origin), pipeline.source.position_after(&record.origin)?);
+    let mut line = Vec::new();
+    let _ = shardgate_lines::Format::Envelope.write(&record, &mut line);
+    let envelope: Value = serde_json::from_slice(&line).unwrap_or_default();
+    let result = json!({ "stream": split.stream, "split": split.name, "record": name, "position": position, "skipped": envelope });
+    let summary = format!("{}\n  {}", one_line(format_args!("the record {name} of {split}:")), contents(&record));
+    let edit = Edit::Skip { from: standing.resumes_at().cloned(), to: Offset { split: split.clone(), place: Place::At(position) } };
+    options.change.apply(&subject, &edit, result, ["skipped", "would skip"], &summary).await
+}

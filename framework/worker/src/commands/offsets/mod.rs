@@ -1,0 +1,69 @@
+//! `shardgate offsets`.
+
+mod edit;
+mod export;
+mod import;
+pub(crate) mod kcl;
+mod show;
+
+use std::time::Duration;
+
+use clap::{Subcommand, ValueEnum};
+use shardgate_api::{Budget, Error, Record, Registry, Result, SplitId};
+use shardgate_runtime::{Pipeline, Standing};
+use tokio::time::timeout;
+
+use super::subject::Which;
+use crate::offsets::persist;
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Shows the tree of shards, with each one's position and lag.
+    Show(Which),
+    /// Deletes all offsets and the transforms' state, so that the pipeline starts over.
+    Reset(edit::Reset),
+    /// Drops the next record of one shard, after printing it.
+    Skip(edit::Skip),
+    /// Prints the offsets, for a KCL application or for `import`.
+    Export(export::Options),
+    /// Gives a pipeline that has no offsets those of a KCL application, or those of an export.
+    Import(import::Options),
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Format {
+    /// A KCL lease table, as `aws dynamodb scan` prints it.
+    Kcl,
+    /// As in the REST API.
+    Json,
+}
+
+pub(crate) async fn run(command: Command, registry: &Registry) -> Result<()> {
+    match command {
+        Command::Show(which) => show::run(&which, registry).await,
+        Command::Reset(options) => edit::reset(&options, registry).await,
+        Command::Skip(options) => edit::skip(&options, registry).await,
+        Command::Export(options) => export::run(&options, registry).await,
+        Command::Import(options) => import::run(&options, registry).await,
+    }
+}
+
+const PEEK_TIME: Duration = Duration::from_secs(30);
+const PEEK_BYTES: usize = 128 << 20;
+
+async fn standings(pipeline: &Pipeline) -> Result<Vec<Standing>> {
+    let listing = persist(|| pipeline.source.splits()).await?;
+    persist(|| pipeline.standings(&listing)).await
+}
+
+async fn peek(pipeline: &Pipeline, standing: &Standing, budget: &Budget) -> Result<Option<Record>> {
+    let found = timeout(PEEK_TIME, persist(|| pipeline.peek(standing, budget.clone()))).await;
+    found.unwrap_or(Err(Error::retry("the source has not come to a record in 30s")))
+}
+
+/// Whether `name` is the stream of `split`, or its first label, or its ARN.
+fn is_of_stream(pipeline: &Pipeline, split: &SplitId, name: &str) -> bool {
+    *split.stream == *name
+        || split.stream.rsplit_once('@').is_some_and(|(arn, _)| arn == name)
+        || pipeline.source.label_values(split).first().is_some_and(|label| label == name)
+}
