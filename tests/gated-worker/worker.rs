@@ -75,6 +75,10 @@ impl<S: CheckpointStore> CheckpointStore for GatedSink<S> {
         self.0.letter_place()
     }
 
+    async fn letters(&self) -> Result<Box<dyn shardgate_api::LetterReader>> {
+        self.0.letters().await
+    }
+
     fn fencing_scope(&self) -> String {
         self.0.fencing_scope()
     }

@@ -147,3 +147,40 @@ impl Worker {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use clap::error::ErrorKind;
+
+    use super::*;
+
+    /// One in a sentence may leave out what is required. One in a block must be whole.
+    #[test]
+    fn every_command_in_the_manual_parses() {
+        let root = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
+        let pages = fs::read_dir(format!("{root}/docs")).unwrap().map(|file| file.unwrap().path());
+        let pages = pages.chain([format!("{root}/README.md").into()]).filter_map(|page| fs::read_to_string(page).ok());
+        let mut count = 0;
+        for text in pages {
+            for (index, part) in text.split("```").enumerate() {
+                let is_block = index % 2 == 1;
+                let pieces: Vec<_> = if is_block { part.split(['\n', '&']).collect() } else { part.split('`').skip(1).step_by(2).collect() };
+                for line in pieces.into_iter().map(str::trim).filter(|line| line.starts_with("shardgate ")) {
+                    let line = line.split(['#', '>', '|']).next().unwrap();
+                    let words = line.split('\'').enumerate().flat_map(|(index, part)| match index % 2 {
+                        0 => part.split_whitespace().collect(),
+                        _ => vec![part],
+                    });
+                    let partial = [ErrorKind::MissingRequiredArgument, ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand];
+                    if let Err(error) = Cli::try_parse_from(words) {
+                        assert!(error.kind() == ErrorKind::DisplayHelp || !is_block && partial.contains(&error.kind()), "{line}: {error}");
+                    }
+                    count += 1;
+                }
+            }
+        }
+        assert!(count > 50);
+    }
+}

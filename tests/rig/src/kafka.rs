@@ -169,6 +169,11 @@ impl Kafka {
         block_on(self.admin().delete_topics(names, &AdminOptions::new())).unwrap();
     }
 
+    pub(crate) fn topics(&self) -> Vec<String> {
+        let metadata = self.admin().inner().fetch_metadata(None, PATIENCE).unwrap();
+        metadata.topics().iter().map(|topic| topic.name().to_owned()).collect()
+    }
+
     /// Waits for the topic, and returns its partition count.
     pub fn partitions(&self, topic: &str) -> usize {
         let probe: BaseProducer =

@@ -1,6 +1,7 @@
 //! Starts workers and servers, and looks at them as a user would. It shares no code with the
 //! product, and panics when something is not as expected.
 
+mod command;
 mod connect;
 #[cfg(target_os = "linux")]
 mod hang;
@@ -23,6 +24,7 @@ mod worker;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+pub use command::{Printed, Running};
 pub use connect::Connect;
 pub use http::{Reply, request};
 pub use kafka::{Isolation, Kafka, Message, Tail, consumer_from_start};

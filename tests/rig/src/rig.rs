@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use shardgate_kinesis_fake::{FakeKinesis, STREAM, Shard, aggregate};
 use tempfile::TempDir;
 
-use crate::{Isolation, Kafka, Ledger, Message, Tail, Worker, wait_until};
+use crate::{Isolation, Kafka, Ledger, Message, Printed, Running, Tail, Worker, wait_until};
 
 pub struct Rig {
     pub kafka: Kafka,
@@ -130,6 +130,37 @@ impl Rig {
             command.arg("run").args(paths).arg("--config").arg(file("worker.json")),
             file("log"),
         )
+    }
+
+    /// Runs `shardgate COMMAND PIPELINE_FILE FLAGS`. `command` is one or two words.
+    #[track_caller]
+    pub fn tool(&self, command: &str, flags: &[&str]) -> Printed {
+        self.start_tool(command, flags).finish()
+    }
+
+    pub fn start_tool(&self, command: &str, flags: &[&str]) -> Running {
+        self.launch_tool(&mut Command::new(&self.program), command, flags)
+    }
+
+    /// The same with a program that obeys [`Gate`]s.
+    pub fn start_gated_tool(&self, command: &str, flags: &[&str]) -> Running {
+        let program = self.program.with_file_name("examples/gated-worker");
+        self.launch_tool(Command::new(program).env("GATES", self.folder.path()), command, flags)
+    }
+
+    fn launch_tool(&self, program: &mut Command, command: &str, flags: &[&str]) -> Running {
+        let [pipeline, worker] = [&self.pipeline, &self.worker_file].map(|content| {
+            let file = self.folder().join(format!("{:08x}.json", fastrand::u32(..)));
+            fs::write(&file, content.to_string()).map(|()| file).unwrap()
+        });
+        Running::start(program.args(command.split(' ')).arg(pipeline).arg("--config").arg(worker).args(flags))
+    }
+
+    /// The topics of this test that exist.
+    pub fn topics(&self) -> Vec<String> {
+        let mut all = self.kafka.topics();
+        all.retain(|topic| topic.contains(&self.name));
+        all
     }
 
     /// Lets workers share tasks, with a short session.

@@ -1,5 +1,8 @@
 //! The commands that need no server.
 
+mod describing;
+mod manual;
+
 use std::fs;
 use std::process::Command;
 
@@ -432,6 +435,49 @@ fn files_work_as_people_save_and_write_them() {
             )
         );
     }
+}
+
+#[test]
+fn values_and_folders_work_as_people_write_them() {
+    let second = GOOD.replace("orders", "no");
+    let json = r#"{"name":"third","source":{"type":"kinesis","stream":2024,"start":"TRIM_HORIZON"},"sink":{"type":"kafka","brokers":["a:1"],"topic":"t"}}"#;
+    let first = with_source("start: Latest\n  poll_interval: 5 s") + "state_limit: 64MB\n---\n" + &second;
+    let files = [("a.YML", first.as_bytes()), ("b.json", json.as_bytes()), ("worker.yaml", b"memory_limit: 64 MB\r\n")];
+    let (code, stdout, stderr) = shardgate(&["validate", "."], &files);
+    assert!(code == 0 && stdout.lines().count() == 3 && stdout.contains("the pipeline no is valid"), "{stdout}{stderr}");
+    assert!(validate(with_source("start: 2026-01-31 08:00")).2.contains("expected a time with its zone"));
+}
+
+#[test]
+fn all_mistakes_of_a_file_are_reported_at_once_and_none_that_only_follows() {
+    let file = "\
+nmae: orders
+tasks: many
+source:
+  type: kinesis
+  stream: ${NO_SUCH_VARIABLE}
+  mode: fanout
+  consumer_name: app
+  strat: latest
+transforms:
+  - { type: jq, value: '.a |' }
+  - { type: dedupe, by: .id, tll: 1h }
+sink:
+  type: kafka
+  brokers: http://kafka
+  partitions: 0
+commit:
+  interval: 5
+errors:
+  dead_letter_topic: __letters
+  max_rate: 5%
+";
+    let (code, _, stderr) = validate(file);
+    let lines: Vec<_> = stderr.lines().map(|line| line.split(':').nth(2).unwrap()).collect();
+    assert_eq!((code, lines.join(" ")), (2, "1 2 5 6 8 10 11 12 14 15 17 19".into()), "{stderr}");
+
+    let files = [("p.yaml", GOOD.as_bytes()), ("worker.yaml", b"clustr: a\nmemory_limit: 1MB\nsession_timeout: soon")];
+    assert_eq!(shardgate(&["validate", "p.yaml"], &files).2.lines().count(), 3);
 }
 
 #[test]
