@@ -1,3 +1,4 @@
+# docs/runbook.md has an entry for each.
 groups:
   - name: shardgate
     rules:

@@ -1,3 +1,8 @@
 const { recommended } = require("@eslint/js").configs;
+const { browser, node } = require("globals");
 
-module.exports = [recommended, { languageOptions: { sourceType: "commonjs", globals: { process: "readonly" } } }];
+module.exports = [
+  recommended,
+  { files: ["**/*.cjs"], languageOptions: { globals: node } },
+  { files: ["framework/worker/ui/*.js"], languageOptions: { globals: browser } },
+];
