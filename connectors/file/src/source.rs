@@ -33,7 +33,7 @@ pub struct FileSourceConfig {
     path: String,
     /// A last line without a line break is taken once the file has not changed for this long. Default: 2s.
     last_line_after: Option<Interval>,
-    /// What happens when a file was cut short or replaced.
+    /// What happens when a file was cut short or replaced. Default: `fail`.
     #[serde(default)]
     on_data_loss: OnDataLoss,
 }

@@ -27,7 +27,7 @@ pub struct KinesisSourceConfig {
     /// The stream's name or ARN.
     #[schemars(extend("examples" = ["orders"]))]
     stream: Option<String>,
-    /// In place of `stream`: several, each a name, an ARN, or a map with `stream` and its own keys.
+    /// In place of `stream`: up to 500, each a name, an ARN, or a map with `stream` and its own keys.
     streams: Option<Vec<Shorthand<String, StreamKeys>>>,
     /// Default: the ARN's region, else the AWS chain's.
     region: Option<String>,
@@ -40,10 +40,10 @@ pub struct KinesisSourceConfig {
     /// Default: `trim_horizon`.
     #[serde(default)]
     start: StartSetting,
-    /// How records are fetched.
+    /// How records are fetched. It may be changed at any restart. Default: `polling`.
     #[serde(default)]
     mode: Mode,
-    /// For polling: the pause once a shard is caught up. Default: 200ms, or 1s after an empty page.
+    /// For polling: the pause once a shard is caught up, from 200ms to 4m. Default: 200ms, or 1s after an empty page.
     pub(crate) poll_interval: Option<Interval>,
     /// For fan-out: the consumer, which is registered if it is missing. Default: `CLUSTER.PIPELINE`.
     consumer_name: Option<String>,
@@ -52,13 +52,13 @@ pub struct KinesisSourceConfig {
     /// Whether KPL aggregates are taken apart.
     #[serde(default = "yes")]
     pub(crate) deaggregate: bool,
-    /// What becomes of an aggregate's records whose keys belong to another shard.
+    /// What becomes of an aggregate's records whose keys belong to another shard. Default: `keep`.
     #[serde(default)]
     pub(crate) out_of_range: OutOfRange,
-    /// What happens when records may have expired unread.
+    /// What happens when records may have expired unread. Default: `fail`.
     #[serde(default)]
     pub(crate) on_data_loss: OnDataLoss,
-    /// What happens when a stream was deleted and created again.
+    /// What happens when a stream was deleted and created again. Default: `fail`.
     #[serde(default)]
     pub(crate) on_stream_recreated: OnStreamRecreated,
     /// Whether records get the headers `kinesis.stream`, `kinesis.shard_id`,

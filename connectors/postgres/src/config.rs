@@ -18,7 +18,7 @@ pub struct PostgresSinkConfig {
     /// `postgres://USER@HOST:PORT/DATABASE`, perhaps with libpq's parameters such as `sslmode`.
     #[schemars(extend("examples" = ["${DATABASE_URL:-postgres://app@127.0.0.1:5432/shop}"]))]
     url: String,
-    /// The user's password, if the URL lacks it.
+    /// The user's password, if the URL lacks it. It needs no escaping.
     password: Option<Secret>,
     /// `true` to require TLS and check the server's certificate, or the files for a private CA or
     /// a client certificate. Default: as the URL's `sslmode` says.
@@ -26,7 +26,7 @@ pub struct PostgresSinkConfig {
     /// `NAME` or `SCHEMA.NAME`, in the letter case that the catalog has.
     #[schemars(extend("examples" = ["orders"]))]
     table: String,
-    /// What a record does.
+    /// What a record does. Default: `insert`.
     #[serde(default)]
     mode: Mode,
     /// For `upsert`: the columns of a primary key or a unique index.
@@ -34,7 +34,7 @@ pub struct PostgresSinkConfig {
     key: Vec<String>,
     /// What a record without a value does. Default: `delete` with `upsert`, else `reject`.
     on_tombstone: Option<OnTombstone>,
-    /// What a field without a column does.
+    /// What a field without a column does. Default: `reject`.
     #[serde(default)]
     on_unknown_field: OnUnknownField,
     /// A column for the whole value. Default: each field goes to the column of its name.

@@ -24,7 +24,7 @@ pub struct KafkaSourceConfig {
     tls: Option<Tls>,
     /// How to log in with SASL.
     auth: Option<Auth>,
-    /// The topics' names.
+    /// The topics' names, up to 1,000.
     #[schemars(extend("examples" = [["incoming"]]))]
     topics: Option<Vec<String>>,
     /// In place of `topics`: a regular expression that a topic's whole name must match.
@@ -35,7 +35,7 @@ pub struct KafkaSourceConfig {
     start: Option<StartSetting>,
     /// The consumer group to which positions are copied, for lag tools. Default: `CLUSTER.PIPELINE`.
     group_id: Option<String>,
-    /// What happens when records were deleted unread.
+    /// What happens when records were deleted unread. Default: `fail`.
     #[serde(default)]
     on_data_loss: OnDataLoss,
     /// Passed to librdkafka. Those that would break a guarantee are refused.
