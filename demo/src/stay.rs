@@ -43,9 +43,11 @@ pub(crate) fn run(kinesis: &FakeKinesis, worker: &mut Worker) -> Result<()> {
 
 /// Splits the widest open shard, or, once there are enough, merges two.
 fn reshard(stream: &mut Stream) {
-    let mut open: Vec<_> = (0..stream.shards.len()).filter(|index| !stream.shards[*index].is_closed()).collect();
+    let mut open: Vec<_> =
+        (0..stream.shards.len()).filter(|index| !stream.shards[*index].is_closed()).collect();
     open.sort_by_key(|index| *stream.shards[*index].range.start());
-    let width = |index: &usize| stream.shards[*index].range.end() - stream.shards[*index].range.start();
+    let width =
+        |index: &usize| stream.shards[*index].range.end() - stream.shards[*index].range.start();
     match open.iter().copied().max_by_key(width) {
         Some(widest) if open.len() < MOST_OPEN => drop(stream.split(widest)),
         _ => {

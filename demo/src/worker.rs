@@ -64,7 +64,10 @@ impl Worker {
         loop {
             self.check_alive()?;
             let log = self.log();
-            let rest = log.rsplit(" stopped\n").next().and_then(|newest| newest.split_once("listening address="));
+            let rest = log
+                .rsplit(" stopped\n")
+                .next()
+                .and_then(|newest| newest.split_once("listening address="));
             if let Some((address, _)) = rest.and_then(|(_, rest)| rest.split_once(' ')) {
                 return Ok(address.to_owned());
             }
@@ -81,7 +84,9 @@ fn spawn(folder: &Path) -> Result<Child> {
     let mut command = Command::new(std::env::current_exe()?);
     // The user's own AWS set-up, a profile or a session token, must play no part.
     for (name, _) in std::env::vars_os().filter(|(name, _)| {
-        ["AWS_", "SHARDGATE_", "RUST_LOG"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix))
+        ["AWS_", "SHARDGATE_", "RUST_LOG"]
+            .iter()
+            .any(|prefix| name.to_string_lossy().starts_with(prefix))
     }) {
         command.env_remove(name);
     }

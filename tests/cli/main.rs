@@ -441,11 +441,23 @@ fn files_work_as_people_save_and_write_them() {
 fn values_and_folders_work_as_people_write_them() {
     let second = GOOD.replace("orders", "no");
     let json = r#"{"name":"third","source":{"type":"kinesis","stream":2024,"start":"TRIM_HORIZON"},"sink":{"type":"kafka","brokers":["a:1"],"topic":"t"}}"#;
-    let first = with_source("start: Latest\n  poll_interval: 5 s") + "state_limit: 64MB\n---\n" + &second;
-    let files = [("a.YML", first.as_bytes()), ("b.json", json.as_bytes()), ("worker.yaml", b"memory_limit: 64 MB\r\n")];
+    let first =
+        with_source("start: Latest\n  poll_interval: 5 s") + "state_limit: 64MB\n---\n" + &second;
+    let files = [
+        ("a.YML", first.as_bytes()),
+        ("b.json", json.as_bytes()),
+        ("worker.yaml", b"memory_limit: 64 MB\r\n"),
+    ];
     let (code, stdout, stderr) = shardgate(&["validate", "."], &files);
-    assert!(code == 0 && stdout.lines().count() == 3 && stdout.contains("the pipeline no is valid"), "{stdout}{stderr}");
-    assert!(validate(with_source("start: 2026-01-31 08:00")).2.contains("expected a time with its zone"));
+    assert!(
+        code == 0 && stdout.lines().count() == 3 && stdout.contains("the pipeline no is valid"),
+        "{stdout}{stderr}"
+    );
+    assert!(
+        validate(with_source("start: 2026-01-31 08:00"))
+            .2
+            .contains("expected a time with its zone")
+    );
 }
 
 #[test]
@@ -476,7 +488,10 @@ errors:
     let lines: Vec<_> = stderr.lines().map(|line| line.split(':').nth(2).unwrap()).collect();
     assert_eq!((code, lines.join(" ")), (2, "1 2 5 6 8 10 11 12 14 15 17 19".into()), "{stderr}");
 
-    let files = [("p.yaml", GOOD.as_bytes()), ("worker.yaml", b"clustr: a\nmemory_limit: 1MB\nsession_timeout: soon")];
+    let files = [
+        ("p.yaml", GOOD.as_bytes()),
+        ("worker.yaml", b"clustr: a\nmemory_limit: 1MB\nsession_timeout: soon"),
+    ];
     assert_eq!(shardgate(&["validate", "p.yaml"], &files).2.lines().count(), 3);
 }
 

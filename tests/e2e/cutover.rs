@@ -29,7 +29,10 @@ fn of_stream(name: &str, mut lease: Value) -> Value {
 }
 
 pub(crate) fn scan(items: &[Value]) -> String {
-    format!("{:#}", json!({ "Items": items, "Count": items.len(), "ScannedCount": items.len(), "ConsumedCapacity": null }))
+    format!(
+        "{:#}",
+        json!({ "Items": items, "Count": items.len(), "ScannedCount": items.len(), "ConsumedCapacity": null })
+    )
 }
 
 fn import(rig: &Rig, file: impl AsRef<[u8]>, flags: &[&str]) -> Printed {
@@ -58,19 +61,29 @@ fn half_read() -> (Rig, Vec<Value>) {
     put_done(&rig, 0, 3);
     rig.kinesis.stream(|stream| stream.split(3));
     [2, 4, 5, 6, 7].into_iter().for_each(|shard| rig.put_in(0, shard, 2));
-    (rig, vec![lease(1, &in_one, 0), lease(2, &in_two, 1), lease(3, "SHARD_END", 0), lease(6, "TRIM_HORIZON", 0)])
+    (
+        rig,
+        vec![
+            lease(1, &in_one, 0),
+            lease(2, &in_two, 1),
+            lease(3, "SHARD_END", 0),
+            lease(6, "TRIM_HORIZON", 0),
+        ],
+    )
 }
 
 #[test]
 fn after_an_import_exactly_what_the_application_had_not_read_is_delivered() {
     let (mut rig, leases) = half_read();
-    import(&rig, scan(&leases), &["--dry-run"]).expect(0, &["would import", "2 have ended, 2 have a position, and 4 are"]);
+    import(&rig, scan(&leases), &["--dry-run"])
+        .expect(0, &["would import", "2 have ended, 2 have a position, and 4 are"]);
     assert_eq!(rig.topics(), [""; 0]);
 
     // As PowerShell saves it.
     let text = format!("\u{feff}{}", scan(&leases).replace('\n', "\r\n"));
     let saved: Vec<_> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
-    import(&rig, saved, &["--format", "kcl"]).expect(0, &["imported", "`out_of_range: drop_aggregate`"]);
+    import(&rig, saved, &["--format", "kcl"])
+        .expect(0, &["imported", "`out_of_range: drop_aggregate`"]);
     let worker = rig.start();
     rig.finish(worker);
     import(&rig, scan(&leases), &[]).expect(2, &["already has an offset"]);
@@ -80,15 +93,27 @@ fn after_an_import_exactly_what_the_application_had_not_read_is_delivered() {
 fn an_export_has_the_leases_from_which_an_application_or_another_pipeline_goes_on() {
     let (mut rig, leases) = half_read();
     import(&rig, scan(&leases), &[]).expect(0, &[]);
-    let last = rig.kinesis.stream(|stream| stream.put_in(7, "last", rig.ledger.next("last").into_bytes()));
+    let last =
+        rig.kinesis.stream(|stream| stream.put_in(7, "last", rig.ledger.next("last").into_bytes()));
     let worker = rig.start();
     rig.finish(worker);
 
     let table = rig.tool("offsets export", &[]).json();
     let items = table["Items"].as_array().unwrap();
-    let checkpoint = |shard: usize| (items[shard]["checkpoint"]["S"].as_str().unwrap(), items[shard]["checkpointSubSequenceNumber"]["N"].as_str().unwrap());
-    assert_eq!([0, 1, 3, 7].map(checkpoint), [("SHARD_END", "0"), ("SHARD_END", "0"), ("SHARD_END", "0"), (&*last, "4294967295")]);
-    assert_eq!((&items[7]["leaseKey"]["S"], &items[7]["parentShardId"]["SS"]), (&json!(Shard::id(7)), &json!([Shard::id(3)])));
+    let checkpoint = |shard: usize| {
+        (
+            items[shard]["checkpoint"]["S"].as_str().unwrap(),
+            items[shard]["checkpointSubSequenceNumber"]["N"].as_str().unwrap(),
+        )
+    };
+    assert_eq!(
+        [0, 1, 3, 7].map(checkpoint),
+        [("SHARD_END", "0"), ("SHARD_END", "0"), ("SHARD_END", "0"), (&*last, "4294967295")]
+    );
+    assert_eq!(
+        (&items[7]["leaseKey"]["S"], &items[7]["parentShardId"]["SS"]),
+        (&json!(Shard::id(7)), &json!([Shard::id(3)]))
+    );
 
     for flags in [&[][..], &["--epoch", "1"], &["--format", "json"]] {
         let file = rig.tool("offsets export", flags).expect(0, &[]).stdout;
@@ -109,7 +134,9 @@ fn a_multi_stream_table_and_the_start_sentinels_are_imported() {
         put_done(&rig, stream, shard);
     }
     rig.put_in(other, 1, 2);
-    [0, other].into_iter().for_each(|stream| rig.kinesis.stream_at(stream, |stream| stream.backdate(7_200_000)));
+    [0, other]
+        .into_iter()
+        .for_each(|stream| rig.kinesis.stream_at(stream, |stream| stream.backdate(7_200_000)));
     let child = rig.kinesis.stream(|stream| stream.split(1)[0]);
     for (stream, shard) in [(0, 0), (0, child), (other, 0)] {
         rig.put_in(stream, shard, 2);
@@ -163,7 +190,11 @@ fn the_offsets_of_a_kafka_connect_sink_are_imported() {
     rig.source(json!({ "start": "stored" }));
     let offset = json!({ "partition": { "kafka_topic": topic, "kafka_partition": 0 }, "offset": { "kafka_offset": 2 } });
     import(&rig, json!({ "offsets": [offset] }).to_string(), &[]).expect(0, &[]);
-    assert_eq!(rig.tool("offsets show", &["--json"]).json()["splits"][0]["next_record"].as_str().unwrap()[..2], *"2@");
+    assert_eq!(
+        rig.tool("offsets show", &["--json"]).json()["splits"][0]["next_record"].as_str().unwrap()
+            [..2],
+        *"2@"
+    );
     let _worker = rig.start();
     assert_eq!(rig.tail(Isolation::Committed).wait_for(1)[0].value, "c");
 }

@@ -20,7 +20,11 @@ fn values(rig: &Rig, count: usize) -> String {
 /// A shell in which `shardgate` is the program under test.
 pub(crate) fn shell(script: &str) -> Command {
     let mut command = Command::new("bash");
-    let path = format!("{}:{}", Path::new(PROGRAM).parent().unwrap().display(), std::env::var("PATH").unwrap());
+    let path = format!(
+        "{}:{}",
+        Path::new(PROGRAM).parent().unwrap().display(),
+        std::env::var("PATH").unwrap()
+    );
     command.args(["-euo", "pipefail", "-c", script]).env("PATH", path);
     command
 }
@@ -33,7 +37,12 @@ fn remedy(rig: &Rig, worker: &Worker, words: &str) -> Command {
         trace = task["trace"].as_str().unwrap_or_default().to_owned();
         task["state"] == "FAILED"
     });
-    let mut command = shell(trace.lines().find_map(|line| line.strip_prefix(words)).unwrap_or_else(|| panic!("{trace}")));
+    let mut command = shell(
+        trace
+            .lines()
+            .find_map(|line| line.strip_prefix(words))
+            .unwrap_or_else(|| panic!("{trace}")),
+    );
     command.env("SHARDGATE_API", &worker.address);
     command
 }
@@ -58,9 +67,21 @@ fn show_draws_the_tree_with_positions_and_lag_and_creates_nothing() {
     let splits = rig.tool("offsets show", &["--json"]).json()["splits"].take();
     let states: Vec<_> = splits.as_array().unwrap().iter().map(|split| &split["state"]).collect();
     assert_eq!(states, ["ended", "reading", "reading", "reading", "waiting"]);
-    assert!(splits[1]["next_record"] == next && splits[1]["lag_seconds"].as_u64() >= Some(5400), "{splits:#}");
-    assert!(splits[2]["position"]["sequence_number"].is_string() && splits[2]["lag_seconds"] == 0, "{splits:#}");
-    let parts = ["\n└ shardId-000000000002 ", "\n  └ shardId-000000000004  waiting", "1h 3", "caught up", "merged from"];
+    assert!(
+        splits[1]["next_record"] == next && splits[1]["lag_seconds"].as_u64() >= Some(5400),
+        "{splits:#}"
+    );
+    assert!(
+        splits[2]["position"]["sequence_number"].is_string() && splits[2]["lag_seconds"] == 0,
+        "{splits:#}"
+    );
+    let parts = [
+        "\n└ shardId-000000000002 ",
+        "\n  └ shardId-000000000004  waiting",
+        "1h 3",
+        "caught up",
+        "merged from",
+    ];
     rig.tool("offsets show", &[]).expect(0, &parts);
 }
 
@@ -76,10 +97,12 @@ fn a_reset_waits_for_a_stop_and_starts_where_it_is_told() {
     rig.tool("offsets reset", &["--to", "1h ago"]).expect(1, &["shardgate stop"]);
     rig.tool("offsets reset", &["--to", "lastest"]).expect(2, &["--to", "did you mean `latest`"]);
     let generations = rig.generations();
-    rig.tool("offsets reset", &["--to", "1h ago", "--dry-run"]).expect(0, &["would delete", "state goes too"]);
+    rig.tool("offsets reset", &["--to", "1h ago", "--dry-run"])
+        .expect(0, &["would delete", "state goes too"]);
     assert_eq!(rig.generations(), generations);
 
-    let switch = |verb| worker.call("PUT", &format!("/connectors/{}/{verb}", rig.name), &Value::Null);
+    let switch =
+        |verb| worker.call("PUT", &format!("/connectors/{}/{verb}", rig.name), &Value::Null);
     switch("stop");
     rig.tool("offsets reset", &["--to", "1h ago"]).expect(0, &["deleted"]);
     switch("resume");
@@ -103,14 +126,16 @@ fn the_command_in_a_failed_task_s_status_skips_its_record_and_no_other() {
     put(&rig, r#"{"n":3}"#);
     let worker = rig.start();
     let mut skip = remedy(&rig, &worker, "Or drop the record: ");
-    rig.tool("offsets skip", &["--dry-run"]).expect(0, &["would skip", &format!("{number}/1"), r"\u001b[2Jpoison"]);
+    rig.tool("offsets skip", &["--dry-run"])
+        .expect(0, &["would skip", &format!("{number}/1"), r"\u001b[2Jpoison"]);
 
     let printed = Running::start(&mut skip).finish().expect(0, &["skipped the record"]);
     assert!(!printed.stdout.contains('\x1b'));
     assert_eq!(values(&rig, 3), "123");
     worker.stop();
     put(&rig, r#"{"n":4}"#);
-    rig.tool("offsets skip", &["--shard", &Shard::id(0), "--record", &format!("{number}/1")]).expect(1, &["nothing was skipped"]);
+    rig.tool("offsets skip", &["--shard", &Shard::id(0), "--record", &format!("{number}/1")])
+        .expect(1, &["nothing was skipped"]);
     let _worker = rig.start();
     assert_eq!(values(&rig, 4), "1234");
 }
@@ -124,9 +149,13 @@ fn a_pipeline_from_the_api_is_mended_by_the_commands_in_its_status() {
         put(&rig, &value);
     }
     let worker = rig.start();
-    wait_until("it is created", || worker.call("PUT", &format!("/connectors/{}/config", rig.name), &config).0 == 201);
+    wait_until("it is created", || {
+        worker.call("PUT", &format!("/connectors/{}/config", rig.name), &config).0 == 201
+    });
     Running::start(&mut remedy(&rig, &worker, "Or drop the record: ")).finish().expect(0, &["xxx"]);
-    wait_until("it fails at the next", || worker.status(&rig.name).to_string().contains("its 3003 bytes"));
+    wait_until("it fails at the next", || {
+        worker.status(&rig.name).to_string().contains("its 3003 bytes")
+    });
     let mut restart = remedy(&rig, &worker, "Once the cause is mended: ");
     rig.kafka.configure_topic(&rig.name, &[("max.message.bytes", "5000")]);
     Running::start(&mut restart).finish().expect(0, &[]);
@@ -150,9 +179,19 @@ fn tap_prints_records_before_or_after_the_transforms_and_changes_nothing() {
 
     let after = rig.tool("tap", &["--from", "trim_horizon", "--limit", "3"]).expect(0, &[]).stdout;
     let lines: Vec<_> = after.lines().collect();
-    assert!(lines.len() == 3 && lines[0].ends_with(&format!(r#"{}.orders  key=key  {{"n":2}}"#, rig.name)), "{after}");
-    assert!(lines[1].contains("REJECTED (") && lines[1].ends_with(r"\u001b]0;title\u0007\nsecond line"), "{after}");
-    assert_eq!(rig.tool("tap", &["--from", "start", "--limit", "1", "--before", "--json"]).json()["value"], json!({ "n": 1 }));
+    assert!(
+        lines.len() == 3
+            && lines[0].ends_with(&format!(r#"{}.orders  key=key  {{"n":2}}"#, rig.name)),
+        "{after}"
+    );
+    assert!(
+        lines[1].contains("REJECTED (") && lines[1].ends_with(r"\u001b]0;title\u0007\nsecond line"),
+        "{after}"
+    );
+    assert_eq!(
+        rig.tool("tap", &["--from", "start", "--limit", "1", "--before", "--json"]).json()["value"],
+        json!({ "n": 1 })
+    );
 
     let live = rig.start_tool("tap", &["--limit", "1", "--json"]);
     wait_until("it has begun", || live.text("stderr").contains("waiting for new records"));

@@ -11,7 +11,8 @@ use crate::rig;
 /// The lines of the `sh` blocks below `heading`, up to the next heading of that level.
 fn commands(page: &str, heading: &str) -> String {
     let text = fs::read_to_string(format!("{}/docs/{page}", env!("CARGO_MANIFEST_DIR"))).unwrap();
-    let section = text.split_once(&format!("\n{heading}\n")).unwrap().1.split("\n## ").next().unwrap();
+    let section =
+        text.split_once(&format!("\n{heading}\n")).unwrap().1.split("\n## ").next().unwrap();
     section.split("```sh\n").skip(1).map(|block| block.split_once("```").unwrap().0).collect()
 }
 
@@ -26,9 +27,16 @@ fn run(rig: &Rig, script: &str) -> String {
         }
     "#;
     fs::write(rig.folder().join("worker.yaml"), format!("cluster: {}", rig.cluster)).unwrap();
-    let (mut command, address) = (shell(&format!("{preamble}{script}")), format!("127.0.0.1:{}", free_port()));
-    command.current_dir(rig.folder()).env("KAFKA_BROKERS", &rig.kafka.brokers).env("AWS_ENDPOINT_URL", rig.kinesis.endpoint());
-    Running::start(command.env("SHARDGATE_LISTEN", &address).env("SHARDGATE_API", &address)).finish().expect(0, &[]).stdout
+    let (mut command, address) =
+        (shell(&format!("{preamble}{script}")), format!("127.0.0.1:{}", free_port()));
+    command
+        .current_dir(rig.folder())
+        .env("KAFKA_BROKERS", &rig.kafka.brokers)
+        .env("AWS_ENDPOINT_URL", rig.kinesis.endpoint());
+    Running::start(command.env("SHARDGATE_LISTEN", &address).env("SHARDGATE_API", &address))
+        .finish()
+        .expect(0, &[])
+        .stdout
 }
 
 #[test]
@@ -36,7 +44,12 @@ fn the_quick_start_moves_a_stream() {
     let mut rig = rig(1);
     rig.put(10);
     let printed = run(&rig, &commands("quick-start.md", "## Move a stream"));
-    assert!(printed.contains("key-2#2") && printed.contains("orders  RUNNING") && printed.contains("caught up"), "{printed}");
+    assert!(
+        printed.contains("key-2#2")
+            && printed.contains("orders  RUNNING")
+            && printed.contains("caught up"),
+        "{printed}"
+    );
     rig.ledger.assert_matches(&rig.kafka.read("orders", Isolation::Committed));
 }
 
@@ -53,6 +66,7 @@ fn the_cutover_from_the_kcl_and_the_way_back_work() {
     let aws = r#"aws() { case $2 in scan) cat table ;; put-item) echo "$6" >>items ;; *) false ;; esac; }"#;
     run(&rig, &format!("{aws}\n{}", commands("migrating.md", "## From the KCL")));
     rig.ledger.assert_matches(&rig.read(Isolation::Committed));
-    let item: serde_json::Value = serde_json::from_slice(&fs::read(rig.folder().join("items")).unwrap()).unwrap();
+    let item: serde_json::Value =
+        serde_json::from_slice(&fs::read(rig.folder().join("items")).unwrap()).unwrap();
     assert!(item["checkpoint"]["S"].as_str() > Some(&done), "{item}");
 }

@@ -15,7 +15,9 @@ fn demand(rig: &mut Rig, least: usize) {
 /// Puts the records with these `n`, and runs the pipeline until it has set `letters` of them aside.
 fn run(rig: &mut Rig, numbers: std::ops::Range<usize>, letters: usize) {
     for n in numbers.clone() {
-        rig.kinesis.stream(|stream| stream.put(&format!("key-{n}"), json!({ "n": n }).to_string().into_bytes()));
+        rig.kinesis.stream(|stream| {
+            stream.put(&format!("key-{n}"), json!({ "n": n }).to_string().into_bytes())
+        });
     }
     let worker = rig.start();
     worker.wait_for_metric("dead_letters_total", letters);
@@ -29,7 +31,10 @@ fn counts(rig: &Rig, flags: &[&str]) -> [u64; 3] {
 }
 
 fn numbers(values: impl IntoIterator<Item = String>) -> Vec<u64> {
-    let mut all: Vec<_> = values.into_iter().map(|value| serde_json::from_str::<Value>(&value).unwrap()["n"].as_u64().unwrap()).collect();
+    let mut all: Vec<_> = values
+        .into_iter()
+        .map(|value| serde_json::from_str::<Value>(&value).unwrap()["n"].as_u64().unwrap())
+        .collect();
     all.sort();
     all
 }
@@ -44,7 +49,10 @@ fn replay_in_two_steps(mut rig: Rig, delivered: impl Fn(&Rig) -> Vec<u64>) {
     rig.tool("dlq show", &[]).expect(0, &["0 waiting"]);
     demand(&mut rig, 40);
     run(&mut rig, 0..50, 40);
-    rig.tool("dlq show", &["--limit", "2"]).expect(0, &["rejected by jq: ", "too small", r#"{"n":"#, "40 waiting, 0 replayed, 2 shown"]);
+    rig.tool("dlq show", &["--limit", "2"]).expect(
+        0,
+        &["rejected by jq: ", "too small", r#"{"n":"#, "40 waiting, 0 replayed, 2 shown"],
+    );
 
     demand(&mut rig, 10);
     assert_eq!(counts(&rig, &["--dry-run"]), [40, 30, 10]);
@@ -84,11 +92,19 @@ fn letters_in_a_table_are_replayed_once() {
 #[test]
 fn letters_in_a_folder_are_replayed_once_into_objects() {
     let mut rig = rig(2);
-    rig.pipeline["sink"] = json!({ "type": "s3", "url": "file://./lake", "path": "all", "roll": { "age": "200ms" } });
-    (rig.pipeline["checkpoints"], rig.pipeline["errors"]) = (json!({ "path": "store" }), json!({ "dead_letter_path": "letters" }));
+    rig.pipeline["sink"] =
+        json!({ "type": "s3", "url": "file://./lake", "path": "all", "roll": { "age": "200ms" } });
+    (rig.pipeline["checkpoints"], rig.pipeline["errors"]) =
+        (json!({ "path": "store" }), json!({ "dead_letter_path": "letters" }));
     replay_in_two_steps(rig, |rig| {
         let files = fs::read_dir(rig.folder().join("lake/all")).unwrap();
-        numbers(files.map(|file| fs::read_to_string(file.unwrap().path()).unwrap()).collect::<String>().lines().map(Into::into))
+        numbers(
+            files
+                .map(|file| fs::read_to_string(file.unwrap().path()).unwrap())
+                .collect::<String>()
+                .lines()
+                .map(Into::into),
+        )
     });
 }
 
@@ -96,7 +112,10 @@ fn letters_in_a_folder_are_replayed_once_into_objects() {
 fn a_replay_that_is_killed_fenced_or_left_in_doubt_repeats_and_loses_nothing() {
     let mut rig = rig(1);
     let letters = rig.keep_dead_letters();
-    for (round, gate) in [Gate::HoldRecords, Gate::HoldRecords, Gate::LoseReply, Gate::LoseRequest].into_iter().enumerate() {
+    for (round, gate) in [Gate::HoldRecords, Gate::HoldRecords, Gate::LoseReply, Gate::LoseRequest]
+        .into_iter()
+        .enumerate()
+    {
         demand(&mut rig, usize::MAX >> 12);
         run(&mut rig, round * 20..(round + 1) * 20, 20);
         demand(&mut rig, 0);
@@ -129,8 +148,10 @@ fn a_piece_goes_in_after_its_maker_and_a_letter_without_its_value_is_reported() 
     let mut rig = rig(1);
     let letters = rig.keep_dead_letters();
     rig.kafka.create_topic(&letters, 1, &[("max.message.bytes", "3000")]);
-    let [wrap, split] = [json!({ "type": "jq", "id": "unwrap", "value": ".all" }), json!({ "type": "split" })];
-    rig.pipeline["transforms"] = json!([wrap, split, { "type": "jq", "value": "if .n == 2 then error(\"two\") end" }]);
+    let [wrap, split] =
+        [json!({ "type": "jq", "id": "unwrap", "value": ".all" }), json!({ "type": "split" })];
+    rig.pipeline["transforms"] =
+        json!([wrap, split, { "type": "jq", "value": "if .n == 2 then error(\"two\") end" }]);
     let numbers = [r#"{"all":[{"n":1},{"n":2}]}"#.into(), "x".repeat(5000), "\x1b[2J".to_owned()]
         .map(|value| rig.kinesis.stream(|stream| stream.put("key", value.into_bytes())));
     let worker = rig.start();
@@ -142,7 +163,14 @@ fn a_piece_goes_in_after_its_maker_and_a_letter_without_its_value_is_reported() 
     rig.pipeline["transforms"] = json!([]);
     rig.tool("dlq replay", &[]).expect(1, &["made by the transform `split`"]);
     rig.pipeline["transforms"] = json!([wrap, split, { "type": "batch" }]);
-    rig.tool("dlq replay", &[]).expect(0, &[&numbers[1], "stored without its value", "2 letters: 1 records delivered, 1 set aside again. 1 more"]);
+    rig.tool("dlq replay", &[]).expect(
+        0,
+        &[
+            &numbers[1],
+            "stored without its value",
+            "2 letters: 1 records delivered, 1 set aside again. 1 more",
+        ],
+    );
     let delivered = rig.read(Isolation::Committed);
     assert!(delivered.len() == 2 && delivered[1].value.contains(r#"{"n":2}"#), "{delivered:?}");
     assert_eq!(delivered[1].timestamp, delivered[0].timestamp);

@@ -11,7 +11,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::ConfigError;
 use shardgate_api::{
-    Checklist, Context, Error, Need, NeedKind, Record, Result, Sink, SinkConfig, Writer, WriterId, Written, async_trait,
+    Checklist, Context, Error, Need, NeedKind, Record, Result, Sink, SinkConfig, Writer, WriterId,
+    Written, async_trait,
 };
 use shardgate_lines::Format;
 
@@ -55,7 +56,11 @@ impl Sink for FileSink {
     }
 
     fn needs(&self) -> Vec<Need> {
-        vec![Need::new(NeedKind::Other, format!("the file {}", self.path.display()), &["read", "write"])]
+        vec![Need::new(
+            NeedKind::Other,
+            format!("the file {}", self.path.display()),
+            &["read", "write"],
+        )]
     }
 }
 

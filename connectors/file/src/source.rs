@@ -9,9 +9,9 @@ use std::time::{Duration, SystemTime};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::{ConfigError, Interval};
-use shardgate_api::{Checklist, Need, NeedKind, 
-    Batch, Budget, Context, Error, Origin, Reader, Reservation, Result, Resume, Source,
-    SourceConfig, Split, SplitId, Timestamp, async_trait,
+use shardgate_api::{
+    Batch, Budget, Checklist, Context, Error, Need, NeedKind, Origin, Reader, Reservation, Result,
+    Resume, Source, SourceConfig, Split, SplitId, Timestamp, async_trait,
 };
 use tokio::time::{Instant, sleep};
 use tracing::warn;
@@ -148,7 +148,7 @@ impl Source for FileSource {
                 fs::File::open(&path).map(drop).map_err(|error| unreadable(&path, &error))
             })
         });
-        list.tried(format_args!("read {}", self.path.display()), read.await);
+        list.tried(format!("read {}", self.path.display()), read.await);
     }
 
     fn needs(&self) -> Vec<Need> {

@@ -5,7 +5,8 @@ use serde::Deserialize;
 use shardgate_api::config::{ConfigError, Template};
 use shardgate_api::json::{Json, Text};
 use shardgate_api::{
-    Bytes, Context, Error, Fetch, Payload, Record, Result, Scope, Transform, TransformConfig, Verdict,
+    Bytes, Context, Error, Fetch, Payload, Record, Result, Scope, Transform, TransformConfig,
+    Verdict,
 };
 
 use crate::codec::Format;

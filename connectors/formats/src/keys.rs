@@ -112,7 +112,13 @@ impl Keys {
                         .map_err(unusable)?;
                 }
                 let schema = Given { format, text, references };
-                (registry, Choice::Given { schema, may_register: self.register != Some(false) && !context.is_observer })
+                (
+                    registry,
+                    Choice::Given {
+                        schema,
+                        may_register: self.register != Some(false) && !context.is_observer,
+                    },
+                )
             }
             (Some(registry), None, _) => {
                 (registry, Choice::Version(self.version.unwrap_or(Version::Latest)))

@@ -61,7 +61,8 @@ impl Schemas {
     /// Tries the registry, if there is one, and the subject of `topic`, if that is known.
     pub(crate) fn check(&self, topic: Option<&str>) -> Option<Fetch> {
         let Self::Registry(cache, subject) = self else { return None };
-        let subject = topic.or(subject.as_fixed()).and_then(|topic| subject.render(&[("topic", topic)]).ok());
+        let subject =
+            topic.or(subject.as_fixed()).and_then(|topic| subject.render(&[("topic", topic)]).ok());
         let (cache, subject) = (Arc::clone(cache), subject.filter(|subject| is_subject(subject)));
         Some(Box::pin(async move { cache.check(subject).await }))
     }

@@ -8,8 +8,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::{ByteSize, ConfigError, Template};
 use shardgate_api::{
-    Checklist, CheckpointStore, Claim, Context, Error, Holder, LetterPlace, LetterReader, Need, Result, TransactionalSink,
-    TransactionalSinkConfig, async_trait,
+    Checklist, CheckpointStore, Claim, Context, Error, Holder, LetterPlace, LetterReader, Need,
+    Result, TransactionalSink, TransactionalSinkConfig, async_trait,
 };
 use shardgate_kafka::{
     Auth, Brokers, Connection, DEFAULT_MAX_MESSAGE_BYTES, KafkaStore, Output, Properties, Tls,
@@ -70,7 +70,8 @@ impl TransactionalSinkConfig for KafkaSinkConfig {
         let blanks: Vec<_> = context.label_names.iter().map(|name| (*name, "*")).collect();
         let mut prefix = self.topic.render(&blanks).unwrap_or_default();
         prefix.truncate(prefix.find('*').unwrap_or(0));
-        let output = Output { topic: self.topic.as_fixed().map(Arc::from), prefix, spec, assumed_limit };
+        let output =
+            Output { topic: self.topic.as_fixed().map(Arc::from), prefix, spec, assumed_limit };
         let store = KafkaStore::new(connection, context, Some(output))?;
         let sink = KafkaSink { store, template: self.topic };
         // A source that is wrong itself has no labels to check against.

@@ -20,7 +20,12 @@ fn arn(stream: &str, access: &Access) -> String {
 
 pub(crate) fn needs_of_reading(target: &Target) -> Vec<Need> {
     let stream = arn(&target.stream, &target.access);
-    let mut actions = vec!["kinesis:DescribeStreamSummary", "kinesis:ListShards", "kinesis:GetShardIterator", "kinesis:GetRecords"];
+    let mut actions = vec![
+        "kinesis:DescribeStreamSummary",
+        "kinesis:ListShards",
+        "kinesis:GetShardIterator",
+        "kinesis:GetRecords",
+    ];
     let consumer = target.consumer.as_ref().map(|consumer| match consumer {
         ConsumerId::Arn(arn) => arn.clone(),
         ConsumerId::Name(name) => {
@@ -28,7 +33,8 @@ pub(crate) fn needs_of_reading(target: &Target) -> Vec<Need> {
             format!("{stream}/consumer/{name}:*")
         }
     });
-    let consumer = consumer.map(|arn| (vec!["kinesis:DescribeStreamConsumer", "kinesis:SubscribeToShard"], arn));
+    let consumer = consumer
+        .map(|arn| (vec!["kinesis:DescribeStreamConsumer", "kinesis:SubscribeToShard"], arn));
     allow(target.access.role(), [(actions, stream)].into_iter().chain(consumer))
 }
 
@@ -45,34 +51,66 @@ pub(crate) async fn try_polling(calls: &Calls, shard: &str) -> Result<()> {
     }
 }
 
-pub(crate) async fn try_fan_out(calls: &Calls, stream_arn: &str, consumer: &ConsumerId, list: &mut Checklist) {
+pub(crate) async fn try_fan_out(
+    calls: &Calls,
+    stream_arn: &str,
+    consumer: &ConsumerId,
+    list: &mut Checklist,
+) {
     let found = match (calls.describe_consumer(stream_arn, consumer).await, consumer) {
         (Err(error), ConsumerId::Name(name)) if error.cause == Cause::NotFound => {
             let remark = "RegisterStreamConsumer and SubscribeToShard cannot be tried without registering it";
-            return list.warn(format_args!("the consumer {name} of {} does not exist yet", calls.target), remark);
+            return list.warn(
+                format_args!("the consumer {name} of {} does not exist yet", calls.target),
+                remark,
+            );
         }
         (found, _) => found,
     };
     let subscribe = async {
-        let start = StartingPosition::builder().r#type(ShardIteratorType::Latest).build().map_err(CallError::other)?;
+        let start = StartingPosition::builder()
+            .r#type(ShardIteratorType::Latest)
+            .build()
+            .map_err(CallError::other)?;
         // A server that ignores `DryRun` must not take a shard from the worker that reads it.
         let call = calls.clients.calls.subscribe_to_shard().consumer_arn(found?.consumer_arn);
-        let sent = call.shard_id("shardId-999999999999").starting_position(start).dry_run(true).send().await;
+        let sent = call
+            .shard_id("shardId-999999999999")
+            .starting_position(start)
+            .dry_run(true)
+            .send()
+            .await;
         match sent.map_err(|error| CallError::new("SubscribeToShard", &calls.target, &error)) {
             Err(error) if !matches!(error.cause, Cause::DryRun | Cause::NotFound) => Err(error),
             _ => Ok(()),
         }
     };
-    list.tried(format_args!("subscribe to {}", calls.target), subscribe.await.map_err(Error::from));
+    list.tried(format!("subscribe to {}", calls.target), subscribe.await.map_err(Error::from));
 }
 
 pub(crate) async fn try_putting(calls: &Calls, stream: &str) -> Result<()> {
     // No shard has this hash key, so a server that ignores `DryRun` stores nothing either.
-    let entry = PutRecordsRequestEntry::builder().partition_key("check").explicit_hash_key("9".repeat(39));
-    let call = calls.clients.calls.put_records().records(entry.data(Blob::default()).build().map_err(Error::fail)?);
-    let call = if Arn::parse(stream).is_some() { call.stream_arn(stream) } else { call.stream_name(stream) };
-    match call.dry_run(true).send().await.map_err(|error| CallError::new("PutRecords", &calls.target, &error)) {
-        Err(error) if !matches!(error.cause, Cause::DryRun | Cause::InvalidArgument) => Err(error.into()),
+    let entry =
+        PutRecordsRequestEntry::builder().partition_key("check").explicit_hash_key("9".repeat(39));
+    let call = calls
+        .clients
+        .calls
+        .put_records()
+        .records(entry.data(Blob::default()).build().map_err(Error::fail)?);
+    let call = if Arn::parse(stream).is_some() {
+        call.stream_arn(stream)
+    } else {
+        call.stream_name(stream)
+    };
+    match call
+        .dry_run(true)
+        .send()
+        .await
+        .map_err(|error| CallError::new("PutRecords", &calls.target, &error))
+    {
+        Err(error) if !matches!(error.cause, Cause::DryRun | Cause::InvalidArgument) => {
+            Err(error.into())
+        }
         _ => Ok(()),
     }
 }

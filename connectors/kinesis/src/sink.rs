@@ -14,7 +14,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::{ByteSize, ConfigError};
 use shardgate_api::{
-    Checklist, Context, Error, Need, Record, Result, Sink, SinkConfig, Writer, WriterId, Written, async_trait,
+    Checklist, Context, Error, Need, Record, Result, Sink, SinkConfig, Writer, WriterId, Written,
+    async_trait,
 };
 use shardgate_aws::{Access, AssumeRole};
 use tokio::sync::OnceCell;
@@ -91,7 +92,7 @@ impl Sink for KinesisSink {
             let calls = Calls::new(Arc::new(Clients::connect(&self.access).await?), &self.stream);
             inspection::try_putting(&calls, &self.stream).await
         };
-        list.tried(format_args!("write to the stream {}", self.stream), put.await);
+        list.tried(format!("write to the stream {}", self.stream), put.await);
     }
 
     fn needs(&self) -> Vec<Need> {

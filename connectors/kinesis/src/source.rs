@@ -8,7 +8,8 @@ use std::time::Duration;
 use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
 use shardgate_api::{
-    Checklist, Error, Need, Origin, Reader, Result, Resume, Source, Split, SplitId, Start, async_trait,
+    Checklist, Error, Need, Origin, Reader, Result, Resume, Source, Split, SplitId, Start,
+    async_trait,
 };
 use shardgate_aws::Access;
 use tokio::sync::OnceCell;
@@ -199,20 +200,30 @@ impl Source for KinesisSource {
 
     /// A sequence number names its shard and stream, so Kinesis knows one that is from elsewhere.
     async fn check_position(&self, split: &SplitId, position: Position) -> Result<()> {
-        let (Position::After(number) | Position::Within(number, _)) = position else { return Ok(()) };
-        let is_ours = |each: &&Connected| each.shared.stream.latest().is_some_and(|listing| listing.identity == split.stream);
+        let (Position::After(number) | Position::Within(number, _)) = position else {
+            return Ok(());
+        };
+        let is_ours = |each: &&Connected| {
+            each.shared.stream.latest().is_some_and(|listing| listing.identity == split.stream)
+        };
         if !self.streams().await?.iter().any(|each| is_ours(&each)) {
             self.listings().await?;
         }
-        let Some(Connected { shared, .. }) = self.streams().await?.iter().find(is_ours) else { return Ok(()) };
+        let Some(Connected { shared, .. }) = self.streams().await?.iter().find(is_ours) else {
+            return Ok(());
+        };
         let at = Position::Within(number, 0);
         loop {
-            let Err(error) = shared.stream.calls.iterator(&split.name, Some(&at)).await else { return Ok(()) };
+            let Err(error) = shared.stream.calls.iterator(&split.name, Some(&at)).await else {
+                return Ok(());
+            };
             match error.cause {
                 Cause::Throttled => sleep(shared.throttled(&error)).await,
                 Cause::NotFound => return Ok(()),
                 Cause::InvalidArgument => {
-                    return Err(Error::reject(format!("the sequence number is not from this shard of this stream: {error}")));
+                    return Err(Error::reject(format!(
+                        "the sequence number is not from this shard of this stream: {error}"
+                    )));
                 }
                 _ => return Err(error.into()),
             }
@@ -220,14 +231,23 @@ impl Source for KinesisSource {
     }
 
     async fn check(&self, list: &mut Checklist) {
-        let Some(streams) = list.tried("set up the AWS client", self.streams().await) else { return };
+        let Some(streams) = list.tried("set up the AWS client", self.streams().await) else {
+            return;
+        };
         for (target, Connected { shared, .. }) in self.targets.iter().zip(streams) {
-            let (calls, listing) = (&shared.stream.calls, shared.stream.listing_since(Instant::now()).await);
-            let Some(listing) = list.tried(format_args!("list and describe {}", calls.target), listing) else { continue };
+            let (calls, listing) =
+                (&shared.stream.calls, shared.stream.listing_since(Instant::now()).await);
+            let Some(listing) = list.tried(format!("list and describe {}", calls.target), listing)
+            else {
+                continue;
+            };
             let shard = listing.shards.keys().next().map_or("", |shard| shard);
             match (inspection::try_polling(calls, shard).await, &target.consumer) {
-                (Err(error), Some(_)) => list.warn("fan-out cannot poll, so it may report a loss where there is none", error),
-                (polled, _) => drop(list.tried(format_args!("poll {}", calls.target), polled)),
+                (Err(error), Some(_)) => list.warn(
+                    "fan-out cannot poll, so it may report a loss where there is none",
+                    error,
+                ),
+                (polled, _) => drop(list.tried(format!("poll {}", calls.target), polled)),
             }
             if let Some(consumer) = &target.consumer {
                 inspection::try_fan_out(calls, &listing.arn, consumer, list).await;

@@ -1,6 +1,9 @@
 //! The table of dead letters.
 
-use shardgate_api::{Bytes, DeadLetter, Error, LetterReader, Record, Result, StoredLetter, Timestamp, Value, async_trait};
+use shardgate_api::{
+    Bytes, DeadLetter, Error, LetterReader, Record, Result, StoredLetter, Timestamp, Value,
+    async_trait,
+};
 use shardgate_lines::{details_as_json, details_from_json, headers_as_json, headers_from_json};
 use tokio_postgres::Row;
 
@@ -59,7 +62,11 @@ pub(crate) struct Letters {
 }
 
 impl Letters {
-    pub(crate) async fn open(connection: Connection, table: TableName, pipeline: &str) -> Result<Self> {
+    pub(crate) async fn open(
+        connection: Connection,
+        table: TableName,
+        pipeline: &str,
+    ) -> Result<Self> {
         let is_at_end = table.find(&connection).await?.is_none();
         if !is_at_end {
             let declare = format!(
@@ -76,12 +83,18 @@ impl Letters {
     }
 
     fn letter(&self, row: &Row) -> Option<StoredLetter> {
-        let bytes = |column| row.try_get::<_, Option<Vec<u8>>>(column).ok().map(|bytes| bytes.map(Bytes::from));
+        let bytes = |column| {
+            row.try_get::<_, Option<Vec<u8>>>(column).ok().map(|bytes| bytes.map(Bytes::from))
+        };
         let json = |column| serde_json::from_str::<Value>(row.try_get(column).ok()?).ok();
         let (mut record, details) = (Record::new(bytes(2)?, bytes(3)?), json(5)?);
         record.headers = headers_from_json(&json(4)?)?;
         // However the table is spelt in the file, it has one name here.
-        let shelf = format!("{}/{}", self.table.name, details["__connect.errors.task.id"].as_str().unwrap_or_default());
+        let shelf = format!(
+            "{}/{}",
+            self.table.name,
+            details["__connect.errors.task.id"].as_str().unwrap_or_default()
+        );
         let written = Timestamp::from_millisecond(row.try_get(1).ok()?).ok()?;
         let mut letter = StoredLetter::new(shelf, row.try_get(0).ok()?, written, record);
         letter.details = details_from_json(&details)?;
@@ -93,12 +106,19 @@ impl Letters {
 impl LetterReader for Letters {
     async fn next(&mut self) -> Result<Option<StoredLetter>> {
         if self.rows.len() == 0 && !self.is_at_end {
-            let (action, fetch) = (format!("read {}", self.table), format!("FETCH {PAGE_ROWS} FROM letters"));
-            self.rows = self.connection.run(&action, self.connection.client.query(&fetch, &[])).await?.into_iter();
+            let (action, fetch) =
+                (format!("read {}", self.table), format!("FETCH {PAGE_ROWS} FROM letters"));
+            self.rows = self
+                .connection
+                .run(&action, self.connection.client.query(&fetch, &[]))
+                .await?
+                .into_iter();
             self.is_at_end = self.rows.len() < PAGE_ROWS;
         }
         let Some(row) = self.rows.next() else { return Ok(None) };
         let id = row.try_get::<_, i64>(0).unwrap_or_default();
-        self.letter(&row).map(Some).ok_or_else(|| Error::fail(format!("the row {id} of {} is no dead letter", self.table)))
+        self.letter(&row)
+            .map(Some)
+            .ok_or_else(|| Error::fail(format!("the row {id} of {} is no dead letter", self.table)))
     }
 }

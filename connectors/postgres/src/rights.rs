@@ -10,35 +10,55 @@ use crate::table::{Table, TableName};
 const ALL: &[&str] = &["SELECT", "INSERT", "UPDATE", "DELETE"];
 
 /// Each table with the rights on it, and whether it is created if it is missing. The sink's own is the first.
-fn tables(settings: &Settings, schema: Option<String>) -> Vec<(TableName, &'static [&'static str], bool)> {
+fn tables(
+    settings: &Settings,
+    schema: Option<String>,
+) -> Vec<(TableName, &'static [&'static str], bool)> {
     let rights = match settings.on_tombstone {
         _ if settings.key.is_empty() => &["INSERT"],
         OnTombstone::Delete => ALL,
         _ => &ALL[..3],
     };
     let Ledger { checkpoints, epochs, .. } = Ledger::new(String::new(), &settings.context);
-    let ledger = [checkpoints, epochs].map(|table| (TableName { schema: schema.clone(), ..table }, ALL, true));
+    let ledger = [checkpoints, epochs]
+        .map(|table| (TableName { schema: schema.clone(), ..table }, ALL, true));
     let letters = settings.letters.clone().map(|table| (table, &["INSERT"][..], true));
-    [(settings.table.clone(), rights, settings.columns.is_some())].into_iter().chain(ledger).chain(letters).collect()
+    [(settings.table.clone(), rights, settings.columns.is_some())]
+        .into_iter()
+        .chain(ledger)
+        .chain(letters)
+        .collect()
 }
 
 pub(crate) fn needs(settings: &Settings) -> Vec<Need> {
     let need = |what: String, rights: &[&str]| Need::new(NeedKind::Other, what, rights);
     let tables = tables(settings, settings.table.schema.clone()).into_iter();
-    let tables = tables.map(|(table, rights, _)| need(format!("the PostgreSQL table {table}"), rights));
-    let creating = need("the schemas of those PostgreSQL tables that do not exist yet".into(), &["CREATE"]);
-    let reading = settings.letters.as_ref().map(|table| need(format!("`dlq show` and `dlq replay` read {table}"), &["SELECT"]));
+    let tables =
+        tables.map(|(table, rights, _)| need(format!("the PostgreSQL table {table}"), rights));
+    let creating =
+        need("the schemas of those PostgreSQL tables that do not exist yet".into(), &["CREATE"]);
+    let reading = settings
+        .letters
+        .as_ref()
+        .map(|table| need(format!("`dlq show` and `dlq replay` read {table}"), &["SELECT"]));
     tables.chain([creating]).chain(reading).collect()
 }
 
 pub(crate) async fn check(settings: &Settings, list: &mut Checklist) {
-    let Some(connection) = list.tried("connect to PostgreSQL", settings.server.connect().await) else { return };
-    let schema = settings.table.find(&connection).await.ok().flatten().or(settings.table.schema.clone());
+    let Some(connection) = list.tried("connect to PostgreSQL", settings.server.connect().await)
+    else {
+        return;
+    };
+    let schema =
+        settings.table.find(&connection).await.ok().flatten().or(settings.table.schema.clone());
     for (table, rights, is_created) in tables(settings, schema) {
         let (verb, result) = match table.find(&connection).await {
-            Ok(Some(_)) if table == settings.table => {
-                ("use", Table::read(&connection, settings).await.and(has_rights(&connection, &table, rights).await))
-            }
+            Ok(Some(_)) if table == settings.table => (
+                "use",
+                Table::read(&connection, settings)
+                    .await
+                    .and(has_rights(&connection, &table, rights).await),
+            ),
             Ok(Some(_)) => ("use", has_rights(&connection, &table, rights).await),
             Ok(None) if is_created => ("create", may_create(&connection, &table).await),
             found => ("use", found.and(Err(table.missing()))),
@@ -49,17 +69,29 @@ pub(crate) async fn check(settings: &Settings, list: &mut Checklist) {
 
 async fn has_rights(connection: &Connection, table: &TableName, rights: &[&str]) -> Result<()> {
     let select = "SELECT string_agg(name, ', '), current_user::text FROM unnest($2::text[]) name WHERE NOT has_table_privilege($1::text, name)";
-    let row = connection.run("look up its rights", connection.client.query_one(select, &[&table.to_string(), &rights])).await?;
+    let row = connection
+        .run(
+            "look up its rights",
+            connection.client.query_one(select, &[&table.to_string(), &rights]),
+        )
+        .await?;
     match row.get::<_, Option<&str>>(0) {
-        Some(lacking) => Err(Error::retry(format!("denied. Grant {lacking} on it to {}", row.get::<_, &str>(1)))),
+        Some(lacking) => {
+            Err(Error::retry(format!("denied. Grant {lacking} on it to {}", row.get::<_, &str>(1))))
+        }
         None => Ok(()),
     }
 }
 
 async fn may_create(connection: &Connection, table: &TableName) -> Result<()> {
     let select = "SELECT FROM pg_namespace WHERE nspname = coalesce($1::text, current_schema()) AND has_schema_privilege(oid, 'CREATE')";
-    match connection.run("look up its schema", connection.client.execute(select, &[&table.schema])).await? {
-        0 => Err(Error::retry("its schema is missing or denied. Grant CREATE on the schema, or create the table")),
+    match connection
+        .run("look up its schema", connection.client.execute(select, &[&table.schema]))
+        .await?
+    {
+        0 => Err(Error::retry(
+            "its schema is missing or denied. Grant CREATE on the schema, or create the table",
+        )),
         _ => Ok(()),
     }
 }

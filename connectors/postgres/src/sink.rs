@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use shardgate_api::{
-    Checklist, Error, LetterReader, Need, CheckpointStore, Claim, Entry, EntryTable, Holder, LetterPlace, Result, TableLog,
-    TransactionalSink, async_trait,
+    Checklist, CheckpointStore, Claim, Entry, EntryTable, Error, Holder, LetterPlace, LetterReader,
+    Need, Result, TableLog, TransactionalSink, async_trait,
 };
 use tokio::sync::{Mutex, OnceCell, watch};
 
@@ -82,7 +82,9 @@ impl CheckpointStore for PostgresSink {
     async fn letters(&self) -> Result<Box<dyn LetterReader>> {
         let Settings { letters, server, context, .. } = &*self.0.settings;
         let table = letters.clone().ok_or(Error::fail("the pipeline has no dead-letter table"))?;
-        Ok(Box::new(letters::Letters::open(server.connect().await?, table, &context.pipeline).await?))
+        Ok(Box::new(
+            letters::Letters::open(server.connect().await?, table, &context.pipeline).await?,
+        ))
     }
 
     async fn check(&self, list: &mut Checklist) {

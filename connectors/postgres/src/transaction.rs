@@ -26,7 +26,9 @@ impl Session {
         let connection = shared.settings.server.connect().await?;
         let epoch = shared.ledger(&connection).await?.fence(&connection, holder).await?;
         let loader = match holder {
-            Holder::Task(_) | Holder::Replay => Some(Loader::new(&connection, Arc::clone(&shared.settings)).await?),
+            Holder::Task(_) | Holder::Replay => {
+                Some(Loader::new(&connection, Arc::clone(&shared.settings)).await?)
+            }
             _ => None,
         };
         Ok(Self { shared, connection, holder, epoch, is_open: false, loader })

@@ -53,11 +53,19 @@ impl Address {
 
     pub(crate) fn needs(&self) -> Vec<Need> {
         let Kind::S3 { bucket, prefix, access } = &self.kind else {
-            return vec![Need::new(NeedKind::Other, format!("the folder {}", self.url), &["read", "write"])];
+            return vec![Need::new(
+                NeedKind::Other,
+                format!("the folder {}", self.url),
+                &["read", "write"],
+            )];
         };
-        let arn = format!("arn:{}:s3:::{bucket}", partition(access.region.as_deref().unwrap_or_default()));
+        let arn = format!(
+            "arn:{}:s3:::{bucket}",
+            partition(access.region.as_deref().unwrap_or_default())
+        );
         let objects = format!("{arn}/{}*", prefix.trim_start_matches('/'));
-        let on_objects = vec!["s3:GetObject", "s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload"];
+        let on_objects =
+            vec!["s3:GetObject", "s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload"];
         allow(access.role(), [(vec!["s3:ListBucket"], arn), (on_objects, objects)])
     }
 
@@ -158,8 +166,12 @@ impl Bucket {
     pub(crate) async fn try_rights(&self, name: &str) -> Result<()> {
         let (Backend::S3(store), path) = (&self.backend, self.path(name)?) else { return Ok(()) };
         self.found("read", store.head(&path).await)?;
-        let id = store.create_multipart(&path).await.map_err(|error| self.failed("write to", &error))?;
-        store.abort_multipart(&path, &id).await.map_err(|error| self.failed("abort an upload in", &error))
+        let id =
+            store.create_multipart(&path).await.map_err(|error| self.failed("write to", &error))?;
+        store
+            .abort_multipart(&path, &id)
+            .await
+            .map_err(|error| self.failed("abort an upload in", &error))
     }
 
     pub(crate) async fn put(&self, name: &str, bytes: Vec<u8>) -> Result<()> {

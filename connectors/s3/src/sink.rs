@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
-use shardgate_api::{Budget, Checklist, Delivery, Error, Need, Result, Sink, Value, Writer, WriterId, async_trait};
+use shardgate_api::{
+    Budget, Checklist, Delivery, Error, Need, Result, Sink, Value, Writer, WriterId, async_trait,
+};
 use tokio::sync::OnceCell;
 
 use crate::bucket::Bucket;
@@ -108,8 +110,11 @@ impl Sink for S3Sink {
                 self.bucket().await?.check(&place).await?;
                 self.bucket().await?.try_rights(&format!("{place}/check")).await
             };
-            if list.tried(format_args!("list, read and write {}", address.url), write.await).is_some() {
-                list.warn("s3:DeleteObject was not tried", "in a versioned bucket that would leave a marker");
+            if list.tried(format!("list, read and write {}", address.url), write.await).is_some() {
+                list.warn(
+                    "s3:DeleteObject was not tried",
+                    "in a versioned bucket that would leave a marker",
+                );
             }
         }
         shardgate_lines::try_writing(spool_folder, list);

@@ -6,7 +6,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::ConfigError;
 use shardgate_api::{
-    Checklist, Context, Error, Record, Result, Sink, SinkConfig, Writer, WriterId, Written, async_trait,
+    Checklist, Context, Error, Record, Result, Sink, SinkConfig, Writer, WriterId, Written,
+    async_trait,
 };
 use shardgate_lines::Format;
 

@@ -31,7 +31,11 @@ impl Checklist {
     /// Notes how `action` went, and returns what it gave.
     pub fn tried<T>(&mut self, action: impl Display, result: Result<T>) -> Option<T> {
         let remark = result.as_ref().err().map(ToString::to_string);
-        self.findings.push(Finding { action: action.to_string(), has_failed: remark.is_some(), remark });
+        self.findings.push(Finding {
+            action: action.to_string(),
+            has_failed: remark.is_some(),
+            remark,
+        });
         result.ok()
     }
 

@@ -8,8 +8,8 @@ use serde::Serialize;
 use serde_json::Value;
 
 use crate::{
-    Batch, Checklist, Delivery, Error, Need, Origin, Reader, Result, Resume, Sink, Source, Split, SplitId, Start,
-    TransactionalSink,
+    Batch, Checklist, Delivery, Error, Need, Origin, Reader, Result, Resume, Sink, Source, Split,
+    SplitId, Start, TransactionalSink,
 };
 
 /// A source whose positions are in their stored form.

@@ -90,7 +90,10 @@ impl Registry {
     pub fn source<C: SourceConfig + 'static>(mut self) -> Self {
         self.schemas.insert((Role::Source, C::TYPE), schema::<C>);
         self.sources.insert(C::TYPE, |keys, context| {
-            Ok(Arc::new(ErasedSource(config::parse::<C>(keys)?.build(context)?, context.is_observer)))
+            Ok(Arc::new(ErasedSource(
+                config::parse::<C>(keys)?.build(context)?,
+                context.is_observer,
+            )))
         });
         self
     }

@@ -6,7 +6,10 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use crate::{Checklist, CheckpointLog, DeadLetter, Entry, Error, LetterPlace, LetterReader, Need, Record, Rejected, Result};
+use crate::{
+    Checklist, CheckpointLog, DeadLetter, Entry, Error, LetterPlace, LetterReader, Need, Record,
+    Rejected, Result,
+};
 
 /// Holds one pipeline's checkpoints, and fences its writers.
 ///

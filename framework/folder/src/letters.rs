@@ -26,13 +26,16 @@ fn unreadable(path: &Path, cause: impl std::fmt::Display) -> Error {
 
 impl Letters {
     pub(crate) fn open(folder: &Path, pipeline: &str) -> Result<Self> {
-        let names = fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
+        let names = fs::read_dir(folder)
+            .and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
         let names: Vec<_> = match names {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
             names => names.map_err(|error| unreadable(folder, error))?,
         };
         let names = names.into_iter().filter_map(|name| name.into_string().ok());
-        let mut files: Vec<_> = names.filter_map(|name| outbox::time_of(&name, pipeline).map(|time| (name, time))).collect();
+        let mut files: Vec<_> = names
+            .filter_map(|name| outbox::time_of(&name, pipeline).map(|time| (name, time)))
+            .collect();
         files.sort_by(|a, b| b.cmp(a));
         Ok(Self { folder: folder.to_owned(), files, open: None })
     }

@@ -10,8 +10,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use shardgate_api::config::ConfigError;
 use shardgate_api::{
-    Checklist, CheckpointStore, Claim, LetterReader, Need, NeedKind, Context, DeadLetter, Entry, EntryTable, Error, Holder, LetterPlace,
-    Result, TableLog, Transaction, async_trait,
+    Checklist, CheckpointStore, Claim, Context, DeadLetter, Entry, EntryTable, Error, Holder,
+    LetterPlace, LetterReader, Need, NeedKind, Result, TableLog, Transaction, async_trait,
 };
 use tokio::sync::watch;
 
@@ -101,7 +101,8 @@ impl CheckpointStore for FolderStore {
     }
 
     async fn letters(&self) -> Result<Box<dyn LetterReader>> {
-        let folder = self.0.letters.as_ref().ok_or(Error::fail("the pipeline has no dead-letter path"))?;
+        let folder =
+            self.0.letters.as_ref().ok_or(Error::fail("the pipeline has no dead-letter path"))?;
         Ok(Box::new(letters::Letters::open(folder, &self.0.pipeline)?))
     }
 
@@ -110,7 +111,13 @@ impl CheckpointStore for FolderStore {
     }
 
     fn needs(&self) -> Vec<Need> {
-        let need = |folder: &Path| Need::new(NeedKind::Other, format!("the folder {}", folder.display()), &["read", "write"]);
+        let need = |folder: &Path| {
+            Need::new(
+                NeedKind::Other,
+                format!("the folder {}", folder.display()),
+                &["read", "write"],
+            )
+        };
         self.0.folders().map(need).collect()
     }
 }

@@ -195,7 +195,12 @@ impl Admin {
         client
     }
 
-    pub(crate) async fn create(&self, topic: &TopicSpec, brokers: usize, is_dry_run: bool) -> Result<()> {
+    pub(crate) async fn create(
+        &self,
+        topic: &TopicSpec,
+        brokers: usize,
+        is_dry_run: bool,
+    ) -> Result<()> {
         let replication = topic.replication_factor.unwrap_or(default_replicas(brokers) as i32);
         let new = NewTopic::new(
             &topic.name,
@@ -203,7 +208,8 @@ impl Admin {
             TopicReplication::Fixed(replication),
         );
         let new = topic.config.iter().fold(new, |new, (name, value)| new.set(name, value));
-        let created = self.client().create_topics([&new], &options().validate_only(is_dry_run)).await;
+        let created =
+            self.client().create_topics([&new], &options().validate_only(is_dry_run)).await;
         let error = match created.map(|mut results| results.pop()) {
             Ok(Some(Err((_, Code::TopicAlreadyExists)))) => return Ok(()),
             Ok(Some(Err((_, code)))) => KafkaError::AdminOp(code),
@@ -218,7 +224,11 @@ impl Admin {
         Err(classify(action, &error, &[Acl::Topic("Create", &topic.name)]))
     }
 
-    pub(crate) async fn describe(&self, topic: &str, broker: Option<i32>) -> Result<Option<TopicSettings>> {
+    pub(crate) async fn describe(
+        &self,
+        topic: &str,
+        broker: Option<i32>,
+    ) -> Result<Option<TopicSettings>> {
         let resource = ResourceSpecifier::Topic(topic);
         let described =
             match self.client().describe_configs([&resource], &options().broker_id(broker)).await {

@@ -8,8 +8,8 @@ use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::producer::{BaseProducer, Producer};
 use schemars::JsonSchema;
 use serde::Deserialize;
-use shardgate_api::{Error, Result};
 use shardgate_api::config::ConfigError;
+use shardgate_api::{Error, Result};
 
 use crate::client::{Blueprint, Consumer};
 use crate::context::Callbacks;

@@ -23,7 +23,8 @@ struct Inspection<'a> {
 impl Connection {
     /// Notes for each of `uses` whether it would work.
     pub async fn check(&self, uses: &[Use], may_create: bool, list: &mut Checklist) {
-        let reach = self.ask("list the topics", &[], |client| client.fetch_metadata(None, TIMEOUT).map(drop));
+        let reach = self
+            .ask("list the topics", &[], |client| client.fetch_metadata(None, TIMEOUT).map(drop));
         let reached = match reach.await {
             Ok(()) => Ok(()),
             // This finds the cause.
@@ -35,22 +36,30 @@ impl Connection {
         let mut inspection = Inspection { connection: self, may_create, list, untold: Vec::new() };
         for each in uses {
             let (action, result) = match each {
-                Use::OwnTopic(TopicSpec { name, .. }, _) | Use::SourceTopic(name) if name.ends_with('*') => {
+                Use::OwnTopic(TopicSpec { name, .. }, _) | Use::SourceTopic(name)
+                    if name.ends_with('*') =>
+                {
                     inspection.untold.push(name.clone());
                     continue;
                 }
                 Use::OwnTopic(spec, operations) => inspection.own_topic(spec, operations).await,
-                Use::SourceTopic(name) => (format!("read the topic {name}"), inspection.source_topic(name).await),
-                Use::Group(name) => (format!("use the group {name}"), inspection.group(name).await),
-                Use::TransactionalIds(prefix) => {
-                    (format!("take the transactional ids {prefix}*"), inspection.transactional_ids(prefix).await)
+                Use::SourceTopic(name) => {
+                    (format!("read the topic {name}"), inspection.source_topic(name).await)
                 }
+                Use::Group(name) => (format!("use the group {name}"), inspection.group(name).await),
+                Use::TransactionalIds(prefix) => (
+                    format!("take the transactional ids {prefix}*"),
+                    inspection.transactional_ids(prefix).await,
+                ),
             };
             inspection.list.tried(action, result);
         }
         if !inspection.untold.is_empty() {
             let remark = "Kafka tells them only for what exists; `shardgate resources` lists them";
-            inspection.list.warn(format_args!("the ACLs on {} were not tried", inspection.untold.join(", ")), remark);
+            inspection.list.warn(
+                format_args!("the ACLs on {} were not tried", inspection.untold.join(", ")),
+                remark,
+            );
         }
     }
 
@@ -61,32 +70,49 @@ impl Connection {
         call: impl FnOnce(&Consumer) -> KafkaResult<T> + Send + 'static,
     ) -> Result<T> {
         let client = self.consumer(&[], &[]).await?;
-        let answer = tokio::task::spawn_blocking(move || call(&client)).await.map_err(Error::retry)?;
+        let answer =
+            tokio::task::spawn_blocking(move || call(&client)).await.map_err(Error::retry)?;
         answer.map_err(|error| classify(action, &error, needs))
     }
 }
 
 /// Those of `operations` that are not among `rights`.
 fn lacking<'a>(operations: &[&'a str], rights: &[String]) -> Vec<&'a str> {
-    let has = |operation: &str| rights.iter().any(|right| right.replace('_', "").eq_ignore_ascii_case(operation));
+    let has = |operation: &str| {
+        rights.iter().any(|right| right.replace('_', "").eq_ignore_ascii_case(operation))
+    };
     operations.iter().copied().filter(|operation| !has(operation)).collect()
 }
 
 fn denied(operations: &[&str], resource: &str) -> Result<()> {
     match operations {
         [] => Ok(()),
-        _ => Err(Error::retry(format!("denied. Grant the ACL {} on {resource}", operations.join(" and ")))),
+        _ => Err(Error::retry(format!(
+            "denied. Grant the ACL {} on {resource}",
+            operations.join(" and ")
+        ))),
     }
 }
 
 impl Inspection<'_> {
-    async fn own_topic(&mut self, spec: &TopicSpec, operations: &[&'static str]) -> (String, Result<()>) {
+    async fn own_topic(
+        &mut self,
+        spec: &TopicSpec,
+        operations: &[&'static str],
+    ) -> (String, Result<()>) {
         let name = &spec.name;
         let (verb, result) = match self.connection.presence(name, operations[0]).await {
-            Ok(presence) if presence.exists => ("use", self.existing(spec, operations, &presence).await),
+            Ok(presence) if presence.exists => {
+                ("use", self.existing(spec, operations, &presence).await)
+            }
             Ok(presence) if self.may_create => {
                 self.untold.push(name.clone());
-                let create = async { Admin::new(self.connection, true).await?.create(spec, presence.brokers.len(), true).await };
+                let create = async {
+                    Admin::new(self.connection, true)
+                        .await?
+                        .create(spec, presence.brokers.len(), true)
+                        .await
+                };
                 ("create", create.await)
             }
             Ok(_) => ("use", Err(Error::retry("it does not exist, and `create_topics` is false"))),
@@ -95,24 +121,44 @@ impl Inspection<'_> {
         (format!("{verb} the topic {name}"), result)
     }
 
-    async fn existing(&mut self, spec: &TopicSpec, operations: &[&str], presence: &Presence) -> Result<()> {
+    async fn existing(
+        &mut self,
+        spec: &TopicSpec,
+        operations: &[&str],
+        presence: &Presence,
+    ) -> Result<()> {
         let (name, wanted) = (&spec.name, spec.partitions.unwrap_or(0) as usize);
         // Only a topic that may be altered must have all of its partitions.
         let must_grow = operations.contains(&"Alter") && presence.partitions < wanted;
         if must_grow && !self.may_create {
             return Err(Error::retry(format!("it needs {wanted} partitions, one for each task")));
         }
-        let is_vital = |operation: &&str| *operation != "DescribeConfigs" && (must_grow || *operation != "Alter");
-        self.rights(name, &operations.iter().copied().filter(is_vital).collect::<Vec<_>>(), presence).await?;
+        let is_vital = |operation: &&str| {
+            *operation != "DescribeConfigs" && (must_grow || *operation != "Alter")
+        };
+        self.rights(
+            name,
+            &operations.iter().copied().filter(is_vital).collect::<Vec<_>>(),
+            presence,
+        )
+        .await?;
         if !operations.contains(&"DescribeConfigs") {
             return Ok(());
         }
-        if presence.replicas < Some(presence.brokers.len().min(3)) && spec.replication_factor.is_none() {
-            self.list.warn(format_args!("the topic {name} has few replicas"), "a lost disk can lose or repeat records");
+        if presence.replicas < Some(presence.brokers.len().min(3))
+            && spec.replication_factor.is_none()
+        {
+            self.list.warn(
+                format_args!("the topic {name} has few replicas"),
+                "a lost disk can lose or repeat records",
+            );
         }
         let admin = Admin::new(self.connection, false).await?;
         let Some(settings) = admin.describe(name, presence.brokers.first().copied()).await? else {
-            self.list.warn(format_args!("the settings of {name} were not checked"), "that takes the ACL DescribeConfigs");
+            self.list.warn(
+                format_args!("the settings of {name} were not checked"),
+                "that takes the ACL DescribeConfigs",
+            );
             return Ok(());
         };
         match spec.config.get("cleanup.policy") {

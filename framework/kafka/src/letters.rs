@@ -7,7 +7,9 @@ use rdkafka::consumer::Consumer as _;
 use rdkafka::error::KafkaError;
 use rdkafka::message::BorrowedMessage;
 use rdkafka::{Message, Offset, TopicPartitionList};
-use shardgate_api::{Bytes, Error, Header, LetterReader, Record, Result, StoredLetter, Timestamp, async_trait};
+use shardgate_api::{
+    Bytes, Error, Header, LetterReader, Record, Result, StoredLetter, Timestamp, async_trait,
+};
 use tokio::sync::mpsc;
 
 use crate::errors::{Acl, classify, heals_by_itself, no_thread};
@@ -23,7 +25,12 @@ type Sender = mpsc::Sender<Result<Option<StoredLetter>>>;
 pub(crate) struct Letters(mpsc::Receiver<Result<Option<StoredLetter>>>);
 
 impl Letters {
-    pub(crate) async fn open(connection: &Connection, topic: Arc<str>, group: &str, pipeline: String) -> Result<Self> {
+    pub(crate) async fn open(
+        connection: &Connection,
+        topic: Arc<str>,
+        group: &str,
+        pipeline: String,
+    ) -> Result<Self> {
         let partitions = connection.presence(&topic, "Read").await?.partitions as i32;
         let fixed = [
             ("group.id", group),
@@ -35,7 +42,8 @@ impl Letters {
             ("fetch.queue.backoff.ms", "2"),
             ("fetch.wait.max.ms", "10"),
         ];
-        let (consumer, (sender, letters)) = (connection.consumer(&[], &fixed).await?, mpsc::channel(8));
+        let (consumer, (sender, letters)) =
+            (connection.consumer(&[], &fixed).await?, mpsc::channel(8));
         let read = move || {
             let end = read(&consumer, &topic, partitions, &pipeline, &sender).map(|()| None);
             let _ = sender.blocking_send(end);
@@ -52,10 +60,18 @@ impl LetterReader for Letters {
     }
 }
 
-fn read(consumer: &Consumer, topic: &str, partitions: i32, pipeline: &str, letters: &Sender) -> Result<()> {
-    let failed = |error| classify(format_args!("read {topic}"), &error, &[Acl::Topic("Read", topic)]);
+fn read(
+    consumer: &Consumer,
+    topic: &str,
+    partitions: i32,
+    pipeline: &str,
+    letters: &Sender,
+) -> Result<()> {
+    let failed =
+        |error| classify(format_args!("read {topic}"), &error, &[Acl::Topic("Read", topic)]);
     // All ends come first, or a replay would meet the letters that it writes.
-    let edges = (0..partitions).map(|partition| consumer.fetch_watermarks(topic, partition, SILENCE));
+    let edges =
+        (0..partitions).map(|partition| consumer.fetch_watermarks(topic, partition, SILENCE));
     let edges: Vec<_> = edges.collect::<Result<_, _>>().map_err(failed)?;
     for (partition, (first, end)) in (0..).zip(edges).filter(|(_, (first, end))| first < end) {
         let mut place = TopicPartitionList::new();
@@ -76,7 +92,11 @@ fn read(consumer: &Consumer, topic: &str, partitions: i32, pipeline: &str, lette
                 Some(Err(KafkaError::PartitionEOF(ended))) if ended == partition => break,
                 Some(Err(KafkaError::PartitionEOF(_))) => {}
                 Some(Err(error)) if !heals_by_itself(&error) => return Err(failed(error)),
-                _ if heard.elapsed() > SILENCE => return Err(Error::retry(format!("Kafka does not answer for the topic {topic}"))),
+                _ if heard.elapsed() > SILENCE => {
+                    return Err(Error::retry(format!(
+                        "Kafka does not answer for the topic {topic}"
+                    )));
+                }
                 _ => {}
             }
         }
@@ -98,7 +118,8 @@ fn open(message: &BorrowedMessage<'_>, pipeline: &str) -> Option<StoredLetter> {
     let details = record.headers.split_off(first);
     let written = Timestamp::from_millisecond(message.timestamp().to_millis().unwrap_or(0));
     let shelf = format!("{}/{}", message.topic(), message.partition());
-    let mut letter = StoredLetter::new(shelf, message.offset(), written.unwrap_or_default(), record);
+    let mut letter =
+        StoredLetter::new(shelf, message.offset(), written.unwrap_or_default(), record);
     letter.details = details;
     Some(letter)
 }

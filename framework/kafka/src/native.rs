@@ -188,7 +188,10 @@ unsafe fn group_rights_in(event: *mut c::rd_kafka_event_t) -> Result<Option<Vec<
 /// # Safety
 ///
 /// `all` is null, or a live list of `count` items.
-unsafe fn operation_names(all: *const c::rd_kafka_AclOperation_t, count: usize) -> Option<Vec<String>> {
+unsafe fn operation_names(
+    all: *const c::rd_kafka_AclOperation_t,
+    count: usize,
+) -> Option<Vec<String>> {
     // SAFETY: the index is within the list, and the name is static.
     let name = |index| unsafe { CStr::from_ptr(c::rd_kafka_AclOperation_name(*all.add(index))) };
     (!all.is_null()).then(|| (0..count).map(|index| name(index).to_string_lossy().into()).collect())

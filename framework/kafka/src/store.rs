@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use shardgate_api::config::ConfigError;
-use shardgate_api::{Checklist, CheckpointStore, Claim, Context, Error, Holder, LetterPlace, LetterReader, Need, Result, async_trait};
+use shardgate_api::{
+    Checklist, CheckpointStore, Claim, Context, Error, Holder, LetterPlace, LetterReader, Need,
+    Result, async_trait,
+};
 
 use crate::checkpoints::CheckpointTopic;
 use crate::letters::Letters;
@@ -82,9 +85,13 @@ impl KafkaStore {
             None => Vec::new(),
         };
         let written = self.fixed_topics.iter().chain(&templated);
-        let written = written.map(|topic| Use::OwnTopic(self.topics.spec(topic), &["Write", "DescribeConfigs"]));
+        let written = written
+            .map(|topic| Use::OwnTopic(self.topics.spec(topic), &["Write", "DescribeConfigs"]));
         let own = [
-            Use::OwnTopic(TopicSpec::compacted(&self.checkpoints.topic), &["Write", "Read", "DescribeConfigs"]),
+            Use::OwnTopic(
+                TopicSpec::compacted(&self.checkpoints.topic),
+                &["Write", "Read", "DescribeConfigs"],
+            ),
             Use::TransactionalIds(self.checkpoints.id_prefix().to_owned()),
         ];
         written.chain(own).collect()
@@ -125,7 +132,11 @@ impl CheckpointStore for KafkaStore {
     }
 
     async fn letters(&self) -> Result<Box<dyn LetterReader>> {
-        let topic = self.topics.dead_letters.clone().ok_or(Error::fail("the pipeline has no dead-letter topic"))?;
+        let topic = self
+            .topics
+            .dead_letters
+            .clone()
+            .ok_or(Error::fail("the pipeline has no dead-letter topic"))?;
         let Context { names, pipeline, .. } = &self.context;
         Ok(Box::new(Letters::open(&self.connection, topic, &names.group, pipeline.clone()).await?))
     }
@@ -137,8 +148,10 @@ impl CheckpointStore for KafkaStore {
     fn needs(&self) -> Vec<Need> {
         let mut needs = self.connection.needs(&self.uses(&[]), self.context.create_topics);
         let letters = self.topics.dead_letters.as_deref();
-        let reading = letters.map(|topic| format!("`dlq show` and `dlq replay` read the topic {topic}"));
-        needs.extend(reading.map(|what| Need::new(shardgate_api::NeedKind::Other, what, &["Read"])));
+        let reading =
+            letters.map(|topic| format!("`dlq show` and `dlq replay` read the topic {topic}"));
+        needs
+            .extend(reading.map(|what| Need::new(shardgate_api::NeedKind::Other, what, &["Read"])));
         needs
     }
 }

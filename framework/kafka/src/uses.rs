@@ -24,17 +24,25 @@ impl Connection {
         for each in uses {
             let (kind, name, operations) = match each {
                 Use::OwnTopic(spec, operations) => {
-                    needs.push(Need::new(NeedKind::Topic, &spec.name, &settings(spec)).at(self.brokers()));
-                    let is_allowed = |operation: &&str| may_create || !["Create", "Alter"].contains(operation);
-                    let operations = operations.iter().copied().chain(["Create"]).filter(is_allowed);
+                    needs.push(
+                        Need::new(NeedKind::Topic, &spec.name, &settings(spec)).at(self.brokers()),
+                    );
+                    let is_allowed =
+                        |operation: &&str| may_create || !["Create", "Alter"].contains(operation);
+                    let operations =
+                        operations.iter().copied().chain(["Create"]).filter(is_allowed);
                     (NeedKind::TopicAcl, spec.name.clone(), operations.collect())
                 }
                 Use::SourceTopic(name) => (NeedKind::TopicAcl, name.clone(), vec!["Read"]),
                 Use::Group(name) => (NeedKind::GroupAcl, name.clone(), vec!["Read"]),
-                Use::TransactionalIds(prefix) => (NeedKind::TransactionalIdAcl, format!("{prefix}*"), vec!["Write"]),
+                Use::TransactionalIds(prefix) => {
+                    (NeedKind::TransactionalIdAcl, format!("{prefix}*"), vec!["Write"])
+                }
             };
             match &self.iam_role {
-                Some(role) => needs.extend(shardgate_aws::allow(role, self.in_msk(kind, &name, &operations))),
+                Some(role) => {
+                    needs.extend(shardgate_aws::allow(role, self.in_msk(kind, &name, &operations)))
+                }
                 None => needs.push(Need::new(kind, name, &operations).at(self.brokers())),
             }
         }
@@ -42,7 +50,12 @@ impl Connection {
     }
 
     /// Actions and their resources. The brokers' names tell neither the account nor the cluster's id.
-    fn in_msk(&self, kind: NeedKind, name: &str, operations: &[&str]) -> [(Vec<String>, String); 2] {
+    fn in_msk(
+        &self,
+        kind: NeedKind,
+        name: &str,
+        operations: &[&str],
+    ) -> [(Vec<String>, String); 2] {
         let region = region_of(self.brokers()).unwrap_or("*".into());
         let on_topic = |operation: &&str| match *operation {
             "Read" => "ReadData",
@@ -64,11 +77,20 @@ impl Connection {
                 operations.iter().map(on_topic).chain(["DescribeTopic"]).collect(),
                 &["Connect", "WriteDataIdempotently"],
             ),
-            _ => ("topic", operations.iter().map(on_topic).chain(["DescribeTopic"]).collect(), &["Connect"]),
+            _ => (
+                "topic",
+                operations.iter().map(on_topic).chain(["DescribeTopic"]).collect(),
+                &["Connect"],
+            ),
         };
-        let named = |actions: &[&str]| actions.iter().map(|action| format!("kafka-cluster:{action}")).collect();
+        let named = |actions: &[&str]| {
+            actions.iter().map(|action| format!("kafka-cluster:{action}")).collect()
+        };
         let arn = format!("arn:{}:kafka:{region}:*", shardgate_aws::partition(&region));
-        [(named(&actions), format!("{arn}:{resource}/*/*/{name}")), (named(on_cluster), format!("{arn}:cluster/*/*"))]
+        [
+            (named(&actions), format!("{arn}:{resource}/*/*/{name}")),
+            (named(on_cluster), format!("{arn}:cluster/*/*")),
+        ]
     }
 }
 

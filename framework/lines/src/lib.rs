@@ -129,14 +129,21 @@ fn read_field(object: &Value, name: &str) -> Option<Option<Bytes>> {
     match (object.get(name), object.get(format!("{name}_base64"))) {
         (Some(Value::Null), _) => Some(None),
         (Some(Value::String(text)), _) => Some(Some(Bytes::copy_from_slice(text.as_bytes()))),
-        (None, Some(Value::String(text))) => Some(Some(base64_simd::STANDARD.decode_to_vec(text).ok()?.into())),
+        (None, Some(Value::String(text))) => {
+            Some(Some(base64_simd::STANDARD.decode_to_vec(text).ok()?.into()))
+        }
         _ => None,
     }
 }
 
 /// The way back from [`headers_as_json`].
 pub fn headers_from_json(list: &Value) -> Option<Vec<Header>> {
-    let header = |each| Some(Header::new(str::from_utf8(&read_field(each, "name")??).ok()?.into(), read_field(each, "value")?));
+    let header = |each| {
+        Some(Header::new(
+            str::from_utf8(&read_field(each, "name")??).ok()?.into(),
+            read_field(each, "value")?,
+        ))
+    };
     list.as_array()?.iter().map(header).collect()
 }
 
@@ -148,7 +155,8 @@ pub fn details_from_json(object: &Value) -> Option<Vec<Header>> {
 
 /// The record and the details in a line of [`write_letter`].
 pub fn read_letter(line: &[u8]) -> Option<(Record, Vec<Header>)> {
-    let fields: Value = serde_json::from_slice(line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(line)).ok()?;
+    let fields: Value =
+        serde_json::from_slice(line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(line)).ok()?;
     let mut record = Record::new(read_field(&fields, "key")?, read_field(&fields, "value")?);
     record.headers = headers_from_json(&fields["headers"])?;
     Some((record, details_from_json(&fields["details"])?))

@@ -130,7 +130,10 @@ impl Chain {
     }
 
     /// Repeats `call` for as long as it wants something fetched.
-    pub(crate) async fn insist<T>(&mut self, mut call: impl FnMut(&mut Self) -> Result<T>) -> Result<T> {
+    pub(crate) async fn insist<T>(
+        &mut self,
+        mut call: impl FnMut(&mut Self) -> Result<T>,
+    ) -> Result<T> {
         for _ in 0..MOST_WAITS {
             let done = call(self);
             match self.take_wanted().filter(|_| done.is_err()) {

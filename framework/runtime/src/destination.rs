@@ -85,7 +85,8 @@ impl Destination {
         };
 
         // Each task also tidies up after some of those that no longer exist.
-        let is_ours = |other: u32| other == task || other != REPLAY && other % pipeline.tasks == task;
+        let is_ours =
+            |other: u32| other == task || other != REPLAY && other % pipeline.tasks == task;
         let next = |task| snapshot.epochs.get(&task).map_or(1, |last| last.saturating_add(1));
         let id = WriterId::new(task, next(task));
         let published = snapshot.prepared.keys().filter(|(owner, _)| is_ours(*owner));

@@ -71,11 +71,7 @@ enum Stop {
     Conveying(Error),
 }
 
-async fn read(
-    shared: &Shared,
-    task: u32,
-    conveyor: &mut Conveyor,
-) -> Result<(), Stop> {
+async fn read(shared: &Shared, task: u32, conveyor: &mut Conveyor) -> Result<(), Stop> {
     use Stop::{Conveying, Reading};
     conveyor.chain.topic = Some(shared.pipeline.topic_for(&conveyor.at.id).await.map_err(Reading)?);
     let at = &conveyor.at;

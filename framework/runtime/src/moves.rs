@@ -12,7 +12,12 @@ pub(crate) type Splits = BTreeMap<SplitId, Checkpoint>;
 
 impl Pipeline {
     /// The checkpoints that `offsets` change.
-    pub(crate) fn moved(&self, offsets: &[Offset], stored: &Splits, listing: &[Split]) -> Result<Splits> {
+    pub(crate) fn moved(
+        &self,
+        offsets: &[Offset],
+        stored: &Splits,
+        listing: &[Split],
+    ) -> Result<Splits> {
         let mut all = stored.clone();
         for split in listing {
             all.entry(split.id.clone())

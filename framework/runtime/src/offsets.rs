@@ -178,7 +178,8 @@ impl Pipeline {
             answers.listing = self.source.splits().await?;
         }
         if pins_starts {
-            let streams: BTreeSet<_> = answers.listing.iter().map(|split| &*split.id.stream).collect();
+            let streams: BTreeSet<_> =
+                answers.listing.iter().map(|split| &*split.id.stream).collect();
             let starts = self.source.starts(&Vec::from_iter(streams)).await?.into_iter();
             answers.settings = starts.map(|start| (start.stream, start.setting)).collect();
         }
@@ -199,19 +200,28 @@ impl Pipeline {
         // A source that names no start for a stream must not get one.
         let mut pin = |stream: &str, position, oldest| {
             let pin = |setting| Pin { setting, position, pinned_at: (self.clock)(), oldest };
-            pins.extend(answers.settings.get(stream).cloned().map(pin).map(|pin| (stream.into(), pin)));
+            pins.extend(
+                answers.settings.get(stream).cloned().map(pin).map(|pin| (stream.into(), pin)),
+            );
         };
         match edit {
             Edit::Restart(starts) => {
-                starts.iter().for_each(|start| pin(&start.stream, start.position.clone(), start.oldest));
+                starts
+                    .iter()
+                    .for_each(|start| pin(&start.stream, start.position.clone(), start.oldest));
             }
             Edit::Skip { to, from } if snapshot.position(&to.split) != from.as_ref() => {
                 return Err(Error::reject(format!("{} has moved meanwhile; look again", to.split)));
             }
             Edit::Import { starts, .. } => {
-                let streams: BTreeSet<_> = splits.keys().map(|id| &*id.stream).chain(starts.keys().map(String::as_str)).collect();
+                let streams: BTreeSet<_> = splits
+                    .keys()
+                    .map(|id| &*id.stream)
+                    .chain(starts.keys().map(String::as_str))
+                    .collect();
                 let has_begun = |(id, split): &(&SplitId, &Checkpoint)| {
-                    streams.contains(&*id.stream) && (split.position.is_some() || split.stage != Stage::Open)
+                    streams.contains(&*id.stream)
+                        && (split.position.is_some() || split.stage != Stage::Open)
                 };
                 if let Some((id, _)) = snapshot.splits.iter().find(has_begun) {
                     return Err(Error::reject(format!(
@@ -219,7 +229,9 @@ impl Pipeline {
                          run `offsets reset --to start`"
                     )));
                 }
-                streams.into_iter().for_each(|stream| pin(stream, starts.get(stream).cloned(), None));
+                streams
+                    .into_iter()
+                    .for_each(|stream| pin(stream, starts.get(stream).cloned(), None));
             }
             _ => {}
         }

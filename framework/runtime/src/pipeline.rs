@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use shardgate_api::{AnySink, AnySource, CheckpointStore, Error, ErrorKind, Result, SplitId, Timestamp};
+use shardgate_api::{
+    AnySink, AnySource, CheckpointStore, Error, ErrorKind, Result, SplitId, Timestamp,
+};
 
 use crate::Step;
 use crate::stored::{Generation, MAX_TASKS};

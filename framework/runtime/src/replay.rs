@@ -91,7 +91,8 @@ impl Pipeline {
             let snapshot = Loader::load(&mut *log).await?;
             check_scope(self, &snapshot)?;
             let generation = snapshot.newest().map_or(0, |(number, ..)| number);
-            let destination = Destination::open(self, REPLAY, generation, transaction, &snapshot).await?;
+            let destination =
+                Destination::open(self, REPLAY, generation, transaction, &snapshot).await?;
             let reader = self.store.letters().await?;
             (Letters { reader, bookmarks: snapshot.bookmarks }, Some(destination))
         };
@@ -131,7 +132,8 @@ struct Replay<'a> {
 impl Replay<'_> {
     async fn run(&mut self, total: &mut Replayed) -> Result<()> {
         let is_separate = matches!(self.pipeline.sink, AnySink::Separate(_));
-        let (interval, mut due) = (if is_separate { SEPARATE_TIME } else { TRANSACTION_TIME }, None);
+        let (interval, mut due) =
+            (if is_separate { SEPARATE_TIME } else { TRANSACTION_TIME }, None);
         while let Some((letter, is_done)) = self.letters.next().await? {
             if !is_done {
                 due.get_or_insert(Instant::now() + interval);
@@ -151,7 +153,8 @@ impl Replay<'_> {
         let stored = self.letters.bookmarks.remove(&letter.shelf);
         let before = stored.or(self.moved.get(&letter.shelf).map(|(bookmark, _)| *bookmark));
         let written = before.map_or(letter.written, |before| before.written.max(letter.written));
-        self.moved.insert(letter.shelf.clone(), (Bookmark { number: letter.number, written }, true));
+        self.moved
+            .insert(letter.shelf.clone(), (Bookmark { number: letter.number, written }, true));
 
         let (split, record) = match open(&letter) {
             Ok(opened) => opened,
@@ -193,7 +196,8 @@ impl Replay<'_> {
         if let Some(destination) = self.destination.as_mut().filter(|_| !records.is_empty()) {
             for (index, Rejected { reason, .. }) in destination.write(records, bytes, true).await? {
                 let original = output.originals.get(index).cloned();
-                let original = original.ok_or(Error::fail("the sink has rejected a record that it was not given"))?;
+                let original = original
+                    .ok_or(Error::fail("the sink has rejected a record that it was not given"))?;
                 output.letters.push(Letter { original, by: Rejecter::Sink, reason });
                 self.counts.delivered -= 1;
             }
@@ -253,7 +257,9 @@ fn open(letter: &StoredLetter) -> Result<(SplitId, Record), &'static str> {
     let topic = letter.detail("shardgate.made_by").and(letter.detail("__connect.errors.topic"));
     record.topic = topic.map(Arc::from);
     record.origin = Origin::new(
-        Bytes::copy_from_slice(letter.detail("__connect.errors.offset").unwrap_or_default().as_bytes()),
+        Bytes::copy_from_slice(
+            letter.detail("__connect.errors.offset").unwrap_or_default().as_bytes(),
+        ),
         letter.detail("shardgate.part").and_then(|text| text.parse().ok()),
     );
     Ok((SplitId::new(stream, name), record))

@@ -83,7 +83,8 @@ pub(crate) fn check(
             points.iter().filter(|(at, before)| tried.insert((at.to_string(), *before)))
         {
             during(format_args!("resuming {id} at {position}, after {before} records"), || {
-                driver.call("Source::check_position", source.check_position(id, position.clone()))?;
+                driver
+                    .call("Source::check_position", source.check_position(id, position.clone()))?;
                 let (rest, place) =
                     (&content.records[*before..], vec![(id.clone(), Some(position.clone()))]);
                 let mut reading = Reading::start(driver, &restart()?, &place, BUDGET_BYTES);

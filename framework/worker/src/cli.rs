@@ -6,7 +6,9 @@ use std::process::ExitCode;
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use shardgate_api::Registry;
 
-use crate::commands::{self, check, client, dlq, init, list, offsets, rehearse, resources, run, tap, validate};
+use crate::commands::{
+    self, check, client, dlq, init, list, offsets, rehearse, resources, run, tap, validate,
+};
 use crate::telemetry::{self, LogFormat};
 use crate::terminal::{print, refuse};
 use crate::{allocator, files};
@@ -110,7 +112,8 @@ impl Worker {
         // Checking a pipeline already starts threads.
         allocator::limit_arenas();
         let command = Cli::command().mut_subcommand("demo", |demo| demo.hide(self.demo.is_none()));
-        let cli = Cli::from_arg_matches(&command.clone().get_matches()).unwrap_or_else(|error| error.exit());
+        let cli = Cli::from_arg_matches(&command.clone().get_matches())
+            .unwrap_or_else(|error| error.exit());
         telemetry::start_logs(cli.log_format, matches!(cli.command, Command::Run(_)));
 
         let registry = &self.registry;
@@ -127,7 +130,9 @@ impl Worker {
                 rehearse::run(files::load_samples(&paths, config.as_deref(), registry), json)
             }
             Command::Resources(files) => commands::finish(resources::run(load(&files), files.json)),
-            Command::Check(files) => commands::block_on(check::run(load(&files), registry, files.json)),
+            Command::Check(files) => {
+                commands::block_on(check::run(load(&files), registry, files.json))
+            }
             Command::Tap(options) => commands::block_on(tap::run(options, registry)),
             Command::Run(options) => run::run(&options, self.registry),
             Command::Client(command) => client::run(command),
@@ -161,21 +166,37 @@ mod tests {
     fn every_command_in_the_manual_parses() {
         let root = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
         let pages = fs::read_dir(format!("{root}/docs")).unwrap().map(|file| file.unwrap().path());
-        let pages = pages.chain([format!("{root}/README.md").into()]).filter_map(|page| fs::read_to_string(page).ok());
+        let pages = pages
+            .chain([format!("{root}/README.md").into()])
+            .filter_map(|page| fs::read_to_string(page).ok());
         let mut count = 0;
         for text in pages {
             for (index, part) in text.split("```").enumerate() {
                 let is_block = index % 2 == 1;
-                let pieces: Vec<_> = if is_block { part.split(['\n', '&']).collect() } else { part.split('`').skip(1).step_by(2).collect() };
-                for line in pieces.into_iter().map(str::trim).filter(|line| line.starts_with("shardgate ")) {
+                let pieces: Vec<_> = if is_block {
+                    part.split(['\n', '&']).collect()
+                } else {
+                    part.split('`').skip(1).step_by(2).collect()
+                };
+                for line in
+                    pieces.into_iter().map(str::trim).filter(|line| line.starts_with("shardgate "))
+                {
                     let line = line.split(['#', '>', '|']).next().unwrap();
-                    let words = line.split('\'').enumerate().flat_map(|(index, part)| match index % 2 {
-                        0 => part.split_whitespace().collect(),
-                        _ => vec![part],
-                    });
-                    let partial = [ErrorKind::MissingRequiredArgument, ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand];
+                    let words =
+                        line.split('\'').enumerate().flat_map(|(index, part)| match index % 2 {
+                            0 => part.split_whitespace().collect(),
+                            _ => vec![part],
+                        });
+                    let partial = [
+                        ErrorKind::MissingRequiredArgument,
+                        ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand,
+                    ];
                     if let Err(error) = Cli::try_parse_from(words) {
-                        assert!(error.kind() == ErrorKind::DisplayHelp || !is_block && partial.contains(&error.kind()), "{line}: {error}");
+                        assert!(
+                            error.kind() == ErrorKind::DisplayHelp
+                                || !is_block && partial.contains(&error.kind()),
+                            "{line}: {error}"
+                        );
                     }
                     count += 1;
                 }

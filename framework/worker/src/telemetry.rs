@@ -37,7 +37,12 @@ fn directives() -> Vec<String> {
         .clone()
         .into_iter()
         .map(|(logger, (level, _))| format!("{logger}={level}").replacen("root=", "", 1));
-    [*DEFAULT_LEVEL.get().unwrap_or(&"info")].into_iter().chain(given.split(',')).map(str::to_owned).chain(set).collect()
+    [*DEFAULT_LEVEL.get().unwrap_or(&"info")]
+        .into_iter()
+        .chain(given.split(','))
+        .map(str::to_owned)
+        .chain(set)
+        .collect()
 }
 
 fn filter() -> EnvFilter {

@@ -15,7 +15,10 @@ fn escaped(text: impl Display, kept: &[char]) -> String {
         match each {
             _ if kept.contains(&each) => safe.push(each),
             '\n' => safe.push_str("\\n"),
-            '\0'..='\x1f' | '\x7f'..='\u{9f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => {
+            '\0'..='\x1f'
+            | '\x7f'..='\u{9f}'
+            | '\u{202a}'..='\u{202e}'
+            | '\u{2066}'..='\u{2069}' => {
                 safe.push_str(&format!("\\u{:04x}", u32::from(each)));
             }
             _ => safe.push(each),
@@ -50,10 +53,16 @@ pub(crate) fn refuse(mistakes: &[impl Display]) -> ExitCode {
 
 /// Pads each column to its widest cell.
 pub(crate) fn table(rows: &[Vec<String>]) -> String {
-    let width = |column: usize| rows.iter().filter_map(|row| row.get(column).map(|cell: &String| one_line(cell).chars().count())).max().unwrap_or(0);
+    let width = |column: usize| {
+        rows.iter()
+            .filter_map(|row| row.get(column).map(|cell: &String| one_line(cell).chars().count()))
+            .max()
+            .unwrap_or(0)
+    };
     let widths: Vec<_> = (0..rows.iter().map(Vec::len).max().unwrap_or(0)).map(width).collect();
     let line = |row: &Vec<String>| {
-        let cells = row.iter().zip(&widths).map(|(cell, width)| format!("{:width$}  ", one_line(cell)));
+        let cells =
+            row.iter().zip(&widths).map(|(cell, width)| format!("{:width$}  ", one_line(cell)));
         cells.collect::<String>().trim_end().to_owned()
     };
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
@@ -61,18 +70,25 @@ pub(crate) fn table(rows: &[Vec<String>]) -> String {
 
 /// A record's key, headers and value, on one line.
 pub(crate) fn contents(record: &Record) -> String {
-    let text = |bytes: &Option<Bytes>| match bytes.as_deref().map(|bytes| str::from_utf8(bytes).map_err(|_| bytes)) {
+    let text = |bytes: &Option<Bytes>| match bytes
+        .as_deref()
+        .map(|bytes| str::from_utf8(bytes).map_err(|_| bytes))
+    {
         None => "null".to_owned(),
         Some(Ok(text)) => one_line(text),
         Some(Err(bytes)) => format!("base64:{}", base64_simd::STANDARD.encode_to_string(bytes)),
     };
-    let headers = record.headers.iter().map(|header| format!("{}={}  ", one_line(&header.name), text(&header.value)));
+    let headers = record
+        .headers
+        .iter()
+        .map(|header| format!("{}={}  ", one_line(&header.name), text(&header.value)));
     format!("key={}  {}{}", text(&record.key), headers.collect::<String>(), text(&record.value))
 }
 
 /// `text` as one word of a shell's command.
 pub(crate) fn shell_word(text: impl Display) -> String {
     let text = text.to_string();
-    let is_plain = !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "_./@:-".contains(c));
+    let is_plain =
+        !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "_./@:-".contains(c));
     if is_plain { text } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }

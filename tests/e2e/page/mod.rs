@@ -25,7 +25,12 @@ fn the_page_shows_lineage_lag_and_errors_as_text_and_its_buttons_work() {
         stream.merge(3, 1);
     });
     // The record that stops the task must come after shard 0 has ended.
-    rig.kinesis.inject(shardgate_kinesis_fake::Call::GetRecords, Some(1), shardgate_kinesis_fake::Fault::EmptyPage, usize::MAX);
+    rig.kinesis.inject(
+        shardgate_kinesis_fake::Call::GetRecords,
+        Some(1),
+        shardgate_kinesis_fake::Fault::EmptyPage,
+        usize::MAX,
+    );
     let worker = rig.start();
     rig.wait_for_stage(3, "SHARD_END");
     rig.kinesis.clear_faults();
@@ -48,7 +53,11 @@ fn the_demo_stays_up_to_show_the_page() {
     let demo = Running::start(Command::new(PROGRAM).args(["demo", "--stay"]));
     let mut url = None;
     wait_until("it names the page", || {
-        url = demo.text("stdout").split_whitespace().find(|word| word.ends_with("/ui")).map(str::to_owned);
+        url = demo
+            .text("stdout")
+            .split_whitespace()
+            .find(|word| word.ends_with("/ui"))
+            .map(str::to_owned);
         url.is_some()
     });
     let browsed = std::panic::catch_unwind(|| browse("demo", &url.unwrap()));

@@ -23,7 +23,8 @@ pub struct Printed {
 impl Running {
     pub fn start(command: &mut Command) -> Self {
         let folder = TempDir::new().unwrap();
-        let [stdout, stderr] = ["stdout", "stderr"].map(|name| File::create(folder.path().join(name)).unwrap());
+        let [stdout, stderr] =
+            ["stdout", "stderr"].map(|name| File::create(folder.path().join(name)).unwrap());
         Self { process: Process::start(command.stdout(stdout).stderr(stderr)), folder }
     }
 
@@ -44,7 +45,13 @@ impl Printed {
     #[track_caller]
     pub fn expect(self, code: i32, parts: &[&str]) -> Self {
         let has = |part: &&str| self.stdout.contains(part) || self.stderr.contains(part);
-        assert!(self.code == code && parts.iter().all(has), "wanted {code} and {parts:?}, got {}:\n{}{}", self.code, self.stdout, self.stderr);
+        assert!(
+            self.code == code && parts.iter().all(has),
+            "wanted {code} and {parts:?}, got {}:\n{}{}",
+            self.code,
+            self.stdout,
+            self.stderr
+        );
         self
     }
 

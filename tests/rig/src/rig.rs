@@ -153,7 +153,9 @@ impl Rig {
             let file = self.folder().join(format!("{:08x}.json", fastrand::u32(..)));
             fs::write(&file, content.to_string()).map(|()| file).unwrap()
         });
-        Running::start(program.args(command.split(' ')).arg(pipeline).arg("--config").arg(worker).args(flags))
+        Running::start(
+            program.args(command.split(' ')).arg(pipeline).arg("--config").arg(worker).args(flags),
+        )
     }
 
     /// The topics of this test that exist.

@@ -147,7 +147,9 @@ impl Cache {
     pub(crate) async fn check(&self, subject: Option<String>) -> Result<()> {
         match subject.filter(|_| !matches!(self.choice, Choice::Given { may_register: true, .. })) {
             Some(subject) => {
-                let answer = self.fetch(&Question::Subject(subject.into()), None, &mut Instant::now()).await?;
+                let answer = self
+                    .fetch(&Question::Subject(subject.into()), None, &mut Instant::now())
+                    .await?;
                 answer.found.map(drop).map_err(Error::fail)
             }
             None => self.connection.by_id(1).await.map(drop),

@@ -13,7 +13,8 @@ use std::sync::{Arc, Weak};
 use metrics::counter;
 use rdkafka::Offset;
 use shardgate_api::{
-    Checklist, Error, Need, Origin, Reader, Result, Resume, Source, Split, SplitId, Start, async_trait,
+    Checklist, Error, Need, Origin, Reader, Result, Resume, Source, Split, SplitId, Start,
+    async_trait,
 };
 use shardgate_kafka::Use;
 use tokio::sync::Mutex;
@@ -40,7 +41,8 @@ fn missing(topic: &str) -> Error {
 /// What all names that an anchored pattern matches begin with.
 fn prefix_of(pattern: &str) -> String {
     let pattern = pattern.trim_start_matches("^(?:").replace(r"\.", "\0");
-    let plain = pattern.find(|c: char| !c.is_ascii_alphanumeric() && !"_-\0".contains(c)).unwrap_or(0);
+    let plain =
+        pattern.find(|c: char| !c.is_ascii_alphanumeric() && !"_-\0".contains(c)).unwrap_or(0);
     let is_optional = pattern[plain..].starts_with(['*', '?', '{']);
     let length = if pattern.contains('|') { 0 } else { plain.saturating_sub(is_optional.into()) };
     pattern[..length].replace('\0', ".")
@@ -63,7 +65,11 @@ impl KafkaSource {
             Selection::Matching(_) if !matching.is_empty() => matching,
             Selection::Matching(pattern) => vec![format!("{}*", prefix_of(pattern.as_str()))],
         };
-        topics.into_iter().map(Use::SourceTopic).chain([Use::Group(self.survey.settings.group.clone())]).collect()
+        topics
+            .into_iter()
+            .map(Use::SourceTopic)
+            .chain([Use::Group(self.survey.settings.group.clone())])
+            .collect()
     }
 
     async fn listing(&self) -> Result<Listing> {

@@ -30,7 +30,10 @@ impl Opened {
         built.map(|(pipeline, scrubber)| Self { pipeline, scrubber }).map_err(unable)
     }
 
-    pub(super) async fn persist<T, F: Future<Output = Result<T>>>(&self, work: impl Fn() -> F) -> Result<T, Fault> {
+    pub(super) async fn persist<T, F: Future<Output = Result<T>>>(
+        &self,
+        work: impl Fn() -> F,
+    ) -> Result<T, Fault> {
         offsets::persist(work).await.map_err(|error| self.fault(&error))
     }
 
@@ -53,7 +56,8 @@ pub(super) async fn alter(api: Api, Path(name): Path<String>, Body(body): Body) 
         Fault::new(400, "Partitions / offsets need to be provided for an alter offsets request")
     })?;
     edit(&api, &name, "altered", |opened| {
-        let read = |item| offsets::from_json(&opened.pipeline, item).map_err(|error| opened.fault(&error));
+        let read =
+            |item| offsets::from_json(&opened.pipeline, item).map_err(|error| opened.fault(&error));
         items.iter().map(read).collect::<Result<_, _>>().map(Edit::Move)
     })
     .await

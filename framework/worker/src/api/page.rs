@@ -69,18 +69,24 @@ async fn pipelines(api: Api) -> Reply {
         let (mut status, mut errors) = (api.overview(&definition, &roll).to_json(), Vec::new());
         for (worker, report) in board.reports(definition.name(), &roll) {
             for (number, pace) in report.paces {
-                let task = status["tasks"].get_mut(number as usize).filter(|task| task["worker_id"] == *worker);
+                let task = status["tasks"]
+                    .get_mut(number as usize)
+                    .filter(|task| task["worker_id"] == *worker);
                 task.into_iter().for_each(|task| task["pace"] = json!(pace));
             }
             errors.extend(report.errors);
         }
         errors.sort_by_key(|error| std::cmp::Reverse(error.at));
         status["errors"] = json!(errors);
-        (status["source"], status["sink"]) = ["source", "sink"].map(|key| definition.pipeline[key]["type"].clone()).into();
+        (status["source"], status["sink"]) =
+            ["source", "sink"].map(|key| definition.pipeline[key]["type"].clone()).into();
         status
     };
     let all = Value::from_iter(api.cluster.catalog.definitions().map(describe));
-    reply(200, json!({ "cluster": api.node.worker.cluster, "workers": roll.worker_ids(), "is_cut_off": !roll.has_self, "pipelines": all }))
+    reply(
+        200,
+        json!({ "cluster": api.node.worker.cluster, "workers": roll.worker_ids(), "is_cut_off": !roll.has_self, "pipelines": all }),
+    )
 }
 
 async fn splits(api: Api, Path(name): Path<String>, looks: Looks) -> Reply {
@@ -117,7 +123,10 @@ async fn survey(opened: &Opened) -> Result<Value, Fault> {
     all.retain(|standing| standing.is_listed);
     let split = |standing: &Standing| {
         let Standing { split, parents, activity, task, position, .. } = standing;
-        let range = standing.range.as_ref().map(|range| [range.start(), range.end()].map(|hash| *hash as f64 / u128::MAX as f64));
+        let range = standing
+            .range
+            .as_ref()
+            .map(|range| [range.start(), range.end()].map(|hash| *hash as f64 / u128::MAX as f64));
         json!({ "name": split.name, "parents": parents, "state": activity, "task": task, "position": position, "range": range })
     };
     let streams = all.chunk_by(|a, b| a.split.stream == b.split.stream).map(|splits| {

@@ -6,9 +6,9 @@ use std::path::{Component, Path};
 
 use serde_json::Value;
 
+use crate::commands::run::TOKEN_VARIABLE;
 use crate::files::expand::{Reference, each_text, expand};
 use crate::files::{Mistake, WorkerFile, is_kafka};
-use crate::commands::run::TOKEN_VARIABLE;
 
 const SECTIONS: [&str; 3] = ["source", "sink", "checkpoints"];
 

@@ -164,7 +164,8 @@ impl Board {
                 let lasts = Duration::from_millis(lasts_ms);
                 let is_old = Timestamp::now().duration_since(at).unsigned_abs()
                     > lasts.saturating_add(CLOCK_SLACK);
-                (cell.seen.elapsed() < lasts && !is_old && Some(cell.seen) > since).then_some((instance, worker_id))
+                (cell.seen.elapsed() < lasts && !is_old && Some(cell.seen) > since)
+                    .then_some((instance, worker_id))
             })
             .collect();
         let holdings =

@@ -52,8 +52,10 @@ impl Files {
         for file in loaded {
             let (definition, digest) =
                 (Arc::new(Definition::of(file)), file.pipeline.definition.clone());
-            self.pipelines
-                .insert(file.pipeline.name.clone(), File { definition, path: file.path.clone(), digest, error: None });
+            self.pipelines.insert(
+                file.pipeline.name.clone(),
+                File { definition, path: file.path.clone(), digest, error: None },
+            );
         }
     }
 

@@ -70,7 +70,8 @@ impl Local {
         doing.take_sample(Timestamp::now());
         let tasks = doing.tasks.iter().map(|(number, task)| {
             let (state, cause) = task.get();
-            let remedy = if state == TaskState::Failed { doing.remedy(task) } else { String::new() };
+            let remedy =
+                if state == TaskState::Failed { doing.remedy(task) } else { String::new() };
             (*number, TaskReport { state, trace: cause.map(|cause| doing.show(&cause) + &remedy) })
         });
         Some(Report {
@@ -92,13 +93,17 @@ impl Doing {
     fn remedy(&self, task: &TaskStatus) -> String {
         let Self { name, arguments, .. } = self;
         let skip = task.poison().map(|poison| {
-            let (shard, record) = (shell_word(&poison.split.name), shell_word(record_name(&poison.origin)));
+            let (shard, record) =
+                (shell_word(&poison.split.name), shell_word(record_name(&poison.origin)));
             format!(
                 "\nOr drop the record: shardgate stop {name} && shardgate offsets skip {arguments} \
                  --shard={shard} --record={record} && shardgate resume {name}"
             )
         });
-        format!("\nOnce the cause is mended: shardgate restart {name} --only-failed{}", skip.unwrap_or_default())
+        format!(
+            "\nOnce the cause is mended: shardgate restart {name} --only-failed{}",
+            skip.unwrap_or_default()
+        )
     }
 
     fn take_sample(&mut self, now: Timestamp) {
@@ -106,17 +111,24 @@ impl Doing {
         if self.sample.at.map(period) == Some(period(now)) {
             return;
         }
-        let seconds = self.sample.at.map_or(1.0, |at| now.duration_since(at).as_secs_f64().max(1.0));
+        let seconds =
+            self.sample.at.map_or(1.0, |at| now.duration_since(at).as_secs_f64().max(1.0));
         let mut sample = Sample { at: Some(now), ..Sample::default() };
         for (&number, task) in &self.tasks {
             let (read, before) = (task.records_read(), self.sample.records_read.get(&number));
             let pace = Pace {
-                records_per_second: (read.saturating_sub(before.copied().unwrap_or(0)) as f64 / seconds).ceil() as u64,
+                records_per_second: (read.saturating_sub(before.copied().unwrap_or(0)) as f64
+                    / seconds)
+                    .ceil() as u64,
                 lag_seconds: task.longest_lag().as_secs(),
             };
             sample.records_read.insert(number, read);
             sample.paces.extend((pace != Pace::default()).then_some((number, pace)));
-            sample.errors.extend(task.errors().into_iter().map(|(at, message)| Incident { at, task: number, message }));
+            sample.errors.extend(task.errors().into_iter().map(|(at, message)| Incident {
+                at,
+                task: number,
+                message,
+            }));
         }
         sample.errors.sort_by_key(|error| std::cmp::Reverse(error.at));
         sample.errors.truncate(MOST_ERRORS);

@@ -32,8 +32,8 @@ use tracing::{error, warn};
 use self::board::Board;
 use self::catalog::{Catalog, Definition, Manager};
 pub(crate) use self::filing::Files;
-use self::membership::Membership;
 pub(crate) use self::local::Local;
+use self::membership::Membership;
 pub(crate) use self::visitor::{Visitor, uses};
 use crate::api::policy;
 use crate::files::{Loaded, Mistake, PipelineFile, Watch, WorkerFile};
@@ -194,10 +194,13 @@ impl Node {
 
     /// How `offsets` is told of the pipeline on this worker's machine.
     fn arguments_for(&self, name: &str) -> String {
-        let absolute = |path: &Path| shell_word(std::path::absolute(path).unwrap_or(path.into()).display());
+        let absolute =
+            |path: &Path| shell_word(std::path::absolute(path).unwrap_or(path.into()).display());
         let config = self.worker.path().map(|path| format!(" --config {}", absolute(path)));
         match (self.files.borrow().pipelines.get(name), config) {
-            (Some(file), config) => format!("{} --pipeline {name}{}", absolute(&file.path), config.unwrap_or_default()),
+            (Some(file), config) => {
+                format!("{} --pipeline {name}{}", absolute(&file.path), config.unwrap_or_default())
+            }
             (None, config) => format!("{name}{}", config.unwrap_or(" --config WORKER_FILE".into())),
         }
     }

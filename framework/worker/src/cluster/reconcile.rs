@@ -11,8 +11,8 @@ use tokio::time::{sleep, timeout};
 use tracing::{Instrument, error_span, warn};
 
 use super::catalog::Manager;
-use super::supervisor::{Local, Plan, supervise};
-use super::{Cluster, Node, lock};
+use super::supervisor::{Plan, supervise};
+use super::{Cluster, Local, Node, lock};
 use crate::telemetry;
 
 /// Changes that come within this time are dealt with together.

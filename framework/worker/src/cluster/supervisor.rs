@@ -153,7 +153,8 @@ impl Supervisor {
                 register_metrics(&name, pipeline.tasks);
                 let arguments = self.node.arguments_for(&name);
                 let mut doing = lock(&self.local.0);
-                (doing.name, doing.arguments, doing.task_count) = (name.clone(), arguments, pipeline.tasks);
+                (doing.name, doing.arguments, doing.task_count) =
+                    (name.clone(), arguments, pipeline.tasks);
                 // Tasks that were not restarted still have the old values.
                 doing.scrubber.extend(scrubber);
                 let authority = self.cluster.authority(move |catalog| {

@@ -27,7 +27,8 @@ impl Visitor {
             true => Table::open(&kafka, topic, &names.group, false).await.map(Some),
             false => Ok(None),
         };
-        let (pipelines, status) = tokio::try_join!(table(&names.pipelines_topic), table(&names.status_topic))?;
+        let (pipelines, status) =
+            tokio::try_join!(table(&names.pipelines_topic), table(&names.status_topic))?;
         Ok(pipelines.zip(status).map(|(pipelines, status)| Self {
             catalog: Catalog::new(pipelines),
             board: Board::new(status, "", Duration::ZERO),
@@ -39,8 +40,11 @@ impl Visitor {
     /// Whether a worker runs the pipeline. It waits for one that is stopping it, or may be dead.
     pub(crate) async fn finds_running(&self, name: &str) -> bool {
         while !self.board.reports(name, &self.board.roll()).is_empty() {
-            let is_alive = !self.board.reports(name, &self.board.roll_since(Some(self.entered))).is_empty();
-            if is_alive && self.catalog.state(name) != State::Stopped || self.entered.elapsed() > self.patience {
+            let is_alive =
+                !self.board.reports(name, &self.board.roll_since(Some(self.entered))).is_empty();
+            if is_alive && self.catalog.state(name) != State::Stopped
+                || self.entered.elapsed() > self.patience
+            {
                 return true;
             }
             sleep(Duration::from_millis(100)).await;
@@ -50,14 +54,21 @@ impl Visitor {
 }
 
 /// What workers with these pipelines, each with its number of tasks, use in the cluster's Kafka.
-pub(crate) fn uses<'a>(worker: &WorkerFile, pipelines: impl Iterator<Item = (&'a str, u32)>) -> Vec<Use> {
+pub(crate) fn uses<'a>(
+    worker: &WorkerFile,
+    pipelines: impl Iterator<Item = (&'a str, u32)>,
+) -> Vec<Use> {
     let names = worker.names();
     let (before, after) = &names.tasks_topic;
-    let tables = [&names.pipelines_topic, &names.status_topic]
-        .map(|name| Use::OwnTopic(TopicSpec::compacted(name), &["Write", "Read", "DescribeConfigs"]));
+    let tables = [&names.pipelines_topic, &names.status_topic].map(|name| {
+        Use::OwnTopic(TopicSpec::compacted(name), &["Write", "Read", "DescribeConfigs"])
+    });
     let tasks = pipelines.map(|(name, tasks)| {
         let (name, partitions) = (format!("{before}{name}{after}"), Some(tasks as i32));
-        Use::OwnTopic(TopicSpec { name, partitions, ..TopicSpec::default() }, &["Describe", "Alter"])
+        Use::OwnTopic(
+            TopicSpec { name, partitions, ..TopicSpec::default() },
+            &["Describe", "Alter"],
+        )
     });
     tables.into_iter().chain(tasks).chain([Use::Group(names.group.clone())]).collect()
 }

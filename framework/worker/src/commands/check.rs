@@ -20,17 +20,28 @@ const PIPELINES_AT_ONCE: usize = 4;
 /// For each part of a pipeline, in case a connector of somebody's own has no deadline.
 const DEADLINE: Duration = Duration::from_secs(300);
 
-pub(crate) async fn run(loaded: Result<Loaded, Vec<Mistake>>, registry: &Registry, json: bool) -> Result<()> {
+pub(crate) async fn run(
+    loaded: Result<Loaded, Vec<Mistake>>,
+    registry: &Registry,
+    json: bool,
+) -> Result<()> {
     let Loaded { worker, pipelines } = some_pipelines(loaded)?;
     let own = async {
         let mut list = Checklist::default();
         if let Some(keys) = worker.cluster_kafka() {
-            let uses = cluster::uses(&worker, pipelines.iter().map(|file| (&*file.pipeline.name, file.pipeline.tasks)));
-            files::connect(keys).map_err(Error::reject)?.check(&uses, worker.create_topics, &mut list).await;
+            let uses = cluster::uses(
+                &worker,
+                pipelines.iter().map(|file| (&*file.pipeline.name, file.pipeline.tasks)),
+            );
+            files::connect(keys)
+                .map_err(Error::reject)?
+                .check(&uses, worker.create_topics, &mut list)
+                .await;
         }
         Ok::<_, Error>((None, list.findings))
     };
-    let each = stream::iter(&pipelines).map(async |file| (Some(&file.pipeline.name), check(file, &worker, registry).await));
+    let each = stream::iter(&pipelines)
+        .map(async |file| (Some(&file.pipeline.name), check(file, &worker, registry).await));
     let (own, mut all) = tokio::join!(own, each.buffered(PIPELINES_AT_ONCE).collect::<Vec<_>>());
     all.push(own?);
 
@@ -39,7 +50,9 @@ pub(crate) async fn run(loaded: Result<Loaded, Vec<Mistake>>, registry: &Registr
         Finding { remark: Some(_), .. } => "warning",
         _ => "ok",
     };
-    let findings = || all.iter().flat_map(|(name, findings)| findings.iter().map(move |finding| (name, finding)));
+    let findings = || {
+        all.iter().flat_map(|(name, findings)| findings.iter().map(move |finding| (name, finding)))
+    };
     let failed = findings().filter(|(_, finding)| finding.has_failed).count();
     if json {
         let checks = findings().map(|(name, finding)| {
@@ -48,10 +61,17 @@ pub(crate) async fn run(loaded: Result<Loaded, Vec<Mistake>>, registry: &Registr
         print(json!({ "passed": failed == 0, "checks": Value::from_iter(checks) }));
     }
     for (name, findings) in all.iter().filter(|(_, findings)| !json && !findings.is_empty()) {
-        print(name.map_or(format!("the cluster {}", worker.cluster), |name| format!("the pipeline {name}")));
+        print(name.map_or(format!("the cluster {}", worker.cluster), |name| {
+            format!("the pipeline {name}")
+        }));
         for finding in findings {
-            let remark = finding.remark.as_ref().map(|remark| format!(": {remark}")).unwrap_or_default();
-            print(one_line(format_args!("  {:<8} {}{remark}", verdict(finding).replace("failed", "FAILED"), finding.action)));
+            let remark =
+                finding.remark.as_ref().map(|remark| format!(": {remark}")).unwrap_or_default();
+            print(one_line(format_args!(
+                "  {:<8} {}{remark}",
+                verdict(finding).replace("failed", "FAILED"),
+                finding.action
+            )));
         }
     }
     match failed {
@@ -65,7 +85,9 @@ async fn check(file: &PipelineFile, worker: &WorkerFile, registry: &Registry) ->
     let mut document = Document::stored(file.tree.clone(), &file.folder, false);
     document.is_observer = true;
     let work = async {
-        let observer = PipelineFile::build(&document, worker, registry).map_err(|wrong| Error::fail(explain(&wrong)))?.pipeline;
+        let observer = PipelineFile::build(&document, worker, registry)
+            .map_err(|wrong| Error::fail(explain(&wrong)))?
+            .pipeline;
         pipeline.source.check(&mut list).await;
         let has_failed = |list: &Checklist| list.findings.iter().any(|finding| finding.has_failed);
         let listing = if has_failed(&list) { Vec::new() } else { pipeline.source.splits().await? };
@@ -84,7 +106,9 @@ async fn check(file: &PipelineFile, worker: &WorkerFile, registry: &Registry) ->
         }
         Ok(())
     };
-    if let Err(error) = timeout(DEADLINE, work).await.unwrap_or(Err(Error::retry("it took over 5 minutes"))) {
+    if let Err(error) =
+        timeout(DEADLINE, work).await.unwrap_or(Err(Error::retry("it took over 5 minutes")))
+    {
         list.tried("finish the check", Err::<(), _>(error));
     }
     list.findings
@@ -98,7 +122,8 @@ async fn check_transforms(file: &PipelineFile, list: &mut Checklist) {
         }
         for topic in &topics {
             if let Some(fetch) = step.transform.check(topic.as_deref()) {
-                let subject = topic.as_ref().map(|topic| format!(" for {topic}")).unwrap_or_default();
+                let subject =
+                    topic.as_ref().map(|topic| format!(" for {topic}")).unwrap_or_default();
                 list.tried(format_args!("prepare {step}{subject}"), fetch.await);
             }
         }
@@ -113,9 +138,13 @@ async fn check_start(observer: &Pipeline, listing: &[Split], list: &mut Checklis
     if observer.store.exists().await? || listing.is_empty() {
         return Ok(());
     }
-    let starts = list.tried("work out the start", observer.source.starts(&[]).await).unwrap_or_default();
+    let starts =
+        list.tried("work out the start", observer.source.starts(&[]).await).unwrap_or_default();
     if starts.iter().any(|start| start.needs_stored) {
-        list.warn("`start` is `stored`, and there are no offsets yet", "run `shardgate offsets import` before the pipeline");
+        list.warn(
+            "`start` is `stored`, and there are no offsets yet",
+            "run `shardgate offsets import` before the pipeline",
+        );
     }
     Ok(())
 }

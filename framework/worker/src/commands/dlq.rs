@@ -41,7 +41,10 @@ pub(crate) async fn run(command: Command, registry: &Registry) -> Result<()> {
     let is_actor = matches!(command, Command::Replay { dry_run: false, .. });
     let pipeline = if is_actor { subject.actor()? } else { subject.observer()? };
     if !pipeline.keeps_dead_letters {
-        return Err(Error::reject(format!("{} keeps no dead letters: its `errors` name no place for them", pipeline.name)));
+        return Err(Error::reject(format!(
+            "{} keeps no dead letters: its `errors` name no place for them",
+            pipeline.name
+        )));
     }
     match command {
         Command::Show { ref which, limit, all } => show(&pipeline, limit, all, which.json).await,
@@ -50,7 +53,8 @@ pub(crate) async fn run(command: Command, registry: &Registry) -> Result<()> {
 }
 
 fn split_of(letter: &StoredLetter) -> SplitId {
-    let [stream, split] = ["shardgate.stream", "shardgate.split"].map(|name| letter.detail(name).unwrap_or_default());
+    let [stream, split] =
+        ["shardgate.stream", "shardgate.split"].map(|name| letter.detail(name).unwrap_or_default());
     SplitId::new(stream, split)
 }
 
@@ -64,15 +68,18 @@ fn source_of(letter: &StoredLetter) -> String {
 fn to_json(stored: &StoredLetter) -> Value {
     let reason = stored.detail("__connect.errors.exception.message").unwrap_or_default();
     let mut letter = DeadLetter::new(stored.record.clone(), split_of(stored), reason);
-    letter.position = stored.detail("shardgate.position").and_then(|text| serde_json::from_str(text).ok());
+    letter.position =
+        stored.detail("shardgate.position").and_then(|text| serde_json::from_str(text).ok());
     letter.details.clone_from(&stored.details);
     let mut json = shardgate_lines::letter_as_json(&letter);
-    (json["shelf"], json["number"], json["written"]) = (json!(stored.shelf), json!(stored.number), json!(stored.written));
+    (json["shelf"], json["number"], json["written"]) =
+        (json!(stored.shelf), json!(stored.number), json!(stored.written));
     json
 }
 
 async fn show(pipeline: &Pipeline, limit: usize, all: bool, json: bool) -> Result<()> {
-    let (mut letters, [mut waiting, mut replayed, mut shown]) = (persist(|| pipeline.letters()).await?, [0; 3]);
+    let (mut letters, [mut waiting, mut replayed, mut shown]) =
+        (persist(|| pipeline.letters()).await?, [0; 3]);
     while let Some((letter, is_replayed)) = letters.next().await? {
         *(if is_replayed { &mut replayed } else { &mut waiting }) += 1;
         if shown == limit || is_replayed && !all {
@@ -84,9 +91,12 @@ async fn show(pipeline: &Pipeline, limit: usize, all: bool, json: bool) -> Resul
             line["replayed"] = is_replayed.into();
             try_print(line)
         } else {
-            let reason = one_line(letter.detail("__connect.errors.exception.message").unwrap_or_default());
+            let reason =
+                one_line(letter.detail("__connect.errors.exception.message").unwrap_or_default());
             let by = one_line(letter.detail("shardgate.rejected_by").unwrap_or_default());
-            let omitted = letter.detail("shardgate.omitted").map(|parts| one_line(format_args!("  (stored without its {parts})")));
+            let omitted = letter
+                .detail("shardgate.omitted")
+                .map(|parts| one_line(format_args!("  (stored without its {parts})")));
             try_print(format_args!(
                 "{:.3}  {}{}\n  rejected by {by}: {reason}\n  {}{}",
                 letter.written,
@@ -101,7 +111,11 @@ async fn show(pipeline: &Pipeline, limit: usize, all: bool, json: bool) -> Resul
         }
     }
     let summary = format!("{waiting} waiting, {replayed} replayed, {shown} shown");
-    if json { remark("note", summary) } else { print(summary) }
+    if json {
+        remark("note", summary)
+    } else {
+        print(summary)
+    }
     Ok(())
 }
 
@@ -110,26 +124,37 @@ async fn replay(pipeline: &Pipeline, dry_run: bool, json: bool) -> Result<()> {
     let mut tell = |fate: Fate<'_>| match fate {
         Fate::Unusable(letter, why) if json => {
             let split = split_of(letter);
-            let position = letter.detail("shardgate.position").and_then(|text| serde_json::from_str::<Value>(text).ok());
+            let position = letter
+                .detail("shardgate.position")
+                .and_then(|text| serde_json::from_str::<Value>(text).ok());
             passed.push(json!({ "stream": split.stream, "split": split.name, "position": position, "reason": why }));
         }
-        Fate::Unusable(letter, why) => print(format_args!("cannot replay the letter from {}: {why}", source_of(letter))),
+        Fate::Unusable(letter, why) => {
+            print(format_args!("cannot replay the letter from {}: {why}", source_of(letter)))
+        }
         Fate::Rejected(split, reason) => {
             reasons += 1;
             if reasons <= MOST_REASONS {
-                remark("warning", one_line(format_args!("a record of {split} is rejected again: {reason}")));
+                remark(
+                    "warning",
+                    one_line(format_args!("a record of {split} is rejected again: {reason}")),
+                );
             }
         }
     };
     let done = pipeline.replay(dry_run, &mut total, &mut tell).await;
     let Replayed { letters, delivered, rejected, unusable } = total;
     if json {
-        print(json!({ "dry_run": dry_run, "letters": letters, "delivered": delivered, "rejected": rejected, "unusable": passed }));
+        print(
+            json!({ "dry_run": dry_run, "letters": letters, "delivered": delivered, "rejected": rejected, "unusable": passed }),
+        );
     } else {
         let verb = if dry_run { "would replay" } else { "replayed" };
         print(format_args!(
             "{verb} {letters} letters: {delivered} records delivered, {rejected} set aside again. {unusable} more cannot be replayed"
         ));
     }
-    done.map_err(|error| Error::fail(format!("{error}. Run it again: it goes on after what is committed")))
+    done.map_err(|error| {
+        Error::fail(format!("{error}. Run it again: it goes on after what is committed"))
+    })
 }

@@ -30,23 +30,33 @@ pub(crate) struct Options {
 
 pub(crate) fn run(options: &Options, registry: &Registry) -> Result<()> {
     let mut pipeline = schema::of_pipeline();
-    for (key, role, name) in [("source", Role::Source, &options.source), ("sink", Role::Sink, &options.sink)] {
-        let names: Vec<_> = registry.types().filter(|(each, _)| *each == role).map(|(_, name)| name).collect();
+    for (key, role, name) in
+        [("source", Role::Source, &options.source), ("sink", Role::Sink, &options.sink)]
+    {
+        let names: Vec<_> =
+            registry.types().filter(|(each, _)| *each == role).map(|(_, name)| name).collect();
         let unknown = || Error::reject(ConfigError::unknown(key, name, &names));
         let mut section = registry.schema(role, name).ok_or_else(unknown)?;
-        let kind = ("type".to_owned(), json!({ "description": description(&section), "examples": [name] }));
+        let kind = (
+            "type".to_owned(),
+            json!({ "description": description(&section), "examples": [name] }),
+        );
         let own = section["properties"].as_object().cloned().unwrap_or_default();
         section["properties"] = [kind].into_iter().chain(own).collect();
         section["description"] = Value::Null;
         pipeline["properties"][key] = section;
     }
     let mut text = write(&pipeline);
-    let lacks_store = Document::parse_all(Path::new("new.yaml"), &text).into_iter().flatten().any(|document| {
-        let built = PipelineFile::build(&document, &WorkerFile::default(), registry);
-        built.is_err_and(|mistakes| mistakes.iter().any(|mistake| mistake.keys == ["checkpoints"]))
-    });
+    let lacks_store =
+        Document::parse_all(Path::new("new.yaml"), &text).into_iter().flatten().any(|document| {
+            let built = PipelineFile::build(&document, &WorkerFile::default(), registry);
+            built.is_err_and(|mistakes| {
+                mistakes.iter().any(|mistake| mistake.keys == ["checkpoints"])
+            })
+        });
     if lacks_store {
-        pipeline["properties"]["checkpoints"]["properties"]["path"]["examples"] = json!(["checkpoints"]);
+        pipeline["properties"]["checkpoints"]["properties"]["path"]["examples"] =
+            json!(["checkpoints"]);
         text = write(&pipeline);
     }
     let Some(path) = &options.file else {
@@ -55,12 +65,16 @@ pub(crate) fn run(options: &Options, registry: &Registry) -> Result<()> {
     };
     let written = File::create_new(path).and_then(|mut file| file.write_all(text.as_bytes()));
     written.map_err(|error| Error::reject(format!("cannot create {}: {error}", path.display())))?;
-    print(format_args!("wrote {0}. Edit it, and then run: shardgate check {0}", shell_word(path.display())));
+    print(format_args!(
+        "wrote {0}. Edit it, and then run: shardgate check {0}",
+        shell_word(path.display())
+    ));
     Ok(())
 }
 
 fn write(pipeline: &Value) -> String {
-    let mut text = "## A Shardgate pipeline. Lines with one `#` are keys that you can switch on.\n".to_owned();
+    let mut text =
+        "## A Shardgate pipeline. Lines with one `#` are keys that you can switch on.\n".to_owned();
     write_keys(pipeline, 0, &mut text);
     text
 }
@@ -78,11 +92,16 @@ fn write_keys(schema: &Value, depth: usize, text: &mut String) {
             line += &format!(" {word}");
         }
         text.extend((!line.is_empty()).then(|| format!("{indent}##{line}\n")));
-        let has_one_below = keys(schema).iter().any(|(_, below, _)| below.get("examples").is_some());
+        let has_one_below =
+            keys(schema).iter().any(|(_, below, _)| below.get("examples").is_some());
         let mark = if is_required || example.is_some() || has_one_below { "" } else { "# " };
         let value = match example.unwrap_or(&schema["default"]) {
             Value::Null => String::new(),
-            Value::String(plain) if plain.starts_with(|c: char| c.is_ascii_alphabetic() || c == '$') => format!(" {plain}"),
+            Value::String(plain)
+                if plain.starts_with(|c: char| c.is_ascii_alphabetic() || c == '$') =>
+            {
+                format!(" {plain}")
+            }
             other => format!(" {other}"),
         };
         *text += &format!("{indent}{mark}{key}:{value}\n");

@@ -24,7 +24,8 @@ pub(crate) struct Options {
 }
 
 pub(crate) fn run(options: &Options, registry: &Registry) -> Result<()> {
-    let files = [("file", "pipeline", schema::of_pipeline()), ("file", "worker", schema::of_worker())];
+    let files =
+        [("file", "pipeline", schema::of_pipeline()), ("file", "worker", schema::of_worker())];
     let types = registry.types().map(|(role, name)| {
         let kind = match role {
             Role::Source => "source",
@@ -37,11 +38,17 @@ pub(crate) fn run(options: &Options, registry: &Registry) -> Result<()> {
     let mut all: Vec<_> = files.into_iter().chain(types).collect();
     if let Some(wanted) = &options.name {
         let names: Vec<_> = all.iter().map(|(_, name, _)| *name).collect();
-        all.retain(|(_, name, _)| name.replace('_', "").eq_ignore_ascii_case(&wanted.replace('_', "")));
+        all.retain(|(_, name, _)| {
+            name.replace('_', "").eq_ignore_ascii_case(&wanted.replace('_', ""))
+        });
         all.first().ok_or_else(|| Error::reject(ConfigError::unknown("type", wanted, &names)))?;
     }
     if options.json {
-        print(Value::from_iter(all.iter().map(|(role, name, schema)| json!({ "role": role, "type": name, "schema": schema }))));
+        print(Value::from_iter(
+            all.iter().map(
+                |(role, name, schema)| json!({ "role": role, "type": name, "schema": schema }),
+            ),
+        ));
     } else if options.markdown {
         print(page(&all));
     } else if options.name.is_some() {
@@ -52,7 +59,9 @@ pub(crate) fn run(options: &Options, registry: &Registry) -> Result<()> {
             print("");
         }
     } else {
-        let rows = all.iter().map(|(role, name, schema)| vec![role.to_string(), name.to_string(), description(schema)]);
+        let rows = all.iter().map(|(role, name, schema)| {
+            vec![role.to_string(), name.to_string(), description(schema)]
+        });
         print(table(&rows.collect::<Vec<_>>()));
     }
     Ok(())
@@ -68,55 +77,99 @@ fn page(all: &[(&str, &str, Value)]) -> String {
         page += &format!("\n\n## {title}\n\n{}", description(schema));
         let rows = rows("", schema, &title, &mut seen);
         page += if rows.is_empty() { "" } else { "\n\n| Key | Meaning |\n|---|---|" };
-        page.extend(rows.iter().map(|(key, meaning)| format!("\n| `{key}` | {} |", meaning.replace('|', "\\|"))));
+        page.extend(
+            rows.iter()
+                .map(|(key, meaning)| format!("\n| `{key}` | {} |", meaning.replace('|', "\\|"))),
+        );
     }
     page
 }
 
 pub(super) fn description(schema: &Value) -> String {
-    schema["description"].as_str().unwrap_or_default().split_whitespace().collect::<Vec<_>>().join(" ")
+    schema["description"]
+        .as_str()
+        .unwrap_or_default()
+        .split_whitespace()
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 /// The schema and its alternatives.
 fn forms(schema: &Value) -> Vec<&Value> {
-    let choices = ["anyOf", "oneOf"].into_iter().filter_map(|keyword| schema[keyword].as_array()).flatten();
+    let choices =
+        ["anyOf", "oneOf"].into_iter().filter_map(|keyword| schema[keyword].as_array()).flatten();
     [schema].into_iter().chain(choices.flat_map(forms)).collect()
 }
 
 /// The keys of a map, each with its schema and whether it is required.
 pub(super) fn keys(schema: &Value) -> Vec<(&str, &Value, bool)> {
-    let Some(map) = forms(schema).into_iter().find(|form| form["properties"].is_object()) else { return Vec::new() };
-    let is_required = |key: &str| map["required"].as_array().is_some_and(|all| all.iter().any(|each| each == key));
-    map["properties"].as_object().into_iter().flatten().map(|(key, schema)| (&**key, schema, is_required(key))).collect()
+    let Some(map) = forms(schema).into_iter().find(|form| form["properties"].is_object()) else {
+        return Vec::new();
+    };
+    let is_required = |key: &str| {
+        map["required"].as_array().is_some_and(|all| all.iter().any(|each| each == key))
+    };
+    map["properties"]
+        .as_object()
+        .into_iter()
+        .flatten()
+        .map(|(key, schema)| (&**key, schema, is_required(key)))
+        .collect()
 }
 
 /// What a key is for, which values it takes, and its default.
 pub(super) fn meaning(schema: &Value) -> String {
     let (mut text, mut named) = (description(schema), Vec::new());
     for form in forms(schema) {
-        named.extend(form["enum"].as_array().into_iter().flatten().filter_map(Value::as_str).map(|name| format!("`{name}`.")));
+        named.extend(
+            form["enum"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .filter_map(Value::as_str)
+                .map(|name| format!("`{name}`.")),
+        );
         named.extend(form["const"].as_str().map(|name| format!("`{name}`: {}", description(form))));
     }
     if named.iter().all(|each| each.ends_with("`.") && !each.contains(' ')) && !named.is_empty() {
-        named = vec![format!("One of {}.", named.join(" ").replace("`. ", "`, ").trim_end_matches('.'))];
+        named = vec![format!(
+            "One of {}.",
+            named.join(" ").replace("`. ", "`, ").trim_end_matches('.')
+        )];
     }
     let default = match &schema["default"] {
         Value::String(name) if !name.is_empty() => Some(name.clone()),
         default @ (Value::Bool(_) | Value::Number(_)) => Some(default.to_string()),
         _ => None,
     };
-    text.extend(default.filter(|_| !text.contains("Default")).map(|default| format!(" Default: `{default}`.")));
+    text.extend(
+        default
+            .filter(|_| !text.contains("Default"))
+            .map(|default| format!(" Default: `{default}`.")),
+    );
     [text].into_iter().chain(named).collect::<Vec<_>>().join(" ")
 }
 
 /// Each key with its meaning. A map of keys that is among those `seen` is only pointed to.
-fn rows(prefix: &str, schema: &Value, title: &str, seen: &mut BTreeMap<String, String>) -> Vec<(String, String)> {
+fn rows(
+    prefix: &str,
+    schema: &Value,
+    title: &str,
+    seen: &mut BTreeMap<String, String>,
+) -> Vec<(String, String)> {
     let mut all = Vec::new();
     for (key, schema, is_required) in keys(schema) {
-        let mut meaning = format!("{}{}", if is_required { "Required. " } else { "" }, meaning(schema));
+        let mut meaning =
+            format!("{}{}", if is_required { "Required. " } else { "" }, meaning(schema));
         let items = forms(schema).into_iter().find_map(|form| form.get("items"));
-        let (inner, path) = (items.unwrap_or(schema), format!("{prefix}{key}{}", if items.is_some() { "[]" } else { "" }));
-        let shape: String = keys(inner).iter().map(|(key, schema, _)| format!("{key}{}", description(schema))).collect();
+        let (inner, path) = (
+            items.unwrap_or(schema),
+            format!("{prefix}{key}{}", if items.is_some() { "[]" } else { "" }),
+        );
+        let shape: String = keys(inner)
+            .iter()
+            .map(|(key, schema, _)| format!("{key}{}", description(schema)))
+            .collect();
         let below = match seen.get(&shape) {
             Some(first) if !shape.is_empty() && !title.is_empty() => {
                 meaning += &format!(" Its keys are those of {first}.");

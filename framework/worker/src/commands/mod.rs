@@ -46,5 +46,7 @@ fn wrong(mistakes: Vec<Mistake>) -> Error {
 }
 
 fn some_pipelines(loaded: Result<Loaded, Vec<Mistake>>) -> Result<Loaded> {
-    Some(loaded.map_err(wrong)?).filter(|loaded| !loaded.pipelines.is_empty()).ok_or(Error::reject(NO_PIPELINE))
+    Some(loaded.map_err(wrong)?)
+        .filter(|loaded| !loaded.pipelines.is_empty())
+        .ok_or(Error::reject(NO_PIPELINE))
 }

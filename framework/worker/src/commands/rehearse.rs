@@ -28,8 +28,7 @@ pub(crate) fn run(loaded: Result<Vec<Samples>, Vec<Mistake>>, json: bool) -> Exi
         Err(mistakes) => return refuse(&mistakes),
     };
     let tests = files.iter().flat_map(|file| file.tests.iter().map(move |test| (file, test)));
-    let results: Vec<_> =
-        tests.map(|(file, test)| (file, test, run_one(file, test))).collect();
+    let results: Vec<_> = tests.map(|(file, test)| (file, test, run_one(file, test))).collect();
     let failed = results.iter().filter(|(.., failure)| failure.is_some()).count();
     if json {
         let tests = results.iter().map(|(file, test, failure)| {

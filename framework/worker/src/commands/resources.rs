@@ -18,21 +18,45 @@ pub(crate) fn run(loaded: Result<Loaded, Vec<Mistake>>, json: bool) -> Result<()
         all.extend(pipeline.source.needs().into_iter().chain(pipeline.store.needs()));
         match &pipeline.sink {
             AnySink::Separate(sink) => all.extend(sink.needs()),
-            _ if files::is_kafka(&file.tree["sink"]) && file.tree["transforms"].as_array().is_some_and(|steps| steps.iter().any(may_route)) => {
-                remark("warning", format_args!("the topics that the transforms of {} name need the same as the sink's own", pipeline.name));
+            _ if files::is_kafka(&file.tree["sink"])
+                && file.tree["transforms"]
+                    .as_array()
+                    .is_some_and(|steps| steps.iter().any(may_route)) =>
+            {
+                remark(
+                    "warning",
+                    format_args!(
+                        "the topics that the transforms of {} name need the same as the sink's own",
+                        pipeline.name
+                    ),
+                );
             }
             _ => {}
         }
     }
     if let Some(keys) = worker.cluster_kafka() {
-        let uses = cluster::uses(&worker, pipelines.iter().map(|file| (&*file.pipeline.name, file.pipeline.tasks)));
+        let uses = cluster::uses(
+            &worker,
+            pipelines.iter().map(|file| (&*file.pipeline.name, file.pipeline.tasks)),
+        );
         all.extend(files::connect(keys).map_err(Error::reject)?.needs(&uses, worker.create_topics));
     }
     let needs = merged(all);
-    if needs.iter().any(|need| need.kind == NeedKind::Iam && !need.details[0].starts_with("kafka") && !need.details[0].starts_with("sts")) {
-        remark("note", "a stream or a bucket that is encrypted with your own key also needs kms:Decrypt on that, and kms:GenerateDataKey to write");
+    if needs.iter().any(|need| {
+        need.kind == NeedKind::Iam
+            && !need.details[0].starts_with("kafka")
+            && !need.details[0].starts_with("sts")
+    }) {
+        remark(
+            "note",
+            "a stream or a bucket that is encrypted with your own key also needs kms:Decrypt on that, and kms:GenerateDataKey to write",
+        );
     }
-    if json { print(as_json(&needs)) } else { print(as_text(&needs).join("\n\n")) }
+    if json {
+        print(as_json(&needs))
+    } else {
+        print(as_text(&needs).join("\n\n"))
+    }
     Ok(())
 }
 
@@ -42,8 +66,13 @@ fn merged(needs: Vec<Need>) -> Vec<Need> {
     for Need { kind, place, name, details, .. } in needs {
         all.entry((kind, place, name)).or_default().extend(details);
     }
-    let need = |((kind, place, name), details): ((_, String, String), BTreeSet<String>)| Need::new(kind, name, &Vec::from_iter(details)).at(place);
-    all.into_iter().map(need).filter(|need| need.kind != NeedKind::Iam || !need.details.is_empty()).collect()
+    let need = |((kind, place, name), details): ((_, String, String), BTreeSet<String>)| {
+        Need::new(kind, name, &Vec::from_iter(details)).at(place)
+    };
+    all.into_iter()
+        .map(need)
+        .filter(|need| need.kind != NeedKind::Iam || !need.details.is_empty())
+        .collect()
 }
 
 fn acl_resource(need: &Need) -> Option<&'static str> {
@@ -69,7 +98,8 @@ fn policies(needs: &[Need]) -> BTreeMap<&str, Value> {
 fn as_json(needs: &[Need]) -> Value {
     let of = |kind| needs.iter().filter(move |need| need.kind == kind);
     let topics = of(NeedKind::Topic).map(|need| {
-        let settings: Value = need.details.iter().filter_map(|setting| setting.split_once('=')).collect();
+        let settings: Value =
+            need.details.iter().filter_map(|setting| setting.split_once('=')).collect();
         json!({ "brokers": need.place, "name": need.name, "settings": settings })
     });
     let acls = needs.iter().filter_map(|need| {
@@ -82,8 +112,11 @@ fn as_json(needs: &[Need]) -> Value {
             "operations": need.details,
         }))
     });
-    let policies = policies(needs).into_iter().map(|(role, policy)| json!({ "role": (!role.is_empty()).then_some(role), "policy": policy }));
-    let other = of(NeedKind::Other).map(|need| json!({ "what": need.name, "rights": need.details }));
+    let policies = policies(needs).into_iter().map(
+        |(role, policy)| json!({ "role": (!role.is_empty()).then_some(role), "policy": policy }),
+    );
+    let other =
+        of(NeedKind::Other).map(|need| json!({ "what": need.name, "rights": need.details }));
     json!({ "topics": Value::from_iter(topics), "acls": Value::from_iter(acls), "iam": Value::from_iter(policies), "other": Value::from_iter(other) })
 }
 
@@ -94,7 +127,10 @@ fn as_text(needs: &[Need]) -> Vec<String> {
         let (title, row) = match (need.kind, acl_resource(need)) {
             (NeedKind::Iam, _) => continue,
             (NeedKind::Topic, _) => ((0, format!("Topics at {}", need.place)), vec![name, list]),
-            (_, Some(resource)) => ((1, format!("ACLs at {} (a last * makes a prefix)", need.place)), vec![resource.into(), name, list]),
+            (_, Some(resource)) => (
+                (1, format!("ACLs at {} (a last * makes a prefix)", need.place)),
+                vec![resource.into(), name, list],
+            ),
             _ => ((2, "Other rights".into()), vec![name, list]),
         };
         sections.entry(title).or_default().push([vec![String::new()], row].concat());

@@ -46,18 +46,33 @@ impl<'a> Subject<'a> {
         let has_extension = [".yaml", ".yml", ".json"].iter().any(|end| name.ends_with(end));
         if config.is_some() && !path.exists() && check_name(&name).is_ok() && !has_extension {
             let worker = files::load(&[], config.as_deref(), registry).map_err(wrong)?.worker;
-            let stored = Visitor::enter(&worker).await?.and_then(|visitor| visitor.catalog.definition(&name));
-            let stored = stored.ok_or(Error::reject(format!("{name} is neither a file nor a pipeline of the cluster")))?;
+            let stored = Visitor::enter(&worker)
+                .await?
+                .and_then(|visitor| visitor.catalog.definition(&name));
+            let stored = stored.ok_or(Error::reject(format!(
+                "{name} is neither a file nor a pipeline of the cluster"
+            )))?;
             let folder = stored.folder.unwrap_or_else(|| worker.folder().to_owned());
             let is_from_api = stored.managed_by == Manager::Api;
             return Ok(Self { worker, tree: stored.pipeline, folder, is_from_api, registry });
         }
-        let loaded = some_pipelines(files::load(std::slice::from_ref(path), config.as_deref(), registry))?;
-        let names: Vec<_> = loaded.pipelines.iter().map(|file| file.pipeline.name.clone()).collect();
-        let is_meant = |file: &PipelineFile| pipeline.as_ref().map_or(names.len() == 1, |name| *name == file.pipeline.name);
+        let loaded =
+            some_pipelines(files::load(std::slice::from_ref(path), config.as_deref(), registry))?;
+        let names: Vec<_> =
+            loaded.pipelines.iter().map(|file| file.pipeline.name.clone()).collect();
+        let is_meant = |file: &PipelineFile| {
+            pipeline.as_ref().map_or(names.len() == 1, |name| *name == file.pipeline.name)
+        };
         let file = loaded.pipelines.into_iter().find(is_meant);
-        let file = file.ok_or(Error::reject(format!("choose one with --pipeline: {}", names.join(", "))))?;
-        Ok(Self { worker: loaded.worker, tree: file.tree, folder: file.folder, is_from_api: false, registry })
+        let file =
+            file.ok_or(Error::reject(format!("choose one with --pipeline: {}", names.join(", "))))?;
+        Ok(Self {
+            worker: loaded.worker,
+            tree: file.tree,
+            folder: file.folder,
+            is_from_api: false,
+            registry,
+        })
     }
 
     /// The pipeline as a worker has it.
@@ -73,7 +88,9 @@ impl<'a> Subject<'a> {
     /// Whether its source has the key `start`.
     pub(super) fn has_start(&self) -> bool {
         let name = self.tree["source"]["type"].as_str().unwrap_or_default().to_lowercase();
-        self.registry.schema(Role::Source, &name).is_some_and(|schema| schema["properties"].get("start").is_some())
+        self.registry
+            .schema(Role::Source, &name)
+            .is_some_and(|schema| schema["properties"].get("start").is_some())
     }
 
     /// An observer whose streams all have this `start`, which was given as `flag`. The word `start`
@@ -83,15 +100,20 @@ impl<'a> Subject<'a> {
             return self.observer();
         }
         if !self.has_start() {
-            return Err(Error::reject(format!("this source always starts at its beginning; use `{flag} start`")));
+            return Err(Error::reject(format!(
+                "this source always starts at its beginning; use `{flag} start`"
+            )));
         }
         let mut tree = self.tree.clone();
         let lists = tree["source"].as_object_mut().into_iter().flat_map(|keys| keys.values_mut());
-        for entry in lists.filter_map(Value::as_array_mut).flatten().filter_map(Value::as_object_mut) {
+        for entry in
+            lists.filter_map(Value::as_array_mut).flatten().filter_map(Value::as_object_mut)
+        {
             entry.remove("start");
         }
         tree["source"]["start"] = start.into();
-        self.build(tree, true).map_err(|mistakes| Error::reject(explain(&mistakes).replace("source.start", flag)))
+        self.build(tree, true)
+            .map_err(|mistakes| Error::reject(explain(&mistakes).replace("source.start", flag)))
     }
 
     fn build(&self, tree: Value, is_observer: bool) -> Result<Pipeline, Vec<Mistake>> {

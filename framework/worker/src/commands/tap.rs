@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use clap::Args;
 use shardgate_api::{
-    AnySink, CheckpointStore, Claim, DeadLetter, Entry, EntryTable, Error, Holder, Record, Registry, Rejected,
-    Result, TableLog, Timestamp, Transaction, TransactionalSink, async_trait,
+    AnySink, CheckpointStore, Claim, DeadLetter, Entry, EntryTable, Error, Holder, Record,
+    Registry, Rejected, Result, TableLog, Timestamp, Transaction, TransactionalSink, async_trait,
 };
 use shardgate_lines::Format;
 use shardgate_runtime::{Memory, Pipeline, Runner, TaskState, TaskStatus};
@@ -37,7 +37,8 @@ pub(crate) struct Options {
 
 pub(crate) async fn run(options: Options, registry: &Registry) -> Result<()> {
     let subject = Subject::find(&options.which, registry).await?;
-    let from = options.from.as_deref().unwrap_or(if subject.has_start() { "latest" } else { "start" });
+    let from =
+        options.from.as_deref().unwrap_or(if subject.has_start() { "latest" } else { "start" });
     let real = subject.starting_at(from, "--from")?;
     if options.from.is_none() && subject.has_start() {
         remark("note", "waiting for new records; `--from '1h ago'` shows older ones");
@@ -62,7 +63,11 @@ pub(crate) async fn run(options: Options, registry: &Registry) -> Result<()> {
         store: tap,
         ..real
     };
-    let runner = Runner::new(pipeline, Memory::new(subject.worker.memory_limit.0), Box::new(|| Box::pin(async { Ok(()) })));
+    let runner = Runner::new(
+        pipeline,
+        Memory::new(subject.worker.memory_limit.0),
+        Box::new(|| Box::pin(async { Ok(()) })),
+    );
     tokio::select! {
         () = runner.run(&status, true, &stop) => {}
         () = stop.cancelled() => {}
@@ -109,14 +114,19 @@ impl Tap {
         if !self.0.json {
             let time = record.timestamp.and_then(|millis| Timestamp::from_millisecond(millis).ok());
             let time = time.map(|time| format!("{time:.3}  ")).unwrap_or_default();
-            let place = reason.map_or(record.topic.as_deref().unwrap_or_default().into(), |reason| format!("REJECTED ({reason})"));
+            let place = reason
+                .map_or(record.topic.as_deref().unwrap_or_default().into(), |reason| {
+                    format!("REJECTED ({reason})")
+                });
             return format!("{time}{}  {}", one_line(place), contents(record));
         }
         let mut line = Vec::new();
         let _ = Format::Envelope.write(record, &mut line);
         let line = String::from_utf8_lossy(line.trim_ascii_end());
         match reason {
-            Some(reason) => format!(r#"{{"rejected":{},{}"#, serde_json::Value::from(reason), &line[1..]),
+            Some(reason) => {
+                format!(r#"{{"rejected":{},{}"#, serde_json::Value::from(reason), &line[1..])
+            }
             None => line.into(),
         }
     }
@@ -156,7 +166,12 @@ impl TransactionalSink for Tap {
 #[async_trait]
 impl EntryTable for Tap {
     async fn rows(&self, after: i64, limit: usize) -> Result<Vec<(i64, Entry)>> {
-        Ok(lock(&self.0.table).rows.range(after + 1..).take(limit).map(|(number, entry)| (*number, entry.clone())).collect())
+        Ok(lock(&self.0.table)
+            .rows
+            .range(after + 1..)
+            .take(limit)
+            .map(|(number, entry)| (*number, entry.clone()))
+            .collect())
     }
 }
 

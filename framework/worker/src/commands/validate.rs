@@ -10,9 +10,7 @@ use crate::terminal::{print, refuse};
 
 pub(crate) fn as_text(loaded: Result<Loaded, Vec<Mistake>>) -> ExitCode {
     match loaded {
-        Ok(loaded) if loaded.pipelines.is_empty() => {
-            refuse(&[NO_PIPELINE])
-        }
+        Ok(loaded) if loaded.pipelines.is_empty() => refuse(&[NO_PIPELINE]),
         Ok(loaded) => {
             for file in &loaded.pipelines {
                 print(format_args!(
@@ -48,4 +46,3 @@ pub(super) fn errors(mistakes: &[Mistake]) -> Value {
     let each = |m: &Mistake| json!({ "file": m.file.to_string_lossy(), "line": m.line, "message": m.message });
     mistakes.iter().map(each).collect()
 }
-

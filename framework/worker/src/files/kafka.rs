@@ -67,7 +67,8 @@ pub(super) fn named_by(pipeline: &Value, document: &Document, worker: &WorkerFil
 
 /// Whether an item of `transforms` looks as if it sets records' topics.
 pub(crate) fn may_route(step: &Value) -> bool {
-    step.get("topic").is_some() || step["type"].as_str().is_some_and(|name| name.to_lowercase().ends_with("router"))
+    step.get("topic").is_some()
+        || step["type"].as_str().is_some_and(|name| name.to_lowercase().ends_with("router"))
 }
 
 /// Refuses a pipeline that would read its own output, as far as that shows in its keys.

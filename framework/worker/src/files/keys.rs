@@ -153,4 +153,3 @@ impl Keys {
         mistakes
     }
 }
-

@@ -21,9 +21,13 @@ pub(super) fn find_all<T>(
         Ok(built) => return Ok(built),
         Err(found) => found,
     };
-    let (mut trial, mut all) = (Trial { document: document.clone(), added: Vec::new(), gone: Vec::new() }, Vec::new());
+    let (mut trial, mut all) =
+        (Trial { document: document.clone(), added: Vec::new(), gone: Vec::new() }, Vec::new());
     for _ in 0..MOST_ROUNDS {
-        let new: Vec<_> = found.iter().filter(|mistake| !all.contains(*mistake) && !trial.has_caused(mistake)).collect();
+        let new: Vec<_> = found
+            .iter()
+            .filter(|mistake| !all.contains(*mistake) && !trial.has_caused(mistake))
+            .collect();
         all.extend(new.into_iter().cloned());
         let changes = found.iter().filter(|mistake| trial.get_round(mistake).is_some()).count();
         found = if changes > 0 { build(&trial.document).err().unwrap_or_default() } else { break };
@@ -44,20 +48,25 @@ fn quoted_after<'a>(message: &'a str, words: &str) -> Option<&'a str> {
 }
 
 fn missing_key(mistake: &Mistake) -> Option<&str> {
-    quoted_after(&mistake.message, "the key `").filter(|_| mistake.message.ends_with("is required; add it"))
+    quoted_after(&mistake.message, "the key `")
+        .filter(|_| mistake.message.ends_with("is required; add it"))
 }
 
 impl Trial {
     fn has_caused(&self, mistake: &Mistake) -> bool {
         let quotes = mistake.message.split('`').skip(1).step_by(2);
-        let mut words = quotes.flat_map(|quote| quote.split(|c: char| !c.is_alphanumeric() && c != '_'));
+        let mut words =
+            quotes.flat_map(|quote| quote.split(|c: char| !c.is_alphanumeric() && c != '_'));
         self.added.iter().any(|path| mistake.keys.starts_with(path))
-            || !mistake.message.contains("unknown ") && words.any(|word| self.gone.iter().any(|key| key == word))
+            || !mistake.message.contains("unknown ")
+                && words.any(|word| self.gone.iter().any(|key| key == word))
     }
 
     /// `None` if it cannot.
     fn get_round(&mut self, mistake: &Mistake) -> Option<()> {
-        if mistake.file != self.document.path || self.added.iter().any(|path| mistake.keys.starts_with(path)) {
+        if mistake.file != self.document.path
+            || self.added.iter().any(|path| mistake.keys.starts_with(path))
+        {
             return None;
         }
         if let Some(key) = missing_key(mistake) {
@@ -66,9 +75,15 @@ impl Trial {
             self.added.push([&mistake.keys[..], &[key.into()]].concat());
             return Some(());
         }
-        let (key, path) = mistake.keys.split_last().filter(|(key, _)| !KEPT.contains(&key.as_str()))?;
+        let (key, path) =
+            mistake.keys.split_last().filter(|(key, _)| !KEPT.contains(&key.as_str()))?;
         self.at(path)?.as_object_mut()?.shift_remove(key)?;
-        self.gone.extend([Some(&**key), quoted_after(&mistake.message, "did you mean `")].into_iter().flatten().map(Into::into));
+        self.gone.extend(
+            [Some(&**key), quoted_after(&mistake.message, "did you mean `")]
+                .into_iter()
+                .flatten()
+                .map(Into::into),
+        );
         Some(())
     }
 

@@ -28,8 +28,8 @@ use shardgate_api::config::ConfigError;
 
 use self::document::Document;
 pub(crate) use self::kafka::{connect, may_route};
-pub(crate) use self::names::check_name;
 pub(crate) use self::keys::State;
+pub(crate) use self::names::check_name;
 pub(crate) use self::pipeline::{PipelineFile, digest};
 pub(crate) use self::samples::{Input, Sample, Samples, Test};
 pub(crate) use self::section::is_kafka;
@@ -98,7 +98,9 @@ pub(crate) fn load(
     }
     let mut paths_by_name = BTreeMap::new();
     let pipelines = build_each(paths, config, |document| {
-        let new = mistakes::find_all(document, |document| PipelineFile::build(document, &worker, registry))?;
+        let new = mistakes::find_all(document, |document| {
+            PipelineFile::build(document, &worker, registry)
+        })?;
         match paths_by_name.insert(new.pipeline.name.clone(), new.path.clone()) {
             Some(other) => Err(same_name(document, &other)),
             None => Ok(new),
@@ -117,7 +119,13 @@ fn worker_file(paths: &[PathBuf], given: Option<&Path>) -> Option<PathBuf> {
     let found = || {
         paths
             .iter()
-            .map(|path| if path.is_dir() { path.join("worker.yaml") } else { path.with_file_name("worker.yaml") })
+            .map(|path| {
+                if path.is_dir() {
+                    path.join("worker.yaml")
+                } else {
+                    path.with_file_name("worker.yaml")
+                }
+            })
             .find(|file| file.is_file())
     };
     given.map(Path::to_owned).or_else(found)

@@ -63,7 +63,8 @@ pub(crate) fn for_editors(registry: &Registry, is_worker: bool) -> Value {
         let keys = &mut schema["properties"];
         keys["transforms"]["items"] = section(registry, Role::Transform, &step);
         for (key, role) in [("source", Role::Source), ("sink", Role::Sink)] {
-            keys[key]["allOf"] = json!([section(registry, role, &json!({ "connection": connection() }))]);
+            keys[key]["allOf"] =
+                json!([section(registry, role, &json!({ "connection": connection() }))]);
         }
     }
     schema
@@ -71,17 +72,25 @@ pub(crate) fn for_editors(registry: &Registry, is_worker: bool) -> Value {
 
 /// A map whose `type` is one of `role`, with that type's keys and those in `more`.
 fn section(registry: &Registry, role: Role, more: &Value) -> Value {
-    let names: Vec<_> = registry.types().filter(|(each, _)| *each == role).map(|(_, name)| name).collect();
+    let names: Vec<_> =
+        registry.types().filter(|(each, _)| *each == role).map(|(_, name)| name).collect();
     // As Kafka Connect spells it.
-    let camel = |name: &str| name.split('_').filter_map(|word| Some(word.get(..1)?.to_uppercase() + &word[1..])).collect::<String>();
+    let camel = |name: &str| {
+        name.split('_')
+            .filter_map(|word| Some(word.get(..1)?.to_uppercase() + &word[1..]))
+            .collect::<String>()
+    };
     let case = |name: &&str| {
         let mut keys = registry.schema(role, name).unwrap_or_default();
         loosen(&mut keys);
-        keys["properties"]["type"] = json!({ "description": keys["description"].as_str().unwrap_or_default() });
+        keys["properties"]["type"] =
+            json!({ "description": keys["description"].as_str().unwrap_or_default() });
         for (key, schema) in more.as_object().into_iter().flatten() {
             keys["properties"][key] = schema.clone();
         }
-        if let Some(Value::Array(mut required)) = keys.as_object_mut().and_then(|keys| keys.remove("required")) {
+        if let Some(Value::Array(mut required)) =
+            keys.as_object_mut().and_then(|keys| keys.remove("required"))
+        {
             // Those may come from the worker file.
             required.retain(|key| key != "brokers");
             keys["anyOf"] = json!([{ "required": required }, { "required": ["connection"] }]);
@@ -110,7 +119,9 @@ fn loosen(schema: &mut Value) {
             _ => {}
         }
     }
-    let fixed = ["const", "enum"].into_iter().find_map(|keyword| Some(json!({ keyword: keywords.remove(keyword)? })));
+    let fixed = ["const", "enum"]
+        .into_iter()
+        .find_map(|keyword| Some(json!({ keyword: keywords.remove(keyword)? })));
     if let Some(fixed) = fixed {
         keywords.insert("anyOf".into(), json!([fixed, { "type": "string", "pattern": r"\$\{" }]));
     }

@@ -11,7 +11,8 @@ pub(super) fn read(path: &Path) -> Result<String, String> {
 
 pub(crate) fn read_up_to(path: &Path, mebibytes: u64) -> Result<String, String> {
     let mut bytes = Vec::new();
-    let read = File::open(path).and_then(|file| file.take((mebibytes << 20) + 1).read_to_end(&mut bytes));
+    let read =
+        File::open(path).and_then(|file| file.take((mebibytes << 20) + 1).read_to_end(&mut bytes));
     if read.map_err(|error| format!("cannot be read: {error}"))? as u64 > mebibytes << 20 {
         return Err(format!("is larger than {mebibytes}MiB"));
     }

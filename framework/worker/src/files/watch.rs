@@ -108,7 +108,9 @@ impl Watch {
     ) -> Result<Vec<PipelineFile>, Vec<Mistake>> {
         let mut pipelines = Vec::<PipelineFile>::new();
         for document in Document::parse_all(file, text).map_err(|mistake| vec![mistake])? {
-            let new = super::mistakes::find_all(&document, |document| PipelineFile::build(document, worker, registry))?;
+            let new = super::mistakes::find_all(&document, |document| {
+                PipelineFile::build(document, worker, registry)
+            })?;
             let name = &new.pipeline.name;
             let elsewhere = self.good.iter().find(|(other, (good, names))| {
                 // A file that has changed too may have given the name up.

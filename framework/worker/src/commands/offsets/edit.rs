@@ -46,7 +46,14 @@ pub(crate) struct Skip {
 
 impl Change {
     /// Carries out `edit`, and prints `result` or, after one of `verbs`, `summary`.
-    pub(super) async fn apply(&self, subject: &Subject<'_>, edit: &Edit, mut result: Value, verbs: [&str; 2], summary: &str) -> Result<()> {
+    pub(super) async fn apply(
+        &self,
+        subject: &Subject<'_>,
+        edit: &Edit,
+        mut result: Value,
+        verbs: [&str; 2],
+        summary: &str,
+    ) -> Result<()> {
         let pipeline = if self.dry_run { subject.observer()? } else { subject.actor()? };
         let name = &pipeline.name;
         // Fencing makes an edit safe in any case. But a worker would undo the halt that it rests on.
@@ -67,7 +74,11 @@ impl Change {
             remark("warning", running);
         }
         (result["pipeline"], result["dry_run"]) = (json!(name), json!(self.dry_run));
-        if self.which.json { print(result) } else { print(format_args!("{} {summary}", verbs[usize::from(self.dry_run)])) }
+        if self.which.json {
+            print(result)
+        } else {
+            print(format_args!("{} {summary}", verbs[usize::from(self.dry_run)]))
+        }
         Ok(())
     }
 }
@@ -85,7 +96,10 @@ pub(super) async fn reset(options: &Reset, registry: &Registry) -> Result<()> {
         }
         for start in &starts {
             let position = start.position.as_ref().map_or("its beginning".into(), Value::to_string);
-            shown.push(format!("\n  {}", one_line(format_args!("{} starts at {position}", start.stream))));
+            shown.push(format!(
+                "\n  {}",
+                one_line(format_args!("{} starts at {position}", start.stream))
+            ));
             places.push(json!({ "stream": start.stream, "position": start.position }));
         }
         Edit::Restart(starts)
@@ -108,30 +122,60 @@ pub(super) async fn skip(options: &Skip, registry: &Registry) -> Result<()> {
         standing.activity == Activity::Reading
             && standing.is_listed
             && options.shard.as_ref().is_none_or(|name| **name == *standing.split.name)
-            && options.stream.as_ref().is_none_or(|name| is_of_stream(&pipeline, &standing.split, name))
+            && options
+                .stream
+                .as_ref()
+                .is_none_or(|name| is_of_stream(&pipeline, &standing.split, name))
     });
     if candidates.is_empty() {
-        return Err(Error::reject("no such shard is being read; `offsets show` lists those that are"));
+        return Err(Error::reject(
+            "no such shard is being read; `offsets show` lists those that are",
+        ));
     }
     let (mut found, mut other) = (Vec::new(), None);
     for standing in candidates {
-        let Some(record) = peek(&pipeline, &standing, &budget).await.map_err(|error| error.context(&standing.split))? else { continue };
+        let Some(record) = peek(&pipeline, &standing, &budget)
+            .await
+            .map_err(|error| error.context(&standing.split))?
+        else {
+            continue;
+        };
         match record_name(&record.origin) {
-            next if options.record.as_ref().is_none_or(|wanted| *wanted == next) => found.push((standing, record)),
+            next if options.record.as_ref().is_none_or(|wanted| *wanted == next) => {
+                found.push((standing, record))
+            }
             next => other = Some(format!("the next record of {} is {next}", standing.split)),
         }
         if found.len() > 1 {
-            return Err(Error::reject("several shards have unread records; choose one with --shard, and perhaps --stream"));
+            return Err(Error::reject(
+                "several shards have unread records; choose one with --shard, and perhaps --stream",
+            ));
         }
     }
-    let nothing = || Error::fail(format!("nothing was skipped: {}", other.unwrap_or("there is no unread record".into())));
+    let nothing = || {
+        Error::fail(format!(
+            "nothing was skipped: {}",
+            other.unwrap_or("there is no unread record".into())
+        ))
+    };
     let (standing, record) = found.pop().ok_or_else(nothing)?;
-    let (split, name, position) = (&standing.split, record_name(&record.origin), pipeline.source.position_after(&record.origin)?);
+    let (split, name, position) = (
+        &standing.split,
+        record_name(&record.origin),
+        pipeline.source.position_after(&record.origin)?,
+    );
     let mut line = Vec::new();
     let _ = shardgate_lines::Format::Envelope.write(&record, &mut line);
     let envelope: Value = serde_json::from_slice(&line).unwrap_or_default();
     let result = json!({ "stream": split.stream, "split": split.name, "record": name, "position": position, "skipped": envelope });
-    let summary = format!("{}\n  {}", one_line(format_args!("the record {name} of {split}:")), contents(&record));
-    let edit = Edit::Skip { from: standing.resumes_at().cloned(), to: Offset { split: split.clone(), place: Place::At(position) } };
+    let summary = format!(
+        "{}\n  {}",
+        one_line(format_args!("the record {name} of {split}:")),
+        contents(&record)
+    );
+    let edit = Edit::Skip {
+        from: standing.resumes_at().cloned(),
+        to: Offset { split: split.clone(), place: Place::At(position) },
+    };
     options.change.apply(&subject, &edit, result, ["skipped", "would skip"], &summary).await
 }

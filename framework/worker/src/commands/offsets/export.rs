@@ -31,29 +31,53 @@ pub(crate) struct Options {
 pub(super) async fn run(options: &Options, registry: &Registry) -> Result<()> {
     let subject = Subject::find(&options.which, registry).await?;
     let pipeline = subject.observer()?;
-    let format = options.format.unwrap_or(if kcl::suits(&pipeline) { Format::Kcl } else { Format::Json });
+    let format =
+        options.format.unwrap_or(if kcl::suits(&pipeline) { Format::Kcl } else { Format::Json });
     if format == Format::Kcl && !kcl::suits(&pipeline) {
         return Err(Error::reject(kcl::ONLY_KINESIS));
     }
     if let Some(visitor) = Visitor::enter(&subject.worker).await?
         && visitor.finds_running(&pipeline.name).await
     {
-        remark("warning", format_args!("these offsets are soon out of date. For a cutover, first run: shardgate stop {}", pipeline.name));
+        remark(
+            "warning",
+            format_args!(
+                "these offsets are soon out of date. For a cutover, first run: shardgate stop {}",
+                pipeline.name
+            ),
+        );
     }
     let mut all = standings(&pipeline).await?;
     all.retain(|standing| {
-        standing.activity != Activity::New && options.stream.as_ref().is_none_or(|name| is_of_stream(&pipeline, &standing.split, name))
+        standing.activity != Activity::New
+            && options
+                .stream
+                .as_ref()
+                .is_none_or(|name| is_of_stream(&pipeline, &standing.split, name))
     });
     if all.is_empty() {
         return Err(Error::fail(format!("{} has no offsets for that", pipeline.name)));
     }
     if all.iter().any(|standing| standing.has_state && standing.activity != Activity::Ended) {
-        remark("warning", "the transforms' state is not exported, nor any records that they hold back");
+        remark(
+            "warning",
+            "the transforms' state is not exported, nor any records that they hold back",
+        );
     }
     // What has expired cannot be imported, and a KCL application needs no lease for it.
-    let streams: BTreeSet<_> = all.iter().filter(|standing| standing.is_listed).map(|standing| standing.split.stream.clone()).collect();
-    all.retain(|standing| streams.contains(&standing.split.stream) && (standing.is_listed || standing.activity != Activity::Ended));
-    let starts: BTreeMap<_, _> = all.iter().filter_map(|standing| Some((&*standing.split.stream, standing.start.as_ref()?))).collect();
+    let streams: BTreeSet<_> = all
+        .iter()
+        .filter(|standing| standing.is_listed)
+        .map(|standing| standing.split.stream.clone())
+        .collect();
+    all.retain(|standing| {
+        streams.contains(&standing.split.stream)
+            && (standing.is_listed || standing.activity != Activity::Ended)
+    });
+    let starts: BTreeMap<_, _> = all
+        .iter()
+        .filter_map(|standing| Some((&*standing.split.stream, standing.start.as_ref()?)))
+        .collect();
     if format == Format::Json {
         let offsets = all.iter().map(|standing| {
             let place = match (standing.activity, &standing.position) {
@@ -62,7 +86,10 @@ pub(super) async fn run(options: &Options, registry: &Registry) -> Result<()> {
             };
             to_json(&pipeline, Offset { split: standing.split.clone(), place })
         });
-        print(format_args!("{:#}", json!({ "offsets": Value::from_iter(offsets), "starts": starts })));
+        print(format_args!(
+            "{:#}",
+            json!({ "offsets": Value::from_iter(offsets), "starts": starts })
+        ));
         return Ok(());
     }
     let (table, warnings) = kcl::write(&all, options.epoch, streams.len() > 1);

@@ -37,18 +37,27 @@ pub(crate) struct Options {
 }
 
 fn time(text: &str) -> Result<Timestamp, String> {
-    Moment::or_named(text, &[], |moment| moment.resolve(Timestamp::now())).map_err(|error| error.to_string())
+    Moment::or_named(text, &[], |moment| moment.resolve(Timestamp::now()))
+        .map_err(|error| error.to_string())
 }
 
 pub(super) async fn run(options: &Options, registry: &Registry) -> Result<()> {
     let subject = Subject::find(&options.change.which, registry).await?;
     let pipeline = subject.observer()?;
-    let refused = |why: &dyn std::fmt::Display| Error::reject(format!("{}: {why}", options.from.display()));
-    let text = read_up_to(&options.from, MOST_MEBIBYTES).map_err(|why| refused(&format_args!("the file {why}")))?;
+    let refused =
+        |why: &dyn std::fmt::Display| Error::reject(format!("{}: {why}", options.from.display()));
+    let text = read_up_to(&options.from, MOST_MEBIBYTES)
+        .map_err(|why| refused(&format_args!("the file {why}")))?;
     let file: Value = serde_json::from_str(&text).map_err(|error| {
-        refused(&format_args!("the file is not one JSON value: {error}. Scan a table with `--output json`"))
+        refused(&format_args!(
+            "the file is not one JSON value: {error}. Scan a table with `--output json`"
+        ))
     })?;
-    let format = options.format.unwrap_or(if file.get("offsets").is_some() { Format::Json } else { Format::Kcl });
+    let format = options.format.unwrap_or(if file.get("offsets").is_some() {
+        Format::Json
+    } else {
+        Format::Kcl
+    });
     if format == Format::Kcl && !kcl::suits(&pipeline) {
         return Err(refused(&kcl::ONLY_KINESIS));
     }
@@ -56,24 +65,40 @@ pub(super) async fn run(options: &Options, registry: &Registry) -> Result<()> {
     if let Some(name) = &options.stream {
         listing.retain(|split| is_of_stream(&pipeline, &split.id, name));
         if listing.is_empty() || format != Format::Kcl {
-            return Err(Error::reject("--stream must name one of the pipeline's streams, and is only for KCL tables"));
+            return Err(Error::reject(
+                "--stream must name one of the pipeline's streams, and is only for KCL tables",
+            ));
         }
     }
     let read = match format {
         Format::Json => read_json(&pipeline, &file, &listing),
-        Format::Kcl => kcl::read(&file, &listing, options.stream.is_some(), options.start_time, Timestamp::now()),
+        Format::Kcl => kcl::read(
+            &file,
+            &listing,
+            options.stream.is_some(),
+            options.start_time,
+            Timestamp::now(),
+        ),
     };
     let Import { offsets, starts, warnings } = read.map_err(|why| refused(&why))?;
     warnings.iter().for_each(|warning| remark("warning", warning));
-    let connection = subject.tree["source"]["connection"].as_str().and_then(|name| subject.worker.connections.get(name));
-    if format == Format::Kcl && connection.into_iter().chain([&subject.tree["source"]]).all(|keys| keys["out_of_range"].is_null()) {
+    let connection = subject.tree["source"]["connection"]
+        .as_str()
+        .and_then(|name| subject.worker.connections.get(name));
+    if format == Format::Kcl
+        && connection
+            .into_iter()
+            .chain([&subject.tree["source"]])
+            .all(|keys| keys["out_of_range"].is_null())
+    {
         remark(
             "warning",
             "the KCL drops an aggregate that holds keys of another shard, and this pipeline keeps it. To deliver \
              exactly what the application would have, set `out_of_range: drop_aggregate`",
         );
     }
-    let count = |wanted: fn(&Place) -> bool| offsets.iter().filter(|offset| wanted(&offset.place)).count();
+    let count =
+        |wanted: fn(&Place) -> bool| offsets.iter().filter(|offset| wanted(&offset.place)).count();
     let summary = format!(
         "the offsets of {} splits: {} have ended, {} have a position, and {} are read from their start",
         offsets.len(),
@@ -96,9 +121,16 @@ pub(crate) struct Import {
 }
 
 fn read_json(pipeline: &Pipeline, file: &Value, listing: &[Split]) -> Result<Import, String> {
-    let items = file["offsets"].as_array().filter(|items| !items.is_empty()).ok_or("expected a list of `offsets` that is not empty")?;
-    let offsets = items.iter().map(|item| from_json(pipeline, item).map_err(|error| error.to_string())).collect::<Result<_, _>>()?;
-    let starts: BTreeMap<_, _> = file["starts"].as_object().cloned().into_iter().flatten().collect();
+    let items = file["offsets"]
+        .as_array()
+        .filter(|items| !items.is_empty())
+        .ok_or("expected a list of `offsets` that is not empty")?;
+    let offsets = items
+        .iter()
+        .map(|item| from_json(pipeline, item).map_err(|error| error.to_string()))
+        .collect::<Result<_, _>>()?;
+    let starts: BTreeMap<_, _> =
+        file["starts"].as_object().cloned().into_iter().flatten().collect();
     match starts.keys().find(|stream| !listing.iter().any(|split| *split.id.stream == ***stream)) {
         Some(stream) => Err(format!("the pipeline does not read {stream:?}")),
         None => Ok(Import { offsets, starts, warnings: Vec::new() }),

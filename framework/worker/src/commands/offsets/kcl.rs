@@ -38,49 +38,81 @@ struct Lease<'a> {
 
 impl<'a> Lease<'a> {
     fn parse(item: &'a Value) -> Result<Self, String> {
-        let key = item["leaseKey"]["S"].as_str().ok_or("an item has no `leaseKey`, so this is no lease table")?;
-        let checkpoint = item["checkpoint"]["S"].as_str().ok_or_else(|| format!("the lease {key:?} has no `checkpoint`"))?;
+        let key = item["leaseKey"]["S"]
+            .as_str()
+            .ok_or("an item has no `leaseKey`, so this is no lease table")?;
+        let checkpoint = item["checkpoint"]["S"]
+            .as_str()
+            .ok_or_else(|| format!("the lease {key:?} has no `checkpoint`"))?;
         match key.split(':').collect::<Vec<_>>()[..] {
             [shard] => Ok(Self { item, stream: None, shard, checkpoint }),
-            [account, name, _, shard] => Ok(Self { item, stream: Some([account, name]), shard, checkpoint }),
-            _ => Err(format!("the lease key {key:?} is neither SHARD nor ACCOUNT:STREAM:EPOCH:SHARD")),
+            [account, name, _, shard] => {
+                Ok(Self { item, stream: Some([account, name]), shard, checkpoint })
+            }
+            _ => Err(format!(
+                "the lease key {key:?} is neither SHARD nor ACCOUNT:STREAM:EPOCH:SHARD"
+            )),
         }
     }
 
     /// Shard ids repeat from stream to stream, but seldom with the same keys and parents.
     fn fits(&self, split: &Split) -> bool {
-        let bounds = split.range.iter().flat_map(|range| [("startingHashKey", range.start()), ("endingHashKey", range.end())]);
+        let bounds = split
+            .range
+            .iter()
+            .flat_map(|range| [("startingHashKey", range.start()), ("endingHashKey", range.end())]);
         let mut parents = self.item["parentShardId"]["SS"].as_array().into_iter().flatten();
-        bounds.into_iter().all(|(name, bound)| self.item[name]["S"].as_str().is_none_or(|given| given == bound.to_string()))
-            && parents.all(|parent| split.parents.iter().any(|known| *parent == **known))
+        bounds.into_iter().all(|(name, bound)| {
+            self.item[name]["S"].as_str().is_none_or(|given| given == bound.to_string())
+        }) && parents.all(|parent| split.parents.iter().any(|known| *parent == **known))
     }
 
     fn position(&self) -> Result<Value, String> {
-        let part = self.item["checkpointSubSequenceNumber"]["N"].as_str().map_or(Ok(0), str::parse::<u64>);
+        let part =
+            self.item["checkpointSubSequenceNumber"]["N"].as_str().map_or(Ok(0), str::parse::<u64>);
         match part {
-            _ if self.checkpoint.is_empty() || !self.checkpoint.bytes().all(|byte| byte.is_ascii_digit()) => {
-                Err(format!("the checkpoint of {} is neither a sequence number nor a sentinel", self.shard))
+            _ if self.checkpoint.is_empty()
+                || !self.checkpoint.bytes().all(|byte| byte.is_ascii_digit()) =>
+            {
+                Err(format!(
+                    "the checkpoint of {} is neither a sequence number nor a sentinel",
+                    self.shard
+                ))
             }
             Ok(PAST_ALL..) => Ok(json!({ "sequence_number": self.checkpoint })),
-            Ok(part) => Ok(json!({ "sequence_number": self.checkpoint, "sub_sequence_number": part })),
+            Ok(part) => {
+                Ok(json!({ "sequence_number": self.checkpoint, "sub_sequence_number": part }))
+            }
             Err(_) => Err(format!("the sub-sequence number of {} is no whole number", self.shard)),
         }
     }
 }
 
 /// With `is_narrowed`, leases of streams that `listing` lacks are left out.
-pub(crate) fn read(file: &Value, listing: &[Split], is_narrowed: bool, start: Option<Timestamp>, now: Timestamp) -> Result<Import, String> {
-    let items = file["Items"].as_array().ok_or("expected what `aws dynamodb scan` prints, with a list of `Items`")?;
+pub(crate) fn read(
+    file: &Value,
+    listing: &[Split],
+    is_narrowed: bool,
+    start: Option<Timestamp>,
+    now: Timestamp,
+) -> Result<Import, String> {
+    let items = file["Items"]
+        .as_array()
+        .ok_or("expected what `aws dynamodb scan` prints, with a list of `Items`")?;
     if ["NextToken", "LastEvaluatedKey"].iter().any(|key| !file[key].is_null()) {
         return Err("this is only a page of the table. Scan it without --max-items, --limit and --no-paginate".into());
     }
     let streams: BTreeSet<&str> = listing.iter().map(|split| &*split.id.stream).collect();
     let mut by_stream = BTreeMap::<&str, BTreeMap<&str, Lease<'_>>>::new();
     // KCL 3 can keep its other state in the same table.
-    for item in items.iter().filter(|item| item["entityType"]["S"].as_str().is_none_or(|kind| kind.eq_ignore_ascii_case("lease"))) {
+    for item in items.iter().filter(|item| {
+        item["entityType"]["S"].as_str().is_none_or(|kind| kind.eq_ignore_ascii_case("lease"))
+    }) {
         let lease = Lease::parse(item)?;
-        let is_meant = |identity: &&&str| lease.stream.is_none_or(|named| parts(identity)[..2] == named);
-        let stream = match (&streams.iter().filter(is_meant).collect::<Vec<_>>()[..], lease.stream) {
+        let is_meant =
+            |identity: &&&str| lease.stream.is_none_or(|named| parts(identity)[..2] == named);
+        let stream = match (&streams.iter().filter(is_meant).collect::<Vec<_>>()[..], lease.stream)
+        {
             ([only], _) => **only,
             ([], Some(_)) if is_narrowed => continue,
             ([], Some([account, name])) => {
@@ -89,7 +121,12 @@ pub(crate) fn read(file: &Value, listing: &[Split], is_narrowed: bool, start: Op
                      To take those of one stream, name that with --stream"
                 ));
             }
-            _ => return Err("the pipeline has several streams that it could be of. Name one with --stream".into()),
+            _ => {
+                return Err(
+                    "the pipeline has several streams that it could be of. Name one with --stream"
+                        .into(),
+                );
+            }
         };
         if let Some(first) = by_stream.entry(stream).or_default().insert(lease.shard, lease) {
             return Err(format!("{:?} has two leases", first.shard));
@@ -101,11 +138,18 @@ pub(crate) fn read(file: &Value, listing: &[Split], is_narrowed: bool, start: Op
     let mut import = Import::default();
     for stream in streams {
         let Some(leases) = by_stream.get(stream) else {
-            import.warnings.push(format!("the table has no lease of {stream}, whose offsets stay as they are"));
+            import.warnings.push(format!(
+                "the table has no lease of {stream}, whose offsets stay as they are"
+            ));
             continue;
         };
-        let shards = listing.iter().filter(|split| *split.id.stream == *stream).map(|split| (&*split.id.name, split)).collect();
-        read_stream(&shards, leases, start, now, &mut import).map_err(|why| format!("for {stream}, {why}"))?;
+        let shards = listing
+            .iter()
+            .filter(|split| *split.id.stream == *stream)
+            .map(|split| (&*split.id.name, split))
+            .collect();
+        read_stream(&shards, leases, start, now, &mut import)
+            .map_err(|why| format!("for {stream}, {why}"))?;
     }
     Ok(import)
 }
@@ -122,23 +166,45 @@ fn read_stream(
     for (name, lease) in leases {
         match shards.get(name) {
             Some(split) if lease.fits(split) => {}
-            Some(_) => return Err(format!("the lease of {name} has other hash keys or parents than that shard, so the table is another stream's")),
+            Some(_) => {
+                return Err(format!(
+                    "the lease of {name} has other hash keys or parents than that shard, so the table is another stream's"
+                ));
+            }
             // Ids rise, so only an older one can have expired.
-            None if lease.checkpoint == "SHARD_END" && name.starts_with("shardId-") && shards.keys().next_back() > Some(name) => {}
-            None => return Err(format!("there is no shard {name:?}. The table is another stream's, or the shard has expired unfinished")),
+            None if lease.checkpoint == "SHARD_END"
+                && name.starts_with("shardId-")
+                && shards.keys().next_back() > Some(name) => {}
+            None => {
+                return Err(format!(
+                    "there is no shard {name:?}. The table is another stream's, or the shard has expired unfinished"
+                ));
+            }
         }
     }
-    let ended = reach(leases.keys().copied(), |name| shards.get(name).into_iter().flat_map(|split| &split.parents).map(|parent| &**parent).collect());
+    let ended = reach(leases.keys().copied(), |name| {
+        shards
+            .get(name)
+            .into_iter()
+            .flat_map(|split| &split.parents)
+            .map(|parent| &**parent)
+            .collect()
+    });
     let mut children = BTreeMap::<&str, Vec<&str>>::new();
     for (name, split) in shards {
         split.parents.iter().for_each(|parent| children.entry(parent).or_default().push(name));
     }
-    let unread = reach(leases.keys().copied(), |name| children.get(name).cloned().unwrap_or_default());
+    let unread =
+        reach(leases.keys().copied(), |name| children.get(name).cloned().unwrap_or_default());
     for (name, split) in shards {
         let place = match leases.get(name).map(|lease| (lease.checkpoint, lease)) {
             None if ended.contains(name) => Place::End,
             None if unread.contains(name) => Place::Start,
-            None => return Err(format!("{name} has no lease, nor has any ancestor or descendant. The scan is incomplete, or of another stream's table")),
+            None => {
+                return Err(format!(
+                    "{name} has no lease, nor has any ancestor or descendant. The scan is incomplete, or of another stream's table"
+                ));
+            }
             Some(("SHARD_END", _)) => Place::End,
             Some(("TRIM_HORIZON", _)) if has("AT_TIMESTAMP") && split.parents.is_empty() => {
                 return Err("some shards start at AT_TIMESTAMP and others at TRIM_HORIZON. Let the application checkpoint them first".into());
@@ -154,7 +220,9 @@ fn read_stream(
     }
     if has("AT_TIMESTAMP") {
         let start = start.ok_or("some leases are at AT_TIMESTAMP, and the table lacks the time. Give the application's with --start-time")?;
-        import.starts.extend(shards.values().next().map(|split| (split.id.stream.to_string(), at(start))));
+        import
+            .starts
+            .extend(shards.values().next().map(|split| (split.id.stream.to_string(), at(start))));
     }
     if has("LATEST") && start.is_none() {
         import.warnings.push(
@@ -165,11 +233,16 @@ fn read_stream(
 }
 
 fn has_pending(lease: Option<&Lease<'_>>) -> bool {
-    lease.is_some_and(|lease| lease.item["pendingCheckpoint"]["S"].as_str().is_some_and(|pending| !pending.is_empty()))
+    lease.is_some_and(|lease| {
+        lease.item["pendingCheckpoint"]["S"].as_str().is_some_and(|pending| !pending.is_empty())
+    })
 }
 
 /// All that one or more steps of `next` lead to.
-fn reach<'a>(from: impl Iterator<Item = &'a str>, next: impl Fn(&str) -> Vec<&'a str>) -> BTreeSet<&'a str> {
+fn reach<'a>(
+    from: impl Iterator<Item = &'a str>,
+    next: impl Fn(&str) -> Vec<&'a str>,
+) -> BTreeSet<&'a str> {
     let (mut open, mut reached): (Vec<_>, _) = (from.collect(), BTreeSet::new());
     while let Some(name) = open.pop() {
         open.extend(next(name).into_iter().filter(|other| reached.insert(*other)));
@@ -178,17 +251,29 @@ fn reach<'a>(from: impl Iterator<Item = &'a str>, next: impl Fn(&str) -> Vec<&'a
 }
 
 /// The table, and what the application must be told beside it.
-pub(super) fn write(all: &[Standing], epoch: Option<u64>, has_several: bool) -> (Value, BTreeSet<String>) {
+pub(super) fn write(
+    all: &[Standing],
+    epoch: Option<u64>,
+    has_several: bool,
+) -> (Value, BTreeSet<String>) {
     let (mut items, mut warnings) = (Vec::new(), BTreeSet::new());
     let mut children = BTreeMap::<_, Vec<&Arc<str>>>::new();
     for Standing { split, parents, .. } in all {
-        parents.iter().for_each(|parent| children.entry((&split.stream, parent)).or_default().push(&split.name));
+        parents.iter().for_each(|parent| {
+            children.entry((&split.stream, parent)).or_default().push(&split.name)
+        });
     }
     for standing in all {
-        let (Standing { split, parents, range, .. }, position) = (standing, standing.resumes_at().unwrap_or(&Value::Null));
-        let (checkpoint, part) = match (position["sequence_number"].as_str(), position["timestamp"].as_str()) {
+        let (Standing { split, parents, range, .. }, position) =
+            (standing, standing.resumes_at().unwrap_or(&Value::Null));
+        let (checkpoint, part) = match (
+            position["sequence_number"].as_str(),
+            position["timestamp"].as_str(),
+        ) {
             _ if standing.activity == Activity::Ended => ("SHARD_END", 0),
-            (Some(number), _) => (number, position["sub_sequence_number"].as_u64().unwrap_or(PAST_ALL)),
+            (Some(number), _) => {
+                (number, position["sub_sequence_number"].as_u64().unwrap_or(PAST_ALL))
+            }
             (None, Some(time)) => {
                 warnings.insert(format!("some leases of {} are at AT_TIMESTAMP: the application's initial position must be {time}", split.stream));
                 ("AT_TIMESTAMP", 0)
@@ -206,7 +291,9 @@ pub(super) fn write(all: &[Standing], epoch: Option<u64>, has_several: bool) -> 
         if !parents.is_empty() {
             item["parentShardId"] = json!({ "SS": parents });
         }
-        if let Some(children) = children.get(&(&split.stream, &split.name)).filter(|_| checkpoint == "SHARD_END") {
+        if let Some(children) =
+            children.get(&(&split.stream, &split.name)).filter(|_| checkpoint == "SHARD_END")
+        {
             item["childShardIds"] = json!({ "SS": children });
         }
         if let Some(range) = range {
@@ -215,9 +302,13 @@ pub(super) fn write(all: &[Standing], epoch: Option<u64>, has_several: bool) -> 
         }
         if has_several || epoch.is_some() {
             let [account, name, created] = parts(&split.stream);
-            let stream = format!("{account}:{name}:{}", epoch.map_or(created.into(), |epoch| epoch.to_string()));
+            let stream = format!(
+                "{account}:{name}:{}",
+                epoch.map_or(created.into(), |epoch| epoch.to_string())
+            );
             item["leaseKey"] = json!({ "S": format!("{stream}:{}", split.name) });
-            (item["streamName"], item["shardId"]) = (json!({ "S": stream }), json!({ "S": split.name }));
+            (item["streamName"], item["shardId"]) =
+                (json!({ "S": stream }), json!({ "S": split.name }));
         }
         items.push(item);
     }

@@ -34,16 +34,20 @@ pub(super) async fn run(which: &Which, registry: &Registry) -> Result<()> {
     });
     let (all, budget) = (persist(|| pipeline.standings(&listing)).await?, Budget::new(PEEK_BYTES));
     let outlooks = stream::iter(&all).map(|standing| look_ahead(&pipeline, standing, &budget));
-    let rows: Vec<_> = all.iter().zip(outlooks.buffered(PEEKS_AT_ONCE).collect::<Vec<_>>().await).collect();
+    let rows: Vec<_> =
+        all.iter().zip(outlooks.buffered(PEEKS_AT_ONCE).collect::<Vec<_>>().await).collect();
     if which.json {
         let split = |(standing, outlook): &(&Standing, Outlook)| {
-            let Standing { split, parents, activity, task, position, start, is_listed, .. } = standing;
+            let Standing { split, parents, activity, task, position, start, is_listed, .. } =
+                standing;
             json!({
                 "stream": split.stream, "split": split.name, "parents": parents, "state": activity, "task": task, "listed": is_listed,
                 "position": position, "start": start, "next_record": outlook.next_record, "lag_seconds": outlook.lag_seconds, "error": outlook.error,
             })
         };
-        print(json!({ "pipeline": pipeline.name, "splits": Value::from_iter(rows.iter().map(split)) }));
+        print(
+            json!({ "pipeline": pipeline.name, "splits": Value::from_iter(rows.iter().map(split)) }),
+        );
         return Ok(());
     }
     for rows in rows.chunk_by(|a, b| a.0.split.stream == b.0.split.stream) {
@@ -61,7 +65,9 @@ async fn look_ahead(pipeline: &Pipeline, standing: &Standing, budget: &Budget) -
     }
     match peek(pipeline, standing, budget).await {
         Ok(Some(record)) => Outlook {
-            lag_seconds: record.timestamp.map(|millis| Timestamp::now().as_millisecond().saturating_sub(millis).max(0) / 1000),
+            lag_seconds: record.timestamp.map(|millis| {
+                Timestamp::now().as_millisecond().saturating_sub(millis).max(0) / 1000
+            }),
             next_record: Some(record_name(&record.origin)),
             error: None,
         },
@@ -72,30 +78,45 @@ async fn look_ahead(pipeline: &Pipeline, standing: &Standing, budget: &Budget) -
 
 /// The splits of one stream, each below its first parent.
 fn tree(pipeline: &Pipeline, rows: &[(&Standing, Outlook)]) -> String {
-    let is_known = |name: &&str| rows.binary_search_by(|(other, _)| (*other.split.name).cmp(name)).is_ok();
+    let is_known =
+        |name: &&str| rows.binary_search_by(|(other, _)| (*other.split.name).cmp(name)).is_ok();
     let mut below = BTreeMap::<Option<&str>, Vec<_>>::new();
     for row in rows {
         below.entry(row.0.parents.iter().map(|name| &**name).find(is_known)).or_default().push(row);
     }
     // Numbers, such as partitions', sort by their length first.
-    below.values_mut().for_each(|rows| rows.sort_by_key(|row| std::cmp::Reverse((row.0.split.name.len(), &row.0.split.name))));
+    below.values_mut().for_each(|rows| {
+        rows.sort_by_key(|row| std::cmp::Reverse((row.0.split.name.len(), &row.0.split.name)))
+    });
     let kind = pipeline.source.label_names().get(1).unwrap_or(&"split").to_uppercase();
     let mut lines = vec![[&*kind, "STATE", "TASK", "LAG", "POSITION"].map(str::to_owned).to_vec()];
     let mut stack: Vec<_> = below.remove(&None).into_iter().flatten().map(|row| (0, row)).collect();
     while let Some((depth, (standing, outlook))) = stack.pop() {
-        let branch = if depth == 0 { String::new() } else { format!("{}└ ", "  ".repeat(depth.min(DEEPEST) - 1)) };
+        let branch = if depth == 0 {
+            String::new()
+        } else {
+            format!("{}└ ", "  ".repeat(depth.min(DEEPEST) - 1))
+        };
         lines.push(vec![
             format!("{branch}{}", standing.split.name),
             json!(standing.activity).as_str().unwrap_or_default().to_owned(),
             standing.task.to_string(),
             match (outlook.lag_seconds, &outlook.next_record) {
                 (Some(_), None) => "caught up".into(),
-                (Some(seconds), _) => format!("{}h {:02}m {:02}s", seconds / 3600, seconds / 60 % 60, seconds % 60),
+                (Some(seconds), _) => {
+                    format!("{}h {:02}m {:02}s", seconds / 3600, seconds / 60 % 60, seconds % 60)
+                }
                 (None, next) => next.as_ref().map_or("", |_| "behind").into(),
             },
             notes(standing, outlook).join("; "),
         ]);
-        stack.extend(below.remove(&Some(&*standing.split.name)).into_iter().flatten().map(|row| (depth + 1, row)));
+        stack.extend(
+            below
+                .remove(&Some(&*standing.split.name))
+                .into_iter()
+                .flatten()
+                .map(|row| (depth + 1, row)),
+        );
     }
     table(&lines)
 }
@@ -107,7 +128,8 @@ fn notes(standing: &Standing, outlook: &Outlook) -> Vec<String> {
         Standing { start: Some(start), .. } => Some(format!("the stream's start, {start}")),
         _ => Some("its beginning".into()),
     };
-    let merged = (standing.parents.len() > 1).then(|| format!("merged from {}", standing.parents.join(" and ")));
+    let merged = (standing.parents.len() > 1)
+        .then(|| format!("merged from {}", standing.parents.join(" and ")));
     let unlisted = (!standing.is_listed).then(|| "not listed".into());
     [position, merged, unlisted, outlook.error.clone()].into_iter().flatten().collect()
 }
