@@ -37,6 +37,15 @@ fn init_writes_a_valid_pipeline_for_each_source_and_sink_and_overwrites_nothing(
             && file.contains("\n  # deaggregate: true\n"),
         "{file}"
     );
+    let defaults = file.lines().map(|line| {
+        if line.contains(": ") && !line.contains("##") {
+            line.replacen("# ", "", 1)
+        } else {
+            line.into()
+        }
+    });
+    let has_its_section = |line: &String| !line.starts_with("  max_rate");
+    assert_eq!(validate(defaults.filter(has_its_section).collect::<Vec<_>>().join("\n")).2, "");
     assert_eq!(shardgate(&["init", "new.yaml"], &[]).0, 0);
     assert_eq!(shardgate(&["init", "old.yaml"], &[("old.yaml", b"mine")]).0, 2);
     assert!(shardgate(&["init", "--sink", "postgre"], &[]).2.contains("did you mean `postgres`"));

@@ -20,7 +20,7 @@ use shardgate_kafka::{
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct KafkaSinkConfig {
-    /// The brokers to connect to first.
+    /// `HOST:PORT` addresses, as a list or with commas. A `connection`, or the worker file's `kafka`, can give them.
     #[schemars(extend("examples" = ["${KAFKA_BROKERS:-127.0.0.1:9092}"]))]
     brokers: Brokers,
     /// `true`, or the files for a private CA or mutual TLS. Default: off, except with `aws_msk_iam`.
@@ -37,7 +37,7 @@ pub struct KafkaSinkConfig {
     /// Settings of the topic, if it is created.
     #[serde(default)]
     topic_config: BTreeMap<String, String>,
-    /// The topic's `max.message.bytes`, for clusters where we may not read it. Default: Kafka's.
+    /// The topic's `max.message.bytes`, for clusters where we may not read it. Default: 1048588.
     max_message_bytes: Option<ByteSize>,
     /// Passed to librdkafka. Those that would break a guarantee are refused.
     #[serde(default)]

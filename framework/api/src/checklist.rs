@@ -12,12 +12,14 @@ pub struct Checklist {
     /// The topics that records have unless a transform sets another, as far as the source can tell.
     pub topics: Vec<Arc<str>>,
     /// What was noted so far.
+    #[doc(hidden)]
     pub findings: Vec<Finding>,
 }
 
 /// One line of a [`Checklist`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
+#[doc(hidden)]
 pub struct Finding {
     /// What was tried, such as "list the shards of orders".
     pub action: String,

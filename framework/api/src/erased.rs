@@ -13,10 +13,12 @@ use crate::{
 };
 
 /// A source whose positions are in their stored form.
+#[doc(hidden)]
 pub type AnySource = Arc<dyn Source<Position = Value>>;
 
 /// A sink of either kind.
 #[derive(Clone)]
+#[doc(hidden)]
 pub enum AnySink {
     /// It holds the checkpoints too.
     Transactional(Arc<dyn TransactionalSink>),

@@ -5,6 +5,8 @@
 //! with their checkpoint. The runtime between them owns retries, ordering, backpressure and metrics.
 //! A connector is made known to a worker by its config struct: see [`SourceConfig`],
 //! [`TransformConfig`] and [`SinkConfig`].
+//!
+//! What these pages do not show serves the runtime, and may change with any release.
 
 #![warn(missing_docs)]
 

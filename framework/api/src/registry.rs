@@ -63,6 +63,7 @@ type Build<T> = fn(&Value, &Context) -> Result<T, ConfigError>;
 /// What a registered type is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
+#[doc(hidden)]
 pub enum Role {
     /// A [`SourceConfig`].
     Source,
@@ -139,16 +140,19 @@ impl Registry {
     }
 
     /// Every type, in order.
+    #[doc(hidden)]
     pub fn types(&self) -> impl Iterator<Item = (Role, &'static str)> {
         self.schemas.keys().copied()
     }
 
     /// The JSON Schema of a type's keys, without references.
+    #[doc(hidden)]
     pub fn schema(&self, role: Role, name: &str) -> Option<Value> {
         self.schemas.iter().find(|(key, _)| **key == (role, name)).map(|(_, schema)| schema())
     }
 
     /// Makes the source that a `source:` section describes.
+    #[doc(hidden)]
     pub fn build_source(
         &self,
         section: &Value,
@@ -158,11 +162,13 @@ impl Registry {
     }
 
     /// Makes the sink that a `sink:` section describes.
+    #[doc(hidden)]
     pub fn build_sink(&self, section: &Value, context: &Context) -> Result<AnySink, ConfigError> {
         build(&self.sinks, section, context)
     }
 
     /// Makes the transform that `keys` describe. Also returns its type, as it was registered.
+    #[doc(hidden)]
     pub fn build_transform(
         &self,
         keys: &Value,
@@ -173,6 +179,7 @@ impl Registry {
     }
 
     /// Makes the predicate that `keys` describe.
+    #[doc(hidden)]
     pub fn build_predicate(
         &self,
         keys: &Value,

@@ -17,7 +17,7 @@ const MOST_TOPICS: usize = 1000;
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct KafkaSourceConfig {
-    /// The brokers to connect to first.
+    /// `HOST:PORT` addresses, as a list or with commas. A `connection`, or the worker file's `kafka`, can give them.
     #[schemars(extend("examples" = ["${KAFKA_BROKERS:-127.0.0.1:9092}"]))]
     brokers: Brokers,
     /// `true`, or the files for a private CA or mutual TLS. Default: off, except with `aws_msk_iam`.

@@ -15,9 +15,10 @@ use crate::parts::{Part, Record};
 pub(super) struct CastConfig {
     /// Items such as `price:float64`, or one type for the whole value.
     spec: Vec<String>,
-    /// `value` or `key`.
+    /// The part that it works on. Default: `value`.
     #[serde(default)]
     apply_to: Part,
+    /// Accepted as in Kafka Connect, and without effect.
     #[serde(rename = "replace_null_with_default")]
     _defaults: Option<bool>,
 }

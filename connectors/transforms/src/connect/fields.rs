@@ -27,9 +27,10 @@ pub(super) struct InsertField {
     static_field: Option<String>,
     /// Fixed text.
     static_value: Option<String>,
-    /// `value` or `key`.
+    /// The part that it works on. Default: `value`.
     #[serde(default)]
     apply_to: Part,
+    /// Accepted as in Kafka Connect, and without effect.
     #[serde(rename = "replace_null_with_default")]
     _defaults: Option<bool>,
 }
@@ -109,9 +110,10 @@ pub(super) struct MaskField {
     fields: Vec<String>,
     /// What to put in place of a string or a number.
     replacement: Option<String>,
-    /// `value` or `key`.
+    /// The part that it works on. Default: `value`.
     #[serde(default)]
     apply_to: Part,
+    /// Accepted as in Kafka Connect, and without effect.
     #[serde(rename = "replace_null_with_default")]
     _defaults: Option<bool>,
 }
@@ -176,9 +178,10 @@ pub(super) struct ReplaceFieldConfig {
     /// Items such as `old:new`.
     #[serde(default)]
     renames: Vec<String>,
-    /// `value` or `key`.
+    /// The part that it works on. Default: `value`.
     #[serde(default)]
     apply_to: Part,
+    /// Accepted as in Kafka Connect, and without effect.
     #[serde(rename = "replace_null_with_default")]
     _defaults: Option<bool>,
 }

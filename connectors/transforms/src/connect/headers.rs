@@ -69,11 +69,12 @@ pub(super) struct HeaderFrom {
     fields: Vec<String>,
     /// A header's name for each field.
     headers: Vec<String>,
-    /// `copy` or `move`.
+    /// What becomes of the fields.
     operation: Operation,
-    /// `value` or `key`.
+    /// The part that it works on. Default: `value`.
     #[serde(default)]
     apply_to: Part,
+    /// Accepted as in Kafka Connect, and without effect.
     #[serde(rename = "replace_null_with_default")]
     _defaults: Option<bool>,
 }

@@ -18,12 +18,13 @@ const MAX_NAME_BYTES: usize = 16 << 20;
 pub(super) struct ExtractFieldConfig {
     /// The field.
     field: String,
-    /// With `v2`, dots in `field` lead into objects, and backticks quote a name that has one.
+    /// With `v2`, dots in `field` lead into objects, and backticks quote a name that has one. Default: `v1`.
     #[serde(default)]
     field_syntax_version: Syntax,
-    /// `value` or `key`.
+    /// The part that it works on. Default: `value`.
     #[serde(default)]
     apply_to: Part,
+    /// Accepted as in Kafka Connect, and without effect.
     #[serde(rename = "replace_null_with_default")]
     _defaults: Option<bool>,
 }
@@ -95,7 +96,7 @@ impl Transform for ExtractField {
 pub(super) struct HoistField {
     /// The object's one field.
     field: String,
-    /// `value` or `key`.
+    /// The part that it works on. Default: `value`.
     #[serde(default)]
     apply_to: Part,
 }
@@ -123,7 +124,7 @@ impl Transform for HoistField {
 pub(super) struct Flatten {
     /// What joins the names. Default: a dot.
     delimiter: Option<String>,
-    /// `value` or `key`.
+    /// The part that it works on. Default: `value`.
     #[serde(default)]
     apply_to: Part,
 }
@@ -177,6 +178,7 @@ impl Transform for Flatten {
 pub(super) struct ValueToKey {
     /// The fields.
     fields: Vec<String>,
+    /// Accepted as in Kafka Connect, and without effect.
     #[serde(rename = "replace_null_with_default")]
     _defaults: Option<bool>,
 }

@@ -22,12 +22,13 @@ pub(super) struct TimestampConverterConfig {
     target_type: Target,
     /// A pattern of Java's `SimpleDateFormat`, for text that is read or written.
     format: Option<String>,
-    /// The unit of a number that is read, or written as `unix`.
+    /// The unit of a number that is read, or written as `unix`. Default: `milliseconds`.
     #[serde(default)]
     unix_precision: Precision,
-    /// `value` or `key`.
+    /// The part that it works on. Default: `value`.
     #[serde(default)]
     apply_to: Part,
+    /// Accepted as in Kafka Connect, and without effect.
     #[serde(rename = "replace_null_with_default")]
     _defaults: Option<bool>,
 }
@@ -35,7 +36,9 @@ pub(super) struct TimestampConverterConfig {
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 enum Target {
+    /// Text in `format`.
     String,
+    /// A number in `unix_precision`.
     Unix,
     /// Days since the epoch.
     Date,

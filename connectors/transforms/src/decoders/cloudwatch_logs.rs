@@ -15,7 +15,7 @@ use crate::parts::{Record, header, sibling};
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct CloudWatchLogs {
-    /// What each record's value is.
+    /// What each record's value is. Default: `event`.
     #[serde(default)]
     value: Value,
     /// A value that decompresses to more than this is rejected. Default: 16MiB.

@@ -12,7 +12,7 @@ use crate::parts::{Part, Record, header};
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct DynamoDb {
-    /// What each record's value is.
+    /// What each record's value is. Default: `change`.
     #[serde(default)]
     value: Value,
     /// Makes a tombstone of a `REMOVE`.

@@ -12,7 +12,7 @@ use crate::parts::{Record, sibling};
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Split {
-    /// What the value consists of.
+    /// What the value consists of. Default: `lines`.
     #[serde(default)]
     format: Format,
 }

@@ -52,6 +52,7 @@ impl ConfigError {
     }
 
     /// What [`in_line`](Self::in_line) has set.
+    #[doc(hidden)]
     pub fn line_in_value(&self) -> Option<usize> {
         self.line_in_value
     }
@@ -69,6 +70,7 @@ impl ConfigError {
 
     /// The same mistake, without what its message quotes in backticks.
     #[must_use]
+    #[doc(hidden)]
     pub fn without_quotes(mut self) -> Self {
         self.message = self.message.split('`').step_by(2).collect::<Vec<_>>().join("`…`");
         self
@@ -76,6 +78,7 @@ impl ConfigError {
 
     /// The same mistake, with its last key replaced by `…`.
     #[must_use]
+    #[doc(hidden)]
     pub fn without_key(mut self) -> Self {
         if let Some(last) = self.path.last_mut() {
             *last = "…".into();

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use shardgate_api::config::ConfigError;
 use shardgate_api::{Error, Registry, Result, Role};
 
-use super::list::{description, keys, meaning};
+use super::list::{default, description, keys, meaning};
 use crate::files::document::Document;
 use crate::files::{PipelineFile, WorkerFile, schema};
 use crate::terminal::{print, shell_word};
@@ -95,15 +95,15 @@ fn write_keys(schema: &Value, depth: usize, text: &mut String) {
         let has_one_below =
             keys(schema).iter().any(|(_, below, _)| below.get("examples").is_some());
         let mark = if is_required || example.is_some() || has_one_below { "" } else { "# " };
-        let value = match example.unwrap_or(&schema["default"]) {
-            Value::Null => String::new(),
-            Value::String(plain)
-                if plain.starts_with(|c: char| c.is_ascii_alphabetic() || c == '$') =>
-            {
-                format!(" {plain}")
-            }
-            other => format!(" {other}"),
+        let value = match example {
+            Some(Value::String(plain)) => Some(plain.clone()),
+            Some(other) => Some(other.to_string()),
+            // Others, such as `CLUSTER.PIPELINE`, only describe it.
+            None => default(schema)
+                .map(|told| told.replace('`', ""))
+                .filter(|told| !told.contains([' ', '{', '.', '\''])),
         };
+        let value = value.map(|value| format!(" {value}")).unwrap_or_default();
         *text += &format!("{indent}{mark}{key}:{value}\n");
         if depth == 0 {
             write_keys(schema, 1, text);

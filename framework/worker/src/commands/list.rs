@@ -117,37 +117,28 @@ pub(super) fn keys(schema: &Value) -> Vec<(&str, &Value, bool)> {
         .collect()
 }
 
+/// The default that the struct has, or else what the key's comment says of it.
+pub(super) fn default(schema: &Value) -> Option<String> {
+    match (description(schema).split_once("Default: "), &schema["default"]) {
+        (Some((_, told)), _) => Some(told.strip_suffix('.').unwrap_or(told).to_owned()),
+        (None, Value::String(name)) if !name.is_empty() => Some(format!("`{name}`")),
+        (None, value @ (Value::Bool(_) | Value::Number(_))) => Some(format!("`{value}`")),
+        _ => None,
+    }
+}
+
 /// What a key is for, which values it takes, and its default.
 pub(super) fn meaning(schema: &Value) -> String {
-    let (mut text, mut named) = (description(schema), Vec::new());
+    let mut sentences = vec![description(schema).split("Default: ").take(1).collect::<String>()];
     for form in forms(schema) {
-        named.extend(
-            form["enum"]
-                .as_array()
-                .into_iter()
-                .flatten()
-                .filter_map(Value::as_str)
-                .map(|name| format!("`{name}`.")),
-        );
-        named.extend(form["const"].as_str().map(|name| format!("`{name}`: {}", description(form))));
+        let names = form["enum"].as_array().into_iter().flatten().filter_map(Value::as_str);
+        let names: Vec<_> = names.map(|name| format!("`{name}`")).collect();
+        sentences.extend((!names.is_empty()).then(|| format!("One of {}.", names.join(", "))));
+        sentences
+            .extend(form["const"].as_str().map(|name| format!("`{name}`: {}", description(form))));
     }
-    if named.iter().all(|each| each.ends_with("`.") && !each.contains(' ')) && !named.is_empty() {
-        named = vec![format!(
-            "One of {}.",
-            named.join(" ").replace("`. ", "`, ").trim_end_matches('.')
-        )];
-    }
-    let default = match &schema["default"] {
-        Value::String(name) if !name.is_empty() => Some(name.clone()),
-        default @ (Value::Bool(_) | Value::Number(_)) => Some(default.to_string()),
-        _ => None,
-    };
-    text.extend(
-        default
-            .filter(|_| !text.contains("Default"))
-            .map(|default| format!(" Default: `{default}`.")),
-    );
-    [text].into_iter().chain(named).collect::<Vec<_>>().join(" ")
+    sentences.extend(default(schema).map(|default| format!("Default: {default}.")));
+    sentences.join(" ").split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
 /// Each key with its meaning. A map of keys that is among those `seen` is only pointed to.
