@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::{Value, json};
+use shardgate_test_rig::self_signed;
 
 use crate::GOOD;
 
@@ -36,7 +37,9 @@ fn every_yaml_block_is_valid() {
             "order.avsc",
             r#"{"type":"record","name":"Order","fields":[{"name":"id","type":"long"}]}"#,
         );
-        for block in blocks(&text, "yaml") {
+        save("kafka", "secret");
+        fs::write(folder.path().join("ca.pem"), self_signed("test")).unwrap();
+        for block in blocks(&text.replace("/run/secrets/", ""), "yaml") {
             let mut pipeline = parse(GOOD);
             match parse(block) {
                 _ if block.starts_with("# worker.yaml") => save("worker.yaml", block),

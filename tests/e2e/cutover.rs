@@ -175,6 +175,7 @@ fn a_wrong_table_is_refused_whole_with_the_reason() {
         (scan(&good[1..]), "shardId-000000000001 has no lease"),
         (json!({ "Items": good, "NextToken": "more" }).to_string(), "only a page"),
         (scan(&[]), "no lease"),
+        (json!({ "offsets": [{ "partition": { "stream": STREAM, "shard": Shard::id(0) }, "offset": null }] }).to_string(), "leaves out shardId-000000000001"),
         ("ITEMS\tshardId-0".into(), "--output json"),
     ] {
         import(&rig, file, &[]).expect(2, &[reason]);

@@ -162,6 +162,8 @@ fn a_piece_goes_in_after_its_maker_and_a_letter_without_its_value_is_reported() 
 
     rig.pipeline["transforms"] = json!([]);
     rig.tool("dlq replay", &[]).expect(1, &["made by the transform `split`"]);
+    rig.pipeline["transforms"] = json!([split, wrap, split]);
+    rig.tool("dlq replay", &[]).expect(1, &["giving it `id: split`"]);
     rig.pipeline["transforms"] = json!([wrap, split, { "type": "batch" }]);
     rig.tool("dlq replay", &[]).expect(
         0,

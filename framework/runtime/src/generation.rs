@@ -108,8 +108,12 @@ impl<'a> Change<'a> {
 /// runs before this load ends, so a stall is met by fencing the tasks known so far.
 async fn load(pipeline: &Pipeline, log: &mut dyn CheckpointLog) -> Result<Snapshot> {
     let mut loader = Loader::new();
-    let mut fenced = 0;
+    let (mut fenced, mut has_stalled) = (0, false);
     while !loader.advance(log).await? {
+        // A command that only looks may have been ended in its claim.
+        if !std::mem::replace(&mut has_stalled, true) {
+            pipeline.store.fence(Holder::Observer).await?;
+        }
         let known = loader.partial().most_tasks();
         fence(pipeline, fenced..known).await?;
         fenced = known;

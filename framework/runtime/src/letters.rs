@@ -42,6 +42,10 @@ pub(crate) fn seal(letter: Letter, pipeline: &Pipeline, task: u32, split: &Split
         ("shardgate.part", origin.and_then(|origin| origin.part).map(|part| part.to_string())),
         ("shardgate.rejected_by", Some(rejected_by.into())),
         ("shardgate.made_by", made_by.map(|step| steps[step].id.clone())),
+        (
+            "shardgate.made_by_one_of",
+            made_by.and_then(|step| pipeline.namesakes(step)).map(|count| count.to_string()),
+        ),
         ("shardgate.timestamp", record.timestamp.map(|time| time.to_string())),
     ];
     let header = |(name, value): (&str, Option<String>)| {

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use serde_json::Value;
-use shardgate_api::{Entry, Error, ErrorKind, Holder, Result, Split, SplitId, Start};
+use shardgate_api::{Entry, Error, ErrorKind, Holder, Result, Split, SplitId, Start, Timestamp};
 use tracing::warn;
 
 use crate::Pipeline;
@@ -54,6 +54,8 @@ pub enum Edit {
         to: Offset,
         /// The position before the record.
         from: Option<Value>,
+        /// The record's time.
+        at: Option<Timestamp>,
     },
     /// Streams that have no offsets get these.
     Import {
@@ -195,7 +197,7 @@ impl Pipeline {
     }
 
     fn plan(&self, edit: &Edit, snapshot: &Snapshot, answers: &Answers) -> Result<Plan> {
-        let splits = self.moved(edit.offsets(), &snapshot.splits, &answers.listing)?;
+        let mut splits = self.moved(edit.offsets(), &snapshot.splits, &answers.listing)?;
         let mut pins = if edit.is_reset() { BTreeMap::new() } else { pins(snapshot) };
         // A source that names no start for a stream must not get one.
         let mut pin = |stream: &str, position, oldest| {
@@ -210,8 +212,12 @@ impl Pipeline {
                     .iter()
                     .for_each(|start| pin(&start.stream, start.position.clone(), start.oldest));
             }
-            Edit::Skip { to, from } if snapshot.position(&to.split) != from.as_ref() => {
+            Edit::Skip { to, from, .. } if snapshot.position(&to.split) != from.as_ref() => {
                 return Err(Error::reject(format!("{} has moved meanwhile; look again", to.split)));
+            }
+            // An unknown age would reach the split's children, and look like a loss there.
+            Edit::Skip { at: Some(at), .. } => {
+                splits.values_mut().for_each(|split| split.read_through = Some(*at))
             }
             Edit::Import { starts, .. } => {
                 let streams: BTreeSet<_> = splits

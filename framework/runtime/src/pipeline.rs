@@ -60,6 +60,13 @@ impl Pipeline {
         Ok(chosen.unwrap_or_else(|| labels.first().map_or(&*split.stream, |(_, name)| name).into()))
     }
 
+    /// How many steps are of the same type as this one, if there are several.
+    pub(crate) fn namesakes(&self, step: usize) -> Option<usize> {
+        let kind = self.transforms[step].kind;
+        Some(self.transforms.iter().filter(|other| other.kind == kind).count())
+            .filter(|count| *count > 1)
+    }
+
     pub(crate) fn matches(&self, generation: &Generation) -> bool {
         (generation.definition.as_ref(), generation.tasks) == (Some(&self.definition), self.tasks)
             && generation.fencing_scope == self.store.fencing_scope()

@@ -34,6 +34,8 @@ const SEPARATE_TIME: Duration = Duration::from_secs(30);
 pub struct Letters {
     reader: Box<dyn LetterReader>,
     bookmarks: BTreeMap<String, Bookmark>,
+    /// Whether a replay has committed output that it may not have published.
+    pub has_hidden_output: bool,
 }
 
 impl Letters {
@@ -71,8 +73,9 @@ pub struct Replayed {
 impl Pipeline {
     /// Reads the dead letters. It disturbs no task.
     pub async fn letters(&self) -> Result<Letters> {
-        let bookmarks = Snapshot::observe(&*self.store).await?.bookmarks;
-        Ok(Letters { reader: self.store.letters().await?, bookmarks })
+        let Snapshot { bookmarks, prepared, .. } = Snapshot::observe(&*self.store).await?;
+        let has_hidden_output = prepared.keys().any(|(task, _)| *task == REPLAY);
+        Ok(Letters { reader: self.store.letters().await?, bookmarks, has_hidden_output })
     }
 
     /// Replays the letters that no replay has dealt with, and adds each commit to `total`. A dry
@@ -92,9 +95,16 @@ impl Pipeline {
             check_scope(self, &snapshot)?;
             let generation = snapshot.newest().map_or(0, |(number, ..)| number);
             let destination =
-                Destination::open(self, REPLAY, generation, transaction, &snapshot).await?;
+                Destination::open(self, REPLAY, generation, transaction, &snapshot).await;
+            let destination = destination.map_err(|error| match snapshot.prepared.keys().any(|(task, _)| *task == REPLAY) {
+                true => error.context("an interrupted replay must first be finished, by one with the sink that it had"),
+                false => error,
+            })?;
             let reader = self.store.letters().await?;
-            (Letters { reader, bookmarks: snapshot.bookmarks }, Some(destination))
+            (
+                Letters { reader, bookmarks: snapshot.bookmarks, has_hidden_output: false },
+                Some(destination),
+            )
         };
         let mut replay = Replay {
             pipeline: self,
@@ -165,15 +175,7 @@ impl Replay<'_> {
             }
         };
         let steps = &self.pipeline.transforms;
-        let made_by = letter.detail("shardgate.made_by").map(|id| {
-            steps.iter().position(|step| step.id == id).ok_or_else(|| {
-                Error::fail(format!(
-                    "it was made by the transform `{id}`, and goes in after that. Give this `id` to the \
-                     transform that has taken its place"
-                ))
-            })
-        });
-        let made_by = made_by.transpose()?;
+        let made_by = maker(self.pipeline, &letter)?;
         if !self.chains.contains_key(&split) {
             let state = State::new(steps.len(), self.usage.clone());
             let mut chain = Chain::new(Arc::clone(steps), true, state, None);
@@ -263,4 +265,18 @@ fn open(letter: &StoredLetter) -> Result<(SplitId, Record), &'static str> {
         letter.detail("shardgate.part").and_then(|text| text.parse().ok()),
     );
     Ok((SplitId::new(stream, name), record))
+}
+
+/// The step after which a letter goes in. After a wrong one, it would pass by what should mask it.
+fn maker(pipeline: &Pipeline, letter: &StoredLetter) -> Result<Option<usize>> {
+    let Some(id) = letter.detail("shardgate.made_by") else { return Ok(None) };
+    let is_certain = |step: &usize| {
+        pipeline.transforms[*step].is_named
+            || pipeline.namesakes(*step).is_none()
+                && letter.detail("shardgate.made_by_one_of").is_none()
+    };
+    let step = pipeline.transforms.iter().position(|step| step.id == id).filter(is_certain);
+    step.map(Some).ok_or_else(|| {
+        Error::fail(format!("it was made by the transform `{id}`, and goes in after that. Say which that is now, by giving it `id: {id}`"))
+    })
 }

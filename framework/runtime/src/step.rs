@@ -10,6 +10,8 @@ pub struct Step {
     pub kind: &'static str,
     /// Unique in the pipeline.
     pub id: String,
+    /// Whether the file gives that id. Any other moves when a step of the same type is added or removed.
+    pub is_named: bool,
     /// Records that fail it pass the transform by.
     pub when: Option<Condition>,
     /// What it does.

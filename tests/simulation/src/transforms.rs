@@ -34,6 +34,7 @@ pub fn steps(wanted: Transforms) -> Arc<[Step]> {
         let step = |(_, (kind, transform)): (_, (&'static str, _))| Step {
             kind,
             id: kind.into(),
+            is_named: false,
             when: None,
             transform,
         };

@@ -57,6 +57,7 @@ fn chain(ids: &[&'static str], keeps_letters: bool, limit: usize) -> Chain {
     let step = |id: &&'static str| Step {
         kind: id,
         id: (*id).into(),
+        is_named: false,
         when: None,
         transform: Box::new(Scripted(id)),
     };

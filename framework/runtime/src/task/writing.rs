@@ -109,7 +109,8 @@ impl Task<'_> {
         let Some(first) = letters.first() else { return Ok(()) };
         if self.shared.repeats.is_news(&Error::reject("dead letters")) {
             warn!(split = &*split.name, reason = ?first.reason, "setting records aside as dead letters");
-            self.metrics.remember(&Error::reject(&first.reason).context("a dead letter"));
+            self.metrics
+                .remember(&Error::reject("records were set aside; `shardgate dlq show` says why"));
         }
         self.uncommitted.letters += letters.len();
         let seal = |letter| seal(letter, &self.shared.pipeline, self.status.number, split);

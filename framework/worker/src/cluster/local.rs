@@ -10,7 +10,7 @@ use super::board::{Incident, Pace, Report, TaskReport};
 use super::lock;
 use crate::offsets::record_name;
 use crate::secrets::Scrubber;
-use crate::terminal::shell_word;
+use crate::terminal::{one_line, shell_word};
 
 /// All pipelines are sampled in the same one of these periods, so that their reports go out together.
 const SAMPLE_SECONDS: i64 = 3;
@@ -69,10 +69,17 @@ impl Local {
         let mut doing = lock(&self.0);
         doing.take_sample(Timestamp::now());
         let tasks = doing.tasks.iter().map(|(number, task)| {
+            // A cause can quote a record, which must not pass for a line of the remedy.
             let (state, cause) = task.get();
             let remedy =
                 if state == TaskState::Failed { doing.remedy(task) } else { String::new() };
-            (*number, TaskReport { state, trace: cause.map(|cause| doing.show(&cause) + &remedy) })
+            (
+                *number,
+                TaskReport {
+                    state,
+                    trace: cause.map(|cause| one_line(doing.show(&cause)) + &remedy),
+                },
+            )
         });
         Some(Report {
             definition: doing.digest.clone()?,
@@ -94,10 +101,10 @@ impl Doing {
         let Self { name, arguments, .. } = self;
         let skip = task.poison().map(|poison| {
             let (shard, record) =
-                (shell_word(&poison.split.name), shell_word(record_name(&poison.origin)));
+                (one_line(shell_word(&poison.split.name)), shell_word(record_name(&poison.origin)));
             format!(
                 "\nOr drop the record: shardgate stop {name} && shardgate offsets skip {arguments} \
-                 --shard={shard} --record={record} && shardgate resume {name}"
+                 --shard={shard} --record={record}; shardgate resume {name}"
             )
         });
         format!(

@@ -80,6 +80,12 @@ fn to_json(stored: &StoredLetter) -> Value {
 async fn show(pipeline: &Pipeline, limit: usize, all: bool, json: bool) -> Result<()> {
     let (mut letters, [mut waiting, mut replayed, mut shown]) =
         (persist(|| pipeline.letters()).await?, [0; 3]);
+    if letters.has_hidden_output {
+        remark(
+            "warning",
+            "a replay's output is committed, and may still be hidden. Unless it is running, run `dlq replay` again",
+        );
+    }
     while let Some((letter, is_replayed)) = letters.next().await? {
         *(if is_replayed { &mut replayed } else { &mut waiting }) += 1;
         if shown == limit || is_replayed && !all {

@@ -53,7 +53,9 @@ fn step(
     let when = when.map_err(|error| error.under("when"))?;
 
     let is_taken = |id: &str| before.iter().any(|step| step.id == id);
-    let id = match config::parse::<Named>(item)?.id {
+    let given = config::parse::<Named>(item)?.id;
+    let is_named = given.is_some();
+    let id = match given {
         Some(id) if is_taken(&id) => {
             return Err(ConfigError::new("an earlier transform has this id too").under("id"));
         }
@@ -68,7 +70,7 @@ fn step(
         }
         None => (2..).map(|n| format!("{kind}-{n}")).find(|id| !is_taken(id)).unwrap_or_default(),
     };
-    Ok(Step { kind, id, when, transform })
+    Ok(Step { kind, id, is_named, when, transform })
 }
 
 #[derive(Deserialize)]

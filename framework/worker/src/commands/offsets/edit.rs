@@ -2,7 +2,7 @@
 
 use clap::Args;
 use serde_json::{Value, json};
-use shardgate_api::{Budget, Error, Registry, Result};
+use shardgate_api::{Budget, Error, Registry, Result, Timestamp};
 use shardgate_runtime::{Activity, Authority, Edit, Offset, Place};
 
 use super::{PEEK_BYTES, is_of_stream, peek, standings};
@@ -174,6 +174,10 @@ pub(super) async fn skip(options: &Skip, registry: &Registry) -> Result<()> {
         contents(&record)
     );
     let edit = Edit::Skip {
+        at: record
+            .timestamp
+            .and_then(|millis| Timestamp::from_millisecond(millis).ok())
+            .map(|at| at.min(Timestamp::now())),
         from: standing.resumes_at().cloned(),
         to: Offset { split: split.clone(), place: Place::At(position) },
     };

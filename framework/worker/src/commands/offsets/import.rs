@@ -1,16 +1,16 @@
 //! `shardgate offsets import`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use clap::Args;
 use serde_json::{Value, json};
 use shardgate_api::config::Moment;
-use shardgate_api::{Error, Registry, Result, Split, Timestamp};
+use shardgate_api::{Budget, Error, Registry, Result, Resume, Split, Timestamp};
 use shardgate_runtime::{Edit, Offset, Pipeline, Place};
 
 use super::edit::Change;
-use super::{Format, is_of_stream, kcl};
+use super::{Format, PEEK_BYTES, is_of_stream, kcl};
 use crate::commands::subject::Subject;
 use crate::files::text::read_up_to;
 use crate::offsets::{from_json, persist, to_json};
@@ -81,6 +81,16 @@ pub(super) async fn run(options: &Options, registry: &Registry) -> Result<()> {
         ),
     };
     let Import { offsets, starts, warnings } = read.map_err(|why| refused(&why))?;
+    for (stream, start) in &starts {
+        // Only opening a split tells whether the source can read a start.
+        if let Some(split) = listing.iter().find(|split| *split.id.stream == **stream) {
+            let opened = pipeline
+                .source
+                .open(&split.id, Resume::new(Some(start.clone()), Budget::new(PEEK_BYTES)))
+                .await;
+            opened.map_err(|error| refused(&format_args!("the start of {stream}: {error}")))?;
+        }
+    }
     warnings.iter().for_each(|warning| remark("warning", warning));
     let connection = subject.tree["source"]["connection"]
         .as_str()
@@ -131,8 +141,33 @@ fn read_json(pipeline: &Pipeline, file: &Value, listing: &[Split]) -> Result<Imp
         .collect::<Result<_, _>>()?;
     let starts: BTreeMap<_, _> =
         file["starts"].as_object().cloned().into_iter().flatten().collect();
-    match starts.keys().find(|stream| !listing.iter().any(|split| *split.id.stream == ***stream)) {
+    let mut import = Import { offsets, starts, warnings: Vec::new() };
+    let mut unused: BTreeSet<_> = import.starts.keys().map(String::as_str).collect();
+    let mut streams = BTreeMap::<&str, Vec<&Split>>::new();
+    listing.iter().for_each(|split| streams.entry(&split.id.stream).or_default().push(split));
+    for (stream, splits) in streams {
+        let named = import
+            .offsets
+            .iter()
+            .map(|offset| &offset.split)
+            .filter(|named| is_of_stream(pipeline, &splits[0].id, &named.stream));
+        let named: BTreeSet<_> = named.map(|named| &named.name).collect();
+        let listed: BTreeSet<_> = splits.iter().map(|split| &split.id.name).collect();
+        // A child follows its parents in any case.
+        let is_left_out = |split: &&&Split| {
+            !named.contains(&split.id.name)
+                && !split.parents.iter().any(|parent| listed.contains(parent))
+        };
+        match splits.iter().find(is_left_out) {
+            _ if !unused.remove(stream) && named.is_empty() => import.warnings.push(format!(
+                "the file has no offset of {stream}. Unless it has some already, it begins at `start`, or under a pattern at its beginning"
+            )),
+            Some(split) => return Err(format!("it leaves out {}. Add that, with a null offset if all of it is to be read", split.id)),
+            None => {}
+        }
+    }
+    match unused.first() {
         Some(stream) => Err(format!("the pipeline does not read {stream:?}")),
-        None => Ok(Import { offsets, starts, warnings: Vec::new() }),
+        None => Ok(import),
     }
 }
