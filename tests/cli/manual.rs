@@ -37,6 +37,7 @@ fn every_yaml_block_is_valid() {
             "order.avsc",
             r#"{"type":"record","name":"Order","fields":[{"name":"id","type":"long"}]}"#,
         );
+        save("address.avsc", r#"{"type":"record","name":"shop.Address","fields":[]}"#);
         save("kafka", "secret");
         fs::write(folder.path().join("ca.pem"), self_signed("test")).unwrap();
         for block in blocks(&text.replace("/run/secrets/", ""), "yaml") {

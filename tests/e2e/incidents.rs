@@ -33,7 +33,7 @@ pub(crate) fn shell(script: &str) -> Command {
 fn remedy(rig: &Rig, worker: &Worker, words: &str) -> Command {
     let mut trace = String::new();
     wait_until("the task has failed", || {
-        let task = worker.status(&rig.name)["tasks"][0].take();
+        let task = worker.status(&rig.name)["tasks"][0].clone();
         trace = task["trace"].as_str().unwrap_or_default().to_owned();
         task["state"] == "FAILED"
     });

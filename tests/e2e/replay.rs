@@ -148,8 +148,10 @@ fn a_piece_goes_in_after_its_maker_and_a_letter_without_its_value_is_reported() 
     let mut rig = rig(1);
     let letters = rig.keep_dead_letters();
     rig.kafka.create_topic(&letters, 1, &[("max.message.bytes", "3000")]);
-    let [wrap, split] =
-        [json!({ "type": "jq", "id": "unwrap", "value": ".all" }), json!({ "type": "split" })];
+    let [wrap, split] = [
+        json!({ "type": "jq", "id": "unwrap", "value": ".all" }),
+        json!({ "type": "split", "format": "json_array" }),
+    ];
     rig.pipeline["transforms"] =
         json!([wrap, split, { "type": "jq", "value": "if .n == 2 then error(\"two\") end" }]);
     let numbers = [r#"{"all":[{"n":1},{"n":2}]}"#.into(), "x".repeat(5000), "\x1b[2J".to_owned()]

@@ -192,6 +192,7 @@ impl Calls {
         consumer_arn: &str,
         shard: &str,
         position: Option<&Position>,
+        dry_run: Option<bool>,
     ) -> Result<Events, CallError> {
         const CALL: &str = "SubscribeToShard";
         let _turn = self.clients.turns.acquire().await;
@@ -202,7 +203,8 @@ impl Calls {
             let subscriber = Subscriber::new(Arc::clone(&self.clients.subscriptions));
             let changes = Config::builder().http_client(shared(subscriber.clone()));
             let call = self.clients.calls.subscribe_to_shard().consumer_arn(consumer_arn);
-            let call = call.shard_id(shard).starting_position(start).customize();
+            let call =
+                call.shard_id(shard).starting_position(start).set_dry_run(dry_run).customize();
             let sent = call.config_override(changes).send().await;
             sent.map_err(|error| CallError::new(CALL, &self.target, &error))?;
             subscriber.events().ok_or_else(|| self.incomplete(CALL))

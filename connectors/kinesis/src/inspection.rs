@@ -1,7 +1,7 @@
 //! The permissions that a stream takes, and calls that try them without changing anything.
 
 use aws_sdk_kinesis::primitives::Blob;
-use aws_sdk_kinesis::types::{PutRecordsRequestEntry, ShardIteratorType, StartingPosition};
+use aws_sdk_kinesis::types::PutRecordsRequestEntry;
 use shardgate_api::{Checklist, Error, Need, Result};
 use shardgate_aws::{Access, allow, partition};
 
@@ -68,19 +68,9 @@ pub(crate) async fn try_fan_out(
         (found, _) => found,
     };
     let subscribe = async {
-        let start = StartingPosition::builder()
-            .r#type(ShardIteratorType::Latest)
-            .build()
-            .map_err(CallError::other)?;
         // A server that ignores `DryRun` must not take a shard from the worker that reads it.
-        let call = calls.clients.calls.subscribe_to_shard().consumer_arn(found?.consumer_arn);
-        let sent = call
-            .shard_id("shardId-999999999999")
-            .starting_position(start)
-            .dry_run(true)
-            .send()
-            .await;
-        match sent.map_err(|error| CallError::new("SubscribeToShard", &calls.target, &error)) {
+        match calls.subscribe(&found?.consumer_arn, "shardId-999999999999", None, Some(true)).await
+        {
             Err(error) if !matches!(error.cause, Cause::DryRun | Cause::NotFound) => Err(error),
             _ => Ok(()),
         }

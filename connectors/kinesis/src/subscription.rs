@@ -66,7 +66,7 @@ impl Subscription {
         self.open = None;
         sleep_until(self.next_call).await;
         let calls = &self.shared.stream.calls;
-        let subscribed = calls.subscribe(&consumer_arn, &self.shard.name, from).await;
+        let subscribed = calls.subscribe(&consumer_arn, &self.shard.name, from, None).await;
         match &subscribed {
             Err(error) if error.cause != Cause::InUse => {}
             _ => self.next_call = Instant::now() + SPACING,

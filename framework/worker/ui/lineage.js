@@ -92,7 +92,7 @@ function draw({ id, name, splits: listed }) {
   const section = element(
     "section",
     "stream",
-    element("div", "heading", element("h3", "", name), element("span", "", ...counts), ...controls),
+    element("div", "heading", element("h3", "", splits[0]?.range ? `Shards of ${name}` : name), element("span", "", ...counts), ...controls),
     element("div", "window", canvas),
     element("div", "axis faint", ...axis),
     element("p", "message", chosen ? describe(chosen) : ""),
