@@ -107,7 +107,8 @@ fn the_acls_that_resources_prints_pass_the_check_and_run_the_pipeline() {
         .map(|topic| topic["name"].as_str().unwrap())
         .collect();
     let mut made = rig.topics();
-    (named.sort(), made.sort());
+    named.sort();
+    made.sort();
     assert_eq!(made, named);
 }
 
