@@ -27,10 +27,7 @@ macro_rules! targets {
 
 pub const TARGETS: &[Target] = targets![
     records::aggregates from records::some_aggregates(),
-    records::checkpoints from lines(concat!(
-        include_str!("../../../framework/runtime/fixtures/format-1.tsv"),
-        include_str!("../../../framework/runtime/fixtures/state-1.tsv"),
-    )),
+    records::checkpoints from ["format-1.tsv", "state-1.tsv"].into_iter().flat_map(fixture).collect(),
     records::json from examples("json"),
     records::cloudwatch_logs from examples("cloudwatch_logs"),
     records::dynamodb from examples("dynamodb"),
@@ -43,6 +40,11 @@ pub const TARGETS: &[Target] = targets![
 
 fn lines(text: &str) -> Vec<Vec<u8>> {
     text.lines().filter(|line| !line.is_empty()).map(Vec::from).collect()
+}
+
+fn fixture(name: &str) -> Vec<Vec<u8>> {
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../framework/runtime/fixtures");
+    lines(&std::fs::read_to_string(format!("{folder}/{name}")).unwrap())
 }
 
 /// The lines below `# NAME`.
