@@ -75,8 +75,14 @@ fn half_read() -> (Rig, Vec<Value>) {
 #[test]
 fn after_an_import_exactly_what_the_application_had_not_read_is_delivered() {
     let (mut rig, leases) = half_read();
-    import(&rig, scan(&leases), &["--dry-run"])
-        .expect(0, &["would import", "2 have ended, 2 have a position, and 4 are"]);
+    import(&rig, scan(&leases), &["--dry-run"]).expect(
+        0,
+        &[
+            "would import",
+            "shardId-000000000000  has ended",
+            "shardId-000000000007  from its start",
+        ],
+    );
     assert_eq!(rig.topics(), [""; 0]);
 
     // As PowerShell saves it.
@@ -174,6 +180,7 @@ fn a_wrong_table_is_refused_whole_with_the_reason() {
         (with(good[0].clone()), "two leases"),
         (scan(&good[1..]), "shardId-000000000001 has no lease"),
         (json!({ "Items": good, "NextToken": "more" }).to_string(), "only a page"),
+        (scan(&[&good[1..], &[lease(4, "TRIM_HORIZON", 0), lease(5, "TRIM_HORIZON", 0)]].concat()), "no descendant has begun"),
         (scan(&[]), "no lease"),
         (json!({ "offsets": [{ "partition": { "stream": STREAM, "shard": Shard::id(0) }, "offset": null }] }).to_string(), "leaves out shardId-000000000001"),
         ("ITEMS\tshardId-0".into(), "--output json"),

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 
 use serde_json::{Value, json};
-use shardgate_kinesis_fake::{Call, Shard, aggregate};
+use shardgate_kinesis_fake::{Call, Fault, Shard, aggregate};
 use shardgate_test_rig::{Isolation, Rig, Running, Worker, wait_until};
 
 use crate::{PROGRAM, rig};
@@ -163,6 +163,24 @@ fn a_pipeline_from_the_api_is_mended_by_the_commands_in_its_status() {
 }
 
 #[test]
+fn a_status_shows_the_error_of_a_task_that_retries_its_source() {
+    let mut rig = rig(1);
+    rig.kinesis.inject(
+        Call::GetRecords,
+        None,
+        Fault::Exception("AccessDeniedException"),
+        usize::MAX,
+    );
+    let worker = rig.start();
+    wait_until("it is shown", || {
+        let printed =
+            Running::start(Command::new(PROGRAM).args(["status", "--api", &worker.address]))
+                .finish();
+        printed.stdout.contains("in the last minute: GetRecords failed")
+    });
+}
+
+#[test]
 fn tap_prints_records_before_or_after_the_transforms_and_changes_nothing() {
     let mut rig = rig(1);
     rig.source(json!({ "mode": "fan_out" }));
@@ -170,6 +188,7 @@ fn tap_prints_records_before_or_after_the_transforms_and_changes_nothing() {
     rig.pipeline["transforms"] = json!([{ "type": "jq", "value": ".n += 1" }]);
     put(&rig, r#"{"n":1}"#);
     put(&rig, "\x1b]0;title\x07\nsecond line");
+    put(&rig, r#"{"n":3}"#);
     rig.kinesis.stream(|stream| {
         stream.backdate(60_000);
         stream.split(0)
@@ -185,13 +204,18 @@ fn tap_prints_records_before_or_after_the_transforms_and_changes_nothing() {
         "{after}"
     );
     assert!(
-        lines[1].contains("REJECTED (") && lines[1].ends_with(r"\u001b]0;title\u0007\nsecond line"),
+        lines[1].contains("REJECTED, WOULD STOP THE TASK (")
+            && lines[1].ends_with(r"\u001b]0;title\u0007\nsecond line"),
         "{after}"
     );
     assert_eq!(
         rig.tool("tap", &["--from", "start", "--limit", "1", "--before", "--json"]).json()["value"],
         json!({ "n": 1 })
     );
+
+    rig.kinesis.stream(|stream| stream.exists = false);
+    rig.tool("tap", &[]).expect(1, &["Stream not found"]);
+    rig.kinesis.stream(|stream| stream.exists = true);
 
     let live = rig.start_tool("tap", &["--limit", "1", "--json"]);
     wait_until("it has begun", || live.text("stderr").contains("waiting for new records"));

@@ -241,9 +241,14 @@ impl ShardReader {
             && !self.progress.is_still_kept(&self.shared, &self.shard.name).await?
         {
             let horizon = self.latest()?.horizon();
-            let reason = format!(
-                "it was read through {wanted:.0}, and the stream keeps records only since {horizon:.0}"
-            );
+            let reason = match wanted {
+                Timestamp::UNIX_EPOCH => {
+                    "its position was imported or edited, and the record there is gone".into()
+                }
+                _ => format!(
+                    "it was read through {wanted:.0}, and the stream keeps records only since {horizon:.0}"
+                ),
+            };
             self.shared.losses.report(&self.shard, &reason)?;
         }
         Ok(true)

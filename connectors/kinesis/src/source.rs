@@ -213,14 +213,16 @@ impl Source for KinesisSource {
             return Ok(());
         };
         let at = Position::Within(number, 0);
+        let is_listed =
+            shared.stream.latest().is_some_and(|listing| listing.shards.contains_key(&split.name));
         loop {
             let Err(error) = shared.stream.calls.iterator(&split.name, Some(&at)).await else {
                 return Ok(());
             };
             match error.cause {
                 Cause::Throttled => sleep(shared.throttled(&error)).await,
-                Cause::NotFound => return Ok(()),
-                Cause::InvalidArgument => {
+                Cause::NotFound if !is_listed => return Ok(()),
+                Cause::NotFound | Cause::InvalidArgument => {
                     return Err(Error::reject(format!(
                         "the sequence number is not from this shard of this stream: {error}"
                     )));

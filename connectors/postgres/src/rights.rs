@@ -60,7 +60,7 @@ pub(crate) async fn check(settings: &Settings, list: &mut Checklist) {
                     .and(has_rights(&connection, &table, rights).await),
             ),
             Ok(Some(_)) => ("use", has_rights(&connection, &table, rights).await),
-            Ok(None) if is_created => ("create", may_create(&connection, &table).await),
+            Ok(None) if is_created => ("may create", may_create(&connection, &table).await),
             found => ("use", found.and(Err(table.missing()))),
         };
         list.tried(format_args!("{verb} the table {table}"), result);

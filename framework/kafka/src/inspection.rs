@@ -1,6 +1,6 @@
 //! Tries what is used in Kafka, without creating or writing anything.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rdkafka::consumer::Consumer as _;
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
@@ -113,7 +113,7 @@ impl Inspection<'_> {
                         .create(spec, presence.brokers.len(), true)
                         .await
                 };
-                ("create", create.await)
+                ("may create", create.await)
             }
             Ok(_) => ("use", Err(Error::retry("it does not exist, and `create_topics` is false"))),
             Err(error) => ("use", Err(error)),
@@ -191,9 +191,22 @@ impl Inspection<'_> {
 
     async fn group(&mut self, name: &str) -> Result<()> {
         let group = name.to_owned();
-        let ask = move |client: &Consumer| match native::rights_on_group(client, &group, TIMEOUT) {
-            Err(KafkaError::AdminOp(Code::GroupIdNotFound)) => Ok(None),
-            answer => answer,
+        let ask = move |client: &Consumer| {
+            // A cluster that has never had a group takes a while to make its coordinators.
+            let deadline = Instant::now() + 4 * TIMEOUT;
+            loop {
+                match native::rights_on_group(client, &group, TIMEOUT) {
+                    Err(KafkaError::AdminOp(Code::GroupIdNotFound)) => return Ok(None),
+                    Err(KafkaError::AdminOp(
+                        Code::NotCoordinator
+                        | Code::CoordinatorNotAvailable
+                        | Code::CoordinatorLoadInProgress,
+                    )) if Instant::now() < deadline => {
+                        std::thread::sleep(Duration::from_millis(200))
+                    }
+                    answer => return answer,
+                }
+            }
         };
         match self.connection.ask("describe it", &[Acl::Group(name)], ask).await? {
             Some(rights) => denied(&lacking(&["Read"], &rights), &format!("Group {name}")),

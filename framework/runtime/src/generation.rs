@@ -155,7 +155,8 @@ async fn pin_starts(pipeline: &Pipeline, snapshot: &Snapshot) -> Result<BTreeMap
         {
             return Err(Error::fail(format!(
                 "`start` is `{}`, but no checkpoints are stored for {}. Check the pipeline's \
-                 `name` and the worker's `cluster`, or choose another `start`",
+                 `name` and the worker's `cluster`. For a cutover, stop it, run `shardgate offsets \
+                 import`, and resume it",
                 start.setting, start.stream
             )));
         } else {

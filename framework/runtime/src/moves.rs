@@ -113,7 +113,7 @@ fn check_order(all: &Splits, edited: &BTreeSet<SplitId>, has_listing: bool) -> R
             if !has_ended && (edited.contains(child) || edited.contains(&parent)) {
                 return Err(Error::reject(format!(
                     "this would break the order of records: {child} would have begun before its \
-                     parent {name} has ended. In the same edit, end the parent, or reset the child"
+                     parent {name} has ended. Reset the child too. Or end the parent, if all of it is delivered"
                 )));
             }
         }

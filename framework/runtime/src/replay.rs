@@ -13,6 +13,7 @@ use shardgate_api::{
     StoredLetter,
 };
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
 use crate::Pipeline;
 use crate::chain::Chain;
@@ -54,7 +55,7 @@ pub enum Fate<'a> {
     /// The letter cannot be replayed, for this reason.
     Unusable(&'a StoredLetter, &'static str),
     /// A record was rejected again, for this reason.
-    Rejected(&'a SplitId, &'a str),
+    Rejected(&'a SplitId, &'a Origin, &'a str),
 }
 
 /// What replays have committed.
@@ -79,10 +80,11 @@ impl Pipeline {
     }
 
     /// Replays the letters that no replay has dealt with, and adds each commit to `total`. A dry
-    /// run ends after the transforms, and stores nothing.
+    /// run ends after the transforms, and stores nothing. At `stop` it commits, and fails.
     pub async fn replay(
         &self,
         is_dry_run: bool,
+        stop: &CancellationToken,
         total: &mut Replayed,
         tell: &mut (dyn FnMut(Fate<'_>) + Send),
     ) -> Result<()> {
@@ -117,7 +119,7 @@ impl Pipeline {
             destination,
             tell,
         };
-        let done = replay.run(total).await;
+        let done = replay.run(stop, total).await;
         if let Some(destination) = replay.destination {
             destination.close().await;
         }
@@ -140,7 +142,7 @@ struct Replay<'a> {
 }
 
 impl Replay<'_> {
-    async fn run(&mut self, total: &mut Replayed) -> Result<()> {
+    async fn run(&mut self, stop: &CancellationToken, total: &mut Replayed) -> Result<()> {
         let is_separate = matches!(self.pipeline.sink, AnySink::Separate(_));
         let (interval, mut due) =
             (if is_separate { SEPARATE_TIME } else { TRANSACTION_TIME }, None);
@@ -151,8 +153,12 @@ impl Replay<'_> {
                 self.take(letter).await.map_err(|error| error.context(place))?;
             }
             let is_full = self.destination.as_ref().is_some_and(Destination::wants_commit);
-            if due.take_if(|due| is_full || *due <= Instant::now()).is_some() {
+            if due.take_if(|due| is_full || stop.is_cancelled() || *due <= Instant::now()).is_some()
+            {
                 self.commit(total).await?;
+            }
+            if due.is_none() && stop.is_cancelled() {
+                return Err(Error::fail("interrupted"));
             }
         }
         if due.is_some() { self.commit(total).await } else { Ok(()) }
@@ -205,7 +211,9 @@ impl Replay<'_> {
             }
         }
         self.counts.rejected += output.letters.len();
-        output.letters.iter().for_each(|letter| (self.tell)(Fate::Rejected(split, &letter.reason)));
+        output.letters.iter().for_each(|letter| {
+            (self.tell)(Fate::Rejected(split, &letter.original.record.origin, &letter.reason))
+        });
         let Some(destination) = &mut self.destination else { return Ok(()) };
         if !output.letters.is_empty() {
             let seal = |letter| seal(letter, self.pipeline, REPLAY, split);

@@ -24,6 +24,15 @@ pub(crate) fn record_name(origin: &Origin) -> String {
     format!("{}{}", String::from_utf8_lossy(&origin.offset), part.unwrap_or_default())
 }
 
+/// A position without JSON's punctuation.
+pub(crate) fn in_words(position: &Value) -> String {
+    let Value::Object(fields) = position else { return position.to_string() };
+    let field = |(name, value): (&String, &Value)| {
+        format!("{name} {}", value.as_str().map_or(value.to_string(), Into::into))
+    };
+    fields.iter().map(field).collect::<Vec<_>>().join(", ")
+}
+
 /// What the two parts of a `partition` are called.
 fn fields(pipeline: &Pipeline) -> [&'static str; 2] {
     let names = pipeline.source.label_names();

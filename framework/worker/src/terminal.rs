@@ -8,6 +8,9 @@ use shardgate_api::{Bytes, Record};
 
 const BAD_USAGE: u8 = 2;
 
+/// How much of each record a list shows.
+pub(crate) const GLANCE: usize = 2000;
+
 /// Spells out control characters, but for those `kept`, and those that turn text round. JSON stays valid.
 fn escaped(text: impl Display, kept: &[char]) -> String {
     let mut safe = String::new();
@@ -68,8 +71,8 @@ pub(crate) fn table(rows: &[Vec<String>]) -> String {
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }
 
-/// A record's key, headers and value, on one line.
-pub(crate) fn contents(record: &Record) -> String {
+/// A record's key, headers and value, on one line, which is cut short after `most` bytes.
+pub(crate) fn contents(record: &Record, most: usize) -> String {
     let text = |bytes: &Option<Bytes>| match bytes
         .as_deref()
         .map(|bytes| str::from_utf8(bytes).map_err(|_| bytes))
@@ -82,7 +85,18 @@ pub(crate) fn contents(record: &Record) -> String {
         .headers
         .iter()
         .map(|header| format!("{}={}  ", one_line(&header.name), text(&header.value)));
-    format!("key={}  {}{}", text(&record.key), headers.collect::<String>(), text(&record.value))
+    let line = format!(
+        "key={}  {}{}",
+        text(&record.key),
+        headers.collect::<String>(),
+        text(&record.value)
+    );
+    match line.floor_char_boundary(most) {
+        end if end < line.len() => {
+            format!("{}… ({} bytes in all, which --json prints)", &line[..end], record.size())
+        }
+        _ => line,
+    }
 }
 
 /// `text` as one word of a shell's command.

@@ -13,7 +13,7 @@ import { drawLineage } from "./lineage.js";
  * @property {{state: string, trace?: string}} connector
  * @property {Task[]} tasks
  * @property {string} [file_error]
- * @property {{at: string, task: number, message: string}[]} errors
+ * @property {{at: string, task: number, message: string}[]} [recent_errors]
  */
 
 const INTERVAL = 1500;
@@ -88,7 +88,7 @@ function draw() {
   byId("chosen").hidden = !pipeline;
   if (!pipeline) return;
 
-  const { name, connector, tasks, errors } = pipeline;
+  const { name, connector, tasks, recent_errors: errors = [] } = pipeline;
   if (byId("name").textContent !== name) {
     [byId("name").textContent, byId("outcome").textContent] = [name, ""];
     update(byId("lineage"), [element("p", "faint", "Reading the checkpoints…")]);

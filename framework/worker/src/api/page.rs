@@ -66,7 +66,7 @@ pub(super) fn routes() -> Router<Arc<Node>> {
 async fn pipelines(api: Api) -> Reply {
     let (board, roll) = (&api.cluster.board, api.cluster.board.roll());
     let describe = |definition: Definition| {
-        let (mut status, mut errors) = (api.overview(&definition, &roll).to_json(), Vec::new());
+        let mut status = api.overview(&definition, &roll).to_json();
         for (worker, report) in board.reports(definition.name(), &roll) {
             for (number, pace) in report.paces {
                 let task = status["tasks"]
@@ -74,10 +74,7 @@ async fn pipelines(api: Api) -> Reply {
                     .filter(|task| task["worker_id"] == *worker);
                 task.into_iter().for_each(|task| task["pace"] = json!(pace));
             }
-            errors.extend(report.errors);
         }
-        errors.sort_by_key(|error| std::cmp::Reverse(error.at));
-        status["errors"] = json!(errors);
         (status["source"], status["sink"]) =
             ["source", "sink"].map(|key| definition.pipeline[key]["type"].clone()).into();
         status

@@ -96,6 +96,11 @@ impl Api {
             State::Running | State::Stopped => "RUNNING",
         };
         let mut rest = json!({ "name": name, "connector": {}, "tasks": [], "type": flat::kind(&definition.pipeline), "managed_by": definition.managed_by });
+        let mut errors: Vec<_> = reports.iter().flat_map(|(_, report)| &report.errors).collect();
+        errors.sort_by_key(|error| std::cmp::Reverse(error.at));
+        if !errors.is_empty() {
+            rest["recent_errors"] = json!(errors);
+        }
         let broken = roll.holdings_of(name).find_map(|held| held.error.as_deref());
         let differs = roll.holdings_of(name).any(|held| held.definition != digest);
         let broken = broken.or(differs.then_some(

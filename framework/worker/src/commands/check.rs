@@ -65,8 +65,13 @@ pub(crate) async fn run(
             format!("the pipeline {name}")
         }));
         for finding in findings {
-            let remark =
-                finding.remark.as_ref().map(|remark| format!(": {remark}")).unwrap_or_default();
+            // An error may begin by naming the action.
+            let repeated = format!(": cannot {}:", finding.action);
+            let remark = finding
+                .remark
+                .as_ref()
+                .map(|remark| format!(": {remark}").replacen(&repeated, ":", 1))
+                .unwrap_or_default();
             print(one_line(format_args!(
                 "  {:<8} {}{remark}",
                 verdict(finding).replace("failed", "FAILED"),

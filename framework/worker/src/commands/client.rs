@@ -6,9 +6,10 @@ use std::time::Duration;
 use clap::{Args, Subcommand};
 use reqwest::{Method, Url};
 use serde_json::{Value, json};
+use shardgate_api::Timestamp;
 
 use super::run::TOKEN_VARIABLE;
-use crate::terminal::{print, refuse, remark};
+use crate::terminal::{one_line, print, refuse, remark};
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
@@ -195,6 +196,23 @@ async fn status(target: &Target) -> Result<ExitCode, String> {
                 ),
                 task,
             );
+            // A task that retries its source is still running.
+            let is_fresh = |error: &&Value| {
+                text(&error["at"])
+                    .parse()
+                    .is_ok_and(|at| Timestamp::now().duration_since(at).as_secs() < 60)
+            };
+            let errors = status["recent_errors"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .filter(|error| error["task"] == task["id"]);
+            if let Some(error) = errors.take(1).find(is_fresh).filter(|_| task["trace"].is_null()) {
+                show(
+                    format!("      in the last minute: {}", one_line(text(&error["message"]))),
+                    error,
+                );
+            }
         }
         lines.extend(status["file_error"].as_str().map(|error| format!("  file: {error}")));
     }

@@ -5,9 +5,12 @@ use serde_json::{Value, json};
 use shardgate_api::{DeadLetter, Error, Registry, Result, SplitId, StoredLetter};
 use shardgate_runtime::{Fate, Pipeline, Replayed};
 
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
 use super::subject::{Subject, Which};
-use crate::offsets::persist;
-use crate::terminal::{contents, one_line, print, remark, try_print};
+use crate::offsets::{persist, record_name};
+use crate::terminal::{GLANCE, contents, one_line, print, remark, try_print};
 
 /// So many reasons for a new rejection are printed. The letters have all.
 const MOST_REASONS: usize = 10;
@@ -106,9 +109,9 @@ async fn show(pipeline: &Pipeline, limit: usize, all: bool, json: bool) -> Resul
             try_print(format_args!(
                 "{:.3}  {}{}\n  rejected by {by}: {reason}\n  {}{}",
                 letter.written,
+                if is_replayed { "replayed  " } else { "waiting   " },
                 source_of(&letter),
-                if is_replayed { "  (replayed)" } else { "" },
-                contents(&letter.record),
+                contents(&letter.record, GLANCE),
                 omitted.unwrap_or_default(),
             ))
         };
@@ -138,26 +141,43 @@ async fn replay(pipeline: &Pipeline, dry_run: bool, json: bool) -> Result<()> {
         Fate::Unusable(letter, why) => {
             print(format_args!("cannot replay the letter from {}: {why}", source_of(letter)))
         }
-        Fate::Rejected(split, reason) => {
+        Fate::Rejected(split, origin, reason) => {
             reasons += 1;
             if reasons <= MOST_REASONS {
                 remark(
                     "warning",
-                    one_line(format_args!("a record of {split} is rejected again: {reason}")),
+                    one_line(format_args!(
+                        "the record {} of {split} is rejected again: {reason}",
+                        record_name(origin)
+                    )),
                 );
             }
         }
     };
-    let done = pipeline.replay(dry_run, &mut total, &mut tell).await;
+    let (stop, mut interrupt) =
+        (CancellationToken::new(), signal(SignalKind::interrupt()).map_err(Error::fail)?);
+    let second_interrupt = async {
+        interrupt.recv().await;
+        stop.cancel();
+        interrupt.recv().await
+    };
+    let done = tokio::select! {
+        done = pipeline.replay(dry_run, &stop, &mut total, &mut tell) => done,
+        _ = second_interrupt => Err(Error::fail("interrupted")),
+    };
     let Replayed { letters, delivered, rejected, unusable } = total;
     if json {
         print(
             json!({ "dry_run": dry_run, "letters": letters, "delivered": delivered, "rejected": rejected, "unusable": passed }),
         );
-    } else {
-        let verb = if dry_run { "would replay" } else { "replayed" };
+    } else if done.is_ok() || letters > 0 {
+        let (verb, fate) = if dry_run {
+            ("would replay", "go to the sink, which is not asked")
+        } else {
+            ("replayed", "delivered")
+        };
         print(format_args!(
-            "{verb} {letters} letters: {delivered} records delivered, {rejected} set aside again. {unusable} more cannot be replayed"
+            "{verb} {letters} letters: {delivered} records {fate}, {rejected} set aside again. {unusable} more cannot be replayed"
         ));
     }
     done.map_err(|error| {

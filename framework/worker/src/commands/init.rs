@@ -63,6 +63,11 @@ pub(crate) fn run(options: &Options, registry: &Registry) -> Result<()> {
         print(text.trim_end());
         return Ok(());
     };
+    if path.ends_with("worker.yaml") {
+        return Err(Error::reject(
+            "this writes a pipeline, and worker.yaml is the worker file, whose keys `shardgate list worker` shows",
+        ));
+    }
     let written = File::create_new(path).and_then(|mut file| file.write_all(text.as_bytes()));
     written.map_err(|error| Error::reject(format!("cannot create {}: {error}", path.display())))?;
     print(format_args!(

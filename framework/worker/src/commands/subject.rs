@@ -46,6 +46,11 @@ impl<'a> Subject<'a> {
         let has_extension = [".yaml", ".yml", ".json"].iter().any(|end| name.ends_with(end));
         if config.is_some() && !path.exists() && check_name(&name).is_ok() && !has_extension {
             let worker = files::load(&[], config.as_deref(), registry).map_err(wrong)?.worker;
+            if worker.kafka.is_none() {
+                return Err(Error::reject(format!(
+                    "{name} is no file, and the worker file has no `kafka` in which to look for it"
+                )));
+            }
             let stored = Visitor::enter(&worker)
                 .await?
                 .and_then(|visitor| visitor.catalog.definition(&name));

@@ -16,7 +16,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::subject::{Subject, Which};
 use crate::cluster::lock;
-use crate::terminal::{contents, one_line, remark, try_print};
+use crate::offsets::persist;
+use crate::telemetry;
+use crate::terminal::{GLANCE, contents, one_line, remark, try_print};
 
 const COMMIT_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -40,6 +42,10 @@ pub(crate) async fn run(options: Options, registry: &Registry) -> Result<()> {
     let from =
         options.from.as_deref().unwrap_or(if subject.has_start() { "latest" } else { "start" });
     let real = subject.starting_at(from, "--from")?;
+    // A task would wait for a source that is missing or away.
+    persist(|| real.source.splits()).await?;
+    // It would say that rejected records are set aside.
+    let _ = telemetry::set_level("shardgate_runtime::task::writing", "error");
     if options.from.is_none() && subject.has_start() {
         remark("note", "waiting for new records; `--from '1h ago'` shows older ones");
     }
@@ -47,6 +53,8 @@ pub(crate) async fn run(options: Options, registry: &Registry) -> Result<()> {
     let tap = Arc::new(Tap(Arc::new(Shared {
         real: real.sink.clone(),
         json: options.which.json,
+        verdict: if real.keeps_dead_letters { "REJECTED" } else { "REJECTED, WOULD STOP THE TASK" },
+        pending: Mutex::default(),
         left: Mutex::new(options.limit.unwrap_or(u64::MAX)),
         stop: stop.clone(),
         table: Mutex::default(),
@@ -84,6 +92,9 @@ struct Tap(Arc<Shared>);
 struct Shared {
     real: AnySink,
     json: bool,
+    verdict: &'static str,
+    /// Until a flush, each with the reason for which it is rejected.
+    pending: Mutex<Vec<(Record, Option<String>)>>,
     /// How many more records are shown.
     left: Mutex<u64>,
     stop: CancellationToken,
@@ -116,9 +127,9 @@ impl Tap {
             let time = time.map(|time| format!("{time:.3}  ")).unwrap_or_default();
             let place = reason
                 .map_or(record.topic.as_deref().unwrap_or_default().into(), |reason| {
-                    format!("REJECTED ({reason})")
+                    format!("{} ({reason})", self.0.verdict)
                 });
-            return format!("{time}{}  {}", one_line(place), contents(record));
+            return format!("{time}{}  {}", one_line(place), contents(record, GLANCE));
         }
         let mut line = Vec::new();
         let _ = Format::Envelope.write(record, &mut line);
@@ -178,12 +189,25 @@ impl EntryTable for Tap {
 #[async_trait]
 impl Transaction for Tap {
     async fn write(&mut self, records: Vec<Record>) -> Result<Vec<(usize, Rejected)>> {
-        self.show(records.iter().map(|record| self.line(record, None)));
+        lock(&self.0.pending).extend(records.into_iter().map(|record| (record, None)));
         Ok(Vec::new())
     }
 
     async fn set_aside(&mut self, letters: Vec<DeadLetter>) -> Result<()> {
-        self.show(letters.iter().map(|letter| self.line(&letter.record, Some(&letter.reason))));
+        lock(&self.0.pending)
+            .extend(letters.into_iter().map(|letter| (letter.record, Some(letter.reason))));
+        Ok(())
+    }
+
+    async fn flush(&mut self) -> Result<()> {
+        let mut pending = std::mem::take(&mut *lock(&self.0.pending));
+        // Letters come after the records of their page. Offsets are numbers, so this puts them back.
+        if pending.iter().any(|(_, reason)| reason.is_some()) {
+            pending.sort_by_cached_key(|(Record { origin, .. }, _)| {
+                (origin.offset.len(), origin.offset.clone(), origin.part)
+            });
+        }
+        self.show(pending.iter().map(|(record, reason)| self.line(record, reason.as_deref())));
         Ok(())
     }
 

@@ -86,6 +86,10 @@ impl Document {
             .pointer(&format!("/{}", error.path().join("/")))
             .is_none_or(|value| value.to_string().contains("${"));
         let error = match error.clone() {
+            error if is_bare && error.to_string().contains("unknown key") => {
+                let advice = "unknown key without a value; between `{` and `}`, put a space after each `:`, and quotes around a value with a comma";
+                ConfigError::new(advice).moved_to(error.path().to_vec()).without_key()
+            }
             error if is_bare => error.without_key(),
             error if is_expanded && error.line_in_value().is_some() => error.without_quotes(),
             error => error,

@@ -2,13 +2,13 @@
 
 use clap::Args;
 use serde_json::{Value, json};
-use shardgate_api::{Budget, Error, Registry, Result, Timestamp};
+use shardgate_api::{Budget, DeadLetter, Error, Registry, Result, Timestamp};
 use shardgate_runtime::{Activity, Authority, Edit, Offset, Place};
 
 use super::{PEEK_BYTES, is_of_stream, peek, standings};
 use crate::cluster::Visitor;
 use crate::commands::subject::{Subject, Which};
-use crate::offsets::{persist, record_name};
+use crate::offsets::{in_words, persist, record_name};
 use crate::terminal::{contents, one_line, print, remark};
 
 #[derive(Args)]
@@ -92,10 +92,18 @@ pub(super) async fn reset(options: &Reset, registry: &Registry) -> Result<()> {
     } else {
         let starts = persist(|| pipeline.source.starts(&[])).await?;
         if starts.iter().any(|start| start.needs_stored) {
-            return Err(Error::reject("--to: this is no place to start at"));
+            return Err(Error::reject(
+                "--to: `stored` is no place. To only delete the offsets, use `--to start`",
+            ));
         }
         for start in &starts {
-            let position = start.position.as_ref().map_or("its beginning".into(), Value::to_string);
+            let position = start.position.as_ref().map_or("its beginning".into(), in_words);
+            if start.oldest > Some(Timestamp::now()) {
+                remark(
+                    "warning",
+                    "that lies in the future, so all records until then are never delivered",
+                );
+            }
             shown.push(format!(
                 "\n  {}",
                 one_line(format_args!("{} starts at {position}", start.stream))
@@ -108,8 +116,8 @@ pub(super) async fn reset(options: &Reset, registry: &Registry) -> Result<()> {
     if stored.iter().any(|standing| standing.has_state) {
         remark("warning", "the transforms' state goes too, with any records that they hold back");
     }
-    let rest = if shown.is_empty() { ". It begins at its `start`".into() } else { shown.concat() };
-    let summary = format!("the offsets of {} splits of {}{rest}", stored.len(), pipeline.name);
+    let rest = if shown.is_empty() { ". Its `start` applies again".into() } else { shown.concat() };
+    let summary = format!("the offsets of {}, {} in all{rest}", pipeline.name, stored.len());
     let result = json!({ "deleted": stored.len(), "starts": places });
     options.change.apply(&subject, &edit, result, ["deleted", "would delete"], &summary).await
 }
@@ -146,10 +154,11 @@ pub(super) async fn skip(options: &Skip, registry: &Registry) -> Result<()> {
             }
             next => other = Some(format!("the next record of {} is {next}", standing.split)),
         }
-        if found.len() > 1 {
-            return Err(Error::reject(
-                "several shards have unread records; choose one with --shard, and perhaps --stream",
-            ));
+        if let [(one, _), (other, _)] = &found[..] {
+            let (one, other) = (&one.split, &other.split);
+            return Err(Error::reject(format!(
+                "at least {one} and {other} have unread records; choose with --shard, and perhaps --stream"
+            )));
         }
     }
     let nothing = || {
@@ -164,14 +173,13 @@ pub(super) async fn skip(options: &Skip, registry: &Registry) -> Result<()> {
         record_name(&record.origin),
         pipeline.source.position_after(&record.origin)?,
     );
-    let mut line = Vec::new();
-    let _ = shardgate_lines::Format::Envelope.write(&record, &mut line);
-    let envelope: Value = serde_json::from_slice(&line).unwrap_or_default();
-    let result = json!({ "stream": split.stream, "split": split.name, "record": name, "position": position, "skipped": envelope });
+    let mut result =
+        shardgate_lines::letter_as_json(&DeadLetter::new(record.clone(), split.clone(), "skipped"));
+    (result["record"], result["position"]) = (json!(name), position.clone());
     let summary = format!(
         "{}\n  {}",
         one_line(format_args!("the record {name} of {split}:")),
-        contents(&record)
+        contents(&record, usize::MAX)
     );
     let edit = Edit::Skip {
         at: record

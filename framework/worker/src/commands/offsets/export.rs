@@ -56,7 +56,11 @@ pub(super) async fn run(options: &Options, registry: &Registry) -> Result<()> {
                 .is_none_or(|name| is_of_stream(&pipeline, &standing.split, name))
     });
     if all.is_empty() {
-        return Err(Error::fail(format!("{} has no offsets for that", pipeline.name)));
+        return Err(Error::fail(format!(
+            "{} has no offsets{}",
+            pipeline.name,
+            options.stream.as_ref().map_or("", |_| " for that stream")
+        )));
     }
     if all.iter().any(|standing| standing.has_state && standing.activity != Activity::Ended) {
         remark(

@@ -13,8 +13,8 @@ use super::edit::Change;
 use super::{Format, PEEK_BYTES, is_of_stream, kcl};
 use crate::commands::subject::Subject;
 use crate::files::text::read_up_to;
-use crate::offsets::{from_json, persist, to_json};
-use crate::terminal::remark;
+use crate::offsets::{from_json, in_words, persist, to_json};
+use crate::terminal::{remark, table};
 
 const MOST_MEBIBYTES: u64 = 64;
 
@@ -107,15 +107,20 @@ pub(super) async fn run(options: &Options, registry: &Registry) -> Result<()> {
              exactly what the application would have, set `out_of_range: drop_aggregate`",
         );
     }
-    let count =
-        |wanted: fn(&Place) -> bool| offsets.iter().filter(|offset| wanted(&offset.place)).count();
-    let summary = format!(
-        "the offsets of {} splits: {} have ended, {} have a position, and {} are read from their start",
-        offsets.len(),
-        count(|place| *place == Place::End),
-        count(|place| matches!(place, Place::At(_))),
-        count(|place| *place == Place::Start),
-    );
+    let row = |Offset { split, place }: &Offset| {
+        let place = match place {
+            Place::End => "has ended".into(),
+            Place::At(position) => format!("from {}", in_words(position)),
+            Place::Start => "from its start".into(),
+        };
+        vec![
+            String::new(),
+            pipeline.source.label_values(split).into_iter().next().unwrap_or_default(),
+            split.name.to_string(),
+            place,
+        ]
+    };
+    let summary = format!("these offsets:\n{}", table(&Vec::from_iter(offsets.iter().map(row))));
     let result = json!({ "offsets": Value::from_iter(offsets.iter().map(|offset| to_json(&pipeline, offset.clone()))), "starts": starts });
     let edit = Edit::Import { offsets, starts };
     options.change.apply(&subject, &edit, result, ["imported", "would import"], &summary).await

@@ -1,7 +1,7 @@
 //! A KCL lease table as `aws dynamodb scan` prints it, to and from the Kinesis source's offsets. No I/O.
 //!
 //! The KCL deletes the lease of a shard once its children have begun, and makes a child's lease only
-//! when it is due. So a shard without a lease has ended if a descendant has one, and is unread if an
+//! when it is due. So a shard without a lease has ended if a descendant has begun, and is unread if an
 //! ancestor has one. Any other is a hole, which only a partial scan or another stream's table leaves.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -182,7 +182,10 @@ fn read_stream(
             }
         }
     }
-    let ended = reach(leases.keys().copied(), |name| {
+    let begun = leases
+        .values()
+        .filter(|lease| !["TRIM_HORIZON", "AT_TIMESTAMP"].contains(&lease.checkpoint));
+    let ended = reach(begun.map(|lease| lease.shard), |name| {
         shards
             .get(name)
             .into_iter()
@@ -202,7 +205,7 @@ fn read_stream(
             None if unread.contains(name) => Place::Start,
             None => {
                 return Err(format!(
-                    "{name} has no lease, nor has any ancestor or descendant. The scan is incomplete, or of another stream's table"
+                    "{name} has no lease, nor has an ancestor, and no descendant has begun. The scan is incomplete, or of another stream's table"
                 ));
             }
             Some(("SHARD_END", _)) => Place::End,

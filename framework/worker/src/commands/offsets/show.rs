@@ -9,7 +9,7 @@ use shardgate_runtime::{Activity, Pipeline, Standing};
 
 use super::{PEEK_BYTES, peek};
 use crate::commands::subject::{Subject, Which};
-use crate::offsets::{persist, record_name};
+use crate::offsets::{in_words, persist, record_name};
 use crate::terminal::{one_line, print, remark, table};
 
 const PEEKS_AT_ONCE: usize = 64;
@@ -53,8 +53,13 @@ pub(super) async fn run(which: &Which, registry: &Registry) -> Result<()> {
     for rows in rows.chunk_by(|a, b| a.0.split.stream == b.0.split.stream) {
         print(format_args!("{}\n{}\n", one_line(&rows[0].0.split.stream), tree(&pipeline, rows)));
     }
+    for (standing, outlook) in &rows {
+        outlook.error.iter().for_each(|error| {
+            remark("warning", one_line(format_args!("{}: {error}", standing.split.name)))
+        });
+    }
     if all.iter().all(|standing| standing.activity == Activity::New) {
-        print(format_args!("{} has no offsets, so it begins at its `start`", pipeline.name));
+        print(format_args!("{} has no offsets, so its `start` applies", pipeline.name));
     }
     Ok(())
 }
@@ -106,6 +111,7 @@ fn tree(pipeline: &Pipeline, rows: &[(&Standing, Outlook)]) -> String {
                 (Some(seconds), _) => {
                     format!("{}h {:02}m {:02}s", seconds / 3600, seconds / 60 % 60, seconds % 60)
                 }
+                (None, _) if outlook.error.is_some() => "unknown".into(),
                 (None, next) => next.as_ref().map_or("", |_| "behind").into(),
             },
             notes(standing, outlook).join("; "),
@@ -124,12 +130,14 @@ fn tree(pipeline: &Pipeline, rows: &[(&Standing, Outlook)]) -> String {
 fn notes(standing: &Standing, outlook: &Outlook) -> Vec<String> {
     let position = match standing {
         Standing { activity: Activity::Ended | Activity::New, .. } => None,
-        Standing { position: Some(position), .. } => Some(position.to_string()),
-        Standing { start: Some(start), .. } => Some(format!("the stream's start, {start}")),
+        Standing { position: Some(position), .. } => Some(in_words(position)),
+        Standing { start: Some(start), .. } => {
+            Some(format!("the stream's start, {}", in_words(start)))
+        }
         _ => Some("its beginning".into()),
     };
     let merged = (standing.parents.len() > 1)
         .then(|| format!("merged from {}", standing.parents.join(" and ")));
     let unlisted = (!standing.is_listed).then(|| "not listed".into());
-    [position, merged, unlisted, outlook.error.clone()].into_iter().flatten().collect()
+    [position, merged, unlisted].into_iter().flatten().collect()
 }
