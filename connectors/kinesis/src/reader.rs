@@ -242,7 +242,7 @@ impl ShardReader {
         {
             let horizon = self.latest()?.horizon();
             let reason = match wanted {
-                Timestamp::UNIX_EPOCH => {
+                _ if wanted == Timestamp::UNIX_EPOCH => {
                     "its position was imported or edited, and the record there is gone".into()
                 }
                 _ => format!(

@@ -6,19 +6,22 @@
 //! G6: a rejected record becomes a dead letter as it entered. A record that a transform emits
 //! enters there, so one bad line does not take its neighbours with it.
 
+mod calling;
+
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use shardgate_api::{
-    Bytes, Clock, Error, ErrorKind, Fetch, Origin, Payload, Record, Rejected, Result, Scope,
-    SplitId, Timer, Transform, Verdict,
+    Bytes, Clock, Error, ErrorKind, Fetch, Origin, Payload, Record, Rejected, Result, SplitId,
+    Transform, Verdict,
 };
 
+use self::calling::Calling;
 use crate::output::{self, Original, Output, Rejecter, detach};
 use crate::state::{Alarm, Change, State};
 use crate::step::Step;
-use crate::stored::state::{MAX_KEY_BYTES, MAX_VALUE_BYTES, Slot};
+use crate::stored::state::Slot;
 
 /// The most that the transforms may emit for one record, and the most that may come out of it.
 const MAX_EXPANSION: usize = 32 << 20;
@@ -337,70 +340,6 @@ impl Chain {
     fn undo(&mut self, (output, state): (output::Mark, usize)) {
         self.output.undo(output);
         self.state.undo(state);
-    }
-}
-
-/// What a transform can reach during one call.
-struct Calling<'a> {
-    step: usize,
-    is_stateful: bool,
-    now: Now,
-    read_at: Instant,
-    wanted: &'a mut Option<(usize, Fetch)>,
-    state: &'a mut State,
-    expansion: &'a mut Expansion,
-    emitted: Vec<Record<Payload>>,
-}
-
-impl Scope for Calling<'_> {
-    fn emit(&mut self, record: Record<Payload>) -> Result<()> {
-        let mut bytes = size_of_val(&record) + output::trimmings(&record);
-        for part in record.key.iter().chain(&record.value) {
-            bytes += part.memory()?;
-        }
-        self.expansion.emitted += bytes;
-        self.expansion.check(self.expansion.emitted)?;
-        self.emitted.push(record);
-        Ok(())
-    }
-
-    fn timer(&self, clock: Clock, delay: Duration) -> Timer {
-        // A timer that sets itself again at once must not keep the thread.
-        let delay = delay.as_millis().max(1).try_into().unwrap_or(i64::MAX);
-        Timer::new(clock, self.now.on(clock).saturating_add(delay))
-    }
-
-    fn get(&self, key: &str) -> Option<(&[u8], Option<Timer>)> {
-        self.state.get(self.step, key).map(|slot| (&*slot.value, slot.timer))
-    }
-
-    fn put(&mut self, key: &str, value: &[u8], timer: Option<Timer>) -> Result<()> {
-        if !self.is_stateful {
-            return Err(Error::fail("it keeps state, but its `is_stateful` says that it does not"));
-        }
-        if key.len() > MAX_KEY_BYTES || value.len() > MAX_VALUE_BYTES {
-            return Err(Error::reject("state takes keys of up to 1KiB and values of up to 512KiB"));
-        }
-        // In a merge it must beat the stale copy that a sibling has, whatever the workers' clocks say.
-        let after =
-            self.state.get(self.step, key).map_or(i64::MIN, |old| old.written.saturating_add(1));
-        let written = self.now.on(Clock::Source).max(after);
-        let slot = Slot { value: value.into(), timer, written, cell: 0 };
-        self.state.change(self.step, key, Some(slot));
-        Ok(())
-    }
-
-    fn remove(&mut self, key: &str) {
-        self.state.change(self.step, key, None);
-    }
-
-    fn wait_for(&mut self, fetch: Fetch) -> Error {
-        *self.wanted = Some((self.step, fetch));
-        Error::retry("it waits for something to be fetched")
-    }
-
-    fn read_at(&self) -> Instant {
-        self.read_at
     }
 }
 

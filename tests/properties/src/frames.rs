@@ -5,10 +5,9 @@ use std::sync::LazyLock;
 use shardgate_api::json::Json;
 use shardgate_formats::properties::Known;
 
-macro_rules! file {
-    ($name:literal) => {
-        include_str!(concat!("../../e2e/formats/", $name))
-    };
+fn file(name: &str) -> String {
+    std::fs::read_to_string(format!("{}/../e2e/formats/{name}", env!("CARGO_MANIFEST_DIR")))
+        .unwrap()
 }
 
 const TREE_AVSC: &str = r#"{"type":"record","name":"Tree","fields":[
@@ -26,28 +25,29 @@ const TREE_PROTO: &str = r#"syntax = "proto2";
         optional google.type.TimeOfDay time = 6; optional confluent.type.Decimal big = 7;
     }"#;
 
-/// The lines for each schema.
-const VALUES: [&str; 5] = [
-    file!("avro.jsonl"),
-    file!("protobuf.jsonl"),
-    file!("json_schema.jsonl"),
+/// One for each of those two.
+const TREES: [&str; 2] = [
     r#"{"big":1.5e-3,"wait":"P1M2DT3.004S","at":1,"more":{"a":{"big":1,"wait":"PT0S","at":0,"more":{}},"b":{"city":""},"c":"NaN"}}"#,
     r#"{"id":1,"more":{"true":{"id":2}},"any":{"a":[1,null,"b"]},"day":"2026-01-31","time":"08:00","big":-1.25}"#,
 ];
 
 static KNOWN: LazyLock<Known> = LazyLock::new(|| {
-    let (mut known, avsc) = (Known::default(), ("shop.Address", file!("address.avsc")));
-    let proto = ("address.proto", file!("address.proto"));
-    known.add("avro", file!("order.avsc"), avsc, None);
-    known.add("protobuf", file!("order.proto"), proto, Some("Events.Order"));
-    known.add("json_schema", file!("order.json"), ("address.json", file!("address.json")), None);
+    let (mut known, [avsc, proto]) =
+        (Known::default(), ["address.avsc", "address.proto"].map(file));
+    let (avsc, proto) = (("shop.Address", &*avsc), ("address.proto", &*proto));
+    known.add("avro", &file("order.avsc"), avsc, None);
+    known.add("protobuf", &file("order.proto"), proto, Some("Events.Order"));
+    known.add("json_schema", &file("order.json"), ("address.json", &file("address.json")), None);
     known.add("avro", TREE_AVSC, avsc, None);
     known.add("protobuf", TREE_PROTO, proto, None);
     known
 });
 
 pub fn some_frames() -> Vec<Vec<u8>> {
-    let lines = (0..).zip(VALUES).flat_map(|(id, lines)| lines.lines().map(move |line| (id, line)));
+    let values = ["avro.jsonl", "protobuf.jsonl", "json_schema.jsonl"].map(file);
+    let lines = (0..)
+        .zip(values.iter().map(String::as_str).chain(TREES))
+        .flat_map(|(id, lines)| lines.lines().map(move |line| (id, line)));
     lines.map(|(id, line)| KNOWN.encode(id, &Json::parse(&line.into()).unwrap()).unwrap()).collect()
 }
 

@@ -1,6 +1,9 @@
 use std::collections::BTreeSet;
 
+use std::time::Duration;
+
 use metrics::Gauge;
+use shardgate_api::Scope;
 
 use super::*;
 use crate::state::Usage;

@@ -1,7 +1,6 @@
 //! Kafka Connect's REST API. A connector is a pipeline.
 
 mod connectors;
-mod converters;
 pub(crate) mod flat;
 mod guard;
 mod loggers;

@@ -114,7 +114,7 @@ fn tree(pipeline: &Pipeline, rows: &[(&Standing, Outlook)]) -> String {
                 (None, _) if outlook.error.is_some() => "unknown".into(),
                 (None, next) => next.as_ref().map_or("", |_| "behind").into(),
             },
-            notes(standing, outlook).join("; "),
+            notes(standing).join("; "),
         ]);
         stack.extend(
             below
@@ -127,7 +127,7 @@ fn tree(pipeline: &Pipeline, rows: &[(&Standing, Outlook)]) -> String {
     table(&lines)
 }
 
-fn notes(standing: &Standing, outlook: &Outlook) -> Vec<String> {
+fn notes(standing: &Standing) -> Vec<String> {
     let position = match standing {
         Standing { activity: Activity::Ended | Activity::New, .. } => None,
         Standing { position: Some(position), .. } => Some(in_words(position)),

@@ -1,6 +1,6 @@
 //! Kafka Connect's `key.converter` and `value.converter`, as `decode` and `encode` transforms.
 
-use super::flat::Config;
+use super::Config;
 
 /// A config's key, the place below a transform that it sets, and the value.
 pub(super) type Setting = (String, String, String);
