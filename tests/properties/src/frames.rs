@@ -48,7 +48,9 @@ pub fn some_frames() -> Vec<Vec<u8>> {
     let lines = (0..)
         .zip(values.iter().map(String::as_str).chain(TREES))
         .flat_map(|(id, lines)| lines.lines().map(move |line| (id, line)));
-    lines.map(|(id, line)| KNOWN.encode(id, &Json::parse(&line.into()).unwrap()).unwrap()).collect()
+    lines
+        .map(|(id, line)| KNOWN.encode(id, &Json::parse(&line.to_owned().into()).unwrap()).unwrap())
+        .collect()
 }
 
 pub fn frames(input: &[u8]) -> bool {
