@@ -46,3 +46,20 @@ fn the_demo_ends_by_itself_and_says_that_its_broker_is_a_mock() {
         assert!(stdout.contains(part), "{stdout}");
     }
 }
+
+#[test]
+fn letters_of_format_1_are_replayed_byte_for_byte() {
+    let place = TempDir::new().unwrap();
+    fs::write(
+        place.path().join("20261229T212425.456Z-orders-d9a54bfd.jsonl"),
+        include_bytes!("../fixtures/letters-1.jsonl"),
+    )
+    .unwrap();
+    let (out, errors) =
+        (place.path().join("out"), format!("errors: {{ dead_letter_path: {:?} }}", place.path()));
+    let file = format!(
+        "name: orders\nsource: {{ type: file, path: in.txt }}\nsink: {{ type: file, path: {out:?} }}\ncheckpoints: {{ path: . }}\n{errors}"
+    );
+    let (code, _, stderr) = shardgate(&["dlq", "replay", "p.yaml"], &[("p.yaml", file.as_bytes())]);
+    assert_eq!((code, fs::read(out).unwrap()), (0, b"{\"n\":1}\n\xff\n".to_vec()), "{stderr}");
+}

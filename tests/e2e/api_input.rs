@@ -94,7 +94,10 @@ fn only_the_token_opens_the_api_and_without_one_no_other_site_reaches_it() {
     let open = rig.start();
     rig.worker_file["api"] = json!({ "token": "hunter2" });
     let locked = rig.start();
+    rig.worker_file["api"] = json!({ "insecure": true });
+    let insecure = rig.start();
     for (worker, path, header, code) in [
+        (&insecure, "/", "Host: worker.example", 200),
         (&locked, "/", "X: y", 401),
         (&locked, "/nothing", "X: y", 401),
         (&locked, "/", "Authorization: Bearer hunter", 401),

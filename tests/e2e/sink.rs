@@ -84,6 +84,11 @@ fn missing_topics_are_created_with_their_settings() {
     assert_eq!(rig.kafka.setting(&rig.name, "retention.ms"), "123456789");
     assert_eq!(rig.kafka.partitions(&rig.checkpoint_topic()), 1);
     assert_eq!(rig.kafka.setting(&rig.checkpoint_topic(), "cleanup.policy"), "compact");
+
+    // There is one broker.
+    rig.sink(json!({ "topic": format!("{}-more", rig.name), "replication_factor": 2 }));
+    rig.tool("check", &[]).expect(1, &["`replication_factor`"]);
+    assert!(rig.start().wait_for_failure().contains("`replication_factor`"));
 }
 
 #[test]
