@@ -99,6 +99,10 @@ impl<S: Source> Source for ErasedSource<S> {
         self.0.check_position(split, position).await
     }
 
+    async fn max_record_bytes(&self) -> Result<Option<usize>> {
+        self.0.max_record_bytes().await
+    }
+
     async fn check(&self, list: &mut Checklist) {
         self.0.check(list).await;
     }

@@ -61,6 +61,13 @@ pub trait Source: Send + Sync + 'static {
         Ok(())
     }
 
+    /// The size of the largest record that its streams allow, key and value together, if it is known.
+    /// The topics that the pipeline creates are made to take a record of this size. Called before
+    /// the store is set up, and by `shardgate check`.
+    async fn max_record_bytes(&self) -> Result<Option<usize>> {
+        Ok(None)
+    }
+
     /// For `shardgate check`: tries every connection and permission, and changes nothing.
     async fn check(&self, list: &mut Checklist) {
         list.tried("list the splits", self.splits().await);
