@@ -90,15 +90,7 @@ pub fn handover() {
 pub fn many_pipelines() {
     const PIPELINES: usize = 100;
     let mut rig = rig(1);
-    let file = rig.folder().join("all.yaml");
-    let pipelines = (0..PIPELINES).map(|index| {
-        let (mut pipeline, name) = (rig.pipeline.clone(), format!("p{index}"));
-        rig.kinesis.add_stream(shardgate_kinesis_fake::ACCOUNT, &name, 1);
-        (pipeline["name"], pipeline["source"]["stream"]) = (json!(name), json!(name));
-        format!("---\n{pipeline}\n")
-    });
-    std::fs::write(&file, pipelines.collect::<String>()).unwrap();
-    rig.paths = Some(vec![file]);
+    rig.copy_pipeline(PIPELINES);
     let started = Instant::now();
     let worker = rig.start();
     worker.wait_until_ready();

@@ -6,6 +6,7 @@
 
 mod bad_input;
 mod cluster;
+mod connections;
 mod dedupe;
 mod latency;
 mod many_shards;
@@ -16,13 +17,14 @@ const PROGRAM: &str = env!("CARGO_BIN_EXE_shardgate");
 const PARTITIONS: i32 = 12;
 const MODES: [&str; 2] = ["polling", "fan_out"];
 
-const BENCHMARKS: [(&str, fn()); 10] = [
+const BENCHMARKS: [(&str, fn()); 11] = [
     ("dedupe", dedupe::run),
     ("bad-input", bad_input::run),
     ("commit", latency::small_commits),
     ("latency", latency::put_to_visible),
     ("handover", cluster::handover),
     ("pipelines", cluster::many_pipelines),
+    ("connections", connections::run),
     ("idle", many_shards::idle),
     ("outage", many_shards::outage),
     ("postgres", postgres::run),

@@ -194,6 +194,8 @@ fn broker(id: usize, controllers: [u16; COUNT], backends: &[String], proxies: &[
         "replica.lag.time.max.ms=4000",
         "leader.imbalance.check.interval.seconds=10",
         "num.network.threads=1",
+        // Compaction runs throughout. The brokers' policy lets no topic ask for that.
+        "log.cleaner.max.compaction.lag.ms=5000",
     ];
     Kafka::with_controller(controllers[id], settings)
 }

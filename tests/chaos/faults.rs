@@ -36,17 +36,6 @@ struct Storm<'a> {
 }
 
 pub fn inflict(cluster: &mut Cluster, traffic: &Traffic, length: Duration) -> Verdict {
-    let checkpoints = PIPELINES.map(|name| format!("shardgate.{name}.checkpoints"));
-    for topic in
-        checkpoints.iter().map(String::as_str).chain(["shardgate.pipelines", "shardgate.status"])
-    {
-        let eager = [
-            ("cleanup.policy", "compact"),
-            ("segment.ms", "5000"),
-            ("min.cleanable.dirty.ratio", "0.1"),
-        ];
-        cluster.brokers[0].configure_topic(topic, &eager);
-    }
     let (wounds, faults, late_answers) = Default::default();
     let mut storm = Storm { cluster, traffic, began: Instant::now(), wounds, faults, late_answers };
     let mut catch_ups = Vec::new();
@@ -71,7 +60,8 @@ pub fn inflict(cluster: &mut Cluster, traffic: &Traffic, length: Duration) -> Ve
     for (code, count) in &storm.late_answers {
         println!("{count:>10} late EndTxn requests got the error code {code}");
     }
-    let left = storm.cluster.brokers[0].read(&checkpoints[0], Isolation::Committed);
+    let checkpoints = format!("shardgate.{}.checkpoints", PIPELINES[0]);
+    let left = storm.cluster.brokers[0].read(&checkpoints, Isolation::Committed);
     let offsets = left.last().map_or(0, |last| last.offset);
     println!("{:>10} checkpoints are left of {offsets} offsets", left.len());
     Ok(())

@@ -241,15 +241,9 @@ fn a_pipeline_that_has_failed_or_whose_sink_takes_nothing_does_not_disturb_anoth
 
 #[test]
 fn a_name_that_is_used_again_after_a_deletion_and_compaction_runs_only_its_new_definition() {
-    let mut rig = rig(4).clustered();
+    let mut rig = crate::rig_with_eager_compaction(4).clustered();
     let (mut config, path) = (rig.without_files(), format!("/connectors/{}", rig.name));
     let catalog = format!("{}.pipelines", rig.cluster);
-    let eager = [
-        ("cleanup.policy", "compact"),
-        ("max.compaction.lag.ms", "100"),
-        ("delete.retention.ms", "500"),
-    ];
-    rig.kafka.create_topic(&catalog, 1, &eager);
     let old_topic = format!("{}-old", rig.name);
     (config["tasks.max"], config["topic"]) = (json!(4), json!(old_topic));
     rig.put(200);

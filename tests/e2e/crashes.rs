@@ -6,8 +6,9 @@ use std::thread;
 use std::time::Duration;
 
 use serde_json::json;
-use shardgate_test_rig::{Isolation, Message, Rig, wait_until};
+use shardgate_test_rig::{Isolation, Kafka, Message, Rig, wait_until};
 
+use crate::PROGRAM;
 use crate::modes::{Mode, in_both_modes};
 
 in_both_modes!(a_hundred_thousand_records_survive_ten_kills_a_split_a_merge_and_a_change_of_tasks,);
@@ -25,7 +26,22 @@ fn put_some(rig: &mut Rig) {
 }
 
 fn a_hundred_thousand_records_survive_ten_kills_a_split_a_merge_and_a_change_of_tasks(mode: Mode) {
-    let mut rig = mode.rig(4);
+    crash_and_reshard(mode.rig(4));
+}
+
+#[test]
+fn on_kafka_3_9() {
+    crash_and_reshard(Rig::new(PROGRAM, Kafka::of_version("3.9.1"), 4));
+}
+
+#[test]
+fn on_kafka_2_8() {
+    let (kafka, _zookeeper) = Kafka::with_zookeeper("2.8.2", &[]);
+    crash_and_reshard(Rig::new(PROGRAM, kafka, 4));
+}
+
+/// The stream of `rig` has four shards.
+fn crash_and_reshard(mut rig: Rig) {
     rig.pipeline["tasks"] = json!(4);
     rig.pipeline["sink"]["partitions"] = json!(6);
     rig.pipeline["commit"] = json!({ "interval": "400ms" });

@@ -9,15 +9,10 @@ use shardgate_api::{AnySink, Context, Holder, LogEvent, Registry};
 use shardgate_connector_kafka::KafkaSinkConfig;
 use shardgate_test_rig::{Isolation, Rig, Stop, block_on, wait_until};
 
-use crate::rig;
+use crate::{rig, rig_with_eager_compaction};
 
 const FILLER_KEY: &str = r#"["claim","filler"]"#;
 const TIMEOUT: Duration = Duration::from_secs(60);
-const EAGER: [(&str, &str); 3] = [
-    ("cleanup.policy", "compact"),
-    ("max.compaction.lag.ms", "100"),
-    ("delete.retention.ms", "100"),
-];
 
 /// A pipeline that has delivered 100 records and stopped. Its log ends in a commit marker.
 fn stopped_after_a_run() -> Rig {
@@ -112,12 +107,12 @@ fn loading_ends_on_a_log_that_ends_in_a_marker_or_in_aborted_data_or_keeps_growi
 
 #[test]
 fn a_compacted_log_resumes_and_keeps_its_ends_and_generations() {
-    let mut rig = stopped_after_a_run();
+    let mut rig = rig_with_eager_compaction(1);
+    assert_resumes(&mut rig);
     rig.kinesis.stream(|stream| stream.split(0));
     rig.pipeline["tasks"] = json!(2);
     assert_resumes(&mut rig);
 
-    rig.kafka.configure_topic(&rig.checkpoint_topic(), &EAGER);
     with_filler(&mut rig, |rig| {
         wait_until("the log is compacted", || {
             (0..3).all(|shard| rig.checkpoints(shard).len() == 1)
@@ -129,7 +124,7 @@ fn a_compacted_log_resumes_and_keeps_its_ends_and_generations() {
 
 #[test]
 fn loading_ends_although_compaction_has_removed_the_claim() {
-    let mut rig = rig(1);
+    let mut rig = rig_with_eager_compaction(1);
     let registry = Registry::default().transactional_sink::<KafkaSinkConfig>();
     let sink = registry.build_sink(&rig.pipeline["sink"], &Context::new(&rig.cluster, &rig.name));
     let Ok(AnySink::Transactional(store)) = sink else { panic!("it holds checkpoints") };
@@ -145,7 +140,6 @@ fn loading_ends_although_compaction_has_removed_the_claim() {
 }
 
 fn compact_to_one_claim(rig: &mut Rig) {
-    rig.kafka.configure_topic(&rig.checkpoint_topic(), &EAGER);
     with_filler(rig, |rig| {
         wait_until("one claim is left", || {
             let log = rig.kafka.read(&rig.checkpoint_topic(), Isolation::Committed);

@@ -25,6 +25,8 @@ mod kinesis_sink;
 mod loading;
 mod local;
 mod losses;
+mod managed_connections;
+mod managed_topics;
 mod manual;
 mod modes;
 mod offsets;
@@ -55,6 +57,14 @@ const PROGRAM: &str = env!("CARGO_BIN_EXE_shardgate");
 /// A pipeline from a stream of `shards` shards into the shared broker.
 fn rig(shards: usize) -> Rig {
     Rig::new(PROGRAM, Kafka::shared(), shards)
+}
+
+/// The same, into a broker that compacts within a second. No topic may ask for that.
+fn rig_with_eager_compaction(shards: usize) -> Rig {
+    rig_with_broker(
+        shards,
+        &["log.cleaner.max.compaction.lag.ms=100", "log.cleaner.delete.retention.ms=500"],
+    )
 }
 
 /// The same, into a broker of the test's own.

@@ -6,6 +6,7 @@ use shardgate_test_rig::{Isolation, Rig, Running, free_port};
 
 use crate::cutover::{lease, scan};
 use crate::incidents::shell;
+use crate::managed_topics::put_large;
 use crate::rig;
 
 /// The lines of the `sh` blocks below `heading`, up to the next heading of that level.
@@ -41,9 +42,13 @@ fn run(rig: &Rig, script: &str) -> String {
 
 #[test]
 fn the_quick_start_moves_a_stream() {
-    let mut rig = rig(1);
+    run_the_quick_start(&mut rig(1));
+}
+
+pub fn run_the_quick_start(rig: &mut Rig) {
     rig.put(10);
-    let printed = run(&rig, &commands("quick-start.md", "## Move a stream"));
+    put_large(rig, 1 << 20);
+    let printed = run(rig, &commands("quick-start.md", "## Move a stream"));
     assert!(
         printed.contains("key-2#2")
             && printed.contains("orders  RUNNING")

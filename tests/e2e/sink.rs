@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use rdkafka::admin::NewPartitions;
 use serde_json::json;
 use shardgate_kinesis_fake::aggregate;
-use shardgate_test_rig::{Isolation, block_on, wait_until};
+use shardgate_test_rig::{Isolation, Service, block_on, wait_until};
 
 use crate::rig;
 
@@ -137,7 +137,8 @@ fn a_record_too_large_for_the_topic_stops_its_task_after_those_before_it() {
 
 #[test]
 fn a_record_that_the_broker_refuses_commits_no_position() {
-    let mut rig = rig(1);
+    let mut rig = crate::rig_with_broker(1, &[]);
+    rig.kafka.set_service(Service::SelfManaged);
     rig.kafka.create_topic(&rig.name, 1, &[("message.timestamp.before.max.ms", "1000")]);
     rig.put(10);
     rig.kinesis.stream(|stream| stream.backdate(60_000));

@@ -309,9 +309,7 @@ fn a_batch_that_the_topic_refuses_stays_in_the_state_until_it_can_be_set_aside()
 
 #[test]
 fn a_copy_of_many_commits_is_whole_when_it_says_so_also_from_a_compacted_log() {
-    let mut rig = rig(2);
-    let eager = [("cleanup.policy", "compact"), ("max.compaction.lag.ms", "100")];
-    rig.kafka.create_topic(&rig.checkpoint_topic(), 1, &eager);
+    let mut rig = crate::rig_with_eager_compaction(2);
     rig.pipeline["transforms"] = json!([dedupe()]);
     let records: Vec<_> = (0..25_000).map(|_| ("key", rig.ledger.next("key"))).collect();
     let put_all = |rig: &Rig| rig.kinesis.stream(|stream| stream.put("key", aggregate(&records)));

@@ -58,13 +58,13 @@ fn without_create_topics_each_missing_topic_is_named_and_awaited() {
     let tasks = format!("{}.{}.tasks", rig.cluster, rig.name);
     worker.wait_for_log(&format!("the topic {tasks} needs 1 or more partitions"));
     rig.kafka.create_topic(&tasks, 1, &[]);
+    worker.wait_for_log(&format!("{} does not exist", rig.checkpoint_topic()));
+    rig.kafka.create_topic(&rig.checkpoint_topic(), 1, &[("cleanup.policy", "compact")]);
     worker.wait_for_log(&format!(
         "the topic {} does not exist, and `create_topics` is false",
         rig.name
     ));
     rig.kafka.create_topic(&rig.name, 1, &[]);
-    worker.wait_for_log(&format!("{} does not exist", rig.checkpoint_topic()));
-    rig.kafka.create_topic(&rig.checkpoint_topic(), 1, &[("cleanup.policy", "compact")]);
     rig.finish(worker);
 }
 

@@ -32,9 +32,9 @@ pub struct KafkaSinkConfig {
     topic: Template,
     /// Partitions of the topic, if it is created. Default: the brokers' `num.partitions`.
     partitions: Option<i32>,
-    /// Replicas of the topic, if it is created. Default: 3, or the number of brokers if lower.
+    /// Replicas of the topic, if it is created. Default: 3, or fewer if the cluster is smaller.
     replication_factor: Option<i16>,
-    /// Settings of the topic, if it is created.
+    /// Settings of the topic, if it is created. Default: a `max.message.bytes` that takes the source's largest record.
     #[serde(default)]
     topic_config: BTreeMap<String, String>,
     /// The topic's `max.message.bytes`, for clusters where we may not read it. Default: 1048588.
@@ -61,12 +61,7 @@ impl TransactionalSinkConfig for KafkaSinkConfig {
             return Err(ConfigError::new("must be from 1KiB to 1GB").under("max_message_bytes"));
         }
         let connection = Connection::new(self.brokers, self.tls, self.auth, self.properties)?;
-        let spec = TopicSpec {
-            name: String::new(),
-            partitions: self.partitions,
-            replication_factor,
-            config: self.topic_config,
-        };
+        let spec = TopicSpec::for_records(self.partitions, replication_factor, self.topic_config);
         let blanks: Vec<_> = context.label_names.iter().map(|name| (*name, "*")).collect();
         let mut prefix = self.topic.render(&blanks).unwrap_or_default();
         prefix.truncate(prefix.find('*').unwrap_or(0));

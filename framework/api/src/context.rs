@@ -1,8 +1,14 @@
 //! What a connector is told about its pipeline and its worker.
 
+use std::collections::BTreeMap;
+use std::fmt;
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use crate::AnySource;
 use crate::config::ConfigError;
 
 /// The settings outside a connector's own section that bear on it.
@@ -19,6 +25,8 @@ pub struct Context {
     pub names: Names,
     /// Whether missing topics may be created.
     pub create_topics: bool,
+    /// How the cluster's own topics are created.
+    pub internal_topics: InternalTopics,
     /// Where dead letters go, if that is a [topic](crate::LetterPlace).
     pub dead_letter_topic: Option<String>,
     /// The same, if it is a table.
@@ -36,6 +44,16 @@ pub struct Context {
     pub is_observer: bool,
     /// For a sink: the source's [`label_names`](crate::Source::label_names).
     pub label_names: &'static [&'static str],
+    source: SourceHandle,
+}
+
+#[derive(Clone)]
+struct SourceHandle(Option<AnySource>);
+
+impl fmt::Debug for SourceHandle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if self.0.is_some() { "Some(..)" } else { "None" })
+    }
 }
 
 impl Context {
@@ -47,6 +65,7 @@ impl Context {
             pipeline: pipeline.into(),
             commit_interval: None,
             create_topics: true,
+            internal_topics: InternalTopics::default(),
             dead_letter_topic: None,
             dead_letter_table: None,
             dead_letter_path: None,
@@ -55,7 +74,23 @@ impl Context {
             allowed_files: Vec::new(),
             is_observer: false,
             label_names: &[],
+            source: SourceHandle(None),
             cluster,
+        }
+    }
+
+    /// Tells a sink or a store about the pipeline's source.
+    #[doc(hidden)]
+    pub fn set_source(&mut self, source: &AnySource) {
+        self.label_names = source.label_names();
+        self.source = SourceHandle(Some(AnySource::clone(source)));
+    }
+
+    /// For a sink: asks the source for its [`max_record_bytes`](crate::Source::max_record_bytes).
+    pub async fn max_record_bytes(&self) -> crate::Result<Option<usize>> {
+        match &self.source.0 {
+            Some(source) => source.max_record_bytes().await,
+            None => Ok(None),
         }
     }
 
@@ -97,6 +132,33 @@ fn is_within(path: &Path, folder: &Path) -> bool {
                 folder.canonicalize().is_ok_and(|folder| real.starts_with(folder))
             })
         })
+}
+
+/// How the topics of checkpoints, definitions, statuses and tasks are created.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct InternalTopics {
+    /// Their replicas. Default: 3, or fewer if the cluster is smaller.
+    pub replication_factor: Option<i16>,
+    /// Their Kafka settings, such as `min.insync.replicas`. `cleanup.policy` cannot be changed.
+    pub config: BTreeMap<String, String>,
+}
+
+impl InternalTopics {
+    /// Refuses what Kafka would refuse, and what would let checkpoints expire.
+    #[doc(hidden)]
+    pub fn check(&self) -> Result<(), ConfigError> {
+        if self.replication_factor.is_some_and(|replicas| replicas < 1) {
+            return Err(ConfigError::new("must be at least 1").under("replication_factor"));
+        }
+        if self.config.get("cleanup.policy").is_some_and(|policy| policy != "compact") {
+            let error =
+                ConfigError::new("checkpoints would expire unless it is `compact`; remove it");
+            return Err(error.under("cleanup.policy").under("config"));
+        }
+        Ok(())
+    }
 }
 
 /// The names that a cluster uses in a store that it shares with others.

@@ -36,7 +36,7 @@ pub use serde_json::Value;
 
 pub use budget::{Budget, Reservation};
 pub use checklist::{Checklist, Finding};
-pub use context::{Context, Names};
+pub use context::{Context, InternalTopics, Names};
 pub use erased::{AnySink, AnySource};
 pub use error::{Error, ErrorKind, Result};
 pub use letter::{DeadLetter, LetterPlace, LetterReader, StoredLetter};

@@ -62,8 +62,8 @@ pub trait Source: Send + Sync + 'static {
     }
 
     /// The size of the largest record that its streams allow, key and value together, if it is known.
-    /// The topics that the pipeline creates are made to take a record of this size. Called before
-    /// the store is set up, and by `shardgate check`.
+    /// The topics that the pipeline creates are made to take a record of this size. Called whenever
+    /// such a topic is created, and by `shardgate check`.
     async fn max_record_bytes(&self) -> Result<Option<usize>> {
         Ok(None)
     }

@@ -2,6 +2,7 @@
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use shardgate_api::config::ConfigError;
@@ -10,14 +11,12 @@ use shardgate_api::{CheckpointLog, Context, Entry, Error, Holder, Record, Result
 use crate::client::Blueprint;
 use crate::follower::{Follower, Topic};
 use crate::producer::ProducerThread;
+use crate::size::BATCH_BYTES;
 use crate::transactions::Transactions;
-use crate::{Admin, Connection};
+use crate::{Connection, TopicSpec};
 
 /// Claims are this store's own records. The runtime never sees them.
 pub(crate) const CLAIM_KEY_PREFIX: &str = r#"["claim","#;
-
-/// librdkafka's default, which a topic with the default limit takes.
-const BATCH_BYTES: usize = 1_000_000;
 
 /// Smaller writes wait for one another, or for a flush. Waking the producer's threads costs more than they do.
 const GATHERED_BYTES: usize = 512 << 10;
@@ -32,6 +31,8 @@ pub(crate) struct CheckpointTopic {
     /// Each id is this and a holder, whose name has no dot, so no two pipelines share one.
     id_prefix: String,
     pub topic: Arc<str>,
+    /// Its `max.message.bytes`, once that is known.
+    size_limit: AtomicUsize,
     transaction_timeout_ms: usize,
 }
 
@@ -56,6 +57,7 @@ impl CheckpointTopic {
             id_prefix: format!("{}{pipeline}.", names.transactional_id_prefix),
             connection,
             group: names.group.clone(),
+            size_limit: AtomicUsize::new(usize::MAX),
             transaction_timeout_ms,
         })
     }
@@ -65,9 +67,17 @@ impl CheckpointTopic {
         &self.id_prefix
     }
 
+    /// How the topic is created.
+    pub(crate) fn spec(&self, context: &Context) -> TopicSpec {
+        TopicSpec::compacted(&self.topic, &context.internal_topics)
+    }
+
     /// Creates the topic if it is missing, and checks that it keeps checkpoints for good.
-    pub(crate) async fn prepare(&self, admin: &Admin) -> Result<()> {
-        admin.ensure_compacted(&self.topic).await
+    pub(crate) async fn prepare(&self, context: &Context) -> Result<()> {
+        let spec = self.spec(context);
+        let limit = self.connection.ensure_compacted(&spec, context.create_topics).await?;
+        self.size_limit.store(limit.unwrap_or(usize::MAX), Ordering::Relaxed);
+        Ok(())
     }
 
     /// Takes over from `holder`: fence, commit a claim, read up to it. Safety rests on this order.
@@ -81,7 +91,8 @@ impl CheckpointTopic {
     ) -> Result<(Transaction, Box<dyn CheckpointLog>)> {
         let wanted = self.connection.properties.number("batch.size").unwrap_or(BATCH_BYTES);
         // A topic's limit applies to a batch, and a refused batch is not split.
-        let batch_bytes = wanted.min(*limits.start()).min(BATCH_BYTES);
+        let lowest_limit = self.size_limit.load(Ordering::Relaxed).min(*limits.start());
+        let batch_bytes = wanted.min(lowest_limit).min(BATCH_BYTES);
         // The client's own check counts more overhead than the broker's.
         let record_bytes = *limits.end();
         let message_bytes = record_bytes.saturating_add(1024).clamp(BATCH_BYTES, 1_000_000_000);
@@ -110,7 +121,7 @@ impl CheckpointTopic {
             name: Arc::clone(&self.topic),
             group: self.group.clone(),
         };
-        Ok((transaction, Box::new(Follower::new(topic, offset))))
+        Ok((transaction, Box::new(Follower::connect(topic, offset).await?)))
     }
 
     /// Fences `holder`. Kafka has no call for that but to take its id.

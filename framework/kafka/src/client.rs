@@ -1,7 +1,6 @@
 //! What one librdkafka client is made from.
 
 use rdkafka::ClientConfig;
-use rdkafka::admin::AdminClient;
 use rdkafka::client::Client;
 use rdkafka::config::FromClientConfigAndContext;
 use rdkafka::consumer::BaseConsumer;
@@ -9,25 +8,58 @@ use rdkafka::producer::{BaseProducer, Producer};
 use shardgate_api::{Error, Result};
 
 use crate::context::Callbacks;
+use crate::pacing::{self, Permit};
 use crate::security::Renewal;
 
 pub(crate) struct Blueprint {
     pub config: ClientConfig,
+    pub brokers: String,
     pub renewal: Option<Renewal>,
+    pub permit: Permit,
 }
 
 impl Blueprint {
-    pub(crate) fn brokers(&self) -> String {
-        self.config.get("bootstrap.servers").unwrap_or_default().to_owned()
+    /// Turns on one of librdkafka's debug contexts, beside those that the user has turned on.
+    pub(crate) fn add_debug_context(&mut self, name: &str) {
+        let all = self.config.get("debug").map_or(name.into(), |own| format!("{name},{own}"));
+        self.config.set("debug", all);
     }
 
     /// Makes the client. Only one that `warns` logs that Kafka is down.
     pub(crate) fn create<C: AnyClient>(self, warns: bool) -> Result<C> {
+        let callbacks = Callbacks::new(warns, self.renewal, Some(self.permit));
         // The settings were checked when they were read, so a file that they name has changed since.
-        let client: C = (self.config.create_with_context(Callbacks::new(warns, self.renewal)))
+        let client: C = (self.config.create_with_context(callbacks))
             .map_err(|error| Error::retry(format!("cannot make a Kafka client: {error}")))?;
         client.renew_token();
+        pacing::connect(client.base(), &self.brokers);
         Ok(client)
+    }
+}
+
+/// Holds a client, and drops it on a thread of its own, because dropping a client blocks.
+pub struct Detached<T: Send + 'static>(Option<T>);
+
+impl<T: Send + 'static> Detached<T> {
+    /// Takes `client` over.
+    pub fn new(client: T) -> Self {
+        Self(Some(client))
+    }
+}
+
+impl<T: Send + 'static> std::ops::Deref for Detached<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.0.as_ref().expect("the client is taken only on drop")
+    }
+}
+
+impl<T: Send + 'static> Drop for Detached<T> {
+    fn drop(&mut self) {
+        let client = self.0.take();
+        // If no thread can be started, the client is dropped here.
+        let _ = std::thread::Builder::new().spawn(move || drop(client));
     }
 }
 
@@ -60,11 +92,5 @@ impl AnyClient for BaseProducer<Callbacks> {
 impl AnyClient for BaseConsumer<Callbacks> {
     fn base(&self) -> &Client<Callbacks> {
         rdkafka::consumer::Consumer::client(self)
-    }
-}
-
-impl AnyClient for AdminClient<Callbacks> {
-    fn base(&self) -> &Client<Callbacks> {
-        self.inner()
     }
 }

@@ -1,20 +1,20 @@
 //! How to reach a Kafka cluster.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use rdkafka::ClientConfig;
 use rdkafka::config::RDKafkaLogLevel;
-use rdkafka::producer::{BaseProducer, Producer};
+use rdkafka::producer::BaseProducer;
 use schemars::JsonSchema;
 use serde::Deserialize;
+use shardgate_api::Result;
 use shardgate_api::config::ConfigError;
-use shardgate_api::{Error, Result};
 
 use crate::client::{Blueprint, Consumer};
 use crate::context::Callbacks;
-use crate::metadata::{self, Presence};
-use crate::security::{Settings, Tokens};
+use crate::pacing::Permit;
+use crate::security::{Renewal, Settings, Tokens};
+use crate::shared::{Identity, SharedClients};
 use crate::{Auth, Properties, Tls};
 
 /// `HOST:PORT` addresses, as a list or separated by commas.
@@ -27,7 +27,8 @@ pub enum Brokers {
     List(Vec<String>),
 }
 
-/// A cluster's addresses, credentials and client settings. Clones share their tokens.
+/// A cluster's addresses, credentials and client settings. Clones share their tokens. All connections
+/// with the same settings share one admin client.
 #[derive(Clone)]
 pub struct Connection {
     brokers: String,
@@ -36,6 +37,7 @@ pub struct Connection {
     /// With `aws_msk_iam`: the role that is assumed, or nothing.
     pub(crate) iam_role: Option<String>,
     pub(crate) properties: Properties,
+    pub(crate) shared: Arc<SharedClients>,
 }
 
 impl Connection {
@@ -58,34 +60,22 @@ impl Connection {
         }
         let brokers = addresses.join(",");
         let iam_role = auth.as_ref().and_then(Auth::iam_role);
-        let (security, tokens) = security(&brokers, tls, auth)?;
+        let (security, tokens) = security(&brokers, tls, auth.clone())?;
         try_out(&security, &Properties::default())
             .map_err(|cause| Tls::blame(&cause).under("tls"))?;
         properties.check(&security).map_err(|error| error.under("properties"))?;
         try_out(&security, &properties).map_err(|cause| {
             ConfigError::new(format!("these do not work together: {cause}")).under("properties")
         })?;
-        Ok(Self { brokers, security, tokens: tokens.map(Arc::new), iam_role, properties })
-    }
-
-    /// Asks for the id of the Kafka cluster.
-    pub async fn cluster_id(&self) -> Option<String> {
-        let producer: BaseProducer<Callbacks> = self.blueprint().await.ok()?.create(false).ok()?;
-        let ask = move || producer.client().fetch_cluster_id(Duration::from_secs(5));
-        tokio::task::spawn_blocking(ask).await.ok()?
-    }
-
-    /// Whether the topic exists.
-    pub async fn has_topic(&self, topic: &str) -> Result<bool> {
-        Ok(self.presence(topic, "Read").await?.exists)
-    }
-
-    /// `needs` is the operation to ask for if the topic is denied.
-    pub(crate) async fn presence(&self, topic: &str, needs: &'static str) -> Result<Presence> {
-        let (blueprint, topic) = (self.blueprint().await?, topic.to_owned());
-        let brokers = blueprint.brokers();
-        let ask = move || metadata::look_up(&blueprint.create(false)?, &brokers, &topic, needs);
-        tokio::task::spawn_blocking(ask).await.map_err(Error::retry)?
+        let mut addresses: Vec<_> = addresses.into_iter().map(str::to_lowercase).collect();
+        addresses.sort();
+        let shared = SharedClients::of(Identity {
+            brokers: addresses,
+            security: security.clone(),
+            auth,
+            properties: properties.clone(),
+        });
+        Ok(Self { brokers, security, tokens: tokens.map(Arc::new), iam_role, properties, shared })
     }
 
     /// The addresses, for messages.
@@ -111,15 +101,29 @@ impl Connection {
         blueprint.create(false)
     }
 
-    /// The settings of every client: our defaults, then the user's. Waits for a token if one is needed.
+    /// The settings of a new client: our defaults, then the user's. Waits until the client may
+    /// connect, and for a token if one is needed.
     pub(crate) async fn blueprint(&self) -> Result<Blueprint> {
-        let renewal = match &self.tokens {
-            Some(tokens) => Some(tokens.renewal().await?),
-            None => None,
-        };
+        self.blueprint_with(self.shared.pacer.admit().await).await
+    }
+
+    /// The same for a client that must not queue behind other new clients.
+    pub(crate) async fn blueprint_at_once(&self) -> Result<Blueprint> {
+        self.blueprint_with(self.shared.pacer.admit_at_once()).await
+    }
+
+    /// A client's supply of tokens, if it needs any.
+    pub(crate) async fn renewal(&self) -> Result<Option<Renewal>> {
+        match &self.tokens {
+            Some(tokens) => tokens.renewal().await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    async fn blueprint_with(&self, permit: Permit) -> Result<Blueprint> {
+        let renewal = self.renewal().await?;
         let mut config = ClientConfig::new();
         config
-            .set("bootstrap.servers", &self.brokers)
             .set("client.id", "shardgate")
             .set("allow.auto.create.topics", "false")
             .set("socket.keepalive.enable", "true")
@@ -129,7 +133,7 @@ impl Connection {
             .set("partitioner", "murmur2_random")
             .set_log_level(RDKafkaLogLevel::Debug);
         apply(&self.security, &self.properties, &mut config);
-        Ok(Blueprint { config, renewal })
+        Ok(Blueprint { config, brokers: self.brokers.clone(), renewal, permit })
     }
 }
 
@@ -168,7 +172,7 @@ fn apply(security: &Settings, properties: &Properties, config: &mut ClientConfig
 fn try_out(security: &Settings, properties: &Properties) -> Result<(), String> {
     let mut config = ClientConfig::new();
     apply(security, properties, config.set("transactional.id", "check"));
-    let made = config.create_with_context::<_, BaseProducer<_>>(Callbacks::new(false, None));
+    let made = config.create_with_context::<_, BaseProducer<_>>(Callbacks::new(false, None, None));
     made.map(drop).map_err(|error| error.to_string().replace("Client creation error: ", ""))
 }
 

@@ -1,5 +1,6 @@
 //! Takes librdkafka's callbacks. They run inside `poll`, on the client's own thread.
 
+use std::collections::BTreeSet;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use rdkafka::config::RDKafkaLogLevel;
@@ -11,6 +12,7 @@ use tracing::{debug, warn};
 
 use crate::errors::ConnectionFailure;
 use crate::group::Member;
+use crate::pacing::Permit;
 use crate::security::Renewal;
 
 /// What the callbacks have said so far.
@@ -24,6 +26,10 @@ pub(crate) struct Reports {
     pub undelivered: Option<(String, KafkaError)>,
     /// The offset of the record acknowledged last.
     pub last_offset: i64,
+    /// Why the transaction coordinator is not known. Needs the debug context `eos`.
+    pub coordinator_error: Option<String>,
+    /// The keys of the requests that the brokers take. Needs the debug context `feature`.
+    pub offered_requests: BTreeSet<i16>,
 }
 
 pub struct Callbacks {
@@ -31,13 +37,15 @@ pub struct Callbacks {
     /// Every task has several clients. One of them saying that Kafka is down is enough.
     warns: bool,
     pub(crate) renewal: Option<Renewal>,
+    /// `None` for a client that never connects.
+    pub(crate) permit: Option<Permit>,
     /// Set for the one consumer that joins the group.
     pub(crate) member: OnceLock<Member>,
 }
 
 impl Callbacks {
-    pub(crate) fn new(warns: bool, renewal: Option<Renewal>) -> Self {
-        Self { reports: Mutex::default(), warns, renewal, member: OnceLock::new() }
+    pub(crate) fn new(warns: bool, renewal: Option<Renewal>, permit: Option<Permit>) -> Self {
+        Self { reports: Mutex::default(), warns, renewal, permit, member: OnceLock::new() }
     }
 
     pub(crate) fn reports(&self) -> MutexGuard<'_, Reports> {
@@ -48,9 +56,23 @@ impl Callbacks {
 impl ClientContext for Callbacks {
     fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
         debug!(target: "librdkafka", facility, "{message}");
-        // Only the debug context `eos` tells of every such case. The client's own errors begin with `_`.
-        if facility == "ENDTXN" && message.contains("EndTxn returned _") {
-            self.reports().has_stray_request = true;
+        // librdkafka tells these facts only in its log.
+        match facility {
+            // The client's own errors begin with `_`.
+            "ENDTXN" if message.contains("EndTxn returned _") => {
+                self.reports().has_stray_request = true;
+            }
+            "TXNCOORD" => {
+                if let Some((_, cause)) =
+                    message.split_once("Failed to find transaction coordinator: ")
+                {
+                    self.reports().coordinator_error = Some(cause.to_owned());
+                } else if message.contains("Transaction coordinator is broker") {
+                    self.reports().coordinator_error = None;
+                }
+            }
+            "APIVERSION" => self.reports().offered_requests.extend(request_key(message)),
+            _ => {}
         }
     }
 
@@ -68,6 +90,11 @@ impl ClientContext for Callbacks {
             reports.connection_error = Some(failure);
         }
     }
+}
+
+/// The key in a line such as `ApiKey EndTxn (26) Versions 0..3`.
+fn request_key(line: &str) -> Option<i16> {
+    line.split_once("ApiKey ")?.1.split_once('(')?.1.split_once(") Versions")?.0.parse().ok()
 }
 
 impl ConsumerContext for Callbacks {

@@ -61,12 +61,6 @@ pub fn classify(action: impl Display, error: &KafkaError, needs: &[Acl<'_>]) -> 
             "Check the topic's settings: records keep their arrival time, which \
              `message.timestamp.before.max.ms` must allow, and a compacted topic needs keys"
         }
-        Some(
-            Code::InvalidConfig
-            | Code::InvalidPartitions
-            | Code::InvalidReplicationFactor
-            | Code::PolicyViolation,
-        ) => "Check `partitions`, `replication_factor`, and the keys and values of `topic_config`",
         Some(Code::InvalidSessionTimeout) => {
             "`session_timeout` must lie between the brokers' `group.min.session.timeout.ms` and `group.max.session.timeout.ms`"
         }
@@ -107,7 +101,30 @@ pub fn no_thread(error: std::io::Error) -> Error {
     Error::retry(format!("cannot start a thread for a Kafka client: {error}"))
 }
 
-pub(crate) const WRONG_PORT: &str = "Check that `tls` and `auth` are what this port expects";
+/// The error for a cluster that gave no metadata. `cause` is why a connection last failed.
+pub(crate) fn unreachable(
+    brokers: &str,
+    cause: Option<&ConnectionFailure>,
+    error: impl Display,
+) -> Error {
+    // librdkafka takes a broker that hangs up for an idle timeout, and reports nothing.
+    let cause = cause.map_or_else(
+        || format!("it hangs up or does not answer ({error}). {WRONG_PORT}"),
+        |cause| cause.to_string(),
+    );
+    Error::retry(format!("cannot reach Kafka at {brokers}: {cause}"))
+}
+
+/// Says that a cluster has no transactions, and how that shows.
+pub(crate) fn no_transactions(brokers: &str, evidence: impl Display) -> String {
+    format!(
+        "the Kafka cluster at {brokers} does not support transactions: {evidence}. Shardgate needs \
+         them, so set `brokers` to a cluster that has them. Confluent Freight and Event Hubs below \
+         Premium do not"
+    )
+}
+
+const WRONG_PORT: &str = "Check that `tls` and `auth` are what this port expects";
 
 /// Why a connection to a broker failed, and what to check.
 pub(crate) struct ConnectionFailure {

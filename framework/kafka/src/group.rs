@@ -10,14 +10,14 @@ use rdkafka::consumer::{BaseConsumer, Consumer, Rebalance};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::{Offset, TopicPartitionList};
 use shardgate_api::{Error, Result};
-use tokio::sync::{Semaphore, oneshot, watch};
+use tokio::sync::{oneshot, watch};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use crate::client::AnyClient;
 use crate::context::Callbacks;
 use crate::errors::{Acl, classify, heals_by_itself, no_thread};
-use crate::{Admin, Connection};
+use crate::{Connection, TopicSpec};
 
 /// A member hears of a rebalance only in the answer to a heartbeat.
 const HEARTBEAT: Duration = Duration::from_millis(250);
@@ -56,8 +56,6 @@ pub struct Assignment {
 pub struct Group {
     connection: Connection,
     may_create: bool,
-    /// Each check of a topic takes two clients and their threads.
-    checks: Semaphore,
     /// `None` once it is leaving.
     topics: watch::Sender<Option<BTreeSet<String>>>,
     assignment: watch::Receiver<Assignment>,
@@ -96,17 +94,13 @@ impl Group {
             let _ = has_left.send(());
         };
         std::thread::Builder::new().name("kafka-group".into()).spawn(serve).map_err(no_thread)?;
-        let (connection, checks) = (connection.clone(), Semaphore::new(4));
-        Ok(Self { connection, may_create, checks, topics, assignment, left: left.into() })
+        let connection = connection.clone();
+        Ok(Self { connection, may_create, topics, assignment, left: left.into() })
     }
 
-    /// Makes sure that `topic` has a partition for each of `tasks`.
-    pub async fn prepare(&self, topic: &str, tasks: u32) -> Result<()> {
-        let _turn = self.checks.acquire().await;
-        Admin::new(&self.connection, self.may_create)
-            .await?
-            .ensure_partitions(topic, tasks as usize)
-            .await
+    /// Makes sure that a [tasks topic](TopicSpec::for_tasks) has a partition for each task.
+    pub async fn prepare(&self, topic: &TopicSpec) -> Result<()> {
+        self.connection.ensure_partitions(topic, self.may_create).await
     }
 
     /// Sets the topics of which this worker takes a share.

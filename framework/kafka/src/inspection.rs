@@ -2,15 +2,16 @@
 
 use std::time::{Duration, Instant};
 
-use rdkafka::consumer::Consumer as _;
-use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
+use rdkafka::error::RDKafkaErrorCode as Code;
 use shardgate_api::{Checklist, Error, Holder, Result};
 
-use crate::metadata::Presence;
+use crate::admin::{AdminClient, Presence, Purpose, TIMEOUT, TopicSettings};
 use crate::producer::ProducerThread;
-use crate::{Acl, Admin, Connection, Consumer, TopicSpec, Use, classify, native};
+use crate::size::{RECORD_OVERHEAD, ROOM_FOR_HEADERS};
+use crate::{Acl, Connection, TopicSpec, Use, classify, native};
 
-const TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a cluster that has never had a consumer group may take to create its coordinators.
+const COORDINATOR_DEADLINE: Duration = Duration::from_secs(30);
 
 struct Inspection<'a> {
     connection: &'a Connection,
@@ -23,13 +24,7 @@ struct Inspection<'a> {
 impl Connection {
     /// Notes for each of `uses` whether it would work.
     pub async fn check(&self, uses: &[Use], may_create: bool, list: &mut Checklist) {
-        let reach = self
-            .ask("list the topics", &[], |client| client.fetch_metadata(None, TIMEOUT).map(drop));
-        let reached = match reach.await {
-            Ok(()) => Ok(()),
-            // This finds the cause.
-            Err(error) => self.presence("-", "Describe").await.and(Err(error)),
-        };
+        let reached = self.ask(|_, _| Ok(())).await;
         if list.tried(format_args!("reach Kafka at {}", self.brokers()), reached).is_none() {
             return;
         }
@@ -62,18 +57,6 @@ impl Connection {
             );
         }
     }
-
-    async fn ask<T: Send + 'static>(
-        &self,
-        action: &str,
-        needs: &[Acl<'_>],
-        call: impl FnOnce(&Consumer) -> KafkaResult<T> + Send + 'static,
-    ) -> Result<T> {
-        let client = self.consumer(&[], &[]).await?;
-        let answer =
-            tokio::task::spawn_blocking(move || call(&client)).await.map_err(Error::retry)?;
-        answer.map_err(|error| classify(action, &error, needs))
-    }
 }
 
 /// Those of `operations` that are not among `rights`.
@@ -94,6 +77,10 @@ fn denied(operations: &[&str], resource: &str) -> Result<()> {
     }
 }
 
+fn too_small(topic: &str) -> String {
+    format!("the topic {topic} is too small for the source's largest records")
+}
+
 impl Inspection<'_> {
     async fn own_topic(
         &mut self,
@@ -105,15 +92,13 @@ impl Inspection<'_> {
             Ok(presence) if presence.exists => {
                 ("use", self.existing(spec, operations, &presence).await)
             }
-            Ok(presence) if self.may_create => {
+            Ok(_) if self.may_create => {
                 self.untold.push(name.clone());
-                let create = async {
-                    Admin::new(self.connection, true)
-                        .await?
-                        .create(spec, presence.brokers.len(), true)
-                        .await
-                };
-                ("may create", create.await)
+                let tried = self.connection.try_creating_topic(spec).await;
+                if let Ok(Some(concession)) = &tried {
+                    self.list.warn(too_small(name), concession);
+                }
+                ("may create", tried.map(drop))
             }
             Ok(_) => ("use", Err(Error::retry("it does not exist, and `create_topics` is false"))),
             Err(error) => ("use", Err(error)),
@@ -140,27 +125,24 @@ impl Inspection<'_> {
             name,
             &operations.iter().copied().filter(is_vital).collect::<Vec<_>>(),
             presence,
-        )
-        .await?;
+        )?;
         if !operations.contains(&"DescribeConfigs") {
             return Ok(());
         }
-        if presence.replicas < Some(presence.brokers.len().min(3))
-            && spec.replication_factor.is_none()
-        {
+        if presence.has_few_replicas && spec.replication_factor.is_none() {
             self.list.warn(
                 format_args!("the topic {name} has few replicas"),
                 "a lost disk can lose or repeat records",
             );
         }
-        let admin = Admin::new(self.connection, false).await?;
-        let Some(settings) = admin.describe(name, presence.brokers.first().copied()).await? else {
+        let Some(settings) = self.connection.topic_settings(name).await? else {
             self.list.warn(
                 format_args!("the settings of {name} were not checked"),
                 "that takes the ACL DescribeConfigs",
             );
             return Ok(());
         };
+        self.size_limit(spec, &settings);
         match spec.config.get("cleanup.policy") {
             Some(wanted) if *wanted != settings.cleanup_policy => Err(Error::fail(format!(
                 "it has cleanup.policy={}. Set cleanup.policy={wanted}",
@@ -170,18 +152,37 @@ impl Inspection<'_> {
         }
     }
 
+    /// Warns about a topic that cannot take the largest record that the source allows.
+    fn size_limit(&mut self, spec: &TopicSpec, settings: &TopicSettings) {
+        let limit = settings.max_message_bytes;
+        let Some(largest) = spec.max_record_bytes.filter(|bytes| bytes + RECORD_OVERHEAD > limit)
+        else {
+            return;
+        };
+        let consequence = match spec.purpose {
+            Purpose::DeadLetters => "The dead letter of a larger record lacks its value",
+            _ => "A larger record is rejected",
+        };
+        self.list.warn(
+            too_small(&spec.name),
+            format_args!(
+                "it has max.message.bytes={limit}, and the source allows records of {largest} \
+                 bytes. {consequence}. Set max.message.bytes={}",
+                largest + ROOM_FOR_HEADERS
+            ),
+        );
+    }
+
     async fn source_topic(&mut self, name: &str) -> Result<()> {
         match self.connection.presence(name, "Read").await? {
-            presence if presence.exists => self.rights(name, &["Read"], &presence).await,
+            presence if presence.exists => self.rights(name, &["Read"], &presence),
             _ => Err(Error::retry("it does not exist")),
         }
     }
 
-    async fn rights(&mut self, name: &str, operations: &[&str], presence: &Presence) -> Result<()> {
-        let (topic, broker) = (name.to_owned(), presence.brokers.first().copied().unwrap_or(0));
-        let ask = move |client: &Consumer| native::rights_on_topic(client, &topic, broker, TIMEOUT);
-        match self.connection.ask("describe it", &[Acl::Topic("Describe", name)], ask).await? {
-            Some(rights) => denied(&lacking(operations, &rights), &format!("Topic {name}")),
+    fn rights(&mut self, name: &str, operations: &[&str], presence: &Presence) -> Result<()> {
+        match &presence.rights {
+            Some(rights) => denied(&lacking(operations, rights), &format!("Topic {name}")),
             None => {
                 self.untold.push(name.to_owned());
                 Ok(())
@@ -191,24 +192,32 @@ impl Inspection<'_> {
 
     async fn group(&mut self, name: &str) -> Result<()> {
         let group = name.to_owned();
-        let ask = move |client: &Consumer| {
-            // A cluster that has never had a group takes a while to make its coordinators.
-            let deadline = Instant::now() + 4 * TIMEOUT;
+        let ask = move |admin: &AdminClient, _: &[i32]| {
+            // The first question makes a new cluster create its coordinators. librdkafka does not
+            // ask again by itself, so that question times out.
+            let (deadline, mut timeout) = (Instant::now() + COORDINATOR_DEADLINE, TIMEOUT / 4);
             loop {
-                match native::rights_on_group(client, &group, TIMEOUT) {
-                    Err(KafkaError::AdminOp(Code::GroupIdNotFound)) => return Ok(None),
-                    Err(KafkaError::AdminOp(
-                        Code::NotCoordinator
-                        | Code::CoordinatorNotAvailable
-                        | Code::CoordinatorLoadInProgress,
-                    )) if Instant::now() < deadline => {
-                        std::thread::sleep(Duration::from_millis(200))
-                    }
-                    answer => return answer,
+                let refusal = match native::describe_group(admin, &group, timeout) {
+                    Ok(group) => return Ok(group.rights),
+                    Err(refusal) => refusal,
+                };
+                match refusal.code {
+                    Code::GroupIdNotFound => return Ok(None),
+                    Code::NotCoordinator
+                    | Code::CoordinatorNotAvailable
+                    | Code::CoordinatorLoadInProgress
+                    | Code::OperationTimedOut
+                        if Instant::now() < deadline => {}
+                    _ => return Err(refusal),
                 }
+                timeout = TIMEOUT.min(timeout * 2);
+                std::thread::sleep(Duration::from_millis(200));
             }
         };
-        match self.connection.ask("describe it", &[Acl::Group(name)], ask).await? {
+        let rights = self.connection.ask(ask).await?;
+        match rights
+            .map_err(|refusal| classify("describe it", &refusal.into(), &[Acl::Group(name)]))?
+        {
             Some(rights) => denied(&lacking(&["Read"], &rights), &format!("Group {name}")),
             None => {
                 self.untold.push(format!("the group {name}"));
@@ -219,6 +228,7 @@ impl Inspection<'_> {
 
     /// Kafka has no call for that but to take one. No task has the observer's.
     async fn transactional_ids(&mut self, prefix: &str) -> Result<()> {
+        self.connection.require_transactions().await?;
         let mut blueprint = self.connection.blueprint().await?;
         blueprint.config.set("transactional.id", format!("{prefix}{}", Holder::Observer));
         ProducerThread::start(blueprint, Vec::new()).await.map(drop)

@@ -59,7 +59,7 @@ const GUARDED: &[(&[&str], &[&str], &str)] = &[
 ];
 
 /// Properties passed to every librdkafka client.
-#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(transparent)]
 pub struct Properties(BTreeMap<String, Secret>);
 

@@ -2,6 +2,21 @@
 
 use shardgate_api::{Bytes, Record};
 
+/// The name of the setting that limits the size of a topic's batches.
+pub(crate) const MAX_MESSAGE_BYTES: &str = "max.message.bytes";
+
+/// Kafka's default `max.message.bytes`.
+pub const DEFAULT_MAX_MESSAGE_BYTES: usize = 1_048_588;
+
+/// The most that a batch adds to the key and the value of its only record, if that has no headers.
+pub const RECORD_OVERHEAD: usize = 80;
+
+/// Room in a new topic for a record's headers, and for the details that a dead letter adds.
+pub(crate) const ROOM_FOR_HEADERS: usize = 64 << 10;
+
+/// librdkafka's default `batch.size`, which a topic with the default limit takes.
+pub(crate) const BATCH_BYTES: usize = 1_000_000;
+
 const BATCH_HEADER: usize = 61;
 
 /// The size of an uncompressed batch that holds only `record`.

@@ -10,7 +10,8 @@ use shardgate_api::{
 
 use crate::checkpoints::CheckpointTopic;
 use crate::letters::Letters;
-use crate::topics::{DEFAULT_MAX_MESSAGE_BYTES, Topics, check_not_reserved};
+use crate::size::DEFAULT_MAX_MESSAGE_BYTES;
+use crate::topics::{Topics, check_not_reserved};
 use crate::writer::KafkaWriter;
 use crate::{Connection, TopicSpec, Use};
 
@@ -56,9 +57,17 @@ impl KafkaStore {
             spec: TopicSpec::default(),
             assumed_limit: DEFAULT_MAX_MESSAGE_BYTES,
         });
-        let topics = Arc::new(Topics::new(connection.clone(), context, spec, assumed_limit));
+        let checkpoints = CheckpointTopic::new(connection.clone(), context)?;
+        let checkpoint_topic = Arc::clone(&checkpoints.topic);
+        let topics = Arc::new(Topics::new(
+            connection.clone(),
+            context,
+            checkpoint_topic,
+            spec,
+            assumed_limit,
+        ));
         Ok(Self {
-            checkpoints: CheckpointTopic::new(connection.clone(), context)?,
+            checkpoints,
             fixed_topics: topic.into_iter().chain(topics.dead_letters.clone()).collect(),
             topics,
             template_prefix: has_template.then_some(prefix),
@@ -78,18 +87,19 @@ impl KafkaStore {
     }
 
     /// `rendered` are the template's topics, if they are known.
-    fn uses(&self, rendered: &[Arc<str>]) -> Vec<Use> {
+    fn uses(&self, rendered: &[Arc<str>], max_record_bytes: Option<usize>) -> Vec<Use> {
         let templated = match &self.template_prefix {
             Some(prefix) if rendered.is_empty() => vec![format!("{prefix}*").into()],
             Some(_) => rendered.to_vec(),
             None => Vec::new(),
         };
         let written = self.fixed_topics.iter().chain(&templated);
-        let written = written
-            .map(|topic| Use::OwnTopic(self.topics.spec(topic), &["Write", "DescribeConfigs"]));
+        let written = written.map(|topic| {
+            Use::OwnTopic(self.topics.spec(topic, max_record_bytes), &["Write", "DescribeConfigs"])
+        });
         let own = [
             Use::OwnTopic(
-                TopicSpec::compacted(&self.checkpoints.topic),
+                self.checkpoints.spec(&self.context),
                 &["Write", "Read", "DescribeConfigs"],
             ),
             Use::TransactionalIds(self.checkpoints.id_prefix().to_owned()),
@@ -101,10 +111,12 @@ impl KafkaStore {
 #[async_trait]
 impl CheckpointStore for KafkaStore {
     async fn set_up(&self) -> Result<()> {
+        self.connection.require_transactions().await?;
+        self.checkpoints.prepare(&self.context).await?;
         for topic in &self.fixed_topics {
             self.prepare_topic(topic).await?;
         }
-        self.checkpoints.prepare(&self.topics.admin().await?).await
+        Ok(())
     }
 
     async fn claim(&self, holder: Holder) -> Result<Claim> {
@@ -142,11 +154,14 @@ impl CheckpointStore for KafkaStore {
     }
 
     async fn check(&self, list: &mut Checklist) {
-        self.connection.check(&self.uses(&list.topics), self.context.create_topics, list).await;
+        // A source that cannot be reached has failed its own check.
+        let max_record_bytes = self.context.max_record_bytes().await.unwrap_or_default();
+        let uses = self.uses(&list.topics, max_record_bytes);
+        self.connection.check(&uses, self.context.create_topics, list).await;
     }
 
     fn needs(&self) -> Vec<Need> {
-        let mut needs = self.connection.needs(&self.uses(&[]), self.context.create_topics);
+        let mut needs = self.connection.needs(&self.uses(&[], None), self.context.create_topics);
         let letters = self.topics.dead_letters.as_deref();
         let reading =
             letters.map(|topic| format!("`dlq show` and `dlq replay` read the topic {topic}"));

@@ -9,10 +9,9 @@ use shardgate_api::{Context, Error, Names, Result};
 use tokio::time::Instant;
 use tracing::warn;
 
-use crate::{Admin, Connection, TopicSpec, check_topic_name};
-
-/// Kafka's default `max.message.bytes`.
-pub const DEFAULT_MAX_MESSAGE_BYTES: usize = 1_048_588;
+use crate::admin::Purpose;
+use crate::size::{DEFAULT_MAX_MESSAGE_BYTES, MAX_MESSAGE_BYTES, ROOM_FOR_HEADERS};
+use crate::{Connection, TopicSpec, check_topic_name};
 
 /// All splits that wait for one topic share a failure for this long.
 const FAILURE_LASTS: Duration = Duration::from_secs(2);
@@ -31,14 +30,14 @@ pub(crate) struct Rules {
 pub(crate) struct Topics {
     pub dead_letters: Option<Arc<str>>,
     connection: Connection,
-    names: Names,
-    may_create: bool,
+    context: Context,
+    checkpoint_topic: Arc<str>,
     /// How to create one. Its name does not count.
     spec: TopicSpec,
     /// The `max.message.bytes` of a topic whose settings we may not read.
     assumed_limit: usize,
     known: Mutex<BTreeMap<Arc<str>, Rules>>,
-    /// Held while a topic is prepared, which takes two clients and their threads.
+    /// Held while a topic is prepared.
     failures: tokio::sync::Mutex<BTreeMap<Arc<str>, (Instant, Error)>>,
 }
 
@@ -46,13 +45,14 @@ impl Topics {
     pub(crate) fn new(
         connection: Connection,
         context: &Context,
+        checkpoint_topic: Arc<str>,
         spec: TopicSpec,
         assumed_limit: usize,
     ) -> Self {
         Self {
             dead_letters: context.dead_letter_topic.as_deref().map(Arc::from),
-            names: context.names.clone(),
-            may_create: context.create_topics,
+            context: context.clone(),
+            checkpoint_topic,
             known: Mutex::default(),
             failures: tokio::sync::Mutex::default(),
             connection,
@@ -66,11 +66,7 @@ impl Topics {
         if self.dead_letters.as_deref() == Some(topic) {
             return Err(ConfigError::new("this is the dead-letter topic; choose another"));
         }
-        check_not_reserved(topic, &self.names)
-    }
-
-    pub(crate) async fn admin(&self) -> Result<Admin> {
-        Admin::new(&self.connection, self.may_create).await
+        check_not_reserved(topic, &self.context.names)
     }
 
     /// The lowest and the highest `max.message.bytes` of the topics prepared so far.
@@ -106,23 +102,45 @@ impl Topics {
         Ok(rules)
     }
 
-    /// How `topic` is created.
-    pub(crate) fn spec(&self, topic: &str) -> TopicSpec {
-        let mut spec = TopicSpec { name: topic.to_owned(), ..self.spec.clone() };
+    /// How `topic` is created, for a source whose largest record has `max_record_bytes`.
+    pub(crate) fn spec(&self, topic: &str, max_record_bytes: Option<usize>) -> TopicSpec {
+        let mut spec = TopicSpec { name: topic.to_owned(), max_record_bytes, ..self.spec.clone() };
+        // Where we may not read the topic's limit, the assumed one must hold.
+        let assumed = Some(self.assumed_limit).filter(|limit| *limit > DEFAULT_MAX_MESSAGE_BYTES);
+        spec.wanted_limit = max_record_bytes.map(|bytes| bytes + ROOM_FOR_HEADERS).max(assumed);
         if self.dead_letters.as_deref() == Some(topic) {
+            let internal = self.context.internal_topics.replication_factor.map(i32::from);
+            spec.purpose = Purpose::DeadLetters;
             spec.partitions = None;
-            let is_raised = |value: &str| {
-                value.parse().is_ok_and(|bytes: usize| bytes > DEFAULT_MAX_MESSAGE_BYTES)
-            };
-            spec.config.retain(|name, value| name == "max.message.bytes" && is_raised(value));
+            spec.replication_factor = spec.replication_factor.or(internal);
+            let least = spec.wanted_limit.unwrap_or(DEFAULT_MAX_MESSAGE_BYTES);
+            let is_raised = |value: &str| value.parse().is_ok_and(|bytes: usize| bytes > least);
+            spec.config.retain(|name, value| name == MAX_MESSAGE_BYTES && is_raised(value));
             spec.config.insert("cleanup.policy".into(), "delete".into());
         }
         spec
     }
 
+    /// The source is asked for its largest record only if the topic has to be created.
+    async fn spec_to_ensure(&self, topic: &str) -> Result<TopicSpec> {
+        if !self.context.create_topics || self.connection.presence(topic, "Write").await?.exists {
+            return Ok(self.spec(topic, None));
+        }
+        let mut spec = self.spec(topic, self.context.max_record_bytes().await?);
+        // A topic must not get a lower limit than the brokers would give it. We may read the
+        // checkpoint topic's settings, which show that default, even if we may not read the brokers'.
+        let settings = self.connection.topic_settings(&self.checkpoint_topic).await?;
+        let default = settings.and_then(|settings| settings.default_max_message_bytes);
+        spec.wanted_limit = spec.wanted_limit.filter(|wanted| Some(*wanted) > default);
+        Ok(spec)
+    }
+
     async fn ensure(&self, topic: &str) -> Result<Rules> {
         let is_for_letters = self.dead_letters.as_deref() == Some(topic);
-        let Some(settings) = self.admin().await?.ensure(&self.spec(topic)).await? else {
+        let spec = self.spec_to_ensure(topic).await?;
+        let Some(settings) =
+            self.connection.ensure_topic(&spec, self.context.create_topics).await?
+        else {
             warn!(
                 topic,
                 max_message_bytes = self.assumed_limit,

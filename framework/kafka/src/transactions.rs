@@ -9,9 +9,9 @@ use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use rdkafka::producer::{Producer, PurgeConfig};
 use shardgate_api::{Error, Record, Result};
 
+use crate::admin::TIMEOUT;
 use crate::client::{AnyClient, Blueprint};
-use crate::errors::{Acl, classify};
-use crate::metadata;
+use crate::errors::{Acl, classify, no_transactions, unreachable};
 use crate::outbox::{Outbox, java_partition};
 
 /// How long any one step may take before the task recovers.
@@ -56,15 +56,15 @@ pub(crate) struct Transactions {
 impl Transactions {
     /// Takes the transactional id, which fences its previous holder, if all `topics` exist.
     pub(crate) fn init(mut blueprint: Blueprint, topics: &[Arc<str>]) -> Result<Self> {
-        let debug = blueprint.config.get("debug").map_or("eos".into(), |own| format!("eos,{own}"));
-        blueprint.config.set("debug", debug);
+        // Only this debug context tells of every commit request that got no answer.
+        blueprint.add_debug_context("eos");
         let refresh = blueprint.config.get("topic.metadata.refresh.interval.ms");
         let mut this = Self {
             picks_partitions: blueprint.config.get("partitioner") == Some("murmur2_random"),
             recount_after: refresh
                 .and_then(|text| text.parse().ok().filter(|millis| *millis > 0))
                 .map_or(RECOUNT_AFTER, Duration::from_millis),
-            brokers: blueprint.brokers(),
+            brokers: blueprint.brokers.clone(),
             id: blueprint.config.get("transactional.id").unwrap_or_default().to_owned(),
             producer: Outbox::new(blueprint.create(false)?),
             topics: BTreeMap::new(),
@@ -85,8 +85,7 @@ impl Transactions {
         if let Some((count, _)) = known.filter(|(_, at)| at.elapsed() < self.recount_after) {
             return Ok(count);
         }
-        let found = metadata::look_up(&self.producer, &self.brokers, topic, "Write");
-        let count = match (found.map(|found| found.partitions as i32), known) {
+        let count = match (self.count_partitions(topic), known) {
             // Whatever is wrong shows in the deliveries, which have more patience.
             (Ok(0) | Err(_), Some((count, _))) => count,
             (Ok(0), None) => {
@@ -103,6 +102,28 @@ impl Transactions {
         };
         self.topics.insert(Arc::clone(topic), (count, Instant::now()));
         Ok(count)
+    }
+
+    /// Asks the brokers. A topic that does not exist has no partitions.
+    fn count_partitions(&self, topic: &str) -> Result<i32> {
+        self.producer.renew_token();
+        let metadata = self.producer.client().fetch_metadata(Some(topic), TIMEOUT);
+        let metadata = metadata.map_err(|error| {
+            self.poll();
+            let cause = self.producer.context().reports().connection_error.take();
+            unreachable(&self.brokers, cause.as_ref(), error)
+        })?;
+        let Some(found) = metadata.topics().first() else { return Ok(0) };
+        match found.error().map(RDKafkaErrorCode::from) {
+            None | Some(RDKafkaErrorCode::UnknownTopicOrPartition) => {
+                Ok(found.partitions().len() as i32)
+            }
+            Some(code) => Err(classify(
+                format_args!("look up the topic {topic}"),
+                &KafkaError::MetadataFetch(code),
+                &[Acl::Topic("Write", topic)],
+            )),
+        }
     }
 
     /// Queues records, opening a transaction if needed. Their values are kept until a flush.
@@ -245,7 +266,9 @@ impl Transactions {
             match call(Duration::from_secs(1)) {
                 Ok(()) => return Ok(()),
                 Err(KafkaError::Transaction(error))
-                    if error.is_retriable() && Instant::now() < deadline =>
+                    if error.is_retriable()
+                        && !is_unsupported(error.code())
+                        && Instant::now() < deadline =>
                 {
                     sleep(Duration::from_millis(10));
                 }
@@ -273,6 +296,9 @@ impl Transactions {
     }
 
     fn classify(&self, action: &str, error: &KafkaError) -> Error {
+        if error.rdkafka_error_code().is_some_and(is_unsupported) {
+            return Error::retry(no_transactions(&self.brokers, error));
+        }
         let topics = self.in_use.keys().map(|topic| Acl::Topic("Write", topic));
         classify(action, error, &topics.chain([Acl::TransactionalId(&self.id)]).collect::<Vec<_>>())
     }
@@ -283,10 +309,26 @@ impl Transactions {
         if let Err(undelivered) = self.check_deliveries() {
             return undelivered;
         }
-        let cause = self.producer.context().reports().connection_error.take();
-        let cause = cause.map(|cause| format!(" ({cause})")).unwrap_or_default();
+        let mut reports = self.producer.context().reports();
+        let causes = (reports.connection_error.take(), reports.coordinator_error.take());
+        drop(reports);
+        let cause = match causes {
+            (Some(cause), _) => format!(" ({cause})"),
+            (None, Some(cause)) => format!(
+                " (no broker coordinates transactions: {cause}. If this lasts, the cluster does not \
+                 support transactions, or has fewer brokers than its \
+                 `transaction.state.log.replication.factor`)"
+            ),
+            (None, None) => String::new(),
+        };
         self.classify(&format!("{action} at {}{cause}", self.brokers), error)
     }
+}
+
+/// Whether a cluster without transactions answers a transactional producer with this error.
+fn is_unsupported(code: RDKafkaErrorCode) -> bool {
+    use RDKafkaErrorCode::{UnsupportedFeature, UnsupportedForMessageFormat, UnsupportedVersion};
+    matches!(code, UnsupportedFeature | UnsupportedVersion | UnsupportedForMessageFormat)
 }
 
 #[cfg(test)]

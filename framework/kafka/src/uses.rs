@@ -33,7 +33,9 @@ impl Connection {
                         operations.iter().copied().chain(["Create"]).filter(is_allowed);
                     (NeedKind::TopicAcl, spec.name.clone(), operations.collect())
                 }
-                Use::SourceTopic(name) => (NeedKind::TopicAcl, name.clone(), vec!["Read"]),
+                Use::SourceTopic(name) => {
+                    (NeedKind::TopicAcl, name.clone(), vec!["Read", "DescribeConfigs"])
+                }
                 Use::Group(name) => (NeedKind::GroupAcl, name.clone(), vec!["Read"]),
                 Use::TransactionalIds(prefix) => {
                     (NeedKind::TransactionalIdAcl, format!("{prefix}*"), vec!["Write"])

@@ -2,7 +2,7 @@
 //! attempt is dropped whole, and the next one claims and reads the checkpoints.
 
 use std::panic::AssertUnwindSafe;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use futures_util::FutureExt;
@@ -34,6 +34,8 @@ pub(crate) struct Shared {
     /// Keeps a settlement from fencing this worker's own claims halfway, which would count as errors.
     pub fencing: RwLock<()>,
     authority: Authority,
+    /// Whether this worker found the store missing, so that it cannot hold a generation yet.
+    is_new: AtomicBool,
     prepared: Joint,
     settled: Joint,
 }
@@ -69,17 +71,17 @@ pub struct Runner(Arc<Shared>);
 impl Runner {
     /// `authority` says whether this is still the definition that should run.
     pub fn new(pipeline: Pipeline, memory: Memory, authority: Authority) -> Self {
-        let (repeats, rejections, has_run, fencing, prepared, settled) = Default::default();
         Self(Arc::new(Shared {
             pipeline,
             memory,
-            repeats,
-            rejections,
-            has_run,
-            fencing,
             authority,
-            prepared,
-            settled,
+            repeats: Repeats::default(),
+            rejections: Mutex::default(),
+            has_run: AtomicBool::new(false),
+            fencing: RwLock::default(),
+            is_new: AtomicBool::new(false),
+            prepared: Joint::default(),
+            settled: Joint::default(),
         }))
     }
 
@@ -90,7 +92,7 @@ impl Runner {
 
     /// Sets the store up ahead of the first task, which will report any error.
     pub async fn warm_up(&self) {
-        let _ = catch_panic(self.prepare(None)).await;
+        let _ = catch_panic(self.prepare(None, false)).await;
     }
 
     /// Runs a task until it has failed, or `stop` is cancelled and it has committed. The worker
@@ -109,7 +111,11 @@ impl Runner {
         loop {
             let mut began = Instant::now();
             let outcome = catch_panic(async {
-                if stop.run_until_cancelled(self.prepare(settle_since)).await.transpose()?.is_none()
+                if stop
+                    .run_until_cancelled(self.prepare(settle_since, leads))
+                    .await
+                    .transpose()?
+                    .is_none()
                 {
                     return Ok(Outcome::Stopped);
                 }
@@ -148,10 +154,18 @@ impl Runner {
         }
     }
 
-    async fn prepare(&self, settle_since: Option<Instant>) -> Result<()> {
+    async fn prepare(&self, settle_since: Option<Instant>, leads: bool) -> Result<()> {
         let shared = &*self.0;
-        shared.prepared.ensure(None, shared.pipeline.store.set_up()).await?;
-        if settle_since.is_none() {
+        let set_up = async {
+            let store = &shared.pipeline.store;
+            shared.is_new.fetch_or(!store.exists().await?, Ordering::Relaxed);
+            store.set_up().await
+        };
+        shared.prepared.ensure(None, set_up).await?;
+        // In a new store, a task's claim would only find that the first generation is missing.
+        let lacks_generation =
+            shared.is_new.load(Ordering::Relaxed) && !shared.has_run.load(Ordering::Relaxed);
+        if settle_since.is_none() && !(leads && lacks_generation) {
             return Ok(());
         }
         let settle = async {

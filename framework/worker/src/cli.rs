@@ -11,7 +11,7 @@ use crate::commands::{
 };
 use crate::telemetry::{self, LogFormat};
 use crate::terminal::{print, refuse};
-use crate::{allocator, files};
+use crate::{allocator, descriptors, files};
 
 /// Moves records between Kinesis, Kafka, PostgreSQL, S3 and more, exactly once and in order.
 #[derive(Parser)]
@@ -115,6 +115,7 @@ impl Worker {
         let cli = Cli::from_arg_matches(&command.clone().get_matches())
             .unwrap_or_else(|error| error.exit());
         telemetry::start_logs(cli.log_format, matches!(cli.command, Command::Run(_)));
+        descriptors::raise_limit();
 
         let registry = &self.registry;
         let load = |files: &Files| files::load(&files.paths, files.config.as_deref(), registry);

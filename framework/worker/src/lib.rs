@@ -9,6 +9,7 @@ mod api;
 mod cli;
 mod cluster;
 mod commands;
+mod descriptors;
 mod files;
 mod listen;
 mod offsets;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
@@ -27,7 +28,7 @@ pub struct Kafka {
 struct OwnBroker {
     process: Option<Process>,
     command: Command,
-    _folder: TempDir,
+    folder: TempDir,
 }
 
 #[derive(Clone, Copy)]
@@ -72,15 +73,39 @@ impl Kafka {
 
     /// One that is started, and a proxy that it tells its clients to keep using.
     pub fn behind_proxy() -> (Self, Proxy) {
+        Self::behind_proxy_with(&[])
+    }
+
+    /// The same with more settings. The proxy leads to the listener `PROXIED`.
+    pub fn behind_proxy_with(settings: &[&str]) -> (Self, Proxy) {
         let backend = format!("127.0.0.1:{}", free_port());
         let proxy = Proxy::for_kafka(&backend);
-        let mut kafka = Self::own(&[
+        let listeners: &[&str] = &[
             &format!("listeners=PROXIED://{backend}"),
             &format!("advertised.listeners=PLAINTEXT://{{brokers}},PROXIED://{}", proxy.address),
             "listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,PROXIED:PLAINTEXT",
-        ]);
+        ];
+        let mut kafka = Self::own(&[listeners, settings].concat());
         kafka.start();
         (kafka, proxy)
+    }
+
+    /// Three started brokers of one cluster.
+    pub fn cluster_of_three() -> [Self; 3] {
+        let ports = [(); 3].map(|()| free_port());
+        let voters = [0, 1, 2].map(|id| format!("{id}@127.0.0.1:{}", ports[id])).join(",");
+        let mut brokers = [0, 1, 2].map(|id| {
+            let settings: &[&str] = &[
+                &format!("node.id={id}"),
+                &format!("controller.quorum.voters={voters}"),
+                "transaction.state.log.replication.factor=3",
+                "offsets.topic.replication.factor=3",
+            ];
+            Self::with_controller(ports[id], settings)
+        });
+        brokers.iter_mut().for_each(Self::launch);
+        wait_until("all brokers are up", || brokers.iter().all(|one| one.live_brokers() == 3));
+        brokers
     }
 
     /// As [`own`](Self::own), for a broker that others must find.
@@ -95,7 +120,7 @@ impl Kafka {
         command.stdout(log.try_clone().unwrap()).stderr(log);
         Self {
             brokers: format!("127.0.0.1:{port}"),
-            own: Some(OwnBroker { process: None, command, _folder: folder }),
+            own: Some(OwnBroker { process: None, command, folder }),
         }
     }
 
@@ -117,12 +142,28 @@ impl Kafka {
             .expect("the test runs its own broker")
     }
 
+    /// The folder in which the broker runs.
+    pub(crate) fn folder(&self) -> PathBuf {
+        match &self.own {
+            Some(own) => own.folder.path().to_owned(),
+            None => PathBuf::from(required_env("SHARDGATE_KAFKA_DATA")).join(".."),
+        }
+    }
+
     fn wait_until_up(&self) {
-        let probe: BaseProducer = self.config().create().unwrap();
-        let brokers = || {
-            probe.client().fetch_metadata(None, Duration::from_secs(1)).map(|m| m.brokers().len())
-        };
-        wait_until("Kafka is up", || brokers() == Ok(1));
+        wait_until("Kafka is up", || self.live_brokers() == 1);
+    }
+
+    /// How many brokers this one lists. It is 0 if this one does not answer.
+    pub fn live_brokers(&self) -> usize {
+        let metadata = self.admin().inner().fetch_metadata(None, Duration::from_secs(2));
+        metadata.map_or(0, |metadata| metadata.brokers().len())
+    }
+
+    /// How many replicas the topic's first partition has.
+    pub fn replicas(&self, topic: &str) -> usize {
+        let metadata = self.admin().inner().fetch_metadata(Some(topic), PATIENCE).unwrap();
+        metadata.topics()[0].partitions()[0].replicas().len()
     }
 
     pub fn config(&self) -> ClientConfig {
@@ -169,7 +210,7 @@ impl Kafka {
         block_on(self.admin().delete_topics(names, &AdminOptions::new())).unwrap();
     }
 
-    pub(crate) fn topics(&self) -> Vec<String> {
+    pub fn topics(&self) -> Vec<String> {
         let metadata = self.admin().inner().fetch_metadata(None, PATIENCE).unwrap();
         metadata.topics().iter().map(|topic| topic.name().to_owned()).collect()
     }

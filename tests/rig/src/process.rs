@@ -86,6 +86,14 @@ impl Process {
         (count("task"), count("fd"))
     }
 
+    /// How many of its threads have this name. Linux only.
+    pub fn threads_named(&self, name: &str) -> usize {
+        let threads = std::fs::read_dir(format!("/proc/{}/task", self.0.id())).unwrap().flatten();
+        let names =
+            threads.filter_map(|each| std::fs::read_to_string(each.path().join("comm")).ok());
+        names.filter(|found| found.trim_end() == name).count()
+    }
+
     /// The user and system time of all its threads. Linux only.
     pub fn cpu_time(&self) -> Duration {
         let stat = self.proc_file("stat");

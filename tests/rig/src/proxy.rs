@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// The key of Kafka's request to end a transaction.
 pub const END_TXN: u8 = 26;
@@ -53,6 +53,7 @@ struct State {
     clients: BTreeMap<usize, Arc<TcpStream>>,
     wanted: Option<(u8, Keep)>,
     kept: Option<Vec<u8>>,
+    connection_times: Vec<Instant>,
 }
 
 impl Proxy {
@@ -73,6 +74,7 @@ impl Proxy {
         let proxy = Self { address, shared: Arc::clone(&shared) };
         thread::spawn(move || {
             for (number, client) in listener.incoming().flatten().enumerate() {
+                shared.state.lock().unwrap().connection_times.push(Instant::now());
                 let shared = Arc::clone(&shared);
                 thread::spawn(move || shared.serve(number, client.into()));
             }
@@ -83,6 +85,11 @@ impl Proxy {
     pub fn set(&self, link: Link) {
         self.shared.state.lock().unwrap().link = link;
         self.shared.changed.notify_all();
+    }
+
+    /// When each connection so far was opened.
+    pub fn connection_times(&self) -> Vec<Instant> {
+        self.shared.state.lock().unwrap().connection_times.clone()
     }
 
     /// Cuts the connections that are open now.

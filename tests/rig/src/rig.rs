@@ -7,7 +7,7 @@ use std::process::Command;
 
 use rdkafka::producer::BaseRecord;
 use serde_json::{Value, json};
-use shardgate_kinesis_fake::{FakeKinesis, STREAM, Shard, aggregate};
+use shardgate_kinesis_fake::{ACCOUNT, FakeKinesis, STREAM, Shard, aggregate};
 use tempfile::TempDir;
 
 use crate::{Isolation, Kafka, Ledger, Message, Printed, Running, Tail, Worker, wait_until};
@@ -106,6 +106,12 @@ impl Rig {
         )
     }
 
+    /// Starts a worker under this soft limit on open files.
+    pub fn start_with_soft_limit(&mut self, files: usize) -> Worker {
+        let script = format!("ulimit -Sn {files} && exec \"$0\" \"$@\"");
+        self.launch(Command::new("sh").args(["-c", &script]).arg(&self.program))
+    }
+
     pub fn start_with(&mut self, environment: &[(&str, &str)]) -> Worker {
         self.launch(Command::new(&self.program).envs(environment.iter().copied()))
     }
@@ -177,6 +183,27 @@ impl Rig {
         self.paths = Some(Vec::new());
         self.worker_file["kafka"] = json!({ "brokers": self.kafka.brokers });
         json!({ "connector.class": "kinesis", "source.stream": STREAM, "source.endpoint": self.kinesis.endpoint(), "topic": self.name })
+    }
+
+    /// Lets workers run `count` copies of the pipeline in its place, all into its topic. Each reads a
+    /// new stream of one shard, and those have the indexes from 1 on. Returns the copies' names.
+    pub fn copy_pipeline(&mut self, count: usize) -> Vec<String> {
+        let names: Vec<_> = (0..count).map(|index| format!("p{index}")).collect();
+        let documents = names.iter().map(|name| {
+            let mut pipeline = self.pipeline.clone();
+            self.kinesis.add_stream(ACCOUNT, name, 1);
+            (pipeline["name"], pipeline["source"]["stream"]) = (json!(name), json!(name));
+            format!("---\n{pipeline}\n")
+        });
+        let file = self.folder().join("all.yaml");
+        fs::write(&file, documents.collect::<String>()).unwrap();
+        self.paths = Some(vec![file]);
+        names
+    }
+
+    /// Ends the rig, and keeps its broker.
+    pub fn into_kafka(self) -> Kafka {
+        self.kafka
     }
 
     pub fn folder(&self) -> &Path {

@@ -16,7 +16,7 @@ use shardgate_api::{
     Checklist, Error, Need, Origin, Reader, Result, Resume, Source, Split, SplitId, Start,
     async_trait,
 };
-use shardgate_kafka::Use;
+use shardgate_kafka::{RECORD_OVERHEAD, Use};
 use tokio::sync::Mutex;
 use tracing::warn;
 
@@ -189,6 +189,12 @@ impl Source for KafkaSource {
             Position::At { offset: 0.., .. } => Ok(()),
             _ => Err(Error::reject(r#"expected {"offset": NUMBER}, which is not negative"#)),
         }
+    }
+
+    async fn max_record_bytes(&self) -> Result<Option<usize>> {
+        let topics = self.survey.listing().await?.keys().map(|name| name.to_string()).collect();
+        let limit = self.survey.settings.connection.highest_size_limit(topics).await?;
+        Ok(limit.map(|limit| limit.saturating_sub(RECORD_OVERHEAD)))
     }
 
     async fn check(&self, list: &mut Checklist) {

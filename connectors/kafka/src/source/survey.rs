@@ -1,4 +1,5 @@
-//! Asks the brokers about topics, offsets and the group. It has one client, which reads no records.
+//! Asks the brokers about topics, offsets and the group. Topics are looked up through the worker's
+//! admin client. The rest takes a consumer of the group, which reads no records.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -8,7 +9,7 @@ use rdkafka::consumer::{CommitMode, Consumer as _};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::{Offset, TopicPartitionList};
 use shardgate_api::{Error, Result};
-use shardgate_kafka::{Acl, AnyClient, Consumer, classify, native};
+use shardgate_kafka::{Acl, AnyClient, Consumer, Detached, classify, native};
 use tokio::sync::{Mutex, OnceCell, Semaphore};
 use tokio::time::Instant;
 
@@ -32,7 +33,7 @@ pub(super) type Listing = Arc<BTreeMap<Arc<str>, Topic>>;
 
 pub(super) struct Survey {
     pub settings: Settings,
-    client: OnceCell<Arc<Consumer>>,
+    client: OnceCell<Arc<Detached<Consumer>>>,
     /// Each call takes a thread.
     calls: Arc<Semaphore>,
     listing: Mutex<Option<(Instant, Result<Listing>)>>,
@@ -57,33 +58,24 @@ impl Survey {
     }
 
     async fn list(&self) -> Result<Listing> {
-        let all = self.call("list the topics".into(), &[], |client| {
-            let metadata = client.fetch_metadata(None, TIMEOUT)?;
-            let topics = metadata.topics().iter().filter(|topic| !topic.partitions().is_empty());
-            let topics =
-                topics.map(|topic| (Arc::from(topic.name()), topic.partitions().len() as i32));
-            Ok((topics.collect::<Vec<(Arc<str>, i32)>>(), metadata.orig_broker_id()))
-        });
-        let ((mut topics, broker), context) = (all.await?, &self.settings.context);
-        topics.retain(|(name, _)| match &self.settings.selection {
-            Selection::Named(names) => names.contains(&**name),
+        let Settings { connection, selection, context, .. } = &self.settings;
+        let names = match selection {
+            Selection::Named(names) => names.iter().cloned().collect(),
             Selection::Matching(pattern) => {
-                pattern.is_match(name)
-                    && !name.starts_with("__")
-                    && !context.names.is_internal(name)
-                    && context.dead_letter_topic.as_deref() != Some(name)
+                let mut names = connection.topic_names().await?;
+                names.retain(|name| {
+                    pattern.is_match(name)
+                        && !name.starts_with("__")
+                        && !context.names.is_internal(name)
+                        && context.dead_letter_topic.as_ref() != Some(name)
+                });
+                names
             }
+        };
+        let topics = connection.describe_topics(names).await?.into_iter().map(|(name, found)| {
+            (Arc::from(name), Topic { partitions: found.partitions as i32, id: found.id })
         });
-        if topics.is_empty() {
-            return Ok(Listing::default());
-        }
-        let described = self.call("describe the topics".into(), &[], move |client| {
-            let names: Vec<_> = topics.iter().map(|(name, _)| &**name).collect();
-            let ids = native::topic_ids(client, &names, broker, TIMEOUT)?;
-            let topic = |((name, partitions), id)| (name, Topic { partitions, id });
-            Ok(Arc::new(topics.into_iter().zip(ids).map(topic).collect()))
-        });
-        described.await
+        Ok(Arc::new(topics.collect()))
     }
 
     /// For each place, the offset that `which` stands for: the beginning, the end with open
@@ -115,7 +107,7 @@ impl Survey {
         let group = &self.settings.group;
         let (action, name) = (format!("describe the group {group}"), group.clone());
         self.call(action, &[Acl::Group(group)], move |client| {
-            native::has_members(client, &name, TIMEOUT)
+            Ok(native::describe_group(client, &name, TIMEOUT)?.has_members)
         })
         .await
     }
@@ -153,9 +145,9 @@ impl Survey {
         let Settings { connection, group, .. } = &self.settings;
         // A position may lie beyond a transaction that is open.
         let fixed = [("group.id", &**group), ("isolation.level", "read_uncommitted")];
-        let client = self
-            .client
-            .get_or_try_init(|| async { connection.consumer(&[], &fixed).await.map(Arc::new) });
+        let client = self.client.get_or_try_init(|| async {
+            connection.consumer(&[], &fixed).await.map(Detached::new).map(Arc::new)
+        });
         let client = Arc::clone(client.await?);
         let turn = Arc::clone(&self.calls).acquire_owned().await;
         let ask = move || {
@@ -169,14 +161,6 @@ impl Survey {
         let cause = cause.map(|cause| format!(" ({cause})")).unwrap_or_default();
         let action = format!("{action} at {}{cause}", connection.brokers());
         answer.map_err(|error| classify(action, &error, needs))
-    }
-}
-
-impl Drop for Survey {
-    fn drop(&mut self) {
-        if let Some(client) = self.client.take() {
-            let _ = std::thread::Builder::new().spawn(move || drop(client));
-        }
     }
 }
 

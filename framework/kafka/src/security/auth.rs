@@ -13,7 +13,7 @@ use super::token::{Issuer, Tokens};
 use super::{Settings, check_readable};
 
 /// How to log in with SASL.
-#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Auth {
     /// The mechanism.

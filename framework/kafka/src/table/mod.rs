@@ -14,7 +14,7 @@ use tokio::time::timeout;
 
 use self::writer::Writer;
 use crate::errors::no_thread;
-use crate::{Admin, Connection};
+use crate::{Connection, TopicSpec};
 
 /// How long a write may take, and then how long its way back.
 const DEADLINE: Duration = Duration::from_secs(8);
@@ -75,15 +75,17 @@ impl Table {
         Self { topic: String::new(), backing: Backing::Memory(sender), contents }
     }
 
-    /// Creates the topic if need be, and reads it to its end.
+    /// Creates the [compacted](TopicSpec::compacted) topic if need be, and reads it to its end.
     pub async fn open(
         connection: &Connection,
-        topic: &str,
+        spec: &TopicSpec,
         group: &str,
         may_create: bool,
     ) -> Result<Self> {
-        Admin::new(connection, may_create).await?.ensure_compacted(topic).await?;
-        let writer = Writer::new(connection, topic).await?;
+        let topic = &spec.name;
+        connection.require_idempotence().await?;
+        let size_limit = connection.ensure_compacted(spec, may_create).await?;
+        let writer = Writer::new(connection, topic, size_limit).await?;
         let ((jobs, queue), runtime) = (mpsc::channel(), Handle::current());
         let serve = move || writer.serve(&queue, &runtime);
         std::thread::Builder::new().name("kafka-writer".into()).spawn(serve).map_err(no_thread)?;

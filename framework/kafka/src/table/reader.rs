@@ -3,6 +3,7 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use rdkafka::consumer::Consumer as _;
 use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::{Message, Offset};
 use shardgate_api::{Bytes, Result};
@@ -12,7 +13,7 @@ use tracing::warn;
 
 use super::Contents;
 use crate::errors::{Acl, classify, heals_by_itself, no_thread};
-use crate::follower::read_from;
+use crate::follower::first_partition;
 use crate::{AnyClient, Connection, Consumer, watch_for_hang};
 
 const RETRY: Duration = Duration::from_secs(1);
@@ -85,7 +86,8 @@ impl Reader {
         let go_on = || {
             let end = self.contents.borrow().end;
             let offset = if end == 0 { Offset::Beginning } else { Offset::Offset(end) };
-            read_from(consumer, topic, offset).unwrap_or_else(fail);
+            let partition = first_partition(consumer, topic, offset);
+            partition.and_then(|partition| consumer.assign(&partition)).unwrap_or_else(fail);
         };
         go_on();
         while !self.contents.is_closed() && !replaced.is_cancelled() {

@@ -13,25 +13,33 @@ use crate::Connection;
 use crate::client::AnyClient;
 use crate::context::Callbacks;
 use crate::errors::{Acl, classify};
+use crate::size::BATCH_BYTES;
 
 pub(super) struct Writer {
     producer: BaseProducer<Callbacks>,
     connection: Connection,
     topic: String,
+    /// The topic's `max.message.bytes`, if it is known.
+    size_limit: Option<usize>,
 }
 
 impl Writer {
-    pub(super) async fn new(connection: &Connection, topic: &str) -> Result<Self> {
+    pub(super) async fn new(
+        connection: &Connection,
+        topic: &str,
+        size_limit: Option<usize>,
+    ) -> Result<Self> {
         let mut blueprint = connection.blueprint().await?;
         blueprint
             .config
             .set("enable.idempotence", "true")
             .set("max.in.flight", "1")
+            .set("batch.size", size_limit.unwrap_or(BATCH_BYTES).clamp(1, BATCH_BYTES).to_string())
             .set("linger.ms", "0")
             .set("queue.buffering.max.messages", "0")
             .set("message.timeout.ms", DEADLINE.as_millis().to_string());
         let producer = blueprint.create(false)?;
-        Ok(Self { producer, connection: connection.clone(), topic: topic.to_owned() })
+        Ok(Self { producer, connection: connection.clone(), topic: topic.to_owned(), size_limit })
     }
 
     pub(super) fn serve(mut self, jobs: &Receiver<Job>, runtime: &Handle) {
@@ -42,7 +50,11 @@ impl Writer {
                 Ok((_, reply)) if reply.is_closed() => {}
                 Ok((writes, reply)) => {
                     if self.producer.client().fatal_error().is_some()
-                        && let Ok(new) = runtime.block_on(Self::new(&self.connection, &self.topic))
+                        && let Ok(new) = runtime.block_on(Self::new(
+                            &self.connection,
+                            &self.topic,
+                            self.size_limit,
+                        ))
                     {
                         self = new;
                     }
@@ -56,7 +68,7 @@ impl Writer {
 
     /// Returns the offset of the last write.
     fn deliver(&self, writes: &Writes) -> Result<i64> {
-        let Self { producer, connection, topic } = self;
+        let Self { producer, connection, topic, .. } = self;
         let queued = writes.iter().try_for_each(|(key, value)| {
             let mut record = BaseRecord::<_, [u8]>::to(topic).partition(0).key(key);
             record.payload = value.as_deref();

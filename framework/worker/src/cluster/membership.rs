@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use shardgate_api::Result;
-use shardgate_kafka::{Assignment, Group};
+use shardgate_api::{InternalTopics, Result};
+use shardgate_kafka::{Assignment, Group, TopicSpec};
 use tokio::sync::watch;
 
 pub(crate) enum Membership {
@@ -18,9 +18,16 @@ impl Membership {
     }
 
     /// Makes sure that `tasks` tasks are handed out under the name `topic`.
-    pub(super) async fn prepare(&self, topic: &str, tasks: u32) -> Result<()> {
+    pub(super) async fn prepare(
+        &self,
+        topic: &str,
+        tasks: u32,
+        settings: &InternalTopics,
+    ) -> Result<()> {
         match self {
-            Self::Group(group) => group.prepare(topic, tasks).await?,
+            Self::Group(group) => {
+                group.prepare(&TopicSpec::for_tasks(topic, tasks, settings)).await?
+            }
             Self::Alone(assignment) => assignment.send_modify(|now| {
                 let leases = now.leases.entry(topic.to_owned()).or_default();
                 for task in 0..tasks {

@@ -22,7 +22,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use shardgate_api::{Error, Registry, Result, Timestamp};
-use shardgate_kafka::{Connection, Group, Table};
+use shardgate_kafka::{Connection, Group, Table, TopicSpec};
 use shardgate_runtime::{Authority, Backoff, Edit, Memory, Pipeline};
 use tokio::sync::{Notify, watch};
 use tokio::task::spawn_blocking;
@@ -153,7 +153,10 @@ impl Node {
             (self.worker.names(), self.worker.create_topics, self.worker.session_timeout.0);
         let mut open = async || {
             let table = async |topic| match kafka {
-                Some(kafka) => Table::open(kafka, topic, &names.group, may_create).await,
+                Some(kafka) => {
+                    let spec = TopicSpec::compacted(topic, &self.worker.internal_topics);
+                    Table::open(kafka, &spec, &names.group, may_create).await
+                }
                 None => Ok(Table::in_memory()),
             };
             let group = async {

@@ -112,7 +112,8 @@ impl Supervisor {
         self.run_tasks(plan, &runner, assignment, &topic).await;
         let missed = assignment.borrow().missing_topics;
         if self.prepared != Some(missed) && self.retry.is_none() {
-            match self.cluster.group.prepare(&topic, count).await {
+            match self.cluster.group.prepare(&topic, count, &self.node.worker.internal_topics).await
+            {
                 Ok(()) => {
                     self.prepared = Some(missed);
                     let mut doing = lock(&self.local.0);

@@ -24,7 +24,10 @@ impl Visitor {
         let Some(keys) = worker.cluster_kafka() else { return Ok(None) };
         let (kafka, names) = (files::connect(keys).map_err(Error::reject)?, worker.names());
         let table = async |topic| match kafka.has_topic(topic).await? {
-            true => Table::open(&kafka, topic, &names.group, false).await.map(Some),
+            true => {
+                let spec = TopicSpec::compacted(topic, &worker.internal_topics);
+                Table::open(&kafka, &spec, &names.group, false).await.map(Some)
+            }
             false => Ok(None),
         };
         let (pipelines, status) =
@@ -61,12 +64,15 @@ pub(crate) fn uses<'a>(
     let names = worker.names();
     let (before, after) = &names.tasks_topic;
     let tables = [&names.pipelines_topic, &names.status_topic].map(|name| {
-        Use::OwnTopic(TopicSpec::compacted(name), &["Write", "Read", "DescribeConfigs"])
+        Use::OwnTopic(
+            TopicSpec::compacted(name, &worker.internal_topics),
+            &["Write", "Read", "DescribeConfigs"],
+        )
     });
     let tasks = pipelines.map(|(name, tasks)| {
-        let (name, partitions) = (format!("{before}{name}{after}"), Some(tasks as i32));
+        let name = format!("{before}{name}{after}");
         Use::OwnTopic(
-            TopicSpec { name, partitions, ..TopicSpec::default() },
+            TopicSpec::for_tasks(&name, tasks, &worker.internal_topics),
             &["Describe", "Alter"],
         )
     });

@@ -83,6 +83,7 @@ pub(crate) fn load(
     let config = worker_file(paths, config);
     let config = config.as_deref();
     let mut worker = config.map(WorkerFile::read).transpose()?.unwrap_or_default();
+    shardgate_kafka::limit_connections_per_second(worker.kafka_connections_per_second);
     if worker.kafka.is_none() {
         let mut found = Vec::<Value>::new();
         // The files' mistakes are reported below.

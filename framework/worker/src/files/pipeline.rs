@@ -57,13 +57,16 @@ impl PipelineFile {
         context.allowed_folders = document.is_from_api.then(|| worker.api.allowed_folders.clone());
         context.allowed_files.clone_from(&worker.api.allowed_files);
         context.create_topics = worker.create_topics;
+        context.internal_topics.clone_from(&worker.internal_topics);
         context.names = worker.names();
         context.is_observer = document.is_observer;
 
         let source = Section::new("source", &keys.source, document, worker).and_then(|section| {
             registry.build_source(&section.keys, &context).map_err(|error| section.locate(error))
         });
-        context.label_names = source.as_ref().map_or(&[], |source| source.label_names());
+        if let Ok(source) = &source {
+            context.set_source(source);
+        }
         let sink = Section::new("sink", &keys.sink, document, worker).and_then(|section| {
             registry.build_sink(&section.keys, &context).map_err(|error| section.locate(error))
         });

@@ -9,8 +9,9 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use shardgate_api::Names;
 use shardgate_api::config::{self, ByteSize, ConfigError, Interval, Secret};
+use shardgate_api::{InternalTopics, Names};
+use shardgate_kafka::DEFAULT_CONNECTIONS_PER_SECOND;
 
 use super::document::Document;
 use super::names::NameKeys;
@@ -41,6 +42,10 @@ pub(crate) struct WorkerFile {
     pub shutdown_timeout: Interval,
     /// With `false`, a missing topic is named and awaited. Topics' settings are still checked where we may read them.
     pub create_topics: bool,
+    /// How the topics of checkpoints, definitions, statuses and tasks are created. Existing topics are not changed.
+    pub internal_topics: InternalTopics,
+    /// How many connections this worker may open to one Kafka cluster each second, from 1 to 10000. Default: 50.
+    pub kafka_connections_per_second: u32,
     /// Other names for the cluster's own topics and ids. No two topics' names may be able to coincide.
     names: NameKeys,
     /// What becomes of a pipeline whose file is gone.
@@ -98,6 +103,8 @@ impl Default for WorkerFile {
             api: Api::default(),
             metrics: Endpoint::default(),
             create_topics: true,
+            internal_topics: InternalTopics::default(),
+            kafka_connections_per_second: DEFAULT_CONNECTIONS_PER_SECOND,
             names: NameKeys::default(),
             connections: BTreeMap::new(),
             document: None,
@@ -184,6 +191,11 @@ impl WorkerFile {
         if self.api.token.as_ref().is_some_and(|token| token.expose().trim().is_empty()) {
             return Err(ConfigError::new("is empty").under("token").under("api"));
         }
+        if !(1..=10_000).contains(&self.kafka_connections_per_second) {
+            let error = ConfigError::new("must be from 1 to 10000");
+            return Err(error.under("kafka_connections_per_second"));
+        }
+        self.internal_topics.check().map_err(|error| error.under("internal_topics"))?;
         self.names.resolve(&self.cluster).map_err(|error| error.under("names"))?;
         if let Some((name, _)) = self.connections.iter().find(|(_, keys)| !keys.is_object()) {
             let error = ConfigError::new("expected a map of keys, such as `brokers` and `auth`");

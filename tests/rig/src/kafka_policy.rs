@@ -1,0 +1,44 @@
+//! Chooses the rules that a broker's `ManagedPolicy` enforces.
+
+use std::fs;
+
+use crate::Kafka;
+
+/// Whose topic rules a broker enforces. Every broker starts with those of MSK Serverless.
+#[derive(Clone, Copy)]
+pub enum Service {
+    MskExpress,
+    ConfluentCloud,
+    SelfManaged,
+}
+
+impl Kafka {
+    /// Only for a broker of the test's own.
+    pub fn set_service(&self, service: Service) {
+        let name = match service {
+            Service::MskExpress => "msk-express",
+            Service::ConfluentCloud => "confluent-cloud",
+            Service::SelfManaged => "self-managed",
+        };
+        self.set_rule("service", Some(name));
+    }
+
+    /// Only for a broker of the test's own: throttles the creation of topics.
+    pub fn limit_topic_requests(&self, per_second: u32) {
+        self.set_rule("requests-per-second", Some(&per_second.to_string()));
+    }
+
+    /// Refuses to create this one topic, as a cluster does whose partition quota is used up.
+    pub fn set_quota_used_up(&self, topic: &str, is_used_up: bool) {
+        self.set_rule(&format!("no-quota-for-{topic}"), is_used_up.then_some(""));
+    }
+
+    fn set_rule(&self, name: &str, value: Option<&str>) {
+        let folder = self.folder().join("policy");
+        fs::create_dir_all(&folder).unwrap();
+        match value {
+            Some(value) => fs::write(folder.join(name), value).unwrap(),
+            None => fs::remove_file(folder.join(name)).unwrap(),
+        }
+    }
+}
