@@ -115,7 +115,8 @@ fn a_write_to_a_cluster_s_topic_that_arrives_late_undoes_no_later_one() {
     let brokers = Brokers::Text(proxy.address.clone());
     let connection = Connection::new(brokers, None, None, Properties::default()).unwrap();
     block_on(async {
-        let table = Table::open(&connection, "table", "group", true).await.unwrap();
+        let spec = shardgate_kafka::TopicSpec::compacted("table", &Default::default());
+        let table = Table::open(&connection, &spec, "group", true).await.unwrap();
         proxy.keep_next(PRODUCE, Keep::Original);
         for state in ["paused", "running"] {
             table.write(vec![("state".into(), Some(state.into()))]).await.unwrap();

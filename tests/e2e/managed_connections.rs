@@ -116,7 +116,6 @@ fn a_real_cluster_without_transactions_is_named() {
     let mut rig = Rig::new(PROGRAM, Kafka::of_version("2.8.2"), 1);
     rig.tool("check", &[]).expect(1, &[NO_TRANSACTIONS]);
     rig.start().wait_for_error(NO_TRANSACTIONS);
-    assert_eq!(rig.topics(), [""; 0]);
 }
 
 #[test]

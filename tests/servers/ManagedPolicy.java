@@ -65,7 +65,8 @@ public final class ManagedPolicy implements CreateTopicPolicy, AlterConfigPolicy
 
   @Override
   public void validate(AlterConfigPolicy.RequestMetadata change) {
-    if (change.resource().type() == ConfigResource.Type.TOPIC) {
+    ConfigResource resource = change.resource();
+    if (resource.type() == ConfigResource.Type.TOPIC && !resource.name().startsWith("__")) {
       checkSettings(change.configs());
     }
   }

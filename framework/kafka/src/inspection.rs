@@ -195,7 +195,7 @@ impl Inspection<'_> {
         let ask = move |admin: &AdminClient, _: &[i32]| {
             // The first question makes a new cluster create its coordinators. librdkafka does not
             // ask again by itself, so that question times out.
-            let (deadline, mut timeout) = (Instant::now() + COORDINATOR_DEADLINE, TIMEOUT / 4);
+            let (deadline, mut timeout) = (Instant::now() + COORDINATOR_DEADLINE, TIMEOUT / 10);
             loop {
                 let refusal = match native::describe_group(admin, &group, timeout) {
                     Ok(group) => return Ok(group.rights),

@@ -23,7 +23,7 @@ const FRESH_FOR: Duration = Duration::from_secs(1);
 /// A topic and a partition.
 pub(super) type Place = (Arc<str>, i32);
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub(super) struct Topic {
     pub partitions: i32,
     pub id: Option<String>,
@@ -37,12 +37,19 @@ pub(super) struct Survey {
     /// Each call takes a thread.
     calls: Arc<Semaphore>,
     listing: Mutex<Option<(Instant, Result<Listing>)>>,
+    /// Each topic as it was listed when `client` last fetched its metadata.
+    refreshed: Mutex<BTreeMap<Arc<str>, Topic>>,
 }
 
 impl Survey {
     pub(super) fn new(settings: Settings) -> Self {
-        let (client, listing) = Default::default();
-        Self { settings, client, listing, calls: Arc::new(Semaphore::new(8)) }
+        Self {
+            settings,
+            client: OnceCell::new(),
+            calls: Arc::new(Semaphore::new(8)),
+            listing: Mutex::default(),
+            refreshed: Mutex::default(),
+        }
     }
 
     /// The topics that are selected and exist.
@@ -85,11 +92,33 @@ impl Survey {
         places: &[Place],
         which: Offset,
     ) -> Result<Vec<Option<i64>>> {
+        self.refresh(places).await?;
         let (asked, places) = (list(places.iter().map(|place| (place, which))), places.to_vec());
-        self.call("look up offsets".into(), &[], move |client| {
-            read(&client.offsets_for_times(asked, TIMEOUT)?, &places)
-        })
-        .await
+        let look_up =
+            move |client: &Consumer| read(&client.offsets_for_times(asked, TIMEOUT)?, &places);
+        let offsets = self.call("look up offsets".into(), &[], look_up).await;
+        if offsets.is_err() {
+            // A partition may have another leader by now.
+            self.refreshed.lock().await.clear();
+        }
+        offsets
+    }
+
+    /// Makes the client fetch the metadata of topics that have changed. It would go by its cache
+    /// for minutes, and not know of a new partition.
+    async fn refresh(&self, places: &[Place]) -> Result<()> {
+        let Some((_, Ok(listing))) = self.listing.lock().await.clone() else { return Ok(()) };
+        let mut refreshed = self.refreshed.lock().await;
+        for (name, topic) in places.iter().filter_map(|(name, _)| listing.get_key_value(name)) {
+            if refreshed.get(name) != Some(topic) {
+                let asked = Arc::clone(name);
+                let fetch =
+                    move |client: &Consumer| client.fetch_metadata(Some(&asked), TIMEOUT).map(drop);
+                self.call(format!("look up the topic {name}"), &[], fetch).await?;
+                refreshed.insert(Arc::clone(name), topic.clone());
+            }
+        }
+        Ok(())
     }
 
     /// What the group has committed for each place.

@@ -16,6 +16,9 @@ use rdkafka::types::RDKafkaRespErr::{RD_KAFKA_RESP_ERR__NOENT, RD_KAFKA_RESP_ERR
 
 use crate::AnyClient;
 
+/// The longest timeout that librdkafka takes for an admin request.
+const AN_HOUR_MS: i32 = 3_600_000;
+
 /// Why an admin call failed.
 #[derive(Debug)]
 pub struct Refusal {
@@ -107,7 +110,7 @@ pub struct GroupDescription {
     pub(crate) rights: Option<Vec<String>>,
 }
 
-/// Describes a consumer group.
+/// Describes a consumer group. It waits for up to twice `timeout`.
 pub fn describe_group(
     client: &impl AnyClient,
     group: &str,
@@ -116,6 +119,9 @@ pub fn describe_group(
     let group = CString::new(group).map_err(|_| Code::InvalidGroupId)?;
     // SAFETY: the request copies the name.
     let send = |client, options: *mut _, queue| unsafe {
+        // librdkafka 2.16 aborts the process if it finds a group's coordinator after the request has
+        // timed out. So the request outlasts that search, and only our wait for it ends early.
+        c::rd_kafka_AdminOptions_set_request_timeout(options, AN_HOUR_MS, ptr::null_mut(), 0);
         c::rd_kafka_AdminOptions_set_include_authorized_operations(options, 1);
         c::rd_kafka_DescribeConsumerGroups(client, &mut group.as_ptr(), 1, options, queue);
     };
