@@ -120,7 +120,7 @@ pub fn describe_group(
     // SAFETY: the request copies the name.
     let send = |client, options: *mut _, queue| unsafe {
         // librdkafka 2.16 aborts the process if it finds a group's coordinator after the request has
-        // timed out. So the request outlasts that search, and only our wait for it ends early.
+        // timed out. So the request gets the longest timeout, and only our wait for it ends early.
         c::rd_kafka_AdminOptions_set_request_timeout(options, AN_HOUR_MS, ptr::null_mut(), 0);
         c::rd_kafka_AdminOptions_set_include_authorized_operations(options, 1);
         c::rd_kafka_DescribeConsumerGroups(client, &mut group.as_ptr(), 1, options, queue);
