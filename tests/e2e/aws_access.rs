@@ -38,6 +38,7 @@ fn a_stream_is_found_by_its_arn_with_credentials_from_a_profile_that_never_reach
     let profile =
         "[team]\naws_access_key_id=id\naws_secret_access_key=hunter2\naws_session_token=hunter2\n";
     std::fs::write(&file, profile).unwrap();
+    rig.kinesis.add_user("id", "hunter2", "hunter2");
     rig.put(10);
 
     let worker = rig.start_with(&[

@@ -25,7 +25,7 @@ use crate::rig;
 type Checked = Result<(), Failure>;
 
 fn registry() -> Registry {
-    for (name, value) in AWS_ENV {
+    for (name, value) in AWS_ENV.into_iter().filter(|(name, _)| name.starts_with("AWS_")) {
         assert_eq!(std::env::var(name).as_deref(), Ok(value), "{name}: use tests/run");
     }
     shardgate_formats::register(shardgate_transforms::register(Registry::default()))

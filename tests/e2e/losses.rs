@@ -1,5 +1,7 @@
 //! G6: what expires unread or vanishes with its stream is reported, and nothing else is.
 
+use std::time::Duration;
+
 use jiff::{Timestamp, ToSpan};
 use serde_json::json;
 use shardgate_kinesis_fake::{Call, Fault, Shard};
@@ -19,12 +21,16 @@ in_both_modes!(
 
 const HOUR_MILLIS: u64 = 3_600_000;
 
+/// Makes a crawl through a day without records take seconds.
+const FAST_CRAWL: Duration = Duration::from_secs(2 * 3600);
+
 /// Delivers ten records, and then makes it look as if the worker had stopped `hours` ago.
 fn stop_for(rig: &mut Rig, hours: i64, meanwhile: impl FnOnce(&mut Rig)) {
     rig.put(10);
     let worker = rig.start();
     rig.finish(worker);
     meanwhile(rig);
+    rig.kinesis.stream(|stream| stream.empty_time_per_page = FAST_CRAWL);
     rig.kinesis.stream(|stream| stream.backdate(hours as u64 * HOUR_MILLIS));
     rig.edit_checkpoint(0, |value| value["read_through"] = json!(Timestamp::now() - hours.hours()));
 }
@@ -149,6 +155,7 @@ fn a_closed_shard_hands_its_children_the_time_of_its_last_record(mode: Mode) {
     rig.put(10);
     rig.kinesis.stream(|stream| {
         stream.backdate(23 * 3_600_000);
+        stream.empty_time_per_page = FAST_CRAWL;
         stream.ends_with_empty_page = true;
         stream.split(0);
     });

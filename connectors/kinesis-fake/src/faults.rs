@@ -26,6 +26,8 @@ pub enum Fault {
     Spared,
     /// The exception of this name.
     Exception(&'static str),
+    /// For an event: an error frame with this code, which has no payload.
+    ErrorFrame(&'static str),
     /// A body that stops halfway.
     CutBody,
     /// For a page or an event: no records, although there may be some.

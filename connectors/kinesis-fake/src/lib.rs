@@ -1,19 +1,23 @@
 //! A Kinesis server on loopback, for the demo and for tests.
 //!
 //! It speaks the service's JSON protocol for the calls that a reader makes, by polling or by fan-out,
-//! PutRecords, and STS's AssumeRole. It is as strict as the service is documented to be: rate limits, expiring
-//! iterators, subscriptions and credentials, paged listings, ends of shards, retention and accounts.
+//! PutRecords, and STS's AssumeRole. It is as strict as the service is documented to be: signatures,
+//! accounts and policies, rate limits, expiring iterators, subscriptions and credentials, paged
+//! listings, ends of shards, continuous trimming, and iterators that crawl through empty time.
 //! Records, reshards and faults are scripted through [`FakeKinesis`].
 
 mod aggregate;
 mod consumers;
 mod faults;
+mod identity;
 mod limits;
+mod policy;
 mod polling;
 mod putting;
 mod reading;
 mod server;
 mod service;
+mod signature;
 mod stream;
 mod sts;
 mod subscription;
@@ -42,14 +46,18 @@ pub const ACCOUNT: &str = "123456789012";
 /// Every stream is older than its retention period.
 const AGE_SECONDS: u64 = 30 * 86_400;
 
+/// The access key, and also the secret, of the user that every fake starts with.
+const DEFAULT_KEY: &str = "fake";
+
 /// The environment under which an AWS client looks nowhere but at the endpoint it is given.
-pub const AWS_ENV: [(&str, &str); 6] = [
-    ("AWS_ACCESS_KEY_ID", "fake"),
-    ("AWS_SECRET_ACCESS_KEY", "fake"),
+pub const AWS_ENV: [(&str, &str); 7] = [
+    ("AWS_ACCESS_KEY_ID", DEFAULT_KEY),
+    ("AWS_SECRET_ACCESS_KEY", DEFAULT_KEY),
     ("AWS_REGION", "us-east-1"),
     ("AWS_EC2_METADATA_DISABLED", "true"),
     ("AWS_CONFIG_FILE", "/dev/null"),
     ("AWS_SHARED_CREDENTIALS_FILE", "/dev/null"),
+    ("NO_PROXY", "127.0.0.1,localhost"),
 ];
 
 /// A running server whose first stream is [`STREAM`]. It stops when this is dropped.
@@ -92,7 +100,29 @@ impl FakeKinesis {
 
     /// Lets callers assume `role`.
     pub fn add_role(&self, role: Role) {
-        self.service().roles.known.push(role);
+        self.service().roles.push(role);
+    }
+
+    /// Accepts these credentials for [`ACCOUNT`], besides those of [`AWS_ENV`]. `token` may be empty.
+    pub fn add_user(&self, access_key: &str, secret: &str, token: &str) {
+        self.service().identities.add_user(access_key, secret, token);
+    }
+
+    /// Allows the role with this ARN, or else all users, only what the IAM policy `document` allows.
+    pub fn enforce_policy(&self, role: Option<&str>, document: &serde_json::Value) {
+        let policy = serde_json::from_value(document.clone()).expect("the policy is valid");
+        self.service().identities.policies.insert(role.map(str::to_owned), policy);
+    }
+
+    /// Sends answers in chunks and without `Content-Length`, as a proxy that inspects them may.
+    pub fn omit_content_length(&self) {
+        self.service().omits_content_length = true;
+    }
+
+    /// Sets back the clock that checks signatures and dates answers, so that a caller's is ahead.
+    /// Use [`Stream::put_aged`] for records that arrive by that clock.
+    pub fn set_clock_back(&self, by: Duration) {
+        self.service().clock_offset = by;
     }
 
     /// Deletes the first stream and creates it again with `shards` empty shards.

@@ -25,12 +25,12 @@ impl Service {
         if !shard.iterator_calls.admit(5) {
             return throttle();
         }
-        let record = shard.locate(&StartingPosition {
+        let cursor = shard.locate(&StartingPosition {
             r#type: request.shard_iterator_type.clone().unwrap_or_default(),
             sequence_number: request.starting_sequence_number.clone(),
             timestamp: request.timestamp,
         })?;
-        Ok(json!({ "ShardIterator": Token::issue(self, stream, index, record) }).into())
+        Ok(json!({ "ShardIterator": Token::issue(self, stream, index, cursor) }).into())
     }
 
     pub(crate) fn get_records(
@@ -53,7 +53,7 @@ impl Service {
         {
             return throttle();
         }
-        let mut page = stream.page(at.shard, at.record, (limit, BYTES_PER_PAGE), fault);
+        let mut page = stream.page(at.shard, at.cursor, (limit, BYTES_PER_PAGE), fault);
         stream.shards[at.shard].bytes.spend(page.bytes);
         if !page.is_last {
             page.fields["NextShardIterator"] =

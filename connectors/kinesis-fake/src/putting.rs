@@ -15,7 +15,8 @@ impl Stream {
         fault: Option<Fault>,
     ) -> Result<Answer, Exception> {
         let entries = request.records.as_deref().unwrap_or_default();
-        let is_key = |key: &str| (1..=256).contains(&key.chars().count());
+        let shortest_key = usize::from(!self.is_auto);
+        let is_key = |key: &str| (shortest_key..=256).contains(&key.chars().count());
         if !(1..=500).contains(&entries.len())
             || !entries.iter().all(|entry| is_key(&entry.partition_key))
         {
@@ -33,11 +34,12 @@ impl Stream {
         };
         let sizes =
             entries.iter().zip(&data).map(|(entry, data)| entry.partition_key.len() + data.len());
-        if sizes.clone().any(|size| size > 1 << 20) || sizes.sum::<usize>() > 10 << 20 {
+        if sizes.clone().any(|size| size > self.max_record_bytes) || sizes.sum::<usize>() > 10 << 20
+        {
             return invalid("A record or the request is too large");
         }
         let put = |(entry, data): (&PutEntry, Vec<u8>)| {
-            let shard = self.shard_for(&entry.partition_key);
+            let shard = self.place(&entry.partition_key);
             if fault == Some(Fault::SomeEntries) && fastrand::bool() {
                 json!({ "ErrorCode": "InternalFailure", "ErrorMessage": "a scripted fault" })
             } else if self.shards[shard].puts.admit(SHARD_RECORDS_PER_SECOND) {

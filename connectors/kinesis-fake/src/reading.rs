@@ -8,11 +8,21 @@ use crate::wire::{Exception, StartingPosition, invalid, not_found};
 
 pub(crate) const RECORDS_PER_PAGE: usize = 10_000;
 
+/// A place in a shard. Between two records, a reader moves through time at a limited rate.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Cursor {
+    /// The index of the next record.
+    pub record: usize,
+    /// The time that the reader has come to.
+    pub millis: u64,
+}
+
 pub(crate) struct Page {
     pub records: Vec<Record>,
     pub bytes: usize,
-    /// The index of the record that follows.
-    pub next: usize,
+    pub next: Cursor,
+    /// Whether the page stops short of the next record, or of the present, because of empty time.
+    pub is_crawling: bool,
     /// `MillisBehindLatest`, and `ChildShards` at the end.
     pub fields: Value,
     /// Whether the answer must say that nothing follows.
@@ -27,44 +37,54 @@ impl Stream {
         }
     }
 
-    /// At most `limit` records from `first` on. A trimmed position raises no error.
+    /// At most `limit` records and bytes from `from` on. A trimmed position raises no error.
     pub(crate) fn page(
         &self,
         index: usize,
-        first: usize,
+        from: Cursor,
         limit: (usize, usize),
         fault: Option<Fault>,
     ) -> Page {
-        let (shard, (most_records, most_bytes)) = (&self.shards[index], limit);
+        let (shard, (max_records, max_bytes), now) = (&self.shards[index], limit, now_millis());
         let kept_hours = u64::from(self.retention_hours + self.trims_late_hours);
-        let horizon = now_millis().saturating_sub(kept_hours * 3_600_000);
-        let first =
-            first.max(shard.records.partition_point(|record| record.arrival_millis < horizon));
+        let horizon = now.saturating_sub(kept_hours * 3_600_000);
+        let first_kept = shard.records.partition_point(|record| record.arrival_millis < horizon);
+        let mut next = Cursor {
+            record: from.record.max(first_kept),
+            millis: from.millis.max(horizon).max(shard.opened_millis),
+        };
 
+        let stride = self.empty_time_per_page.as_millis() as u64;
         let is_withheld = matches!(fault, Some(Fault::EmptyPage | Fault::FalseEnd));
         let (mut records, mut bytes) = (Vec::new(), 0);
-        for record in
-            shard.records.iter().skip(first).take(if is_withheld { 0 } else { most_records })
-        {
-            if bytes + record.data.len() > most_bytes && !records.is_empty() {
+        for record in shard.records.iter().skip(next.record).take(max_records) {
+            let is_full = bytes + record.data.len() > max_bytes && !records.is_empty();
+            if is_withheld || is_full || record.arrival_millis > next.millis + stride {
                 break;
             }
             bytes += record.data.len();
             records.push(record.clone());
+            next =
+                Cursor { record: next.record + 1, millis: next.millis.max(record.arrival_millis) };
         }
-        let next = first + records.len();
-        let unread = shard.records.get(next);
-        let behind =
-            unread.map_or(0, |record| now_millis().saturating_sub(record.arrival_millis).max(1));
+
+        // Empty time lasts until the next record, the shard's end or the present.
+        let unread = shard.records.get(next.record).map(|record| record.arrival_millis);
+        let empty_until = unread.or(shard.closed_millis).unwrap_or(now);
+        let is_crawling = empty_until > next.millis + stride;
+        next.millis = empty_until.min(next.millis + stride);
+        let has_more = is_crawling || unread.is_some();
+        let behind = if has_more { now.saturating_sub(next.millis).max(1) } else { 0 };
         let is_end = shard.is_closed()
-            && unread.is_none()
+            && !has_more
             && !is_withheld
             && (records.is_empty() || !self.ends_with_empty_page);
         let mut fields = json!({ "MillisBehindLatest": behind });
         if is_end {
             fields["ChildShards"] = self.children(index);
         }
-        Page { records, bytes, next, fields, is_last: is_end || fault == Some(Fault::FalseEnd) }
+        let is_last = is_end || fault == Some(Fault::FalseEnd);
+        Page { records, bytes, next, is_crawling, fields, is_last }
     }
 
     fn children(&self, parent: usize) -> Value {
@@ -78,33 +98,50 @@ impl Stream {
 }
 
 impl Shard {
-    /// The index of the first record to be read.
-    pub(crate) fn locate(&self, start: &StartingPosition) -> Result<usize, Exception> {
+    /// Where reading begins.
+    pub(crate) fn locate(&self, start: &StartingPosition) -> Result<Cursor, Exception> {
         let records = &self.records;
-        let named = start.sequence_number.as_deref().and_then(serial).filter(|serial| {
-            *serial == self.first_serial
-                || self.continuations.contains(serial)
-                || records.binary_search_by_key(serial, |record| record.serial).is_ok()
-        });
-        match (start.r#type.as_str(), named, start.timestamp) {
-            ("TRIM_HORIZON", ..) => Ok(0),
-            ("LATEST", ..) => Ok(records.len()),
-            ("AT_SEQUENCE_NUMBER", Some(at), _) => Ok(records.partition_point(|r| r.serial < at)),
-            ("AFTER_SEQUENCE_NUMBER", Some(at), _)
+        let named = start.sequence_number.as_deref().and_then(serial);
+        let named = named.and_then(|serial| Some((serial, self.time_of(serial)?)));
+        let (record, millis) = match (start.r#type.as_str(), named, start.timestamp) {
+            ("TRIM_HORIZON", ..) => (0, 0),
+            ("LATEST", ..) => (records.len(), now_millis()),
+            ("AT_SEQUENCE_NUMBER", Some((at, time)), _) => {
+                (records.partition_point(|record| record.serial < at), time)
+            }
+            ("AFTER_SEQUENCE_NUMBER", Some((at, _)), _)
                 if self.last_serial.is_some_and(|last| at >= last) =>
             {
-                invalid("StartingSequenceNumber is the ending sequence number of a closed shard")
+                return invalid(
+                    "StartingSequenceNumber is the ending sequence number of a closed shard",
+                );
             }
-            ("AFTER_SEQUENCE_NUMBER", Some(at), _) => {
-                Ok(records.partition_point(|r| r.serial <= at))
+            ("AFTER_SEQUENCE_NUMBER", Some((at, time)), _) => {
+                (records.partition_point(|record| record.serial <= at), time)
             }
-            ("AT_TIMESTAMP", _, Some(seconds)) => match (seconds * 1000.0).round() as u64 {
-                millis if millis > now_millis() => {
-                    invalid("The timestamp cannot be later than the current time")
+            ("AT_TIMESTAMP", _, Some(seconds)) => {
+                let time = (seconds * 1000.0).round() as u64;
+                if time > now_millis() {
+                    return invalid("The timestamp cannot be later than the current time");
                 }
-                millis => Ok(records.partition_point(|record| record.arrival_millis < millis)),
-            },
-            _ => invalid("The starting position is incomplete, or did not come from this shard"),
+                // Arrival times can run backwards, so they cannot be bisected.
+                (records.iter().take_while(|record| record.arrival_millis < time).count(), time)
+            }
+            _ => {
+                return invalid(
+                    "The starting position is incomplete, or did not come from this shard",
+                );
+            }
+        };
+        Ok(Cursor { record, millis })
+    }
+
+    /// The time that a sequence number stands for, if it came from this shard.
+    fn time_of(&self, serial: u64) -> Option<u64> {
+        match self.records.binary_search_by_key(&serial, |record| record.serial) {
+            Ok(index) => Some(self.records[index].arrival_millis),
+            Err(_) if serial == self.first_serial => Some(self.opened_millis),
+            Err(_) => self.continuations.get(&serial).copied(),
         }
     }
 

@@ -9,19 +9,21 @@ use futures_util::{StreamExt, stream};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, Limited, StreamBody};
 use hyper::body::{Frame, Incoming};
-use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::header::{CONTENT_TYPE, DATE, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::service::service_fn;
 use hyper::{Request, StatusCode, Version};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto;
+use jiff::Timestamp;
 use serde_json::json;
 use tokio::sync::oneshot;
 
 use crate::faults::Call;
+use crate::identity::Caller;
 use crate::service::{Reply, Service};
 use crate::subscription::Subscription;
-use crate::wire::{Exception, frame, invalid, refuse};
+use crate::wire::{Exception, frame, header, invalid, refuse};
 
 const JSON: &str = "application/x-amz-json-1.1";
 
@@ -75,12 +77,13 @@ async fn respond(
         return Ok(sts(&mut locked, &head, &body));
     }
     let reply = kinesis(&mut locked, &head, &body);
+    let (is_chunked, date) = (locked.omits_content_length, Timestamp::now() - locked.clock_offset);
     drop(locked);
-    Ok(match reply {
+    let mut response = match reply {
         Ok(Reply::Answer(answer)) => {
             let mut body = answer.encode().into_bytes();
             body.truncate(body.len() / if answer.is_cut { 2 } else { 1 });
-            whole(StatusCode::OK, JSON, body)
+            if is_chunked { chunked(body) } else { whole(StatusCode::OK, JSON, body) }
         }
         Ok(Reply::Events(subscription)) => events(subscription, service),
         Err(Exception { name, message }) => {
@@ -92,21 +95,25 @@ async fn respond(
             };
             whole(status, JSON, json!({ "__type": name, "message": message }).to_string())
         }
-    })
+    };
+    let date = date.strftime("%a, %d %b %Y %H:%M:%S GMT").to_string();
+    response.headers_mut().insert(DATE, date.parse().expect("a date is ASCII"));
+    Ok(response)
 }
 
-fn header<'a>(head: &'a Parts, name: &str) -> &'a str {
-    head.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
-}
-
-fn caller(service: &mut Service, head: &Parts) -> Result<String, Exception> {
-    let account =
-        service.roles.caller(header(head, "authorization"), header(head, "x-amz-security-token"));
-    account.inspect_err(|exception| service.count_refusal(exception))
+fn authenticate(
+    service: &mut Service,
+    head: &Parts,
+    body: &[u8],
+    name: &str,
+) -> Result<Caller, Exception> {
+    let caller =
+        service.identities.authenticate(head, body, name, Timestamp::now() - service.clock_offset);
+    caller.inspect_err(|exception| service.count_refusal(exception))
 }
 
 fn kinesis(service: &mut Service, head: &Parts, body: &[u8]) -> Result<Reply, Exception> {
-    let account = caller(service, head)?;
+    let caller = authenticate(service, head, body, "kinesis")?;
     let request =
         serde_json::from_slice(body).ok().filter(|_| header(head, "content-type") == JSON);
     let Some(request) = request else {
@@ -117,12 +124,15 @@ fn kinesis(service: &mut Service, head: &Parts, body: &[u8]) -> Result<Reply, Ex
     if operation == "SubscribeToShard" && head.version != Version::HTTP_2 {
         return invalid("SubscribeToShard needs HTTP/2");
     }
-    service.answer(operation, &request, &account)
+    service.answer(operation, &request, &caller)
 }
 
 fn sts(service: &mut Service, head: &Parts, form: &[u8]) -> Response {
-    let allowed = caller(service, head).and_then(|_| service.note(Call::AssumeRole, None));
-    match allowed.and_then(|_| service.roles.assume(form)) {
+    let assumed = authenticate(service, head, form, "sts").and_then(|caller| {
+        service.note(Call::AssumeRole, None)?;
+        service.assume_role(form, &caller)
+    });
+    match assumed {
         Ok(answer) => whole(StatusCode::OK, "text/xml", answer),
         Err(Exception { name, message }) => {
             let error = format!("<Error><Code>{name}</Code><Message>{message}</Message></Error>");
@@ -142,6 +152,11 @@ fn events(subscription: Subscription, service: Arc<Mutex<Service>>) -> Response 
     let frames = stream::iter([frame("event", "initial-response", "{}")]).chain(events);
     let body = StreamBody::new(frames.map(|frame| Ok(Frame::data(frame.into()))));
     response(StatusCode::OK, "application/vnd.amazon.eventstream", Body::new(body))
+}
+
+fn chunked(body: Vec<u8>) -> Response {
+    let chunks = StreamBody::new(stream::iter([Ok(Frame::data(body.into()))]));
+    response(StatusCode::OK, JSON, Body::new(chunks))
 }
 
 fn whole(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Response {

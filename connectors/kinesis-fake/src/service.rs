@@ -7,9 +7,11 @@ use serde_json::json;
 use tokio::sync::watch;
 
 use crate::faults::{Call, Fault, Faults};
+use crate::identity::{Caller, Identities};
 use crate::limits::CallRate;
+use crate::reading::Cursor;
 use crate::stream::{Shard, Stream, sequence_number};
-use crate::sts::Roles;
+use crate::sts::Role;
 use crate::subscription::Subscription;
 use crate::token::Token;
 use crate::wire::{Answer, Exception, Request, invalid, not_found, refuse};
@@ -23,13 +25,19 @@ pub(crate) enum Reply {
 
 pub(crate) struct Service {
     pub streams: Vec<Stream>,
-    pub roles: Roles,
+    pub identities: Identities,
+    pub roles: Vec<Role>,
     pub faults: Faults,
     pub aged: Duration,
     pub rival_calls: usize,
     pub calls: BTreeMap<(Call, Option<usize>), usize>,
     pub refusals: BTreeMap<&'static str, usize>,
     pub http2_calls: usize,
+    pub omits_content_length: bool,
+    /// How much earlier than the true time the clock of signatures and `Date` headers is.
+    pub clock_offset: Duration,
+    /// SubscribeToShard's calls, by consumer and shard.
+    pub subscribe_rates: BTreeMap<(String, usize), CallRate>,
     /// Wakes the subscriptions.
     pub changes: watch::Sender<()>,
     started: Instant,
@@ -39,15 +47,21 @@ pub(crate) struct Service {
 
 impl Service {
     pub(crate) fn new(first: Stream) -> Self {
+        let mut identities = Identities::default();
+        identities.add_user(crate::DEFAULT_KEY, crate::DEFAULT_KEY, "");
         Self {
             streams: vec![first],
-            roles: Roles::default(),
+            identities,
+            roles: Vec::new(),
             faults: Faults::default(),
             aged: Duration::ZERO,
             rival_calls: 0,
             calls: BTreeMap::new(),
             refusals: BTreeMap::new(),
             http2_calls: 0,
+            omits_content_length: false,
+            clock_offset: Duration::ZERO,
+            subscribe_rates: BTreeMap::new(),
             changes: watch::Sender::new(()),
             started: Instant::now(),
             rates: BTreeMap::new(),
@@ -76,13 +90,14 @@ impl Service {
         *self.refusals.entry(exception.name).or_default() += 1;
     }
 
-    /// Answers a call from `account`.
+    /// Answers a call from `caller`.
     pub(crate) fn answer(
         &mut self,
         operation: &str,
         request: &Request,
-        account: &str,
+        caller: &Caller,
     ) -> Result<Reply, Exception> {
+        let account = &*caller.account;
         let call = match operation {
             "DescribeStreamSummary" => Call::DescribeStreamSummary,
             "ListShards" if request.next_token.is_some() => Call::ListMoreShards,
@@ -106,9 +121,13 @@ impl Service {
                 request.shard_id.as_deref().and_then(|id| id.strip_prefix("shardId-")?.parse().ok())
             }
         };
+        if call == Call::SubscribeToShard {
+            self.admit_subscriber(request, shard)?;
+        }
         let fault = self.note(call, shard)?;
 
         let reply = self.find_stream(call, request, token, account).and_then(|stream| {
+            self.authorize(caller, operation, stream, request)?;
             if request.dry_run == Some(true) {
                 return refuse("DryRunOperationException", "The request would have succeeded");
             }
@@ -131,6 +150,28 @@ impl Service {
             Ok(Reply::Answer(Answer { is_cut: fault == Some(Fault::CutBody), ..answer }))
         });
         reply.inspect_err(|exception| self.count_refusal(exception))
+    }
+
+    fn authorize(
+        &self,
+        caller: &Caller,
+        operation: &str,
+        stream: usize,
+        request: &Request,
+    ) -> Result<(), Exception> {
+        let stream = self.streams[stream].arn();
+        let resource = match (&request.consumer_arn, &request.consumer_name) {
+            (Some(consumer), _) => consumer.clone(),
+            // This ARN lacks the `:TIMESTAMP` that a registered consumer's has.
+            (None, Some(name)) if operation == "DescribeStreamConsumer" => {
+                format!("{stream}/consumer/{name}")
+            }
+            (None, _) => stream,
+        };
+        if self.identities.allows(caller, &format!("kinesis:{operation}"), &resource) {
+            return Ok(());
+        }
+        refuse("AccessDeniedException", "No identity-based policy allows this action")
     }
 
     fn find_stream(
@@ -196,6 +237,9 @@ impl Service {
             "RetentionPeriodHours": stream.retention_hours,
             "OpenShardCount": stream.shards.iter().filter(|shard| !shard.is_closed()).count(),
             "EnhancedMonitoring": [],
+            "MaxRecordSizeInKiB": stream.max_record_bytes >> 10,
+            "StreamModeDetails": { "StreamMode": "ON_DEMAND" },
+            "RecordDistributionStrategy": if stream.is_auto { "AUTO" } else { "USER_PARTITION_KEY" },
         });
         Ok(json!({ "StreamDescriptionSummary": summary }).into())
     }
@@ -244,7 +288,8 @@ impl Service {
             })
         };
         let shards: Vec<_> = listed.by_ref().take(page_size).map(describe).collect();
-        let token = listed.next().map(|(shard, _)| Token::issue(self, stream, shard, 0));
+        let token =
+            listed.next().map(|(shard, _)| Token::issue(self, stream, shard, Cursor::default()));
         Ok(json!({ "Shards": shards, "NextToken": token }).into())
     }
 }

@@ -1,9 +1,9 @@
 //! The stream: its shards, their records, and reshards.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use md5::{Digest, Md5};
 
@@ -48,8 +48,11 @@ pub struct Shard {
     pub(crate) first_serial: u64,
     /// Set once the shard is closed.
     pub(crate) last_serial: Option<u64>,
-    /// Given out by idle subscriptions. They belong to no record, and are valid positions.
-    pub(crate) continuations: BTreeSet<u64>,
+    pub(crate) opened_millis: u64,
+    pub(crate) closed_millis: Option<u64>,
+    /// Given out by idle subscriptions, each with the time that it stands for. They belong to no
+    /// record, and are valid positions.
+    pub(crate) continuations: BTreeMap<u64, u64>,
     pub(crate) iterator_calls: CallRate,
     pub(crate) record_calls: CallRate,
     pub(crate) bytes: ByteRate,
@@ -82,6 +85,13 @@ pub struct Stream {
     pub trims_late_hours: u32,
     /// Whether a closed shard's end comes on a page of its own, after the last records.
     pub ends_with_empty_page: bool,
+    /// How much time without records one page or event gets through.
+    pub empty_time_per_page: Duration,
+    /// Whether the distribution strategy is AUTO, under which keys do not decide the shard.
+    pub is_auto: bool,
+    pub(crate) max_record_bytes: usize,
+    /// How many records AUTO has placed.
+    auto_placed: usize,
     pub(crate) account: String,
     pub(crate) name: String,
     pub(crate) consumers: Vec<Consumer>,
@@ -98,6 +108,10 @@ impl Stream {
             is_shared: false,
             retention_hours: 24,
             trims_late_hours: 0,
+            empty_time_per_page: Duration::from_secs(300),
+            is_auto: false,
+            max_record_bytes: 1 << 20,
+            auto_placed: 0,
             account: account.to_owned(),
             name: name.to_owned(),
             consumers: Vec::new(),
@@ -131,17 +145,47 @@ impl Stream {
         self.shards.iter().position(takes).expect("the open shards cover every hash key")
     }
 
-    /// Adds a record to the shard that takes `key`, and returns its sequence number.
+    /// Sets the size of the largest record that PutRecords takes: whole KiB, from 1 MiB to 10 MiB.
+    pub fn set_max_record_bytes(&mut self, bytes: usize) {
+        assert!((1 << 20..=10 << 20).contains(&bytes) && bytes.is_multiple_of(1 << 10));
+        self.max_record_bytes = bytes;
+    }
+
+    /// The shard for the next record with `key`. Under AUTO, the open shards take turns.
+    pub(crate) fn place(&mut self, key: &str) -> usize {
+        if !self.is_auto {
+            return self.shard_for(key);
+        }
+        let open: Vec<_> =
+            (0..self.shards.len()).filter(|&i| !self.shards[i].is_closed()).collect();
+        self.auto_placed += 1;
+        open[self.auto_placed % open.len()]
+    }
+
+    /// Adds a record as a producer would, and returns its sequence number.
     pub fn put(&mut self, key: &str, data: impl Into<Arc<[u8]>>) -> String {
-        self.put_in(self.shard_for(key), key, data)
+        let shard = self.place(key);
+        self.put_in(shard, key, data)
     }
 
     /// Adds a record to an open shard, as an explicit hash key would. An empty `key` stands for none.
     pub fn put_in(&mut self, shard: usize, key: &str, data: impl Into<Arc<[u8]>>) -> String {
+        self.put_aged(shard, key, data, Duration::ZERO)
+    }
+
+    /// Adds a record whose arrival time is `age` ago. It still follows the shard's other records.
+    pub fn put_aged(
+        &mut self,
+        shard: usize,
+        key: &str,
+        data: impl Into<Arc<[u8]>>,
+        age: Duration,
+    ) -> String {
         assert!(!self.shards[shard].is_closed(), "a closed shard takes no records");
+        let arrival_millis = now_millis() - age.as_millis() as u64;
+        self.shards[shard].opened_millis = self.shards[shard].opened_millis.min(arrival_millis);
         let serial = self.take_serial();
-        let record =
-            Record { serial, arrival_millis: now_millis(), key: key.to_owned(), data: data.into() };
+        let record = Record { serial, arrival_millis, key: key.to_owned(), data: data.into() };
         self.shards[shard].records.push(record);
         sequence_number(serial)
     }
@@ -152,10 +196,14 @@ impl Stream {
         records.map(|record| (record.key.clone(), Arc::clone(&record.data))).collect()
     }
 
-    /// Makes the records put so far older.
+    /// Makes the records and the reshards so far older. The time since then is empty.
     pub fn backdate(&mut self, millis: u64) {
-        for record in self.shards.iter_mut().flat_map(|shard| &mut shard.records) {
-            record.arrival_millis -= millis;
+        for shard in &mut self.shards {
+            let arrivals = shard.records.iter_mut().map(|record| &mut record.arrival_millis);
+            let life = [&mut shard.opened_millis].into_iter().chain(&mut shard.closed_millis);
+            for time in arrivals.chain(life).chain(shard.continuations.values_mut()) {
+                *time -= millis;
+            }
         }
     }
 
@@ -179,6 +227,7 @@ impl Stream {
         assert!(!shard.is_closed(), "the shard is closed already");
         shard.last_serial =
             Some(shard.records.last().map_or(shard.first_serial, |record| record.serial));
+        shard.closed_millis = Some(now_millis());
         shard.range.clone()
     }
 
@@ -191,7 +240,9 @@ impl Stream {
             records: Vec::new(),
             first_serial,
             last_serial: None,
-            continuations: BTreeSet::new(),
+            opened_millis: now_millis(),
+            closed_millis: None,
+            continuations: BTreeMap::new(),
             iterator_calls: CallRate::default(),
             record_calls: CallRate::default(),
             bytes: ByteRate::default(),

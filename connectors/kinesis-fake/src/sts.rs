@@ -1,10 +1,12 @@
-//! Who is calling, and STS's AssumeRole.
+//! STS's AssumeRole.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use jiff::Timestamp;
 
+use crate::identity::{Caller, Credentials};
+use crate::service::Service;
 use crate::wire::{Exception, refuse};
 
 /// A role, which acts in the account of its ARN.
@@ -16,49 +18,22 @@ pub struct Role {
     pub life: Duration,
 }
 
-#[derive(Default)]
-pub(crate) struct Roles {
-    pub known: Vec<Role>,
-    /// The account and the expiry of each access key that was given out.
-    sessions: BTreeMap<String, (String, Timestamp)>,
-}
-
-fn session_token(key: &str) -> String {
-    format!("session-token-of-{key}")
-}
-
-impl Roles {
-    /// The account of a request. Any key that is not a role's belongs to [`crate::ACCOUNT`], unless
-    /// it starts with `wrong`. Signatures are not checked.
-    pub(crate) fn caller(&self, authorization: &str, token: &str) -> Result<String, Exception> {
-        let credential = authorization.strip_prefix("AWS4-HMAC-SHA256 Credential=");
-        let Some((key, _)) = credential.and_then(|credential| credential.split_once('/')) else {
-            return refuse("MissingAuthenticationTokenException", "The request is not signed");
-        };
-        match self.sessions.get(key) {
-            Some((_, expiry)) if *expiry < Timestamp::now() => refuse(
-                "ExpiredTokenException",
-                "The security token included in the request is expired",
-            ),
-            Some((account, _)) if token == session_token(key) => Ok(account.clone()),
-            None if !key.starts_with("wrong") => Ok(crate::ACCOUNT.to_owned()),
-            _ => refuse(
-                "UnrecognizedClientException",
-                "The security token included in the request is invalid",
-            ),
-        }
-    }
-
+impl Service {
     /// Answers AssumeRole, in XML.
-    pub(crate) fn assume(&mut self, form: &[u8]) -> Result<String, Exception> {
+    pub(crate) fn assume_role(
+        &mut self,
+        form: &[u8],
+        caller: &Caller,
+    ) -> Result<String, Exception> {
         let form: BTreeMap<_, _> = form_urlencoded::parse(form).collect();
         let field = |name| form.get(name).map(|value| &**value);
-        let role = self.known.iter().find(|role| {
+        let role = self.roles.iter().find(|role| {
             field("Action") == Some("AssumeRole")
                 && field("RoleSessionName").is_some()
                 && field("RoleArn") == Some(&role.arn)
                 && (role.external_id.is_none()
                     || field("ExternalId") == role.external_id.as_deref())
+                && self.identities.allows(caller, "sts:AssumeRole", &role.arn)
         });
         let Some(role) = role else {
             return refuse(
@@ -66,16 +41,17 @@ impl Roles {
                 "The caller is not authorized to perform: sts:AssumeRole",
             );
         };
-        let (key, expiry) =
-            (format!("ASIA{:016}", self.sessions.len()), Timestamp::now() + role.life);
+        let key = format!("ASIA{:016}", self.identities.credentials.len());
+        let (secret, token) = (format!("secret-of-{key}"), format!("session-token-of-{key}"));
+        let expiry = Timestamp::now() + role.life;
         let answer = format!(
             "<AssumeRoleResponse><AssumeRoleResult><Credentials><AccessKeyId>{key}</AccessKeyId>\
-             <SecretAccessKey>secret-of-{key}</SecretAccessKey><SessionToken>{}</SessionToken>\
+             <SecretAccessKey>{secret}</SecretAccessKey><SessionToken>{token}</SessionToken>\
              <Expiration>{expiry:.3}</Expiration></Credentials></AssumeRoleResult></AssumeRoleResponse>",
-            session_token(&key),
         );
         let account = role.arn.split(':').nth(4).unwrap_or_default().to_owned();
-        self.sessions.insert(key, (account, expiry));
+        let caller = Caller { account, role: Some(role.arn.clone()) };
+        self.identities.credentials.insert(key, Credentials { caller, secret, token, expiry });
         Ok(answer)
     }
 }

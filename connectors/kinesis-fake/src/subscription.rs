@@ -7,18 +7,20 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use crate::faults::{Call, Fault};
-use crate::reading::RECORDS_PER_PAGE;
+use crate::reading::{Cursor, RECORDS_PER_PAGE};
 use crate::service::Service;
 use crate::stream::sequence_number;
 use crate::token::LIFE;
-use crate::wire::{Answer, Exception, Request, frame, invalid, not_found, refuse};
+use crate::wire::{Answer, Exception, Request, error_frame, frame, invalid, not_found, refuse};
 
 /// The least time between two subscriptions, and the most between two events.
 const FIVE_SECONDS: Duration = Duration::from_secs(5);
 
 const BYTES_PER_SECOND: usize = 2 << 20;
 const PAUSE: Duration = Duration::from_millis(5);
-const PAUSE_AFTER_FAULT: Duration = Duration::from_millis(200);
+
+/// Events that only get through empty time come at the rate of a poller's calls.
+const PAUSE_WHILE_BEHIND: Duration = Duration::from_millis(200);
 
 pub(crate) struct Subscription {
     stream: usize,
@@ -26,7 +28,7 @@ pub(crate) struct Subscription {
     consumer_arn: String,
     /// By the service's clock. It also tells this subscription from a later one.
     began: Duration,
-    record: usize,
+    cursor: Cursor,
     earliest: Instant,
     heartbeat: Instant,
     is_over: bool,
@@ -37,9 +39,24 @@ enum Step {
     Wait,
     Expired,
     Silence,
+    Error(&'static str),
 }
 
 impl Service {
+    /// A consumer may call SubscribeToShard once a second for each shard, whatever the outcome.
+    pub(crate) fn admit_subscriber(
+        &mut self,
+        request: &Request,
+        shard: Option<usize>,
+    ) -> Result<(), Exception> {
+        let Some(key) = request.consumer_arn.clone().zip(shard) else { return Ok(()) };
+        if self.subscribe_rates.entry(key).or_default().admit(1) {
+            return Ok(());
+        }
+        refuse("LimitExceededException", "Rate exceeded for the consumer and the shard")
+            .inspect_err(|exception| self.count_refusal(exception))
+    }
+
     pub(crate) fn subscribe(
         &mut self,
         stream: usize,
@@ -50,7 +67,7 @@ impl Service {
             return invalid("ConsumerARN and StartingPosition are required");
         };
         let began = self.clock();
-        let record = self.streams[stream].live_shard(shard)?.locate(start);
+        let cursor = self.streams[stream].live_shard(shard)?.locate(start);
         let consumers = self.streams[stream].live_consumers();
         let Some(consumer) = consumers.iter_mut().find(|consumer| consumer.arn == *arn) else {
             return not_found("Consumer not found");
@@ -58,7 +75,7 @@ impl Service {
         if consumer.status() != "ACTIVE" {
             return refuse("ResourceInUseException", "The consumer is not ACTIVE");
         }
-        let record = record?;
+        let cursor = cursor?;
         if consumer.subscribed.get(&shard).is_some_and(|last| began < *last + FIVE_SECONDS) {
             return refuse("ResourceInUseException", "Another subscription began within 5 seconds");
         }
@@ -70,7 +87,7 @@ impl Service {
             shard,
             consumer_arn,
             began,
-            record,
+            cursor,
             earliest: now,
             heartbeat: now,
             is_over: false,
@@ -96,6 +113,10 @@ impl Subscription {
                 }
                 Ok(Step::Wait) => drop(timeout_at(self.heartbeat, changes.changed()).await),
                 Ok(Step::Expired) => break,
+                Ok(Step::Error(code)) => {
+                    self.is_over = true;
+                    return Some(error_frame(code, "a scripted fault"));
+                }
                 Ok(Step::Silence) => std::future::pending().await,
                 Err(Exception { name, message }) => {
                     self.is_over = true;
@@ -127,28 +148,31 @@ impl Subscription {
             _ => return not_found("Consumer not found"),
         }
         let shard = stream.live_shard(self.shard)?;
-        if self.record >= shard.records.len()
+        if self.cursor.record >= shard.records.len()
             && !shard.is_closed()
             && Instant::now() < self.heartbeat
         {
             return Ok(Step::Wait);
         }
         let fault = service.note(Call::Event, Some(self.shard))?;
-        if fault == Some(Fault::Silence) {
-            return Ok(Step::Silence);
+        match fault {
+            Some(Fault::Silence) => return Ok(Step::Silence),
+            Some(Fault::ErrorFrame(code)) => return Ok(Step::Error(code)),
+            _ => {}
         }
 
         let stream = &mut service.streams[self.stream];
         let mut page =
-            stream.page(self.shard, self.record, (RECORDS_PER_PAGE, BYTES_PER_SECOND), fault);
+            stream.page(self.shard, self.cursor, (RECORDS_PER_PAGE, BYTES_PER_SECOND), fault);
         let fresh = stream.take_serial();
         let shard = &mut stream.shards[self.shard];
-        let continuation = if page.records.is_empty() && page.next >= shard.records.len() {
+        let continuation = if page.records.is_empty() && page.next.record >= shard.records.len() {
             // It advances on an idle shard.
-            shard.continuations.insert(fresh);
+            shard.continuations.insert(fresh, page.next.millis);
             fresh
         } else {
-            page.next.checked_sub(1).map_or(shard.first_serial, |last| shard.records[last].serial)
+            let last = page.next.record.checked_sub(1);
+            last.map_or(shard.first_serial, |last| shard.records[last].serial)
         };
         if !page.is_last {
             page.fields["ContinuationSequenceNumber"] = sequence_number(continuation).into();
@@ -156,11 +180,13 @@ impl Subscription {
             // Half of the shards end with a null, and the others without the field.
             page.fields["ContinuationSequenceNumber"] = Value::Null;
         }
-        let pause = if fault == Some(Fault::EmptyPage) { PAUSE_AFTER_FAULT } else { PAUSE };
+        let is_slow = page.is_crawling || fault == Some(Fault::EmptyPage);
+        let pause = if is_slow { PAUSE_WHILE_BEHIND } else { PAUSE };
         let paid_off = Duration::from_secs_f64(page.bytes as f64 / BYTES_PER_SECOND as f64);
         let (now, is_cut) = (Instant::now(), fault == Some(Fault::CutBody));
-        (self.earliest, self.heartbeat) = (now + pause.max(paid_off), now + FIVE_SECONDS);
-        (self.record, self.is_over) = (page.next, page.is_last || is_cut);
+        self.earliest = now + pause.max(paid_off);
+        self.heartbeat = if page.is_crawling { now } else { now + FIVE_SECONDS };
+        (self.cursor, self.is_over) = (page.next, page.is_last || is_cut);
         Ok(Step::Event(Answer { fields: page.fields, records: Some(page.records), is_cut }))
     }
 }

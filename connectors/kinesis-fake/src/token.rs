@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::reading::Cursor;
 use crate::service::Service;
 
 /// Also the life of a subscription.
@@ -12,21 +13,23 @@ pub(crate) struct Token {
     pub stream: usize,
     pub created: u64,
     pub shard: usize,
-    pub record: usize,
+    pub cursor: Cursor,
     issued: Duration,
 }
 
 impl Token {
-    pub(crate) fn issue(service: &Service, stream: usize, shard: usize, record: usize) -> String {
+    pub(crate) fn issue(service: &Service, stream: usize, shard: usize, cursor: Cursor) -> String {
+        let Cursor { record, millis } = cursor;
         let (created, issued) = (service.streams[stream].created, service.clock().as_millis());
-        format!("{stream}/{created}/{shard}/{record}/{issued}")
+        format!("{stream}/{created}/{shard}/{record}/{millis}/{issued}")
     }
 
     pub(crate) fn parse(text: &str) -> Option<Self> {
         let numbers: Option<Vec<usize>> = text.split('/').map(|part| part.parse().ok()).collect();
-        let [stream, created, shard, record, issued] = numbers?.try_into().ok()?;
+        let [stream, created, shard, record, millis, issued] = numbers?.try_into().ok()?;
         let issued = Duration::from_millis(issued as u64);
-        Some(Self { stream, created: created as u64, shard, record, issued })
+        let cursor = Cursor { record, millis: millis as u64 };
+        Some(Self { stream, created: created as u64, shard, cursor, issued })
     }
 
     pub(crate) fn has_expired(self, service: &Service) -> bool {

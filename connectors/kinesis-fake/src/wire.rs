@@ -2,6 +2,7 @@
 
 use std::fmt::Write;
 
+use hyper::http::request::Parts;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -34,6 +35,7 @@ pub(crate) struct Request {
 #[serde(rename_all = "PascalCase", deny_unknown_fields)]
 pub(crate) struct PutEntry {
     pub data: String,
+    #[serde(default)]
     pub partition_key: String,
     pub explicit_hash_key: Option<String>,
 }
@@ -44,6 +46,11 @@ pub(crate) struct StartingPosition {
     pub r#type: String,
     pub sequence_number: Option<String>,
     pub timestamp: Option<f64>,
+}
+
+/// The header's value. It is empty if the request has none.
+pub(crate) fn header<'a>(head: &'a Parts, name: &str) -> &'a str {
+    head.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
 }
 
 pub(crate) struct Exception {
@@ -105,13 +112,24 @@ impl From<Value> for Answer {
 
 /// One message of an event stream. `kind` is `event` or `exception`.
 pub(crate) fn frame(kind: &str, name: &str, payload: &str) -> Vec<u8> {
-    const STRING: u8 = 7;
-    let mut headers = Vec::new();
-    for (header, value) in [
+    let headers = [
         (":message-type", kind),
         (&format!(":{kind}-type"), name),
         (":content-type", "application/x-amz-json-1.1"),
-    ] {
+    ];
+    encode_frame(&headers, payload)
+}
+
+/// A message for an error that the API model does not declare.
+pub(crate) fn error_frame(code: &str, message: &str) -> Vec<u8> {
+    let headers = [(":message-type", "error"), (":error-code", code), (":error-message", message)];
+    encode_frame(&headers, "")
+}
+
+fn encode_frame(fields: &[(&str, &str)], payload: &str) -> Vec<u8> {
+    const STRING: u8 = 7;
+    let mut headers = Vec::new();
+    for (header, value) in fields {
         headers.push(header.len() as u8);
         headers.extend(header.bytes().chain([STRING]));
         headers.extend((value.len() as u16).to_be_bytes().into_iter().chain(value.bytes()));
