@@ -8,6 +8,7 @@ use shardgate_kinesis_fake::{Call, Fault, aggregate};
 use shardgate_test_rig::{Isolation, Rig, wait_until};
 
 use crate::modes::Mode;
+use crate::records::mixed_keys;
 
 fn consumer_name(rig: &Rig) -> String {
     format!("{}.{}", rig.cluster, rig.name)
@@ -28,7 +29,7 @@ fn a_first_event_that_holds_only_a_filtered_aggregate_neither_crashes_nor_loses_
     rig.kinesis.stream(|stream| {
         (0..2).for_each(|shard| drop(stream.put_in(shard, "old", &b"old"[..])));
         stream.backdate(2 * 3_600_000);
-        let strays: Vec<_> = (0..20).map(|index| (format!("stray-{index}"), "dropped")).collect();
+        let strays: Vec<_> = mixed_keys(stream).map(|key| (key, "dropped")).collect();
         stream.put_in(0, "a", aggregate(&strays));
     });
     let start = Timestamp::now() - 1.hour();
@@ -130,7 +131,7 @@ fn every_error_inside_a_subscription_is_outlasted_and_ends_no_shard() {
     rig.wait_for_all();
     assert_eq!(rig.kinesis.clear_faults(), 0);
     assert_eq!(worker.metric("task_restarts_total"), 0.0);
-    assert!(worker.metric("source_errors_total") >= 9.0);
+    assert!(worker.metric("source_errors_total") >= 6.0);
     assert!(worker.log().to_lowercase().contains("kmsaccessdenied"), "{}", worker.log());
     rig.finish(worker);
     assert!((0..7).all(|shard| rig.checkpoints(shard).iter().all(|c| c.stage == "open")));

@@ -67,3 +67,15 @@ fn a_missing_stream_is_named_and_another_kinesis_takes_the_records() {
         [b"1", b"2", b"3"]
     );
 }
+
+#[test]
+fn a_record_above_the_stream_s_own_limit_is_refused_until_that_is_raised() {
+    let mut rig = reversed(1).0;
+    rig.pipeline["checkpoints"] = json!({ "brokers": rig.kafka.brokers });
+    rig.read_from_file("x".repeat(1 << 20) + "\n");
+    rig.sink(json!({ "max_record_size": "2MiB" }));
+    assert!(rig.start().wait_for_failure().contains("`max_record_size`"));
+    rig.kinesis.stream(|stream| stream.set_max_record_bytes(2 << 20));
+    rig.start().wait_for_metric("records_committed_total", 1);
+    assert_eq!(values(&rig).len(), 1);
+}

@@ -21,6 +21,7 @@ mod formats;
 mod incidents;
 mod kafka_source;
 mod kinesis_local;
+mod kinesis_service;
 mod kinesis_sink;
 mod loading;
 mod local;

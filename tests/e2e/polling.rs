@@ -34,8 +34,8 @@ fn every_passing_error_is_outlasted_without_a_restart() {
     rig.wait_for_all();
     assert_eq!(rig.kinesis.clear_faults(), 0);
     assert_eq!(worker.metric("task_restarts_total"), 0.0);
-    assert_eq!(worker.metric("kinesis_throttled_total"), 4.0);
-    assert!(worker.metric("source_errors_total") >= 10.0);
+    assert_eq!(worker.metric("kinesis_throttled_total"), 8.0);
+    assert!(worker.metric("source_errors_total") >= 6.0);
     assert!(worker.log().contains("AccessDeniedException"));
     rig.finish(worker);
 }

@@ -1,7 +1,7 @@
 //! What pages and records can hold, however they are fetched.
 
 use serde_json::json;
-use shardgate_kinesis_fake::{Call, Fault, Shard, aggregate, hash_key, seal};
+use shardgate_kinesis_fake::{Call, Fault, Shard, Stream, aggregate, hash_key, seal};
 
 use crate::modes::{Mode, in_both_modes};
 use crate::rig;
@@ -12,6 +12,12 @@ in_both_modes!(
     twelve_hundred_shards_are_all_found_and_read_within_the_memory_limit,
     records_of_ten_mebibytes_of_nothing_and_without_a_key_arrive_as_they_are,
 );
+
+/// Keys of several shards. The first belongs to shard 0, so a producer sends their aggregate there.
+pub fn mixed_keys(stream: &Stream) -> impl Iterator<Item = String> {
+    let keys = (0..).map(|index| format!("mixed-{index}"));
+    keys.skip_while(|key| stream.shard_for(key) != 0).take(20)
+}
 
 fn empty_pages_and_false_ends_end_no_shard(mode: Mode) {
     let mut rig = mode.rig(2);
@@ -32,8 +38,10 @@ fn empty_pages_and_false_ends_end_no_shard(mode: Mode) {
 fn an_aggregate_of_100_keys_on_4_shards_arrives_whole_by_default_and_filters_count_what_they_drop(
     mode: Mode,
 ) {
-    let records: Vec<_> = (0..100).map(|_| (format!("{:x}", fastrand::u64(..)), "value")).collect();
     let belongs = |key: &str| hash_key(key) <= u128::MAX / 4;
+    let keys = std::iter::repeat_with(|| format!("{:x}", fastrand::u64(..)));
+    let records: Vec<_> =
+        keys.skip_while(|key| !belongs(key)).take(100).map(|key| (key, "value")).collect();
     let strays = records.iter().filter(|(key, _)| !belongs(key)).count();
     for rule in [None, Some("drop_record"), Some("drop_aggregate")] {
         let mut rig = mode.rig(4);

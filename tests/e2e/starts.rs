@@ -8,6 +8,7 @@ use shardgate_kinesis_fake::{Fault, aggregate};
 use shardgate_test_rig::{Rig, wait_until};
 
 use crate::modes::{Mode, in_both_modes};
+use crate::records::mixed_keys;
 use crate::rig;
 
 in_both_modes!(
@@ -73,7 +74,8 @@ fn a_first_page_that_drop_aggregate_removes_whole_advances_the_position_and_keep
 ) {
     let mut rig = mode.rig(2);
     put_old_records(&rig);
-    let strays: Vec<_> = (0..20).map(|index| (format!("stray-{index}"), "dropped")).collect();
+    let strays: Vec<_> =
+        rig.kinesis.stream(|stream| mixed_keys(stream).map(|key| (key, "dropped")).collect());
     let dropped = rig.kinesis.stream(|stream| stream.put_in(0, "a", aggregate(&strays)));
     rig.pipeline["source"]["start"] = json!((Timestamp::now() - 1.hour()).to_string());
     rig.pipeline["source"]["out_of_range"] = json!("drop_aggregate");

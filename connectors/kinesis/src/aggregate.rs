@@ -32,6 +32,8 @@ pub(crate) struct Aggregate {
     explicit_keys_in_range: Vec<bool>,
     /// How many of its records belong to another shard.
     pub strays: u64,
+    /// Whether its first record belongs to this shard.
+    pub is_first_in_range: bool,
 }
 
 struct Key {
@@ -96,8 +98,15 @@ fn check(message: Bytes, range: &RangeInclusive<u128>) -> Result<Unpacked, Malfo
         return invalid("has an explicit hash key that is no decimal 128-bit number");
     }
 
-    let mut aggregate =
-        Aggregate { message, rest: 0, next_index: 0, keys, explicit_keys_in_range, strays: 0 };
+    let mut aggregate = Aggregate {
+        message,
+        rest: 0,
+        next_index: 0,
+        keys,
+        explicit_keys_in_range,
+        strays: 0,
+        is_first_in_range: false,
+    };
     let (mut rest, mut strays) = (&aggregate.message[..], 0);
     while let Some(entry) = take_entry(&mut rest) {
         match aggregate.look_up(&entry) {
@@ -105,6 +114,8 @@ fn check(message: Bytes, range: &RangeInclusive<u128>) -> Result<Unpacked, Malfo
             None => return invalid("one of its records points past the end of a key table"),
         }
     }
+    let first = take_entry(&mut &aggregate.message[..]).and_then(|entry| aggregate.look_up(&entry));
+    aggregate.is_first_in_range = first.is_some_and(|(_, in_range)| in_range);
     aggregate.strays = strays;
     Ok(Unpacked::Aggregate(aggregate))
 }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use aws_runtime::retries::classifiers::THROTTLING_ERRORS;
 use aws_sdk_kinesis::error::{ProvideErrorMetadata, SdkError};
 use shardgate_api::Error;
 use shardgate_aws::explain;
@@ -9,6 +10,7 @@ use shardgate_aws::explain;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Cause {
     Throttled,
+    /// A rate limit too, except that RegisterStreamConsumer also reports a full quota this way.
     LimitExceeded,
     ExpiredIterator,
     ExpiredToken,
@@ -16,9 +18,11 @@ pub(crate) enum Cause {
     InUse,
     InvalidArgument,
     Denied,
+    /// The caller may not use the stream's KMS key.
+    KeyDenied,
     /// The call would have been allowed.
     DryRun,
-    /// Transport, the service's own failures, credentials and KMS.
+    /// Transport, the service's own failures, credentials and the state of a KMS key.
     Other,
 }
 
@@ -51,14 +55,16 @@ impl CallError {
     /// The service has answered with the error `code`.
     pub(crate) fn refused(call: &str, target: &str, code: &str, message: &str) -> Self {
         let cause = match code {
-            "ProvisionedThroughputExceededException" => Cause::Throttled,
             "LimitExceededException" => Cause::LimitExceeded,
+            "KMSThrottlingException" => Cause::Throttled,
+            _ if THROTTLING_ERRORS.contains(&code) => Cause::Throttled,
             "ExpiredIteratorException" => Cause::ExpiredIterator,
             "ExpiredNextTokenException" => Cause::ExpiredToken,
             "ResourceNotFoundException" => Cause::NotFound,
             "ResourceInUseException" => Cause::InUse,
             "InvalidArgumentException" | "ValidationException" => Cause::InvalidArgument,
             "AccessDeniedException" => Cause::Denied,
+            "KMSAccessDeniedException" => Cause::KeyDenied,
             "DryRunOperationException" => Cause::DryRun,
             _ => Cause::Other,
         };
@@ -69,12 +75,20 @@ impl CallError {
             "AccessDeniedException" => failed.advise(format_args!(
                 "Allow `kinesis:{call}`; for another account's stream, in its resource policy too"
             )),
+            "KMSAccessDeniedException" if call == "PutRecords" => {
+                failed.advise("Allow `kms:GenerateDataKey` on the stream's key")
+            }
             "KMSAccessDeniedException" => failed.advise("Allow `kms:Decrypt` on the stream's key"),
             "UnrecognizedClientException"
             | "InvalidSignatureException"
             | "ExpiredTokenException" => failed.advise("Check the AWS credentials"),
             _ => failed,
         }
+    }
+
+    /// Whether a call for a shard or for records has exceeded a rate, and may simply be repeated later.
+    pub(crate) fn is_throttling(&self) -> bool {
+        matches!(self.cause, Cause::Throttled | Cause::LimitExceeded)
     }
 
     pub(crate) fn advise(self, advice: impl fmt::Display) -> Self {

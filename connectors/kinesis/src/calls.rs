@@ -144,7 +144,7 @@ impl Calls {
             Err(error) => error,
             Ok(_) => self.incomplete(CALL),
         };
-        if error.cause != Cause::Throttled {
+        if !error.is_throttling() {
             // The SDK has now learnt whatever the error says of the credentials or the clock.
             *self.known_pattern() = None;
         }

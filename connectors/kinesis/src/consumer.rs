@@ -1,6 +1,7 @@
 //! A stream's fan-out consumer: adopted or registered, and never deregistered, since its place in
 //! the stream's quota may be hard to get back and another worker may be using it.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -24,11 +25,36 @@ pub(crate) struct Consumer {
     active: Mutex<Option<Arc<str>>>,
     /// Its ARN, or the status that keeps it from being used.
     looks: Recent<Result<Result<Arc<str>, ConsumerStatus>>>,
+    /// When each shard may next be subscribed to. This outlives the shard's reader, which is
+    /// replaced after an error.
+    next_calls: Mutex<HashMap<Arc<str>, Instant>>,
 }
 
 impl Consumer {
     pub(crate) fn new(id: ConsumerId) -> Self {
-        Self { id, active: Mutex::new(None), looks: Recent::new(SPACING) }
+        Self {
+            id,
+            active: Mutex::new(None),
+            looks: Recent::new(SPACING),
+            next_calls: Mutex::default(),
+        }
+    }
+
+    /// When SubscribeToShard may next be called for `shard`.
+    pub(crate) fn next_call(&self, shard: &str) -> Instant {
+        let next_calls = self.next_calls.lock().unwrap_or_else(PoisonError::into_inner);
+        next_calls.get(shard).copied().unwrap_or_else(Instant::now)
+    }
+
+    /// Allows no call of SubscribeToShard for `shard` during `pause`.
+    pub(crate) fn delay_next_call(&self, shard: &Arc<str>, pause: Duration) {
+        let mut next_calls = self.next_calls.lock().unwrap_or_else(PoisonError::into_inner);
+        let now = Instant::now();
+        if next_calls.len() == next_calls.capacity() {
+            next_calls.retain(|_, next| *next > now);
+        }
+        let next = next_calls.entry(Arc::clone(shard)).or_insert(now);
+        *next = (*next).max(now + pause);
     }
 
     /// Waits until the consumer is ACTIVE, and returns its ARN.

@@ -22,7 +22,7 @@ impl Counters {
                 "out_of_range_records",
                 "Records in aggregates whose keys belong to another shard",
             ),
-            throttled: register("throttled", "Calls that a shard's rate limit refused"),
+            throttled: register("throttled", "Calls that a rate limit of Kinesis or KMS refused"),
             stalls: register(
                 "subscription_stalls",
                 "Subscriptions that went silent and were replaced",

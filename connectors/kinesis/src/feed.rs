@@ -15,8 +15,8 @@ pub(crate) trait Feed: Send {
     /// Begins at `position`. The inner error is the service's refusal of this shard or position.
     async fn open(&mut self, position: Option<&Position>) -> Result<Result<(), CallError>>;
 
-    /// Waits for the next page. All earlier ones have been handed on, and led to `position`. `None`
-    /// asks to be opened again, which must also follow an end.
+    /// Waits for the next page. All earlier ones have been handed on, and `position` is where
+    /// to begin again after them. `None` asks to be opened again, which must also follow an end.
     async fn next(&mut self, position: Option<&Position>) -> Result<Option<Delivery>>;
 }
 

@@ -26,16 +26,21 @@ pub(crate) fn needs_of_reading(target: &Target) -> Vec<Need> {
         "kinesis:GetShardIterator",
         "kinesis:GetRecords",
     ];
-    let consumer = target.consumer.as_ref().map(|consumer| match consumer {
-        ConsumerId::Arn(arn) => arn.clone(),
-        ConsumerId::Name(name) => {
+    let mut statements = Vec::new();
+    let subscribing = vec!["kinesis:DescribeStreamConsumer", "kinesis:SubscribeToShard"];
+    match &target.consumer {
+        None => {}
+        Some(ConsumerId::Arn(arn)) => statements.push((subscribing, arn.clone())),
+        Some(ConsumerId::Name(name)) => {
             actions.extend(["kinesis:DescribeStreamConsumer", "kinesis:RegisterStreamConsumer"]);
-            format!("{stream}/consumer/{name}:*")
+            // A call that names the consumer is authorized on an ARN without the `:TIMESTAMP`.
+            let by_name = format!("{stream}/consumer/{name}");
+            statements.push((subscribing, format!("{by_name}:*")));
+            statements.push((vec!["kinesis:DescribeStreamConsumer"], by_name));
         }
-    });
-    let consumer = consumer
-        .map(|arn| (vec!["kinesis:DescribeStreamConsumer", "kinesis:SubscribeToShard"], arn));
-    allow(target.access.role(), [(actions, stream)].into_iter().chain(consumer))
+    }
+    statements.push((actions, stream));
+    allow(target.access.role(), statements)
 }
 
 pub(crate) fn needs_of_writing(stream: &str, access: &Access) -> Vec<Need> {
@@ -46,7 +51,7 @@ pub(crate) fn needs_of_writing(stream: &str, access: &Access) -> Vec<Need> {
 pub(crate) async fn try_polling(calls: &Calls, shard: &str) -> Result<()> {
     let read = async { calls.records(&calls.iterator(shard, None).await?, 1, None).await };
     match read.await {
-        Err(error) if error.cause != Cause::Throttled => Err(error.into()),
+        Err(error) if !error.is_throttling() => Err(error.into()),
         _ => Ok(()),
     }
 }
@@ -71,6 +76,7 @@ pub(crate) async fn try_fan_out(
         // A server that ignores `DryRun` must not take a shard from the worker that reads it.
         match calls.subscribe(&found?.consumer_arn, "shardId-999999999999", None, Some(true)).await
         {
+            Err(error) if error.is_throttling() => Ok(()),
             Err(error) if !matches!(error.cause, Cause::DryRun | Cause::NotFound) => Err(error),
             _ => Ok(()),
         }
@@ -98,6 +104,7 @@ pub(crate) async fn try_putting(calls: &Calls, stream: &str) -> Result<()> {
         .await
         .map_err(|error| CallError::new("PutRecords", &calls.target, &error))
     {
+        Err(error) if error.is_throttling() => Ok(()),
         Err(error) if !matches!(error.cause, Cause::DryRun | Cause::InvalidArgument) => {
             Err(error.into())
         }

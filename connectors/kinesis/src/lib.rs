@@ -16,6 +16,7 @@ mod page;
 mod pattern;
 mod polling;
 mod position;
+mod progress;
 mod protobuf;
 mod reader;
 mod recent;

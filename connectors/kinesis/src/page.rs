@@ -8,13 +8,14 @@ use bytes::Bytes;
 use jiff::Timestamp;
 use metrics::Counter;
 use shardgate_api::{Batch, Header, Origin, Record, Rejected, SplitId};
+use tokio::time::Instant;
 use tracing::warn;
 
 use crate::aggregate::{Aggregate, Unpacked, unpack};
 use crate::answer::{Entry, SHARED_BYTES};
 use crate::config::OutOfRange;
 use crate::position::Position;
-use crate::stream::arn_of;
+use crate::stream::{Distribution, arn_of};
 use crate::target::Arn;
 
 /// Aggregates expand: into millions of records, or into one long key repeated many times. So a page
@@ -114,6 +115,8 @@ struct Unpacking {
     arrival: Option<i64>,
     /// Sub-records before this index were delivered before the shard was reopened.
     first: u32,
+    /// What becomes of its records that belong to another shard, unless the stream is AUTO.
+    rule: OutOfRange,
 }
 
 pub(crate) struct Page {
@@ -126,14 +129,35 @@ pub(crate) struct Page {
     /// The position that the page was fetched from.
     from: Option<Position>,
     setting: Arc<Setting>,
+    pub received: Instant,
+    /// Asked for only when the page has a record to drop.
+    distribution: Option<Distribution>,
 }
 
 impl Page {
-    pub(crate) fn new(records: Vec<Entry>, from: Option<Position>, setting: Arc<Setting>) -> Self {
+    /// Leaves out the records that `from` covers, which a shard that was opened by time sends again.
+    pub(crate) fn new(
+        mut records: Vec<Entry>,
+        from: Option<Position>,
+        setting: Arc<Setting>,
+    ) -> Self {
+        if let Some(from) = &from {
+            let covered = records.iter().take_while(|each| from.covers(&each.sequence_number));
+            records.drain(..covered.count());
+        }
         let room = size(&records) + records.len() * RECORD_OVERHEAD;
         let batch_records = (room / setting.slot_bytes()).clamp(16, BATCH_RECORDS);
         let (records, overlap) = (records.into_iter(), room.min(2 * SHARED_BYTES));
-        Self { records, unpacking: None, batch_records, overlap, from, setting }
+        Self {
+            records,
+            unpacking: None,
+            batch_records,
+            overlap,
+            from,
+            setting,
+            received: Instant::now(),
+            distribution: None,
+        }
     }
 
     /// The memory of what is left of the page, and of one batch that waits to be taken.
@@ -149,16 +173,29 @@ impl Page {
         self.unpacking.is_none() && self.records.len() == 0
     }
 
+    /// Whether the page cannot go on until [`set_distribution`](Self::set_distribution) is called.
+    pub(crate) fn needs_distribution(&self) -> bool {
+        self.distribution.is_none()
+            && self.unpacking.as_ref().is_some_and(|next| next.rule != OutOfRange::Keep)
+    }
+
+    pub(crate) fn set_distribution(&mut self, distribution: Distribution) {
+        self.distribution = Some(distribution);
+    }
+
     /// The next batch. Its position covers all input used, also what yielded no record.
     pub(crate) fn next_batch(&mut self) -> Batch<Position> {
         let mut batch = Batch::empty();
         batch.retained = self.overlap;
         batch.records.reserve_exact(self.records.len().min(self.batch_records));
         let (mut last, mut unpacked_bytes) = (None, 0);
-        while !self.is_full(&batch.records, unpacked_bytes) && batch.rejected.is_none() {
+        while !self.is_full(&batch.records, unpacked_bytes)
+            && batch.rejected.is_none()
+            && !self.needs_distribution()
+        {
             let Some(mut unpacking) = self.unpacking.take() else {
                 let Some(record) = self.records.next() else { break };
-                last = Some(self.open(record, &mut batch));
+                last = self.open(record, &mut batch).or(last);
                 continue;
             };
             batch.retained += unpacking.aggregate.size();
@@ -178,8 +215,13 @@ impl Page {
         records.len() >= self.batch_records || unpacked_bytes >= BATCH_BYTES
     }
 
-    /// Adds a plain record to the batch, or begins to unpack an aggregate.
-    fn open(&mut self, record: Entry, batch: &mut Batch<Position>) -> (Origin, Option<i64>) {
+    /// Adds a plain record to the batch and returns its origin and arrival time, or begins to
+    /// unpack an aggregate.
+    fn open(
+        &mut self,
+        record: Entry,
+        batch: &mut Batch<Position>,
+    ) -> Option<(Origin, Option<i64>)> {
         let first = match &self.from {
             Some(Position::Within(number, index)) if record.sequence_number == *number => {
                 index.saturating_add(1)
@@ -195,6 +237,7 @@ impl Page {
             Unpacked::Plain
         };
 
+        let has_key = !key.is_empty();
         let whole = |origin: &Origin| {
             let key = Some(key).filter(|key| !key.is_empty());
             self.setting.record(key, data, arrival, origin.clone())
@@ -214,18 +257,18 @@ impl Page {
             }
             Unpacked::Aggregate(aggregate) => {
                 self.setting.rules.count(&aggregate);
-                if aggregate.strays == 0
-                    || self.setting.rules.out_of_range != OutOfRange::DropAggregate
-                {
-                    let sequence_number = origin.offset.clone();
-                    self.unpacking = Some(Unpacking { aggregate, sequence_number, arrival, first });
-                } else {
-                    // It shares a buffer with the records that are kept.
-                    batch.retained += aggregate.size();
-                }
+                // A producer sends an aggregate to the shard of its first record. One that lies
+                // elsewhere, or has no key, was placed by AUTO, even if that is now switched off.
+                let may_drop = aggregate.strays > 0 && aggregate.is_first_in_range && has_key;
+                let rule =
+                    if may_drop { self.setting.rules.out_of_range } else { OutOfRange::Keep };
+                let sequence_number = origin.offset;
+                self.unpacking =
+                    Some(Unpacking { aggregate, sequence_number, arrival, first, rule });
+                return None;
             }
         }
-        (origin, arrival)
+        Some((origin, arrival))
     }
 
     /// Fills the batch. Returns the last index taken if the batch was full before the aggregate's end.
@@ -235,7 +278,11 @@ impl Page {
         records: &mut Vec<Record>,
         bytes: &mut usize,
     ) -> Option<u32> {
-        let keeps_strays = self.setting.rules.out_of_range == OutOfRange::Keep;
+        let keeps_strays = match (self.distribution, unpacking.rule) {
+            (Some(Distribution::Auto), _) | (_, OutOfRange::Keep) => true,
+            (_, OutOfRange::DropRecord) => false,
+            (_, OutOfRange::DropAggregate) => return None,
+        };
         for sub in &mut unpacking.aggregate {
             if sub.index >= unpacking.first && (sub.in_range || keeps_strays) {
                 *bytes += sub.key.len() + sub.data.len();

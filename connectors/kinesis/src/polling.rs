@@ -80,7 +80,7 @@ impl Feed for Polling {
         loop {
             sleep_until(self.pace.next).await;
             match self.shared.stream.calls.iterator(&self.shard, position).await {
-                Err(error) if error.cause == Cause::Throttled => {
+                Err(error) if error.is_throttling() => {
                     self.pace.next = Instant::now() + self.shared.throttled(&error);
                 }
                 opened => return Ok(opened.map(|iterator| self.iterator = Some(iterator))),
@@ -102,7 +102,7 @@ impl Feed for Polling {
                     self.last_call = began.elapsed().saturating_sub(waited);
                     break (output, reservation, Some(asked_at), limit);
                 }
-                Err(error) if error.cause == Cause::Throttled => {
+                Err(error) if error.is_throttling() => {
                     let pause = self.shared.throttled(&error);
                     self.pace.answered(Instant::now(), 0, pause);
                     lost += pause;

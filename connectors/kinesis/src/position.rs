@@ -14,6 +14,23 @@ pub(crate) enum Position {
     Within(String, u32),
 }
 
+impl Position {
+    /// Whether the Kinesis record with this sequence number was delivered whole before this position.
+    pub(crate) fn covers(&self, sequence_number: &[u8]) -> bool {
+        match self {
+            Self::At(_) => false,
+            Self::After(last) => numeric(sequence_number) <= numeric(last.as_bytes()),
+            Self::Within(begun, _) => numeric(sequence_number) < numeric(begun.as_bytes()),
+        }
+    }
+}
+
+/// A key that sorts decimal numbers of any length by their value.
+fn numeric(digits: &[u8]) -> (usize, &[u8]) {
+    let digits = &digits[digits.iter().take_while(|digit| **digit == b'0').count()..];
+    (digits.len(), digits)
+}
+
 #[derive(Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Stored {
@@ -73,6 +90,15 @@ mod tests {
             assert_eq!(serde_json::from_str::<Position>(json).unwrap(), position);
             assert_eq!(serde_json::to_string(&position).unwrap(), json);
         }
+    }
+
+    #[test]
+    fn a_position_covers_the_records_up_to_it_by_their_value() {
+        let covered =
+            |position: Position| ["9", "010", "11", "100"].map(|n| position.covers(n.as_bytes()));
+        assert_eq!(covered(Position::After("10".into())), [true, true, false, false]);
+        assert_eq!(covered(Position::Within("10".into(), 0)), [true, false, false, false]);
+        assert_eq!(covered(Position::At(Timestamp::MAX)), [false; 4]);
     }
 
     #[test]

@@ -17,7 +17,8 @@ use crate::feed::{Delivery, Feed};
 use crate::page::{Page, Rules, Setting};
 use crate::polling::Polling;
 use crate::position::Position;
-use crate::retention::{Losses, Progress};
+use crate::progress::Progress;
+use crate::retention::{Losses, is_still_kept};
 use crate::stream::{Listing, Stream};
 use crate::subscription::Subscription;
 
@@ -61,6 +62,8 @@ impl Shared {
 struct Fetched {
     page: Option<Page>,
     read_through: Option<Timestamp>,
+    /// Whether `read_through` comes from a clock that is not ahead of the service's.
+    is_clock_checked: bool,
     idle_for: Duration,
     end: Option<End>,
     _reservation: Option<Reservation>,
@@ -85,21 +88,19 @@ impl Reader<Position> for ShardReader {
             self.fetched = Fetched::default();
             self.fetched = self.fetch().await?;
         }
-        let Fetched { page, read_through, idle_for, end, .. } = &mut self.fetched;
+        let Fetched { page, read_through, is_clock_checked, idle_for, end, .. } = &mut self.fetched;
+        if let Some(page) = page.as_mut().filter(|page| page.needs_distribution()) {
+            let distribution = self.shared.stream.distribution_since(page.received);
+            page.set_distribution(Box::pin(distribution).await?);
+        }
         let mut batch = page.as_mut().map_or_else(Batch::empty, Page::next_batch);
         if page.as_ref().is_none_or(Page::is_finished) {
             batch.read_through = read_through.or(batch.read_through);
             (batch.idle_for, batch.end) = (*idle_for, *end);
         }
-        let progress = &mut self.progress;
-        if batch.position.is_some() {
-            progress.position.clone_from(&batch.position);
-            progress.read_through = batch.read_through.or(progress.read_through);
-        } else {
-            // Empty pages can pass over time that was read before, or that nobody asked for.
-            progress.read_through = progress.read_through.max(batch.read_through);
-        }
-        batch.read_through = progress.read_through;
+        let horizon =
+            self.shared.stream.latest().map_or(Timestamp::MIN, |listing| listing.horizon());
+        self.progress.advance(&mut batch, horizon, *is_clock_checked);
         Ok(batch)
     }
 }
@@ -117,7 +118,7 @@ impl ShardReader {
             shared,
             shard,
             feed,
-            progress: Progress { position, read_through },
+            progress: Progress::new(position, read_through),
             setting: None,
             fetched: Fetched::default(),
             childless_ends: 0,
@@ -144,7 +145,7 @@ impl ShardReader {
                     Err(end) => return Ok(Fetched { end: Some(end), ..Fetched::default() }),
                 },
             };
-            let delivery = self.feed.next(self.progress.position.as_ref()).await?;
+            let delivery = self.feed.next(self.progress.opening().as_ref()).await?;
             // If the horizon has passed us during a long wait, this page may lie beyond a gap.
             let is_unchecked = !was_at_risk && self.at_risk()?.is_some();
             if let Some(delivery) = delivery.filter(|_| !is_unchecked) {
@@ -166,8 +167,15 @@ impl ShardReader {
         // At a closed shard's end "caught up" says nothing of the time, which its children inherit.
         let is_caught_up = behind == Some(Duration::ZERO);
         let tells_time = !is_last && !is_closed && (is_caught_up || records.is_empty());
-        let read_through =
-            behind.filter(|_| tells_time).and_then(|by| made_after?.checked_sub(by).ok());
+        let reached = behind.and_then(|by| made_after?.checked_sub(by).ok());
+        let read_through = reached.filter(|_| tells_time);
+        if is_closed && !is_last && records.is_empty() {
+            self.progress.pass(reached);
+        }
+
+        let clock = &self.shared.stream.calls.clients.pages.clock;
+        let is_clock_checked =
+            made_after.is_some_and(|time| clock.has_reached(time.max(Timestamp::now())));
 
         let page = Page::new(records, self.progress.position.clone(), Arc::clone(&setting));
         if let Some(reservation) = &mut reservation {
@@ -177,6 +185,7 @@ impl ShardReader {
         Ok(Fetched {
             page: Some(page),
             read_through,
+            is_clock_checked,
             idle_for: if is_caught_up { delivery.idle_for } else { Duration::ZERO },
             end: is_end.then_some(End::Drained),
             _reservation: reservation,
@@ -185,7 +194,7 @@ impl ShardReader {
 
     /// Opens the feed at the position, or finds that the shard has nothing more.
     async fn open(&mut self) -> Result<Result<Arc<Setting>, End>> {
-        let opened = self.feed.open(self.progress.position.as_ref()).await?;
+        let opened = self.feed.open(self.progress.opening().as_ref()).await?;
         if let Err(error) = &opened
             && !matches!(error.cause, Cause::NotFound | Cause::InvalidArgument)
         {
@@ -202,10 +211,8 @@ impl ShardReader {
             (Ok(()), None, _) => {
                 Err(Error::retry("the shard is missing from the stream's listing"))
             }
-            (Err(error), None, position) if error.cause == Cause::NotFound => {
-                let is_unwanted =
-                    matches!(position, Some(Position::At(t)) if *t >= listing.horizon());
-                if !is_unwanted {
+            (Err(error), None, _) if error.cause == Cause::NotFound => {
+                if !self.progress.is_expiry_harmless(listing.horizon(), Timestamp::now()) {
                     let reason = "the shard expired before it was read to its end";
                     self.shared.losses.report(&self.shard, reason)?;
                 }
@@ -238,7 +245,8 @@ impl ShardReader {
             return Ok(false);
         };
         if !self.shared.losses.is_reported(&self.shard)
-            && !self.progress.is_still_kept(&self.shared, &self.shard.name).await?
+            && !is_still_kept(&self.shared, &self.shard.name, self.progress.position.as_ref())
+                .await?
         {
             let horizon = self.latest()?.horizon();
             let reason = match wanted {

@@ -4,7 +4,6 @@
 use std::collections::BTreeSet;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use jiff::Timestamp;
 use metrics::Counter;
 use shardgate_api::{Error, Result, SplitId};
 use tokio::time::{Instant, sleep};
@@ -14,66 +13,48 @@ use crate::call_error::{CallError, Cause};
 use crate::config::OnDataLoss;
 use crate::position::Position;
 use crate::reader::Shared;
-use crate::stream::Listing;
 
 /// How many empty pages may precede the record that is looked for.
 const PROBE_PAGES: usize = 5;
 
-/// How far a reader has come.
-pub(crate) struct Progress {
-    /// After the last batch returned, or the pinned start.
-    pub position: Option<Position>,
-    pub read_through: Option<Timestamp>,
-}
-
-impl Progress {
-    /// The time from which records are wanted, if it has left the retention period.
-    pub(crate) fn at_risk(&self, shard: &str, listing: &Listing) -> Option<Timestamp> {
-        let wanted = match &self.position {
-            Some(Position::At(start)) => self.read_through.max(Some(*start)),
-            Some(Position::After(last)) if listing.ending_sequence_number(shard) == Some(last) => {
-                None
+/// Kinesis trims oldest first, and may trim late. So while the record at the position is still
+/// there, nothing after it is gone.
+pub(crate) async fn is_still_kept(
+    shared: &Shared,
+    shard: &str,
+    position: Option<&Position>,
+) -> Result<bool> {
+    let Some(Position::After(number) | Position::Within(number, _)) = position else {
+        return Ok(false);
+    };
+    let (calls, at) = (&shared.stream.calls, Position::Within(number.clone(), 0));
+    let probe = async || {
+        // The one record is outside the budget, so there is only one such call at a time.
+        let _turn = shared.probing.lock().await;
+        let mut iterator = calls.iterator(shard, Some(&at)).await?;
+        for _ in 0..PROBE_PAGES {
+            let (page, ..) = calls.records(&iterator, 1, None).await?;
+            match (page.records.first(), page.next_shard_iterator) {
+                (Some(first), _) => return Ok(first.sequence_number == *number),
+                (None, Some(next)) if page.millis_behind_latest != Some(0) => iterator = next,
+                (None, _) => break,
             }
-            _ => self.read_through,
-        };
-        wanted.filter(|wanted| *wanted < listing.horizon())
-    }
-
-    /// Kinesis trims late, and oldest first. So while the record at the position is still there,
-    /// nothing after it is gone.
-    pub(crate) async fn is_still_kept(&self, shared: &Shared, shard: &str) -> Result<bool> {
-        let Some(Position::After(number) | Position::Within(number, _)) = &self.position else {
-            return Ok(false);
-        };
-        let (calls, at) = (&shared.stream.calls, Position::Within(number.clone(), 0));
-        let probe = async || {
-            // The one record is outside the budget, so there is only one such call at a time.
-            let _turn = shared.probing.lock().await;
-            let mut iterator = calls.iterator(shard, Some(&at)).await?;
-            for _ in 0..PROBE_PAGES {
-                let (page, ..) = calls.records(&iterator, 1, None).await?;
-                match (page.records.first(), page.next_shard_iterator) {
-                    (Some(first), _) => return Ok(first.sequence_number == *number),
-                    (None, Some(next)) if page.millis_behind_latest != Some(0) => iterator = next,
-                    (None, _) => break,
+        }
+        Ok::<_, CallError>(false)
+    };
+    loop {
+        match probe().await {
+            Ok(is_kept) => return Ok(is_kept),
+            Err(error) => match error.cause {
+                _ if error.is_throttling() => sleep(shared.throttled(&error)).await,
+                // Fan-out needs no right to poll. A stream that is out of reach has lost nothing yet.
+                Cause::NotFound | Cause::InvalidArgument | Cause::Denied
+                    if error.cause != Cause::Denied || shared.consumer.is_some() =>
+                {
+                    return shared.stream.listing_since(Instant::now()).await.map(|_| false);
                 }
-            }
-            Ok::<_, CallError>(false)
-        };
-        loop {
-            match probe().await {
-                Ok(is_kept) => return Ok(is_kept),
-                Err(error) => match error.cause {
-                    Cause::Throttled => sleep(shared.throttled(&error)).await,
-                    // Fan-out needs no right to poll. A stream that is out of reach has lost nothing yet.
-                    Cause::NotFound | Cause::InvalidArgument | Cause::Denied
-                        if error.cause != Cause::Denied || shared.consumer.is_some() =>
-                    {
-                        return shared.stream.listing_since(Instant::now()).await.map(|_| false);
-                    }
-                    _ => return Err(error.into()),
-                },
-            }
+                _ => return Err(error.into()),
+            },
         }
     }
 }

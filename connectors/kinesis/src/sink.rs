@@ -186,19 +186,20 @@ impl Putter {
                     .iter()
                     .map(|each| each.error_code.is_none() && each.sequence_number.is_some());
                 let stored: Vec<_> = stored.collect();
-                let code =
-                    answer.records.iter().find_map(|each| each.error_code()).unwrap_or("no reason");
-                let failure =
-                    stored.contains(&false).then(|| format!("{target} refuses records: {code}"));
+                let refused = answer.records.iter().find(|each| each.error_code.is_some());
+                let failure = stored.contains(&false).then(|| match refused {
+                    Some(entry) => {
+                        let code = entry.error_code().unwrap_or_default();
+                        // The entry's own message names a shard, so it would differ each time.
+                        CallError::refused("PutRecords", &target, code, "records were refused")
+                            .to_string()
+                    }
+                    None => format!("{target} refuses records without a reason"),
+                });
                 Ok((stored, failure))
             }
             Ok(_) => Err(Error::retry(format!("{target} answers for other records than were put"))),
-            Err(error)
-                if matches!(
-                    error.cause,
-                    Cause::Throttled | Cause::LimitExceeded | Cause::Other
-                ) =>
-            {
+            Err(error) if error.is_throttling() || error.cause == Cause::Other => {
                 Ok((Vec::new(), Some(error.to_string())))
             }
             Err(error) if error.cause == Cause::InvalidArgument => {

@@ -35,6 +35,9 @@ use crate::target::{Arn, Target};
 const LISTING_AGE: Duration = Duration::from_millis(400);
 const LISTINGS_AT_ONCE: usize = 16;
 
+/// A partition key has up to 256 characters, each of up to four bytes.
+const MAX_KEY_BYTES: usize = 256 * 4;
+
 pub(crate) struct KinesisSource {
     config: KinesisSourceConfig,
     targets: Vec<Target>,
@@ -220,7 +223,7 @@ impl Source for KinesisSource {
                 return Ok(());
             };
             match error.cause {
-                Cause::Throttled => sleep(shared.throttled(&error)).await,
+                _ if error.is_throttling() => sleep(shared.throttled(&error)).await,
                 Cause::NotFound if !is_listed => return Ok(()),
                 Cause::NotFound | Cause::InvalidArgument => {
                     return Err(Error::reject(format!(
@@ -230,6 +233,11 @@ impl Source for KinesisSource {
                 _ => return Err(error.into()),
             }
         }
+    }
+
+    async fn max_record_bytes(&self) -> Result<Option<usize>> {
+        let listings = self.listings().await?;
+        Ok(listings.iter().map(|(_, listing)| listing.max_record_bytes + MAX_KEY_BYTES).max())
     }
 
     async fn check(&self, list: &mut Checklist) {

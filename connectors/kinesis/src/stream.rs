@@ -4,13 +4,16 @@
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use aws_sdk_kinesis::types::{RecordDistributionStrategy, StreamDescriptionSummary};
 use jiff::Timestamp;
 use md5::{Digest, Md5};
 use shardgate_api::{Error, Result, Split, SplitId};
 use tokio::time::Instant;
+use tracing::warn;
 
 use crate::calls::Calls;
 use crate::recent::Recent;
@@ -20,6 +23,20 @@ const SPACING: Duration = Duration::from_millis(250);
 
 /// How long a stream whose shards are unchanged goes without being described again.
 const SUMMARY_AGE: Duration = Duration::from_secs(60);
+
+/// The least time between two questions about the distribution strategy.
+const DISTRIBUTION_SPACING: Duration = Duration::from_secs(1);
+
+/// The limit of a stream whose summary states none.
+const DEFAULT_MAX_RECORD_BYTES: usize = 1 << 20;
+
+/// How a stream's records were assigned to its shards.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Distribution {
+    ByKey,
+    /// Some or all of them were assigned without regard to their keys.
+    Auto,
+}
 
 #[derive(PartialEq)]
 pub(crate) struct Shard {
@@ -38,6 +55,7 @@ pub(crate) struct Listing {
     pub identity: Arc<str>,
     pub created: Timestamp,
     pub retention: Duration,
+    pub max_record_bytes: usize,
     described: Instant,
     pub shards: BTreeMap<Arc<str>, Shard>,
 }
@@ -81,11 +99,22 @@ pub(crate) struct Stream {
     pub calls: Calls,
     listings: Recent<Result<Arc<Listing>>>,
     latest: Mutex<Option<Arc<Listing>>>,
+    distribution_checks: Recent<Result<()>>,
+    /// Never reset, since records stay in their shards when the strategy is switched back.
+    was_auto: AtomicBool,
+    has_warned_of_auto: AtomicBool,
 }
 
 impl Stream {
     pub(crate) fn new(calls: Calls) -> Self {
-        Self { calls, listings: Recent::new(SPACING), latest: Mutex::new(None) }
+        Self {
+            calls,
+            listings: Recent::new(SPACING),
+            latest: Mutex::new(None),
+            distribution_checks: Recent::new(DISTRIBUTION_SPACING),
+            was_auto: AtomicBool::new(false),
+            has_warned_of_auto: AtomicBool::new(false),
+        }
     }
 
     /// The last listing that succeeded, however old.
@@ -101,6 +130,35 @@ impl Stream {
             Ok(listing)
         };
         self.listings.since(since, look).await
+    }
+
+    /// How the records that were received before `since` were distributed. The strategy can be
+    /// switched at any time, so only a later description tells.
+    pub(crate) async fn distribution_since(&self, since: Instant) -> Result<Distribution> {
+        if !self.was_auto.load(Ordering::Relaxed) {
+            let check = async || self.describe().await.map(drop);
+            self.distribution_checks.since(since, check).await?;
+        }
+        if !self.was_auto.load(Ordering::Relaxed) {
+            return Ok(Distribution::ByKey);
+        }
+        if !self.has_warned_of_auto.swap(true, Ordering::Relaxed) {
+            warn!(
+                "{} has the distribution strategy AUTO, so `out_of_range` drops none of its records",
+                self.calls.target
+            );
+        }
+        Ok(Distribution::Auto)
+    }
+
+    async fn describe(&self) -> Result<StreamDescriptionSummary> {
+        let summary = self.calls.describe().await?;
+        // A strategy that we do not know may ignore keys too.
+        let strategy = summary.record_distribution_strategy.as_ref();
+        if strategy.is_some_and(|known| *known != RecordDistributionStrategy::UserPartitionKey) {
+            self.was_auto.store(true, Ordering::Relaxed);
+        }
+        Ok(summary)
     }
 
     fn latest_slot(&self) -> MutexGuard<'_, Option<Arc<Listing>>> {
@@ -134,13 +192,15 @@ impl Stream {
         {
             return Ok(latest);
         }
-        let summary = self.calls.describe().await?;
+        let summary = self.describe().await?;
+        let max_kib = summary.max_record_size_in_kib.and_then(|kib| usize::try_from(kib).ok());
         let created = summary.stream_creation_timestamp.secs();
         let hours = u64::from(summary.retention_period_hours.unsigned_abs());
         Ok(Arc::new(Listing {
             identity: format!("{}@{created}", summary.stream_arn).into(),
             created: Timestamp::from_second(created).unwrap_or_default(),
             retention: Duration::from_secs(hours * 3600),
+            max_record_bytes: max_kib.map_or(DEFAULT_MAX_RECORD_BYTES, |kib| kib << 10),
             described: Instant::now(),
             arn: summary.stream_arn,
             shards,

@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aws_smithy_eventstream::smithy::parse_response_headers;
+use aws_smithy_types::event_stream::Message;
 use jiff::Timestamp;
 use serde_json::Value;
 use shardgate_api::{Budget, Error, Reservation, Result, SplitId, async_trait};
 use shardgate_aws::explain;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::sleep_until;
 
 use crate::answer::Answer;
 use crate::call_error::{CallError, Cause};
@@ -22,11 +23,14 @@ use crate::stream::arn_of;
 /// Kinesis refuses a subscription this soon after the last one to the same shard.
 const SPACING: Duration = Duration::from_secs(5);
 
+/// Kinesis takes one call a second for each consumer and shard, whatever its outcome.
+const CALL_SPACING: Duration = Duration::from_secs(1);
+
 /// An idle shard has an event every five seconds, each dated by the time of the one before.
 const IDLE_FOR: Duration = Duration::from_secs(10);
 
-/// Being refused once or twice is what follows a restart, or a lost reply.
-const ATTEMPTS_WHILE_IN_USE: usize = 3;
+/// Refusals for up to five seconds follow a restart or a lost reply. This outlasts two such spells.
+const ATTEMPTS_WHILE_IN_USE: usize = 11;
 
 type Event = (Answer, Option<Reservation>);
 
@@ -41,7 +45,6 @@ pub(crate) struct Subscription {
     shard: SplitId,
     budget: Budget,
     open: Option<Open>,
-    next_call: Instant,
     /// Where empty events have led, beyond the reader's position. It is not stored: that would
     /// take a commit for every idle shard every five seconds.
     continuation: Option<Position>,
@@ -54,8 +57,7 @@ impl Subscription {
         shard: SplitId,
         budget: Budget,
     ) -> Self {
-        let next_call = Instant::now();
-        Self { shared, consumer, shard, budget, open: None, next_call, continuation: None }
+        Self { shared, consumer, shard, budget, open: None, continuation: None }
     }
 
     async fn subscribe(
@@ -64,13 +66,20 @@ impl Subscription {
         from: Option<&Position>,
     ) -> Result<(), CallError> {
         self.open = None;
-        sleep_until(self.next_call).await;
-        let calls = &self.shared.stream.calls;
-        let subscribed = calls.subscribe(&consumer_arn, &self.shard.name, from, None).await;
-        match &subscribed {
-            Err(error) if error.cause != Cause::InUse => {}
-            _ => self.next_call = Instant::now() + SPACING,
-        }
+        let (calls, shard) = (&self.shared.stream.calls, &self.shard.name);
+        let subscribed = loop {
+            sleep_until(self.consumer.next_call(shard)).await;
+            // This counts even if the call is cancelled.
+            self.consumer.delay_next_call(shard, CALL_SPACING);
+            match calls.subscribe(&consumer_arn, shard, from, None).await {
+                Err(error) if error.is_throttling() => {
+                    self.consumer.delay_next_call(shard, self.shared.throttled(&error));
+                }
+                subscribed => break subscribed,
+            }
+        };
+        let pause = if subscribed.is_ok() { SPACING } else { CALL_SPACING };
+        self.consumer.delay_next_call(shard, pause);
         match subscribed {
             Ok(events) => {
                 self.open = Some(Open { events, consumer_arn });
@@ -118,6 +127,11 @@ async fn receive(
     const CALL: &str = "SubscribeToShard";
     let target = &shared.stream.calls.target;
     let failed = |detail: &str| CallError::failed(CALL, target, detail);
+    let refused = |code: &str, text: &str| {
+        let error = CallError::refused(CALL, target, code, text);
+        let advice = "If this goes on, another application or worker is using the same consumer";
+        if error.cause == Cause::InUse { error.advise(advice) } else { error }
+    };
     loop {
         let next = events.next(budget).await.map_err(|error| {
             if !error.is_timeout() {
@@ -127,6 +141,11 @@ async fn receive(
             CallError::other(format!("a subscription to {target} was silent for {SILENCE:?}"))
         })?;
         let Some((message, reservation)) = next else { return Ok(None) };
+        // The SDK's parser knows only events, and the exceptions that the API model declares.
+        if let Some(code) = text_header(&message, ":error-code") {
+            let text = text_header(&message, ":error-message").unwrap_or_default();
+            return Err(refused(code, text));
+        }
         let headers = parse_response_headers(&message).map_err(|error| failed(&explain(&error)))?;
         match (headers.message_type.as_str(), headers.smithy_type.as_str()) {
             ("event", "SubscribeToShardEvent") => {
@@ -136,14 +155,15 @@ async fn receive(
             ("event", _) => {}
             (_, code) => {
                 let fields: Value = serde_json::from_slice(message.payload()).unwrap_or_default();
-                let text = fields["message"].as_str().unwrap_or_default();
-                let error = CallError::refused(CALL, target, code, text);
-                let advice =
-                    "If this goes on, another application or worker is using the same consumer";
-                return Err(if error.cause == Cause::InUse { error.advise(advice) } else { error });
+                return Err(refused(code, fields["message"].as_str().unwrap_or_default()));
             }
         }
     }
+}
+
+fn text_header<'a>(message: &'a Message, name: &str) -> Option<&'a str> {
+    let header = message.headers().iter().find(|header| header.name().as_str() == name)?;
+    Some(header.value().as_string().ok()?.as_str())
 }
 
 #[async_trait]
@@ -172,14 +192,17 @@ impl Feed for Subscription {
                     let drained_at = open.events.drained_at;
                     return Ok(Some(self.deliver(event, drained_at)));
                 }
-                // Its five minutes are over. A consumer dies with its stream, so under the same one
-                // this is still the stream that the reader checked. A refusal is left to `open`.
-                Ok(None) => {
-                    let from = self.continuation.clone().or_else(|| position.cloned());
-                    let _ = self.subscribe(consumer_arn, from.as_ref()).await;
+                // Its five minutes are over.
+                Ok(None) => {}
+                Err(error) if error.is_throttling() => {
+                    self.consumer.delay_next_call(&self.shard.name, self.shared.throttled(&error));
                 }
                 Err(error) => return Err(Error::retry(self.failed(&consumer_arn, error))),
             }
+            // A consumer dies with its stream, so under the same consumer this is still the stream
+            // that the reader checked. A refusal is left to `open`.
+            let from = self.continuation.clone().or_else(|| position.cloned());
+            let _ = self.subscribe(consumer_arn, from.as_ref()).await;
         }
         Ok(None)
     }

@@ -4,15 +4,22 @@ use aws_sdk_kinesis::config::{
 };
 use aws_sdk_kinesis::error::BoxError;
 use aws_smithy_runtime_api::client::orchestrator::HttpRequest;
+use shardgate_kinesis_fake::{FakeKinesis, STREAM, Shard as FakeShard};
+use tokio::time::{Instant, timeout};
 
 use super::*;
+use crate::stream::Stream;
 
 /// Nothing may be sent with these.
 pub(crate) fn calls(stream: &str) -> Calls {
+    calls_to("http://127.0.0.1:1/below", stream)
+}
+
+fn calls_to(endpoint: &str, stream: &str) -> Calls {
     let config = Config::builder()
         .behavior_version(BehaviorVersion::latest())
         .credentials_provider(Credentials::new("id", "secret", Some("token".into()), None, "test"))
-        .endpoint_url("http://127.0.0.1:1/below")
+        .endpoint_url(endpoint)
         .region(Region::new("eu-west-1"));
     Calls::new(Arc::new(Clients::new(config, String::new()).unwrap()), stream)
 }
@@ -56,4 +63,35 @@ async fn a_request_after_the_pattern_has_the_body_and_the_signature_of_the_sdk_s
             assert_eq!(ours.headers()[name], theirs.headers().get(name).unwrap());
         }
     }
+}
+
+fn fake() -> (FakeKinesis, Calls) {
+    let fake = FakeKinesis::start(1).unwrap();
+    fake.add_user("id", "secret", "token");
+    let calls = calls_to(&fake.endpoint(), STREAM);
+    (fake, calls)
+}
+
+#[tokio::test]
+async fn a_small_page_of_unknown_length_does_not_wait_for_room_for_the_largest() {
+    let (fake, calls) = fake();
+    fake.omit_content_length();
+    let budget = Budget::new(64 << 20);
+    let held = budget.reserve(63 << 20).await;
+    let iterator = calls.iterator(&FakeShard::id(0), None).await.unwrap();
+    let page = timeout(Duration::from_secs(60), calls.records(&iterator, 1, Some(&budget))).await;
+    assert!(page.expect("it waits for memory").unwrap().0.records.is_empty());
+
+    drop(held);
+    fake.stream(|stream| stream.put("key", vec![7; 500_000]));
+    let (page, reservation, _) = calls.records(&iterator, 1, Some(&budget)).await.unwrap();
+    assert!(page.records[0].data == vec![7; 500_000] && reservation.is_some());
+}
+
+#[tokio::test]
+async fn a_listing_has_the_stream_s_largest_record() {
+    let (fake, calls) = fake();
+    fake.stream(|stream| stream.set_max_record_bytes(10 << 20));
+    let listing = Stream::new(calls).listing_since(Instant::now()).await.unwrap();
+    assert_eq!(listing.max_record_bytes, 10 << 20);
 }

@@ -3,9 +3,11 @@
 //! The size of a page or an event is known only from its head. Reserving the largest possible one
 //! for every shard would let a few idle ones use up the budget, so the body waits in its connection.
 
+mod clock;
 mod events;
 mod pages;
 mod pool;
+mod proxy;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -26,6 +28,7 @@ use shardgate_api::{Budget, Error, Reservation, Result};
 pub(crate) use self::events::{Events, Subscriber};
 pub(crate) use self::pages::Pages;
 pub(crate) use self::pool::Pool;
+use self::proxy::{Dialer, Proxies};
 
 /// A response's head, and each piece of its body, must come within this time. An idle subscription
 /// has an event every five seconds.
@@ -37,7 +40,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 const LARGEST_PAGE: usize = 20 << 20;
 const LARGEST_BODY: usize = 2 * LARGEST_PAGE;
 
-type Connector = HttpsConnector<Tcp>;
+type Connector = HttpsConnector<Dialer>;
 
 /// One client for calls with a single answer, and one for subscriptions.
 pub(crate) fn clients() -> Result<(Pages, Pool)> {
@@ -58,9 +61,14 @@ pub(crate) fn clients() -> Result<(Pages, Pool)> {
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
     tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
+    let dialer = Dialer {
+        proxies: Arc::new(Proxies::new(|name| std::env::var(name).ok())),
+        to_proxy: https().enable_http1().wrap_connector(tcp.clone()),
+        direct: tcp,
+    };
     Ok((
-        Pages::new(https().enable_http1().wrap_connector(tcp.clone())),
-        Pool::new(https().enable_http2().wrap_connector(tcp)),
+        Pages::new(https().enable_http1().wrap_connector(dialer.clone())),
+        Pool::new(https().enable_http2().wrap_connector(dialer)),
     ))
 }
 

@@ -1,6 +1,7 @@
 //! Calls with a single answer, over HTTP/1.1, so that each body waits in a socket of its own. The
 //! SDK's client cannot be held to that, and lets a few waiting bodies block a shared connection.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use aws_smithy_runtime_api::client::http::{HttpConnector, HttpConnectorFuture};
@@ -10,12 +11,13 @@ use aws_smithy_types::body::SdkBody;
 use bytes::Bytes;
 use http::{Request, Response};
 use http_body_util::BodyExt;
-use hyper::body::Body;
+use hyper::body::{Body, Incoming};
 use hyper_util::client::legacy;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use shardgate_api::{Budget, Reservation};
 use tokio::time::{Instant, timeout};
 
+use super::clock::ServiceClock;
 use super::{
     Connector, LARGEST_BODY, LARGEST_PAGE, SILENCE, admit, broken, for_sdk, silent, too_large,
 };
@@ -23,13 +25,21 @@ use super::{
 /// A connection that is idle for longer may be closed just as we use it again.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 
+/// A body of unknown length is read up to this size before it reserves memory. Otherwise each
+/// empty page would need room for the largest one.
+const UNRESERVED_BYTES: usize = 64 << 10;
+
 #[derive(Clone, Debug)]
-pub(crate) struct Pages(legacy::Client<Connector, SdkBody>);
+pub(crate) struct Pages {
+    client: legacy::Client<Connector, SdkBody>,
+    pub clock: Arc<ServiceClock>,
+}
 
 impl Pages {
     pub(super) fn new(connector: Connector) -> Self {
         let mut builder = legacy::Client::builder(TokioExecutor::new());
-        Self(builder.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_TIMEOUT).build(connector))
+        builder.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_TIMEOUT);
+        Self { client: builder.build(connector), clock: Arc::default() }
     }
 
     /// Reads the body only once `budget` has room for it, and says how long that took.
@@ -38,9 +48,14 @@ impl Pages {
         request: Request<SdkBody>,
         budget: Option<&Budget>,
     ) -> Result<(Response<Bytes>, Option<Reservation>, Duration), ConnectorError> {
-        let response = timeout(SILENCE, self.0.request(request)).await.map_err(silent)?;
+        let response = timeout(SILENCE, self.client.request(request)).await.map_err(silent)?;
         let (head, mut stream) = response.map_err(broken)?.into_parts();
-        let length = stream.size_hint().exact().map(|length| length as usize);
+        self.clock.observe(&head.headers);
+        let mut body = Vec::new();
+        let length = match stream.size_hint().exact() {
+            Some(length) => Some(length as usize),
+            None => read(&mut stream, &mut body, UNRESERVED_BYTES).await?.then_some(body.len()),
+        };
         if length.is_some_and(|length| length > LARGEST_BODY) {
             return Err(too_large());
         }
@@ -49,15 +64,28 @@ impl Pages {
             Some(budget) => Some(admit(budget, length.unwrap_or(LARGEST_PAGE)).await),
             None => None,
         };
-        let (waited, mut body) = (began.elapsed(), Vec::with_capacity(length.unwrap_or(0)));
-        while let Some(frame) = timeout(SILENCE, stream.frame()).await.map_err(silent)? {
-            body.extend_from_slice(&frame.map_err(broken)?.into_data().unwrap_or_default());
-            if body.len() > LARGEST_BODY {
-                return Err(too_large());
-            }
+        let waited = began.elapsed();
+        body.reserve_exact(length.unwrap_or(0).saturating_sub(body.len()));
+        if !read(&mut stream, &mut body, LARGEST_BODY).await? {
+            return Err(too_large());
         }
         Ok((Response::from_parts(head, body.into()), reservation, waited))
     }
+}
+
+/// Reads until the stream ends or `body` has more than `limit` bytes. Returns whether it ended.
+async fn read(
+    stream: &mut Incoming,
+    body: &mut Vec<u8>,
+    limit: usize,
+) -> Result<bool, ConnectorError> {
+    while body.len() <= limit {
+        let Some(frame) = timeout(SILENCE, stream.frame()).await.map_err(silent)? else {
+            return Ok(true);
+        };
+        body.extend_from_slice(&frame.map_err(broken)?.into_data().unwrap_or_default());
+    }
+    Ok(false)
 }
 
 impl HttpConnector for Pages {

@@ -27,6 +27,11 @@ fn page(
     Page::new(data.into_iter().enumerate().map(record).collect(), from, Arc::new(setting))
 }
 
+fn batch_under(mut page: Page, distribution: Distribution) -> Batch<Position> {
+    page.set_distribution(distribution);
+    page.next_batch()
+}
+
 fn values(batch: &Batch<Position>) -> Vec<&str> {
     batch
         .records
@@ -42,21 +47,55 @@ fn each_rule_treats_strays_its_own_way_and_the_position_advances_under_all() {
         (OutOfRange::DropRecord, &["a", "c"]),
         (OutOfRange::DropAggregate, &[]),
     ] {
-        let batch =
-            page(vec![aggregate(&[("in", "a"), ("out", "b"), ("in", "c")])], None, true, rule)
-                .next_batch();
+        let data = vec![aggregate(&[("in", "a"), ("out", "b"), ("in", "c")])];
+        let batch = batch_under(page(data, None, true, rule), Distribution::ByKey);
         assert_eq!(values(&batch), expected);
         assert_eq!(batch.position, Some(Position::After("1".into())));
     }
 }
 
 #[test]
+fn nothing_is_dropped_or_passed_before_the_distribution_is_known_and_nothing_under_auto() {
+    for rule in [OutOfRange::DropRecord, OutOfRange::DropAggregate] {
+        let data = vec![b"a".to_vec(), aggregate(&[("in", "b"), ("out", "c")])];
+        let mut page = page(data, None, true, rule);
+        let batch = page.next_batch();
+        assert_eq!(values(&batch), ["a"]);
+        assert_eq!(batch.position, Some(Position::After("1".into())));
+        assert!(page.needs_distribution() && !page.is_finished());
+        assert_eq!(values(&batch_under(page, Distribution::Auto)), ["b", "c"]);
+    }
+}
+
+#[test]
+fn an_aggregate_that_its_first_key_did_not_place_is_kept_whole() {
+    for rule in [OutOfRange::DropRecord, OutOfRange::DropAggregate] {
+        let page = page(vec![aggregate(&[("out", "a"), ("in", "b")])], None, true, rule);
+        assert_eq!(values(&batch_under(page, Distribution::ByKey)), ["a", "b"]);
+    }
+}
+
+#[test]
+fn records_that_the_position_covers_are_skipped() {
+    let data = vec![b"a".to_vec(), aggregate(&[("in", "b"), ("in", "c")]), b"d".to_vec()];
+    for (from, expected) in [
+        (Position::Within("2".into(), 0), &["c", "d"][..]),
+        (Position::After("2".into()), &["d"]),
+        (Position::After("3".into()), &[]),
+    ] {
+        let batch = page(data.clone(), Some(from), true, OutOfRange::Keep).next_batch();
+        assert_eq!(values(&batch), expected);
+        assert_eq!(batch.position.is_some(), !expected.is_empty());
+    }
+}
+
+#[test]
 fn sub_records_keep_their_inner_key_original_index_and_arrival_time() {
-    let data = vec![aggregate(&[("out", "a"), ("in", "b")])];
-    let [record] =
-        page(data, None, true, OutOfRange::DropRecord).next_batch().records.try_into().unwrap();
+    let data = vec![aggregate(&[("in", "a"), ("out", "b"), ("in", "c")])];
+    let batch = batch_under(page(data, None, true, OutOfRange::DropRecord), Distribution::ByKey);
+    let [_, record] = batch.records.try_into().unwrap();
     assert_eq!(record.key, Some("in".into()));
-    assert_eq!(record.origin, Origin::new("1".into(), Some(1)));
+    assert_eq!(record.origin, Origin::new("1".into(), Some(2)));
     assert_eq!(record.timestamp, Some(1_769_846_400_123));
 }
 
