@@ -10,13 +10,14 @@ mod dedupe;
 mod latency;
 mod many_shards;
 mod postgres;
+mod quiet_shard;
 mod s3;
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_shardgate");
 const PARTITIONS: i32 = 12;
 const MODES: [&str; 2] = ["polling", "fan_out"];
 
-const BENCHMARKS: [(&str, fn()); 10] = [
+const BENCHMARKS: [(&str, fn()); 11] = [
     ("dedupe", dedupe::run),
     ("bad-input", bad_input::run),
     ("commit", latency::small_commits),
@@ -26,6 +27,7 @@ const BENCHMARKS: [(&str, fn()); 10] = [
     ("idle", many_shards::idle),
     ("outage", many_shards::outage),
     ("postgres", postgres::run),
+    ("quiet-shard", quiet_shard::run),
     ("s3", s3::many_paths),
 ];
 
