@@ -11,6 +11,7 @@ mod dedupe;
 mod latency;
 mod many_shards;
 mod postgres;
+mod quiet_shard;
 mod s3;
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_shardgate");
@@ -28,6 +29,7 @@ const BENCHMARKS: [(&str, fn()); 11] = [
     ("idle", many_shards::idle),
     ("outage", many_shards::outage),
     ("postgres", postgres::run),
+    ("quiet-shard", quiet_shard::run),
     ("s3", s3::many_paths),
 ];
 
