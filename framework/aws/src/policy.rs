@@ -2,15 +2,6 @@
 
 use shardgate_api::{Need, NeedKind};
 
-/// The second part of the ARNs in `region`.
-pub fn partition(region: &str) -> &'static str {
-    match region {
-        _ if region.starts_with("cn-") => "aws-cn",
-        _ if region.starts_with("us-gov-") => "aws-us-gov",
-        _ => "aws",
-    }
-}
-
 /// Allows `role` these actions on these resources, and the worker to assume it. An empty `role` is the worker's own.
 pub fn allow<S: AsRef<str>>(
     role: &str,

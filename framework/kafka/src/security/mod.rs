@@ -3,6 +3,7 @@
 mod auth;
 mod msk;
 mod oauth;
+mod pod_identity;
 mod tls;
 mod token;
 

@@ -12,13 +12,15 @@ use reqwest::Url;
 use shardgate_api::config::ConfigError;
 use shardgate_aws::{AssumeRole, explain};
 
+use super::pod_identity::RotationWatch;
 use super::token::Token;
 
 const LIFE: Duration = Duration::from_secs(900);
 
 /// The region in a name such as `b-1.name.id.c2.kafka.eu-west-1.amazonaws.com`.
 pub(crate) fn region_of(brokers: &str) -> Option<String> {
-    let (before, _) = brokers.split_once(".amazonaws.com")?;
+    // The domain's ending depends on the partition: `com`, `com.cn` or `eu`.
+    let (before, _) = brokers.split_once(".amazonaws.")?;
     let (before, region) = before.rsplit_once('.')?;
     (before.ends_with(".kafka") || before.ends_with(".kafka-serverless")).then(|| region.to_owned())
 }
@@ -26,6 +28,7 @@ pub(crate) fn region_of(brokers: &str) -> Option<String> {
 pub(super) struct Signer {
     region: Option<String>,
     role: Option<AssumeRole>,
+    rotation: RotationWatch,
 }
 
 impl Signer {
@@ -35,7 +38,7 @@ impl Signer {
     ) -> Result<Self, ConfigError> {
         region.as_deref().map(shardgate_aws::check_region).transpose()?;
         role.as_ref().map(AssumeRole::check).transpose()?;
-        Ok(Self { region, role })
+        Ok(Self { region, role, rotation: RotationWatch::default() })
     }
 
     pub(super) async fn fetch(&self) -> Result<Token, String> {
@@ -44,6 +47,9 @@ impl Signer {
         let (region, provider) =
             aws.region().zip(aws.credentials_provider()).ok_or("there are none")?;
         let credentials = provider.provide_credentials().await.map_err(|error| explain(&error))?;
+        if self.role.is_none() {
+            self.rotation.observe(&credentials);
+        }
         let now = SystemTime::now();
         // A token is worth nothing once the credentials that signed it have expired.
         let expires = credentials.expiry().map_or(now + LIFE, |expiry| expiry.min(now + LIFE));
@@ -111,6 +117,7 @@ mod tests {
         for (brokers, region) in [
             ("b-1.a.x1.c2.kafka.eu-west-1.amazonaws.com:9098,b-2", Some("eu-west-1")),
             ("boot-x.c1.kafka-serverless.us-east-2.amazonaws.com:9098", Some("us-east-2")),
+            ("b-1.a.x1.c2.kafka.eusc-de-east-1.amazonaws.eu:9098", Some("eusc-de-east-1")),
             ("balancer.eu-west-1.elb.amazonaws.com:9098", None),
         ] {
             assert_eq!(region_of(brokers).as_deref(), region);
