@@ -12,8 +12,10 @@ use shardgate_aws::{Access, AssumeRole};
 #[cfg(feature = "parquet")]
 use shardgate_formats::parquet::ParquetConfig;
 
-use crate::bucket::Address;
+use crate::address::Address;
+use crate::client::{Checksum, ClientSettings};
 use crate::encoding::{Compression, Encoding, Format};
+use crate::encryption::Encryption;
 use crate::layout::Layout;
 use crate::sink::S3Sink;
 
@@ -34,6 +36,10 @@ pub struct S3SinkConfig {
     endpoint: Option<String>,
     /// A role to write as.
     assume_role: Option<AssumeRole>,
+    /// The server-side encryption to ask for. Default: none is asked for, so the bucket's default applies.
+    encryption: Option<Encryption>,
+    /// The checksum that is sent with each write. Object Lock needs one. Default: `sha256`.
+    checksum: Option<Checksum>,
     /// What objects hold. Default: `jsonl`.
     #[serde(default)]
     format: Format,
@@ -142,8 +148,10 @@ impl SinkConfig for S3SinkConfig {
         }
         let access =
             Access { region: self.region, endpoint: self.endpoint, assume_role: self.assume_role };
+        let client =
+            ClientSettings { access, encryption: self.encryption, checksum: self.checksum };
         Ok(S3Sink::new(Settings {
-            address: Address::new(&self.url, access, context)?,
+            address: Address::new(&self.url, client, context)?,
             layout: Layout::new(self.path).map_err(|error| error.under("path"))?,
             roll_size: roll_size as u64,
             spool_folder: spool_folder.unwrap_or_else(std::env::temp_dir),

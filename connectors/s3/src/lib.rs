@@ -3,10 +3,15 @@
 //! Records wait in a spool on disk. At a commit, each path's become an object under `_shardgate/`,
 //! which is moved to its place once the checkpoint names it.
 
+mod address;
 mod bucket;
+mod client;
 mod config;
 mod credentials;
 mod encoding;
+mod encryption;
+mod endpoint;
+mod failure;
 mod layout;
 mod packer;
 mod sink;

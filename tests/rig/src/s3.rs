@@ -1,4 +1,4 @@
-//! moto's S3 for one test. It keeps objects only in memory, so what goes down and comes back is a
+//! moto's S3 for one test, with the rules of `tests/servers/strict_moto.py`. It keeps objects only in memory, so what goes down and comes back is a
 //! front that workers connect to.
 
 use std::net::TcpStream;
@@ -25,7 +25,8 @@ impl S3 {
         let port = free_port();
         let address = format!("127.0.0.1:{port}");
         let mut command = Command::new("python3");
-        command.args(["-m", "moto.server", "-H", "127.0.0.1", "-p", &port.to_string()]);
+        command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/../servers/strict_moto.py"));
+        command.arg(port.to_string());
         command.env("PYTHONPATH", format!("{}/moto", required_env("SHARDGATE_SERVERS")));
         let s3 = Self {
             front: Proxy::start(&address),
@@ -39,7 +40,17 @@ impl S3 {
 
     /// A sink's section.
     pub fn sink(&self, url: &str) -> Value {
-        json!({ "type": "s3", "url": url, "endpoint": format!("http://{}", self.front.address) })
+        json!({ "type": "s3", "url": url, "endpoint": self.endpoint() })
+    }
+
+    /// The URL for clients. moto serves its other services there too, such as DynamoDB.
+    pub fn endpoint(&self) -> String {
+        format!("http://{}", self.front.address)
+    }
+
+    /// Replaces the rules. `strict_moto.py` lists their keys and defaults.
+    pub fn set_rules(&self, rules: Value) {
+        self.call("PUT", "/_rules", &rules.to_string());
     }
 
     /// Cuts each connection as it carries `text`, either way. With an empty one, the server is down.
