@@ -121,6 +121,8 @@ fn an_export_has_the_leases_from_which_an_application_or_another_pipeline_goes_o
         (&json!(Shard::id(7)), &json!([Shard::id(3)]))
     );
 
+    assert!(items.iter().all(|item| item["entityType"]["S"] == "LEASE"), "{table}");
+
     for flags in [&[][..], &["--epoch", "1"], &["--format", "json"]] {
         let file = rig.tool("offsets export", flags).expect(0, &[]).stdout;
         rig.pipeline["name"] = json!(format!("{}-{}", rig.name, flags.concat()));
@@ -152,10 +154,31 @@ fn a_multi_stream_table_and_the_start_sentinels_are_imported() {
         of_stream(STREAM, lease(1, "AT_TIMESTAMP", 0)),
         of_stream("other", lease(0, "LATEST", 0)),
         of_stream("other", lease(1, "TRIM_HORIZON", 0)),
-        json!({ "leaseKey": { "S": "Leader" }, "entityType": { "S": "LEADER_LOCK" } }),
+        json!({ "leaseKey": { "S": "Leader" }, "entityType": { "S": "LEADER" } }),
     ]);
     import(&rig, &table, &[]).expect(2, &["--start-time"]);
     assert_eq!(import(&rig, &table, &["--start-time", "1h ago"]).expect(0, &[]).stderr, "");
+    let worker = rig.start();
+    rig.finish(worker);
+}
+
+#[test]
+fn a_table_at_a_timestamp_needs_no_lease_for_the_shards_that_had_closed_by_then() {
+    let mut rig = rig(1);
+    rig.source(json!({ "start": "stored" }));
+    put_done(&rig, 0, 0);
+    let [closed, open] = rig.kinesis.stream(|stream| stream.split(0));
+    put_done(&rig, 0, closed);
+    put_done(&rig, 0, open);
+    let [left, right] = rig.kinesis.stream(|stream| stream.split(closed));
+    rig.kinesis.stream(|stream| stream.backdate(7_200_000));
+    [open, left, right].into_iter().for_each(|shard| rig.put_in(0, shard, 2));
+
+    let leases = [open, left, right].map(|shard| lease(shard, "AT_TIMESTAMP", 0));
+    let flags = ["--start-time", "1h ago"];
+    import(&rig, scan(&leases[..2]), &flags)
+        .expect(2, &[&format!("{} has no lease", Shard::id(right))]);
+    import(&rig, scan(&leases), &flags).expect(0, &[&format!("{}  has ended", Shard::id(closed))]);
     let worker = rig.start();
     rig.finish(worker);
 }

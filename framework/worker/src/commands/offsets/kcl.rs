@@ -2,7 +2,9 @@
 //!
 //! The KCL deletes the lease of a shard once its children have begun, and makes a child's lease only
 //! when it is due. So a shard without a lease has ended if a descendant has begun, and is unread if an
-//! ancestor has one. Any other is a hole, which only a partial scan or another stream's table leaves.
+//! ancestor has one. An application that starts AT_TIMESTAMP makes leases for the shards that were
+//! open at that time, and never reads their ancestors. Any other shard without a lease is a hole,
+//! which only a partial scan or another stream's table leaves.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -17,6 +19,9 @@ pub(super) const ONLY_KINESIS: &str = "a KCL lease table is only for a Kinesis s
 
 /// A sub-sequence number that is past every record of an aggregate.
 const PAST_ALL: u64 = u32::MAX as u64;
+
+/// The `entityType` of a lease. Before KCL 3.5, leases have none.
+const LEASE: &str = "LEASE";
 
 pub(super) fn suits(pipeline: &Pipeline) -> bool {
     pipeline.source.end_offset()["sequence_number"] == "SHARD_END"
@@ -104,9 +109,9 @@ pub(crate) fn read(
     }
     let streams: BTreeSet<&str> = listing.iter().map(|split| &*split.id.stream).collect();
     let mut by_stream = BTreeMap::<&str, BTreeMap<&str, Lease<'_>>>::new();
-    // KCL 3 can keep its other state in the same table.
+    // KCL 3.5 keeps its leader lock, its workers' metrics and its migration state in the same table.
     for item in items.iter().filter(|item| {
-        item["entityType"]["S"].as_str().is_none_or(|kind| kind.eq_ignore_ascii_case("lease"))
+        item["entityType"]["S"].as_str().is_none_or(|kind| kind.eq_ignore_ascii_case(LEASE))
     }) {
         let lease = Lease::parse(item)?;
         let is_meant =
@@ -185,14 +190,17 @@ fn read_stream(
     let begun = leases
         .values()
         .filter(|lease| !["TRIM_HORIZON", "AT_TIMESTAMP"].contains(&lease.checkpoint));
-    let ended = reach(begun.map(|lease| lease.shard), |name| {
+    let parents = |name: &str| {
         shards
             .get(name)
             .into_iter()
             .flat_map(|split| &split.parents)
             .map(|parent| &**parent)
             .collect()
-    });
+    };
+    let ended = reach(begun.map(|lease| lease.shard), parents);
+    let at_timestamp = leases.values().filter(|lease| lease.checkpoint == "AT_TIMESTAMP");
+    let closed_before_start = reach(at_timestamp.map(|lease| lease.shard), parents);
     let mut children = BTreeMap::<&str, Vec<&str>>::new();
     for (name, split) in shards {
         split.parents.iter().for_each(|parent| children.entry(parent).or_default().push(name));
@@ -203,6 +211,7 @@ fn read_stream(
         let place = match leases.get(name).map(|lease| (lease.checkpoint, lease)) {
             None if ended.contains(name) => Place::End,
             None if unread.contains(name) => Place::Start,
+            None if closed_before_start.contains(name) => Place::End,
             None => {
                 return Err(format!(
                     "{name} has no lease, nor has an ancestor, and no descendant has begun. The scan is incomplete, or of another stream's table"
@@ -285,6 +294,7 @@ pub(super) fn write(
         };
         let mut item = json!({
             "leaseKey": { "S": split.name },
+            "entityType": { "S": LEASE },
             "checkpoint": { "S": checkpoint },
             "checkpointSubSequenceNumber": { "N": part.to_string() },
             "leaseCounter": { "N": "0" },
