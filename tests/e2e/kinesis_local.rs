@@ -8,7 +8,7 @@ use shardgate_test_rig::{KinesisLocal, Ledger, Rig, block_on, kinesis_client, wa
 
 use crate::modes::Mode;
 
-fn wait_until_active(endpoint: &str) {
+pub(crate) fn wait_until_active(endpoint: &str) {
     wait_until("the stream is active", || {
         let summary =
             block_on(kinesis_client(endpoint).describe_stream_summary().stream_name(STREAM).send());

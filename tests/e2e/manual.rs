@@ -8,12 +8,20 @@ use crate::cutover::{lease, scan};
 use crate::incidents::shell;
 use crate::rig;
 
-/// The lines of the `sh` blocks below `heading`, up to the next heading of that level.
-fn commands(page: &str, heading: &str) -> String {
+/// The `sh` blocks below `heading`, up to the next heading of that level.
+pub(crate) fn blocks(page: &str, heading: &str) -> Vec<String> {
     let text = fs::read_to_string(format!("{}/docs/{page}", env!("CARGO_MANIFEST_DIR"))).unwrap();
     let section =
         text.split_once(&format!("\n{heading}\n")).unwrap().1.split("\n## ").next().unwrap();
-    section.split("```sh\n").skip(1).map(|block| block.split_once("```").unwrap().0).collect()
+    section
+        .split("```sh\n")
+        .skip(1)
+        .map(|block| block.split_once("```").unwrap().0.into())
+        .collect()
+}
+
+fn commands(page: &str, heading: &str) -> String {
+    blocks(page, heading).concat()
 }
 
 /// Runs `script` where the file that `init` writes leads to this test's servers. `shardgate run` goes to the background.

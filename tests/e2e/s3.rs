@@ -9,7 +9,7 @@ use shardgate_test_rig::{Isolation, Kafka, Rig, S3, wait_until};
 use crate::rig;
 
 /// From a file with `lines` into the bucket, with checkpoints in Kafka.
-fn into_bucket(s3: &S3, lines: &str, keys: Value) -> Rig {
+pub(crate) fn into_bucket(s3: &S3, lines: &str, keys: Value) -> Rig {
     let mut rig = rig(1);
     rig.read_from_file(lines);
     rig.pipeline["sink"] = s3.sink("s3://lake/out");
@@ -20,7 +20,7 @@ fn into_bucket(s3: &S3, lines: &str, keys: Value) -> Rig {
 }
 
 /// About `mebibytes` of lines.
-fn noise(mebibytes: usize) -> String {
+pub(crate) fn noise(mebibytes: usize) -> String {
     let line = |_| {
         format!(
             "\"{}\"\n",
