@@ -11,7 +11,10 @@ import io
 import json
 import sys
 
-from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_backend_app
+from moto.moto_server.werkzeug_app import (
+    DomainDispatcherApplication,
+    create_backend_app,
+)
 from werkzeug.serving import run_simple
 from werkzeug.wrappers import Request, Response
 
@@ -117,7 +120,7 @@ class StrictMoto:
 
     def check_checksum(self, request, operation, body):
         if self.rules["checksums"] == "unsupported":
-            if any(name.lower().startswith("x-amz-checksum-") for name in request.headers.keys()):
+            if any(name.lower().startswith("x-amz-checksum-") for name, _ in request.headers):
                 raise Refusal(501, "NotImplemented", "A header is not implemented.")
         elif operation in ("PutObject", "UploadPart"):
             if CHECKSUM not in request.headers:

@@ -6,7 +6,7 @@ use std::time::Duration;
 use object_store::aws::{AmazonS3, AmazonS3Builder};
 use object_store::multipart::MultipartStore;
 use object_store::path::Path;
-use object_store::{ClientOptions, RetryConfig};
+use object_store::{ClientOptions, MultipartId, RetryConfig};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::{Error, Result};
@@ -89,7 +89,11 @@ impl Client {
         Ok(Self { store, url, store_without_encryption })
     }
 
-    pub(crate) async fn abort_upload(&self, path: &Path, id: &String) -> object_store::Result<()> {
+    pub(crate) async fn abort_upload(
+        &self,
+        path: &Path,
+        id: &MultipartId,
+    ) -> object_store::Result<()> {
         self.store_without_encryption.abort_multipart(path, id).await
     }
 }

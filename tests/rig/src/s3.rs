@@ -1,6 +1,7 @@
 //! moto's S3 for one test, with the rules of `tests/servers/strict_moto.py`. It keeps objects only in memory, so what goes down and comes back is a
 //! front that workers connect to.
 
+use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::process::{Command, Stdio};
 
@@ -33,7 +34,7 @@ impl S3 {
             address,
             _process: Process::start(command.stdout(Stdio::null()).stderr(Stdio::null())),
         };
-        wait_until("moto listens", || TcpStream::connect(&s3.address).is_ok());
+        wait_until("moto answers", || answers(&s3.address).is_ok());
         s3.call("PUT", "/lake", "");
         s3
     }
@@ -92,6 +93,14 @@ impl S3 {
             .map(|key| String::from_utf8_lossy(&self.get(key)).into_owned())
             .collect()
     }
+}
+
+/// A connection alone proves nothing. A process that another test is starting can still hold the
+/// socket with which `free_port` tried the port.
+fn answers(address: &str) -> std::io::Result<()> {
+    let mut socket = TcpStream::connect(address)?;
+    socket.write_all(b"PUT /_rules HTTP/1.0\r\nContent-Length: 2\r\n\r\n{}")?;
+    socket.read_exact(&mut [0])
 }
 
 fn is_hidden(key: &str) -> bool {
