@@ -13,7 +13,7 @@ sink:
   topic: clicks
   partitions: 24
   topic_config:
-    max.message.bytes: 2097152
+    retention.ms: 259200000
   properties:
     compression.type: lz4
     linger.ms: 20

@@ -102,7 +102,8 @@ fn twelve_hundred_shards_are_all_found_and_read_within_the_memory_limit(mode: Mo
 
 fn records_of_ten_mebibytes_of_nothing_and_without_a_key_arrive_as_they_are(mode: Mode) {
     let mut rig = mode.rig(1);
-    rig.sink(json!({ "topic_config": { "max.message.bytes": 11 << 20 } }));
+    rig.kafka.exempt_from_policy(&rig.name);
+    rig.kinesis.stream(|stream| stream.set_max_record_bytes(10 << 20));
     rig.worker_file["memory_limit"] = json!("16MiB");
     let largest = "x".repeat(10 << 20);
     for (key, value) in [("empty", ""), ("", "keyless"), ("largest", &largest), ("last", "last")] {

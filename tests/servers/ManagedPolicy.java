@@ -22,6 +22,7 @@ import org.apache.kafka.server.policy.CreateTopicPolicy;
  *   <li>{@code service} holds {@code msk-serverless} (the default), {@code msk-express}, {@code
  *       confluent-cloud} or {@code self-managed};
  *   <li>{@code requests-per-second} limits how many topics are created each second;
+ *   <li>{@code exempt-TOPIC} frees that topic from all rules;
  *   <li>{@code no-quota-for-TOPIC} refuses that topic, as a used-up partition quota does.
  * </ul>
  */
@@ -48,7 +49,7 @@ public final class ManagedPolicy implements CreateTopicPolicy, AlterConfigPolicy
 
   @Override
   public void validate(CreateTopicPolicy.RequestMetadata topic) {
-    if (topic.topic().startsWith("__")) {
+    if (isExempt(topic.topic())) {
       return;
     }
     throttle();
@@ -66,9 +67,13 @@ public final class ManagedPolicy implements CreateTopicPolicy, AlterConfigPolicy
   @Override
   public void validate(AlterConfigPolicy.RequestMetadata change) {
     ConfigResource resource = change.resource();
-    if (resource.type() == ConfigResource.Type.TOPIC && !resource.name().startsWith("__")) {
+    if (resource.type() == ConfigResource.Type.TOPIC && !isExempt(resource.name())) {
       checkSettings(change.configs());
     }
+  }
+
+  private static boolean isExempt(String topic) {
+    return topic.startsWith("__") || rule("exempt-" + topic, null) != null;
   }
 
   private static void checkSettings(Map<String, String> settings) {

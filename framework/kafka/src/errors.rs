@@ -143,6 +143,9 @@ impl ConnectionFailure {
             ) => return None,
             // A login that was under way when its connection closed, perhaps at librdkafka's own wish.
             _ if reason.contains("in state DOWN") => return None,
+            _ if reason.contains("Cannot change principals") => {
+                "The credentials were renewed under another session name, and the worker connects again. With MSK, set `auth.assume_role` to keep one name"
+            }
             Some(Code::Authentication) => "Check `auth`",
             _ if reason.contains("certificate verify failed") => {
                 "The broker's certificate is not trusted, or not for this name: check `tls.ca_file`"

@@ -163,7 +163,7 @@ async fn pin_starts(pipeline: &Pipeline, snapshot: &Snapshot) -> Result<BTreeMap
             let pin = Pin {
                 setting: start.setting,
                 position: start.position,
-                pinned_at: (pipeline.clock)(),
+                pinned_at: pipeline.pin_time(),
                 oldest: start.oldest,
             };
             pins.insert(start.stream, pin);

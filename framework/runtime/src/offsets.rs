@@ -201,7 +201,7 @@ impl Pipeline {
         let mut pins = if edit.is_reset() { BTreeMap::new() } else { pins(snapshot) };
         // A source that names no start for a stream must not get one.
         let mut pin = |stream: &str, position, oldest| {
-            let pin = |setting| Pin { setting, position, pinned_at: (self.clock)(), oldest };
+            let pin = |setting| Pin { setting, position, pinned_at: self.pin_time(), oldest };
             pins.extend(
                 answers.settings.get(stream).cloned().map(pin).map(|pin| (stream.into(), pin)),
             );

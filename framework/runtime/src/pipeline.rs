@@ -60,6 +60,13 @@ impl Pipeline {
         Ok(chosen.unwrap_or_else(|| labels.first().map_or(&*split.stream, |(_, name)| name).into()))
     }
 
+    /// The time at which a start is pinned. A source gets it as a "read through" time, and may give a
+    /// meaning to the digits below a millisecond, so it has none.
+    pub(crate) fn pin_time(&self) -> Timestamp {
+        let now = (self.clock)();
+        Timestamp::from_millisecond(now.as_millisecond()).unwrap_or(now)
+    }
+
     /// How many steps are of the same type as this one, if there are several.
     pub(crate) fn namesakes(&self, step: usize) -> Option<usize> {
         let kind = self.transforms[step].kind;

@@ -37,7 +37,8 @@ fn directives() -> Vec<String> {
         .clone()
         .into_iter()
         .map(|(logger, (level, _))| format!("{logger}={level}").replacen("root=", "", 1));
-    [*DEFAULT_LEVEL.get().unwrap_or(&"info")]
+    // The S3 client logs each retry of a call whose failure is reported once anyway.
+    [*DEFAULT_LEVEL.get().unwrap_or(&"info"), "object_store=warn"]
         .into_iter()
         .chain(given.split(','))
         .map(str::to_owned)

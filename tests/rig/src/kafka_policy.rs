@@ -28,6 +28,11 @@ impl Kafka {
         self.set_rule("requests-per-second", Some(&per_second.to_string()));
     }
 
+    /// Lets this one topic have any settings, such as a size limit that no managed service allows.
+    pub fn exempt_from_policy(&self, topic: &str) {
+        self.set_rule(&format!("exempt-{topic}"), Some(""));
+    }
+
     /// Refuses to create this one topic, as a cluster does whose partition quota is used up.
     pub fn set_quota_used_up(&self, topic: &str, is_used_up: bool) {
         self.set_rule(&format!("no-quota-for-{topic}"), is_used_up.then_some(""));
