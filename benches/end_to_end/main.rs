@@ -18,7 +18,7 @@ const PROGRAM: &str = env!("CARGO_BIN_EXE_shardgate");
 const PARTITIONS: i32 = 12;
 const MODES: [&str; 2] = ["polling", "fan_out"];
 
-const BENCHMARKS: [(&str, fn()); 11] = [
+const BENCHMARKS: [(&str, fn()); 12] = [
     ("dedupe", dedupe::run),
     ("bad-input", bad_input::run),
     ("commit", latency::small_commits),

@@ -135,7 +135,7 @@ sink: { type: s3, url: s3://lake/raw }
         actions(1, "arn:aws:kinesis:eu-west-1:*:stream/orders/consumer/shardgate.orders:*"),
         json!(["kinesis:DescribeStreamConsumer", "kinesis:SubscribeToShard"])
     );
-    let read = json!({ "brokers": "kafka:9092", "resource_type": "Topic", "name": "shop.eu", "pattern_type": "prefixed", "operations": ["Read"] });
+    let read = json!({ "brokers": "kafka:9092", "resource_type": "Topic", "name": "shop.eu", "pattern_type": "prefixed", "operations": ["DescribeConfigs", "Read"] });
     assert!(
         needs["acls"].as_array().unwrap().contains(&read) && !needs.to_string().contains("Create"),
         "{needs:#}"

@@ -5,7 +5,7 @@ use std::time::Duration;
 use rdkafka::mocking::MockCluster;
 use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr};
 use serde_json::json;
-use shardgate_test_rig::{Kafka, Rig};
+use shardgate_test_rig::{Kafka, Link, Rig};
 
 use crate::{PROGRAM, rig};
 
@@ -44,6 +44,24 @@ fn a_broker_that_takes_4_connections_and_2_topics_a_second_runs_pipelines() {
         let earliest = Duration::from_secs((index as u64 / 4).saturating_sub(1));
         assert!(*time - times[0] >= earliest, "connection {index} came too early");
     }
+    rig.finish(worker);
+}
+
+#[test]
+fn a_copy_of_a_named_topic_never_lists_the_cluster_s_other_topics() {
+    let (kafka, proxy) = Kafka::behind_proxy();
+    kafka.create_topic("someone-elses", 1, &[]);
+    // Any answer that names that topic is lost.
+    proxy.set(Link::CutAt("someone-elses"));
+    let mut rig = Rig::new(PROGRAM, kafka, 1);
+    let source = format!("{}.in", rig.name);
+    rig.kafka.create_topic(&source, 1, &[]);
+    rig.kafka.produce(&source, "key", &rig.ledger.next("key"));
+    rig.pipeline["source"] =
+        json!({ "type": "kafka", "brokers": proxy.address, "topics": [source] });
+    rig.sink(json!({ "brokers": proxy.address }));
+    rig.tool("check", &[]).expect(0, &[]);
+    let worker = rig.start();
     rig.finish(worker);
 }
 

@@ -80,6 +80,8 @@ fn a_used_up_partition_quota_is_named_and_awaited_and_loses_no_position() {
     let worker = rig.start();
     let error = worker.wait_for_error("The partition quota of this cluster is used up");
     assert!(error.contains(&letters) && error.contains("`errors.dead_letter_topic`"), "{error}");
+    worker.wait_for_metric("task_restarts_total", 3);
+    assert_eq!(worker.log().matches("is used up\\\"").count(), 1);
     rig.kafka.set_quota_used_up(&letters, false);
     rig.finish(worker);
 }
@@ -115,12 +117,15 @@ fn a_stream_of_larger_records_gets_the_highest_limit_that_the_service_allows() {
 }
 
 #[test]
-fn check_warns_about_existing_topics_that_are_too_small() {
+fn check_warns_about_topics_that_are_too_small_and_a_running_task_uses_the_raised_limit() {
     let mut rig = rig(1);
     let topics = [rig.keep_dead_letters(), rig.name.clone()];
     topics.iter().for_each(|topic| rig.kafka.create_topic(topic, 1, &[]));
     let warnings =
         topics.each_ref().map(|topic| format!("warning  the topic {topic} is too small"));
+    rig.put(10);
+    let worker = rig.start();
+    rig.wait_for_all();
     let printed = rig.tool("check", &[]).expect(0, &[&warnings[0], &warnings[1]]).stdout;
 
     let advised = printed.split_once("Set max.message.bytes=").unwrap().1.lines().next().unwrap();
@@ -129,7 +134,6 @@ fn check_warns_about_existing_topics_that_are_too_small() {
     }
     assert!(!rig.tool("check", &[]).expect(0, &[]).stdout.contains("too small"));
     put_large(&mut rig, MIB);
-    let worker = rig.start();
     rig.finish(worker);
 }
 

@@ -84,7 +84,7 @@ fn two_hundred_shards_of_tiny_aggregated_records_stay_within_the_memory_limit_to
 }
 
 fn the_largest_records_stay_within_the_memory_limit(mode: Mode) {
-    let mut rig = mode.rig(40);
+    let rig = mode.rig(40);
     rig.kafka.exempt_from_policy(&rig.name);
     rig.kinesis.stream(|stream| stream.set_max_record_bytes(10 << 20));
     assert_memory_is_bounded(rig, vec![b'x'; 10 << 20].into(), 1);

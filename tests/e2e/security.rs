@@ -231,12 +231,12 @@ fn each_missing_acl_is_named_and_those_of_the_docs_are_enough() {
         (format!("Read on Topic {pipelines}"), Acl::ReadTopic(&pipelines)),
         (format!("Describe on Topic {tasks}"), Acl::DescribeTopic(&tasks)),
         (format!("Read on Group {cluster}"), Acl::ReadGroup(&cluster)),
+        (format!("Read on Topic {checkpoints}"), Acl::ReadTopic(&checkpoints)),
+        (format!("Create on Topic {checkpoints}"), Acl::CreateTopic(&checkpoints)),
         (format!("Write on Topic {topic}"), Acl::WriteTopic(&topic)),
         (format!("Create on Topic {topic}"), Acl::CreateTopic(&topic)),
-        (format!("Write on Topic {checkpoints}"), Acl::WriteTopic(&checkpoints)),
-        (format!("Create on Topic {checkpoints}"), Acl::CreateTopic(&checkpoints)),
         (format!("Write on TransactionalId {ids}"), Acl::WriteTransactionalIds(&ids)),
-        (format!("Read on Topic {checkpoints}"), Acl::ReadTopic(&checkpoints)),
+        (format!("Write on Topic {checkpoints}"), Acl::WriteTopic(&checkpoints)),
     ] {
         worker.wait_for_log(&format!("Grant the ACL {missing}"));
         broker.grant(acl);

@@ -87,8 +87,8 @@ fn missing_topics_are_created_with_their_settings() {
 
     // There is one broker.
     rig.sink(json!({ "topic": format!("{}-more", rig.name), "replication_factor": 2 }));
-    rig.tool("check", &[]).expect(1, &["`replication_factor`"]);
-    assert!(rig.start().wait_for_failure().contains("`replication_factor`"));
+    rig.tool("check", &[]).expect(1, &["`sink.replication_factor`"]);
+    assert!(rig.start().wait_for_failure().contains("`sink.replication_factor`"));
 }
 
 #[test]

@@ -19,7 +19,7 @@ use crate::polling::Polling;
 use crate::position::Position;
 use crate::progress::Progress;
 use crate::retention::{Losses, is_still_kept};
-use crate::stream::{Listing, Stream};
+use crate::stream::{Distribution, Listing, Stream};
 use crate::subscription::Subscription;
 
 const PAUSE_WHEN_THROTTLED: Duration = Duration::from_secs(1);
@@ -49,6 +49,19 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
+    /// Asks for the stream's distribution strategy, and waits out throttling.
+    async fn distribution_since(&self, mut since: Instant) -> Result<Distribution> {
+        loop {
+            match self.stream.distribution_since(since).await {
+                Err(error) if error.is_throttling() => {
+                    since = Instant::now();
+                    sleep(self.throttled(&error)).await;
+                }
+                answer => return Ok(answer?),
+            }
+        }
+    }
+
     /// Counts a throttled call, and returns how long to wait.
     pub(crate) fn throttled(&self, error: &CallError) -> Duration {
         debug!(%error, "throttled");
@@ -90,8 +103,7 @@ impl Reader<Position> for ShardReader {
         }
         let Fetched { page, read_through, is_clock_checked, idle_for, end, .. } = &mut self.fetched;
         if let Some(page) = page.as_mut().filter(|page| page.needs_distribution()) {
-            let distribution = self.shared.stream.distribution_since(page.received);
-            page.set_distribution(Box::pin(distribution).await?);
+            page.set_distribution(Box::pin(self.shared.distribution_since(page.received)).await?);
         }
         let mut batch = page.as_mut().map_or_else(Batch::empty, Page::next_batch);
         if page.as_ref().is_none_or(Page::is_finished) {

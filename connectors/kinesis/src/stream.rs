@@ -15,6 +15,7 @@ use shardgate_api::{Error, Result, Split, SplitId};
 use tokio::time::Instant;
 use tracing::warn;
 
+use crate::call_error::CallError;
 use crate::calls::Calls;
 use crate::recent::Recent;
 
@@ -99,7 +100,7 @@ pub(crate) struct Stream {
     pub calls: Calls,
     listings: Recent<Result<Arc<Listing>>>,
     latest: Mutex<Option<Arc<Listing>>>,
-    distribution_checks: Recent<Result<()>>,
+    distribution_checks: Recent<Result<(), CallError>>,
     /// Never reset, since records stay in their shards when the strategy is switched back.
     was_auto: AtomicBool,
     has_warned_of_auto: AtomicBool,
@@ -134,7 +135,10 @@ impl Stream {
 
     /// How the records that were received before `since` were distributed. The strategy can be
     /// switched at any time, so only a later description tells.
-    pub(crate) async fn distribution_since(&self, since: Instant) -> Result<Distribution> {
+    pub(crate) async fn distribution_since(
+        &self,
+        since: Instant,
+    ) -> Result<Distribution, CallError> {
         if !self.was_auto.load(Ordering::Relaxed) {
             let check = async || self.describe().await.map(drop);
             self.distribution_checks.since(since, check).await?;
@@ -151,7 +155,7 @@ impl Stream {
         Ok(Distribution::Auto)
     }
 
-    async fn describe(&self) -> Result<StreamDescriptionSummary> {
+    async fn describe(&self) -> Result<StreamDescriptionSummary, CallError> {
         let summary = self.calls.describe().await?;
         // A strategy that we do not know may ignore keys too.
         let strategy = summary.record_distribution_strategy.as_ref();

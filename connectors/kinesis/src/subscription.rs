@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use aws_smithy_eventstream::smithy::parse_response_headers;
 use aws_smithy_types::event_stream::Message;
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 use shardgate_api::{Budget, Error, Reservation, Result, SplitId, async_trait};
 use shardgate_aws::explain;
@@ -34,9 +34,24 @@ const ATTEMPTS_WHILE_IN_USE: usize = 11;
 
 type Event = (Answer, Option<Reservation>);
 
+/// Kinesis ends a subscription after five minutes. An event that is received later than this has
+/// waited in a buffer, as while the process was frozen.
+const LONGEST_SUBSCRIPTION: SignedDuration = SignedDuration::from_mins(6);
+
 struct Open {
     events: Events,
     consumer_arn: Arc<str>,
+    /// By the wall clock, which also counts the time for which the machine was suspended.
+    began: Timestamp,
+}
+
+impl Open {
+    /// Whether `event` may be much older than it looks. An empty event says that the shard is read
+    /// through the present, so an old one could make the shard be opened after unread records.
+    fn is_outdated(&self, event: &Answer) -> bool {
+        event.records.is_empty()
+            && Timestamp::now().duration_since(self.began) > LONGEST_SUBSCRIPTION
+    }
 }
 
 pub(crate) struct Subscription {
@@ -82,7 +97,7 @@ impl Subscription {
         self.consumer.delay_next_call(shard, pause);
         match subscribed {
             Ok(events) => {
-                self.open = Some(Open { events, consumer_arn });
+                self.open = Some(Open { events, consumer_arn, began: Timestamp::now() });
                 Ok(())
             }
             Err(error) => Err(self.failed(&consumer_arn, error)),
@@ -188,6 +203,7 @@ impl Feed for Subscription {
         while let Some(open) = &mut self.open {
             let consumer_arn = Arc::clone(&open.consumer_arn);
             match receive(&mut open.events, &self.budget, &self.shared).await {
+                Ok(Some((event, _))) if open.is_outdated(&event) => {}
                 Ok(Some(event)) => {
                     let drained_at = open.events.drained_at;
                     return Ok(Some(self.deliver(event, drained_at)));

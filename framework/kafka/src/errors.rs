@@ -109,7 +109,7 @@ pub(crate) fn unreachable(
 ) -> Error {
     // librdkafka takes a broker that hangs up for an idle timeout, and reports nothing.
     let cause = cause.map_or_else(
-        || format!("it hangs up or does not answer ({error}). {WRONG_PORT}"),
+        || format!("it hangs up or does not answer ({error}). {WRONG_PORT}. {TOO_FAST}"),
         |cause| cause.to_string(),
     );
     Error::retry(format!("cannot reach Kafka at {brokers}: {cause}"))
@@ -124,6 +124,8 @@ pub(crate) fn no_transactions(brokers: &str, evidence: impl Display) -> String {
     )
 }
 
+const TOO_FAST: &str =
+    "If the broker limits new connections, lower the worker file's `kafka_connections_per_second`";
 const WRONG_PORT: &str = "Check that `tls` and `auth` are what this port expects";
 
 /// Why a connection to a broker failed, and what to check.
@@ -146,6 +148,8 @@ impl ConnectionFailure {
             _ if reason.contains("Cannot change principals") => {
                 "The credentials were renewed under another session name, and the worker connects again. With MSK, set `auth.assume_role` to keep one name"
             }
+            // MSK with IAM refuses a login for this reason.
+            _ if reason.contains("Too many connects") => TOO_FAST,
             Some(Code::Authentication) => "Check `auth`",
             _ if reason.contains("certificate verify failed") => {
                 "The broker's certificate is not trusted, or not for this name: check `tls.ca_file`"

@@ -147,7 +147,8 @@ fn follow(
         if run.is_empty() {
             consumer.renew_token();
             // The consumer's own queue has the callbacks and the errors that concern no single topic.
-            while let Some(event) = consumer.poll(Duration::ZERO) {
+            // A poll without a timeout would serve only one log line.
+            while let Some(event) = consumer.poll(Duration::from_millis(1)) {
                 event
                     .map(drop)
                     .or_else(|error| heals_by_itself(&error).then_some(()).ok_or(error))?;

@@ -1,17 +1,11 @@
 //! Tries what is used in Kafka, without creating or writing anything.
 
-use std::time::{Duration, Instant};
-
-use rdkafka::error::RDKafkaErrorCode as Code;
 use shardgate_api::{Checklist, Error, Holder, Result};
 
-use crate::admin::{AdminClient, Presence, Purpose, TIMEOUT, TopicSettings};
+use crate::admin::{Presence, Purpose, TopicSettings};
 use crate::producer::ProducerThread;
 use crate::size::{RECORD_OVERHEAD, ROOM_FOR_HEADERS};
-use crate::{Acl, Connection, TopicSpec, Use, classify, native};
-
-/// How long a cluster that has never had a consumer group may take to create its coordinators.
-const COORDINATOR_DEADLINE: Duration = Duration::from_secs(30);
+use crate::{Connection, TopicSpec, Use};
 
 struct Inspection<'a> {
     connection: &'a Connection,
@@ -191,33 +185,7 @@ impl Inspection<'_> {
     }
 
     async fn group(&mut self, name: &str) -> Result<()> {
-        let group = name.to_owned();
-        let ask = move |admin: &AdminClient, _: &[i32]| {
-            // The first question makes a new cluster create its coordinators. librdkafka does not
-            // ask again by itself, so that question times out.
-            let (deadline, mut timeout) = (Instant::now() + COORDINATOR_DEADLINE, TIMEOUT / 10);
-            loop {
-                let refusal = match native::describe_group(admin, &group, timeout) {
-                    Ok(group) => return Ok(group.rights),
-                    Err(refusal) => refusal,
-                };
-                match refusal.code {
-                    Code::GroupIdNotFound => return Ok(None),
-                    Code::NotCoordinator
-                    | Code::CoordinatorNotAvailable
-                    | Code::CoordinatorLoadInProgress
-                    | Code::OperationTimedOut
-                        if Instant::now() < deadline => {}
-                    _ => return Err(refusal),
-                }
-                timeout = TIMEOUT.min(timeout * 2);
-                std::thread::sleep(Duration::from_millis(200));
-            }
-        };
-        let rights = self.connection.ask(ask).await?;
-        match rights
-            .map_err(|refusal| classify("describe it", &refusal.into(), &[Acl::Group(name)]))?
-        {
+        match self.connection.describe_group(name).await?.rights {
             Some(rights) => denied(&lacking(&["Read"], &rights), &format!("Group {name}")),
             None => {
                 self.untold.push(format!("the group {name}"));

@@ -9,12 +9,15 @@ use shardgate_api::{Context, Error, Names, Result};
 use tokio::time::Instant;
 use tracing::warn;
 
-use crate::admin::Purpose;
+use crate::admin::{Purpose, TopicSettings};
 use crate::size::{DEFAULT_MAX_MESSAGE_BYTES, MAX_MESSAGE_BYTES, ROOM_FOR_HEADERS};
 use crate::{Connection, TopicSpec, check_topic_name};
 
 /// All splits that wait for one topic share a failure for this long.
 const FAILURE_LASTS: Duration = Duration::from_secs(2);
+
+/// A topic's settings are read again before they reject a record, but no more often than this.
+const RULES_ARE_FRESH_FOR: Duration = Duration::from_millis(250);
 
 /// Records can name their topics, and must not be able to create them without end.
 const MAX_TOPICS: usize = 10_000;
@@ -25,6 +28,18 @@ pub(crate) struct Rules {
     pub max_bytes: usize,
     pub is_compacted: bool,
     pub max_millis_ahead: i64,
+    read_at: Instant,
+}
+
+impl Rules {
+    fn new(settings: &TopicSettings) -> Self {
+        Self {
+            max_bytes: settings.max_message_bytes,
+            is_compacted: settings.cleanup_policy.contains("compact"),
+            max_millis_ahead: settings.max_millis_ahead,
+            read_at: Instant::now(),
+        }
+    }
 }
 
 pub(crate) struct Topics {
@@ -102,6 +117,20 @@ impl Topics {
         Ok(rules)
     }
 
+    /// Reads the rules of a prepared topic again, unless they are fresh. An operator may have raised a
+    /// limit since, and expects the next record to pass.
+    pub(crate) async fn refresh(&self, topic: &Arc<str>) -> Result<()> {
+        let _alone = self.failures.lock().await;
+        let known = self.known().get(topic).copied();
+        let Some(old) = known.filter(|rules| rules.read_at.elapsed() > RULES_ARE_FRESH_FOR) else {
+            return Ok(());
+        };
+        let settings = self.connection.topic_settings(topic).await?;
+        let unchanged = Rules { read_at: Instant::now(), ..old };
+        self.known().insert(Arc::clone(topic), settings.as_ref().map_or(unchanged, Rules::new));
+        Ok(())
+    }
+
     /// How `topic` is created, for a source whose largest record has `max_record_bytes`.
     pub(crate) fn spec(&self, topic: &str, max_record_bytes: Option<usize>) -> TopicSpec {
         let mut spec = TopicSpec { name: topic.to_owned(), max_record_bytes, ..self.spec.clone() };
@@ -148,17 +177,21 @@ impl Topics {
                  its limit from `sink.max_message_bytes`"
             );
             let max_bytes = self.assumed_limit;
-            return Ok(Rules { max_bytes, is_compacted: false, max_millis_ahead: i64::MAX });
+            return Ok(Rules {
+                max_bytes,
+                is_compacted: false,
+                max_millis_ahead: i64::MAX,
+                read_at: Instant::now(),
+            });
         };
-        let is_compacted = settings.cleanup_policy.contains("compact");
-        if is_for_letters && is_compacted {
+        let rules = Rules::new(&settings);
+        if is_for_letters && rules.is_compacted {
             return Err(Error::fail(format!(
                 "the dead-letter topic {topic} is compacted, so a letter would replace others with \
                  its key. Set cleanup.policy=delete"
             )));
         }
-        let (max_bytes, max_millis_ahead) = (settings.max_message_bytes, settings.max_millis_ahead);
-        Ok(Rules { max_bytes, is_compacted, max_millis_ahead })
+        Ok(rules)
     }
 
     fn known(&self) -> MutexGuard<'_, BTreeMap<Arc<str>, Rules>> {

@@ -25,11 +25,17 @@ impl KafkaWriter {
         self.rules(topic).await
     }
 
+    /// The rules by which a record may be rejected or shortened.
+    async fn fresh_rules(&self, topic: &Arc<str>) -> Result<Rules> {
+        Box::pin(self.topics.refresh(topic)).await?;
+        self.rules(topic).await
+    }
+
     async fn rules(&self, topic: &Arc<str>) -> Result<Rules> {
         let rules = self.topics.prepare(topic).await?;
         if !self.transaction.suits(rules.max_bytes) {
             return Err(Error::retry(format!(
-                "the topic {topic} has another size limit than those before it, so the producer is replaced"
+                "the topic {topic} has a new size limit, or another than the topics before it, so the producer is replaced"
             )));
         }
         Ok(rules)
@@ -95,7 +101,10 @@ impl shardgate_api::Transaction for KafkaWriter {
                     Err(error) => return Err(error),
                 },
             };
-            faults.extend(fault(record, topic, rules, now).map(|reason| (index, reason)));
+            if fault(record, topic, rules, now).is_some() {
+                let rules = last.insert((topic, self.fresh_rules(topic).await?)).1;
+                faults.extend(fault(record, topic, rules, now).map(|reason| (index, reason)));
+            }
         }
 
         let mut rejected = Vec::new();
@@ -115,7 +124,7 @@ impl shardgate_api::Transaction for KafkaWriter {
     async fn set_aside(&mut self, letters: Vec<DeadLetter>) -> Result<()> {
         let topic = self.topics.dead_letters.as_ref();
         let topic = topic.ok_or_else(|| Error::fail("the pipeline has no dead-letter topic"))?;
-        let limit = self.rules(topic).await?.max_bytes;
+        let mut limit = self.rules(topic).await?.max_bytes;
         let mut records = Vec::new();
         for DeadLetter { record: mut letter, position, details, .. } in letters {
             let own_headers = letter.headers.len();
@@ -123,6 +132,9 @@ impl shardgate_api::Transaction for KafkaWriter {
             // The letter's own time is now, or retention could delete that of an old record at once.
             (letter.topic, letter.partition, letter.timestamp) =
                 (Some(Arc::clone(topic)), None, None);
+            if size::as_batch(&letter) > limit {
+                limit = self.fresh_rules(topic).await?.max_bytes;
+            }
             if size::as_batch(&letter) > limit && position.is_none() {
                 return Err(Error::fail(format!(
                     "a batch of {} bytes was rejected, and is too large for the dead-letter topic {topic} too. It \

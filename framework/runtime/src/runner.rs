@@ -138,7 +138,9 @@ impl Runner {
                     return warn!(%error, "stopped without a last commit; the next run resumes from the checkpoint");
                 }
                 Err(error) if error.kind() == ErrorKind::Retry => {
-                    warn!(%error, retry_in = ?delay, "cannot run; trying again");
+                    if self.0.repeats.is_news(&error) {
+                        warn!(%error, retry_in = ?delay, "cannot run; trying again");
+                    }
                     history.has_failed = true;
                     status.set(TaskState::Restarting, Some(&error));
                     status.metrics.restarts.increment(1);

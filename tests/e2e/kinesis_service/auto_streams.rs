@@ -2,6 +2,7 @@
 
 use serde_json::json;
 use shardgate_kinesis_fake::aggregate;
+use shardgate_kinesis_fake::{Call, Fault};
 use shardgate_test_rig::Rig;
 
 use crate::modes::{Mode, in_both_modes};
@@ -33,8 +34,11 @@ fn no_rule_drops_records_once_a_running_stream_is_switched_to_auto(mode: Mode) {
         rig.wait_for_all();
 
         rig.kinesis.stream(|stream| stream.is_auto = true);
+        let throttling = Fault::Exception("LimitExceededException");
+        rig.kinesis.inject(Call::DescribeStreamSummary, None, throttling, 1);
         put_aggregate(&mut rig, "a", [&ours, &theirs]);
         rig.wait_for_all();
+        assert_eq!(worker.metric("kinesis_throttled_total"), 1.0);
         assert_eq!(worker.log().matches("AUTO").count(), 1);
         rig.finish(worker);
     }

@@ -78,7 +78,7 @@ async fn take_over(survey: &Survey, places: &[Place]) -> Result<Option<Vec<Optio
     if offsets.iter().all(Option::is_none) {
         return Ok(None);
     }
-    if survey.has_members().await? {
+    if survey.settings.connection.group_has_members(&survey.settings.group).await? {
         return Err(Error::retry(format!(
             "the group {} still has members. Stop them, and the pipeline goes on where they stopped",
             survey.settings.group

@@ -9,7 +9,7 @@ use rdkafka::consumer::{CommitMode, Consumer as _};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::{Offset, TopicPartitionList};
 use shardgate_api::{Error, Result};
-use shardgate_kafka::{Acl, AnyClient, Consumer, Detached, classify, native};
+use shardgate_kafka::{Acl, AnyClient, Consumer, Detached, classify};
 use tokio::sync::{Mutex, OnceCell, Semaphore};
 use tokio::time::Instant;
 
@@ -128,15 +128,6 @@ impl Survey {
         let action = format!("read the offsets of the group {group}");
         self.call(action, &[Acl::Group(group)], move |client| {
             read(&client.committed_offsets(asked, TIMEOUT)?, &places)
-        })
-        .await
-    }
-
-    pub(super) async fn has_members(&self) -> Result<bool> {
-        let group = &self.settings.group;
-        let (action, name) = (format!("describe the group {group}"), group.clone());
-        self.call(action, &[Acl::Group(group)], move |client| {
-            Ok(native::describe_group(client, &name, TIMEOUT)?.has_members)
         })
         .await
     }

@@ -170,9 +170,11 @@ fn refused(action: &str, operation: &'static str, spec: &TopicSpec, refusal: Ref
         }
         Code::InvalidReplicationFactor if spec.replication_factor.is_some() => Error::fail(message),
         // A broker comes back, and a quota is freed, without a change to the pipeline.
-        Code::InvalidReplicationFactor | Code::PolicyViolation | Code::ThrottlingQuotaExceeded => {
-            Error::retry(message)
-        }
+        Code::InvalidReplicationFactor => Error::retry(message),
+        Code::PolicyViolation | Code::ThrottlingQuotaExceeded => Error::retry(format!(
+            "{message}. If a quota of partitions is used up, {}",
+            spec.quota_advice()
+        )),
         Code::TopicAuthorizationFailed | Code::InvalidTopic => {
             classify(action, &refusal.into(), &[Acl::Topic(operation, &spec.name)])
         }

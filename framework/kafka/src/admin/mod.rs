@@ -1,10 +1,11 @@
 //! The one client through which a process asks a cluster about its topics, and creates them.
 
 mod creation;
+mod groups;
 mod spec;
 mod topics;
 
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
@@ -29,6 +30,9 @@ pub(crate) const TIMEOUT: Duration = Duration::from_secs(5);
 /// Each call blocks a thread.
 const CALLS_AT_ONCE: usize = 64;
 
+/// How many brokers are tried, one after another, before the cluster counts as unreachable.
+const BROKERS_TRIED: usize = 3;
+
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// It is a producer, because the Rust client's admin type cannot be polled for the cause of a failure.
@@ -38,9 +42,34 @@ struct Polled {
     client: AdminClient,
     /// Held while callbacks are served, so that whoever takes it next sees all that they reported.
     serving: Mutex<()>,
+    /// The broker that answered last. Asking it again needs no new connection.
+    last_broker: AtomicI32,
 }
 
 impl Polled {
+    /// The ids of the brokers that are up, beginning with one that has just answered.
+    fn brokers(&self) -> Answer<Vec<i32>> {
+        let mut known = native::cluster::known_brokers(&self.client, TIMEOUT);
+        let last = self.last_broker.load(Ordering::Relaxed);
+        fastrand::shuffle(&mut known);
+        known.sort_by_key(|id| *id != last);
+        known.truncate(BROKERS_TRIED);
+        let timeout = if known.len() > 1 { TIMEOUT / 2 } else { TIMEOUT };
+        let mut failure = Code::BrokerTransportFailure.into();
+        for broker in known {
+            match native::cluster::live_brokers(&self.client, broker, timeout) {
+                Ok(mut live) => {
+                    self.last_broker.store(broker, Ordering::Relaxed);
+                    live.retain(|other| *other != broker);
+                    live.insert(0, broker);
+                    return Ok(live);
+                }
+                Err(refusal) => failure = refusal,
+            }
+        }
+        Err(failure)
+    }
+
     fn serve_callbacks(&self) {
         let _serving = self.serving.lock().unwrap_or_else(PoisonError::into_inner);
         self.client.renew_token();
@@ -88,9 +117,7 @@ impl Connection {
         let ask = move || {
             let _permit = permit;
             admin.client.renew_token();
-            let brokers = native::topics::brokers(&admin.client, TIMEOUT).and_then(|brokers| {
-                if brokers.is_empty() { Err(Code::BrokerNotAvailable.into()) } else { Ok(brokers) }
-            });
+            let brokers = admin.brokers();
             admin.serve_callbacks();
             let mut reports = admin.client.context().reports();
             let brokers = brokers.map_err(|refusal| {
@@ -123,7 +150,11 @@ impl Connection {
         // Only this debug context tells which requests the brokers take.
         blueprint.add_debug_context("feature");
         let client = blueprint.create(false)?;
-        let client = Arc::new(Detached::new(Polled { client, serving: Mutex::default() }));
+        let client = Arc::new(Detached::new(Polled {
+            client,
+            serving: Mutex::default(),
+            last_broker: AtomicI32::new(-1),
+        }));
         let polled = Arc::downgrade(&client);
         let thread = std::thread::Builder::new().name("kafka-admin".into());
         thread.spawn(move || keep_polling(&polled)).map_err(no_thread)?;

@@ -105,24 +105,29 @@ impl TopicSpec {
     pub(super) fn advice(&self) -> &'static str {
         match self.purpose {
             Purpose::Records => {
-                "Check `sink.partitions`, `sink.replication_factor` and `sink.topic_config`. If a \
-                 quota of partitions is used up, lower `sink.partitions` or delete unused topics"
+                "Check `sink.partitions`, `sink.replication_factor` and `sink.topic_config`"
             }
             Purpose::DeadLetters => {
                 "Check `sink.replication_factor` or the worker file's \
                  `internal_topics.replication_factor`, or name an existing topic in \
-                 `errors.dead_letter_topic`. If a quota of partitions is used up, delete unused topics"
+                 `errors.dead_letter_topic`"
             }
+            Purpose::Compacted | Purpose::Tasks => {
+                "Check the worker file's `internal_topics.replication_factor` and \
+                 `internal_topics.config`"
+            }
+        }
+    }
+
+    /// What the user can do if the cluster's quota of partitions is used up.
+    pub(super) fn quota_advice(&self) -> &'static str {
+        match self.purpose {
+            Purpose::Records => "delete unused topics, or lower `sink.partitions`",
+            Purpose::Tasks if self.partitions > Some(1) => "delete unused topics, or lower `tasks`",
             Purpose::Compacted => {
-                "Check the worker file's `internal_topics.replication_factor` and \
-                 `internal_topics.config`. If a quota of partitions is used up, delete unused topics: \
-                 each pipeline needs one compacted partition"
+                "delete unused compacted topics, such as the checkpoint topics of deleted pipelines"
             }
-            Purpose::Tasks => {
-                "Check the worker file's `internal_topics.replication_factor` and \
-                 `internal_topics.config`. If a quota of partitions is used up, lower `tasks` or \
-                 delete unused topics: each task needs one partition"
-            }
+            Purpose::Tasks | Purpose::DeadLetters => "delete unused topics",
         }
     }
 }

@@ -3,6 +3,7 @@
 
 #![allow(unsafe_code)]
 
+pub(crate) mod cluster;
 pub(crate) mod topics;
 
 use std::ffi::{CStr, CString, c_char};
@@ -21,7 +22,7 @@ const AN_HOUR_MS: i32 = 3_600_000;
 
 /// Why an admin call failed.
 #[derive(Debug)]
-pub struct Refusal {
+pub(crate) struct Refusal {
     /// The error.
     pub code: Code,
     /// The explanation of the broker or of librdkafka.
@@ -41,7 +42,7 @@ impl From<Refusal> for KafkaError {
 }
 
 /// The result of an admin call.
-pub type Answer<T> = Result<T, Refusal>;
+pub(crate) type Answer<T> = Result<T, Refusal>;
 
 /// Sends the admin request that `send` makes, blocks, and gives the answer to `read`.
 fn ask<T>(
@@ -103,15 +104,17 @@ unsafe fn text(start: *const c_char) -> Option<String> {
 }
 
 /// What the cluster says of a consumer group, which need not exist.
-pub struct GroupDescription {
+#[derive(Default)]
+pub(crate) struct GroupDescription {
     /// Whether it has members, of either protocol.
     pub has_members: bool,
     /// The operations that we may do on it, if the broker tells them.
-    pub(crate) rights: Option<Vec<String>>,
+    pub rights: Option<Vec<String>>,
 }
 
-/// Describes a consumer group. It waits for up to twice `timeout`.
-pub fn describe_group(
+/// Describes a consumer group. It waits for up to twice `timeout`. A client whose last such call has
+/// timed out must be dropped.
+pub(crate) fn describe_group(
     client: &impl AnyClient,
     group: &str,
     timeout: Duration,
@@ -137,7 +140,7 @@ unsafe fn group_in(event: *mut c::rd_kafka_event_t) -> Answer<GroupDescription> 
         let (result, mut count) = (c::rd_kafka_event_DescribeConsumerGroups_result(event), 0);
         let groups = c::rd_kafka_DescribeConsumerGroups_result_groups(result, &mut count);
         let Some(&group) = list(groups, count).first() else {
-            return Ok(GroupDescription { has_members: false, rights: None });
+            return Ok(GroupDescription::default());
         };
         check(c::rd_kafka_ConsumerGroupDescription_error(group))?;
         let rights = c::rd_kafka_ConsumerGroupDescription_authorized_operations(group, &mut count);

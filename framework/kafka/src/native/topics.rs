@@ -34,22 +34,6 @@ pub(crate) struct Setting {
 
 pub(crate) type Settings = BTreeMap<String, Setting>;
 
-/// The ids of the brokers that are up, the one that answered first. It asks about no topic.
-pub(crate) fn brokers(client: &impl AnyClient, timeout: Duration) -> Answer<Vec<i32>> {
-    let (client, millis) = (client.base().native_ptr(), timeout.as_millis() as i32);
-    let mut metadata = ptr::null();
-    // SAFETY: the client is alive. The answer is read only after a success, and destroyed once.
-    unsafe {
-        check_code(c::rd_kafka_metadata(client, 0, ptr::null_mut(), &mut metadata, millis))?;
-        let brokers = list((*metadata).brokers, (*metadata).broker_cnt as usize);
-        let mut ids: Vec<i32> = brokers.iter().map(|broker| broker.id).collect();
-        fastrand::shuffle(&mut ids);
-        ids.sort_by_key(|id| *id != (*metadata).orig_broker_id);
-        c::rd_kafka_metadata_destroy(metadata);
-        Ok(ids)
-    }
-}
-
 /// Describes each of `topics`, in their order.
 pub(crate) fn describe(
     client: &impl AnyClient,

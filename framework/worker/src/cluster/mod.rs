@@ -180,8 +180,10 @@ impl Node {
                 Err(error) => error,
             };
             let delay = backoff.next_delay();
-            warn!(%error, retry_in = ?delay, "cannot join the cluster; trying again");
-            *lock(&self.obstacle) = Some(self.scrubber.scrub(&error.to_string()));
+            let obstacle = self.scrubber.scrub(&error.to_string());
+            if lock(&self.obstacle).replace(obstacle.clone()) != Some(obstacle) {
+                warn!(%error, retry_in = ?delay, "cannot join the cluster; trying again");
+            }
             tokio::time::sleep(delay).await;
         }
     }

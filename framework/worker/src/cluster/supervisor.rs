@@ -120,8 +120,11 @@ impl Supervisor {
                     (doing.subscription, doing.refusal) = (Some(topic), None);
                 }
                 Err(error) => {
-                    warn!(%error, "cannot run; trying again");
-                    self.refuse(&error.to_string());
+                    let reason = error.to_string();
+                    if lock(&self.local.0).refusal.as_ref() != Some(&reason) {
+                        warn!(%error, "cannot run; trying again");
+                    }
+                    self.refuse(&reason);
                 }
             }
         }
