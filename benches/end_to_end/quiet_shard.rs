@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use jiff::{Timestamp, ToSpan};
 use serde_json::json;
 use shardgate_kinesis_fake::Call;
-use shardgate_test_rig::{Isolation, Kafka, Rig, wait_until};
+use shardgate_test_rig::{Isolation, Kafka, Rig, Service, wait_until};
 
 use crate::{MODES, PROGRAM};
 
@@ -29,7 +29,7 @@ pub fn run() {
 }
 
 fn measure(program: &str, mode: &str, read: Call) -> (Duration, usize) {
-    let mut rig = Rig::new(program, Kafka::shared(), 1);
+    let mut rig = Rig::new(program, self_managed(), 1);
     rig.source(json!({ "mode": mode }));
     rig.put(1);
     let began = Timestamp::now();
@@ -57,4 +57,12 @@ fn measure(program: &str, mode: &str, read: Call) -> (Duration, usize) {
     let measured = (start.elapsed(), rig.kinesis.calls(read, None) - pages_before);
     rig.finish(worker);
     measured
+}
+
+/// An older build may need topic settings that a managed service refuses.
+fn self_managed() -> Kafka {
+    let mut kafka = Kafka::own(&[]);
+    kafka.set_service(Service::SelfManaged);
+    kafka.start();
+    kafka
 }
