@@ -10,6 +10,7 @@ mod connections;
 mod dedupe;
 mod latency;
 mod many_shards;
+mod old_log;
 mod postgres;
 mod quiet_shard;
 mod s3;
@@ -18,12 +19,13 @@ const PROGRAM: &str = env!("CARGO_BIN_EXE_shardgate");
 const PARTITIONS: i32 = 12;
 const MODES: [&str; 2] = ["polling", "fan_out"];
 
-const BENCHMARKS: [(&str, fn()); 12] = [
+const BENCHMARKS: [(&str, fn()); 13] = [
     ("dedupe", dedupe::run),
     ("bad-input", bad_input::run),
     ("commit", latency::small_commits),
     ("latency", latency::put_to_visible),
     ("handover", cluster::handover),
+    ("old-log", old_log::run),
     ("pipelines", cluster::many_pipelines),
     ("connections", connections::run),
     ("idle", many_shards::idle),

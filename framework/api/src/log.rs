@@ -32,7 +32,7 @@ impl Entry {
 pub enum LogEvent {
     /// A committed entry, of any holder, this one included.
     Entry(Entry),
-    /// Everything that was committed before the claim has been yielded. Comes once.
+    /// Everything that was committed before the claim has been yielded, or its replacement. Comes once.
     Loaded,
 }
 
@@ -43,6 +43,18 @@ pub trait CheckpointLog: Send {
     /// Waits for the next event. An entry comes after all that were committed before it was
     /// written, except those since replaced or deleted. Must be cancel safe.
     async fn next(&mut self) -> Result<LogEvent>;
+
+    /// Says that the caller ignores the entries whose keys begin with `prefix`, so the log may leave
+    /// them out. Called only before the first [`next`](Self::next). A [`replay`](Self::replay) still has them.
+    fn omit(&mut self, prefix: &'static [u8]) {
+        let _ = prefix;
+    }
+
+    /// Whether the log is getting closer to [`LogEvent::Loaded`], although it has yielded nothing for
+    /// a while. The runtime takes other silence for a writer that blocks the log, and gives up after 30 s.
+    fn is_advancing(&self) -> bool {
+        false
+    }
 
     /// Another log of the same store, from its beginning. It yields [`LogEvent::Loaded`] once it has
     /// passed the newest event of this one that was not a deletion. It must cost nothing until it is

@@ -9,7 +9,7 @@ use shardgate_api::config::ConfigError;
 use shardgate_api::{CheckpointLog, Context, Entry, Error, Holder, Record, Result};
 
 use crate::client::Blueprint;
-use crate::follower::{Follower, Topic};
+use crate::log::{Topic, Views};
 use crate::producer::ProducerThread;
 use crate::size::BATCH_BYTES;
 use crate::transactions::Transactions;
@@ -27,7 +27,7 @@ const TIMEOUT_MARGIN: Duration = Duration::from_secs(60);
 /// The compacted topic that holds one pipeline's checkpoints, in its partition 0.
 pub(crate) struct CheckpointTopic {
     connection: Connection,
-    group: String,
+    views: Views,
     /// Each id is this and a holder, whose name has no dot, so no two pipelines share one.
     id_prefix: String,
     pub topic: Arc<str>,
@@ -52,11 +52,16 @@ impl CheckpointTopic {
         };
         let (names, pipeline) = (&context.names, &context.pipeline);
         let (before, after) = &names.checkpoint_topic;
+        let topic: Arc<str> = format!("{before}{pipeline}{after}").into();
         Ok(Self {
-            topic: format!("{before}{pipeline}{after}").into(),
+            views: Views::new(Topic {
+                connection: connection.clone(),
+                name: Arc::clone(&topic),
+                group: names.group.clone(),
+            }),
+            topic,
             id_prefix: format!("{}{pipeline}.", names.transactional_id_prefix),
             connection,
-            group: names.group.clone(),
             size_limit: AtomicUsize::new(usize::MAX),
             transaction_timeout_ms,
         })
@@ -116,12 +121,7 @@ impl CheckpointTopic {
             return Err(Error::retry("the offset of the claim is unknown"));
         }
 
-        let topic = Topic {
-            connection: self.connection.clone(),
-            name: Arc::clone(&self.topic),
-            group: self.group.clone(),
-        };
-        Ok((transaction, Box::new(Follower::connect(topic, offset).await?)))
+        Ok((transaction, self.views.log(offset).await))
     }
 
     /// Fences `holder`. Kafka has no call for that but to take its id.

@@ -12,7 +12,6 @@ use shardgate_api::config::ConfigError;
 
 use crate::client::{Blueprint, Consumer};
 use crate::context::Callbacks;
-use crate::pacing::Permit;
 use crate::security::{Renewal, Settings, Tokens};
 use crate::shared::{Identity, SharedClients};
 use crate::{Auth, Properties, Tls};
@@ -104,23 +103,7 @@ impl Connection {
     /// The settings of a new client: our defaults, then the user's. Waits until the client may
     /// connect, and for a token if one is needed.
     pub(crate) async fn blueprint(&self) -> Result<Blueprint> {
-        self.blueprint_with(self.shared.pacer.admit().await).await
-    }
-
-    /// The same for a client that must not queue behind other new clients.
-    pub(crate) async fn blueprint_at_once(&self) -> Result<Blueprint> {
-        self.blueprint_with(self.shared.pacer.admit_at_once()).await
-    }
-
-    /// A client's supply of tokens, if it needs any.
-    pub(crate) async fn renewal(&self) -> Result<Option<Renewal>> {
-        match &self.tokens {
-            Some(tokens) => tokens.renewal().await.map(Some),
-            None => Ok(None),
-        }
-    }
-
-    async fn blueprint_with(&self, permit: Permit) -> Result<Blueprint> {
+        let permit = self.shared.pacer.admit().await;
         let renewal = self.renewal().await?;
         let mut config = ClientConfig::new();
         config
@@ -134,6 +117,14 @@ impl Connection {
             .set_log_level(RDKafkaLogLevel::Debug);
         apply(&self.security, &self.properties, &mut config);
         Ok(Blueprint { config, brokers: self.brokers.clone(), renewal, permit })
+    }
+
+    /// A client's supply of tokens, if it needs any.
+    pub(crate) async fn renewal(&self) -> Result<Option<Renewal>> {
+        match &self.tokens {
+            Some(tokens) => tokens.renewal().await.map(Some),
+            None => Ok(None),
+        }
     }
 }
 

@@ -69,11 +69,6 @@ impl Pacer {
         Permit { pacer: Arc::clone(self), booked: count.into() }
     }
 
-    /// Lets a client start without waiting. Each of its connections then waits by itself.
-    pub(crate) fn admit_at_once(self: &Arc<Self>) -> Permit {
-        Permit { pacer: Arc::clone(self), booked: 0.into() }
-    }
-
     /// Returns when the connections may be opened, and how many were booked.
     fn book(&self, wanted: u32) -> (Instant, u32) {
         let limit = CONNECTIONS_PER_SECOND.load(Ordering::Relaxed);

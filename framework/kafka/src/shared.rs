@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use crate::admin::SharedAdmin;
-use crate::log_consumers::LogConsumers;
+use crate::log::LogConsumers;
 use crate::pacing::Pacer;
 use crate::security::Settings;
 use crate::{Auth, Properties};

@@ -107,7 +107,7 @@ impl<'a> Change<'a> {
 /// Loads the log. A task that died in a commit holds it up until that task is fenced, and no task
 /// runs before this load ends, so a stall is met by fencing the tasks known so far.
 async fn load(pipeline: &Pipeline, log: &mut dyn CheckpointLog) -> Result<Snapshot> {
-    let mut loader = Loader::new();
+    let mut loader = Loader::new(log);
     let (mut fenced, mut has_stalled) = (0, false);
     while !loader.advance(log).await? {
         // A command that only looks may have been ended in its claim.
@@ -119,6 +119,19 @@ async fn load(pipeline: &Pipeline, log: &mut dyn CheckpointLog) -> Result<Snapsh
         fenced = known;
     }
     loader.finish()
+}
+
+/// Fences the writers that may block the log of a pipeline that runs in the generation which
+/// `partial` shows. Returns false if it shows another generation, so that a change is needed.
+///
+/// The tasks of that generation are spared. Each is either healthy, or is fenced by its own next claim.
+pub(crate) async fn fence_leftovers(pipeline: &Pipeline, partial: &Snapshot) -> Result<bool> {
+    if !matches!(partial.newest(), Some((_, Phase::Ready, newest)) if pipeline.matches(newest)) {
+        return Ok(false);
+    }
+    pipeline.store.fence(Holder::Observer).await?;
+    pipeline.store.fence(Holder::Generations).await?;
+    fence(pipeline, pipeline.tasks..partial.most_tasks()).await.map(|()| true)
 }
 
 /// Under another scope, fencing would miss a writer that is still alive.

@@ -53,7 +53,11 @@ pub(crate) struct Lineage {
     announced: BTreeSet<SplitId>,
     /// This task's logged splits that it has not released.
     waiting: BTreeMap<SplitId, Checkpoint>,
-    /// Those of them that listings have lacked, and since when.
+    /// The waiting splits that may have become ready since the last release. No other is looked at.
+    candidates: BTreeSet<SplitId>,
+    /// For each parent that has not ended, the waiting splits that name it.
+    children: BTreeMap<SplitId, BTreeSet<SplitId>>,
+    /// The waiting splits that listings have lacked, and since when.
     absent: BTreeMap<SplitId, Instant>,
     /// The streams of the last listing. Splits of others are left alone, and keep their positions.
     streams: Option<BTreeSet<Arc<str>>>,
@@ -75,6 +79,8 @@ impl Lineage {
             logged: BTreeMap::new(),
             announced: BTreeSet::new(),
             waiting: BTreeMap::new(),
+            candidates: BTreeSet::new(),
+            children: BTreeMap::new(),
             absent: BTreeMap::new(),
             streams: None,
             dormant: BTreeSet::new(),
@@ -110,7 +116,16 @@ impl Lineage {
             },
             Stage::Open | Stage::Drained => Logged::Unfinished,
         };
+        if checkpoint.stage == Stage::Ended {
+            self.candidates.extend(self.children.remove(&id).unwrap_or_default());
+        }
         if self.announced.remove(&id) || self.waiting.contains_key(&id) {
+            for parent in checkpoint.parents.iter().map(|parent| sibling(&id, parent)) {
+                if !matches!(self.logged.get(&parent), Some(Logged::Ended { .. })) {
+                    self.children.entry(parent).or_default().insert(id.clone());
+                }
+            }
+            self.candidates.insert(id.clone());
             self.waiting.insert(id.clone(), checkpoint);
         }
         self.logged.insert(id, logged);
@@ -140,7 +155,11 @@ impl Lineage {
         asked: Instant,
         now: Instant,
     ) -> Vec<(SplitId, Checkpoint)> {
-        self.streams = Some(listing.iter().map(|split| Arc::clone(&split.id.stream)).collect());
+        let streams = Some(listing.iter().map(|split| Arc::clone(&split.id.stream)).collect());
+        if self.streams != streams {
+            self.streams = streams;
+            self.candidates.extend(self.waiting.keys().cloned());
+        }
         let present: BTreeSet<&SplitId> = listing.iter().map(|split| &split.id).collect();
         let is_absent = |id: &&SplitId| !present.contains(*id);
         let since = |id: &SplitId| (id.clone(), self.absent.get(id).copied().unwrap_or(now));
@@ -178,7 +197,9 @@ impl Lineage {
 
     /// Returns the splits that may now be read. Each is returned once.
     pub(crate) fn release(&mut self) -> Vec<Released> {
-        let ready = self.waiting.iter().filter(|(id, checkpoint)| self.is_ready(id, checkpoint));
+        let candidates = std::mem::take(&mut self.candidates);
+        let waiting = candidates.iter().filter_map(|id| self.waiting.get_key_value(id));
+        let ready = waiting.filter(|(id, checkpoint)| self.is_ready(id, checkpoint));
         let released: Vec<_> = ready.map(|(id, checkpoint)| self.resume(id, checkpoint)).collect();
         for split in &released {
             self.waiting.remove(&split.id);

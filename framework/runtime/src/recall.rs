@@ -213,9 +213,16 @@ fn orphaned(owner: &str) -> Error {
 /// The next state entry of a replayed log, or `None` at its end.
 pub(crate) async fn next_state(log: &mut dyn CheckpointLog) -> Result<Option<(Key, Entry)>> {
     loop {
-        let silent =
-            |_| Error::retry("the transforms' state cannot be read: the store is unreachable");
-        match timeout(GIVE_UP_AFTER, log.next()).await.map_err(silent)?? {
+        let event = match timeout(GIVE_UP_AFTER, log.next()).await {
+            Ok(event) => event?,
+            Err(_) if log.is_advancing() => continue,
+            Err(_) => {
+                return Err(Error::retry(
+                    "the transforms' state cannot be read: the store is unreachable",
+                ));
+            }
+        };
+        match event {
             LogEvent::Loaded => return Ok(None),
             LogEvent::Entry(entry) if is_state(&entry.key) => {
                 return Ok(Some((decode_key(&entry.key)?, entry)));

@@ -4,11 +4,16 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde_json::Value;
-use shardgate_api::{CheckpointLog, CheckpointStore, Error, Holder, LogEvent, Result, SplitId};
+use shardgate_api::{
+    CheckpointLog, CheckpointStore, Entry, Error, Holder, LogEvent, Result, SplitId,
+};
 use tokio::time::{Instant, timeout};
+use tracing::warn;
 
-use crate::stored::state::is_state;
-use crate::stored::{Bookmark, Checkpoint, Generation, Phase, Pin, Prepared, Stored};
+use crate::stored::state::{STATE_PREFIX, is_state};
+use crate::stored::{
+    Bookmark, Checkpoint, FOREIGN_ENTRY, Generation, Phase, Pin, Prepared, Skip, Stored, skip,
+};
 
 /// Silence never means "no checkpoint": after this much of it, loading has failed.
 pub(crate) const GIVE_UP_AFTER: Duration = Duration::from_secs(30);
@@ -60,33 +65,36 @@ impl Snapshot {
 pub(crate) struct Loader {
     newest: BTreeMap<Vec<u8>, Vec<u8>>,
     heard: Instant,
+    has_warned: bool,
 }
 
 impl Loader {
-    pub(crate) fn new() -> Self {
-        Self { newest: BTreeMap::new(), heard: Instant::now() }
+    /// `log` must not have been read yet.
+    pub(crate) fn new(log: &mut dyn CheckpointLog) -> Self {
+        // State is read later, by the tasks that need it.
+        log.omit(STATE_PREFIX);
+        Self { newest: BTreeMap::new(), heard: Instant::now(), has_warned: false }
     }
 
     pub(crate) async fn load(log: &mut dyn CheckpointLog) -> Result<Snapshot> {
-        let mut loader = Self::new();
+        let mut loader = Self::new(log);
         while !loader.advance(log).await? {}
         loader.finish()
     }
 
     /// Reads until the claim is reached, which yields true, or the log stalls.
     pub(crate) async fn advance(&mut self, log: &mut dyn CheckpointLog) -> Result<bool> {
-        while let Ok(event) = timeout(STALLED_AFTER, log.next()).await {
-            self.heard = Instant::now();
-            match event? {
-                LogEvent::Loaded => return Ok(true),
-                // State is read later, by the tasks that need it.
-                LogEvent::Entry(entry) if is_state(&entry.key) => {}
-                LogEvent::Entry(entry) => match entry.value {
-                    Some(value) => drop(self.newest.insert(entry.key, value)),
-                    None => drop(self.newest.remove(&entry.key)),
+        loop {
+            match timeout(STALLED_AFTER, log.next()).await {
+                Ok(event) => match event? {
+                    LogEvent::Loaded => return Ok(true),
+                    LogEvent::Entry(entry) if !is_state(&entry.key) => self.note(entry),
+                    _ => {}
                 },
-                _ => {}
+                Err(_) if log.is_advancing() => {}
+                Err(_) => break,
             }
+            self.heard = Instant::now();
         }
         if self.heard.elapsed() > GIVE_UP_AFTER {
             return Err(Error::retry(
@@ -95,6 +103,17 @@ impl Loader {
             ));
         }
         Ok(false)
+    }
+
+    fn note(&mut self, Entry { key, value, .. }: Entry) {
+        let skipped = value.as_ref().and_then(|value| skip(&key, value));
+        if skipped == Some(Skip::Foreign) && !std::mem::replace(&mut self.has_warned, true) {
+            warn!("{FOREIGN_ENTRY}");
+        }
+        match value.filter(|_| skipped.is_none()) {
+            Some(value) => self.newest.insert(key, value),
+            None => self.newest.remove(&key),
+        };
     }
 
     /// The readable part of what has come so far. Nothing may be resumed from it.

@@ -12,6 +12,7 @@ mod kafka_versions;
 mod kinesis;
 mod ledger;
 mod oauth;
+mod old_logs;
 mod postgres;
 mod process;
 mod proxy;

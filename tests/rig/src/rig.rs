@@ -28,7 +28,8 @@ pub struct Rig {
     pub shares_tasks: bool,
     /// What workers are given in place of a file with `pipeline`.
     pub paths: Option<Vec<PathBuf>>,
-    program: PathBuf,
+    /// The binary of the next worker to start.
+    pub program: PathBuf,
     folder: TempDir,
     started: usize,
 }

@@ -24,6 +24,8 @@ const LOOK_INTERVAL: Duration = Duration::from_millis(50);
 pub(crate) struct Presence {
     pub exists: bool,
     pub partitions: usize,
+    /// Its id, if the brokers have such ids.
+    pub id: Option<String>,
     /// Whether it has fewer replicas than it would get by default.
     pub has_few_replicas: bool,
     /// The operations that we may do on it, if the broker tells them.
@@ -125,6 +127,7 @@ impl Connection {
             Ok(Presence {
                 exists: true,
                 partitions: found.partitions,
+                id: found.id,
                 has_few_replicas: found.replicas.is_some_and(|replicas| replicas < usual),
                 rights: found.rights,
             })

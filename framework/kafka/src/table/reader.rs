@@ -13,7 +13,7 @@ use tracing::warn;
 
 use super::Contents;
 use crate::errors::{Acl, classify, heals_by_itself, no_thread};
-use crate::follower::first_partition;
+use crate::log::first_partition;
 use crate::{AnyClient, Connection, Consumer, watch_for_hang};
 
 const RETRY: Duration = Duration::from_secs(1);

@@ -13,6 +13,13 @@ use shardgate_api::{Entry, Error, Result, SplitId};
 
 const VERSION: u64 = 1;
 
+/// A later release may add fields and kinds of keys whose names begin with this, without a new
+/// version. Workers that do not know them ignore them.
+const EXTENSION_PREFIX: char = '_';
+
+/// The first element of each key that this release writes.
+const KINDS: [&str; 6] = ["split", "state", "generation", "writer", "prepared", "replay"];
+
 /// The most tasks that a pipeline may have.
 pub(crate) const MAX_TASKS: u32 = 256;
 
@@ -219,6 +226,37 @@ impl Stored {
     }
 }
 
+/// Why an entry of the store is passed over.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Skip {
+    /// A later release has added this kind of key, and lets older workers ignore it.
+    Extension,
+    /// No release can have written it.
+    Foreign,
+}
+
+/// Says whether an entry is passed over. One that may be a damaged entry of ours, or one of a later
+/// format, is not: decoding it stops the task.
+pub(crate) fn skip(key: &[u8], value: &[u8]) -> Option<Skip> {
+    let kind = key.trim_ascii_start().strip_prefix(b"[").and_then(|rest| {
+        rest.trim_ascii_start().strip_prefix(b"\"")?.split(|byte| *byte == b'"').next()
+    });
+    let Some(kind) = kind else { return Some(Skip::Foreign) };
+    if KINDS.iter().any(|known| known.as_bytes() == kind) {
+        return None;
+    }
+    if kind.first() == Some(&(EXTENSION_PREFIX as u8)) {
+        return Some(Skip::Extension);
+    }
+    let has_version =
+        serde_json::from_slice::<Value>(value).is_ok_and(|body| body["version"].is_u64());
+    (!has_version).then_some(Skip::Foreign)
+}
+
+/// The warning about a [foreign](Skip::Foreign) entry. Its key and value may be someone's data, so neither is shown.
+pub(crate) const FOREIGN_ENTRY: &str =
+    "skipping what another program has written to the checkpoint store; check who writes there";
+
 fn unreadable(key: &[u8], reason: impl std::fmt::Display) -> Error {
     let key = String::from_utf8_lossy(&key[..key.len().min(400)]).replace(char::is_control, "?");
     Error::fail(format!(
@@ -229,6 +267,7 @@ fn unreadable(key: &[u8], reason: impl std::fmt::Display) -> Error {
 
 fn body<T: DeserializeOwned>(value: &[u8]) -> Result<T, Box<dyn std::error::Error>> {
     let mut fields: serde_json::Map<String, Value> = serde_json::from_slice(value)?;
+    fields.retain(|name, _| !name.starts_with(EXTENSION_PREFIX));
     match fields.remove("version").as_ref().and_then(Value::as_u64) {
         Some(VERSION) => Ok(T::deserialize(Value::Object(fields))?),
         Some(other) => Err(format!("it has format version {other}, not {VERSION}").into()),
@@ -264,6 +303,31 @@ mod tests {
         ] {
             let error = Stored::decode(key.as_bytes(), value.as_bytes()).unwrap_err().to_string();
             assert!(error.contains(reason) && error.contains(key), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_field_that_a_later_release_marks_as_optional_is_ignored_and_any_other_is_refused() {
+        let key = br#"["writer",0]"#;
+        let decoded = Stored::decode(key, br#"{"version":1,"epoch":3,"_since":{"a":1}}"#);
+        assert_eq!(decoded.unwrap(), Stored::Writer(0, LastWriter { epoch: 3 }));
+        assert!(Stored::decode(key, br#"{"version":1,"epoch":3,"since":1}"#).is_err());
+    }
+
+    #[test]
+    fn only_entries_that_cannot_be_ours_are_skipped() {
+        for (key, value, expected) in [
+            ("hello", r#"{"version":1}"#, Some(Skip::Foreign)),
+            ("", "text", Some(Skip::Foreign)),
+            (r#"{"id":1}"#, "{}", Some(Skip::Foreign)),
+            (r#"["jdbc-source",{"table":"t"}]"#, r#"{"offset":7}"#, Some(Skip::Foreign)),
+            (r#"["_index",1]"#, r#"{"version":1}"#, Some(Skip::Extension)),
+            (r#"["lease","s"]"#, r#"{"version":2}"#, None),
+            (r#"["split","s","a"]"#, "junk", None),
+            (r#" [ "split", "s", "a"]"#, "{}", None),
+            (r#"["split","s"#, "{}", None),
+        ] {
+            assert_eq!(skip(key.as_bytes(), value.as_bytes()), expected, "{key}");
         }
     }
 

@@ -8,20 +8,22 @@ use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, MutexGuard};
 
+use futures_util::FutureExt;
 use shardgate_api::{
-    CheckpointLog, Claim, Error, Holder, LogEvent, Result, Split, SplitId, Timestamp,
+    CheckpointLog, Claim, Entry, Error, Holder, LogEvent, Result, Split, SplitId, Timestamp,
 };
 use tokio::sync::{Mutex, Notify, mpsc};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
-use tracing::{Instrument, info};
+use tracing::{Instrument, info, warn};
 
 use self::writing::{Counts, Unflushed};
 use crate::conveyor::Refusal;
 use crate::cycle::Cycle;
 use crate::destination::Destination;
 use crate::discovery::discover;
+use crate::generation::fence_leftovers;
 use crate::herald::Herald;
 use crate::heritage::{Heritage, sweep};
 use crate::hold::{self, Inlet, Outlet};
@@ -34,7 +36,7 @@ use crate::snapshot::Loader;
 use crate::state::Usage;
 use crate::status::{TaskMetrics, TaskState, TaskStatus};
 use crate::stored::state::is_state;
-use crate::stored::{Checkpoint, Phase, Stage, Stored, owner};
+use crate::stored::{Checkpoint, FOREIGN_ENTRY, Phase, Skip, Stage, Stored, owner, skip};
 
 /// The lanes of streams that are gone, such as files, run until the attempt ends. So it does at this many.
 const MOST_VANISHED: usize = 1000;
@@ -51,7 +53,7 @@ pub(crate) enum Outcome {
 #[derive(Default)]
 pub(crate) struct History {
     pub has_failed: bool,
-    /// A dead task whose id is no longer in use can hold up the log. Only a settlement fences that.
+    /// A dead task whose id is no longer in use can hold up the log. The worker with task 0 fences it.
     pub is_impatient: bool,
     refusals: BTreeMap<SplitId, Refusal>,
 }
@@ -68,10 +70,14 @@ pub(crate) async fn attempt(
         let no_settlement = shared.fencing.read().await;
         let mut claim = pipeline.store.claim(Holder::Task(number)).await?;
         drop(no_settlement);
-        let mut loader = Loader::new();
+        let mut loader = Loader::new(&mut *claim.log);
+        let mut has_fenced = false;
         while !loader.advance(&mut *claim.log).await? {
-            if history.is_impatient {
-                return Ok(None);
+            if history.is_impatient && !std::mem::replace(&mut has_fenced, true) {
+                let (partial, _no_settlement) = (loader.partial(), shared.fencing.read().await);
+                if !fence_leftovers(pipeline, &partial).await? {
+                    return Ok(None);
+                }
             }
         }
         Ok(Some((claim, loader.finish()?)))
@@ -204,23 +210,47 @@ impl Task<'_> {
                         break Ok(Outcome::Unsettled);
                     }
                 }
-                event = self.log.next() => {
-                    if let LogEvent::Entry(entry) = event?
-                        && !is_state(&entry.key)
-                        && let Some(value) = entry.value
-                    {
-                        match Stored::decode(&entry.key, &value)? {
-                            Stored::Split(id, checkpoint) => self.logged(id, checkpoint)?,
-                            Stored::Generation(..) => return Ok(Outcome::Unsettled),
-                            Stored::Writer(..) | Stored::Prepared(..) | Stored::Replay(..) => {}
-                        }
-                    }
-                }
+                event = self.log.next() => if !self.follow_log(event?)? {
+                    return Ok(Outcome::Unsettled);
+                },
                 Some(first) = self.outlet.recv() => self.write(first).await?,
             }
         };
         self.commit_what_was_read().await?;
         outcome
+    }
+
+    /// Takes in `event` and all that the log has ready after it. Returns false at a new generation.
+    ///
+    /// G2: splits are released only afterwards. A log may leave out an entry that was replaced, and
+    /// yield the replacement after entries that were written between the two.
+    fn follow_log(&mut self, event: LogEvent) -> Result<bool> {
+        let mut next = Some(event);
+        while let Some(event) = next {
+            if let LogEvent::Entry(Entry { key, value: Some(value), .. }) = event
+                && !is_state(&key)
+                && !self.skips(&key, &value)
+            {
+                match Stored::decode(&key, &value)? {
+                    Stored::Split(id, checkpoint) => self.logged(id, checkpoint)?,
+                    Stored::Generation(..) => return Ok(false),
+                    Stored::Writer(..) | Stored::Prepared(..) | Stored::Replay(..) => {}
+                }
+            }
+            next = self.log.next().now_or_never().transpose()?;
+        }
+        self.start_lanes();
+        Ok(true)
+    }
+
+    fn skips(&self, key: &[u8], value: &[u8]) -> bool {
+        let skipped = skip(key, value);
+        if skipped == Some(Skip::Foreign)
+            && self.shared.repeats.is_news(&Error::retry(FOREIGN_ENTRY))
+        {
+            warn!("{FOREIGN_ENTRY}");
+        }
+        skipped.is_some()
     }
 
     fn listed(&mut self, listing: &[Split], asked: Instant) -> Result<()> {
@@ -258,13 +288,8 @@ impl Task<'_> {
         if has_ended {
             self.ended.notify_one();
         }
-        // A checkpoint with a position is that of a split being read, and releases nothing.
-        let may_release = checkpoint.position.is_none();
         self.heritage.observe(&id, &checkpoint, self.lineage.owns(checkpoint.placement));
         self.lineage.observe(id, checkpoint);
-        if may_release {
-            self.start_lanes();
-        }
         Ok(())
     }
 

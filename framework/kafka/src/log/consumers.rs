@@ -24,7 +24,7 @@ const LONGEST_SHARED_LOG: i64 = 10_000;
 const SHARED_FETCH_WAIT_MS: &str = "100";
 
 /// A consumer on which one reader may assign itself one topic.
-pub(crate) struct LogConsumer {
+pub(super) struct LogConsumer {
     pub consumer: Detached<Arc<Consumer>>,
     /// Set when the consumer hangs.
     pub hang: Arc<SetOnce<Error>>,
@@ -41,35 +41,23 @@ struct OpenConsumer {
 #[derive(Default)]
 pub(crate) struct LogConsumers(Mutex<Vec<OpenConsumer>>);
 
-/// Whether a new consumer waits for its turn to connect before it is created.
-#[derive(Clone, Copy)]
-pub(crate) enum Admission {
-    InTurn,
-    AtOnce,
-}
-
 impl Connection {
     /// A consumer for a reader of `topic`, which has about `length` offsets. librdkafka wants a
     /// `group` even of a consumer that joins none and commits nothing.
-    pub(crate) async fn log_consumer(
+    pub(super) async fn log_consumer(
         &self,
         topic: &Arc<str>,
         length: i64,
         group: &str,
-        admission: Admission,
     ) -> Result<LogConsumer> {
-        let blueprint = async || match admission {
-            Admission::InTurn => self.blueprint().await,
-            Admission::AtOnce => self.blueprint_at_once().await,
-        };
         if length > LONGEST_SHARED_LOG {
-            return create(blueprint().await?, group);
+            return create(self.blueprint().await?, group);
         }
         let open = &self.shared.log_consumers.0;
         if let Some(found) = find(&mut *open.lock().await, topic) {
             return Ok(found);
         }
-        let mut blueprint = blueprint().await?;
+        let mut blueprint = self.blueprint().await?;
         let mut open = open.lock().await;
         // Another reader may have created one while this reader waited for its turn.
         if let Some(found) = find(&mut open, topic) {
@@ -107,6 +95,7 @@ fn create(mut blueprint: Blueprint, group: &str) -> Result<LogConsumer> {
         .set("isolation.level", "read_committed")
         .set("enable.auto.commit", "false")
         .set("auto.offset.reset", "error")
+        .set("enable.partition.eof", "true")
         .set("queued.max.messages.kbytes", "512")
         .set("queued.min.messages", "1000")
         .set("fetch.queue.backoff.ms", "2")
