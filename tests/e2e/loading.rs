@@ -252,6 +252,20 @@ fn a_task_that_restarts_behind_an_open_transaction_fences_no_healthy_task() {
 }
 
 #[test]
+fn a_copy_of_the_checkpoints_whose_keys_were_encoded_anew_resets_nothing() {
+    let mut rig = stopped_after_a_run();
+    let log = rig.kafka.read(&rig.checkpoint_topic(), Isolation::Committed);
+    let copy = format!("{}-copy", rig.name);
+    rig.kafka.create_topic(&copy, 1, &[("cleanup.policy", "compact")]);
+    for entry in log {
+        rig.kafka.produce(&copy, &json!(entry.key).to_string(), &entry.value);
+    }
+    rig.worker_file["names"] = json!({ "checkpoint_topic": "{pipeline}-copy" });
+    assert!(rig.start().wait_for_failure().contains("with its keys unchanged"));
+    assert_eq!(rig.read(Isolation::Uncommitted).len(), 100);
+}
+
+#[test]
 fn foreign_records_and_a_later_release_s_additions_are_skipped() {
     let mut rig = stopped_after_a_run();
     let topic = rig.checkpoint_topic();

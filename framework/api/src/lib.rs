@@ -40,7 +40,7 @@ pub use context::{Context, InternalTopics, Names};
 pub use erased::{AnySink, AnySource};
 pub use error::{Error, ErrorKind, Result};
 pub use letter::{DeadLetter, LetterPlace, LetterReader, StoredLetter};
-pub use log::{CheckpointLog, Entry, EntryTable, LogEvent, TableLog};
+pub use log::{CheckpointLog, Entry, EntryFilter, EntryTable, Interest, LogEvent, TableLog};
 pub use need::{Need, NeedKind};
 pub use payload::Payload;
 pub use record::{Header, Origin, Record, Rejected};

@@ -36,6 +36,21 @@ pub enum LogEvent {
     Loaded,
 }
 
+/// How much the reader of a [`CheckpointLog`] needs of an entry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Interest {
+    /// All of it.
+    Whole,
+    /// Only that such entries exist. The log may yield an empty key and value in their place.
+    Presence,
+    /// Nothing.
+    None,
+}
+
+/// Judges an entry by its key and its value.
+pub type EntryFilter = fn(&[u8], Option<&[u8]>) -> Interest;
+
 /// The committed entries of the checkpoint store: first those stored, then new ones as they come.
 /// For a store that is a table, [`TableLog`] implements it.
 #[async_trait]
@@ -44,10 +59,10 @@ pub trait CheckpointLog: Send {
     /// written, except those since replaced or deleted. Must be cancel safe.
     async fn next(&mut self) -> Result<LogEvent>;
 
-    /// Says that the caller ignores the entries whose keys begin with `prefix`, so the log may leave
-    /// them out. Called only before the first [`next`](Self::next). A [`replay`](Self::replay) still has them.
-    fn omit(&mut self, prefix: &'static [u8]) {
-        let _ = prefix;
+    /// Says which entries the caller needs, so that the log may leave the others out. Called only
+    /// before the first [`next`](Self::next). A [`replay`](Self::replay) still has every entry.
+    fn set_filter(&mut self, filter: EntryFilter) {
+        let _ = filter;
     }
 
     /// Whether the log is getting closer to [`LogEvent::Loaded`], although it has yielded nothing for

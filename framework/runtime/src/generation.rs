@@ -121,17 +121,14 @@ async fn load(pipeline: &Pipeline, log: &mut dyn CheckpointLog) -> Result<Snapsh
     loader.finish()
 }
 
-/// Fences the writers that may block the log of a pipeline that runs in the generation which
-/// `partial` shows. Returns false if it shows another generation, so that a change is needed.
+/// Fences the writers that may block the log, in a pipeline whose generation needs no change.
+/// `most_tasks` is the number of task ids that were ever in use.
 ///
-/// The tasks of that generation are spared. Each is either healthy, or is fenced by its own next claim.
-pub(crate) async fn fence_leftovers(pipeline: &Pipeline, partial: &Snapshot) -> Result<bool> {
-    if !matches!(partial.newest(), Some((_, Phase::Ready, newest)) if pipeline.matches(newest)) {
-        return Ok(false);
-    }
+/// The pipeline's own tasks are spared. Each is either healthy, or is fenced by its own next claim.
+pub(crate) async fn fence_leftovers(pipeline: &Pipeline, most_tasks: u32) -> Result<()> {
     pipeline.store.fence(Holder::Observer).await?;
     pipeline.store.fence(Holder::Generations).await?;
-    fence(pipeline, pipeline.tasks..partial.most_tasks()).await.map(|()| true)
+    fence(pipeline, pipeline.tasks..most_tasks).await
 }
 
 /// Under another scope, fencing would miss a writer that is still alive.

@@ -38,6 +38,18 @@ pub(crate) struct Shared {
     is_new: AtomicBool,
     prepared: Joint,
     settled: Joint,
+    unblocked: Joint,
+}
+
+impl Shared {
+    /// Fences the leftovers that may block the log, once for all tasks that have waited since `since`.
+    pub(crate) async fn unblock(&self, since: Instant, most_tasks: u32) -> Result<()> {
+        let fence = async {
+            let _no_settlement = self.fencing.read().await;
+            generation::fence_leftovers(&self.pipeline, most_tasks).await
+        };
+        self.unblocked.ensure(Some(since), fence).await
+    }
 }
 
 /// Work that serves all tasks, and that one of them does.
@@ -82,6 +94,7 @@ impl Runner {
             is_new: AtomicBool::new(false),
             prepared: Joint::default(),
             settled: Joint::default(),
+            unblocked: Joint::default(),
         }))
     }
 

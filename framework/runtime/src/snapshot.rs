@@ -10,9 +10,10 @@ use shardgate_api::{
 use tokio::time::{Instant, timeout};
 use tracing::warn;
 
-use crate::stored::state::{STATE_PREFIX, is_state};
+use crate::stored::state::is_state;
 use crate::stored::{
-    Bookmark, Checkpoint, FOREIGN_ENTRY, Generation, Phase, Pin, Prepared, Skip, Stored, skip,
+    Bookmark, Checkpoint, FOREIGN_ENTRY, Generation, Phase, Pin, Prepared, Skip, Stored, interest,
+    skip,
 };
 
 /// Silence never means "no checkpoint": after this much of it, loading has failed.
@@ -65,15 +66,14 @@ impl Snapshot {
 pub(crate) struct Loader {
     newest: BTreeMap<Vec<u8>, Vec<u8>>,
     heard: Instant,
-    has_warned: bool,
+    has_foreign: bool,
 }
 
 impl Loader {
     /// `log` must not have been read yet.
     pub(crate) fn new(log: &mut dyn CheckpointLog) -> Self {
-        // State is read later, by the tasks that need it.
-        log.omit(STATE_PREFIX);
-        Self { newest: BTreeMap::new(), heard: Instant::now(), has_warned: false }
+        log.set_filter(interest);
+        Self { newest: BTreeMap::new(), heard: Instant::now(), has_foreign: false }
     }
 
     pub(crate) async fn load(log: &mut dyn CheckpointLog) -> Result<Snapshot> {
@@ -107,7 +107,7 @@ impl Loader {
 
     fn note(&mut self, Entry { key, value, .. }: Entry) {
         let skipped = value.as_ref().and_then(|value| skip(&key, value));
-        if skipped == Some(Skip::Foreign) && !std::mem::replace(&mut self.has_warned, true) {
+        if skipped == Some(Skip::Foreign) && !std::mem::replace(&mut self.has_foreign, true) {
             warn!("{FOREIGN_ENTRY}");
         }
         match value.filter(|_| skipped.is_none()) {
@@ -122,7 +122,16 @@ impl Loader {
     }
 
     pub(crate) fn finish(self) -> Result<Snapshot> {
-        self.decoded().collect()
+        let snapshot = self.decoded().collect::<Result<Snapshot>>()?;
+        // They may be our own entries after a copy that encoded their keys anew.
+        if self.has_foreign && snapshot.generations.is_empty() {
+            return Err(Error::fail(
+                "the checkpoint store holds only entries that Shardgate cannot have written. Nothing \
+                 was reset. If it was copied or restored, copy it again with its keys unchanged. If \
+                 the pipeline has never run, delete the store or choose another",
+            ));
+        }
+        Ok(snapshot)
     }
 
     fn decoded(&self) -> impl Iterator<Item = Result<Stored>> {

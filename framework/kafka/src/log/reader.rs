@@ -7,8 +7,8 @@ use rdkafka::consumer::Consumer as _;
 use rdkafka::consumer::base_consumer::PartitionQueue;
 use rdkafka::error::{KafkaError, KafkaResult};
 use rdkafka::{Message, Offset, TopicPartitionList};
-use shardgate_api::{Entry, Error, Result};
-use tokio::sync::mpsc;
+use shardgate_api::{Entry, EntryFilter, Error, Interest, Result};
+use tokio::sync::{mpsc, oneshot};
 use tracing::{Instrument, Span};
 
 use super::Topic;
@@ -31,7 +31,7 @@ const SILENT_AFTER: Duration = Duration::from_secs(15);
 /// Consecutive committed records. Handing them over one by one takes longer than reading them.
 #[derive(Default)]
 pub(super) struct Run {
-    /// Each with its offset. Claims and omitted entries are left out.
+    /// Each with its offset. Claims, and entries of no interest, are left out.
     pub entries: Vec<(i64, Entry)>,
     /// The offset after the last record, also if that record was left out.
     pub end: i64,
@@ -61,6 +61,11 @@ impl Activity {
         }
     }
 
+    /// Whether the reader has lost its broker. A new consumer may do better.
+    pub(super) fn is_silent(&self) -> bool {
+        matches!(*self.status(), Status::Moving(at) if at.elapsed() >= SILENT_AFTER)
+    }
+
     fn status(&self) -> MutexGuard<'_, Status> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -73,10 +78,10 @@ pub(super) struct Reader {
 }
 
 impl Reader {
-    /// Starts to read a topic of about `length` offsets. Keys that begin with `omitted` are left out.
-    pub(super) fn start(topic: Topic, length: i64, omitted: Option<&'static [u8]>) -> Self {
+    /// Starts to read a topic of about `length` offsets.
+    pub(super) fn start(topic: Topic, length: i64, filter: Option<EntryFilter>) -> Self {
         let ((sender, runs), activity) = (mpsc::channel(2), Arc::<Activity>::default());
-        let pass = Pass { topic, omitted, runs: sender.clone(), activity: Arc::clone(&activity) };
+        let pass = Pass { topic, filter, runs: sender.clone(), activity: Arc::clone(&activity) };
         let supervise = async move {
             tokio::select! {
                 Err(error) = pass.run(length) => drop(sender.send(Err(error)).await),
@@ -96,25 +101,26 @@ impl Reader {
 
 struct Pass {
     topic: Topic,
-    omitted: Option<&'static [u8]>,
+    filter: Option<EntryFilter>,
     runs: mpsc::Sender<Result<Run>>,
     activity: Arc<Activity>,
 }
 
 impl Pass {
-    /// Starts the thread, and then returns only if its consumer hangs.
+    /// Starts the thread, and then waits until it ends or its consumer hangs.
     async fn run(self, length: i64) -> Result<()> {
         let Topic { connection, name, group } = &self.topic;
         let LogConsumer { consumer, hang } = connection.log_consumer(name, length, group).await?;
         self.set(Status::Moving(Instant::now()));
         let span = Span::current();
-        let read = move || {
-            if let Err(error) = span.in_scope(|| self.read(&consumer)) {
-                let _ = self.runs.blocking_send(Err(error));
-            }
-        };
+        let (finished, outcome) = oneshot::channel();
+        let read = move || drop(finished.send(span.in_scope(|| self.read(&consumer))));
         std::thread::Builder::new().name("kafka-follower".into()).spawn(read).map_err(no_thread)?;
-        Err(hang.wait().await.clone())
+        let crashed = |_| Err(Error::retry("the checkpoint reader's thread has crashed"));
+        tokio::select! {
+            outcome = outcome => outcome.unwrap_or_else(crashed),
+            error = hang.wait() => Err(error.clone()),
+        }
     }
 
     /// Reads through a queue of the topic's own, since other threads may read other topics with `consumer`.
@@ -168,13 +174,14 @@ impl Pass {
     }
 
     fn add(&self, message: &impl Message, run: &mut Run) {
-        let key = message.key().unwrap_or_default();
-        let is_left_out = key.starts_with(CLAIM_KEY_PREFIX.as_bytes())
-            || self.omitted.is_some_and(|prefix| key.starts_with(prefix));
-        if !is_left_out {
-            let entry = Entry::new(key.to_vec(), message.payload().map(<[u8]>::to_vec));
-            run.entries.push((message.offset(), entry));
-        }
+        let (key, value) = (message.key().unwrap_or_default(), message.payload());
+        let entry = match self.filter.map_or(Interest::Whole, |filter| filter(key, value)) {
+            _ if key.starts_with(CLAIM_KEY_PREFIX.as_bytes()) => None,
+            Interest::None => None,
+            Interest::Presence => Some(Entry::new(Vec::new(), Some(Vec::new()))),
+            _ => Some(Entry::new(key.to_vec(), value.map(<[u8]>::to_vec))),
+        };
+        run.entries.extend(entry.map(|entry| (message.offset(), entry)));
         run.end = message.offset() + 1;
     }
 

@@ -8,10 +8,11 @@
 //! whenever the view was started.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::{AtomicI64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 use std::time::{Duration, SystemTime};
 
-use shardgate_api::{CheckpointLog, Entry, Error, LogEvent, Result, async_trait};
+use shardgate_api::{CheckpointLog, Entry, EntryFilter, Error, LogEvent, Result, async_trait};
 use tokio::sync::watch;
 use tokio::time::{Instant, interval_at, timeout};
 use tracing::Instrument;
@@ -39,6 +40,8 @@ struct Contents {
     offsets: HashMap<Vec<u8>, i64>,
     /// The offset after the last record that was read.
     end: i64,
+    /// Whether entries that all cursors have passed were dropped, so that no new cursor may join.
+    is_trimmed: bool,
     /// Why the view is no longer kept current.
     failure: Option<Error>,
 }
@@ -58,14 +61,28 @@ impl Contents {
         }
         self.end = run.end;
     }
+
+    fn drop_before(&mut self, offset: i64) {
+        self.entries = self.entries.split_off(&offset);
+        self.offsets.retain(|_, newest| *newest >= offset);
+        self.offsets.shrink_to_fit();
+        self.is_trimmed = true;
+    }
 }
 
 /// What a cursor needs of a view.
-#[derive(Clone, PartialEq)]
+#[derive(Clone)]
 struct Scope {
     /// A topic that was deleted and created again has another id. Without an id, no view is shared.
     topic_id: Option<String>,
-    omitted: Option<&'static [u8]>,
+    filter: Option<EntryFilter>,
+}
+
+impl Scope {
+    fn is_same_as(&self, other: &Self) -> bool {
+        let address = |scope: &Self| scope.filter.map(|filter| filter as usize);
+        self.topic_id == other.topic_id && address(self) == address(other)
+    }
 }
 
 struct View {
@@ -75,14 +92,39 @@ struct View {
     /// These are wall-clock times, which also count the time for which the machine was suspended.
     started: SystemTime,
     first_loaded: OnceLock<SystemTime>,
+    /// The offset that each cursor reads next.
+    cursors: Mutex<Vec<Weak<AtomicI64>>>,
 }
 
 impl View {
-    fn is_open(&self) -> bool {
+    fn is_open(&self, contents: &Contents) -> bool {
         let is_within = |since: &SystemTime, limit| since.elapsed().is_ok_and(|age| age < limit);
         is_within(&self.started, MAX_AGE)
             && self.first_loaded.get().is_none_or(|at| is_within(at, OPEN_AFTER_LOAD))
-            && self.contents.borrow().failure.is_none()
+            && !self.activity.is_silent()
+            && !contents.is_trimmed
+            && contents.failure.is_none()
+    }
+
+    /// A new cursor is added before it looks whether the view is open, so that no `tidy` misses it.
+    fn add_cursor(self: Arc<Self>) -> Joined {
+        let next_offset = Arc::default();
+        let mut cursors = self.cursors.lock().unwrap_or_else(PoisonError::into_inner);
+        cursors.push(Arc::downgrade(&next_offset));
+        drop(cursors);
+        Joined { contents: self.contents.subscribe(), view: self, next_offset }
+    }
+
+    /// Ends a view that has no cursor. A view that takes no new ones drops what all have passed.
+    fn tidy(&self, contents: &mut Contents) {
+        let mut cursors = self.cursors.lock().unwrap_or_else(PoisonError::into_inner);
+        cursors.retain(|cursor| cursor.strong_count() > 0);
+        let offsets = cursors.iter().filter_map(Weak::upgrade);
+        match offsets.map(|offset| offset.load(Ordering::Relaxed)).min() {
+            None => contents.failure = Some(Error::retry("the checkpoint reader has ended")),
+            Some(lowest) if !self.is_open(contents) => contents.drop_before(lowest),
+            Some(_) => {}
+        }
     }
 
     /// Runs until the reader fails or the view has no cursor.
@@ -94,12 +136,7 @@ impl View {
                     Ok(run) => contents.apply(run),
                     Err(error) => contents.failure = Some(error),
                 }),
-                // A new cursor subscribes before it looks for a failure, so none is left on a view that ends here.
-                _ = checks.tick() => self.contents.send_modify(|contents| {
-                    if self.contents.receiver_count() == 0 {
-                        contents.failure = Some(Error::retry("the checkpoint reader has ended"));
-                    }
-                }),
+                _ = checks.tick() => self.contents.send_modify(|contents| self.tidy(contents)),
             }
         }
     }
@@ -124,40 +161,43 @@ impl Views {
         let topic_id = presence.ok().and_then(|presence| presence.ok()?.id);
         Box::new(Cursor {
             views: self.clone(),
-            scope: Scope { topic_id, omitted: None },
+            scope: Scope { topic_id, filter: None },
             joined: None,
             target: claim,
-            next_offset: 0,
             is_loaded: false,
         })
     }
 
     fn join(&self, scope: &Scope, length: i64) -> Joined {
         let mut newest = self.newest.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(view) = newest.upgrade() {
-            let contents = view.contents.subscribe();
-            if scope.topic_id.is_some() && view.scope == *scope && view.is_open() {
-                return Joined { view, contents };
+        if let Some(view) = newest.upgrade().filter(|view| view.scope.is_same_as(scope)) {
+            let joined = view.add_cursor();
+            if joined.view.is_open(&joined.contents.borrow()) {
+                return joined;
             }
         }
-        let reader = Reader::start(self.topic.clone(), length, scope.omitted);
-        let (sender, contents) = watch::channel(Contents::default());
+        let reader = Reader::start(self.topic.clone(), length, scope.filter);
         let view = Arc::new(View {
             scope: scope.clone(),
-            contents: sender,
+            contents: watch::Sender::default(),
             activity: Arc::clone(&reader.activity),
             started: SystemTime::now(),
             first_loaded: OnceLock::new(),
+            cursors: Mutex::default(),
         });
-        *newest = Arc::downgrade(&view);
-        tokio::spawn(Arc::clone(&view).keep_current(reader).in_current_span());
-        Joined { view, contents }
+        if scope.topic_id.is_some() {
+            *newest = Arc::downgrade(&view);
+        }
+        let joined = Arc::clone(&view).add_cursor();
+        tokio::spawn(view.keep_current(reader).in_current_span());
+        joined
     }
 }
 
 struct Joined {
     view: Arc<View>,
     contents: watch::Receiver<Contents>,
+    next_offset: Arc<AtomicI64>,
 }
 
 struct Cursor {
@@ -167,7 +207,6 @@ struct Cursor {
     joined: Option<Joined>,
     /// The offset of the claim, and later of the newest entry yielded.
     target: i64,
-    next_offset: i64,
     is_loaded: bool,
 }
 
@@ -175,7 +214,7 @@ struct Cursor {
 impl CheckpointLog for Cursor {
     async fn next(&mut self) -> Result<LogEvent> {
         let join = || self.views.join(&self.scope, self.target);
-        let Joined { view, contents } = self.joined.get_or_insert_with(join);
+        let Joined { view, contents, next_offset } = self.joined.get_or_insert_with(join);
         loop {
             {
                 let now = contents.borrow_and_update();
@@ -187,9 +226,14 @@ impl CheckpointLog for Cursor {
                 let has_passed_claim = self.is_loaded || now.end > self.target;
                 // While the reader moves, most entries are about to be replaced, so none is yielded.
                 let may_yield = has_passed_claim || !view.activity.is_advancing();
-                match now.entries.range(self.next_offset..).next().filter(|_| may_yield) {
+                match now
+                    .entries
+                    .range(next_offset.load(Ordering::Relaxed)..)
+                    .next()
+                    .filter(|_| may_yield)
+                {
                     Some((&offset, entry)) => {
-                        self.next_offset = offset + 1;
+                        next_offset.store(offset + 1, Ordering::Relaxed);
                         self.target = super::target_after(self.target, offset, entry);
                         return Ok(LogEvent::Entry(entry.clone()));
                     }
@@ -206,18 +250,40 @@ impl CheckpointLog for Cursor {
         }
     }
 
-    fn omit(&mut self, prefix: &'static [u8]) {
-        self.scope.omitted = Some(prefix);
+    fn set_filter(&mut self, filter: EntryFilter) {
+        self.scope.filter = Some(filter);
     }
 
     fn is_advancing(&self) -> bool {
-        self.joined.as_ref().is_some_and(|Joined { view, contents }| {
-            view.activity.is_advancing()
-                || contents.borrow().entries.range(self.next_offset..).next().is_some()
+        self.joined.as_ref().is_some_and(|Joined { view, contents, next_offset }| {
+            let unread = next_offset.load(Ordering::Relaxed)..;
+            view.activity.is_advancing() || contents.borrow().entries.range(unread).next().is_some()
         })
     }
 
     fn replay(&self) -> Box<dyn CheckpointLog> {
         Box::new(Replay::new(self.views.topic.clone(), self.target))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn run(keys: &[(i64, &str)]) -> Run {
+        let entry = |&(offset, key): &(i64, &str)| (offset, Entry::new(key.into(), None));
+        Run { entries: keys.iter().map(entry).collect(), end: keys[keys.len() - 1].0 + 1 }
+    }
+
+    #[test]
+    fn only_the_newest_entry_of_each_key_is_kept_also_after_a_trim() {
+        let mut contents = Contents::default();
+        let offsets = |contents: &Contents| Vec::from_iter(contents.entries.keys().copied());
+        contents.apply(run(&[(0, "a"), (1, "b"), (2, "c"), (3, "a")]));
+        assert_eq!(offsets(&contents), [1, 2, 3]);
+        contents.drop_before(2);
+        assert_eq!((offsets(&contents), contents.offsets.len()), (vec![2, 3], 2));
+        contents.apply(run(&[(5, "b"), (6, "c")]));
+        assert_eq!((offsets(&contents), contents.end), (vec![3, 5, 6], 7));
     }
 }

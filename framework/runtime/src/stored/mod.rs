@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use shardgate_api::{Entry, Error, Result, SplitId};
+use shardgate_api::{Entry, Error, Interest, Result, SplitId};
 
 const VERSION: u64 = 1;
 
@@ -251,6 +251,19 @@ pub(crate) fn skip(key: &[u8], value: &[u8]) -> Option<Skip> {
     let has_version =
         serde_json::from_slice::<Value>(value).is_ok_and(|body| body["version"].is_u64());
     (!has_version).then_some(Skip::Foreign)
+}
+
+/// What a load, and a task that follows the log, need of an entry. State is read later, by the tasks
+/// that need it.
+pub(crate) fn interest(key: &[u8], value: Option<&[u8]>) -> Interest {
+    match (skip(key, value.unwrap_or_default()), value) {
+        _ if state::is_state(key) => Interest::None,
+        (Some(Skip::Extension), _) => Interest::None,
+        (Some(Skip::Foreign), Some(_)) => Interest::Presence,
+        // A deletion may remove an entry of an unknown kind, which would stop the task.
+        (Some(Skip::Foreign), None) if !key.starts_with(b"[") => Interest::None,
+        _ => Interest::Whole,
+    }
 }
 
 /// The warning about a [foreign](Skip::Foreign) entry. Its key and value may be someone's data, so neither is shown.

@@ -60,12 +60,9 @@ pub(crate) struct Key {
     pub cell: u64,
 }
 
-/// What the keys of all state entries begin with.
-pub(crate) const STATE_PREFIX: &[u8] = br#"["state","#;
-
 /// Whether a key of the store is that of a state entry.
 pub(crate) fn is_state(key: &[u8]) -> bool {
-    key.starts_with(STATE_PREFIX)
+    key.starts_with(br#"["state","#)
 }
 
 pub(crate) fn encode_key(split: &SplitId, owner: &str, cell: u64) -> Vec<u8> {

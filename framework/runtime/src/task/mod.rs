@@ -23,7 +23,6 @@ use crate::conveyor::Refusal;
 use crate::cycle::Cycle;
 use crate::destination::Destination;
 use crate::discovery::discover;
-use crate::generation::fence_leftovers;
 use crate::herald::Herald;
 use crate::heritage::{Heritage, sweep};
 use crate::hold::{self, Inlet, Outlet};
@@ -71,12 +70,16 @@ pub(crate) async fn attempt(
         let mut claim = pipeline.store.claim(Holder::Task(number)).await?;
         drop(no_settlement);
         let mut loader = Loader::new(&mut *claim.log);
-        let mut has_fenced = false;
+        let claimed_at = Instant::now();
         while !loader.advance(&mut *claim.log).await? {
-            if history.is_impatient && !std::mem::replace(&mut has_fenced, true) {
-                let (partial, _no_settlement) = (loader.partial(), shared.fencing.read().await);
-                if !fence_leftovers(pipeline, &partial).await? {
-                    return Ok(None);
+            if history.is_impatient {
+                let partial = loader.partial();
+                match partial.newest() {
+                    Some((_, Phase::Ready, known)) if pipeline.matches(known) => {
+                        shared.unblock(claimed_at, partial.most_tasks()).await?;
+                    }
+                    // A change is needed, which fences every task.
+                    _ => return Ok(None),
                 }
             }
         }
@@ -222,8 +225,8 @@ impl Task<'_> {
 
     /// Takes in `event` and all that the log has ready after it. Returns false at a new generation.
     ///
-    /// G2: splits are released only afterwards. A log may leave out an entry that was replaced, and
-    /// yield the replacement after entries that were written between the two.
+    /// Splits are released only afterwards. A log may leave out an entry that was replaced, and yield
+    /// the replacement after entries that were written between the two.
     fn follow_log(&mut self, event: LogEvent) -> Result<bool> {
         let mut next = Some(event);
         while let Some(event) = next {
