@@ -138,7 +138,7 @@ impl Runner {
                     return warn!(%error, "stopped without a last commit; the next run resumes from the checkpoint");
                 }
                 Err(error) if error.kind() == ErrorKind::Retry => {
-                    if self.0.repeats.is_news(&error) {
+                    if history.is_new_error(&error) {
                         warn!(%error, retry_in = ?delay, "cannot run; trying again");
                     }
                     history.has_failed = true;

@@ -54,6 +54,16 @@ pub(crate) struct History {
     /// A dead task whose id is no longer in use can hold up the log. Only a settlement fences that.
     pub is_impatient: bool,
     refusals: BTreeMap<SplitId, Refusal>,
+    /// The last error, until the task runs again.
+    last_error: Option<String>,
+}
+
+impl History {
+    /// Whether `error` is worth logging. A task that keeps failing to start for one reason says so once.
+    pub(crate) fn is_new_error(&mut self, error: &Error) -> bool {
+        let text = error.to_string();
+        self.last_error.replace(text.clone()) != Some(text)
+    }
 }
 
 /// Runs a task once.
@@ -93,6 +103,7 @@ pub(crate) async fn attempt(
     };
 
     history.is_impatient = false;
+    history.last_error = None;
     shared.has_run.store(true, Ordering::Relaxed);
     let metrics = status.metrics.clone();
     let (inlet, outlet) = hold::buffer(&shared.memory, metrics.buffered_bytes.clone());
