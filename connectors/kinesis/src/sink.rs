@@ -14,8 +14,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::{ByteSize, ConfigError};
 use shardgate_api::{
-    Checklist, Context, Error, Need, Record, Result, Sink, SinkConfig, Writer, WriterId, Written,
-    async_trait,
+    Checklist, Context, Error, Need, Progress, Record, Result, Sink, SinkConfig, Writer, WriterId,
+    Written, async_trait,
 };
 use shardgate_aws::{Access, AssumeRole};
 use tokio::sync::OnceCell;
@@ -149,6 +149,7 @@ impl Putter {
                 for (index, mut line) in call.into_iter().enumerate() {
                     if stored.get(index) == Some(&true) {
                         (progress, _) = (Instant::now(), line.values.pop_front());
+                        Progress::current().report();
                     }
                     lines.extend((!line.values.is_empty()).then_some(line));
                 }

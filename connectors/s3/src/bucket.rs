@@ -9,7 +9,7 @@ use object_store::local::LocalFileSystem;
 use object_store::multipart::{MultipartStore, PartId};
 use object_store::path::Path;
 use object_store::{MultipartUpload, ObjectStore, ObjectStoreExt};
-use shardgate_api::{Error, Result};
+use shardgate_api::{Error, Progress, Result};
 
 use crate::address::{Address, Kind};
 use crate::client::Client;
@@ -182,6 +182,7 @@ impl Bucket {
                     for object in objects {
                         self.abort(client, &object.location).await?;
                         self.delete(&object.location).await?;
+                        Progress::current().report();
                     }
                 }
             }

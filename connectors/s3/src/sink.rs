@@ -6,7 +6,8 @@ use std::time::Duration;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 use shardgate_api::{
-    Budget, Checklist, Delivery, Error, Need, Result, Sink, Value, Writer, WriterId, async_trait,
+    Budget, Checklist, Delivery, Error, Need, Progress, Result, Sink, Value, Writer, WriterId,
+    async_trait,
 };
 use tokio::sync::OnceCell;
 
@@ -66,6 +67,7 @@ impl S3Sink {
             return Err(foreign(&url));
         }
         if self.bucket().await?.publish(&hidden, &object).await? {
+            Progress::current().report();
             return Ok(());
         }
         Err(Error::fail(format!(

@@ -3,11 +3,14 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
-use shardgate_api::{Budget, Error, Record, Result, Value, Writer, Written, async_trait};
+use shardgate_api::{
+    Budget, Error, Progress, Record, Result, Value, Writer, Written, async_trait, with_deadline,
+    without_deadline,
+};
 
 use crate::bucket::Bucket;
 use crate::config::Settings;
@@ -19,6 +22,9 @@ use crate::spool::{Open, Spool, on_disk};
 /// A task commits when it has this many objects open.
 const MOST_OBJECTS: usize = 10_000;
 const MOST_SHORTCUTS: usize = 20_000;
+
+/// How long one part of an upload may take. The client ends a request and its retries before that.
+const PART_DEADLINE: Duration = Duration::from_mins(3);
 
 pub(crate) struct S3Writer {
     uploader: Uploader,
@@ -134,14 +140,28 @@ impl Writer for S3Writer {
 
 impl Uploader {
     async fn upload(&self, file: Arc<File>, object: Open, name: String) -> Result<Value> {
-        let Self { settings, bucket, budget, hiding_place } = self;
+        let Self { settings, budget, hiding_place, .. } = self;
         let token = Token {
             url: settings.address.url.clone(),
             hidden: format!("{hiding_place}/{name}"),
             object: format!("{}{name}", object.folder),
         };
         let packing = object.content.packing_memory(object.bytes);
-        let _memory = budget.reserve(object.bytes.min(PART_BYTES) as usize + packing).await;
+        // The uploads that hold the budget have deadlines of their own, so this wait ends.
+        let memory = budget.reserve(object.bytes.min(PART_BYTES) as usize + packing);
+        let _memory = without_deadline(memory).await;
+        let sent = with_deadline(PART_DEADLINE, self.send(file, object, &token)).await;
+        sent.ok_or_else(|| {
+            let (url, seconds) = (&token.url, PART_DEADLINE.as_secs());
+            Error::retry(format!(
+                "an upload to {url} has made no progress for {seconds} s, and was given up"
+            ))
+        })??;
+        serde_json::to_value(token).map_err(Error::fail)
+    }
+
+    async fn send(&self, file: Arc<File>, object: Open, token: &Token) -> Result<()> {
+        let Self { settings, bucket, .. } = self;
         let next = |mut packer: Packer| {
             on_disk(&settings.spool_folder, move || Ok((packer.next_part()?, packer)))
         };
@@ -156,10 +176,11 @@ impl Uploader {
             let mut upload = bucket.begin(&token.hidden).await?;
             while !part.is_empty() {
                 bucket.put_part(&mut upload, part).await?;
+                Progress::current().report();
                 (part, packer) = next(packer).await?;
             }
             bucket.finish(&token.hidden, upload).await?;
         }
-        serde_json::to_value(token).map_err(Error::fail)
+        Ok(())
     }
 }

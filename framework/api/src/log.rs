@@ -94,7 +94,7 @@ impl TableLog {
                     () = tokio::time::sleep(POLL_INTERVAL) => {}
                 }
             }
-            table.rows(after, PAGE_ROWS).await
+            crate::deadline::read_table(table.rows(after, PAGE_ROWS)).await
         })
     }
 }

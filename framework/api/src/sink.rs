@@ -16,7 +16,7 @@ use crate::{Checklist, Error, Need, Record, Result};
 /// [`TransactionalSink`](crate::TransactionalSink).
 ///
 /// All tasks of a pipeline in one worker share one sink and call it concurrently. Any call may be
-/// cancelled, and each must end within a deadline of the sink's choosing. After
+/// cancelled, and is once it has reported no [`Progress`](crate::Progress) for a minute. After that or
 /// [`Error::retry`] the task goes back to its checkpoint and opens a new writer.
 #[async_trait]
 pub trait Sink: Send + Sync + 'static {

@@ -14,7 +14,7 @@ use crate::{
 /// Holds one pipeline's checkpoints, and fences its writers.
 ///
 /// All tasks of a pipeline in one worker share one store and call it concurrently. Any call may be
-/// cancelled, and each must end within a deadline of the store's choosing.
+/// cancelled, and is once it has reported no [`Progress`](crate::Progress) for a minute.
 #[async_trait]
 pub trait CheckpointStore: Send + Sync + 'static {
     /// Creates and checks what the pipeline writes to. Called until it succeeds, before any claim.

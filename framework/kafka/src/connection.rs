@@ -7,8 +7,8 @@ use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::producer::BaseProducer;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use shardgate_api::Result;
 use shardgate_api::config::ConfigError;
+use shardgate_api::{Result, without_deadline};
 
 use crate::client::{Blueprint, Consumer};
 use crate::context::Callbacks;
@@ -104,7 +104,7 @@ impl Connection {
     /// The settings of a new client: our defaults, then the user's. Waits until the client may
     /// connect, and for a token if one is needed.
     pub(crate) async fn blueprint(&self) -> Result<Blueprint> {
-        self.blueprint_with(self.shared.pacer.admit().await).await
+        self.blueprint_with(without_deadline(self.shared.pacer.admit()).await).await
     }
 
     /// The same for a client that must not queue behind other new clients.

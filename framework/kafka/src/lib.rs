@@ -7,6 +7,7 @@
 //! Only the worker and the Kafka connectors use this crate. Nothing in it is promised to others.
 
 mod admin;
+mod blocking;
 mod checkpoints;
 mod client;
 mod connection;
@@ -26,6 +27,7 @@ mod properties;
 mod security;
 mod shared;
 mod size;
+mod stopwatch;
 mod store;
 mod table;
 mod topics;
@@ -35,6 +37,7 @@ mod watchdog;
 mod writer;
 
 pub use admin::TopicSpec;
+pub use blocking::call_blocking;
 pub use client::{AnyClient, Consumer, Detached};
 pub use connection::{Brokers, Connection};
 pub use errors::{Acl, classify, heals_by_itself, no_thread};

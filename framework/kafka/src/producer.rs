@@ -4,16 +4,21 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-use shardgate_api::{Error, Result};
+use shardgate_api::{Error, Progress, Result, with_deadline};
 use tokio::sync::oneshot;
 
 use crate::client::Blueprint;
 use crate::errors::no_thread;
 use crate::transactions::Transactions;
 
+/// The thread reports progress whenever a call to librdkafka returns, and no such call is given
+/// more than 5 s. A thread that is silent for this long is stuck inside the library.
+const HANG_DEADLINE: Duration = Duration::from_secs(20);
+
 type Job = Box<dyn FnOnce(&mut Transactions) + Send>;
 
 /// Dropping this never blocks: the thread aborts what is open and ends by itself.
+/// A thread that hangs is left behind. If it wakes, the producer that replaced it has fenced it.
 pub(crate) struct ProducerThread {
     jobs: mpsc::Sender<Job>,
 }
@@ -21,10 +26,15 @@ pub(crate) struct ProducerThread {
 impl ProducerThread {
     /// Starts a producer and takes its transactional id.
     pub(crate) async fn start(blueprint: Blueprint, topics: Vec<Arc<str>>) -> Result<Self> {
+        unless_hung(Self::spawn(blueprint, topics)).await
+    }
+
+    async fn spawn(blueprint: Blueprint, topics: Vec<Arc<str>>) -> Result<Self> {
+        let progress = Progress::current();
         let (jobs, queue) = mpsc::channel::<Job>();
         let (started, start) = oneshot::channel();
         let serve = move || {
-            let mut transactions = match Transactions::init(blueprint, &topics) {
+            let mut transactions = match Transactions::init(blueprint, &topics, progress) {
                 Ok(transactions) => transactions,
                 Err(error) => return drop(started.send(Err(error))),
             };
@@ -49,11 +59,24 @@ impl ProducerThread {
         &self,
         job: impl FnOnce(&mut Transactions) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (done, result) = oneshot::channel();
-        let job: Job = Box::new(move |transactions| drop(done.send(job(transactions))));
-        self.jobs.send(job).map_err(|_| crashed())?;
-        result.await.map_err(|_| crashed())?
+        unless_hung(async {
+            let ((done, result), progress) = (oneshot::channel(), Progress::current());
+            let job: Job = Box::new(move |transactions| {
+                transactions.report_to(progress);
+                let _ = done.send(job(transactions));
+            });
+            self.jobs.send(job).map_err(|_| crashed())?;
+            result.await.map_err(|_| crashed())?
+        })
+        .await
     }
+}
+
+async fn unless_hung<T>(call: impl Future<Output = Result<T>>) -> Result<T> {
+    with_deadline(HANG_DEADLINE, call).await.unwrap_or_else(|| {
+        let seconds = HANG_DEADLINE.as_secs();
+        Err(Error::retry(format!("a Kafka producer has hung for {seconds} s, and is replaced")))
+    })
 }
 
 fn crashed() -> Error {

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use shardgate_api::config::ConfigError;
-use shardgate_api::{Context, Error, Names, Result};
+use shardgate_api::{Context, Error, Names, Result, without_deadline};
 use tokio::time::Instant;
 use tracing::warn;
 
@@ -97,7 +97,7 @@ impl Topics {
         if let Some(rules) = known() {
             return Ok(rules);
         }
-        let mut failures = self.failures.lock().await;
+        let mut failures = without_deadline(self.failures.lock()).await;
         failures.retain(|_, (at, _)| at.elapsed() < FAILURE_LASTS);
         match (known(), failures.get(topic)) {
             (Some(rules), _) => return Ok(rules),
@@ -120,7 +120,7 @@ impl Topics {
     /// Reads the rules of a prepared topic again, unless they are fresh. An operator may have raised a
     /// limit since, and expects the next record to pass.
     pub(crate) async fn refresh(&self, topic: &Arc<str>) -> Result<()> {
-        let _alone = self.failures.lock().await;
+        let _alone = without_deadline(self.failures.lock()).await;
         let known = self.known().get(topic).copied();
         let Some(old) = known.filter(|rules| rules.read_at.elapsed() > RULES_ARE_FRESH_FOR) else {
             return Ok(());

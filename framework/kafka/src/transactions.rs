@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use rdkafka::producer::{Producer, PurgeConfig};
-use shardgate_api::{Error, Record, Result};
+use shardgate_api::{Error, Progress, Record, Result};
 
 use crate::admin::TIMEOUT;
 use crate::client::{AnyClient, Blueprint};
 use crate::errors::{Acl, classify, no_transactions, unreachable};
 use crate::outbox::{Outbox, java_partition};
+use crate::stopwatch::Stopwatch;
 
 /// How long any one step may take before the task recovers.
 const DEADLINE: Duration = Duration::from_secs(20);
@@ -51,11 +52,17 @@ pub(crate) struct Transactions {
     /// How long a number of partitions is believed.
     recount_after: Duration,
     state: State,
+    /// Tells the waiting task that this thread is not stuck. Each loop here has its own deadline.
+    progress: Progress,
 }
 
 impl Transactions {
     /// Takes the transactional id, which fences its previous holder, if all `topics` exist.
-    pub(crate) fn init(mut blueprint: Blueprint, topics: &[Arc<str>]) -> Result<Self> {
+    pub(crate) fn init(
+        mut blueprint: Blueprint,
+        topics: &[Arc<str>],
+        progress: Progress,
+    ) -> Result<Self> {
         // Only this debug context tells of every commit request that got no answer.
         blueprint.add_debug_context("eos");
         let refresh = blueprint.config.get("topic.metadata.refresh.interval.ms");
@@ -70,6 +77,7 @@ impl Transactions {
             topics: BTreeMap::new(),
             in_use: BTreeMap::new(),
             state: State::Idle,
+            progress,
         };
         // This also connects, without which the search for the coordinator is put off by half a second.
         topics.iter().try_for_each(|topic| this.partitions(topic).map(drop))?;
@@ -77,6 +85,11 @@ impl Transactions {
             this.producer.init_transactions(left)
         })?;
         Ok(this)
+    }
+
+    /// Sets the call to which progress is reported from now on.
+    pub(crate) fn report_to(&mut self, progress: Progress) {
+        self.progress = progress;
     }
 
     /// Fails unless `topic` exists. A record for one that was deleted would only time out.
@@ -108,6 +121,7 @@ impl Transactions {
     fn count_partitions(&self, topic: &str) -> Result<i32> {
         self.producer.renew_token();
         let metadata = self.producer.client().fetch_metadata(Some(topic), TIMEOUT);
+        self.progress.report();
         let metadata = metadata.map_err(|error| {
             self.poll();
             let cause = self.producer.context().reports().connection_error.take();
@@ -175,19 +189,20 @@ impl Transactions {
     /// Waits until every queued record is acknowledged. Slow progress, as under a quota, is no
     /// failure: starting over would only meet the same page again.
     pub(crate) fn flush(&mut self) -> Result<()> {
-        let (mut deadline, mut fewest) = (Instant::now(), i32::MAX);
+        let (mut stalled, mut fewest) = (Stopwatch::start(), i32::MAX);
         loop {
+            self.progress.report();
             self.poll();
             let waiting = self.producer.in_flight_count();
             if waiting < fewest {
-                (deadline, fewest) = (Instant::now() + DEADLINE, waiting);
+                (stalled, fewest) = (Stopwatch::start(), waiting);
             }
             let is_flushed = self.producer.push(FLUSH_STEP);
             self.check_deliveries()?;
             if is_flushed {
                 return Ok(());
             }
-            if Instant::now() > deadline {
+            if stalled.elapsed() > DEADLINE {
                 let error = KafkaError::Flush(RDKafkaErrorCode::OperationTimedOut);
                 return Err(self.explain("deliver records", &error));
             }
@@ -260,19 +275,20 @@ impl Transactions {
         action: &str,
         call: impl Fn(Duration) -> KafkaResult<()>,
     ) -> Result<()> {
-        let deadline = Instant::now() + DEADLINE;
+        let mut waited = Stopwatch::start();
         loop {
+            self.progress.report();
             self.producer.renew_token();
             match call(Duration::from_secs(1)) {
                 Ok(()) => return Ok(()),
                 Err(KafkaError::Transaction(error))
                     if error.is_retriable()
                         && !is_unsupported(error.code())
-                        && Instant::now() < deadline =>
+                        && waited.elapsed() < DEADLINE =>
                 {
                     sleep(Duration::from_millis(10));
                 }
-                Err(KafkaError::Flush(_)) if Instant::now() < deadline => {}
+                Err(KafkaError::Flush(_)) if waited.elapsed() < DEADLINE => {}
                 Err(error) => return Err(self.explain(action, &error)),
             }
         }
@@ -347,7 +363,8 @@ mod tests {
         let connection = Connection::new(brokers, None, None, Properties::default()).unwrap();
         let mut blueprint = connection.blueprint().await.unwrap();
         blueprint.config.set("transactional.id", "id");
-        let mut producer = Transactions::init(blueprint, &["topic".into()]).unwrap();
+        let mut producer =
+            Transactions::init(blueprint, &["topic".into()], Progress::default()).unwrap();
         let mut record = Record::new(None, None);
         record.topic = Some("topic".into());
         let mut commit_one =

@@ -12,6 +12,7 @@ mod cells;
 mod chain;
 mod conveyor;
 mod cycle;
+mod deadlines;
 mod destination;
 mod discovery;
 mod generation;

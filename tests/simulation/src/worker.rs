@@ -58,6 +58,7 @@ impl Definition {
             clock: one_of(&[clock::<0>, clock::<0>, clock::<3000>, clock::<-3000>]),
             store,
         }
+        .with_deadlines()
     }
 }
 

@@ -9,8 +9,8 @@ use rdkafka::consumer::{CommitMode, Consumer as _};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::{Offset, TopicPartitionList};
 use shardgate_api::{Error, Result};
-use shardgate_kafka::{Acl, AnyClient, Consumer, Detached, classify};
-use tokio::sync::{Mutex, OnceCell, Semaphore};
+use shardgate_kafka::{Acl, AnyClient, Consumer, Detached, call_blocking, classify};
+use tokio::sync::{Mutex, Semaphore};
 use tokio::time::Instant;
 
 use super::config::{Selection, Settings};
@@ -33,7 +33,8 @@ pub(super) type Listing = Arc<BTreeMap<Arc<str>, Topic>>;
 
 pub(super) struct Survey {
     pub settings: Settings,
-    client: OnceCell<Arc<Detached<Consumer>>>,
+    /// Created on first use, and again after it has hung.
+    client: Mutex<Option<Arc<Detached<Consumer>>>>,
     /// Each call takes a thread.
     calls: Arc<Semaphore>,
     listing: Mutex<Option<(Instant, Result<Listing>)>>,
@@ -45,7 +46,7 @@ impl Survey {
     pub(super) fn new(settings: Settings) -> Self {
         Self {
             settings,
-            client: OnceCell::new(),
+            client: Mutex::default(),
             calls: Arc::new(Semaphore::new(8)),
             listing: Mutex::default(),
             refreshed: Mutex::default(),
@@ -162,25 +163,35 @@ impl Survey {
         needs: &[Acl<'_>],
         call: impl FnOnce(&Consumer) -> KafkaResult<T> + Send + 'static,
     ) -> Result<T> {
-        let Settings { connection, group, .. } = &self.settings;
-        // A position may lie beyond a transaction that is open.
-        let fixed = [("group.id", &**group), ("isolation.level", "read_uncommitted")];
-        let client = self.client.get_or_try_init(|| async {
-            connection.consumer(&[], &fixed).await.map(Detached::new).map(Arc::new)
-        });
-        let client = Arc::clone(client.await?);
-        let turn = Arc::clone(&self.calls).acquire_owned().await;
+        let client = self.client().await?;
+        let used = Arc::clone(&client);
         let ask = move || {
-            let _turn = turn;
             client.renew_token();
             let answer = call(&client);
             while client.poll(Duration::ZERO).is_some() {}
             (answer, client.take_connection_error())
         };
-        let (answer, cause) = tokio::task::spawn_blocking(ask).await.map_err(Error::retry)?;
+        let answered = call_blocking(&self.calls, ask).await;
+        if answered.is_err() {
+            self.client.lock().await.take_if(|current| Arc::ptr_eq(current, &used));
+        }
+        let (answer, cause) =
+            answered.map_err(|error| error.context(format!("cannot {action}")))?;
         let cause = cause.map(|cause| format!(" ({cause})")).unwrap_or_default();
-        let action = format!("{action} at {}{cause}", connection.brokers());
+        let action = format!("{action} at {}{cause}", self.settings.connection.brokers());
         answer.map_err(|error| classify(action, &error, needs))
+    }
+
+    async fn client(&self) -> Result<Arc<Detached<Consumer>>> {
+        let mut current = self.client.lock().await;
+        if let Some(client) = &*current {
+            return Ok(Arc::clone(client));
+        }
+        let Settings { connection, group, .. } = &self.settings;
+        // A position may lie beyond a transaction that is open.
+        let fixed = [("group.id", &**group), ("isolation.level", "read_uncommitted")];
+        let client = Detached::new(connection.consumer(&[], &fixed).await?);
+        Ok(Arc::clone(current.insert(Arc::new(client))))
     }
 }
 

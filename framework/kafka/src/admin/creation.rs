@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use rdkafka::error::RDKafkaErrorCode as Code;
-use shardgate_api::{Error, Result};
+use shardgate_api::{Error, Result, without_deadline};
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
@@ -43,7 +43,7 @@ impl Connection {
         is_dry_run: bool,
     ) -> Result<(NewTopic, Option<String>)> {
         let shared = &self.shared.admin;
-        let _alone = shared.changing_topics.lock().await;
+        let _alone = without_deadline(shared.changing_topics.lock()).await;
         let mut configs = spec.configs(!shared.refuses_tuning.load(Ordering::Relaxed)).into_iter();
         let mut request = NewTopic {
             name: spec.name.clone(),
@@ -124,7 +124,7 @@ impl Connection {
 
     /// Raises the number of a topic's partitions to `total`, unless someone else was quicker.
     pub(super) async fn add_partitions(&self, spec: &TopicSpec, total: usize) -> Result<()> {
-        let _alone = self.shared.admin.changing_topics.lock().await;
+        let _alone = without_deadline(self.shared.admin.changing_topics.lock()).await;
         let name = spec.name.clone();
         let add = move |admin: &AdminClient, _: &[i32]| {
             native::topics::add_partitions(admin, &name, total, TIMEOUT)

@@ -12,13 +12,14 @@ use std::time::Duration;
 use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::producer::{BaseProducer, Producer};
 use rdkafka::types::RDKafkaApiKey as Request;
-use shardgate_api::{Error, Result};
+use shardgate_api::{Error, Result, without_deadline};
 use tokio::sync::Semaphore;
 
 pub(crate) use self::spec::Purpose;
 pub use self::spec::TopicSpec;
 pub(crate) use self::topics::{Presence, TopicSettings};
 use crate::Connection;
+use crate::blocking::call_blocking;
 use crate::client::{AnyClient, Detached};
 use crate::context::Callbacks;
 use crate::errors::{no_thread, no_transactions, unreachable};
@@ -111,11 +112,9 @@ impl Connection {
         call: impl FnOnce(&AdminClient, &[i32]) -> Answer<T> + Send + 'static,
     ) -> Result<Answer<T>> {
         let shared = &self.shared.admin;
-        let permit = Arc::clone(&shared.calls).acquire_owned().await;
         let admin = self.admin_client().await?;
         let (used, address) = (Arc::clone(&admin), self.brokers().to_owned());
         let ask = move || {
-            let _permit = permit;
             admin.client.renew_token();
             let brokers = admin.brokers();
             admin.serve_callbacks();
@@ -128,13 +127,15 @@ impl Connection {
             Ok(call(&admin.client, &brokers))
         };
         let answer: Result<Answer<T>> =
-            tokio::task::spawn_blocking(ask).await.map_err(Error::retry)?;
+            call_blocking(&shared.calls, ask).await.and_then(|answer| answer);
         let is_answered = answer.as_ref().is_ok_and(|answer| {
             answer.as_ref().err().is_none_or(|refusal| refusal.code != Code::OperationTimedOut)
         });
         if !is_answered {
             // A new client reads its certificates again, and leaves a dead connection behind.
-            shared.client.lock().await.take_if(|current| Arc::ptr_eq(current, &used));
+            without_deadline(shared.client.lock())
+                .await
+                .take_if(|current| Arc::ptr_eq(current, &used));
         }
         answer
     }
@@ -142,7 +143,7 @@ impl Connection {
     async fn admin_client(&self) -> Result<Handle> {
         // An expired token is named here. The client would only time out.
         self.renewal().await?;
-        let mut current = self.shared.admin.client.lock().await;
+        let mut current = without_deadline(self.shared.admin.client.lock()).await;
         if let Some(client) = &*current {
             return Ok(Arc::clone(client));
         }

@@ -1,19 +1,15 @@
 //! A compacted topic that every worker writes, and keeps whole in memory. The last write wins.
 
 mod reader;
+mod supervisor;
 mod writer;
 
 use std::collections::BTreeMap;
-use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use shardgate_api::{Bytes, Error, Result};
-use tokio::runtime::Handle;
-use tokio::sync::{oneshot, watch};
-use tokio::time::timeout;
+use shardgate_api::{Bytes, Error, Result, with_deadline};
+use tokio::sync::{mpsc, oneshot, watch};
 
-use self::writer::Writer;
-use crate::errors::no_thread;
 use crate::{Connection, TopicSpec};
 
 /// How long a write may take, and then how long its way back.
@@ -54,7 +50,7 @@ pub struct Table {
 }
 
 enum Backing {
-    Topic(mpsc::Sender<Job>),
+    Topic(mpsc::UnboundedSender<Job>),
     Memory(watch::Sender<Contents>),
 }
 
@@ -85,10 +81,7 @@ impl Table {
         let topic = &spec.name;
         connection.require_idempotence().await?;
         let size_limit = connection.ensure_compacted(spec, may_create).await?;
-        let writer = Writer::new(connection, topic, size_limit).await?;
-        let ((jobs, queue), runtime) = (mpsc::channel(), Handle::current());
-        let serve = move || writer.serve(&queue, &runtime);
-        std::thread::Builder::new().name("kafka-writer".into()).spawn(serve).map_err(no_thread)?;
+        let jobs = supervisor::start(connection, topic, size_limit).await?;
         let contents = reader::start(connection, topic, group).await?;
         let table = Self { topic: topic.to_owned(), backing: Backing::Topic(jobs), contents };
         table.sync().await.map(|()| table)
@@ -124,8 +117,10 @@ impl Table {
         let (reply, written) = oneshot::channel();
         let _ = jobs.send((writes, reply));
         let silent = || Error::retry(format!("Kafka does not answer for the topic {}", self.topic));
-        let offset =
-            timeout(DEADLINE * 2, written).await.ok().and_then(Result::ok).ok_or_else(silent)??;
+        let offset = with_deadline(DEADLINE * 2, written)
+            .await
+            .and_then(Result::ok)
+            .ok_or_else(silent)??;
 
         // A long topic may take long, as long as it keeps coming.
         let mut contents = self.contents();
@@ -137,9 +132,8 @@ impl Table {
             match error {
                 _ if end > offset => return Ok(()),
                 Some(error) => return Err(error),
-                None => timeout(DEADLINE, contents.changed())
+                None => with_deadline(DEADLINE, contents.changed())
                     .await
-                    .ok()
                     .and_then(Result::ok)
                     .ok_or_else(silent)?,
             }

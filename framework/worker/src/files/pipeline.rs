@@ -118,7 +118,8 @@ impl PipelineFile {
                     transforms,
                     sink,
                     store,
-                },
+                }
+                .with_deadlines(),
                 tree,
             }),
             (source, sink) => {
