@@ -4,9 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use shardgate_api::config::{ConfigError, Secret, Shorthand};
-use shardgate_api::{Error, Result};
+use shardgate_api::{Error, Result, with_deadline};
 use tokio::task::JoinHandle;
-use tokio::time::timeout;
 use tokio_postgres::config::{Host, SslMode};
 use tokio_postgres::{Client, Config};
 use tokio_postgres_rustls::MakeRustlsConnect;
@@ -71,8 +70,9 @@ impl Server {
         let failed = |cause: String| {
             Error::retry(format!("cannot connect to PostgreSQL at {}: {cause}", self.place))
         };
-        let connected = timeout(CONNECT_DEADLINE, self.config.connect(self.tls.clone())).await;
-        let connected = connected.map_err(|_| failed("it does not answer".into()))?;
+        let connected =
+            with_deadline(CONNECT_DEADLINE, self.config.connect(self.tls.clone())).await;
+        let connected = connected.ok_or_else(|| failed("it does not answer".into()))?;
         let (client, socket) = connected.map_err(|error| failed(describe(&error)))?;
         Ok(Connection {
             client,
@@ -130,7 +130,7 @@ impl Drop for Connection {
     }
 }
 
-type Answer<T> = Result<T, tokio_postgres::Error>;
+pub(crate) type Answer<T> = Result<T, tokio_postgres::Error>;
 
 impl Connection {
     /// Waits for `call`, which does `action`.
@@ -148,7 +148,7 @@ impl Connection {
         action: &str,
         call: impl Future<Output = T>,
     ) -> Result<T> {
-        timeout(DEADLINE, call).await.map_err(|_| {
+        with_deadline(DEADLINE, call).await.ok_or_else(|| {
             self.socket.abort();
             let cause = format!("no answer for {DEADLINE:?}. Another session may hold a lock");
             Error::retry(format!("cannot {action} at {}: {cause}", self.place))

@@ -12,6 +12,7 @@ use shardgate_api::{Context, Entry, Error, Holder, Result};
 use tokio_postgres::error::SqlState;
 
 use crate::connection::{Connection, DEADLINE};
+use crate::statement_size::StatementSize;
 use crate::table::{TableName, quote};
 
 const SCHEMA: &str = include_str!("../schema-1.sql");
@@ -31,6 +32,7 @@ pub(crate) struct Ledger {
     pipeline: String,
     /// For where a session may not be ended: after this long without a word, the server ends it.
     idle_limit: Duration,
+    statement_size: StatementSize,
 }
 
 impl Ledger {
@@ -42,6 +44,7 @@ impl Ledger {
             epochs: table("shardgate_epochs"),
             pipeline: format!("{}.{}", context.cluster, context.pipeline),
             idle_limit: context.commit_interval.unwrap_or_default() + DEADLINE,
+            statement_size: StatementSize::default(),
         }
     }
 
@@ -131,8 +134,6 @@ impl Ledger {
         entries: Vec<Entry>,
     ) -> Result<()> {
         self.check(connection, holder, epoch, "FOR SHARE").await?;
-        let (keys, values): (Vec<_>, Vec<_>) =
-            entries.into_iter().map(|entry| (entry.key, entry.value)).unzip();
         let store = format!(
             "WITH counter AS ({raise}),
              entries AS (SELECT sha256(key) AS digest, * FROM unnest($4::bytea[], $5::bytea[]) WITH ORDINALITY AS e (key, value, place)),
@@ -142,13 +143,16 @@ impl Ledger {
             raise = self.raise(),
             table = self.checkpoints,
         );
-        let (client, count) = (&connection.client, keys.len() as i64);
-        connection
-            .run(
-                "store the checkpoint",
-                client.execute(&store, &[&self.pipeline, &COUNTER, &count, &keys, &values]),
-            )
-            .await?;
+        let (client, size) = (&connection.client, &self.statement_size);
+        let mut entries = entries.into_iter().map(|entry| (entry.key, entry.value));
+        while entries.len() > 0 {
+            let (keys, values): (Vec<_>, Vec<_>) = entries.by_ref().take(size.rows()).unzip();
+            let count = keys.len() as i64;
+            let statement = async {
+                client.execute(&store, &[&self.pipeline, &COUNTER, &count, &keys, &values]).await
+            };
+            size.run(connection, "store the checkpoint", keys.len(), statement).await?;
+        }
         connection.run("commit", client.batch_execute("COMMIT")).await
     }
 

@@ -8,6 +8,7 @@ use shardgate_lines::{details_as_json, details_from_json, headers_as_json, heade
 use tokio_postgres::Row;
 
 use crate::connection::Connection;
+use crate::statement_size::StatementSize;
 use crate::table::TableName;
 
 pub(crate) async fn create(connection: &Connection, table: &TableName) -> Result<()> {
@@ -25,6 +26,7 @@ pub(crate) async fn insert(
     table: &TableName,
     pipeline: &str,
     letters: &[DeadLetter],
+    size: &StatementSize,
 ) -> Result<()> {
     let texts = |text: fn(&DeadLetter) -> Option<String>| -> Vec<_> {
         letters.iter().map(|letter| Some(text(letter)?.replace('\0', "\u{fffd}"))).collect()
@@ -45,10 +47,8 @@ pub(crate) async fn insert(
     );
     let parameters: [&(dyn tokio_postgres::types::ToSql + Sync); _] =
         [&pipeline, &streams, &splits, &positions, &reasons, &keys, &values, &headers, &details];
-    connection
-        .run(&format!("write to {table}"), connection.client.execute(&insert, &parameters))
-        .await
-        .map(drop)
+    let statement = connection.client.execute(&insert, &parameters);
+    size.run(connection, &format!("write to {table}"), letters.len(), statement).await.map(drop)
 }
 
 const PAGE_ROWS: usize = 16;

@@ -11,6 +11,7 @@ mod loader;
 mod rights;
 mod row;
 mod sink;
+mod statement_size;
 mod table;
 mod tls;
 mod transaction;

@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Instant;
 
 use bytes::{Bytes, BytesMut};
 use futures_util::future::maybe_done;
@@ -18,6 +19,7 @@ use crate::config::Settings;
 use crate::connection::Connection;
 use crate::errors::refusal;
 use crate::row::{Cell, Row, Rules};
+use crate::statement_size::StatementSize;
 use crate::table::{Table, quote, quote_all};
 
 /// Records are taken in chunks of this many cells, which bounds what a wide table adds to them.
@@ -46,13 +48,18 @@ pub(crate) struct Loader {
     table: Arc<Table>,
     statements: HashMap<Shape, Statement>,
     action: String,
+    copy_size: Arc<StatementSize>,
 }
 
 impl Loader {
-    pub(crate) async fn new(connection: &Connection, settings: Arc<Settings>) -> Result<Self> {
+    pub(crate) async fn new(
+        connection: &Connection,
+        settings: Arc<Settings>,
+        copy_size: Arc<StatementSize>,
+    ) -> Result<Self> {
         let (table, action) =
             (Table::read(connection, &settings).await?, format!("write to {}", settings.table));
-        Ok(Self { settings, table: table.into(), statements: HashMap::new(), action })
+        Ok(Self { settings, table: table.into(), statements: HashMap::new(), action, copy_size })
     }
 
     /// Returns the index and the reason of each record that is rejected, in order.
@@ -164,7 +171,7 @@ impl Loader {
         connection.run(&self.action, connection.client.batch_execute(end)).await
     }
 
-    /// Each COPY takes the rows that leave the same defaults out.
+    /// Each COPY takes rows that leave the same defaults out, up to the size that fits the timeout.
     async fn insert(&mut self, connection: &Connection, rows: Rows<'_, '_>) -> Result<Outcome> {
         let columns = self.table.columns.iter().enumerate();
         let optional: Vec<_> =
@@ -172,6 +179,7 @@ impl Loader {
         let mut next = rows.next();
         while let Some(first) = next.take() {
             let (statement, columns) = self.statement(connection, &first).await?;
+            let (most_rows, mut sent_rows, started) = (self.copy_size.rows(), 1, Instant::now());
             let copy = async {
                 let mut input = pin!(connection.client.copy_in::<_, Bytes>(&statement).await?);
                 let mut piece = Vec::with_capacity(2 * PIECE_BYTES);
@@ -180,11 +188,12 @@ impl Loader {
                     let differs = |&index: &usize| {
                         (row.cells[index] == Cell::Absent) != (first.cells[index] == Cell::Absent)
                     };
-                    if optional.iter().any(differs) {
+                    if sent_rows == most_rows || optional.iter().any(differs) {
                         next = Some(row);
                         break;
                     }
                     write_line(&row, &columns, &mut piece);
+                    sent_rows += 1;
                     if piece.len() >= PIECE_BYTES {
                         let full =
                             std::mem::replace(&mut piece, Vec::with_capacity(2 * PIECE_BYTES));
@@ -194,7 +203,9 @@ impl Loader {
                 input.feed(piece.into()).await?;
                 input.finish().await
             };
-            if let Err(error) = connection.attempt(&self.action, copy).await? {
+            let outcome = connection.attempt(&self.action, copy).await;
+            self.copy_size.observe(&self.action, sent_rows, started.elapsed(), &outcome);
+            if let Err(error) = outcome? {
                 return Ok(Err((error, None)));
             }
         }

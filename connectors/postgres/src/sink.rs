@@ -12,6 +12,7 @@ use tokio::sync::{Mutex, OnceCell, watch};
 use crate::config::Settings;
 use crate::connection::Connection;
 use crate::ledger::Ledger;
+use crate::statement_size::StatementSize;
 use crate::transaction::Session;
 use crate::{letters, rights, table};
 
@@ -20,6 +21,8 @@ pub(crate) struct PostgresSink(Arc<Shared>);
 pub(crate) struct Shared {
     pub settings: Arc<Settings>,
     pub commits: watch::Sender<()>,
+    pub copy_size: Arc<StatementSize>,
+    pub letters_size: StatementSize,
     ledger: OnceCell<Ledger>,
     /// All tasks read the checkpoints through it.
     reader: Mutex<Option<Arc<Connection>>>,
@@ -27,8 +30,14 @@ pub(crate) struct Shared {
 
 impl PostgresSink {
     pub(crate) fn new(settings: Settings) -> Self {
-        let (commits, ledger, reader) = Default::default();
-        Self(Arc::new(Shared { settings: Arc::new(settings), commits, ledger, reader }))
+        Self(Arc::new(Shared {
+            settings: Arc::new(settings),
+            commits: watch::Sender::default(),
+            copy_size: Arc::default(),
+            letters_size: StatementSize::default(),
+            ledger: OnceCell::new(),
+            reader: Mutex::default(),
+        }))
     }
 }
 

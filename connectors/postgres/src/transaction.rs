@@ -27,7 +27,9 @@ impl Session {
         let epoch = shared.ledger(&connection).await?.fence(&connection, holder).await?;
         let loader = match holder {
             Holder::Task(_) | Holder::Replay => {
-                Some(Loader::new(&connection, Arc::clone(&shared.settings)).await?)
+                let (settings, size) =
+                    (Arc::clone(&shared.settings), Arc::clone(&shared.copy_size));
+                Some(Loader::new(&connection, settings, size).await?)
             }
             _ => None,
         };
@@ -62,7 +64,14 @@ impl Transaction for Session {
             .letters
             .as_ref()
             .ok_or_else(|| Error::fail("the pipeline has no dead-letter table"))?;
-        letters::insert(&self.connection, table, &settings.context.pipeline, &letters).await
+        let (pipeline, size) = (&settings.context.pipeline, &self.shared.letters_size);
+        let mut rest = &letters[..];
+        while !rest.is_empty() {
+            let (some, later) = rest.split_at(size.rows().min(rest.len()));
+            letters::insert(&self.connection, table, pipeline, some, size).await?;
+            rest = later;
+        }
+        Ok(())
     }
 
     async fn commit(&mut self, checkpoint: Vec<Entry>) -> Result<()> {
