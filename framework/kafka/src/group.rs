@@ -17,13 +17,15 @@ use tracing::{info, warn};
 use crate::client::AnyClient;
 use crate::context::Callbacks;
 use crate::errors::{Acl, classify, heals_by_itself, no_thread};
-use crate::{Connection, TopicSpec};
+use crate::{Connection, TopicSpec, watch_for_hang};
 
 /// A member hears of a rebalance only in the answer to a heartbeat.
 const HEARTBEAT: Duration = Duration::from_millis(250);
 
 /// How soon the group's leader notices that a topic has more partitions.
 const METADATA_REFRESH: Duration = Duration::from_secs(2);
+
+const RETRY: Duration = Duration::from_secs(1);
 
 const POLL: Duration = Duration::from_millis(20);
 
@@ -70,30 +72,20 @@ impl Group {
         session: Duration,
         may_create: bool,
     ) -> Result<Self> {
-        let millis = |time: Duration| time.as_millis().to_string();
-        let mut blueprint = connection.blueprint().await?;
-        blueprint
-            .config
-            .set("group.id", group)
-            .set("partition.assignment.strategy", "cooperative-sticky")
-            .set("enable.auto.commit", "false")
-            .set("session.timeout.ms", millis(session))
-            .set("heartbeat.interval.ms", millis(HEARTBEAT))
-            // Also how long the broker waits for a member in a rebalance.
-            .set("max.poll.interval.ms", millis(session + Lease::GRACE * 4))
-            .set("topic.metadata.refresh.interval.ms", millis(METADATA_REFRESH))
-            .set("metadata.max.age.ms", "900000");
-        let consumer: BaseConsumer<Callbacks> = blueprint.create(true)?;
         let (sender, assignment) = watch::channel(Assignment::default());
-        let _ = consumer.context().member.set(Member(sender.clone()));
         let (topics, wanted) = watch::channel(Some(BTreeSet::new()));
-        let ((has_left, left), group) = (oneshot::channel(), group.to_owned());
-        let serve = move || {
-            take_part(&consumer, &group, wanted, &sender);
-            drop(consumer);
-            let _ = has_left.send(());
+        let membership = Membership {
+            connection: connection.clone(),
+            group: group.to_owned(),
+            session,
+            wanted,
+            assignment: sender,
         };
-        std::thread::Builder::new().name("kafka-group".into()).spawn(serve).map_err(no_thread)?;
+        let (running, (has_left, left)) = (membership.spawn().await?, oneshot::channel());
+        tokio::spawn(async move {
+            membership.supervise(running).await;
+            let _ = has_left.send(());
+        });
         let connection = connection.clone();
         Ok(Self { connection, may_create, topics, assignment, left: left.into() })
     }
@@ -122,12 +114,85 @@ impl Group {
     }
 }
 
+/// What a consumer needs to join the group, kept so that one that hangs can be replaced.
+struct Membership {
+    connection: Connection,
+    group: String,
+    session: Duration,
+    wanted: watch::Receiver<Option<BTreeSet<String>>>,
+    assignment: watch::Sender<Assignment>,
+}
+
+/// A consumer on its thread.
+struct Running {
+    consumer: Weak<BaseConsumer<Callbacks>>,
+    member: Member,
+    ended: oneshot::Receiver<()>,
+}
+
+impl Membership {
+    async fn spawn(&self) -> Result<Running> {
+        let millis = |time: Duration| time.as_millis().to_string();
+        let mut blueprint = self.connection.blueprint().await?;
+        blueprint
+            .config
+            .set("group.id", &self.group)
+            .set("partition.assignment.strategy", "cooperative-sticky")
+            .set("enable.auto.commit", "false")
+            .set("session.timeout.ms", millis(self.session))
+            .set("heartbeat.interval.ms", millis(HEARTBEAT))
+            // Also how long the broker waits for a member in a rebalance.
+            .set("max.poll.interval.ms", millis(self.session + Lease::GRACE * 4))
+            .set("topic.metadata.refresh.interval.ms", millis(METADATA_REFRESH))
+            .set("metadata.max.age.ms", "900000");
+        let consumer: Arc<BaseConsumer<Callbacks>> = Arc::new(blueprint.create(true)?);
+        let member =
+            Member { assignment: self.assignment.clone(), replaced: CancellationToken::new() };
+        let _ = consumer.context().member.set(member.clone());
+        let (has_ended, ended) = oneshot::channel();
+        let running =
+            Running { consumer: Arc::downgrade(&consumer), member: member.clone(), ended };
+        let (group, mut wanted) = (self.group.clone(), self.wanted.clone());
+        wanted.mark_changed();
+        let serve = move || {
+            take_part(&consumer, &group, wanted, &member);
+            drop(consumer);
+            let _ = has_ended.send(());
+        };
+        std::thread::Builder::new().name("kafka-group".into()).spawn(serve).map_err(no_thread)?;
+        Ok(running)
+    }
+
+    /// Returns when the worker has left the group.
+    async fn supervise(&self, mut running: Running) {
+        loop {
+            let mut error = tokio::select! {
+                _ = &mut running.ended => return,
+                Some(error) = watch_for_hang(running.consumer) => error,
+            };
+            running.member.retire();
+            running = loop {
+                if self.wanted.has_changed().is_err() || self.wanted.borrow().is_none() {
+                    return;
+                }
+                warn!(%error, "joining the group with a new consumer");
+                match self.spawn().await {
+                    Ok(next) => break next,
+                    Err(failure) => error = failure,
+                }
+                tokio::time::sleep(RETRY).await;
+            };
+        }
+    }
+}
+
 fn take_part(
     consumer: &BaseConsumer<Callbacks>,
     group: &str,
     mut wanted: watch::Receiver<Option<BTreeSet<String>>>,
-    assignment: &watch::Sender<Assignment>,
+    member: &Member,
 ) {
+    let Member { assignment, replaced } = member;
     let report = |error: KafkaError| {
         let error = classify(format_args!("join the group {group}"), &error, &[Acl::Group(group)]);
         assignment.send_if_modified(|now| {
@@ -139,7 +204,9 @@ fn take_part(
             is_news
         });
     };
-    while let Ok(has_changed) = wanted.has_changed() {
+    while let Ok(has_changed) = wanted.has_changed()
+        && !replaced.is_cancelled()
+    {
         if has_changed {
             let Some(topics) = wanted.borrow_and_update().clone() else { return };
             match &topics.iter().map(String::as_str).collect::<Vec<_>>()[..] {
@@ -162,7 +229,12 @@ fn take_part(
 }
 
 /// Turns rebalances into leases, inside `poll`.
-pub(crate) struct Member(watch::Sender<Assignment>);
+#[derive(Clone)]
+pub(crate) struct Member {
+    assignment: watch::Sender<Assignment>,
+    /// Cancelled once the consumer has hung. If it wakes, it must not change the leases.
+    replaced: CancellationToken,
+}
 
 fn places(partitions: &TopicPartitionList) -> Vec<(String, u32)> {
     let elements = partitions.elements();
@@ -170,6 +242,24 @@ fn places(partitions: &TopicPartitionList) -> Vec<(String, u32)> {
 }
 
 impl Member {
+    /// Ends all leases. A consumer that hangs sends no heartbeats, so the group hands its tasks on.
+    fn retire(&self) {
+        self.replaced.cancel();
+        self.assignment.send_modify(|now| {
+            now.is_member = false;
+            let leases = std::mem::take(&mut now.leases);
+            leases.values().flat_map(BTreeMap::values).for_each(|lease| lease.revoked.cancel());
+        });
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Assignment)) {
+        self.assignment.send_modify(|now| {
+            if !self.replaced.is_cancelled() {
+                change(now);
+            }
+        });
+    }
+
     pub(crate) fn before(&self, consumer: &BaseConsumer<Callbacks>, rebalance: &Rebalance<'_>) {
         match rebalance {
             // Nothing is ever read, so no offset need be looked up.
@@ -188,7 +278,7 @@ impl Member {
         let Rebalance::Assign(partitions) = rebalance else { return };
         let _ = consumer.pause(partitions);
         consumer.context().reports().connection_error = None;
-        self.0.send_modify(|now| {
+        self.change(|now| {
             if !std::mem::replace(&mut now.is_member, true) {
                 info!("joined the group");
             }
@@ -201,7 +291,7 @@ impl Member {
 
     fn revoke(&self, partitions: &TopicPartitionList, is_lost: bool) {
         let mut ending: Vec<Weak<Lease>> = Vec::new();
-        self.0.send_modify(|now| {
+        self.change(|now| {
             now.is_member &= !is_lost;
             for (topic, partition) in places(partitions) {
                 if let Some(lease) =
@@ -213,7 +303,7 @@ impl Member {
             }
             now.leases.retain(|_, leases| !leases.is_empty());
         });
-        if is_lost {
+        if is_lost && !self.replaced.is_cancelled() {
             return warn!("lost its place in the group, and with it its tasks; joining again");
         }
         let deadline = Instant::now() + Lease::GRACE;

@@ -1,6 +1,6 @@
 //! Reads a dead-letter topic, one partition after another, up to where each ended at the start.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use rdkafka::consumer::Consumer as _;
@@ -8,7 +8,8 @@ use rdkafka::error::KafkaError;
 use rdkafka::message::BorrowedMessage;
 use rdkafka::{Message, Offset, TopicPartitionList};
 use shardgate_api::{
-    Bytes, Error, Header, LetterReader, Record, Result, StoredLetter, Timestamp, async_trait,
+    Bytes, Error, Header, LetterReader, Progress, Record, Result, StoredLetter, Timestamp,
+    async_trait,
 };
 use tokio::sync::mpsc;
 
@@ -22,7 +23,11 @@ const PIPELINE: &str = "__connect.errors.connector.name";
 
 type Sender = mpsc::Sender<Result<Option<StoredLetter>>>;
 
-pub(crate) struct Letters(mpsc::Receiver<Result<Option<StoredLetter>>>);
+pub(crate) struct Letters {
+    letters: mpsc::Receiver<Result<Option<StoredLetter>>>,
+    /// The call that waits for a letter. Skipping the letters of other pipelines is progress for it.
+    caller: Arc<Mutex<Progress>>,
+}
 
 impl Letters {
     pub(crate) async fn open(
@@ -44,19 +49,27 @@ impl Letters {
         ];
         let (consumer, (sender, letters)) =
             (connection.consumer(&[], &fixed).await?, mpsc::channel(8));
+        let caller = Arc::new(Mutex::new(Progress::default()));
+        let waiting = Arc::clone(&caller);
         let read = move || {
-            let end = read(&consumer, &topic, partitions, &pipeline, &sender).map(|()| None);
+            let advance = || waiting.lock().unwrap_or_else(PoisonError::into_inner).report();
+            let end =
+                read(&consumer, &topic, partitions, &pipeline, &sender, advance).map(|()| None);
             let _ = sender.blocking_send(end);
         };
         std::thread::Builder::new().name("kafka-letters".into()).spawn(read).map_err(no_thread)?;
-        Ok(Self(letters))
+        Ok(Self { letters, caller })
     }
 }
 
 #[async_trait]
 impl LetterReader for Letters {
     async fn next(&mut self) -> Result<Option<StoredLetter>> {
-        self.0.recv().await.unwrap_or_else(|| Err(Error::retry("the letters' reader has ended")))
+        *self.caller.lock().unwrap_or_else(PoisonError::into_inner) = Progress::current();
+        self.letters
+            .recv()
+            .await
+            .unwrap_or_else(|| Err(Error::retry("the letters' reader has ended")))
     }
 }
 
@@ -66,6 +79,7 @@ fn read(
     partitions: i32,
     pipeline: &str,
     letters: &Sender,
+    advance: impl Fn(),
 ) -> Result<()> {
     let failed =
         |error| classify(format_args!("read {topic}"), &error, &[Acl::Topic("Read", topic)]);
@@ -88,6 +102,7 @@ fn read(
                         let _ = letters.blocking_send(Ok(Some(letter)));
                     }
                     heard = Instant::now();
+                    advance();
                 }
                 Some(Err(KafkaError::PartitionEOF(ended))) if ended == partition => break,
                 Some(Err(KafkaError::PartitionEOF(_))) => {}
