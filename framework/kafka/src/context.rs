@@ -30,6 +30,8 @@ pub(crate) struct Reports {
     pub coordinator_error: Option<String>,
     /// The keys of the requests that the brokers take. Needs the debug context `feature`.
     pub offered_requests: BTreeSet<i16>,
+    /// The size of the fetch responses so far. Needs the debug context `protocol`.
+    pub fetched_bytes: usize,
 }
 
 pub struct Callbacks {
@@ -72,6 +74,7 @@ impl ClientContext for Callbacks {
                 }
             }
             "APIVERSION" => self.reports().offered_requests.extend(request_key(message)),
+            "RECV" => self.reports().fetched_bytes += fetch_response_size(message).unwrap_or(0),
             _ => {}
         }
     }
@@ -95,6 +98,12 @@ impl ClientContext for Callbacks {
 /// The key in a line such as `ApiKey EndTxn (26) Versions 0..3`.
 fn request_key(line: &str) -> Option<i16> {
     line.split_once("ApiKey ")?.1.split_once('(')?.1.split_once(") Versions")?.0.parse().ok()
+}
+
+/// The size in a line such as `Received FetchResponse (v16, 1024 bytes, CorrId 7, rtt 0.50ms)`.
+fn fetch_response_size(line: &str) -> Option<usize> {
+    let details = line.split_once("Received FetchResponse (")?.1;
+    details.split_once(", ")?.1.split_once(" bytes")?.0.parse().ok()
 }
 
 impl ConsumerContext for Callbacks {

@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rdkafka::consumer::Consumer as _;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::BorrowedMessage;
 use rdkafka::{Message, Offset};
 use shardgate_api::{Budget, Error, Reader, Reservation, Result, Timestamp};
+use shardgate_kafka::native::fetching;
 use shardgate_kafka::{
     Acl, AnyClient, Consumer, classify, heals_by_itself, no_thread, watch_for_hang,
 };
@@ -16,9 +17,11 @@ use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
+use super::fairness::{Fairness, Standing, Turn};
 use super::partition::{Delivery, Partition, PartitionReader};
 use super::position::Position;
 use super::survey::{Listing, Place, Survey, list};
+use super::throttle::Throttle;
 
 /// How often the partitions' ends are looked up, which tells whether they are caught up.
 pub(super) const SURVEY_INTERVAL: Duration = Duration::from_secs(2);
@@ -26,17 +29,24 @@ pub(super) const SURVEY_INTERVAL: Duration = Duration::from_secs(2);
 /// A topic's id is checked at every so many surveys.
 const SURVEYS_PER_LISTING: u32 = 5;
 
-/// The messages that are taken from the consumer at a time.
-const PAGE_BYTES: usize = 1 << 20;
+/// The messages that are taken from the consumer at a time. Behind slow readers, a quiet
+/// partition's record waits until a page of this size has been read.
+const PAGE_BYTES: usize = 256 << 10;
 
 /// Pages that wait for their readers. More would only fill the worker's budget behind a slow sink.
 const AHEAD_BYTES: usize = 8 << 20;
 
 const POLL: Duration = Duration::from_millis(100);
 
+/// The same while partitions are suspended, so that they return promptly.
+const POLL_IN_TURN: Duration = Duration::from_millis(10);
+
+/// How often the fetch size is adjusted, and partitions that wait are looked for.
+const REVIEW_INTERVAL: Duration = Duration::from_millis(100);
+
 /// What the consumer fetches ahead comes on top of the budget, so it is far below librdkafka's default.
 const DEFAULTS: [(&str, &str); 5] = [
-    ("queued.max.messages.kbytes", "2048"),
+    ("queued.max.messages.kbytes", "1024"),
     ("queued.min.messages", "10000"),
     ("fetch.max.bytes", "2097152"),
     ("fetch.queue.backoff.ms", "2"),
@@ -90,9 +100,18 @@ impl Fetcher {
         let owned_purse = Arc::new(Purse { budget, page: Mutex::default() });
         let purse = Arc::downgrade(&owned_purse);
         let serve = move || {
-            let (partitions, ahead) = (BTreeMap::new(), Budget::new(AHEAD_BYTES));
-            let mut thread =
-                Thread { consumer: &consumer, partitions, queue, purse, ahead, runtime };
+            let mut thread = Thread {
+                consumer: &consumer,
+                partitions: BTreeMap::new(),
+                queue,
+                purse,
+                ahead: Budget::new(AHEAD_BYTES),
+                runtime,
+                throttle: Throttle::new(&consumer),
+                fairness: Fairness::default(),
+                turn: None,
+                reviewed: Instant::now(),
+            };
             if let Err(error) = thread.serve() {
                 thread.queue.close();
                 for partition in thread.partitions.values().flat_map(BTreeMap::values) {
@@ -181,6 +200,10 @@ struct Thread<'a> {
     purse: Weak<Purse>,
     ahead: Budget,
     runtime: Handle,
+    throttle: Throttle<'a>,
+    fairness: Fairness,
+    turn: Option<Turn>,
+    reviewed: Instant,
 }
 
 impl<'a> Thread<'a> {
@@ -192,9 +215,76 @@ impl<'a> Thread<'a> {
             }
             self.consumer.renew_token();
             // No command may come between: the consumer's position is already past `next`.
-            let mut next = self.poll(POLL)?;
+            let mut next = self.poll(if self.turn.is_some() { POLL_IN_TURN } else { POLL })?;
+            let is_queue_empty = next.is_none();
             while let Some(first) = next {
                 next = self.page(first)?;
+            }
+            self.review(is_queue_empty)?;
+        }
+        Ok(())
+    }
+
+    /// Adjusts the fetch size, and begins or ends a turn. Every polled message must have been taken.
+    fn review(&mut self, is_queue_empty: bool) -> Result<()> {
+        let (now, partitions) = (Instant::now(), &self.partitions);
+        let next = |(topic, number): &Place| Some(partitions.get(topic)?.get(number)?.next());
+        if self
+            .turn
+            .as_ref()
+            .is_some_and(|turn| self.fairness.ends(turn, is_queue_empty, next, now))
+        {
+            self.reviewed = now;
+            return self.end_turn();
+        }
+        if now - self.reviewed < REVIEW_INTERVAL {
+            return Ok(());
+        }
+        self.reviewed = now;
+        let has_polled = self.throttle.adjust(now);
+        if self.turn.is_some() {
+            return Ok(());
+        }
+        self.throttle.restore_wait();
+        if has_polled {
+            self.note_positions()?;
+            self.turn = self.fairness.review(self.standings(), now);
+        }
+        let Some(turn) = &self.turn else { return Ok(()) };
+        self.throttle.shorten_wait();
+        // Not `pause`, after which librdkafka would choose the offset to resume from.
+        let suspended = list(turn.suspended.iter().map(|place| (place, Offset::Invalid)));
+        self.consumer.incremental_unassign(&suspended).map_err(|error| self.explain(&error))
+    }
+
+    /// Assigns the suspended partitions again, each right after the last message that it has taken.
+    fn end_turn(&mut self) -> Result<()> {
+        let Some(turn) = self.turn.take() else { return Ok(()) };
+        let resumed = list(turn.suspended.iter().filter_map(|place| {
+            Some((place, Offset::Offset(self.partition(&place.0, place.1)?.next())))
+        }));
+        self.consumer.incremental_assign(&resumed).map_err(|error| self.explain(&error))
+    }
+
+    fn standings(&self) -> Vec<Standing> {
+        let mut standings = Vec::new();
+        for (topic, partitions) in &self.partitions {
+            for (&number, partition) in partitions {
+                if let Some(end) = fetching::known_end(self.consumer, topic, number) {
+                    let place = (Arc::clone(topic), number);
+                    standings.push(Standing { place, next: partition.next(), end });
+                }
+            }
+        }
+        standings
+    }
+
+    /// Moves each partition past the transaction markers that the consumer has skipped.
+    fn note_positions(&mut self) -> Result<()> {
+        let positions = self.consumer.position().map_err(|error| self.explain(&error))?;
+        for position in positions.elements() {
+            if let Some(partition) = self.partition(position.topic(), position.partition()) {
+                partition.passed(position.offset().to_raw());
             }
         }
         Ok(())
@@ -210,12 +300,10 @@ impl<'a> Thread<'a> {
                 assigned.map_err(|error| self.explain(&error))
             }
             Command::Ends(ends, at) => {
-                let positions = self.consumer.position().map_err(|error| self.explain(&error))?;
-                let positions = positions.to_topic_map();
+                self.note_positions()?;
                 for ((topic, number), end) in ends {
-                    let position = positions.get(&(topic.to_string(), number));
                     if let Some(partition) = self.partition(&topic, number) {
-                        partition.surveyed(position.and_then(|at| at.to_raw()), end, at);
+                        partition.surveyed(end, at);
                     }
                 }
                 self.let_go(|_, partition| partition.reader.is_closed())
@@ -236,6 +324,8 @@ impl<'a> Thread<'a> {
             let over = partitions.extract_if(.., |_, partition| is_over(topic, partition));
             gone.extend(over.map(|(number, _)| (Arc::clone(topic), number)));
         }
+        // A suspended partition is not assigned.
+        gone.retain(|place| !self.turn.as_ref().is_some_and(|turn| turn.suspended.contains(place)));
         if gone.is_empty() {
             return Ok(());
         }
@@ -253,12 +343,14 @@ impl<'a> Thread<'a> {
             purse.swap(Some(self.runtime.block_on(purse.budget.reserve(wanted))));
         }
         let (mut next, mut bytes, mut touched) = (Some(first), 0, BTreeSet::new());
+        let mut messages = 0;
         while let Some(message) = next.take_if(|next| 2 * size(next) + bytes <= wanted) {
             if let Some(partition) = self.partition(message.topic(), message.partition()) {
                 if !partition.is_pending() {
                     touched.insert((message.topic().to_owned(), message.partition()));
                 }
                 bytes += partition.take(&message);
+                messages += 1;
                 if partition.is_closed() {
                     break;
                 }
@@ -267,6 +359,7 @@ impl<'a> Thread<'a> {
                 next = self.poll(Duration::ZERO)?;
             }
         }
+        self.throttle.note_polled(messages, bytes);
         // Without the purse there are no readers.
         let Some(held) = self.purse.upgrade().and_then(|purse| purse.swap(None)) else {
             return Ok(None);

@@ -1,11 +1,14 @@
 //! The `kafka` source. A split is a partition. It joins no group: the runtime says which task reads what.
 
 mod config;
+mod fairness;
+mod fetch_size;
 mod fetcher;
 mod partition;
 mod position;
 mod starts;
 mod survey;
+mod throttle;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};

@@ -71,6 +71,16 @@ impl Partition {
         }
     }
 
+    /// The offset from which the partition must be fetched again after it was suspended.
+    pub(super) fn next(&self) -> i64 {
+        self.next
+    }
+
+    /// The consumer has passed transaction markers or aborted records up to `position`.
+    pub(super) fn passed(&mut self, position: Option<i64>) {
+        self.next = self.next.max(position.unwrap_or(0));
+    }
+
     pub(super) fn is_pending(&self) -> bool {
         !self.records.is_empty()
     }
@@ -136,10 +146,8 @@ impl Partition {
         self.retained - before + slots + names
     }
 
-    /// The consumer has passed transaction markers or aborted records up to `position`, and the
-    /// partition ended at `end` at the time `at`.
-    pub(super) fn surveyed(&mut self, position: Option<i64>, end: i64, at: Timestamp) {
-        self.next = self.next.max(position.unwrap_or(0));
+    /// The partition ended at `end` at the time `at`.
+    pub(super) fn surveyed(&mut self, end: i64, at: Timestamp) {
         if self.goal.is_none_or(|(goal, _)| goal <= self.next) || end <= self.next {
             self.note_goal();
             self.goal = Some((end, at));

@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 pub(crate) mod cluster;
+pub mod fetching;
 pub(crate) mod topics;
 
 use std::ffi::{CStr, CString, c_char};
