@@ -6,11 +6,13 @@
 
 mod bad_input;
 mod cluster;
+mod compressed_topic;
 mod connections;
 mod dedupe;
 mod latency;
 mod many_shards;
 mod postgres;
+mod quiet_partition;
 mod quiet_shard;
 mod s3;
 
@@ -18,7 +20,7 @@ const PROGRAM: &str = env!("CARGO_BIN_EXE_shardgate");
 const PARTITIONS: i32 = 12;
 const MODES: [&str; 2] = ["polling", "fan_out"];
 
-const BENCHMARKS: [(&str, fn()); 12] = [
+const BENCHMARKS: [(&str, fn()); 14] = [
     ("dedupe", dedupe::run),
     ("bad-input", bad_input::run),
     ("commit", latency::small_commits),
@@ -30,8 +32,16 @@ const BENCHMARKS: [(&str, fn()); 12] = [
     ("outage", many_shards::outage),
     ("postgres", postgres::run),
     ("quiet-shard", quiet_shard::run),
+    ("quiet-partition", quiet_partition::run),
+    ("compressed-topic", compressed_topic::run),
     ("s3", s3::many_paths),
 ];
+
+/// This build, and the binary that `SHARDGATE_BASELINE` names, each with a label.
+fn programs() -> Vec<(&'static str, String)> {
+    let baseline = std::env::var("SHARDGATE_BASELINE").ok().map(|path| ("baseline", path));
+    [("this build", PROGRAM.to_owned())].into_iter().chain(baseline).collect()
+}
 
 fn main() {
     let arguments: Vec<String> = std::env::args().skip(1).filter(|a| a != "--bench").collect();

@@ -10,7 +10,7 @@ use crate::local::append;
 use crate::rig;
 
 /// From a file with `lines` into the table `t`, with dead letters in `letters`.
-fn into_table(postgres: &Postgres, lines: &[&str]) -> Rig {
+pub fn into_table(postgres: &Postgres, lines: &[&str]) -> Rig {
     let mut rig = rig(1);
     rig.read_from_file(lines.iter().flat_map(|line| [line, "\n"]).collect::<String>());
     rig.pipeline["sink"] = json!({ "type": "postgres", "url": postgres.url, "table": "t" });

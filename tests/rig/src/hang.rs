@@ -23,6 +23,25 @@ impl Process {
             }
         }
         assert!(!victims.is_empty(), "no thread is named {owner}");
+        Hang::of(victims)
+    }
+
+    /// Stops each thread with this name.
+    pub fn hang_threads(&self, name: &str) -> Hang {
+        let mut victims = Vec::new();
+        for thread in fs::read_dir(format!("/proc/{}/task", self.id())).unwrap().flatten() {
+            if fs::read_to_string(thread.path().join("comm")).unwrap_or_default().trim_end() == name
+            {
+                victims.push(thread.file_name().to_string_lossy().parse().unwrap());
+            }
+        }
+        assert!(!victims.is_empty(), "no thread is named {name}");
+        Hang::of(victims)
+    }
+}
+
+impl Hang {
+    fn of(victims: Vec<libc::pid_t>) -> Self {
         let ((stopped, has_stopped), (release, released)) = (mpsc::channel(), mpsc::channel());
         // They stay stopped for as long as the thread lives that traces them.
         std::thread::spawn(move || {
@@ -31,7 +50,7 @@ impl Process {
             let _ = released.recv();
         });
         has_stopped.recv().unwrap();
-        Hang { _release: release }
+        Self { _release: release }
     }
 }
 

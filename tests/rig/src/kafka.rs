@@ -255,8 +255,23 @@ impl Kafka {
         K: ToBytes + ?Sized + 'a,
         V: ToBytes + ?Sized + 'a,
     {
+        self.send_with(&[], records);
+    }
+
+    /// The same with a producer that has these properties.
+    pub fn send_with<'a, K, V>(
+        &self,
+        properties: &[(&str, &str)],
+        records: impl IntoIterator<Item = BaseRecord<'a, K, V>>,
+    ) where
+        K: ToBytes + ?Sized + 'a,
+        V: ToBytes + ?Sized + 'a,
+    {
         let mut config = self.config();
         config.set("max.in.flight", "1");
+        for (name, value) in properties {
+            config.set(*name, *value);
+        }
         let producer: BaseProducer = config.create().unwrap();
         for mut record in records {
             while let Err((error, back)) = producer.send(record) {
