@@ -6,12 +6,14 @@
 
 mod bad_input;
 mod cluster;
+mod compressed_topic;
 mod connections;
 mod dedupe;
 mod latency;
 mod many_shards;
 mod old_log;
 mod postgres;
+mod quiet_partition;
 mod quiet_shard;
 mod s3;
 
@@ -19,7 +21,7 @@ const PROGRAM: &str = env!("CARGO_BIN_EXE_shardgate");
 const PARTITIONS: i32 = 12;
 const MODES: [&str; 2] = ["polling", "fan_out"];
 
-const BENCHMARKS: [(&str, fn()); 13] = [
+const BENCHMARKS: [(&str, fn()); 15] = [
     ("dedupe", dedupe::run),
     ("bad-input", bad_input::run),
     ("commit", latency::small_commits),
@@ -32,8 +34,16 @@ const BENCHMARKS: [(&str, fn()); 13] = [
     ("outage", many_shards::outage),
     ("postgres", postgres::run),
     ("quiet-shard", quiet_shard::run),
+    ("quiet-partition", quiet_partition::run),
+    ("compressed-topic", compressed_topic::run),
     ("s3", s3::many_paths),
 ];
+
+/// This build, and the binary that `SHARDGATE_BASELINE` names, each with a label.
+fn programs() -> Vec<(&'static str, String)> {
+    let baseline = std::env::var("SHARDGATE_BASELINE").ok().map(|path| ("baseline", path));
+    [("this build", PROGRAM.to_owned())].into_iter().chain(baseline).collect()
+}
 
 fn main() {
     let arguments: Vec<String> = std::env::args().skip(1).filter(|a| a != "--bench").collect();

@@ -7,8 +7,8 @@ use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::producer::BaseProducer;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use shardgate_api::Result;
 use shardgate_api::config::ConfigError;
+use shardgate_api::{Result, without_deadline};
 
 use crate::client::{Blueprint, Consumer};
 use crate::context::Callbacks;
@@ -103,7 +103,7 @@ impl Connection {
     /// The settings of a new client: our defaults, then the user's. Waits until the client may
     /// connect, and for a token if one is needed.
     pub(crate) async fn blueprint(&self) -> Result<Blueprint> {
-        let permit = self.shared.pacer.admit().await;
+        let permit = without_deadline(self.shared.pacer.admit()).await;
         let renewal = self.renewal().await?;
         let mut config = ClientConfig::new();
         config
