@@ -139,6 +139,65 @@ fn a_record_that_would_take_long_or_much_memory_is_rejected() {
     }
 }
 
+/// Expects `transforms` to reject `value` for `cause`.
+#[track_caller]
+fn assert_rejected(transforms: Value, value: &Value, cause: &str) {
+    let test = json!({ "name": cause, "input": [{ "value": value.to_string() }], "output": [{ "rejected": cause }] });
+    let (code, output) =
+        run("test", &json!({ "transforms": transforms, "tests": [test] }).to_string());
+    assert_eq!(code, Some(0), "{cause}: {output}");
+}
+
+#[test]
+fn a_regular_expression_that_would_take_long_rejects_its_record() {
+    let record = json!({ "text": "0123456789abcdef".repeat(6400) });
+    let masking = json!({ "type": "jq", "value": r#".text |= gsub("[\\w.]+@[\\w.]+|\\d"; "*")"# });
+    assert_rejected(json!([masking]), &record, "8 million steps");
+
+    let (rename, slow) = (json!({ "type": "jq", "topic": ".text" }), r".*\w{5000}z");
+    for step in [
+        json!({ "type": "regex_router", "regex": slow, "replacement": "a" }),
+        json!({ "type": "filter", "when": { "type": "topic_name_matches", "pattern": slow } }),
+    ] {
+        assert_rejected(json!([rename, step]), &record, "1 million steps");
+    }
+}
+
+fn checking(schema: &Value) -> Value {
+    json!([{ "type": "decode", "format": "json_schema", "schema": schema.to_string() }])
+}
+
+#[test]
+fn a_wrong_leaf_under_a_recursive_one_of_is_rejected_in_little_memory() {
+    let node = |operator| {
+        let arguments = json!({ "type": "array", "items": { "$ref": "#" } });
+        json!({ "type": "object", "properties": { "op": { "const": operator }, "args": arguments } })
+    };
+    let schema = json!({ "oneOf": [node("and"), node("or"), node("not"), { "type": "string" }] });
+    let record = (0..14).fold(json!(1), |inner, _| json!({ "op": "and", "args": [inner] }));
+    assert_rejected(checking(&schema), &record, "breaks a rule");
+}
+
+#[test]
+fn errors_that_each_repeat_a_long_name_are_not_all_built() {
+    let list = json!({ "additionalProperties": { "items": { "type": "string" } } });
+    let record = json!({ "k".repeat(100_000): vec![1; 20_000] });
+    assert_rejected(checking(&json!({ "anyOf": [list, false] })), &record, "breaks a rule");
+}
+
+#[test]
+fn a_json_schema_that_would_take_long_rejects_its_record() {
+    let rules = numbered(200, |index| json!({ "not": { "const": [format!("{index:0500}")] } }));
+    let text = json!("ab".repeat(100_000));
+    for (schema, record) in [
+        (json!({ "items": { "allOf": rules } }), json!(vec![[0]; 100_000])),
+        (json!({ "pattern": "a[ab]{5000}z" }), text.clone()),
+        (json!({ "not": { "pattern": "^(?:(?=[ab]*$).)*$" } }), text),
+    ] {
+        assert_rejected(checking(&schema), &record, "16 million steps");
+    }
+}
+
 #[test]
 fn an_encoded_record_that_claims_much_or_nests_deeply_is_rejected() {
     let decode =

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::fmt::{self, Write};
 
 use shardgate_api::json::Json;
+use shardgate_api::work;
 
 /// The limits of [`Json`].
 const MAX_DEPTH: usize = 128;
@@ -130,6 +131,12 @@ impl Meter {
     /// Counts a container that lies in `depth` others, and returns the depth of its contents.
     pub(crate) fn enter(&mut self, depth: usize) -> Fit<usize> {
         self.take(CONTAINER_BYTES).and_then(|()| deeper(depth))
+    }
+}
+
+impl Drop for Meter {
+    fn drop(&mut self) {
+        work::spend_on_bytes(self.bytes.min(MAX_BYTES));
     }
 }
 

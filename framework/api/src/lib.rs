@@ -28,6 +28,7 @@ mod source;
 mod split;
 mod store;
 mod transform;
+pub mod work;
 
 pub use async_trait::async_trait;
 pub use bytes::Bytes;

@@ -10,7 +10,9 @@ use crate::{Error, Payload, Record, Result};
 /// All splits share one transform and call it concurrently, each with its records in order. After a
 /// recovery, records since the last commit come again. So keep nothing in `self`: what must be
 /// remembered goes into the [`Scope`]. Calls must not block: one that lacks something from the
-/// network uses [`Scope::wait_for`], and may cache that in `self`.
+/// network uses [`Scope::wait_for`], and may cache that in `self`. Calls run off the I/O threads
+/// and cannot be interrupted. A call whose work can far exceed the size of its record must bound
+/// that work, and report it with [`work::spend`](crate::work::spend).
 ///
 /// [`Error::reject`] sets the record aside, and undoes what it did to the
 /// state of every transform. Any other error, and a panic, stops the task before the record.

@@ -7,6 +7,7 @@
 //! enters there, so one bad line does not take its neighbours with it.
 
 mod calling;
+mod job;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -14,10 +15,11 @@ use std::time::Instant;
 
 use shardgate_api::{
     Bytes, Clock, Error, ErrorKind, Fetch, Origin, Payload, Record, Rejected, Result, SplitId,
-    Transform, Verdict,
+    Transform, Verdict, work,
 };
 
 use self::calling::Calling;
+pub(crate) use self::job::{Job, TurnEnd};
 use crate::output::{self, Original, Output, Rejecter, detach};
 use crate::state::{Alarm, Change, State};
 use crate::step::Step;
@@ -27,9 +29,9 @@ use crate::stored::state::Slot;
 const MAX_EXPANSION: usize = 32 << 20;
 
 /// How often one record or timer may be put off.
-pub(crate) const MOST_WAITS: usize = 1000;
+const MOST_WAITS: usize = 1000;
 
-pub(crate) fn waited_too_often() -> Error {
+fn waited_too_often() -> Error {
     Error::fail(format!("the transforms have put it off {MOST_WAITS} times to fetch something"))
 }
 
@@ -77,16 +79,32 @@ struct Expansion {
     emitted: usize,
     /// What was pending before it, in the order of [`Chain::pending`].
     before: [usize; 3],
+    /// The steps that the transforms have spent on it.
+    steps: u64,
+    /// The steps that it may take beyond [`work::MAX_STEPS`], for the records made of it.
+    extra_steps: u64,
     is_exceeded: bool,
 }
 
 impl Expansion {
     fn check(&mut self, bytes: usize) -> Result<()> {
+        self.check_work()?;
         self.is_exceeded |= bytes > MAX_EXPANSION;
         if self.is_exceeded {
             return Err(Error::reject(format!(
                 "it expands to more than {}MiB",
                 MAX_EXPANSION >> 20
+            )));
+        }
+        Ok(())
+    }
+
+    fn check_work(&mut self) -> Result<()> {
+        if self.steps > work::MAX_STEPS + self.extra_steps {
+            self.is_exceeded = true;
+            return Err(Error::reject(format!(
+                "the transforms take more than {} million steps for it and the records made of it",
+                work::MAX_STEPS / 1_000_000
             )));
         }
         Ok(())
@@ -328,8 +346,14 @@ impl Chain {
             expansion: &mut self.expansion,
             emitted: Vec::new(),
         };
+        let spent_before = work::spent();
         let done = catch_unwind(AssertUnwindSafe(|| call(step, &mut scope)))
             .unwrap_or_else(|_| Err(Error::fail("a bug caused a panic, which is printed above")));
+        scope.expansion.steps += work::spent().wrapping_sub(spent_before);
+        let done = match done {
+            Err(error) if error.kind() != ErrorKind::Reject => Err(error),
+            done => scope.expansion.check_work().and(done),
+        };
         done.map(|value| (value, scope.emitted)).map_err(|error| Fault(index, error))
     }
 

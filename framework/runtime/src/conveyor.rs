@@ -8,23 +8,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::Value;
-use shardgate_api::{Batch, Clock, Error, ErrorKind, Origin, Record, Rejected, Result};
+use shardgate_api::{Batch, Clock, Error, ErrorKind, Origin, Rejected, Result};
 use tokio::sync::OwnedSemaphorePermit;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
-use crate::chain::{Chain, MOST_WAITS, waited_too_often};
+use crate::chain::{Chain, Job, TurnEnd};
 use crate::cycle::Progress;
 use crate::hold::{Bundle, Inlet};
 use crate::lineage::Released;
 use crate::runner::Shared;
 use crate::status::{Poison, TaskMetrics};
 
-/// A bundle is cut once it is this large, or has had the thread for this long.
-const BUNDLE_BYTES: usize = 1 << 20;
-const TURN: Duration = Duration::from_millis(20);
-
 /// Timers are on the wall clock, which can be set while a lane sleeps.
 const LONGEST_SLEEP: i64 = 10_000;
+
+const CHAIN_IS_HERE: &str = "a conveyor is not used while, or after, a turn has kept its chain";
 
 /// What has no place in the source.
 pub(crate) const HELD_BACK: &str = "what a transform held back";
@@ -42,7 +40,8 @@ pub(crate) struct Refusal {
 pub(crate) struct Conveyor {
     /// Moves on with every bundle that enters the buffer.
     pub at: Released,
-    pub chain: Chain,
+    /// `None` while another thread runs a turn of it.
+    pub chain: Option<Box<Chain>>,
     pub refusal: Option<Refusal>,
     pub shared: Arc<Shared>,
     pub inlet: Inlet,
@@ -57,10 +56,14 @@ pub(crate) struct OpenBundle {
     /// The last record that went into it, while its batch is not finished.
     last: Option<Origin>,
     records_read: usize,
-    turn: Option<(OwnedSemaphorePermit, Instant)>,
+    turn: Option<OwnedSemaphorePermit>,
 }
 
 impl Conveyor {
+    pub(crate) fn chain(&mut self) -> &mut Chain {
+        self.chain.as_mut().expect(CHAIN_IS_HERE)
+    }
+
     /// Hands on a batch, or as much of it as precedes an error. The error stops the task.
     pub(crate) async fn convey(&mut self, batch: Batch<Value>) -> Result<()> {
         let done = self.load(batch).await;
@@ -76,7 +79,7 @@ impl Conveyor {
     /// Fires timers until `work` is done, which is never cancelled for one.
     pub(crate) async fn meanwhile<T>(&mut self, work: impl Future<Output = T>) -> Result<T> {
         let mut work = pin!(work);
-        while let Some(due) = self.chain.state().next_due(Clock::Wall) {
+        while let Some(due) = self.chain().state().next_due(Clock::Wall) {
             let wait = due.saturating_sub((self.shared.pipeline.clock)().as_millisecond());
             if wait > 0 {
                 let wait = Duration::from_millis(wait.min(LONGEST_SLEEP).unsigned_abs());
@@ -86,7 +89,7 @@ impl Conveyor {
                     () = sleep(wait) => continue,
                 }
             }
-            let fired = self.fire_timers().await;
+            let fired = self.run(Job::fire_timers()).await;
             self.hand_on().await.and(fired)?;
             // Timers that are always due must not keep the split from being read.
             if let Some(done) = futures_util::FutureExt::now_or_never(&mut work) {
@@ -110,16 +113,16 @@ impl Conveyor {
         if self.shared.pipeline.transforms.is_empty() {
             self.open.last = records.last().map(|record| record.origin.clone());
             self.open.records_read += records.len();
-            self.chain.pass(records, batch.retained);
+            self.chain().pass(records, batch.retained);
         } else {
-            self.chain.read_at = std::time::Instant::now();
-            for record in records {
-                self.feed(record).await?;
+            self.chain().read_at = std::time::Instant::now();
+            if !records.is_empty() {
+                self.run(Job::feed(records)).await?;
             }
         }
         if let Some(rejected) = rejected {
             let origin = rejected.record.origin.clone();
-            self.chain.set_aside(rejected).map_err(|error| self.stopped_at(&origin, &error))?;
+            self.chain().set_aside(rejected).map_err(|error| self.stopped_at(&origin, &error))?;
             self.open.records_read += 1;
         }
 
@@ -133,69 +136,57 @@ impl Conveyor {
         Ok(())
     }
 
-    async fn feed(&mut self, record: Record) -> Result<()> {
-        self.take_turn().await?;
-        self.chain.expect(&record);
-        self.fire_timers().await?;
-        let fed = self.insist(|chain| chain.feed(record.clone())).await?;
-        fed.map_err(|error| self.stopped_at(&record.origin, &error))?;
-        self.open.last = Some(record.origin);
-        self.open.records_read += 1;
-        Ok(())
-    }
-
-    async fn fire_timers(&mut self) -> Result<()> {
-        if self.open.turn.is_none() {
-            self.take_turn().await?;
-        }
-        while self.insist(Chain::fire).await?.map_err(|error| self.stopped_by_timer(&error))? {
-            self.take_turn().await?;
-        }
-        Ok(())
-    }
-
     async fn drain_chain(&mut self) -> Result<()> {
-        let mut cursor = None;
-        while self.chain.state().bytes() > 0 {
-            self.take_turn().await?;
-            let drained = self.insist(|chain| chain.drain(&mut cursor)).await?;
-            if !drained.map_err(|error| self.stopped_by_timer(&error))? {
-                break;
-            }
+        if self.chain().state().bytes() == 0 {
+            return Ok(());
         }
-        Ok(())
+        self.run(Job::drain()).await
     }
 
-    /// Repeats a call for as long as it wants something fetched. The inner error is the call's own.
-    async fn insist<T>(
-        &mut self,
-        mut call: impl FnMut(&mut Chain) -> Result<T>,
-    ) -> Result<Result<T>> {
-        for _ in 0..MOST_WAITS {
-            let done = call(&mut self.chain);
-            let Some(fetch) = self.chain.take_wanted().filter(|_| done.is_err()) else {
-                return Ok(done);
-            };
-            // This gives up the turn, which other splits need.
-            self.hand_on().await?;
-            fetch.await?;
-            self.take_turn().await?;
+    /// Does a job in turns, and hands on a bundle between them. The last turn's bundle stays open.
+    async fn run(&mut self, mut job: Job) -> Result<()> {
+        loop {
+            let end;
+            (job, end) = self.run_turn(job).await;
+            match end {
+                TurnEnd::Finished => return Ok(()),
+                TurnEnd::BundleIsDue => {
+                    self.hand_on().await?;
+                    tokio::task::yield_now().await;
+                }
+                TurnEnd::Needs(fetch) => {
+                    // This gives up the turn, which other splits need.
+                    self.hand_on().await?;
+                    fetch.await?;
+                }
+                TurnEnd::RecordFailed(origin, error) => {
+                    return Err(self.stopped_at(&origin, &error));
+                }
+                TurnEnd::TimerFailed(error) => return Err(self.stopped_by_timer(&error)),
+            }
         }
-        Ok(Err(waited_too_often()))
     }
 
-    /// Returns when the chain may do one more thing.
-    async fn take_turn(&mut self) -> Result<()> {
-        if let Some((_, began)) = &self.open.turn {
-            if self.chain.pending_bytes() < BUNDLE_BYTES && began.elapsed() < TURN {
-                return Ok(());
-            }
-            self.hand_on().await?;
-            tokio::task::yield_now().await;
-        }
-        self.open.turn = Some((self.shared.memory.turn().await, Instant::now()));
-        self.chain.set_wall_clock((self.shared.pipeline.clock)().as_millisecond());
-        Ok(())
+    /// Lends the chain to another thread for one turn. If this is cancelled, the chain is lost.
+    async fn run_turn(&mut self, mut job: Job) -> (Job, TurnEnd) {
+        let permit = match self.open.turn.take() {
+            Some(permit) => permit,
+            None => self.shared.memory.turn().await,
+        };
+        let (mut chain, clock) =
+            (self.chain.take().expect(CHAIN_IS_HERE), self.shared.pipeline.clock);
+        // The permit goes along, so a turn that outlives its task still counts against the memory.
+        let turn = self.shared.memory.cores.run(move || {
+            chain.set_wall_clock(clock().as_millisecond());
+            let (report, end) = job.run_turn(&mut chain);
+            let has_rejected = report.has_rejected_last;
+            ((chain, permit, job, report, end), has_rejected)
+        });
+        let (chain, permit, job, report, end) = turn.await;
+        (self.chain, self.open.turn) = (Some(chain), Some(permit));
+        self.open.records_read += report.records_fed;
+        self.open.last = report.last_fed.or(self.open.last.take());
+        (job, end)
     }
 
     async fn hand_on(&mut self) -> Result<()> {
@@ -207,9 +198,10 @@ impl Conveyor {
             self.at.position.clone_from(&progress.position);
         }
         self.at.read_through = progress.read_through.or(self.at.read_through);
-        let (output, changes) = self.chain.take(&self.at.id);
+        let chain = self.chain.as_mut().expect(CHAIN_IS_HERE);
+        let (output, changes) = chain.take(&self.at.id);
         progress.has_output = !output.is_empty();
-        progress.has_state = (!changes.is_empty()).then(|| self.chain.state().bytes() > 0);
+        progress.has_state = (!changes.is_empty()).then(|| chain.state().bytes() > 0);
         progress.changes = changes;
         self.inlet.push(Bundle { split: self.at.id.clone(), output, progress }).await;
         drop(turn);

@@ -9,6 +9,7 @@ use metrics::Gauge;
 use shardgate_api::{Budget, Entry, Reservation, SplitId};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
+use crate::cores::Cores;
 use crate::cycle::Progress;
 use crate::output::Output;
 use crate::state::Change;
@@ -19,13 +20,14 @@ const TURN_BYTES: usize = 64 << 20;
 /// Entries that are stored by themselves go in bundles of about this size.
 const ENTRIES_BYTES: usize = 1 << 20;
 
-/// A worker's `memory_limit`, shared by all of its pipelines.
+/// A worker's `memory_limit` and cores, shared by all of its pipelines.
 ///
 /// Fetching and holding have half each. A lane waits for the second while it has a part of the
 /// first, and the writer needs neither, so waiting always ends.
 #[derive(Clone, Debug)]
 pub struct Memory {
     pub(crate) fetch: Budget,
+    pub(crate) cores: Arc<Cores>,
     hold: Budget,
     turns: Arc<Semaphore>,
     most_turns: usize,
@@ -37,13 +39,15 @@ impl Memory {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let most_turns = (bytes / TURN_BYTES).clamp(1, cores);
         let turns = Arc::new(Semaphore::new(most_turns));
-        Self { fetch: Budget::new(bytes / 2), hold: Budget::new(bytes / 2), turns, most_turns }
+        let (fetch, hold) = (Budget::new(bytes / 2), Budget::new(bytes / 2));
+        Self { fetch, hold, cores: Cores::new(cores), turns, most_turns }
     }
 
     /// One pipeline's part, so that one whose sink takes nothing leaves the others theirs.
     pub fn share(&self) -> Self {
         let turns = Arc::new(Semaphore::new(self.most_turns));
-        Self { fetch: self.fetch.share(), hold: self.hold.share(), turns, ..*self }
+        let (fetch, hold) = (self.fetch.share(), self.hold.share());
+        Self { fetch, hold, cores: self.cores.share(), turns, most_turns: self.most_turns }
     }
 
     /// The right to run transforms, to be kept until their output is in the buffer. Nobody knows

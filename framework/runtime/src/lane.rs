@@ -37,7 +37,7 @@ impl Lane {
             state,
             at.behind_since.map(|time| time.as_millisecond()),
         );
-        let (id, open) = (at.id.clone(), OpenBundle::default());
+        let (id, chain, open) = (at.id.clone(), Some(Box::new(chain)), OpenBundle::default());
         let mut conveyor =
             Conveyor { at, chain, refusal, shared: Arc::clone(&shared), inlet, metrics, open };
 
@@ -50,7 +50,7 @@ impl Lane {
                     }
                     conveyor.metrics.source_error(&error);
                     let pause = sleep(backoff.next_delay());
-                    if conveyor.chain.topic.is_none() {
+                    if conveyor.chain().topic.is_none() {
                         pause.await;
                     } else {
                         conveyor.meanwhile(pause).await.map_err(|error| error.context(&id))?;
@@ -73,7 +73,8 @@ enum Stop {
 
 async fn read(shared: &Shared, task: u32, conveyor: &mut Conveyor) -> Result<(), Stop> {
     use Stop::{Conveying, Reading};
-    conveyor.chain.topic = Some(shared.pipeline.topic_for(&conveyor.at.id).await.map_err(Reading)?);
+    let topic = shared.pipeline.topic_for(&conveyor.at.id).await.map_err(Reading)?;
+    conveyor.chain().topic = Some(topic);
     let at = &conveyor.at;
     if at.is_dormant {
         return conveyor.drain().await.map_err(Conveying);

@@ -11,6 +11,7 @@ mod backoff;
 mod cells;
 mod chain;
 mod conveyor;
+mod cores;
 mod cycle;
 mod destination;
 mod discovery;

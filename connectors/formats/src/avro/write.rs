@@ -1,6 +1,7 @@
 //! Writes Avro's binary encoding.
 
 use shardgate_api::json::{Json, Object};
+use shardgate_api::work;
 
 use super::{Avro, Field, Id, Stored, Type};
 use crate::misfit::{Fit, MAX_BYTES, Misfit, deeper, too_large};
@@ -45,6 +46,7 @@ struct Writer<'a> {
 impl Writer<'_> {
     fn value(&mut self, id: Id, json: &Json, depth: usize) -> Fit {
         self.steps += 1;
+        work::spend(1);
         if self.steps > MOST_STEPS {
             return Err(Misfit::limit(format!("takes more than {MOST_STEPS} attempts to fit")));
         }

@@ -1,15 +1,22 @@
 //! JSON Schema. A record is only checked, and its JSON stays as it is.
 
+mod budget;
+mod counted;
 mod depth;
+mod pattern;
+mod prices;
 
 use std::mem::replace;
 use std::sync::Arc;
 
-use jsonschema::{Draft, Retrieve, Uri, Validator};
+use jsonschema::{Draft, PatternOptions, Retrieve, Uri, ValidationError, Validator};
+use serde::de::IgnoredAny;
 use serde_json::Value;
 use shardgate_api::json::Json;
 use shardgate_api::{Bytes, Payload};
 
+use self::counted::{Counted, CountedJson};
+use self::prices::SchemaPrices;
 use crate::codec::{Codec, Sources};
 use crate::misfit::{Fit, Misfit};
 use crate::scalar::Scalar;
@@ -19,7 +26,8 @@ use crate::shape::{Shape, Slot, Unfolding};
 const SHOWN_CHARS: usize = 300;
 
 pub(crate) struct Checked {
-    validator: Validator,
+    validator: Validator<CountedJson>,
+    prices: SchemaPrices,
     root: Value,
     references: References,
     most_levels: usize,
@@ -66,15 +74,25 @@ impl Checked {
         let references =
             sources.references.iter().map(|(name, text)| Ok((name.clone(), parse(text)?)));
         let references = References(references.collect::<Result<_, String>>()?);
-        let root: Value = parse(&sources.text)?;
+        Self::of(parse(&sources.text)?, references)
+    }
+
+    fn of(root: Value, references: References) -> Result<Self, String> {
         let most_levels = depth::most_levels(&root, &references)?;
-        let options =
-            jsonschema::options().should_validate_formats(false).with_retriever(references.clone());
+        let options = jsonschema::options_for::<CountedJson>()
+            .should_validate_formats(false)
+            .with_retriever(references.clone())
+            .with_keyword("pattern", pattern::compile)
+            .with_pattern_options(
+                PatternOptions::fancy_regex().backtrack_limit(pattern::NAME_BACKTRACKS),
+            )
+            .with_content_media_type("application/json", is_json);
         // As Confluent's registry assumes.
         let options =
             if root.get("$schema").is_none() { options.with_draft(Draft::Draft7) } else { options };
         let validator = options.build(&root).map_err(|error| shortened(&error))?;
-        Ok(Self { validator, root, references, most_levels })
+        let prices = SchemaPrices::of(references.0.iter().map(|(_, schema)| schema).chain([&root]));
+        Ok(Self { validator, prices, root, references, most_levels })
     }
 
     fn check(&self, json: &Json) -> Fit {
@@ -84,16 +102,25 @@ impl Checked {
                 self.most_levels
             ))
         })?;
-        self.validator.validate(&value).map_err(|error| {
-            let misfit = Misfit::new(format!(
-                "breaks a rule: {}",
-                shortened(&error.masked_with("the value"))
-            ));
-            let steps = error.instance_path().as_str().rsplit('/').filter(|step| !step.is_empty());
-            steps.fold(misfit, |misfit, step| match step.parse() {
-                Ok(index) => misfit.in_item(index),
-                Err(_) => misfit.in_field(&step.replace("~1", "/").replace("~0", "~")),
-            })
+        let is_valid =
+            budget::limited(self.prices.to_decide(), || self.validator.is_valid(Counted(&value)));
+        match is_valid {
+            Ok(true) => Ok(()),
+            Ok(false) => Err(self.explain(&value)),
+            Err(budget::Exceeded) => Err(Misfit::limit(format!(
+                "takes more than {} million steps to check against its schema",
+                budget::MAX_STEPS / 1_000_000
+            ))),
+        }
+    }
+
+    /// Finds the rule that an invalid record breaks. This can cost far more than deciding that it
+    /// is invalid, because the validator builds an error for every branch of a `oneOf` or `anyOf`.
+    fn explain(&self, value: &Value) -> Misfit {
+        let find = || self.validator.validate(Counted(value)).err().as_ref().map(misfit_of);
+        let found = budget::limited(self.prices.to_explain(value), find).ok().flatten();
+        found.unwrap_or_else(|| {
+            Misfit::new("breaks a rule of its schema, and finding out which would take too much time or memory")
         })
     }
 
@@ -176,6 +203,21 @@ impl Codec for Checked {
     }
 }
 
+fn misfit_of(error: &ValidationError) -> Misfit {
+    let misfit =
+        Misfit::new(format!("breaks a rule: {}", shortened(&error.masked_with("the value"))));
+    let steps = error.instance_path().as_str().rsplit('/').filter(|step| !step.is_empty());
+    steps.fold(misfit, |misfit, step| match step.parse() {
+        Ok(index) => misfit.in_item(index),
+        Err(_) => misfit.in_field(&step.replace("~1", "/").replace("~0", "~")),
+    })
+}
+
+/// Unlike the validator's own check for `contentMediaType`, this does not build the value.
+fn is_json(text: &str) -> bool {
+    serde_json::from_str::<IgnoredAny>(text).is_ok()
+}
+
 /// The shape of what fits two schemas.
 fn both(first: Shape, second: Shape) -> Shape {
     match (first, second) {
@@ -218,3 +260,6 @@ fn to_value(json: &Json, levels: usize) -> Option<Value> {
             .collect::<Option<_>>()?,
     })
 }
+
+#[cfg(test)]
+mod tests;

@@ -8,6 +8,7 @@ mod date_format;
 mod fields;
 mod headers;
 mod predicates;
+mod regex;
 mod routers;
 mod structure;
 mod timestamps;
@@ -43,15 +44,4 @@ fn require_items(key: &str, list: &[String]) -> Result<(), ConfigError> {
     } else {
         Ok(())
     }
-}
-
-/// Compiles `pattern` to match only a whole text, as Java's `matches` does.
-fn whole_match(key: &str, pattern: &str) -> Result<regex_lite::Regex, ConfigError> {
-    regex(key, pattern).and_then(|_| regex(key, &format!("^(?:{pattern})$")))
-}
-
-fn regex(key: &str, pattern: &str) -> Result<regex_lite::Regex, ConfigError> {
-    regex_lite::Regex::new(pattern).map_err(|error| {
-        ConfigError::new(format!("invalid regular expression: {error}")).under(key)
-    })
 }

@@ -1,12 +1,12 @@
 //! `topic_name_matches`, `has_header_key` and `record_is_tombstone`.
 
-use regex_lite::Regex;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::ConfigError;
 use shardgate_api::{Context, Predicate, PredicateConfig, Result};
+use shardgate_regex::Regex;
 
-use super::whole_match;
+use super::regex::{limited, whole_match};
 use crate::parts::Record;
 
 /// Holds if the whole name of the record's topic matches.
@@ -29,7 +29,8 @@ impl PredicateConfig for TopicNameMatchesConfig {
 
 impl Predicate for TopicNameMatches {
     fn test(&self, record: &mut Record) -> Result<bool> {
-        Ok(record.topic.as_deref().is_some_and(|topic| self.0.is_match(topic)))
+        let Some(topic) = &record.topic else { return Ok(false) };
+        limited(|steps| self.0.is_match(topic, steps))
     }
 }
 

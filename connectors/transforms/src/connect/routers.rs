@@ -1,13 +1,13 @@
 //! What decides where a record goes: `regex_router`, `timestamp_router` and `filter`.
 
-use regex_lite::Regex;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::{ConfigError, Template};
 use shardgate_api::{Context, Error, Result, Scope, Transform, TransformConfig, Verdict, config};
+use shardgate_regex::Regex;
 
 use super::date_format::DateFormat;
-use super::{regex, whole_match};
+use super::regex::{limited, regex, whole_match};
 use crate::parts::Record;
 
 /// Drops every record that its `when` holds for.
@@ -65,13 +65,13 @@ fn from_java(replacement: &str, regex: &Regex) -> Option<String> {
             '\\' => converted += &chars.next()?.to_string().replace('$', "$$"),
             '$' if chars.next_if_eq(&'{').is_some() => {
                 let name: String = chars.by_ref().take_while(|c| *c != '}').collect();
-                regex.capture_names().flatten().find(|known| *known == name)?;
+                regex.group_names().flatten().find(|known| *known == name)?;
                 converted += &format!("${{{name}}}");
             }
             '$' => {
                 let longer = |group: usize, digit: &char| {
                     Some(group * 10 + digit.to_digit(10)? as usize)
-                        .filter(|n| *n < regex.captures_len())
+                        .filter(|n| *n < regex.group_count())
                 };
                 let mut group = longer(0, &chars.next()?)?;
                 while let Some(next) = chars.peek().and_then(|digit| longer(group, digit)) {
@@ -88,8 +88,11 @@ fn from_java(replacement: &str, regex: &Regex) -> Option<String> {
 
 impl Transform for RegexRouter {
     fn apply(&self, record: &mut Record, _: &mut dyn Scope) -> Result<Verdict> {
-        if let Some(topic) = record.topic.as_mut().filter(|topic| self.whole.is_match(topic)) {
-            *topic = self.first.replace(topic, &self.replacement).into();
+        if let Some(topic) = record.topic.as_mut()
+            && limited(|steps| self.whole.is_match(topic, steps))?
+        {
+            *topic =
+                limited(|steps| self.first.replace_first(topic, &self.replacement, steps))?.into();
         }
         Ok(Verdict::Keep)
     }

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::ConfigError;
 use shardgate_api::json::{Json, Object};
-use shardgate_api::{Context, Error, Result, Scope, Transform, TransformConfig, Verdict};
+use shardgate_api::{Context, Error, Result, Scope, Transform, TransformConfig, Verdict, work};
 
 use super::require_items;
 use crate::parts::{Part, Record};
@@ -150,6 +150,7 @@ impl Flatten {
         for (name, value) in object.iter() {
             let name = [prefix, delimiter, name].concat();
             *bytes += name.len();
+            work::spend_on_bytes(name.len());
             if *bytes > MAX_NAME_BYTES {
                 return Err(Error::reject("the flattened names take more than 16MiB"));
             }

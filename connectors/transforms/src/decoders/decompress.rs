@@ -5,7 +5,9 @@ use std::io::{self, Read};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::{ByteSize, ConfigError};
-use shardgate_api::{Bytes, Context, Error, Result, Scope, Transform, TransformConfig, Verdict};
+use shardgate_api::{
+    Bytes, Context, Error, Result, Scope, Transform, TransformConfig, Verdict, work,
+};
 
 use crate::parts::Record;
 
@@ -64,6 +66,7 @@ impl Format {
                 read(&mut decoder)
             }),
         };
+        work::spend_on_bytes(plain.len());
         let fault = match length {
             Ok(length) if length <= max_size => return Ok(plain.into()),
             Ok(_) => format!("holds more than `max_size` ({max_size} bytes)"),

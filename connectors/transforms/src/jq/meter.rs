@@ -6,7 +6,8 @@
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
-use shardgate_api::{Error, Result};
+use shardgate_api::{Error, Result, work};
+use shardgate_regex::OutOfSteps;
 
 const MAX_STEPS: usize = 8_000_000;
 const MAX_BYTES: usize = 64 << 20;
@@ -30,7 +31,10 @@ pub(super) fn metered<T>(run: impl FnOnce() -> Result<T>) -> Result<T> {
     STEPS.set(MAX_STEPS);
     BYTES.set(MAX_BYTES);
     STACK_BASE.set(stack_pointer());
-    catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|cause| match cause.downcast::<Exceeded>() {
+    let outcome = catch_unwind(AssertUnwindSafe(run));
+    work::spend(MAX_STEPS - STEPS.get());
+    work::spend_on_bytes(MAX_BYTES - BYTES.get());
+    outcome.unwrap_or_else(|cause| match cause.downcast::<Exceeded>() {
         Ok(exceeded) => Err(Error::reject(exceeded.0)),
         // Some inputs make jaq panic. A run changes nothing, so only this record need suffer.
         Err(_) => Err(Error::reject("the interpreter crashed on this record")),
@@ -46,7 +50,18 @@ pub(super) fn step() {
 
 pub(super) fn steps(count: usize) {
     let left = STEPS.get().checked_sub(count);
-    STEPS.set(left.unwrap_or_else(|| stop("it takes more than 8 million steps")));
+    STEPS.set(left.unwrap_or(0));
+    if left.is_none() {
+        stop("it takes more than 8 million steps");
+    }
+}
+
+/// Lets the search of a regular expression use the steps that the run has left.
+pub(super) fn search<T>(search: impl FnOnce(&mut usize) -> Result<T, OutOfSteps>) -> T {
+    let mut left = STEPS.get();
+    let found = search(&mut left);
+    STEPS.set(left);
+    found.unwrap_or_else(|_| stop("it takes more than 8 million steps, in a regular expression"))
 }
 
 /// Counts going through `bytes` of text.

@@ -7,6 +7,7 @@ mod arithmetic;
 mod library;
 mod meter;
 mod paths;
+mod patterns;
 mod program;
 mod regex;
 mod value;

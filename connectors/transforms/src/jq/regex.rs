@@ -1,48 +1,39 @@
 //! What jq's regular expressions rest on. jaq's own collect every match before one can be counted.
 
+use std::ops::Range;
+use std::rc::Rc;
+
 use jaq_core::ValT as _;
 use jaq_std::ValT as _;
-use regex_lite::{Captures, Match, Regex, RegexBuilder};
 use shardgate_api::json::Json;
+use shardgate_regex::{Captures, Flags, Regex, Searcher};
 
-use super::meter;
 use super::value::{Error, Val, ValR};
-
-/// A search takes memory for each group at each state of the compiled expression.
-const MAX_GROUPS: usize = 100;
-const MAX_COMPILED_BYTES: usize = 512 << 10;
-
-/// What parsing takes for each byte of an expression, before its size is checked.
-const PARSED_BYTES: usize = 128;
+use super::{meter, patterns};
 
 pub(super) struct Search {
     text: Val,
-    regex: Regex,
+    regex: Rc<Regex>,
     is_global: bool,
     skips_empty: bool,
 }
 
 impl Search {
     pub(super) fn new(text: Val, pattern: &Val, flags: &Val) -> Result<Self, Error> {
-        let (pattern, length) = (pattern.text()?, text.text()?.len());
+        let pattern = pattern.text()?;
+        text.text()?;
         let flags: &str = if matches!(flags.0, Json::Null) { "" } else { flags.text()? };
         if !flags.chars().all(|flag| "gnimslxp".contains(flag)) {
             return Err(Error::str("a regular expression's flags are g, n, i, m, s, l, x and p"));
         }
-        meter::steps(200 + pattern.len() + length / 4);
-        meter::borrow(pattern.len() * PARSED_BYTES);
-        let regex = RegexBuilder::new(pattern)
-            .case_insensitive(flags.contains('i'))
-            .multi_line(flags.contains(['m', 'p']))
-            .dot_matches_new_line(flags.contains(['s', 'p']))
-            .swap_greed(flags.contains('l'))
-            .ignore_whitespace(flags.contains('x'))
-            .size_limit(MAX_COMPILED_BYTES)
-            .build()
-            .map_err(|error| Error::str(format_args!("invalid regular expression: {error}")))?;
-        if regex.captures_len() > 1 + MAX_GROUPS {
-            return Err(Error::str("a regular expression may have up to 100 groups"));
-        }
+        let options = Flags {
+            case_insensitive: flags.contains('i'),
+            multi_line: flags.contains(['m', 'p']),
+            dot_matches_new_line: flags.contains(['s', 'p']),
+            swap_greed: flags.contains('l'),
+            ignore_whitespace: flags.contains('x'),
+        };
+        let regex = patterns::compile(pattern, options)?;
         Ok(Self { text, regex, is_global: flags.contains('g'), skips_empty: flags.contains('n') })
     }
 
@@ -50,15 +41,16 @@ impl Search {
     pub(super) fn matches(&self) -> ValR {
         let text: &str = self.text.text()?;
         let (mut byte, mut offset) = (0, 0);
-        let described = self.captures(text).map(|(whole, groups)| {
-            offset += text[byte..whole.start()].chars().count();
-            byte = whole.start();
+        let described = self.captures(text).map(|groups| {
+            let start = groups.whole().start;
+            offset += text[byte..start].chars().count();
+            byte = start;
             let described = self.groups(&groups).map(|(name, group)| {
-                meter::scan(group.end() - byte);
+                meter::scan(group.end - byte);
                 let fields: [(&str, Val); 3] = [
-                    ("offset", (offset + text[byte..group.start()].chars().count()).into()),
-                    ("length", group.as_str().chars().count().into()),
-                    ("string", self.part(group.as_str())),
+                    ("offset", (offset + text[byte..group.start].chars().count()).into()),
+                    ("length", text[group.clone()].chars().count().into()),
+                    ("string", self.part(&text[group])),
                 ];
                 object(fields.into_iter().chain(name.map(|name| ("name", name.to_owned().into()))))
             });
@@ -71,13 +63,15 @@ impl Search {
     pub(super) fn split(&self, has_groups: bool) -> ValR {
         let text: &str = self.text.text()?;
         let (mut parts, mut start) = (Vec::new(), 0);
-        for (whole, groups) in self.captures(text) {
+        for groups in self.captures(text) {
+            let whole = groups.whole();
             meter::allocate(meter::ITEM);
-            parts.push(self.part(&text[start..whole.start()]));
-            start = whole.end();
+            parts.push(self.part(&text[start..whole.start]));
+            start = whole.end;
             if has_groups {
-                let named =
-                    |(name, group): (Option<_>, Match)| Some((name?, self.part(group.as_str())));
+                let named = |(name, group): (Option<_>, Range<usize>)| {
+                    Some((name?, self.part(&text[group])))
+                };
                 parts.push(object(self.groups(&groups).filter_map(named))?);
             }
         }
@@ -85,15 +79,17 @@ impl Search {
         Ok(parts.into_iter().collect())
     }
 
-    fn captures<'t>(&self, text: &'t str) -> impl Iterator<Item = (Match<'t>, Captures<'t>)> {
-        let all = self.regex.captures_iter(text).inspect(|groups| meter::steps(groups.len()));
-        all.filter_map(|groups| Some((groups.get(0)?, groups)))
-            .filter(|(whole, _)| !(self.skips_empty && whole.is_empty()))
+    fn captures<'a>(&'a self, text: &'a str) -> impl Iterator<Item = Captures> {
+        let mut searcher = Searcher::new(&self.regex, text);
+        std::iter::from_fn(move || meter::search(|steps| searcher.next(steps)))
+            .inspect(|_| meter::steps(self.regex.group_count()))
+            .filter(|groups| !(self.skips_empty && groups.whole().is_empty()))
             .take(if self.is_global { usize::MAX } else { 1 })
     }
 
-    fn groups<'t>(&self, groups: &Captures<'t>) -> impl Iterator<Item = (Option<&str>, Match<'t>)> {
-        self.regex.capture_names().zip(groups.iter()).filter_map(|(name, it)| Some((name, it?)))
+    fn groups(&self, groups: &Captures) -> impl Iterator<Item = (Option<&str>, Range<usize>)> {
+        let names = self.regex.group_names().enumerate();
+        names.filter_map(|(index, name)| Some((name, groups.group(index)?)))
     }
 
     fn part(&self, part: &str) -> Val {

@@ -93,7 +93,7 @@ fn a_run_past_a_limit_rejects_its_record_whatever_it_catches() {
         (r#""a" * 1e6 | [match("(a)()()()"; "g")]"#, "64MiB"),
         (r#""a" | test("()" * 101)"#, "up to 100 groups"),
         (r#""a" | test("a" * 600000)"#, "more than 64MiB"),
-        (r#""a" | test("(?:a{1000}){20}")"#, "size limit"),
+        (r#""a" | test("(?:a{1000}){200}")"#, "size limit"),
         (r#""a" | test("(a{1000}){1000}")"#, "size limit"),
         ("try (def f: 1 + f; f) catch 0", "recurses too deeply"),
         ("last(range(infinite))?", "8 million steps"),

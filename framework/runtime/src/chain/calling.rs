@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use shardgate_api::{Clock, Error, Fetch, Payload, Record, Result, Scope, Timer};
+use shardgate_api::{Clock, Error, Fetch, Payload, Record, Result, Scope, Timer, work};
 
 use super::{Expansion, Now};
 use crate::output;
@@ -29,6 +29,7 @@ impl Scope for Calling<'_> {
         }
         self.expansion.emitted += bytes;
         self.expansion.check(self.expansion.emitted)?;
+        self.expansion.extra_steps += work::STEPS_PER_EMITTED_RECORD;
         self.emitted.push(record);
         Ok(())
     }

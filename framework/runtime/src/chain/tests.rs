@@ -32,6 +32,10 @@ impl Transform for Scripted {
                 )?;
                 return Ok(Verdict::Keep);
             }
+            "toil" => {
+                work::spend(text.parse::<usize>().unwrap() * 1_000_000);
+                return Ok(Verdict::Keep);
+            }
             "check" if text.contains("bad") => return Err(Error::reject("it is bad")),
             "check" if text.contains("bug") => panic!("on purpose"),
             _ => {
@@ -90,6 +94,13 @@ fn take(chain: &mut Chain) -> [String; 3] {
         changes.iter().map(change).collect(),
     ]
     .map(|texts| texts.join(","))
+}
+
+#[test]
+fn the_work_on_all_parts_of_a_record_counts_towards_one_limit() {
+    let mut chain = chain(&["split", "remember", "toil"], true, usize::MAX);
+    ["64 64", "50 51 52", "128"].iter().for_each(|value| feed(&mut chain, value).unwrap());
+    assert_eq!(take(&mut chain), ["64,64,128", "50 51 52", "+128,+64"]);
 }
 
 #[test]
