@@ -61,6 +61,28 @@ fn records_that_are_all_filtered_out_still_advance_the_position() {
 }
 
 #[test]
+fn a_transform_that_never_returns_holds_up_no_health_check_other_pipeline_or_stop() {
+    let shards = std::thread::available_parallelism().unwrap().get();
+    let mut rig = rig(shards);
+    rig.worker_file["memory_limit"] = json!(format!("{}MiB", 64 * shards));
+    let (mut stuck, mut other) = (rig.pipeline.clone(), rig.pipeline.clone());
+    stuck["transforms"] = json!([{ "type": "hang" }]);
+    other["name"] = json!(format!("{}-other", rig.name));
+    other["transforms"] = json!([{ "type": "filter", "when": r#"$text == "absent""# }]);
+    let file = rig.folder().join("both.yaml");
+    std::fs::write(&file, format!("{stuck}\n---\n{other}\n")).unwrap();
+    rig.paths = Some(vec![file]);
+    (0..shards).for_each(|shard| rig.put_in(0, shard, 1));
+
+    let worker = rig.start_gated();
+    wait_until("each core has a call that hangs", || worker.stdout().lines().count() == shards);
+    assert_eq!(worker.get("/healthz").0, 200);
+    rig.put(100);
+    rig.wait_for_all();
+    rig.finish(worker);
+}
+
+#[test]
 fn a_transform_that_panics_fails_its_task_and_not_the_worker() {
     let mut rig = rig(2);
     rig.pipeline["tasks"] = json!(2);

@@ -20,7 +20,8 @@ use shardgate_worker::{Registry, Worker};
 fn main() -> ExitCode {
     let registry =
         Registry::default().source::<KinesisSourceConfig>().transactional_sink::<GatedConfig>();
-    Worker::new(shardgate_transforms::register(registry).transform::<Panic>()).main()
+    Worker::new(shardgate_transforms::register(registry).transform::<Panic>().transform::<Hang>())
+        .main()
 }
 
 /// A transform with a bug.
@@ -38,6 +39,27 @@ impl TransformConfig for Panic {
 impl Transform for Panic {
     fn apply(&self, _: &mut Record<Payload>, _: &mut dyn Scope) -> Result<Verdict> {
         panic!("on purpose")
+    }
+}
+
+/// A transform that prints a line and then never returns.
+#[derive(serde::Deserialize, schemars::JsonSchema)]
+struct Hang {}
+
+impl TransformConfig for Hang {
+    const TYPE: &'static str = "hang";
+
+    fn build(self, _: &Context) -> Result<impl Transform, ConfigError> {
+        Ok(self)
+    }
+}
+
+impl Transform for Hang {
+    fn apply(&self, _: &mut Record<Payload>, _: &mut dyn Scope) -> Result<Verdict> {
+        println!("hanging");
+        loop {
+            std::thread::park();
+        }
     }
 }
 
