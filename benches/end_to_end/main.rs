@@ -8,6 +8,7 @@ mod bad_input;
 mod cluster;
 mod connections;
 mod dedupe;
+mod isolation;
 mod latency;
 mod many_shards;
 mod postgres;
@@ -18,9 +19,10 @@ const PROGRAM: &str = env!("CARGO_BIN_EXE_shardgate");
 const PARTITIONS: i32 = 12;
 const MODES: [&str; 2] = ["polling", "fan_out"];
 
-const BENCHMARKS: [(&str, fn()); 12] = [
+const BENCHMARKS: [(&str, fn()); 13] = [
     ("dedupe", dedupe::run),
     ("bad-input", bad_input::run),
+    ("isolation", isolation::run),
     ("commit", latency::small_commits),
     ("latency", latency::put_to_visible),
     ("handover", cluster::handover),
