@@ -9,6 +9,7 @@ mod cluster;
 mod compressed_topic;
 mod connections;
 mod dedupe;
+mod isolation;
 mod latency;
 mod many_shards;
 mod old_log;
@@ -21,9 +22,10 @@ const PROGRAM: &str = env!("CARGO_BIN_EXE_shardgate");
 const PARTITIONS: i32 = 12;
 const MODES: [&str; 2] = ["polling", "fan_out"];
 
-const BENCHMARKS: [(&str, fn()); 15] = [
+const BENCHMARKS: [(&str, fn()); 16] = [
     ("dedupe", dedupe::run),
     ("bad-input", bad_input::run),
+    ("isolation", isolation::run),
     ("commit", latency::small_commits),
     ("latency", latency::put_to_visible),
     ("handover", cluster::handover),
