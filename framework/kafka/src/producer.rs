@@ -18,7 +18,8 @@ const HANG_DEADLINE: Duration = Duration::from_secs(20);
 type Job = Box<dyn FnOnce(&mut Transactions) + Send>;
 
 /// Dropping this never blocks: the thread aborts what is open and ends by itself.
-/// A thread that hangs is left behind. If it wakes, the producer that replaced it has fenced it.
+/// A thread that hangs is left behind. If it wakes, it has been fenced. If it hung before it took
+/// its id, it fences its replacement instead, which costs one more recovery.
 pub(crate) struct ProducerThread {
     jobs: mpsc::Sender<Job>,
 }

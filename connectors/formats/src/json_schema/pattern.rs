@@ -31,6 +31,8 @@ enum Engine {
 
 struct Backtracking {
     translated: String,
+    /// Whether the work between two backtracks is bounded by the pattern, whatever the text.
+    is_linear: bool,
     /// Whether it can scan the text once for each character without backtracking.
     rescans: bool,
     by_limit: [OnceLock<Option<fancy_regex::Regex>>; BACKTRACK_LIMITS.len()],
@@ -65,8 +67,14 @@ impl Backtracking {
         let scans = |part: &Expr| matches!(part, Expr::LookAround(..) | Expr::Backref { .. });
         let repeats_scan =
             |part: &Expr| matches!(part, Expr::Repeat { .. }) && part.has_descendant(scans);
-        let rescans = Expr::parse_tree(translated).ok()?.expr.has_descendant_or_self(repeats_scan);
-        let engine = Self { translated: translated.into(), rescans, by_limit: Default::default() };
+        let pattern = Expr::parse_tree(translated).ok()?.expr;
+        let rescans = pattern.has_descendant_or_self(repeats_scan);
+        let engine = Self {
+            translated: translated.into(),
+            is_linear: is_linear(&pattern),
+            rescans,
+            by_limit: Default::default(),
+        };
         engine.with_limit(0).is_some().then_some(engine)
     }
 
@@ -82,13 +90,54 @@ impl Backtracking {
 
     fn is_match(&self, text: &str) -> bool {
         for (index, limit) in BACKTRACK_LIMITS.into_iter().enumerate() {
-            let scans = limit + if self.rescans { text.len() } else { 0 };
-            budget::steps(scans.saturating_mul(budget::scan_steps(text)));
+            budget::steps(if self.is_linear {
+                (limit + text.len()).saturating_mul(budget::scan_steps(&self.translated))
+            } else {
+                let scans = limit + if self.rescans { text.len() } else { 0 };
+                scans.saturating_mul(budget::scan_steps(text))
+            });
             if let Some(Ok(is_match)) = self.with_limit(index).map(|regex| regex.is_match(text)) {
                 return is_match;
             }
         }
         budget::stop()
+    }
+}
+
+/// Whether every scan of the text is either counted as backtracking or ends the search.
+fn is_linear(pattern: &Expr) -> bool {
+    let is_character = |part: &Expr| matches!(part, Expr::Any { .. } | Expr::Delegate { .. });
+    match pattern {
+        Expr::Concat(parts) => match &parts[..] {
+            // Nothing can fail after a last `+` or `*`, so it scans only once.
+            [rest @ .., Expr::Repeat { child, lo: 0 | 1, .. }] if is_character(child) => {
+                rest.iter().all(|part| never_scans(part, false))
+            }
+            _ => never_scans(pattern, false),
+        },
+        _ => never_scans(pattern, false),
+    }
+}
+
+/// `fancy-regex` runs a loop itself, and counts its backtracking, only if the loop holds a
+/// look-around. It hands any other loop to an engine that scans without being counted.
+fn never_scans(part: &Expr, is_in_look_around: bool) -> bool {
+    match part {
+        Expr::Empty | Expr::Assertion(_) => true,
+        Expr::Any { .. } | Expr::Literal { .. } | Expr::Delegate { .. } => true,
+        Expr::Concat(parts) | Expr::Alt(parts) => {
+            parts.iter().all(|part| never_scans(part, is_in_look_around))
+        }
+        Expr::Group(inner) => never_scans(inner, is_in_look_around),
+        Expr::LookAround(inner, _) => never_scans(inner, true),
+        Expr::Repeat { child, lo, hi, .. } => {
+            // The rounds that a loop must make leave nothing to backtrack to.
+            let is_counted = *lo <= 1
+                && !is_in_look_around
+                && part.has_descendant(|inner| matches!(inner, Expr::LookAround(..)));
+            (*hi <= 1 || is_counted) && never_scans(child, is_in_look_around)
+        }
+        _ => false,
     }
 }
 
@@ -106,5 +155,30 @@ impl<'i> Keyword<'i, CountedJson> for Pattern {
             Engine::Counting(regex) => budget::search(|steps| regex.is_match(text, steps)),
             Engine::Backtracking(engine) => engine.is_match(text),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn search(pattern: &str, text: &str) -> Option<bool> {
+        let engine = Backtracking::new(pattern).unwrap();
+        budget::limited(budget::Prices::default(), || engine.is_match(text)).ok()
+    }
+
+    #[test]
+    fn a_long_text_passes_a_look_around_that_takes_linear_time() {
+        let text = format!("{} id=42", "x".repeat(100_000));
+        assert_eq!(search(r"(?<=id=)[0-9]+", &text), Some(true));
+        assert_eq!(search(r"^((?!foo).)*$", &text), Some(true));
+        assert_eq!(search(r"^((?!id).)*$", &text), Some(false));
+    }
+
+    #[test]
+    fn a_long_text_is_refused_by_a_look_around_that_scans_it_again_and_again() {
+        let text = "a".repeat(100_000);
+        assert_eq!(search(r"^(?:(?=[ab]*$).)*$", &text), None);
+        assert_eq!(search(r"(?<=a)a*b", &text), None);
     }
 }

@@ -39,6 +39,10 @@ pub(super) struct Standing {
 pub(super) struct Fairness {
     /// The partitions that were behind at the last review: their next offset, and since when they wait.
     waiting: BTreeMap<Place, (i64, Instant)>,
+    /// The partitions that received nothing in a turn of their own, each with its next offset then.
+    /// Such a partition may be skipping a long aborted transaction, which librdkafka does without a
+    /// sign. It would begin again after each suspension, so it is not suspended until it has moved.
+    may_be_skipping: BTreeMap<Place, i64>,
     last_turn_was_quiet: bool,
 }
 
@@ -72,6 +76,8 @@ impl Fairness {
             }
             self.waiting.insert(place, (next, since));
         }
+        self.may_be_skipping
+            .retain(|place, stuck| self.waiting.get(place).is_some_and(|(next, _)| next == stuck));
         if !is_any_served || quiet.is_empty() && backlogs.is_empty() {
             return None;
         }
@@ -84,7 +90,9 @@ impl Fairness {
         let chosen = if is_quiet { quiet } else { backlogs };
         let favoured: BTreeMap<_, _> =
             chosen.into_iter().map(|(_, place, next)| (place, next)).collect();
-        let others = self.waiting.keys().filter(|place| !favoured.contains_key(place));
+        let others = self.waiting.keys().filter(|place| {
+            !favoured.contains_key(place) && !self.may_be_skipping.contains_key(place)
+        });
         let suspended = others.cloned().collect();
         Some(Turn { suspended, favoured: favoured.into_iter().collect(), is_quiet, began: now })
     }
@@ -98,15 +106,18 @@ impl Fairness {
         now: Instant,
     ) -> bool {
         let age = now - turn.began;
-        let mut unserved =
-            turn.favoured.iter().filter(|(place, first)| next(place) == Some(*first));
-        if is_queue_empty && age >= SHORTEST_EMPTY_TURN {
-            for (place, first) in unserved {
+        let unserved = turn.favoured.iter().filter(|(place, first)| next(place) == Some(*first));
+        let is_empty = is_queue_empty && age >= SHORTEST_EMPTY_TURN;
+        if !is_empty && age < LONGEST_TURN {
+            return turn.is_quiet && unserved.count() == 0;
+        }
+        for (place, first) in unserved {
+            self.may_be_skipping.insert(place.clone(), *first);
+            if is_empty {
                 self.waiting.insert(place.clone(), (*first, now + PAUSE_AFTER_EMPTY_TURN));
             }
-            return true;
         }
-        age >= LONGEST_TURN || turn.is_quiet && unserved.next().is_none()
+        true
     }
 }
 
@@ -159,6 +170,21 @@ mod tests {
             }
         }
         assert_eq!(turns, 2);
+    }
+
+    #[test]
+    fn a_partition_that_may_be_skipping_aborted_records_is_not_suspended_until_it_has_moved() {
+        let (mut fairness, start) = (Fairness::default(), Instant::now());
+        review(&mut fairness, &[(0, FAR), (5, FAR)], start);
+        let now = start + BACKLOG_WAIT;
+        let own_turn = review(&mut fairness, &[(1, FAR), (5, FAR)], now).unwrap();
+        assert!(fairness.ends(&own_turn, true, |_| Some(5), now + STEP));
+
+        review(&mut fairness, &[(2, FAR), (5, FAR), (7, 8)], now + STEP * 2);
+        let turn = review(&mut fairness, &[(3, FAR), (5, FAR), (7, 8)], now + STEP * 3).unwrap();
+        assert_eq!(suspended(&turn), [0]);
+        let turn = review(&mut fairness, &[(4, FAR), (900, FAR), (7, 8)], now + STEP * 4).unwrap();
+        assert_eq!(suspended(&turn), [0, 1]);
     }
 
     #[test]
