@@ -141,6 +141,7 @@ impl ConnectionFailure {
             Some(
                 Code::AllBrokersDown
                 | Code::GroupAuthorizationFailed
+                | Code::PartitionEOF
                 | Code::TopicAuthorizationFailed,
             ) => return None,
             // A login that was under way when its connection closed, perhaps at librdkafka's own wish.
