@@ -31,6 +31,17 @@ struct OwnBroker {
     folder: TempDir,
 }
 
+impl Drop for OwnBroker {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let log = std::fs::read_to_string(self.folder.path().join("log")).unwrap_or_default();
+            let lines: Vec<_> = log.lines().collect();
+            let end = lines[lines.len().saturating_sub(30)..].join("\n");
+            eprintln!("the end of the broker's log:\n{end}");
+        }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub enum Isolation {
     Committed,
