@@ -9,6 +9,7 @@ mod cluster;
 mod compressed_topic;
 mod connections;
 mod dedupe;
+mod ended_shards;
 mod isolation;
 mod latency;
 mod many_shards;
@@ -22,8 +23,10 @@ const PROGRAM: &str = env!("CARGO_BIN_EXE_shardgate");
 const PARTITIONS: i32 = 12;
 const MODES: [&str; 2] = ["polling", "fan_out"];
 
-const BENCHMARKS: [(&str, fn()); 16] = [
+const BENCHMARKS: [(&str, fn()); 18] = [
     ("dedupe", dedupe::run),
+    ("dedupe-tasks", dedupe::by_tasks),
+    ("ended-shards", ended_shards::run),
     ("bad-input", bad_input::run),
     ("isolation", isolation::run),
     ("commit", latency::small_commits),
@@ -45,6 +48,11 @@ const BENCHMARKS: [(&str, fn()); 16] = [
 fn programs() -> Vec<(&'static str, String)> {
     let baseline = std::env::var("SHARDGATE_BASELINE").ok().map(|path| ("baseline", path));
     [("this build", PROGRAM.to_owned())].into_iter().chain(baseline).collect()
+}
+
+fn median<const N: usize>(mut values: [f64; N]) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[N / 2]
 }
 
 fn main() {

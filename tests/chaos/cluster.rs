@@ -9,7 +9,9 @@ use rdkafka::ClientConfig;
 use rdkafka::producer::{BaseProducer, Producer};
 use serde_json::json;
 use shardgate_kinesis_fake::{FakeKinesis, STREAM};
-use shardgate_test_rig::{Kafka, Proxy, Worker, free_port, wait_until};
+use shardgate_test_rig::{
+    Kafka, NO_COMPACTION, Proxy, Service, Worker, free_port, release_program, wait_until,
+};
 use tempfile::TempDir;
 
 use crate::Verdict;
@@ -20,7 +22,18 @@ pub const PARTITIONS: usize = 4;
 pub const PIPELINES: [&str; 2] = ["plain", "batches"];
 pub const SECOND_STREAM: &str = "events";
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mode {
+    Faults,
+    /// The first workers are the last release's.
+    Upgrade,
+    /// The brokers compact nothing.
+    Soak,
+}
+
 pub struct Cluster {
+    /// Which workers are the last release's. Each is replaced with this build when it next starts.
+    pub is_release: [bool; COUNT],
     /// Dead ones are `None`.
     pub workers: [Option<Worker>; COUNT],
     pub brokers: [Kafka; COUNT],
@@ -35,15 +48,16 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    pub fn start(kinesis: &FakeKinesis) -> Self {
+    pub fn start(kinesis: &FakeKinesis, mode: Mode) -> Self {
         let controllers = [(); COUNT].map(|()| free_port());
         let backends =
             [(); COUNT].map(|()| [(); COUNT + 1].map(|()| format!("127.0.0.1:{}", free_port())));
         let to_brokers =
             backends.each_ref().map(|all| all.each_ref().map(|one| Proxy::for_kafka(one)));
         let brokers =
-            std::array::from_fn(|id| broker(id, controllers, &backends[id], &to_brokers[id]));
+            std::array::from_fn(|id| broker(id, controllers, &backends[id], &to_brokers[id], mode));
         let mut cluster = Self {
+            is_release: [false; COUNT],
             workers: Default::default(),
             brokers,
             to_brokers,
@@ -58,7 +72,13 @@ impl Cluster {
         let kafka = json!({ "brokers": "${BROKERS}" });
         cluster.write("worker", json!({ "session_timeout": "4s", "kafka": kafka }));
         (0..PIPELINES.len()).for_each(|pipeline| cluster.define(pipeline, 3));
-        (0..COUNT).for_each(|number| cluster.start_worker(number));
+        if mode == Mode::Upgrade {
+            cluster.brokers.iter().for_each(|broker| broker.set_service(Service::SelfManaged));
+            (0..COUNT).for_each(|number| cluster.launch(number, release_program(), "release"));
+            cluster.is_release = [true; COUNT];
+        } else {
+            (0..COUNT).for_each(|number| cluster.start_worker(number));
+        }
         cluster
     }
 
@@ -124,15 +144,21 @@ impl Cluster {
     }
 
     pub fn start_worker(&mut self, number: usize) {
+        self.is_release[number] = false;
+        self.launch(number, env!("CARGO_BIN_EXE_shardgate").into(), "worker");
+    }
+
+    fn launch(&mut self, number: usize, program: PathBuf, kind: &str) {
         self.starts += 1;
-        let mut command = Command::new(env!("CARGO_BIN_EXE_shardgate"));
+        let mut command = Command::new(program);
+        command.env("RUST_LOG", "info,shardgate_log=debug");
         command.arg("run").arg(self.folder.path().join("files"));
         command.env(
             "BROKERS",
             self.to_brokers.each_ref().map(|ways| &*ways[number].address).join(","),
         );
         command.env("KINESIS", format!("http://{}", self.to_kinesis[number].address));
-        let log = self.folder.path().join(format!("worker-{number}-{:04}.log", self.starts));
+        let log = self.folder.path().join(format!("{kind}-{number}-{:04}.log", self.starts));
         self.workers[number] = Some(Worker::start(&mut command, log));
     }
 
@@ -145,10 +171,23 @@ impl Cluster {
         files.filter(|file| file.extension().is_some_and(|extension| extension == "log"))
     }
 
+    /// How many lines of the workers' logs hold `text`.
+    pub fn count_in_logs(&self, text: &str) -> usize {
+        self.logs().map(|file| fs::read_to_string(file).unwrap().matches(text).count()).sum()
+    }
+
     /// A task that has failed for good runs again when it moves, so only the log shows it.
     pub fn check_logs(&self) -> Verdict {
-        let is_bad = |line: &&str| line.contains("panicked") || line.contains(r#""level":"ERROR""#);
         self.logs().try_for_each(|file| {
+            // The release stops its tasks when it meets format 2.
+            let is_release = file.file_name().unwrap().to_string_lossy().starts_with("release");
+            let is_expected = |line: &str| {
+                is_release && (line.contains("format version 2") || line.contains("unknown kind"))
+            };
+            let is_bad = |line: &&str| {
+                line.contains("panicked")
+                    || line.contains(r#""level":"ERROR""#) && !is_expected(line)
+            };
             match fs::read_to_string(&file).unwrap().lines().find(is_bad) {
                 Some(line) => Err(format!("{} has {line}", file.file_name().unwrap().display())),
                 None => Ok(()),
@@ -166,7 +205,17 @@ impl Cluster {
     }
 }
 
-fn broker(id: usize, controllers: [u16; COUNT], backends: &[String], proxies: &[Proxy]) -> Kafka {
+pub fn checkpoint_topic(pipeline: &str) -> String {
+    format!("shardgate.{pipeline}.checkpoints")
+}
+
+fn broker(
+    id: usize,
+    controllers: [u16; COUNT],
+    backends: &[String],
+    proxies: &[Proxy],
+    mode: Mode,
+) -> Kafka {
     let list =
         |item: &dyn Fn(usize) -> String, count| (0..count).map(item).collect::<Vec<_>>().join(",");
     let ways =
@@ -194,8 +243,8 @@ fn broker(id: usize, controllers: [u16; COUNT], backends: &[String], proxies: &[
         "replica.lag.time.max.ms=4000",
         "leader.imbalance.check.interval.seconds=10",
         "num.network.threads=1",
-        // Compaction runs throughout. The brokers' policy lets no topic ask for that.
-        "log.cleaner.max.compaction.lag.ms=5000",
+        // Under faults, compaction runs throughout. The brokers' policy lets no topic ask for that.
+        if mode == Mode::Soak { NO_COMPACTION } else { "log.cleaner.max.compaction.lag.ms=5000" },
     ];
     Kafka::with_controller(controllers[id], settings)
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use shardgate_kinesis_fake::{Call, Fault};
 use shardgate_test_rig::{END_TXN, Isolation, Keep, Link, Proxy};
 
-use crate::cluster::{COUNT, Cluster, PIPELINES};
+use crate::cluster::{COUNT, Cluster, PIPELINES, checkpoint_topic};
 use crate::{Traffic, Verdict, load};
 
 /// Produce, InitProducerId and AddPartitionsToTxn.
@@ -30,6 +30,8 @@ struct Storm<'a> {
     traffic: &'a Traffic,
     began: Instant,
     wounds: Vec<(Victim, Instant, Cure)>,
+    /// Whether a change may have been stored in format 2, which the release cannot read.
+    has_edited: bool,
     faults: BTreeMap<&'static str, usize>,
     /// By error code: how the brokers answered the EndTxn requests that came late.
     late_answers: BTreeMap<i16, usize>,
@@ -37,15 +39,28 @@ struct Storm<'a> {
 
 pub fn inflict(cluster: &mut Cluster, traffic: &Traffic, length: Duration) -> Verdict {
     let (wounds, faults, late_answers) = Default::default();
-    let mut storm = Storm { cluster, traffic, began: Instant::now(), wounds, faults, late_answers };
+    let mut storm = Storm {
+        cluster,
+        traffic,
+        began: Instant::now(),
+        has_edited: false,
+        wounds,
+        faults,
+        late_answers,
+    };
     let mut catch_ups = Vec::new();
-    while storm.began.elapsed() < length {
+    let is_upgrade = storm.cluster.is_release.contains(&true);
+    while storm.began.elapsed() < length || is_upgrade && catch_ups.len() < 3 {
+        storm.begin_burst(is_upgrade.then_some(catch_ups.len()));
         for _ in 0..fastrand::usize(4..16) {
             storm.strike();
             storm.pass(Duration::from_millis(fastrand::u64(..1500)));
         }
         while !storm.wounds.is_empty() {
             storm.pass(Duration::from_millis(100));
+        }
+        if storm.has_edited {
+            (0..COUNT).for_each(|number| storm.upgrade(number));
         }
         catch_ups.push(traffic.catch_up()?);
         storm.cluster.wait_for_brokers();
@@ -60,8 +75,13 @@ pub fn inflict(cluster: &mut Cluster, traffic: &Traffic, length: Duration) -> Ve
     for (code, count) in &storm.late_answers {
         println!("{count:>10} late EndTxn requests got the error code {code}");
     }
-    let checkpoints = format!("shardgate.{}.checkpoints", PIPELINES[0]);
-    let left = storm.cluster.brokers[0].read(&checkpoints, Isolation::Committed);
+    for (what, text) in [("stored", "stored a snapshot"), ("read", "reading a snapshot")] {
+        println!("{:>10} snapshots were {what}", storm.cluster.count_in_logs(text));
+    }
+    let left = storm.cluster.brokers[0].read(&checkpoint_topic(PIPELINES[0]), Isolation::Committed);
+    if !left.iter().any(|record| record.key.starts_with(r#"["start","#)) {
+        return Err("the checkpoints are not in format 2".into());
+    }
     let offsets = left.last().map_or(0, |last| last.offset);
     println!("{:>10} checkpoints are left of {offsets} offsets", left.len());
     Ok(())
@@ -81,6 +101,38 @@ impl Storm<'_> {
         for (_, _, cure) in self.wounds.extract_if(.., |(_, due, _)| *due <= Instant::now()) {
             cure(self.cluster, self.traffic);
         }
+    }
+
+    /// Begins what the burst's faults then fall into. `upgrade_step` counts the bursts of an upgrade.
+    fn begin_burst(&mut self, upgrade_step: Option<usize>) {
+        if fastrand::bool() {
+            self.cluster.brokers[0].lengthen(&checkpoint_topic(one_of(&PIPELINES)));
+            self.count("a snapshot falls due");
+        }
+        match upgrade_step {
+            Some(0) => self.upgrade(fastrand::usize(..COUNT)),
+            // The first of these edits may still be carried out by the release, in format 1.
+            Some(step @ (1 | 2)) => {
+                (0..PIPELINES.len())
+                    .for_each(|pipeline| self.cluster.define(pipeline, 4 + step as u32));
+                self.has_edited = true;
+                self.count("an edit migrates the format");
+            }
+            _ => {}
+        }
+    }
+
+    fn upgrade(&mut self, number: usize) {
+        if self.cluster.is_release[number] {
+            self.cluster.workers[number].take().unwrap().kill();
+            self.cluster.start_worker(number);
+            self.count("a worker is upgraded");
+        }
+    }
+
+    fn count(&mut self, fault: &'static str) {
+        self.log(fault);
+        *self.faults.entry(fault).or_default() += 1;
     }
 
     fn strike(&mut self) {
@@ -104,12 +156,12 @@ impl Storm<'_> {
             }
             _ => {
                 self.cluster.define(pipeline, fastrand::u32(1..=4));
+                self.has_edited = true;
                 Some("`tasks` is edited")
             }
         };
         if let Some(fault) = fault {
-            self.log(fault);
-            *self.faults.entry(fault).or_default() += 1;
+            self.count(fault);
         }
     }
 

@@ -13,7 +13,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use checker::Topic;
-use cluster::Cluster;
+use cluster::{Cluster, Mode};
 use rdkafka::ClientConfig;
 use shardgate_kinesis_fake::{ACCOUNT, FakeKinesis};
 use shardgate_test_rig::Stop;
@@ -86,19 +86,19 @@ fn run(cluster: &mut Cluster, traffic: &Traffic, trouble: Trouble, length: Durat
 
 fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
-    let (trouble, seconds): (Trouble, _) = match &arguments[..] {
-        [mode, seconds] if mode == "faults" => (faults::inflict, seconds.parse().ok()),
-        [mode, seconds] if mode == "soak" => (soak::watch, seconds.parse().ok()),
-        _ => (faults::inflict, None),
-    };
-    let Some(seconds) = seconds else {
-        eprintln!("usage: tests/chaos/run faults|soak SECONDS");
+    let modes = [("faults", Mode::Faults), ("upgrade", Mode::Upgrade), ("soak", Mode::Soak)];
+    let mode =
+        modes.into_iter().find(|(name, _)| arguments.first().is_some_and(|first| first == name));
+    let (Some((_, mode)), Some(Ok(seconds))) = (mode, arguments.get(1).map(|text| text.parse()))
+    else {
+        eprintln!("usage: tests/chaos/run faults|upgrade|soak SECONDS");
         return ExitCode::from(2);
     };
+    let trouble: Trouble = if mode == Mode::Soak { soak::watch } else { faults::inflict };
 
     let kinesis = FakeKinesis::start(4).unwrap();
     kinesis.add_stream(ACCOUNT, cluster::SECOND_STREAM, 3);
-    let mut cluster = Cluster::start(&kinesis);
+    let mut cluster = Cluster::start(&kinesis, mode);
     let [plain, batches, letters] = [("plain", 1000), ("batches", 40), ("letters", 40)]
         .map(|(name, keys)| &*Box::leak(Box::new(Topic::new(name, keys))));
     let traffic = Traffic { kinesis, client: cluster.client(), plain, batches, letters };

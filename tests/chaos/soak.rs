@@ -4,8 +4,9 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
+use shardgate_test_rig::{Kafka, commits_in};
 
-use crate::cluster::{COUNT, Cluster, PIPELINES};
+use crate::cluster::{COUNT, Cluster, PIPELINES, checkpoint_topic};
 use crate::{Traffic, Verdict, load};
 
 const ROUND: Duration = Duration::from_secs(60);
@@ -17,6 +18,7 @@ const MEASURES: [&str; 5] =
 const MOST_GROWTH: [f64; 5] = [1.15, 1.1, 1.1, 1.5, 1.5];
 
 pub fn watch(cluster: &mut Cluster, traffic: &Traffic, length: Duration) -> Verdict {
+    age_checkpoints(cluster);
     let (began, mut samples) = (Instant::now(), Vec::new());
     println!("| minute | {} |", MEASURES.join(" | "));
     while began.elapsed() < length || samples.len() < 3 {
@@ -56,6 +58,25 @@ pub fn watch(cluster: &mut Cluster, traffic: &Traffic, length: Duration) -> Verd
         }
     }
     verdict
+}
+
+/// Gives each checkpoint topic the commit markers that 16 tasks leave in a day.
+fn age_checkpoints(cluster: &mut Cluster) {
+    cluster.stop_workers();
+    // Every replica must end in the same marker.
+    sleep(Duration::from_secs(2));
+    cluster.brokers.iter_mut().for_each(|broker| broker.process().kill());
+    for broker in &cluster.brokers {
+        for pipeline in PIPELINES {
+            broker.append_markers(
+                &checkpoint_topic(pipeline),
+                commits_in(Duration::from_hours(24), 16),
+            );
+        }
+    }
+    cluster.brokers.iter_mut().for_each(Kafka::launch);
+    cluster.wait_for_brokers();
+    (0..COUNT).for_each(|number| cluster.start_worker(number));
 }
 
 /// With all tasks in worker 0, so that samples compare.

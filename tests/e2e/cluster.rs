@@ -13,7 +13,7 @@ use crate::rig;
 
 /// Waits until the tasks run on exactly `workers`, as evenly as can be. Returns each task's worker.
 #[track_caller]
-fn wait_for_spread(name: &str, tasks: usize, workers: &[&Worker]) -> Vec<String> {
+pub fn wait_for_spread(name: &str, tasks: usize, workers: &[&Worker]) -> Vec<String> {
     let mut owners = Vec::new();
     wait_until("the tasks are spread evenly", || {
         owners = workers[0].wait_for_state(name, "RUNNING", tasks);
@@ -28,7 +28,7 @@ fn wait_for_spread(name: &str, tasks: usize, workers: &[&Worker]) -> Vec<String>
 }
 
 /// Puts records while `test` runs.
-fn under_load<T>(rig: &Mutex<Rig>, test: impl FnOnce() -> T) -> T {
+pub fn under_load<T>(rig: &Mutex<Rig>, test: impl FnOnce() -> T) -> T {
     let is_done = AtomicBool::new(false);
     std::thread::scope(|scope| {
         scope.spawn(|| {

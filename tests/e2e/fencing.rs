@@ -1,7 +1,7 @@
 //! Workers that each believe that a task is theirs, and changes of generation.
 
 use serde_json::json;
-use shardgate_kafka::{Brokers, Connection, Properties, Table};
+use shardgate_kafka::{Brokers, Connection, Loading, Properties, Table};
 use shardgate_test_rig::{
     END_TXN, Gate, Isolation, Kafka, Keep, Rig, Worker, block_on, wait_until,
 };
@@ -116,7 +116,7 @@ fn a_write_to_a_cluster_s_topic_that_arrives_late_undoes_no_later_one() {
     let connection = Connection::new(brokers, None, None, Properties::default()).unwrap();
     block_on(async {
         let spec = shardgate_kafka::TopicSpec::compacted("table", &Default::default());
-        let table = Table::open(&connection, &spec, "group", true).await.unwrap();
+        let table = Table::open(&connection, &spec, "group", true, Loading::Whole).await.unwrap();
         proxy.keep_next(PRODUCE, Keep::Original);
         for state in ["paused", "running"] {
             table.write(vec![("state".into(), Some(state.into()))]).await.unwrap();

@@ -1,16 +1,34 @@
-//! A checkpoint topic as format 1 left it, with the state of the real transforms.
+//! A checkpoint topic as each format left it, with the state of the real transforms.
 
+use rdkafka::producer::BaseRecord;
 use serde_json::json;
 use shardgate_test_rig::Isolation;
 
-use crate::rig;
+use crate::rig_with_broker;
 
 /// A worker had read the lines 1 to 3, which were waiting in an open batch.
-const TOPIC: &str = include_str!("../fixtures/kafka-1.tsv");
+const FORMAT_1: &str = include_str!("../fixtures/kafka-1.tsv");
+
+/// The same as a snapshot, whose marker had the offset 10,000.
+const FORMAT_2: &str = include_str!("../fixtures/kafka-2.jsonl");
 
 #[test]
 fn a_topic_of_format_1_is_resumed_with_its_generation_its_identities_and_its_open_batch() {
-    let mut rig = rig(1);
+    let records = FORMAT_1.lines().map(|line| line.split_once('\t').unwrap());
+    assert_resumes(records.map(|(key, value)| (key.into(), Some(value.into()))).collect());
+}
+
+#[test]
+fn a_snapshot_of_format_2_is_resumed_without_the_records_before_it() {
+    let fillers = std::iter::repeat_n((r#"["claim","filler"]"#.into(), None), 10_000);
+    assert_resumes(
+        fillers.chain(FORMAT_2.lines().map(|line| serde_json::from_str(line).unwrap())).collect(),
+    );
+}
+
+fn assert_resumes(records: Vec<(String, Option<String>)>) {
+    // The fixtures name their topic and their transactional ids, so each needs a broker of its own.
+    let mut rig = rig_with_broker(1, &[]);
     rig.read_from_file("1\n2\n3\n2\n4\n");
     rig.pipeline = json!({
         "name": "fixture",
@@ -25,9 +43,11 @@ fn a_topic_of_format_1_is_resumed_with_its_generation_its_identities_and_its_ope
     let checkpoints = format!("{}.fixture.checkpoints", rig.cluster);
     rig.worker_file["names"] = json!({ "transactional_id_prefix": "fixtures." });
     rig.kafka.create_topic(&checkpoints, 1, &[("cleanup.policy", "compact")]);
-    for (key, value) in TOPIC.lines().map(|line| line.split_once('\t').unwrap()) {
-        rig.kafka.produce(&checkpoints, key, value);
-    }
+    rig.kafka.send(records.iter().map(|(key, value)| {
+        let mut record = BaseRecord::to(&checkpoints).key(key);
+        record.payload = value.as_ref();
+        record
+    }));
 
     let brokers = rig.kafka.brokers.clone();
     let worker = rig.start_with(&[("BROKERS", &brokers), ("TOPIC", "t")]);
@@ -37,5 +57,5 @@ fn a_topic_of_format_1_is_resumed_with_its_generation_its_identities_and_its_ope
 
     // The definition's digest is still worked out the same way.
     let stored = rig.kafka.read(&checkpoints, Isolation::Committed);
-    assert_eq!(stored.iter().filter(|entry| entry.key.contains("\"generation\"")).count(), 2);
+    assert!(stored[records.len()..].iter().all(|entry| !entry.key.contains("\"generation\"")));
 }

@@ -89,6 +89,31 @@ fn new_partitions_and_topics_are_found_and_read_whole_by_one_consumer() {
 }
 
 #[test]
+fn a_new_topic_under_a_pattern_restarts_no_task_and_stores_only_its_own_start() {
+    let (mut rig, kafka, topic) = from_topic(4);
+    rig.source(json!({ "topics": null, "pattern": format!(r"{}\.in.*", rig.name) }));
+    rig.pipeline["tasks"] = json!(4);
+    let worker = rig.start();
+    worker.wait_for_state(&rig.name, "RUNNING", 4);
+    let stored = rig.kafka.read(&rig.checkpoint_topic(), Isolation::Committed).len();
+
+    let late = format!("{topic}2");
+    kafka.create_topic(&late, 4, &[]);
+    rig.produce(&kafka, &late, 100);
+    rig.wait_for_all();
+    assert_eq!(worker.log().matches("task is running").count(), 4);
+    let mut added = rig.kafka.read(&rig.checkpoint_topic(), Isolation::Committed).split_off(stored);
+    added.retain(|entry| {
+        !entry.key.starts_with(r#"["split""#) && !entry.key.starts_with(r#"["claim""#)
+    });
+    assert_eq!(
+        Vec::from_iter(added.into_iter().map(|entry| entry.key)),
+        [json!(["start", late]).to_string()]
+    );
+    rig.finish(worker);
+}
+
+#[test]
 fn it_takes_over_from_a_group_once_that_has_stopped_and_keeps_its_offsets_current() {
     let (mut rig, kafka, topic) = from_topic(1);
     old_records(&kafka, &topic, 5);

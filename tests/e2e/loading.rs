@@ -217,7 +217,8 @@ fn a_long_run_of_commit_markers_is_read_once_and_fences_no_task() {
     let worker = rig.start();
     worker.wait_for_state(&rig.name, "RUNNING", 4);
     rig.wait_for_all();
-    assert_eq!(worker.process.threads_named("kafka-follower"), 1);
+    // The reader that writes a snapshot comes and goes.
+    wait_until("one reader is left", || worker.process.threads_named("kafka-follower") == 1);
     assert_eq!(worker.metric("task_restarts_total"), 0.0);
     rig.finish(worker);
     // Each task has claimed once, and nobody has set out to make a generation.

@@ -37,6 +37,31 @@ fn has_position(rig: &Rig, shard: usize) -> bool {
 }
 
 #[test]
+fn the_tasks_of_a_worker_share_their_passes_over_the_state() {
+    let mut rig = rig(8);
+    rig.pipeline["tasks"] = json!(8);
+    rig.pipeline["transforms"] = json!([{ "type": "dedupe", "by": ".", "ttl": "1h" }]);
+    let put = |rig: &Rig, value: &str| {
+        rig.kinesis.stream(|stream| {
+            (0..8).for_each(|shard| _ = stream.put_in(shard, "key", value.as_bytes()))
+        });
+    };
+    put(&rig, "1");
+    let worker = rig.start();
+    worker.wait_for_metric("records_committed_total", 8);
+    worker.stop();
+
+    put(&rig, "1");
+    put(&rig, "2");
+    let worker = rig.start();
+    worker.wait_for_metric("records_read_total", 16);
+    let passes = worker.log().matches("loaded the transforms' state").count();
+    worker.stop();
+    assert!(passes <= 4, "{passes} passes");
+    assert_eq!(rig.read(Isolation::Committed).len(), 16);
+}
+
+#[test]
 fn repeats_batches_and_dead_letters_are_exact_through_kills_reshards_and_a_change_of_tasks() {
     let mut rig = rig(3);
     rig.pipeline["tasks"] = json!(3);

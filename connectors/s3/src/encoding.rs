@@ -47,6 +47,17 @@ pub(crate) enum Encoding {
     Parquet(Parquet),
 }
 
+impl Encoding {
+    /// The most that encoding one record takes. For Parquet it is parsed, converted and laid out in columns.
+    pub(crate) fn record_memory(&self) -> usize {
+        match self {
+            Self::Lines(_) => 0,
+            #[cfg(feature = "parquet")]
+            Self::Parquet(_) => 3 * (32 << 20),
+        }
+    }
+}
+
 /// One writer's.
 pub(crate) enum Encoder {
     Lines(shardgate_lines::Format),

@@ -13,6 +13,7 @@ use tokio::sync::OnceCell;
 
 use crate::bucket::Bucket;
 use crate::config::Settings;
+use crate::spool::BUFFER_BYTES;
 use crate::writer::S3Writer;
 
 pub(crate) const CALLS_AT_ONCE: usize = 16;
@@ -95,6 +96,10 @@ impl Sink for S3Sink {
 
     fn default_commit_interval(&self) -> Duration {
         self.settings.roll_age
+    }
+
+    fn task_memory(&self) -> usize {
+        BUFFER_BYTES + UPLOAD_BYTES + self.settings.encoding.record_memory()
     }
 
     async fn publish(&self, tokens: &[Value]) -> Result<()> {

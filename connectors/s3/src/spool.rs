@@ -13,7 +13,7 @@ use shardgate_api::{Error, Result};
 use crate::encoding::Content;
 
 /// The lines of all objects together stay in memory up to this size.
-const BUFFER_BYTES: usize = 4 << 20;
+pub(crate) const BUFFER_BYTES: usize = 4 << 20;
 
 /// Each piece takes memory too.
 const MOST_PIECES: usize = 500_000;

@@ -103,6 +103,10 @@ impl<S: Source> Source for ErasedSource<S> {
         self.0.max_record_bytes().await
     }
 
+    fn task_memory(&self) -> usize {
+        self.0.task_memory()
+    }
+
     async fn check(&self, list: &mut Checklist) {
         self.0.check(list).await;
     }

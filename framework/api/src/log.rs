@@ -56,11 +56,13 @@ pub type EntryFilter = fn(&[u8], Option<&[u8]>) -> Interest;
 #[async_trait]
 pub trait CheckpointLog: Send {
     /// Waits for the next event. An entry comes after all that were committed before it was
-    /// written, except those since replaced or deleted. Must be cancel safe.
+    /// written, except those since replaced or deleted. Before [`LogEvent::Loaded`], this need hold
+    /// only among the entries of one key, and among those of the transforms' state. Must be cancel safe.
     async fn next(&mut self) -> Result<LogEvent>;
 
     /// Says which entries the caller needs, so that the log may leave the others out. Called only
-    /// before the first [`next`](Self::next). A [`replay`](Self::replay) still has every entry.
+    /// before the first [`next`](Self::next). A [`replay`](Self::replay) still has every entry,
+    /// but for those of which only the presence is needed.
     fn set_filter(&mut self, filter: EntryFilter) {
         let _ = filter;
     }
@@ -75,6 +77,13 @@ pub trait CheckpointLog: Send {
     /// passed the newest event of this one that was not a deletion. It must cost nothing until it is
     /// first read.
     fn replay(&self) -> Box<dyn CheckpointLog>;
+
+    /// For a replay that has not been read yet: how far it will go. Among replays of one store, the
+    /// one with the highest reach can be read in place of all, so that a worker's tasks share one
+    /// pass. With `None`, each task makes its own.
+    fn replay_reach(&self) -> Option<i64> {
+        None
+    }
 }
 
 /// A table with a row for each key that has a value. A row gets a new number each time that it is
@@ -155,5 +164,10 @@ impl CheckpointLog for TableLog {
 
     fn replay(&self) -> Box<dyn CheckpointLog> {
         Box::new(Self::new(Arc::clone(&self.table), self.commits.clone()))
+    }
+
+    /// Every replay reads to the table's end, whenever it was made.
+    fn replay_reach(&self) -> Option<i64> {
+        Some(0)
     }
 }

@@ -52,6 +52,12 @@ pub trait Sink: Send + Sync + 'static {
         Ok(())
     }
 
+    /// The most bytes that one task's writer holds beside the records that it has not flushed. It goes
+    /// into the memory that a worker says it needs.
+    fn task_memory(&self) -> usize {
+        0
+    }
+
     /// For `shardgate check`: tries every connection and permission, and changes nothing.
     async fn check(&self, list: &mut Checklist) {
         list.warn("write records", "this sink has no check");

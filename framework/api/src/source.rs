@@ -32,7 +32,7 @@ pub trait Source: Send + Sync + 'static {
     }
 
     /// Lists every split that still exists, finished or not. Called at a task's start, whenever a
-    /// split has ended, and every ten seconds.
+    /// split without listed children has ended, and every ten seconds.
     async fn splits(&self) -> Result<Vec<Split>>;
 
     /// Opens a split whose parents have ended. A split that was listed once is opened even if it
@@ -66,6 +66,12 @@ pub trait Source: Send + Sync + 'static {
     /// such a topic is created, and by `shardgate check`.
     async fn max_record_bytes(&self) -> Result<Option<usize>> {
         Ok(None)
+    }
+
+    /// The most bytes that one task's readers hold outside [`Resume::budget`], as in a client library.
+    /// It goes into the memory that a worker says it needs. 192 KiB for each open split are counted anyway.
+    fn task_memory(&self) -> usize {
+        0
     }
 
     /// For `shardgate check`: tries every connection and permission, and changes nothing.

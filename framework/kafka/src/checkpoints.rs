@@ -7,16 +7,14 @@ use std::time::Duration;
 
 use shardgate_api::config::ConfigError;
 use shardgate_api::{CheckpointLog, Context, Entry, Error, Holder, Record, Result};
+use shardgate_log::{PointerRepeater, Settings, Views, claim_record};
 
 use crate::client::Blueprint;
-use crate::log::{Topic, Views};
+use crate::log::Topic;
 use crate::producer::ProducerThread;
 use crate::size::BATCH_BYTES;
 use crate::transactions::Transactions;
 use crate::{Connection, TopicSpec};
-
-/// Claims are this store's own records. The runtime never sees them.
-pub(crate) const CLAIM_KEY_PREFIX: &str = r#"["claim","#;
 
 /// Smaller writes wait for one another, or for a flush. Waking the producer's threads costs more than they do.
 const GATHERED_BYTES: usize = 512 << 10;
@@ -32,7 +30,7 @@ pub(crate) struct CheckpointTopic {
     id_prefix: String,
     pub topic: Arc<str>,
     /// Its `max.message.bytes`, once that is known.
-    size_limit: AtomicUsize,
+    size_limit: Arc<AtomicUsize>,
     transaction_timeout_ms: usize,
 }
 
@@ -53,16 +51,19 @@ impl CheckpointTopic {
         let (names, pipeline) = (&context.names, &context.pipeline);
         let (before, after) = &names.checkpoint_topic;
         let topic: Arc<str> = format!("{before}{pipeline}{after}").into();
+        let size_limit = Arc::new(AtomicUsize::new(usize::MAX));
+        let partition = Topic {
+            connection: connection.clone(),
+            name: Arc::clone(&topic),
+            group: names.group.clone(),
+            size_limit: Arc::clone(&size_limit),
+        };
         Ok(Self {
-            views: Views::new(Topic {
-                connection: connection.clone(),
-                name: Arc::clone(&topic),
-                group: names.group.clone(),
-            }),
+            views: Views::new(Arc::new(partition), Settings::default()),
             topic,
             id_prefix: format!("{}{pipeline}.", names.transactional_id_prefix),
             connection,
-            size_limit: AtomicUsize::new(usize::MAX),
+            size_limit,
             transaction_timeout_ms,
         })
     }
@@ -109,19 +110,23 @@ impl CheckpointTopic {
         let checkpoints = Arc::clone(&self.topic);
         let topics = [&[Arc::clone(&checkpoints)], topics].concat();
         let producer = ProducerThread::start(blueprint, topics).await?;
-        let (limits, gathered) = (batch_bytes..=record_bytes, Vec::new());
-        let mut transaction =
-            Transaction { producer, checkpoints, limits, gathered, gathered_bytes: 0 };
+        let mut transaction = Transaction {
+            producer,
+            checkpoints,
+            limits: batch_bytes..=record_bytes,
+            gathered: Vec::new(),
+            gathered_bytes: 0,
+            pointer: PointerRepeater::default(),
+        };
 
-        let key = format!(r#"{CLAIM_KEY_PREFIX}"{holder}"]"#);
-        let claim = Entry::new(key.into_bytes(), Some(br#"{"version":1}"#.to_vec()));
-        let offset = transaction.commit_at(vec![claim]).await?;
+        let offset = transaction.commit_at(vec![claim_record(holder)]).await?;
         if offset < 0 {
             // A retried write that the broker recognises can be acknowledged without an offset.
             return Err(Error::retry("the offset of the claim is unknown"));
         }
 
-        Ok((transaction, self.views.log(offset).await))
+        let (log, pointer) = self.views.open(holder, offset).await;
+        Ok((Transaction { pointer, ..transaction }, log))
     }
 
     /// Fences `holder`. Kafka has no call for that but to take its id.
@@ -148,6 +153,7 @@ pub(crate) struct Transaction {
     /// Records that the producer has yet to be given.
     gathered: Vec<Vec<Record>>,
     gathered_bytes: usize,
+    pointer: PointerRepeater,
 }
 
 impl Transaction {
@@ -184,7 +190,8 @@ impl Transaction {
     }
 
     /// Commits what was sent, together with `checkpoint`.
-    pub(crate) async fn commit(&mut self, checkpoint: Vec<Entry>) -> Result<()> {
+    pub(crate) async fn commit(&mut self, mut checkpoint: Vec<Entry>) -> Result<()> {
+        self.pointer.add_to(&mut checkpoint);
         self.commit_at(checkpoint).await.map(drop)
     }
 

@@ -7,6 +7,7 @@
 //! Only the worker and the Kafka connectors use this crate. Nothing in it is promised to others.
 
 mod admin;
+mod appender;
 mod blocking;
 mod checkpoints;
 mod client;
@@ -47,6 +48,6 @@ pub use properties::Properties;
 pub use security::{Auth, Tls};
 pub use size::{DEFAULT_MAX_MESSAGE_BYTES, RECORD_OVERHEAD};
 pub use store::{KafkaStore, Output};
-pub use table::{Cell, Contents, Table};
+pub use table::{Cell, Contents, Loading, Table};
 pub use uses::Use;
 pub use watchdog::watch_for_hang;

@@ -26,7 +26,7 @@ const TRANSACTION_BYTES: usize = 64 << 20;
 
 /// So does a separate sink with this many bytes of letters. They wait in memory, so that the
 /// store's transaction does not stay open while the sink fills or uploads.
-const LETTER_BYTES: usize = 4 << 20;
+pub(crate) const LETTER_BYTES: usize = 4 << 20;
 
 /// The first commit interval after a restart.
 const FIRST_INTERVAL: Duration = Duration::from_millis(100);

@@ -18,11 +18,11 @@ const INTERVAL: Duration = Duration::from_secs(10);
 const INTERVAL_AFTER_END: Duration = Duration::from_millis(500);
 
 /// Sends listings, each with the time of its call, until the task stops taking them. `None` is a
-/// listing that failed. `ended` is notified when any split has ended.
+/// listing that failed. `list_again` is notified when the last listing is known to be out of date.
 pub(crate) async fn discover(
     source: AnySource,
     listings: mpsc::Sender<Option<(Vec<Split>, Instant)>>,
-    ended: Arc<Notify>,
+    list_again: Arc<Notify>,
     metrics: TaskMetrics,
     repeats: Repeats,
 ) -> Result<()> {
@@ -35,7 +35,7 @@ pub(crate) async fn discover(
                 if listings.send(Some((listing, asked))).await.is_err() {
                     return Ok(());
                 }
-                interval = match timeout(interval, ended.notified()).await {
+                interval = match timeout(interval, list_again.notified()).await {
                     Ok(()) => INTERVAL_AFTER_END,
                     Err(_) => INTERVAL.min(interval * 2),
                 };

@@ -4,17 +4,17 @@
 //! first, which keeps every task that claims from then on from running; then every task that
 //! claimed before is fenced; and only then is the new generation ready.
 
-use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures_util::future::BoxFuture;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use shardgate_api::{CheckpointLog, Claim, Entry, Error, Holder, Result, Transaction};
-use tracing::{info, warn};
+use tracing::info;
 
 use crate::Pipeline;
 use crate::snapshot::{Loader, Snapshot};
-use crate::stored::{Generation, Phase, Pin, Stored};
+use crate::starts;
+use crate::stored::{Generation, Phase, Stored};
 
 const FENCES_AT_ONCE: usize = 16;
 
@@ -38,18 +38,14 @@ pub(crate) async fn settle(
              store. Restore the store; with an empty one, a restarted worker reads everything again",
         ));
     }
-    let wanted = Generation {
-        definition: Some(pipeline.definition.clone()),
-        tasks: pipeline.tasks,
-        fencing_scope: pipeline.store.fencing_scope(),
-        starts: pin_starts(pipeline, snapshot).await?,
-    };
-    if snapshot.newest().is_none_or(|(.., newest)| *newest != wanted) {
-        authority().await?;
-        let number = change.announce(&wanted).await?;
-        change.complete(number, wanted, Vec::new()).await?;
+    if snapshot.newest().is_some_and(|(.., newest)| pipeline.matches(newest)) {
+        return Ok(());
     }
-    Ok(())
+    let new_starts = starts::missing(pipeline, snapshot).await?;
+    authority().await?;
+    let wanted = pipeline.generation(Some(pipeline.definition.clone()));
+    let number = change.announce(&wanted, new_starts).await?;
+    change.complete(number, wanted, Vec::new()).await
 }
 
 /// The claim under which generations are made.
@@ -79,13 +75,22 @@ impl<'a> Change<'a> {
         Ok(Self { pipeline, transaction, log, snapshot })
     }
 
-    /// Commits "changing", and fences every task. Returns the generation's number.
-    pub(crate) async fn announce(&mut self, generation: &Generation) -> Result<u32> {
-        let last = self.snapshot.newest().map_or(0, |(number, ..)| number);
+    /// Commits "changing" together with `entries`, and fences every task. Returns the generation's number.
+    pub(crate) async fn announce(
+        &mut self,
+        generation: &Generation,
+        mut entries: Vec<Entry>,
+    ) -> Result<u32> {
+        let newest = self.snapshot.newest();
+        let last = newest.map_or(0, |(number, ..)| number);
         let number = last.checked_add(1).ok_or(Error::fail("no generation number is left"))?;
-        self.transaction
-            .commit(vec![Stored::Generation(number, Phase::Changing, generation.clone()).encode()])
-            .await?;
+        // The migration from format 1, whose newest generation holds the starts.
+        if newest.is_some_and(|(.., newest)| newest.starts.is_some()) {
+            let starts = self.snapshot.starts.clone().into_iter();
+            entries.extend(starts.map(|(stream, pin)| Stored::Start(stream, pin).encode()));
+        }
+        entries.push(Stored::Generation(number, Phase::Changing, generation.clone()).encode());
+        self.transaction.commit(entries).await?;
         fence(self.pipeline, 0..self.snapshot.most_tasks()).await.map(|()| number)
     }
 
@@ -143,43 +148,6 @@ pub(crate) fn check_scope(pipeline: &Pipeline, snapshot: &Snapshot) -> Result<()
         ))),
         None => Ok(()),
     }
-}
-
-/// The starts pinned so far, plus one for each stream that has none.
-async fn pin_starts(pipeline: &Pipeline, snapshot: &Snapshot) -> Result<BTreeMap<String, Pin>> {
-    let mut pins = snapshot.newest().map(|(.., newest)| newest.starts.clone()).unwrap_or_default();
-    let pinned: Vec<&str> = pins.keys().map(String::as_str).collect();
-    for start in pipeline.source.starts(&pinned).await? {
-        if let Some(pin) = pins.get(&start.stream) {
-            if pin.setting != start.setting && !start.needs_stored {
-                warn!(
-                    stream = start.stream,
-                    pinned = pin.setting,
-                    configured = start.setting,
-                    "`start` was edited after the stream's start was pinned, and has no effect. To start \
-                     over, stop the pipeline and delete its offsets"
-                );
-            }
-        } else if start.needs_stored
-            && !snapshot.splits.keys().any(|id| *id.stream == *start.stream)
-        {
-            return Err(Error::fail(format!(
-                "`start` is `{}`, but no checkpoints are stored for {}. Check the pipeline's \
-                 `name` and the worker's `cluster`. For a cutover, stop it, run `shardgate offsets \
-                 import`, and resume it",
-                start.setting, start.stream
-            )));
-        } else {
-            let pin = Pin {
-                setting: start.setting,
-                position: start.position,
-                pinned_at: pipeline.pin_time(),
-                oldest: start.oldest,
-            };
-            pins.insert(start.stream, pin);
-        }
-    }
-    Ok(pins)
 }
 
 async fn fence(pipeline: &Pipeline, tasks: std::ops::Range<u32>) -> Result<()> {

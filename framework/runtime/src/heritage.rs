@@ -10,7 +10,8 @@ use shardgate_api::{CheckpointLog, Entry, Result, Split, SplitId};
 
 use crate::cycle::Progress;
 use crate::hold::Inlet;
-use crate::recall::next_state;
+use crate::lineage::sibling;
+use crate::state_loader::StateEntries;
 use crate::stored::{Checkpoint, Stage};
 
 /// How many deletions of one split are handed on at a time.
@@ -23,8 +24,8 @@ pub(crate) struct Heritage {
     estates: BTreeSet<SplitId>,
     /// Those that were settled. The log shows them with state until the last of it is deleted.
     swept: BTreeSet<SplitId>,
-    /// Of each logged split with parents: those, and whether it has inherited.
-    children: BTreeMap<SplitId, (Vec<Arc<str>>, bool)>,
+    /// For each split: the names of its logged children, and whether each has inherited.
+    children: BTreeMap<SplitId, BTreeMap<Arc<str>, bool>>,
 }
 
 impl Heritage {
@@ -37,23 +38,31 @@ impl Heritage {
         {
             self.estates.insert(id.clone());
         }
-        if !checkpoint.parents.is_empty() {
-            self.children.insert(id.clone(), (checkpoint.parents.clone(), checkpoint.inherited));
+        for parent in &checkpoint.parents {
+            let children = self.children.entry(sibling(id, parent)).or_default();
+            children.insert(Arc::clone(&id.name), checkpoint.inherited);
         }
     }
 
     /// Returns the splits whose state may now be deleted. Each is returned once.
     pub(crate) fn settled(&mut self, listing: &[Split]) -> BTreeSet<SplitId> {
-        let logged = self.children.iter().map(|(id, (parents, _))| (id, parents));
-        let listed = listing.iter().map(|split| (&split.id, &split.parents));
+        if self.estates.is_empty() {
+            return BTreeSet::new();
+        }
+        let mut listed = BTreeMap::<_, Vec<_>>::new();
+        for Split { id, parents, .. } in listing {
+            parents
+                .iter()
+                .for_each(|parent| listed.entry(sibling(id, parent)).or_default().push(&id.name));
+        }
         let is_settled = |estate: &SplitId| {
-            let is_heir = |(id, parents): &(&SplitId, &Vec<Arc<str>>)| {
-                id.stream == estate.stream && parents.contains(&estate.name)
-            };
-            let has_inherited = |(id, _)| self.children.get(id).is_some_and(|(_, has)| *has);
             // A listing without any child is stale, and the log need not know them all.
-            listed.clone().any(|split| is_heir(&split))
-                && listed.clone().chain(logged.clone()).filter(is_heir).all(has_inherited)
+            let (Some(listed), Some(logged)) = (listed.get(estate), self.children.get(estate))
+            else {
+                return false;
+            };
+            listed.iter().all(|name| logged.contains_key(*name))
+                && logged.values().all(|has_inherited| *has_inherited)
         };
         let settled: BTreeSet<_> = self.estates.extract_if(.., is_settled).collect();
         self.swept.extend(settled.iter().cloned());
@@ -64,11 +73,12 @@ impl Heritage {
 /// Deletes every key that `log` shows for the `estates`. It remembers none, so some are deleted twice.
 pub(crate) async fn sweep(
     estates: BTreeSet<SplitId>,
-    mut log: Box<dyn CheckpointLog>,
+    log: Box<dyn CheckpointLog>,
     inlet: Inlet,
 ) -> Result<()> {
     let mut pending: BTreeMap<_, _> = estates.into_iter().map(|id| (id, Vec::new())).collect();
-    while let Some((key, entry)) = next_state(&mut *log).await? {
+    let mut log = StateEntries::new(log);
+    while let Some((key, entry)) = log.next().await? {
         if let Some(deletions) = pending.get_mut(&key.split).filter(|_| entry.value.is_some()) {
             deletions.push(Entry::new(entry.key, None));
             if deletions.len() == DELETIONS {

@@ -15,7 +15,7 @@ use crate::output::Output;
 use crate::state::Change;
 
 /// About the most that a turn of the transforms takes: one record parsed, and its output.
-const TURN_BYTES: usize = 64 << 20;
+pub(crate) const TURN_BYTES: usize = 64 << 20;
 
 /// Entries that are stored by themselves go in bundles of about this size.
 const ENTRIES_BYTES: usize = 1 << 20;
@@ -30,7 +30,7 @@ pub struct Memory {
     pub(crate) cores: Arc<Cores>,
     hold: Budget,
     turns: Arc<Semaphore>,
-    most_turns: usize,
+    pub(crate) most_turns: usize,
 }
 
 impl Memory {

@@ -119,6 +119,10 @@ impl Lag {
         }
     }
 
+    pub(crate) fn open_splits(&self) -> usize {
+        self.splits.len()
+    }
+
     /// The lag of the splits that the task may not know.
     pub(crate) fn of_unlisted(&self, now: Timestamp) -> Option<Duration> {
         Some(Mark { through: self.unlisted_since?, idle_for: Duration::ZERO }.lag(now))

@@ -11,8 +11,8 @@ use crate::chain::Chain;
 use crate::conveyor::{Conveyor, OpenBundle, Refusal};
 use crate::hold::Inlet;
 use crate::lineage::Released;
-use crate::recall::Awaited;
 use crate::runner::Shared;
+use crate::state_loader::Awaited;
 use crate::status::TaskMetrics;
 
 pub(crate) struct Lane {
@@ -30,7 +30,7 @@ impl Lane {
     pub(crate) async fn run(self) -> Result<()> {
         let Self { task, at, state, refusal, shared, inlet, metrics } = self;
         let pipeline = &shared.pipeline;
-        let state = state.settle(&at, &pipeline.transforms, &inlet).await;
+        let state = state.get().await?.settle(&at, &pipeline.transforms, &inlet).await;
         let chain = Chain::new(
             Arc::clone(&pipeline.transforms),
             pipeline.keeps_dead_letters,

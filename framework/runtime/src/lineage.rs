@@ -19,7 +19,7 @@ use serde_json::Value;
 use shardgate_api::{Split, SplitId};
 use tokio::time::Instant;
 
-use crate::stored::{Checkpoint, Generation, Stage, owner};
+use crate::stored::{Checkpoint, Pin, Stage, owner};
 
 /// No listing is taken to be older than this.
 const STALE_FOR: Duration = Duration::from_secs(60);
@@ -47,7 +47,9 @@ enum Logged {
 
 pub(crate) struct Lineage {
     task: u32,
-    generation: Generation,
+    tasks: u32,
+    /// By stream. It is empty if the source names no starts.
+    starts: BTreeMap<String, Pin>,
     logged: BTreeMap<SplitId, Logged>,
     /// This task's splits that it has announced and the log has yet to show.
     announced: BTreeSet<SplitId>,
@@ -61,6 +63,8 @@ pub(crate) struct Lineage {
     absent: BTreeMap<SplitId, Instant>,
     /// The streams of the last listing. Splits of others are left alone, and keep their positions.
     streams: Option<BTreeSet<Arc<str>>>,
+    /// The splits of which the last listing had a child.
+    listed_parents: BTreeSet<SplitId>,
     /// The streams of which splits were released as dormant.
     dormant: BTreeSet<Arc<str>>,
     /// The streams of which splits were released to be read.
@@ -70,12 +74,14 @@ pub(crate) struct Lineage {
 impl Lineage {
     pub(crate) fn new(
         task: u32,
-        generation: Generation,
+        tasks: u32,
+        starts: BTreeMap<String, Pin>,
         stored: BTreeMap<SplitId, Checkpoint>,
     ) -> Self {
         let mut lineage = Self {
             task,
-            generation,
+            tasks,
+            starts,
             logged: BTreeMap::new(),
             announced: BTreeSet::new(),
             waiting: BTreeMap::new(),
@@ -83,6 +89,7 @@ impl Lineage {
             children: BTreeMap::new(),
             absent: BTreeMap::new(),
             streams: None,
+            listed_parents: BTreeSet::new(),
             dormant: BTreeSet::new(),
             opened: BTreeSet::new(),
         };
@@ -96,7 +103,7 @@ impl Lineage {
     }
 
     pub(crate) fn owns(&self, placement: u32) -> bool {
-        owner(placement, self.generation.tasks) == self.task
+        owner(placement, self.tasks) == self.task
     }
 
     /// Whether a logged checkpoint shows that another worker has taken this task. It would
@@ -131,15 +138,35 @@ impl Lineage {
         self.logged.insert(id, logged);
     }
 
-    /// Whether the listing has a stream whose start is not pinned, in a pipeline that pins starts.
-    pub(crate) fn lacks_start(&self, listing: &[Split]) -> bool {
-        let starts = &self.generation.starts;
-        !starts.is_empty() && listing.iter().any(|split| !starts.contains_key(&*split.id.stream))
+    /// Notes the committed start of a new stream.
+    pub(crate) fn observe_start(&mut self, stream: String, pin: Pin) {
+        let waiting = self.waiting.keys().filter(|id| *id.stream == *stream);
+        self.candidates.extend(waiting.cloned());
+        self.starts.insert(stream, pin);
+    }
+
+    /// Whether the last listing had a stream that waits for its start.
+    pub(crate) fn lacks_start(&self) -> bool {
+        self.streams.iter().flatten().any(|stream| self.waits_for_start(stream))
+    }
+
+    /// G5: no split of such a stream is stored or read.
+    fn waits_for_start(&self, stream: &str) -> bool {
+        !self.starts.is_empty() && !self.starts.contains_key(stream)
+    }
+
+    /// Whether the last listing had a child of the split. If not, a new listing is needed once it has ended.
+    pub(crate) fn has_listed_child(&self, id: &SplitId) -> bool {
+        self.listed_parents.contains(id)
     }
 
     /// Whether the listing has a stream whose splits were released as dormant, and will not be again.
     pub(crate) fn wakes_dormant(&self, listing: &[Split]) -> bool {
         listing.iter().any(|split| self.dormant.contains(&split.id.stream))
+    }
+
+    pub(crate) fn stored_splits(&self) -> usize {
+        self.logged.len()
     }
 
     /// How many streams that were opened the last listing lacked.
@@ -160,6 +187,10 @@ impl Lineage {
             self.streams = streams;
             self.candidates.extend(self.waiting.keys().cloned());
         }
+        let parents = listing
+            .iter()
+            .flat_map(|Split { id, parents, .. }| parents.iter().map(|name| sibling(id, name)));
+        self.listed_parents = parents.collect();
         let present: BTreeSet<&SplitId> = listing.iter().map(|split| &split.id).collect();
         let is_absent = |id: &&SplitId| !present.contains(*id);
         let since = |id: &SplitId| (id.clone(), self.absent.get(id).copied().unwrap_or(now));
@@ -185,6 +216,7 @@ impl Lineage {
         for Split { id, parents, placement, .. } in listing {
             if self.owns(*placement)
                 && !self.logged.contains_key(id)
+                && !self.waits_for_start(&id.stream)
                 && self.announced.insert(id.clone())
             {
                 let mut checkpoint = Checkpoint::new(*placement, parents.clone());
@@ -215,7 +247,10 @@ impl Lineage {
     }
 
     fn is_ready(&self, id: &SplitId, checkpoint: &Checkpoint) -> bool {
-        self.is_read(id).is_some_and(|is_read| is_read || checkpoint.has_state)
+        let may_run = |is_read| {
+            if is_read { !self.waits_for_start(&id.stream) } else { checkpoint.has_state }
+        };
+        self.is_read(id).is_some_and(may_run)
             && checkpoint.parents.iter().all(|parent| match self.logged.get(&sibling(id, parent)) {
                 Some(Logged::Ended { .. }) => true,
                 Some(Logged::Unfinished) => false,
@@ -230,7 +265,7 @@ impl Lineage {
         let mut behind_since = read_through.filter(|time| *time != Timestamp::UNIX_EPOCH);
         if position.is_none() {
             // G5: without a position of its own, a split starts where its stream was pinned.
-            let pin = self.generation.starts.get(&*id.stream);
+            let pin = self.starts.get(&*id.stream);
             position = pin.and_then(|pin| pin.position.clone());
             // Its records follow its parents', and what expired before the pin was never wanted.
             let parents = checkpoint.parents.iter().map(|parent| {
@@ -260,7 +295,8 @@ impl Lineage {
     }
 }
 
-fn sibling(id: &SplitId, name: &Arc<str>) -> SplitId {
+/// The split with this name in the stream of `id`.
+pub(crate) fn sibling(id: &SplitId, name: &Arc<str>) -> SplitId {
     SplitId::new(Arc::clone(&id.stream), Arc::clone(name))
 }
 

@@ -14,9 +14,9 @@ use crate::Pipeline;
 use crate::destination::publish;
 use crate::generation::{Authority, Change};
 use crate::moves::Splits;
-use crate::recall::next_state;
 use crate::snapshot::Snapshot;
-use crate::stored::{Checkpoint, Generation, Phase, Pin, Prepared, REPLAY, Stage, Stored};
+use crate::state_loader::StateEntries;
+use crate::stored::{Checkpoint, Phase, Pin, Prepared, REPLAY, Stage, Stored};
 
 /// Where a split is read from.
 #[derive(Clone, Debug, PartialEq)]
@@ -127,13 +127,8 @@ impl Pipeline {
         authority().await?;
 
         // Whoever finds this unfinished completes it without the edit, and so with the old starts.
-        let halted = Generation {
-            definition: None,
-            tasks: self.tasks,
-            fencing_scope: self.store.fencing_scope(),
-            starts: pins(&change.snapshot),
-        };
-        let number = change.announce(&halted).await?;
+        let halted = self.generation(None);
+        let number = change.announce(&halted, Vec::new()).await?;
         if edit.is_reset() {
             self.store.fence(Holder::Replay).await?;
         }
@@ -144,7 +139,7 @@ impl Pipeline {
             return Err(Error::retry("someone else has changed the pipeline meanwhile"));
         }
 
-        let Snapshot { splits: stored, prepared, .. } = &change.snapshot;
+        let Snapshot { splits: stored, starts, prepared, .. } = &change.snapshot;
         let Plan { splits, pins } = self.plan(edit, &change.snapshot, &answers)?;
         let (mut entries, mut stateless): (Vec<_>, BTreeSet<_>) = Default::default();
         if edit.is_reset() {
@@ -157,8 +152,8 @@ impl Pipeline {
         }
         entries.extend(self.publish_rest(prepared, edit.is_reset()).await?);
         if !stateless.is_empty() {
-            let (mut log, mut keys) = (change.log.replay(), BTreeSet::new());
-            while let Some((key, entry)) = next_state(&mut *log).await? {
+            let (mut log, mut keys) = (StateEntries::new(change.log.replay()), BTreeSet::new());
+            while let Some((key, entry)) = log.next().await? {
                 match entry.value {
                     Some(_) if stateless.contains(&key.split) => keys.insert(entry.key),
                     _ => keys.remove(&entry.key),
@@ -166,7 +161,11 @@ impl Pipeline {
             }
             entries.extend(keys.into_iter().map(|key| Entry::new(key, None)));
         }
-        change.complete(number, Generation { starts: pins, ..halted }, entries).await
+        let dropped = starts.keys().filter(|stream| !pins.contains_key(*stream));
+        entries.extend(dropped.map(|stream| Stored::start_deletion(stream)));
+        let changed = pins.into_iter().filter(|(stream, pin)| starts.get(stream) != Some(pin));
+        entries.extend(changed.map(|(stream, pin)| Stored::Start(stream, pin).encode()));
+        change.complete(number, halted, entries).await
     }
 
     /// Asks the source what `edit` needs, and refuses it unless it fits `snapshot` and the source.
@@ -198,7 +197,7 @@ impl Pipeline {
 
     fn plan(&self, edit: &Edit, snapshot: &Snapshot, answers: &Answers) -> Result<Plan> {
         let mut splits = self.moved(edit.offsets(), &snapshot.splits, &answers.listing)?;
-        let mut pins = if edit.is_reset() { BTreeMap::new() } else { pins(snapshot) };
+        let mut pins = if edit.is_reset() { BTreeMap::new() } else { snapshot.starts.clone() };
         // A source that names no start for a stream must not get one.
         let mut pin = |stream: &str, position, oldest| {
             let pin = |setting| Pin { setting, position, pinned_at: self.pin_time(), oldest };
@@ -275,8 +274,4 @@ impl Pipeline {
         let fenced = prepared.keys().filter(|(task, _)| is_reset || *task != REPLAY);
         Ok(fenced.map(|place| Stored::unprepared(*place)).collect())
     }
-}
-
-fn pins(snapshot: &Snapshot) -> BTreeMap<String, Pin> {
-    snapshot.newest().map(|(.., newest)| newest.starts.clone()).unwrap_or_default()
 }

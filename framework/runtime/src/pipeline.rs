@@ -74,6 +74,12 @@ impl Pipeline {
             .filter(|count| *count > 1)
     }
 
+    /// A generation of this pipeline. No task runs in one without a `definition`.
+    pub(crate) fn generation(&self, definition: Option<String>) -> Generation {
+        let fencing_scope = self.store.fencing_scope();
+        Generation { definition, tasks: self.tasks, fencing_scope, starts: None }
+    }
+
     pub(crate) fn matches(&self, generation: &Generation) -> bool {
         (generation.definition.as_ref(), generation.tasks) == (Some(&self.definition), self.tasks)
             && generation.fencing_scope == self.store.fencing_scope()

@@ -16,6 +16,7 @@ use crate::backoff::Backoff;
 use crate::generation::{self, Authority};
 use crate::rejections::Rejections;
 use crate::repeats::Repeats;
+use crate::state_loader::StateLoader;
 use crate::task::{History, Outcome, attempt};
 use crate::{Memory, Pipeline, TaskState, TaskStatus};
 
@@ -28,6 +29,7 @@ pub(crate) struct Shared {
     pub pipeline: Pipeline,
     pub memory: Memory,
     pub repeats: Repeats,
+    pub states: StateLoader,
     pub rejections: Mutex<Rejections>,
     /// Whether a task has seen the pipeline's generation.
     pub has_run: AtomicBool,
@@ -88,6 +90,7 @@ impl Runner {
             memory,
             authority,
             repeats: Repeats::default(),
+            states: StateLoader::default(),
             rejections: Mutex::default(),
             has_run: AtomicBool::new(false),
             fencing: RwLock::default(),

@@ -23,6 +23,8 @@ const STALLED_AFTER: Duration = Duration::from_millis(500);
 #[derive(Default)]
 pub(crate) struct Snapshot {
     pub splits: BTreeMap<SplitId, Checkpoint>,
+    /// By stream.
+    pub starts: BTreeMap<String, Pin>,
     pub generations: BTreeMap<(u32, Phase), Generation>,
     /// By task: the epoch of its last writer of a separate sink.
     pub epochs: BTreeMap<u32, u64>,
@@ -45,14 +47,10 @@ impl Snapshot {
         Loader::load(&mut *store.claim(Holder::Observer).await?.log).await
     }
 
-    pub(crate) fn pin(&self, stream: &str) -> Option<&Pin> {
-        self.newest()?.2.starts.get(stream)
-    }
-
     /// Where the split is read from.
     pub(crate) fn position(&self, id: &SplitId) -> Option<&Value> {
         let own = self.splits.get(id).and_then(|split| split.position.as_ref());
-        own.or_else(|| self.pin(&id.stream)?.position.as_ref())
+        own.or_else(|| self.starts.get(&*id.stream)?.position.as_ref())
     }
 
     /// How many task ids have ever been in use.
@@ -145,6 +143,7 @@ impl FromIterator<Stored> for Snapshot {
         for entry in entries {
             match entry {
                 Stored::Split(id, checkpoint) => drop(snapshot.splits.insert(id, checkpoint)),
+                Stored::Start(stream, pin) => drop(snapshot.starts.insert(stream, pin)),
                 Stored::Replay(shelf, bookmark) => drop(snapshot.bookmarks.insert(shelf, bookmark)),
                 Stored::Writer(task, writer) => drop(snapshot.epochs.insert(task, writer.epoch)),
                 Stored::Prepared(place, prepared) => {
@@ -154,6 +153,10 @@ impl FromIterator<Stored> for Snapshot {
                     snapshot.generations.insert((number, phase), generation);
                 }
             }
+        }
+        let of_format_1 = snapshot.newest().and_then(|(.., newest)| newest.starts.clone());
+        for (stream, pin) in of_format_1.unwrap_or_default() {
+            snapshot.starts.entry(stream).or_insert(pin);
         }
         snapshot
     }

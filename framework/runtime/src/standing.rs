@@ -72,7 +72,7 @@ impl Pipeline {
                 let parent = SplitId::new(Arc::clone(&id.stream), Arc::clone(name));
                 all.get(&parent).is_some_and(|parent| parent.stage != Stage::Ended)
             };
-            let pin = snapshot.pin(&id.stream);
+            let pin = snapshot.starts.get(&*id.stream);
             Standing {
                 split: id.clone(),
                 parents: checkpoint.parents.clone(),

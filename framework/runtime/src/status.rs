@@ -1,6 +1,7 @@
 //! What a task tells the outside: its state and its metrics.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -63,6 +64,8 @@ pub struct TaskStatus {
     lag: Mutex<Lag>,
     topics: Mutex<BTreeSet<Arc<str>>>,
     changed: Arc<Notify>,
+    /// How many splits the checkpoints of all tasks hold.
+    pub(crate) stored_splits: AtomicUsize,
     pub(crate) metrics: TaskMetrics,
 }
 
@@ -77,6 +80,7 @@ impl TaskStatus {
             state: Mutex::new((TaskState::Starting, None)),
             lag: Mutex::new(Lag::new(Timestamp::now())),
             topics: Mutex::default(),
+            stored_splits: AtomicUsize::new(0),
             metrics: TaskMetrics::new(pipeline, number),
             number,
             changed,

@@ -54,6 +54,7 @@ struct State {
     wanted: Option<(u8, Keep)>,
     kept: Option<Vec<u8>>,
     connection_times: Vec<Instant>,
+    reply_bytes: usize,
 }
 
 impl Proxy {
@@ -90,6 +91,22 @@ impl Proxy {
     /// When each connection so far was opened.
     pub fn connection_times(&self) -> Vec<Instant> {
         self.shared.state.lock().unwrap().connection_times.clone()
+    }
+
+    /// How much the backend has sent so far.
+    pub fn reply_bytes(&self) -> usize {
+        self.shared.state.lock().unwrap().reply_bytes
+    }
+
+    /// Waits until `condition` holds, however long that takes while the backend keeps sending much.
+    #[track_caller]
+    pub fn wait_while_replies_flow(&self, mut condition: impl FnMut() -> bool) {
+        while !condition() {
+            let goal = self.reply_bytes() + (50 << 20);
+            crate::wait_until("the work ends or advances", || {
+                condition() || self.reply_bytes() > goal
+            });
+        }
     }
 
     /// Cuts the connections that are open now.
@@ -150,6 +167,7 @@ impl Shared {
             }
             let state = self.state.lock().unwrap();
             let mut state = self.changed.wait_while(state, |s| s.link == Link::Stalled).unwrap();
+            state.reply_bytes += if is_reply { piece.len() } else { 0 };
             let is_wanted = |(key, _): &mut _| is_request_to_kafka && piece.get(5) == Some(key);
             if let Some((_, keep)) = state.wanted.take_if(is_wanted) {
                 state.kept = Some(piece.clone());

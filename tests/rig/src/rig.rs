@@ -109,8 +109,26 @@ impl Rig {
 
     /// Starts a worker under this soft limit on open files.
     pub fn start_with_soft_limit(&mut self, files: usize) -> Worker {
-        let script = format!("ulimit -Sn {files} && exec \"$0\" \"$@\"");
-        self.launch(Command::new("sh").args(["-c", &script]).arg(&self.program))
+        self.start_after(Command::new("sh"), &format!("ulimit -Sn {files}"))
+    }
+
+    /// Starts a worker that believes itself in a container with this memory limit. Linux only.
+    pub fn start_in_container(&mut self, mebibytes: usize) -> Worker {
+        let mut shell = Command::new("unshare");
+        shell.args(["--map-root-user", "--mount", "sh"]);
+        let limit = mebibytes << 20;
+        self.start_after(
+            shell,
+            &format!(
+                "mount -t tmpfs none /sys/fs/cgroup && echo {limit} >/sys/fs/cgroup/memory.max"
+            ),
+        )
+    }
+
+    fn start_after(&mut self, mut shell: Command, script: &str) -> Worker {
+        self.launch(
+            shell.args(["-c", &format!("{script} && exec \"$0\" \"$@\"")]).arg(&self.program),
+        )
     }
 
     pub fn start_with(&mut self, environment: &[(&str, &str)]) -> Worker {

@@ -4,16 +4,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::json;
-use shardgate_api::ErrorKind;
+use shardgate_api::{Entry, ErrorKind};
 use shardgate_runtime::{Edit, Offset, Place};
 use tokio::time::{Instant, sleep};
 
 use crate::process::Process;
 use crate::scenario::{Scenario, chance, one_of};
 use crate::source::id;
-use crate::stream::Position;
+use crate::store::commit;
+use crate::stream::{NAME, Position};
 use crate::worker::{Definition, MOST_TASKS, authority, supervise};
-use crate::world::{Report, State, World};
+use crate::world::{Report, State, World, clock};
 
 /// Longer than a freeze, a transaction's timeout, a load's deadline and a backoff together.
 const CATCH_UP: Duration = Duration::from_secs(200);
@@ -28,6 +29,9 @@ struct Director {
 pub async fn direct(scenario: Scenario, is_traced: bool) -> Report {
     let world = World::new(scenario, is_traced);
     (0..fastrand::usize(..20)).for_each(|_| world.lock().stream.put(scenario.transforms.dedupes));
+    if scenario.begins_in_format_1 {
+        store_format_1(&mut world.lock(), scenario);
+    }
     let workers = (0..scenario.workers).map(|number| start(number, &world)).collect();
     let mut director = Director { world: Arc::clone(&world), workers };
     for _ in 0..scenario.acts {
@@ -53,6 +57,26 @@ pub async fn direct(scenario: Scenario, is_traced: bool) -> Report {
         (0..12).for_each(|_| world.lock().stream.put(scenario.transforms.dedupes));
     }
     std::mem::take(&mut world.lock().report)
+}
+
+/// The generation that a worker of format 1 has left. Its other entries are spelled as today's.
+fn store_format_1(state: &mut State, scenario: Scenario) {
+    let start = scenario.starts_at_latest.then(|| Position::Time(state.stream.now() - 3));
+    let generation = json!({
+        "version": 1,
+        "definition": state.plan.definition.digest(),
+        "tasks": state.plan.definition.tasks,
+        "fencing_scope": "",
+        "starts": { NAME: { "setting": "start", "position": start, "pinned_at": clock::<0>() } },
+    });
+    let producer = state.log.fence("generations".into());
+    for phase in &["changing", "ready"][..one_of(&[1, 2, 2])] {
+        let key = json!(["generation", 1, phase]).to_string();
+        let entry = Entry::new(key.into_bytes(), Some(generation.to_string().into_bytes()));
+        let stored =
+            state.log.append(&producer, vec![entry]).and_then(|_| commit(state, &producer));
+        stored.expect("nobody else has started");
+    }
 }
 
 fn start(number: usize, world: &Arc<World>) -> Arc<Process> {
@@ -112,11 +136,19 @@ impl Director {
             state.report.note("a change is left unfinished", "");
         }
         (0..one_of(&[0, 1, 4, 12])).for_each(|_| state.stream.put(scenario.transforms.dedupes));
-        let (event, detail) = match fastrand::u8(..24) {
+        let (event, detail) = match fastrand::u8(..27) {
             0..3 if has_room => ("split", state.stream.split()),
             3..6 if has_room => ("merge", state.stream.merge()),
             6..8 if scenario.expires_shards => ("a shard expires", state.stream.expire()),
-            8..11 => ("compaction", Some(state.log.compact())),
+            8..11 | 22..25 => match state.log.compact(scenario.tombstone_retention) {
+                0 => ("compaction", Some(0)),
+                count => ("compaction removes tombstones", Some(count)),
+            },
+            25 if state.stream.late_streams < 2 => {
+                state.stream.late_streams += 1;
+                ("a stream appears", Some(state.stream.late_streams))
+            }
+            26 => ("a snapshot is damaged", state.log.damage_snapshot()),
             11 => return worker.crash(state),
             12 => return worker.freeze(state),
             13 => {

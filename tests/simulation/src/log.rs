@@ -1,8 +1,7 @@
 //! The model Kafka: one checkpoint partition with transactions, a last stable offset and compaction.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use shardgate_api::{Entry, Error, Result};
@@ -10,6 +9,8 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use crate::oracle::Item;
+
+pub const SNAPSHOT: &[u8] = br#"["claim","snapshot""#;
 
 /// A holder, and the epoch that it was given.
 #[derive(Clone)]
@@ -22,15 +23,25 @@ pub struct Open {
     pub letters: Vec<u32>,
 }
 
+/// What compaction must know of a reader.
+pub struct Cursor {
+    pub opened: Instant,
+    /// It will not read below this offset.
+    pub lowest: u64,
+}
+
 #[derive(Default)]
 pub struct Log {
     epochs: BTreeMap<String, u64>,
     open: BTreeMap<String, Open>,
     /// By offset. What was aborted is left out, since no reader sees it.
     committed: BTreeMap<u64, Entry>,
+    /// Each key's newest committed value and its offset, whatever compaction has removed.
+    pub truth: BTreeMap<Vec<u8>, (u64, Option<Vec<u8>>)>,
+    /// When each tombstone that compaction has come to may be removed.
+    horizons: BTreeMap<u64, Instant>,
     end: u64,
-    /// Each reader's next offset.
-    pub readers: Vec<Weak<AtomicU64>>,
+    pub readers: Vec<Weak<Mutex<Cursor>>>,
     pub news: Arc<Notify>,
 }
 
@@ -70,9 +81,39 @@ impl Log {
     /// `None` if it was fenced or aborted.
     pub fn end(&mut self, producer: &Producer, commits: bool) -> Option<Open> {
         let open = self.is_current(producer).then(|| self.open.remove(&producer.0))??;
-        self.committed.extend(open.entries.iter().filter(|_| commits).cloned());
+        for (offset, entry) in open.entries.iter().filter(|_| commits) {
+            self.insert(*offset, entry.clone());
+        }
+        // The marker takes an offset, and no reader sees it.
+        self.end += 1;
         self.news.notify_waiters();
         Some(open)
+    }
+
+    /// Writes outside any transaction. Returns the offset.
+    pub fn put(&mut self, entry: Entry) -> u64 {
+        self.insert(self.end, entry);
+        self.end += 1;
+        self.news.notify_waiters();
+        self.end - 1
+    }
+
+    fn insert(&mut self, offset: u64, entry: Entry) {
+        if self.truth.get(&entry.key).is_none_or(|(newest, _)| *newest < offset) {
+            self.truth.insert(entry.key.clone(), (offset, entry.value.clone()));
+        }
+        self.committed.insert(offset, entry);
+    }
+
+    /// Changes one byte of one of the last records of snapshots. Returns its offset.
+    pub fn damage_snapshot(&mut self) -> Option<usize> {
+        let records =
+            self.committed.iter_mut().rev().filter(|(_, entry)| entry.key.starts_with(SNAPSHOT));
+        let mut values =
+            records.filter_map(|(offset, entry)| Some((*offset, entry.value.as_mut()?)));
+        let (offset, value) = values.nth(fastrand::usize(..4))?;
+        *fastrand::choice(value)? ^= 1;
+        Some(offset as usize)
     }
 
     /// Aborts a transaction that is older than `limit`, and fences its producer.
@@ -81,7 +122,7 @@ impl Log {
         Some(self.fence(holder).0)
     }
 
-    fn stable_end(&self) -> u64 {
+    pub fn stable_end(&self) -> u64 {
         self.open
             .values()
             .filter_map(|open| Some(open.entries.first()?.0))
@@ -89,32 +130,38 @@ impl Log {
             .unwrap_or(self.end)
     }
 
-    /// The next committed entry, and whether a reader may see it yet.
-    pub fn read(&self, from: u64) -> Option<(u64, &Entry, bool)> {
-        let (offset, entry) = self.committed.range(from..).next()?;
-        Some((*offset, entry, *offset < self.stable_end()))
+    /// The committed entries from this offset on, also those that no reader may see yet.
+    pub fn read(&self, from: u64) -> impl Iterator<Item = (u64, &Entry)> {
+        self.committed.range(from..).map(|(offset, entry)| (*offset, entry))
     }
 
-    /// A tombstone outlasts the readers that have begun, as `delete.retention.ms` makes sure.
-    /// Returns how many entries are left.
-    pub fn compact(&mut self) -> usize {
+    /// Compacts the log up to some offset. A tombstone is removed `retention` after compaction first
+    /// came to it. A reader is taken to need less than a quarter of that time, however long it is frozen.
+    /// Returns how many tombstones were removed.
+    pub fn compact(&mut self, retention: Duration) -> usize {
         self.readers.retain(|reader| reader.strong_count() > 0);
-        let begun = self
-            .readers
-            .iter()
-            .filter_map(Weak::upgrade)
-            .map(|next| next.load(SeqCst))
-            .filter(|next| *next > 0);
-        let (slowest, mut keys) = (begun.min().unwrap_or(u64::MAX), BTreeSet::new());
-        let stable = self
-            .committed
-            .range(..fastrand::u64(..=self.stable_end()).max(fastrand::u64(..=self.stable_end())));
-        let stale = stable.rev().filter(|(offset, entry)| {
-            !keys.insert(&entry.key) || entry.value.is_none() && **offset < slowest
-        });
-        for offset in stale.map(|(offset, _)| *offset).collect::<Vec<_>>() {
+        let readers: Vec<_> = self.readers.iter().filter_map(Weak::upgrade).collect();
+        let is_needed = |offset: u64, horizon: Instant| {
+            let mut readers = readers.iter().map(|reader| reader.lock().unwrap());
+            readers
+                .any(|reader| reader.lowest <= offset && reader.opened + retention / 4 <= horizon)
+        };
+        let end = fastrand::u64(..=self.stable_end() * 3 / 2).min(self.stable_end());
+        let (mut keys, mut stale, mut tombstones) = (BTreeSet::new(), Vec::new(), 0);
+        for (&offset, entry) in self.committed.range(..end).rev() {
+            if !keys.insert(&entry.key) {
+                stale.push(offset);
+            } else if entry.value.is_none() {
+                let horizon = *self.horizons.entry(offset).or_insert(Instant::now() + retention);
+                if horizon <= Instant::now() && !is_needed(offset, horizon) {
+                    stale.push(offset);
+                    tombstones += 1;
+                }
+            }
+        }
+        for offset in stale {
             self.committed.remove(&offset);
         }
-        self.committed.len()
+        tombstones
     }
 }

@@ -5,10 +5,12 @@
 //!
 //! A seed decides everything. `director` makes trouble, and `oracle` judges each commit.
 
+mod audit;
 mod bucket;
 mod director;
 mod log;
 mod oracle;
+mod partition;
 mod process;
 mod scenario;
 mod source;
@@ -122,6 +124,12 @@ mod tests {
             "merge",
             "a shard expires",
             "compaction",
+            "compaction removes tombstones",
+            "a snapshot is stored",
+            "a snapshot is damaged",
+            "a pass skips the log's beginning",
+            "the format is migrated",
+            "open a late stream",
             "a transaction times out",
             "a commit is fenced",
             "a commit lands late",

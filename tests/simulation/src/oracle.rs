@@ -10,7 +10,7 @@ use shardgate_api::Record;
 use crate::bucket::Bucket;
 use crate::log::Open;
 use crate::scenario::{Scenario, SinkKind};
-use crate::stream::{Fate, NAME, Position, Put, Stream, fate};
+use crate::stream::{Fate, NAME, Position, Put, Stream, fate, late_name};
 use crate::transforms::DOUBLE;
 use crate::world::Report;
 
@@ -71,9 +71,14 @@ pub struct Oracle {
     scenario: Scenario,
     /// The pinned start, as JSON.
     pin: Option<Value>,
+    /// The starts of the streams that have appeared later, and which of their splits are stored.
+    late_pins: BTreeMap<String, Value>,
+    late_splits: BTreeSet<String>,
     shards: BTreeMap<usize, Stored>,
     generation_keys: BTreeSet<String>,
     is_changing: bool,
+    /// Whether the start has an entry of its own, which each generation of format 2 needs.
+    has_start_entry: bool,
     /// Each with its shard.
     state_keys: BTreeMap<String, usize>,
     /// By key: what the stored positions cover and has not come out, each with its shard.
@@ -98,6 +103,16 @@ impl Oracle {
     /// A worker that is out of date knows nothing of an edit, but then commits nothing either.
     pub fn may_open(&self, shard: usize, stream: &Stream) -> Verdict {
         if self.scenario.is_orderly() { self.parents_have_ended(shard, stream) } else { Ok(()) }
+    }
+
+    /// A worker that is out of date may know a start that an edit has deleted.
+    pub fn may_open_late(&self, stream: &str, position: Option<&Value>) -> Verdict {
+        require!(
+            self.scenario.edits_offsets
+                || position.is_some() && position == self.late_pins.get(stream),
+            "G5: {stream} is opened at {position:?}, which is not its start"
+        );
+        Ok(())
     }
 
     fn parents_have_ended(&self, shard: usize, stream: &Stream) -> Verdict {
@@ -132,6 +147,19 @@ impl Oracle {
             let shard =
                 key[2].as_str().and_then(|name| name.parse::<usize>().ok()).unwrap_or_default();
             match (key[0].as_str().unwrap_or_default(), value) {
+                ("split", value) if key[1] != NAME => {
+                    let stream = key[1].as_str().unwrap_or_default().to_owned();
+                    if value.is_none() {
+                        self.late_splits.remove(&stream);
+                    } else {
+                        require!(
+                            self.late_pins.contains_key(&stream),
+                            "G5: {stream} is stored before its start"
+                        );
+                        self.late_splits.insert(stream);
+                    }
+                }
+                ("start", value) => self.start(key[1].as_str().unwrap_or_default(), value)?,
                 ("split", value) => {
                     splits.push((shard, value.as_ref().map(read_checkpoint).transpose()?))
                 }
@@ -139,7 +167,7 @@ impl Oracle {
                 ("state", None) => drop(self.state_keys.remove(&key.to_string())),
                 ("generation", Some(value)) => {
                     is_by_operator = true;
-                    self.generation(&key, &value)?;
+                    self.generation(&key, &value, report)?;
                 }
                 ("prepared", Some(value)) => {
                     let object = serde_json::from_value(value["token"].clone())
@@ -185,23 +213,42 @@ impl Oracle {
         self.match_output(&output)
     }
 
-    fn generation(&mut self, key: &Value, value: &Value) -> Verdict {
+    fn generation(&mut self, key: &Value, value: &Value, report: &mut Report) -> Verdict {
         require!(
             self.generation_keys.insert(key.to_string()),
             "the generation {key} is overwritten"
         );
         self.is_changing = key[2] == "changing";
-        match value["starts"].get(NAME).map(|pin| &pin["position"]) {
-            _ if self.is_changing => {}
-            Some(pin) => require!(
-                self.pin.get_or_insert_with(|| pin.clone()) == pin,
-                "G5: the start has moved to {pin}"
-            ),
-            None => {
-                require!(value["definition"].is_null(), "G5: a generation has no start");
-                (self.pin, self.due, self.seen, self.counts) = Default::default();
-            }
+        if value["version"] == 1 {
+            self.pin = Some(value["starts"][NAME]["position"].clone());
+            return Ok(());
         }
+        if self.scenario.begins_in_format_1 && key[1] == 2 && self.is_changing {
+            report.note("the format is migrated", "");
+        }
+        require!(
+            self.has_start_entry || self.pin.is_none() && value["definition"].is_null(),
+            "G5: a generation has no start"
+        );
+        Ok(())
+    }
+
+    fn start(&mut self, stream: &str, value: Option<Value>) -> Verdict {
+        let Some(new) = value.as_ref().map(|value| &value["position"]) else {
+            require!(self.is_changing, "G5: the start of {stream} is deleted outside an edit");
+            if stream == NAME {
+                (self.pin, self.due, self.seen, self.counts) = Default::default();
+                self.has_start_entry = false;
+            }
+            self.late_pins.remove(stream);
+            return Ok(());
+        };
+        self.has_start_entry |= stream == NAME;
+        let pin = match stream {
+            NAME => self.pin.get_or_insert_with(|| new.clone()),
+            late => self.late_pins.entry(late.to_owned()).or_insert_with(|| new.clone()),
+        };
+        require!(pin == new, "G5: the start of {stream} has moved to {new}");
         Ok(())
     }
 
@@ -344,6 +391,9 @@ impl Oracle {
     /// What is left to do, if anything.
     pub fn backlog(&self, stream: &Stream) -> Verdict {
         require!(self.pin.is_some(), "no generation is ready");
+        for late in (0..stream.late_streams).map(late_name) {
+            require!(self.late_splits.contains(&late), "G5: {late} is never read");
+        }
         for (index, shard) in stream.shards.iter().enumerate() {
             let is_done = match self.shards.get(&index) {
                 None => shard.expired.is_some(),

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+const DAY: Duration = Duration::from_secs(24 * 3600);
+
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum SinkKind {
     #[default]
@@ -37,6 +39,15 @@ pub struct Scenario {
     pub commit_interval: Duration,
     pub transaction_timeout: Duration,
     pub memory_limit: usize,
+    /// Whether the log begins with a generation of format 1.
+    pub begins_in_format_1: bool,
+    /// In offsets.
+    pub snapshot_interval: u64,
+    pub tombstone_retention: Duration,
+    /// Whether workers may read that setting.
+    pub tells_retention: bool,
+    /// Whether the log lets a worker's tasks share a pass for their state.
+    pub shares_state_passes: bool,
     pub edits_offsets: bool,
     pub expires_shards: bool,
     /// Chances at each step of a call.
@@ -69,6 +80,8 @@ impl Scenario {
             batches: with_state(),
             sorts: chance(0.5),
         };
+        let tombstone_retention =
+            one_of(&[Duration::from_millis(400), Duration::from_secs(4), DAY]);
         let rate = || one_of(&[0.0, 0.0, 0.001, 0.004, 0.02]);
         Self {
             sink: one_of(&[
@@ -83,6 +96,12 @@ impl Scenario {
             commit_interval: Duration::from_millis(one_of(&[1, 100, 100, 2000])),
             transaction_timeout: Duration::from_secs(one_of(&[3, 60])),
             memory_limit: one_of(&[16 << 10, 128 << 10, 16 << 20]),
+            begins_in_format_1: chance(0.3),
+            snapshot_interval: one_of(&[5, 5, 30, 100_000]),
+            tombstone_retention,
+            // Where they may not, it is taken to be no shorter than Kafka's default.
+            tells_retention: tombstone_retention < DAY || chance(0.5),
+            shares_state_passes: chance(0.8),
             edits_offsets: chance(0.3),
             // What expires takes the state that it was to hand on with it.
             expires_shards: !transforms.have_state() && chance(0.4),

@@ -9,7 +9,7 @@ use tokio::time::{Instant, timeout};
 
 use crate::process::{Counted, Process};
 use crate::scenario::{chance, one_of};
-use crate::stream::{Fate, KEYS, NAME, Position, Put, fate};
+use crate::stream::{Fate, KEYS, NAME, Position, Put, fate, late_name};
 use crate::world::{clock, millis};
 
 /// What a page counts as, at most. It takes no such memory.
@@ -32,15 +32,14 @@ impl Source for ModelSource {
     type Position = Value;
 
     async fn starts(&self, _: &[&str]) -> Result<Vec<Start<Value>>> {
-        let now = self
+        let ask = self
             .0
-            .call("ask for the start", |state| Ok(Position::Time(state.stream.now())))
-            .await?;
-        Ok(vec![Start::new(
-            NAME,
-            "start",
-            self.0.world.scenario.starts_at_latest.then(|| erased(now)),
-        )])
+            .call("ask for the start", |state| Ok((state.stream.now(), state.stream.late_streams)));
+        let (now, late_streams) = ask.await?;
+        let now = self.0.world.scenario.starts_at_latest.then(|| erased(Position::Time(now)));
+        // No two answers for a late stream are the same.
+        let late = |index| Start::new(late_name(index), "start", Some(fastrand::u32(..).into()));
+        Ok((0..late_streams).map(late).chain([Start::new(NAME, "start", now)]).collect())
     }
 
     async fn splits(&self) -> Result<Vec<Split>> {
@@ -61,12 +60,28 @@ impl Source for ModelSource {
                             shard.parents.iter().map(|parent| id(*parent).name).collect();
                         split
                     })
+                    .chain((0..state.stream.late_streams).map(|index| {
+                        Split::new(
+                            SplitId::new(late_name(index), "0"),
+                            (index as u32 + 1).reverse_bits(),
+                        )
+                    }))
                     .collect())
             })
             .await
     }
 
     async fn open(&self, split: &SplitId, resume: Resume<Value>) -> Result<Box<dyn Reader<Value>>> {
+        if *split.stream != *NAME {
+            let open = self.0.call("open a late stream", |state| {
+                state
+                    .report
+                    .judge(state.oracle.may_open_late(&split.stream, resume.position.as_ref()));
+                Ok(())
+            });
+            open.await?;
+            return std::future::pending().await;
+        }
         let shard: usize = split.name.parse().map_err(Error::fail)?;
         let position =
             resume.position.map(serde_json::from_value).transpose().map_err(Error::fail)?;

@@ -1,21 +1,37 @@
-//! A transactional sink on the model Kafka. It claims and follows as `framework/kafka` does.
+//! A transactional sink on the model Kafka. It claims as `framework/kafka` does, and loads through the real `framework/log`.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use shardgate_api::*;
-use tokio::time::{Instant, sleep, sleep_until};
+use shardgate_log::{PointerRepeater, Settings, Views, claim_record};
+use tokio::time::sleep;
 
+use crate::audit::AuditedLog;
 use crate::log::Producer;
 use crate::oracle::{is_refused, items};
+use crate::partition::ModelPartition;
 use crate::process::{Counted, Process};
 use crate::scenario::chance;
-use crate::world::State;
+use crate::world::{State, clock};
 
-const CLAIM: &[u8] = b"claim ";
+pub const CLAIM: &[u8] = br#"["claim","#;
 
-pub struct ModelStore(pub Arc<Process>);
+pub struct ModelStore(Arc<Process>, Views);
+
+impl ModelStore {
+    pub fn new(process: &Arc<Process>) -> Self {
+        let settings = Settings {
+            snapshot_interval: process.world.scenario.snapshot_interval,
+            pointer_interval: 3,
+            clock: clock::<0>,
+        };
+        Self(
+            Arc::clone(process),
+            Views::new(Arc::new(ModelPartition(Arc::clone(process))), settings),
+        )
+    }
+}
 
 impl TransactionalSink for ModelStore {
     fn default_commit_interval(&self) -> Duration {
@@ -32,10 +48,12 @@ impl CheckpointStore for ModelStore {
     async fn claim(&self, holder: Holder) -> Result<Claim> {
         let producer =
             self.0.call("claim", |state| Ok(state.log.fence(holder.to_string()))).await?;
-        let session = Session { process: Arc::clone(&self.0), producer, unflushed: Vec::new() };
-        let claim = Entry::new([CLAIM, holder.to_string().as_bytes()].concat(), Some(Vec::new()));
-        let target = session.store(vec![claim]).await? - 1;
-        Ok(Claim::new(Box::new(session), Follower::start(&self.0, target)))
+        let (process, pointer) = (Arc::clone(&self.0), PointerRepeater::default());
+        let session = Session { process, producer, pointer, unflushed: Vec::new() };
+        let claim = session.store(vec![claim_record(holder)]).await? as i64 - 1;
+        let (log, pointer) = self.1.open(holder, claim).await;
+        let log = AuditedLog::new(&self.0, log, claim);
+        Ok(Claim::new(Box::new(Session { pointer, ..session }), Box::new(log)))
     }
 
     async fn fence(&self, holder: Holder) -> Result<()> {
@@ -50,10 +68,11 @@ impl CheckpointStore for ModelStore {
 struct Session {
     process: Arc<Process>,
     producer: Producer,
+    pointer: PointerRepeater,
     unflushed: Vec<Record>,
 }
 
-fn commit(state: &mut State, producer: &Producer) -> Result<()> {
+pub fn commit(state: &mut State, producer: &Producer) -> Result<()> {
     let Some(mut open) = state.log.end(producer, true) else {
         state.report.note("a commit is fenced", &producer.0);
         return Err(Error::retry("fenced"));
@@ -134,82 +153,14 @@ impl Transaction for Session {
             .await
     }
 
-    async fn commit(&mut self, checkpoint: Vec<Entry>) -> Result<()> {
+    async fn commit(&mut self, mut checkpoint: Vec<Entry>) -> Result<()> {
         self.flush().await?;
+        self.pointer.add_to(&mut checkpoint);
         self.store(checkpoint).await.map(drop)
     }
 
     async fn close(mut self: Box<Self>) {
         self.unflushed.clear();
         let _ = self.process.call("abort", |state| Ok(state.log.end(&self.producer, false))).await;
-    }
-}
-
-struct Follower {
-    process: Arc<Process>,
-    next: Arc<AtomicU64>,
-    target: u64,
-    is_loaded: bool,
-    /// It falls behind now and then.
-    busy_until: Option<Instant>,
-}
-
-impl Follower {
-    fn start(process: &Arc<Process>, target: u64) -> Box<dyn CheckpointLog> {
-        let next = Arc::default();
-        process.world.lock().log.readers.push(Arc::downgrade(&next));
-        Box::new(Self {
-            process: Arc::clone(process),
-            next,
-            target,
-            is_loaded: false,
-            busy_until: None,
-        })
-    }
-}
-
-#[async_trait]
-impl CheckpointLog for Follower {
-    async fn next(&mut self) -> Result<LogEvent> {
-        loop {
-            if let Some(time) = self.busy_until {
-                sleep_until(time).await;
-            }
-            self.process.awake().await;
-            let delay = self.process.suffers(self.process.world.scenario.delays / 4.0);
-            self.busy_until =
-                delay.then(|| Instant::now() + Duration::from_millis(fastrand::u64(..1500)));
-            let news = {
-                let (next, state) = (self.next.load(SeqCst), &mut *self.process.world.lock());
-                let found = state.log.read(next);
-                let has_passed = next > self.target
-                    || found
-                        .is_some_and(|(offset, _, is_stable)| is_stable && offset > self.target);
-                if has_passed && !std::mem::replace(&mut self.is_loaded, true) {
-                    return Ok(LogEvent::Loaded);
-                }
-                match found {
-                    Some((offset, entry, true)) => {
-                        self.next.store(offset + 1, SeqCst);
-                        self.target =
-                            self.target.max(if entry.value.is_some() { offset } else { 0 });
-                        if entry.key.starts_with(CLAIM) {
-                            continue;
-                        }
-                        return Ok(LogEvent::Entry(entry.clone()));
-                    }
-                    Some(_) => state
-                        .report
-                        .note("the log waits for an open transaction", &self.process.name),
-                    None => {}
-                }
-                Arc::clone(&state.log.news).notified_owned()
-            };
-            news.await;
-        }
-    }
-
-    fn replay(&self) -> Box<dyn CheckpointLog> {
-        Self::start(&self.process, self.target)
     }
 }

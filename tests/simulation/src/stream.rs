@@ -12,6 +12,10 @@ use crate::world::{clock, millis};
 pub const NAME: &str = "stream";
 pub const KEYS: u32 = 8;
 
+pub fn late_name(index: usize) -> String {
+    format!("late {index}")
+}
+
 /// What becomes of a record. Its id says so.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Fate {
@@ -76,6 +80,8 @@ impl Shard {
 
 pub struct Stream {
     pub shards: Vec<Shard>,
+    /// How many further streams have appeared. Each has one split, which stays empty.
+    pub late_streams: usize,
     puts: Vec<Put>,
 }
 
@@ -87,7 +93,7 @@ impl Stream {
             born: i64::MIN,
             ..Shard::default()
         };
-        Self { shards: (0..count).map(shard).collect(), puts: Vec::new() }
+        Self { shards: (0..count).map(shard).collect(), late_streams: 0, puts: Vec::new() }
     }
 
     /// Later than every record so far, and than no record to come.

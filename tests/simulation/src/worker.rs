@@ -38,11 +38,15 @@ impl Definition {
         }
     }
 
+    pub fn digest(self) -> String {
+        format!("{self:?}")
+    }
+
     pub fn build(self, process: &Arc<Process>) -> Pipeline {
-        let (scenario, store) = (process.world.scenario, Arc::new(ModelStore(Arc::clone(process))));
+        let (scenario, store) = (process.world.scenario, Arc::new(ModelStore::new(process)));
         Pipeline {
             name: "simulated".into(),
-            definition: format!("{self:?}"),
+            definition: self.digest(),
             tasks: self.tasks,
             commit_interval: scenario.commit_interval,
             source: Arc::new(ModelSource(Arc::clone(process))),

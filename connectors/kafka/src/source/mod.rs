@@ -29,6 +29,9 @@ use self::fetcher::Fetcher;
 use self::position::{Position, placement};
 use self::survey::{Listing, Place, Survey};
 
+/// A consumer's queue, and one expanded response from each of three brokers.
+const CONSUMER_BYTES: usize = 16 << 20;
+
 const DATA_LOSS: &str = "shardgate_kafka_data_loss_total";
 
 struct KafkaSource {
@@ -198,6 +201,10 @@ impl Source for KafkaSource {
         let topics = self.survey.listing().await?.keys().map(|name| name.to_string()).collect();
         let limit = self.survey.settings.connection.highest_size_limit(topics).await?;
         Ok(limit.map(|limit| limit.saturating_sub(RECORD_OVERHEAD)))
+    }
+
+    fn task_memory(&self) -> usize {
+        CONSUMER_BYTES
     }
 
     async fn check(&self, list: &mut Checklist) {

@@ -9,7 +9,7 @@ use crate::size::MAX_MESSAGE_BYTES;
 /// The highest `max.message.bytes` on MSK Serverless and on Confluent Cloud's shared clusters.
 const MANAGED_SIZE_LIMIT: usize = 8 << 20;
 
-/// Only closed segments are compacted, so small segments keep a compacted topic short. Nothing
+/// Only closed segments are compacted, so small segments save disk space. Nothing
 /// depends on these settings, and managed services refuse them.
 const TUNING: [(&str, &str); 4] = [
     ("segment.bytes", "8388608"),

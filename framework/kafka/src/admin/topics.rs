@@ -43,6 +43,8 @@ pub(crate) struct TopicSettings {
     pub cleanup_policy: String,
     /// How many milliseconds a record's timestamp may lie in the future.
     pub max_millis_ahead: i64,
+    /// Its `delete.retention.ms`.
+    pub tombstone_retention: Option<Duration>,
 }
 
 impl TopicSettings {
@@ -56,6 +58,9 @@ impl TopicSettings {
             default_max_message_bytes: size.default.as_ref().and_then(|size| size.parse().ok()),
             cleanup_policy: value("cleanup.policy")?.to_owned(),
             max_millis_ahead: ahead.and_then(|millis| millis.parse().ok()).unwrap_or(i64::MAX),
+            tombstone_retention: value("delete.retention.ms")
+                .and_then(|millis| millis.parse().ok())
+                .map(Duration::from_millis),
         })
     }
 }

@@ -1,35 +1,74 @@
-//! Reads a pipeline's checkpoint topic.
-//!
-//! - `reader` makes one pass over the topic, and says whether it is still advancing.
-//! - `view` keeps the newest entries of one such pass, for all tasks of a worker that start together.
-//! - `replay` streams a pass of its own, for the entries that are too many to keep.
-//! - `consumers` provides the librdkafka consumers.
+//! A compacted topic as the partition that `shardgate-log` loads from.
 
 mod consumers;
 mod reader;
-mod replay;
-mod view;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
-use shardgate_api::Entry;
+use shardgate_api::{Result, async_trait};
+use shardgate_log::{Partition, Reader, Write};
+use tokio::time::timeout;
 
 pub(crate) use self::consumers::LogConsumers;
+use self::reader::TopicReader;
 pub(crate) use self::reader::first_partition;
-pub(crate) use self::view::Views;
-use crate::Connection;
+use crate::appender::Appender;
+use crate::{Connection, DEFAULT_MAX_MESSAGE_BYTES};
 
-/// A checkpoint topic, and how to reach it.
+/// Sharing a view is not worth a longer wait for the topic's id.
+const ID_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// A compacted topic, and how to reach it.
 #[derive(Clone)]
 pub(crate) struct Topic {
     pub connection: Connection,
     pub name: Arc<str>,
     /// librdkafka wants a group even of a consumer that joins none and commits nothing.
     pub group: String,
+    /// The topic's `max.message.bytes`, once that is known.
+    pub size_limit: Arc<AtomicUsize>,
 }
 
-/// The offset up to which a replay must read, once `entry` at `offset` has been yielded.
-fn target_after(target: i64, offset: i64, entry: &Entry) -> i64 {
-    // Compaction removes a tombstone without leaving anything after it, so a tombstone is no target.
-    if entry.value.is_some() { target.max(offset) } else { target }
+#[async_trait]
+impl Partition for Topic {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn reader(&self, length: i64) -> Box<dyn Reader> {
+        Box::new(TopicReader::new(self.clone(), length))
+    }
+
+    async fn appender(&self) -> Result<Box<dyn shardgate_log::Appender>> {
+        let size_limit = self.size_limit.load(Ordering::Relaxed).min(DEFAULT_MAX_MESSAGE_BYTES);
+        let appender = Appender::start(&self.connection, &self.name, Some(size_limit)).await?;
+        Ok(Box::new(SnapshotAppender { appender, size_limit }))
+    }
+
+    async fn id(&self) -> Option<String> {
+        timeout(ID_TIMEOUT, self.connection.presence(&self.name, "Read")).await.ok()?.ok()?.id
+    }
+
+    async fn tombstone_retention(&self) -> Result<Option<Duration>> {
+        let settings = self.connection.topic_settings(&self.name).await?;
+        Ok(settings.and_then(|settings| settings.tombstone_retention))
+    }
+}
+
+struct SnapshotAppender {
+    appender: Appender,
+    size_limit: usize,
+}
+
+#[async_trait]
+impl shardgate_log::Appender for SnapshotAppender {
+    async fn append(&mut self, writes: Vec<Write>) -> Result<i64> {
+        self.appender.append(writes).await
+    }
+
+    fn max_value_bytes(&self) -> usize {
+        self.size_limit
+    }
 }

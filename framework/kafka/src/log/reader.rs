@@ -1,19 +1,20 @@
-//! One pass over a checkpoint topic, from its beginning, on a thread of its own.
+//! Reads a checkpoint topic on a thread of its own.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
 use rdkafka::consumer::Consumer as _;
 use rdkafka::consumer::base_consumer::PartitionQueue;
 use rdkafka::error::{KafkaError, KafkaResult};
 use rdkafka::{Message, Offset, TopicPartitionList};
-use shardgate_api::{Entry, EntryFilter, Error, Interest, Result};
-use tokio::sync::{mpsc, oneshot};
+use shardgate_api::{Error, Result, async_trait};
+use shardgate_log::{Reader, Run, Selection, Start};
+use tokio::sync::{mpsc, oneshot, watch};
 use tracing::{Instrument, Span};
 
 use super::Topic;
 use super::consumers::LogConsumer;
-use crate::checkpoints::CLAIM_KEY_PREFIX;
+use crate::admin::TIMEOUT;
 use crate::context::Callbacks;
 use crate::errors::{Acl, classify, heals_by_itself, no_thread};
 use crate::{AnyClient, Consumer};
@@ -22,96 +23,74 @@ const RUN_RECORDS: usize = 1000;
 const RUN_BYTES: usize = 256 << 10;
 const POLL: Duration = Duration::from_millis(250);
 
-/// A commit that is under way holds readers up for a moment. Only a longer wait counts as blocked.
-const BLOCKED_AFTER: Duration = Duration::from_millis(500);
-
-/// A reader that is neither blocked nor moving for this long has lost its broker.
-const SILENT_AFTER: Duration = Duration::from_secs(15);
-
-/// Consecutive committed records. Handing them over one by one takes longer than reading them.
-#[derive(Default)]
-pub(super) struct Run {
-    /// Each with its offset. Claims, and entries of no interest, are left out.
-    pub entries: Vec<(i64, Entry)>,
-    /// The offset after the last record, also if that record was left out.
-    pub end: i64,
+#[derive(Clone, Copy)]
+struct Seek {
+    /// Counts the seeks. Each run carries the number of the seek that it follows.
+    number: u64,
+    start: Start,
+    selection: Selection,
 }
 
-#[derive(Clone, Copy, Default)]
-enum Status {
-    /// It waits for its turn to connect.
-    #[default]
-    Starting,
-    /// It last got further at this time.
-    Moving(Instant),
-    /// Since this time it is at the topic's visible end, which may be an open transaction.
-    AtEnd(Instant),
+/// The thread ends when this is dropped.
+pub(super) struct TopicReader {
+    seeks: watch::Sender<Seek>,
+    runs: mpsc::Receiver<Result<(u64, Run)>>,
+    /// Taken by the first read.
+    unstarted: Option<Follower>,
 }
 
-/// What a reader is doing. It can pass over millions of commit markers without finding a record.
-#[derive(Default)]
-pub(super) struct Activity(Mutex<Status>);
+impl TopicReader {
+    /// A reader of a topic with about `length` offsets.
+    pub(super) fn new(topic: Topic, length: i64) -> Self {
+        let first = Seek { number: 0, start: Start::Beginning, selection: Selection::Snapshots };
+        let (seeks, (sender, runs)) = (watch::Sender::new(first), mpsc::channel(2));
+        let follower = Follower { topic, length, seeks: seeks.subscribe(), runs: sender };
+        Self { seeks, runs, unstarted: Some(follower) }
+    }
+}
 
-impl Activity {
-    pub(super) fn is_advancing(&self) -> bool {
-        match *self.status() {
-            Status::Starting => true,
-            Status::Moving(at) => at.elapsed() < SILENT_AFTER,
-            Status::AtEnd(since) => since.elapsed() < BLOCKED_AFTER,
+#[async_trait]
+impl Reader for TopicReader {
+    fn seek(&mut self, start: Start, selection: Selection) {
+        self.seeks.send_modify(|last| *last = Seek { number: last.number + 1, start, selection });
+    }
+
+    async fn next(&mut self) -> Result<Run> {
+        if let Some(follower) = self.unstarted.take() {
+            let runs = follower.runs.clone();
+            let supervise = async move {
+                tokio::select! {
+                    Err(error) = follower.run() => {
+                        let _ = runs.send(Err(error)).await;
+                    }
+                    () = runs.closed() => {}
+                }
+            };
+            tokio::spawn(supervise.in_current_span());
+        }
+        loop {
+            let ended = || Err(Error::retry("the checkpoint reader has ended"));
+            let (number, run) = self.runs.recv().await.unwrap_or_else(ended)?;
+            if number == self.seeks.borrow().number {
+                return Ok(run);
+            }
         }
     }
-
-    /// Whether the reader has lost its broker. A new consumer may do better.
-    pub(super) fn is_silent(&self) -> bool {
-        matches!(*self.status(), Status::Moving(at) if at.elapsed() >= SILENT_AFTER)
-    }
-
-    fn status(&self) -> MutexGuard<'_, Status> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
-/// The pass ends when this is dropped.
-pub(super) struct Reader {
-    runs: mpsc::Receiver<Result<Run>>,
-    pub activity: Arc<Activity>,
-}
-
-impl Reader {
-    /// Starts to read a topic of about `length` offsets.
-    pub(super) fn start(topic: Topic, length: i64, filter: Option<EntryFilter>) -> Self {
-        let ((sender, runs), activity) = (mpsc::channel(2), Arc::<Activity>::default());
-        let pass = Pass { topic, filter, runs: sender.clone(), activity: Arc::clone(&activity) };
-        let supervise = async move {
-            tokio::select! {
-                Err(error) = pass.run(length) => drop(sender.send(Err(error)).await),
-                () = sender.closed() => {}
-            }
-        };
-        tokio::spawn(supervise.in_current_span());
-        Self { runs, activity }
-    }
-
-    /// Cancel safe.
-    pub(super) async fn next(&mut self) -> Result<Run> {
-        let ended = || Err(Error::retry("the checkpoint reader has ended"));
-        self.runs.recv().await.unwrap_or_else(ended)
-    }
-}
-
-struct Pass {
+struct Follower {
     topic: Topic,
-    filter: Option<EntryFilter>,
-    runs: mpsc::Sender<Result<Run>>,
-    activity: Arc<Activity>,
+    length: i64,
+    seeks: watch::Receiver<Seek>,
+    runs: mpsc::Sender<Result<(u64, Run)>>,
 }
 
-impl Pass {
+impl Follower {
     /// Starts the thread, and then waits until it ends or its consumer hangs.
-    async fn run(self, length: i64) -> Result<()> {
-        let Topic { connection, name, group } = &self.topic;
-        let LogConsumer { consumer, hang } = connection.log_consumer(name, length, group).await?;
-        self.set(Status::Moving(Instant::now()));
+    async fn run(self) -> Result<()> {
+        let Topic { connection, name, group, .. } = &self.topic;
+        let LogConsumer { consumer, hang } =
+            connection.log_consumer(name, self.length, group).await?;
         let span = Span::current();
         let (finished, outcome) = oneshot::channel();
         let read = move || drop(finished.send(span.in_scope(|| self.read(&consumer))));
@@ -125,64 +104,72 @@ impl Pass {
 
     /// Reads through a queue of the topic's own, since other threads may read other topics with `consumer`.
     fn read(&self, consumer: &Arc<Consumer>) -> Result<()> {
-        let topic = &*self.topic.name;
+        let (topic, seek) = (&*self.topic.name, *self.seeks.borrow());
         let failed =
             |error| classify(format_args!("read {topic}"), &error, &[Acl::Topic("Read", topic)]);
-        let partition = first_partition(consumer, topic, Offset::Beginning).map_err(failed)?;
+        self.send(seek, Run::default());
+        let first = self.offset(consumer, seek.start).map_err(failed)?;
+        let partition = first_partition(consumer, topic, first).map_err(failed)?;
         let queue = consumer.split_partition_queue(topic, 0).ok_or_else(|| {
             Error::retry(format!("cannot read {topic}: the consumer has no queue for it"))
         })?;
         consumer.incremental_assign(&partition).map_err(failed)?;
-        let followed = self.follow(consumer, &queue);
+        let followed = self.follow(consumer, &queue, seek);
         let _ = consumer.incremental_unassign(&partition);
         // Frees what was fetched ahead.
         while queue.poll(Duration::ZERO).is_some() {}
         followed.map_err(failed)
     }
 
-    fn follow(&self, consumer: &Consumer, queue: &PartitionQueue<Callbacks>) -> KafkaResult<()> {
+    fn follow(
+        &self,
+        consumer: &Consumer,
+        queue: &PartitionQueue<Callbacks>,
+        mut seek: Seek,
+    ) -> KafkaResult<()> {
         let (mut position, mut is_at_end) = (None, false);
         while !self.runs.is_closed() {
             serve_callbacks(consumer)?;
-            let (mut run, mut records, mut bytes) = (Run::default(), 0, 0);
-            let mut has_reached_end = false;
-            while records < RUN_RECORDS && bytes < RUN_BYTES && !has_reached_end {
-                match queue.poll(if records == 0 { POLL } else { Duration::ZERO }) {
-                    Some(Ok(message)) => {
-                        records += 1;
-                        bytes += message.payload_len();
-                        self.add(&message, &mut run);
-                    }
-                    Some(Err(KafkaError::PartitionEOF(_))) => has_reached_end = true,
-                    Some(Err(error)) if !heals_by_itself(&error) => return Err(error),
-                    Some(Err(_)) | None => break,
-                }
+            let wanted = *self.seeks.borrow();
+            if wanted.number != seek.number {
+                // librdkafka drops what it has fetched for the old position.
+                consumer.seek(
+                    &self.topic.name,
+                    0,
+                    self.offset(consumer, wanted.start)?,
+                    TIMEOUT,
+                )?;
+                (seek, is_at_end) = (wanted, false);
             }
-            if has_reached_end {
-                is_at_end = true;
-                self.set(Status::AtEnd(Instant::now()));
-            } else if records > 0 || !is_at_end && self.has_moved(consumer, &mut position) {
-                is_at_end = false;
-                self.set(Status::Moving(Instant::now()));
-            }
+            let (run, records) = poll_run(queue, seek.selection)?;
             if records > 0 {
                 consumer.context().reports().connection_error = None;
-                let _ = self.runs.blocking_send(Ok(run));
+            }
+            if records > 0 || run.is_at_end || !is_at_end && self.has_moved(consumer, &mut position)
+            {
+                is_at_end = run.is_at_end;
+                self.send(seek, run);
             }
         }
         Ok(())
     }
 
-    fn add(&self, message: &impl Message, run: &mut Run) {
-        let (key, value) = (message.key().unwrap_or_default(), message.payload());
-        let entry = match self.filter.map_or(Interest::Whole, |filter| filter(key, value)) {
-            _ if key.starts_with(CLAIM_KEY_PREFIX.as_bytes()) => None,
-            Interest::None => None,
-            Interest::Presence => Some(Entry::new(Vec::new(), Some(Vec::new()))),
-            _ => Some(Entry::new(key.to_vec(), value.map(<[u8]>::to_vec))),
-        };
-        run.entries.extend(entry.map(|entry| (message.offset(), entry)));
-        run.end = message.offset() + 1;
+    /// Only an offset that the topic has may be asked for. Some brokers move its start when they compact it.
+    fn offset(&self, consumer: &Consumer, start: Start) -> KafkaResult<Offset> {
+        // For a consumer of committed records, the end is the last stable offset.
+        let range = || consumer.fetch_watermarks(&self.topic.name, 0, TIMEOUT);
+        match start {
+            Start::Beginning => Ok(Offset::Beginning),
+            Start::Offset(offset) => range().map(|(first, _)| Offset::Offset(offset.max(first))),
+            Start::BeforeEnd(count) => {
+                range().map(|(first, end)| Offset::Offset(first.max(end - count)))
+            }
+        }
+    }
+
+    fn send(&self, seek: Seek, run: Run) {
+        // Without a receiver, the thread is about to end.
+        let _ = self.runs.blocking_send(Ok((seek.number, run)));
     }
 
     /// librdkafka yields nothing for commit markers, but its position passes them.
@@ -191,10 +178,29 @@ impl Pass {
         let position = positions.find_partition(&self.topic.name, 0).map(|found| found.offset());
         std::mem::replace(last, position) != position
     }
+}
 
-    fn set(&self, status: Status) {
-        *self.activity.status() = status;
+/// Waits a moment for a record, and adds those that are ready behind it. Also returns their number.
+fn poll_run(queue: &PartitionQueue<Callbacks>, selection: Selection) -> KafkaResult<(Run, usize)> {
+    let (mut run, mut records, mut bytes) = (Run::default(), 0, 0);
+    while records < RUN_RECORDS && bytes < RUN_BYTES && !run.is_at_end {
+        match queue.poll(if records == 0 { POLL } else { Duration::ZERO }) {
+            Some(Ok(message)) => {
+                records += 1;
+                bytes += message.payload_len();
+                run.add(
+                    message.offset(),
+                    message.key().unwrap_or_default(),
+                    message.payload(),
+                    selection,
+                );
+            }
+            Some(Err(KafkaError::PartitionEOF(_))) => run.is_at_end = true,
+            Some(Err(error)) if !heals_by_itself(&error) => return Err(error),
+            Some(Err(_)) | None => break,
+        }
     }
+    Ok((run, records))
 }
 
 /// Serves the consumer's own queue, which has its callbacks and the errors that concern no single topic.

@@ -1,26 +1,21 @@
 //! A compacted topic that every worker writes, and keeps whole in memory. The last write wins.
 
 mod reader;
-mod supervisor;
-mod writer;
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Instant;
 
-use shardgate_api::{Bytes, Error, Result, with_deadline};
-use tokio::sync::{mpsc, oneshot, watch};
+use shardgate_api::{Bytes, Entry, Error, Result, with_deadline};
+use shardgate_log::{Settings, Snapshotter, Write};
+use tokio::sync::watch;
 
+use crate::appender::{Appender, DEADLINE, no_answer};
+use crate::log::Topic;
 use crate::{Connection, TopicSpec};
-
-/// How long a write may take, and then how long its way back.
-const DEADLINE: Duration = Duration::from_secs(8);
 
 /// Written to learn where the topic ends.
 const SYNC_KEY: &str = r#"["sync"]"#;
-
-/// Keys with their new values. `None` deletes one.
-type Writes = Vec<(String, Option<Vec<u8>>)>;
-type Job = (Writes, oneshot::Sender<Result<i64>>);
 
 /// What has been read of a [`Table`].
 #[derive(Default)]
@@ -36,7 +31,7 @@ pub struct Contents {
 pub struct Cell {
     /// The value.
     pub value: Bytes,
-    /// Its offset in the topic.
+    /// Its offset in the topic. It is 0 for a value that came from a snapshot.
     pub offset: i64,
     /// When this worker read it.
     pub seen: Instant,
@@ -47,14 +42,32 @@ pub struct Table {
     topic: String,
     backing: Backing,
     contents: watch::Receiver<Contents>,
+    snapshots: Option<Arc<Snapshotter>>,
+}
+
+/// How a [`Table`] is loaded.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Loading {
+    /// From the topic's beginning, so that every value has its offset.
+    Whole,
+    /// From the newest snapshot, for a topic that is written all the time.
+    FromSnapshot,
 }
 
 enum Backing {
-    Topic(mpsc::UnboundedSender<Job>),
+    Topic(Appender),
     Memory(watch::Sender<Contents>),
 }
 
+fn sync_record() -> Write {
+    (SYNC_KEY.into(), Some(br#"{"version":1}"#.to_vec()))
+}
+
 impl Contents {
+    fn set_entry(&mut self, Entry { key, value, .. }: Entry, offset: i64) {
+        self.set(String::from_utf8_lossy(&key).into_owned(), value.map(Bytes::from), offset);
+    }
+
     fn set(&mut self, key: String, value: Option<Bytes>, offset: i64) {
         match value {
             Some(value) => self.cells.insert(key, Cell { value, offset, seen: Instant::now() }),
@@ -68,7 +81,7 @@ impl Table {
     /// One without a topic, for a worker that knows no Kafka.
     pub fn in_memory() -> Self {
         let (sender, contents) = watch::channel(Contents::default());
-        Self { topic: String::new(), backing: Backing::Memory(sender), contents }
+        Self { topic: String::new(), backing: Backing::Memory(sender), contents, snapshots: None }
     }
 
     /// Creates the [compacted](TopicSpec::compacted) topic if need be, and reads it to its end.
@@ -77,14 +90,41 @@ impl Table {
         spec: &TopicSpec,
         group: &str,
         may_create: bool,
+        loading: Loading,
     ) -> Result<Self> {
         let topic = &spec.name;
         connection.require_idempotence().await?;
         let size_limit = connection.ensure_compacted(spec, may_create).await?;
-        let jobs = supervisor::start(connection, topic, size_limit).await?;
-        let contents = reader::start(connection, topic, group).await?;
-        let table = Self { topic: topic.to_owned(), backing: Backing::Topic(jobs), contents };
+        let appender = Appender::start(connection, topic, size_limit).await?;
+        let (mut first, mut snapshots) = (Contents::default(), None);
+        if loading == Loading::FromSnapshot {
+            let partition = Topic {
+                connection: connection.clone(),
+                name: topic.as_str().into(),
+                group: group.into(),
+                size_limit: Arc::new(size_limit.unwrap_or(usize::MAX).into()),
+            };
+            let snapshots = snapshots
+                .insert(Arc::new(Snapshotter::new(Arc::new(partition), Settings::default())));
+            let length = appender.append(vec![sync_record()]).await?;
+            if let Some((entries, anchor)) = snapshots.read_newest(length).await? {
+                entries.into_iter().for_each(|entry| first.set_entry(entry, 0));
+                first.end = anchor;
+            }
+        }
+        let contents = reader::start(connection, topic, group, first, snapshots.clone()).await?;
+        let table = Self {
+            topic: topic.to_owned(),
+            backing: Backing::Topic(appender),
+            contents,
+            snapshots,
+        };
         table.sync().await.map(|()| table)
+    }
+
+    /// Begins to write a snapshot if one is due. Workers call this regularly, and commands never.
+    pub fn start_snapshot_if_due(&self) {
+        self.snapshots.iter().for_each(|snapshots| snapshots.start_if_due(None));
     }
 
     /// Follows the contents. Do not keep them borrowed: that holds up the reading.
@@ -94,17 +134,17 @@ impl Table {
 
     /// Returns once the contents hold all that anyone wrote before this call.
     pub async fn sync(&self) -> Result<()> {
-        self.write(vec![(SYNC_KEY.into(), Some(br#"{"version":1}"#.to_vec()))]).await
+        self.write(vec![sync_record()]).await
     }
 
     /// Writes in order, and returns once the contents show it. After an error, any part of it may
     /// still arrive.
-    pub async fn write(&self, writes: Writes) -> Result<()> {
+    pub async fn write(&self, mut writes: Vec<Write>) -> Result<()> {
         if writes.is_empty() {
             return Ok(());
         }
-        let jobs = match &self.backing {
-            Backing::Topic(jobs) => jobs,
+        let appender = match &self.backing {
+            Backing::Topic(appender) => appender,
             Backing::Memory(contents) => {
                 contents.send_modify(|now| {
                     for (key, value) in writes {
@@ -114,13 +154,10 @@ impl Table {
                 return Ok(());
             }
         };
-        let (reply, written) = oneshot::channel();
-        let _ = jobs.send((writes, reply));
-        let silent = || Error::retry(format!("Kafka does not answer for the topic {}", self.topic));
-        let offset = with_deadline(DEADLINE * 2, written)
-            .await
-            .and_then(Result::ok)
-            .ok_or_else(silent)??;
+        writes.extend(
+            self.snapshots.as_ref().and_then(|snapshots| snapshots.pointer_to_repeat(writes.len())),
+        );
+        let offset = appender.append(writes).await?;
 
         // A long topic may take long, as long as it keeps coming.
         let mut contents = self.contents();
@@ -135,7 +172,7 @@ impl Table {
                 None => with_deadline(DEADLINE, contents.changed())
                     .await
                     .and_then(Result::ok)
-                    .ok_or_else(silent)?,
+                    .ok_or_else(|| no_answer(&self.topic))?,
             }
         }
     }

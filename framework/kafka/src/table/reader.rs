@@ -6,7 +6,8 @@ use std::time::Duration;
 use rdkafka::consumer::Consumer as _;
 use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::{Message, Offset};
-use shardgate_api::{Bytes, Result};
+use shardgate_api::Result;
+use shardgate_log::{Run, Selection, Snapshotter};
 use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::warn;
@@ -24,20 +25,24 @@ struct Reader {
     topic: String,
     group: String,
     contents: watch::Sender<Contents>,
+    snapshots: Option<Arc<Snapshotter>>,
 }
 
-/// Reads until the contents are dropped.
+/// Reads what follows `first`, until the contents are dropped.
 pub(super) async fn start(
     connection: &Connection,
     topic: &str,
     group: &str,
+    first: Contents,
+    snapshots: Option<Arc<Snapshotter>>,
 ) -> Result<watch::Receiver<Contents>> {
-    let (contents, receiver) = watch::channel(Contents::default());
+    let (contents, receiver) = watch::channel(first);
     let reader = Reader {
         connection: connection.clone(),
         topic: topic.into(),
         group: group.into(),
         contents,
+        snapshots,
     };
     let (mut consumer, mut turn) = reader.spawn().await?;
     tokio::spawn(async move {
@@ -71,7 +76,7 @@ impl Reader {
 
     fn follow(&self, consumer: &Consumer, replaced: &CancellationToken) {
         let topic = &self.topic;
-        let change = |change: &dyn Fn(&mut Contents)| {
+        let change = |change: &mut dyn FnMut(&mut Contents)| {
             self.contents.send_modify(|now| {
                 if !replaced.is_cancelled() {
                     change(now);
@@ -81,7 +86,7 @@ impl Reader {
         let fail = |error| {
             let error =
                 classify(format_args!("read {topic}"), &error, &[Acl::Topic("Read", topic)]);
-            change(&|now| now.error = Some(error.clone()));
+            change(&mut |now| now.error = Some(error.clone()));
         };
         let go_on = || {
             let end = self.contents.borrow().end;
@@ -94,15 +99,17 @@ impl Reader {
             consumer.renew_token();
             match consumer.poll(Duration::from_millis(250)) {
                 Some(Ok(message)) => {
-                    let key = String::from_utf8_lossy(message.key().unwrap_or_default());
-                    let (value, offset) = (message.payload(), message.offset());
-                    change(&|now| {
-                        now.set(key.to_string(), value.map(Bytes::copy_from_slice), offset)
+                    let (mut run, key) = (Run::default(), message.key().unwrap_or_default());
+                    run.add(message.offset(), key, message.payload(), Selection::Entries(None));
+                    self.snapshots.iter().for_each(|snapshots| snapshots.note(&run));
+                    change(&mut |now| {
+                        run.take_entries().for_each(|(offset, entry)| now.set_entry(entry, offset));
+                        now.end = message.offset() + 1;
                     });
                 }
                 // The topic was deleted and created again.
                 Some(Err(error)) if error.rdkafka_error_code() == Some(Code::AutoOffsetReset) => {
-                    change(&|now| *now = Contents::default());
+                    change(&mut |now| *now = Contents::default());
                     go_on();
                 }
                 Some(Err(error)) if !heals_by_itself(&error) => fail(error),

@@ -34,6 +34,10 @@ impl Sink for Timed<Arc<dyn Sink>> {
         self.limits.run("deleting unfinished output", self.inner.discard_before(id)).await
     }
 
+    fn task_memory(&self) -> usize {
+        self.inner.task_memory()
+    }
+
     async fn check(&self, list: &mut Checklist) {
         let outcome = self.limits.run("the sink's check", self.inner.check(list).map(Ok)).await;
         note_unfinished_check(list, outcome);

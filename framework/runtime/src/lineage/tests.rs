@@ -1,7 +1,6 @@
 use serde_json::json;
 
 use super::*;
-use crate::stored::Pin;
 
 const OURS: u32 = 0;
 const THEIRS: u32 = u32::MAX;
@@ -32,15 +31,10 @@ fn lineage(stored: &[(&str, Checkpoint)]) -> Lineage {
         pinned_at: second(100).unwrap(),
         oldest: second(10),
     };
-    let generation = Generation {
-        definition: None,
-        tasks: 2,
-        fencing_scope: String::new(),
-        starts: [("stream".into(), pin)].into(),
-    };
     Lineage::new(
         0,
-        generation,
+        2,
+        [("stream".into(), pin)].into(),
         stored.iter().map(|(name, checkpoint)| (id(name), checkpoint.clone())).collect(),
     )
 }
@@ -136,9 +130,23 @@ fn a_listing_brings_back_no_finished_split_and_hides_no_open_one() {
 fn splits_of_a_stream_that_is_no_longer_read_are_left_alone() {
     let mut lineage = lineage(&[("a", at(Stage::Open, OURS))]);
     let listing = [Split::new(SplitId::new("other", "a"), THEIRS)];
-    assert!(lineage.lacks_start(&listing) && !lineage.lacks_start(&[split("a", OURS, &[])]));
     list(&mut lineage, &listing);
     assert!(lineage.release().is_empty());
+}
+
+#[test]
+fn a_new_stream_waits_for_its_start_and_holds_up_no_other() {
+    let mut lineage = lineage(&[]);
+    let listing = [split("a", OURS, &[]), Split::new(SplitId::new("new", "b"), OURS)];
+    list(&mut lineage, &listing);
+    assert_eq!(released(&mut lineage), ["a"]);
+    assert!(lineage.lacks_start() && lineage.announced.is_empty());
+
+    let pin = Pin { position: Some(json!("late")), ..lineage.starts["stream"].clone() };
+    lineage.observe_start("new".into(), pin);
+    assert!(!lineage.lacks_start());
+    list(&mut lineage, &listing);
+    assert_eq!(lineage.release()[0].position, Some(json!("late")));
 }
 
 #[test]

@@ -3,6 +3,7 @@
 pub(crate) mod state;
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -11,14 +12,17 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use shardgate_api::{Entry, Error, Interest, Result, SplitId};
 
-const VERSION: u64 = 1;
+/// An entry carries the version of the format that last changed its kind. So workers of format 1 can
+/// run beside newer ones until a start or a generation is stored.
+const VERSION_1: u64 = 1;
+const VERSION_2: u64 = 2;
 
 /// A later release may add fields and kinds of keys whose names begin with this, without a new
 /// version. Workers that do not know them ignore them.
 const EXTENSION_PREFIX: char = '_';
 
 /// The first element of each key that this release writes.
-const KINDS: [&str; 6] = ["split", "state", "generation", "writer", "prepared", "replay"];
+const KINDS: [&str; 7] = ["split", "state", "start", "generation", "writer", "prepared", "replay"];
 
 /// The most tasks that a pipeline may have.
 pub(crate) const MAX_TASKS: u32 = 256;
@@ -106,7 +110,15 @@ pub(crate) struct Generation {
     pub tasks: u32,
     /// The writers that a change fences. It is the same in all generations.
     pub fencing_scope: String,
-    pub starts: BTreeMap<String, Pin>,
+    /// Only in format 1. The next change moves them into entries of their own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub starts: Option<BTreeMap<String, Pin>>,
+}
+
+impl Generation {
+    fn version(&self) -> u64 {
+        if self.starts.is_some() { VERSION_1 } else { VERSION_2 }
+    }
 }
 
 /// A generation is stored twice, under two keys, so that compaction removes neither.
@@ -145,6 +157,8 @@ pub(crate) struct Bookmark {
 #[derive(Debug, PartialEq)]
 pub(crate) enum Stored {
     Split(SplitId, Checkpoint),
+    /// Under its stream.
+    Start(String, Pin),
     Generation(u32, Phase, Generation),
     Writer(u32, LastWriter),
     /// Under its task and its index.
@@ -164,24 +178,31 @@ impl Stored {
         Entry::new(json!(["split", id.stream, id.name]).to_string().into_bytes(), None)
     }
 
+    pub(crate) fn start_deletion(stream: &str) -> Entry {
+        Entry::new(json!(["start", stream]).to_string().into_bytes(), None)
+    }
+
     pub(crate) fn unprepared((task, index): (u32, u32)) -> Entry {
         Entry::new(json!(["prepared", task, index]).to_string().into_bytes(), None)
     }
 
     pub(crate) fn encode(&self) -> Entry {
-        fn entry(key: Value, body: &impl Serialize) -> Entry {
-            let value = serde_json::to_vec(&Versioned { version: VERSION, body });
+        fn entry(key: Value, version: u64, body: &impl Serialize) -> Entry {
+            let value = serde_json::to_vec(&Versioned { version, body });
             Entry::new(key.to_string().into_bytes(), Some(value.expect("all keys are strings")))
         }
         match self {
-            Self::Split(id, checkpoint) => entry(json!(["split", id.stream, id.name]), checkpoint),
-            Self::Generation(number, phase, generation) => {
-                entry(json!(["generation", number, phase]), generation)
+            Self::Split(id, checkpoint) => {
+                entry(json!(["split", id.stream, id.name]), VERSION_1, checkpoint)
             }
-            Self::Replay(shelf, bookmark) => entry(json!(["replay", shelf]), bookmark),
-            Self::Writer(task, writer) => entry(json!(["writer", task]), writer),
+            Self::Start(stream, pin) => entry(json!(["start", stream]), VERSION_2, pin),
+            Self::Generation(number, phase, generation) => {
+                entry(json!(["generation", number, phase]), generation.version(), generation)
+            }
+            Self::Replay(shelf, bookmark) => entry(json!(["replay", shelf]), VERSION_1, bookmark),
+            Self::Writer(task, writer) => entry(json!(["writer", task]), VERSION_1, writer),
             Self::Prepared((task, index), output) => {
-                entry(json!(["prepared", task, index]), output)
+                entry(json!(["prepared", task, index]), VERSION_1, output)
             }
         }
     }
@@ -200,8 +221,15 @@ impl Stored {
             Some([kind, Value::String(stream), Value::String(name)]) if kind == "split" => {
                 Ok(Self::Split(SplitId::new(stream.as_str(), name.as_str()), body(value)?))
             }
+            Some([kind, Value::String(stream)]) if kind == "start" => {
+                Ok(Self::Start(stream.clone(), versioned_body(value, VERSION_2..=VERSION_2)?.1))
+            }
             Some([kind, number, phase]) if kind == "generation" => {
-                let generation: Generation = body(value)?;
+                let (version, generation) =
+                    versioned_body::<Generation>(value, VERSION_1..=VERSION_2)?;
+                if version != generation.version() {
+                    return Err("it must have `starts` in format version 1, and only then".into());
+                }
                 if !(1..=MAX_TASKS).contains(&generation.tasks) {
                     return Err("its task count is out of range".into());
                 }
@@ -278,12 +306,22 @@ fn unreadable(key: &[u8], reason: impl std::fmt::Display) -> Error {
     ))
 }
 
+/// Parses a value of a kind that has not changed since format 1.
 fn body<T: DeserializeOwned>(value: &[u8]) -> Result<T, Box<dyn std::error::Error>> {
+    versioned_body(value, VERSION_1..=VERSION_1).map(|(_, body)| body)
+}
+
+fn versioned_body<T: DeserializeOwned>(
+    value: &[u8],
+    known: RangeInclusive<u64>,
+) -> Result<(u64, T), Box<dyn std::error::Error>> {
     let mut fields: serde_json::Map<String, Value> = serde_json::from_slice(value)?;
     fields.retain(|name, _| !name.starts_with(EXTENSION_PREFIX));
     match fields.remove("version").as_ref().and_then(Value::as_u64) {
-        Some(VERSION) => Ok(T::deserialize(Value::Object(fields))?),
-        Some(other) => Err(format!("it has format version {other}, not {VERSION}").into()),
+        Some(version) if known.contains(&version) => {
+            Ok((version, T::deserialize(Value::Object(fields))?))
+        }
+        Some(other) => Err(format!("it has format version {other}, not {}", known.end()).into()),
         None => Err("it has no format version".into()),
     }
 }
@@ -292,11 +330,13 @@ fn body<T: DeserializeOwned>(value: &[u8]) -> Result<T, Box<dyn std::error::Erro
 mod tests {
     use super::*;
 
-    const FIXTURE: &str = include_str!("../../fixtures/format-1.tsv");
+    const FIXTURES: [&str; 2] =
+        [include_str!("../../fixtures/format-1.tsv"), include_str!("../../fixtures/format-2.tsv")];
 
     #[test]
-    fn format_1_is_read_and_written_unchanged() {
-        for (key, value) in FIXTURE.lines().map(|line| line.split_once('\t').unwrap()) {
+    fn each_format_is_read_and_written_unchanged() {
+        let lines = FIXTURES.into_iter().flat_map(str::lines);
+        for (key, value) in lines.map(|line| line.split_once('\t').unwrap()) {
             let entry = Stored::decode(key.as_bytes(), value.as_bytes()).unwrap().encode();
             assert_eq!(String::from_utf8(entry.key).unwrap(), key);
             assert_eq!(String::from_utf8(entry.value.unwrap()).unwrap(), value);
@@ -313,6 +353,12 @@ mod tests {
             (key, r#"{"version":1,"stage":"open","placement":0,"parents":[]}"#, "position"),
             (r#"["split", "s", "a"]"#, "{}", "without spaces"),
             (r#"["lease","s"]"#, "{}", "unknown kind"),
+            (r#"["start","s"]"#, r#"{"version":3}"#, "format version 3"),
+            (
+                r#"["generation",1,"ready"]"#,
+                r#"{"version":1,"definition":null,"tasks":1,"fencing_scope":""}"#,
+                "must have `starts`",
+            ),
         ] {
             let error = Stored::decode(key.as_bytes(), value.as_bytes()).unwrap_err().to_string();
             assert!(error.contains(reason) && error.contains(key), "{error}");

@@ -11,7 +11,7 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use shardgate_api::{Clock, Entry, Result, SplitId, Timer};
 
-use super::{VERSION, body, unreadable};
+use super::{VERSION_1, body, unreadable};
 
 /// With these limits an entry fits a message of the checkpoint topic.
 pub(crate) const MAX_KEY_BYTES: usize = 1 << 10;
@@ -53,10 +53,11 @@ enum StoredTimer {
     Source(i64),
 }
 
+#[derive(Clone)]
 pub(crate) struct Key {
     pub split: SplitId,
     /// The transform's [`state_name`](crate::Step::state_name).
-    pub owner: String,
+    pub owner: Arc<str>,
     pub cell: u64,
 }
 
@@ -74,7 +75,7 @@ pub(crate) fn encode(split: &SplitId, owner: &str, key: &str, slot: &Slot) -> En
     let Slot { value, timer, written, cell } = slot;
     let text = str::from_utf8(value).ok().filter(|text| text.len() <= MAX_TEXT_BYTES);
     let body = Body {
-        version: VERSION,
+        version: VERSION_1,
         key: key.into(),
         text: text.map(Cow::from),
         base64: text.is_none().then(|| BASE64.encode_to_string(value)),
@@ -89,7 +90,7 @@ pub(crate) fn encode(split: &SplitId, owner: &str, key: &str, slot: &Slot) -> En
 }
 
 pub(crate) fn decode_key(bytes: &[u8]) -> Result<Key> {
-    let (_, stream, name, owner, cell): (IgnoredAny, Cow<str>, Cow<str>, String, u64) =
+    let (_, stream, name, owner, cell): (IgnoredAny, Cow<str>, Cow<str>, Arc<str>, u64) =
         serde_json::from_slice(bytes).map_err(|error| unreadable(bytes, error))?;
     let split = SplitId::new(stream, name);
     // Another spelling would be another key to the store, which no deletion reaches.
@@ -99,10 +100,34 @@ pub(crate) fn decode_key(bytes: &[u8]) -> Result<Key> {
     Ok(Key { split, owner, cell })
 }
 
+/// Decodes one key after another. Neighbours in the log mostly differ only in their cells, and are then not parsed.
+#[derive(Default)]
+pub(crate) struct KeyDecoder {
+    /// The last key that was parsed, and its bytes in front of the cell.
+    last: Option<(Key, Vec<u8>)>,
+}
+
+impl KeyDecoder {
+    pub(crate) fn decode(&mut self, bytes: &[u8]) -> Result<Key> {
+        if let Some((last, prefix)) = &self.last
+            && let Some(digits @ [b'1'..=b'9', ..]) =
+                bytes.strip_prefix(&prefix[..]).and_then(|rest| rest.strip_suffix(b"]"))
+            && let Some(cell) = str::from_utf8(digits).ok().and_then(|text| text.parse().ok())
+        {
+            return Ok(Key { cell, ..last.clone() });
+        }
+        let key = decode_key(bytes)?;
+        let prefix_length =
+            bytes.iter().rposition(|byte| *byte == b',').map_or(0, |comma| comma + 1);
+        self.last = Some((key.clone(), bytes[..prefix_length].to_vec()));
+        Ok(key)
+    }
+}
+
 /// Returns the transform's key too.
 pub(crate) fn decode_value(key: &[u8], cell: u64, value: &[u8]) -> Result<(Arc<str>, Slot)> {
     // The slower way names a wrong version before anything else.
-    let quick = serde_json::from_slice::<Body>(value).ok().filter(|body| body.version == VERSION);
+    let quick = serde_json::from_slice::<Body>(value).ok().filter(|body| body.version == VERSION_1);
     let Body { key: own_key, text, base64, timer, written, .. } =
         quick.map_or_else(|| body(value), Ok).map_err(|reason| unreadable(key, reason))?;
     let value = match (text, base64) {
@@ -134,6 +159,18 @@ mod tests {
             assert!(is_state(key));
             assert_eq!(entry, Entry::new(key.to_vec(), Some(value.to_vec())));
         }
+    }
+
+    #[test]
+    fn a_key_like_the_one_before_is_decoded_as_strictly_as_any() {
+        let mut keys = KeyDecoder::default();
+        let mut cell = |cell: &str| {
+            let key = format!(r#"["state","s","a","t",{cell}]"#);
+            keys.decode(key.as_bytes()).ok().map(|key| key.cell)
+        };
+        let cells =
+            ["5", "70", "0", "07", "+7", "7 ", "1,2", "99999999999999999999"].map(&mut cell);
+        assert_eq!(cells, [Some(5), Some(70), Some(0), None, None, None, None, None]);
     }
 
     #[test]

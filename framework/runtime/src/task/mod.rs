@@ -10,7 +10,8 @@ use std::sync::{Arc, MutexGuard};
 
 use futures_util::FutureExt;
 use shardgate_api::{
-    CheckpointLog, Claim, Entry, Error, Holder, LogEvent, Result, Split, SplitId, Timestamp,
+    CheckpointLog, Claim, Entry, Error, ErrorKind, Holder, LogEvent, Result, Split, SplitId,
+    Timestamp,
 };
 use tokio::sync::{Mutex, Notify, mpsc};
 use tokio::task::JoinSet;
@@ -29,10 +30,11 @@ use crate::hold::{self, Inlet, Outlet};
 use crate::lag::Lag;
 use crate::lane::Lane;
 use crate::lineage::Lineage;
-use crate::recall::{self, Awaited, Request};
 use crate::runner::Shared;
 use crate::snapshot::Loader;
+use crate::starts;
 use crate::state::Usage;
+use crate::state_loader::{self, Starting};
 use crate::status::{TaskMetrics, TaskState, TaskStatus};
 use crate::stored::state::is_state;
 use crate::stored::{Checkpoint, FOREIGN_ENTRY, Phase, Skip, Stage, Stored, owner, skip};
@@ -75,6 +77,7 @@ pub(crate) async fn attempt(
     stop: &CancellationToken,
 ) -> Result<Outcome> {
     let (pipeline, number) = (&shared.pipeline, status.number);
+    let starting = shared.states.starting();
     let claimed = stop.run_until_cancelled(async {
         let no_settlement = shared.fencing.read().await;
         let mut claim = pipeline.store.claim(Holder::Task(number)).await?;
@@ -100,10 +103,8 @@ pub(crate) async fn attempt(
         Some(None) => return Ok(Outcome::Unsettled),
         None => return Ok(Outcome::Stopped),
     };
-    let (version, generation) = match snapshot.newest() {
-        Some((version, Phase::Ready, newest)) if pipeline.matches(newest) => {
-            (version, newest.clone())
-        }
+    let version = match snapshot.newest() {
+        Some((version, Phase::Ready, newest)) if pipeline.matches(newest) => version,
         _ => return Ok(Outcome::Unsettled),
     };
     let opening = Destination::open(pipeline, number, version, transaction, &snapshot);
@@ -126,21 +127,21 @@ pub(crate) async fn attempt(
         heritage.observe(id, split, owner(split.placement, pipeline.tasks) == number);
     }
     let usage = Usage::new(pipeline.state_limit, metrics.state_bytes.clone());
-    let (recalls, requests) = mpsc::unbounded_channel();
     let mut readers = JoinSet::new();
-    readers.spawn(recall::serve(Arc::clone(shared), usage.clone(), requests).in_current_span());
     let herald = Herald::new(Arc::clone(&pipeline.source), shared.repeats.clone());
     herald.note(own.clone().filter_map(|(id, split)| Some((id, split.position?))));
     readers.spawn(Arc::clone(&herald).serve().in_current_span());
     let mut task = Task {
         cycle: Cycle::new(pipeline.commit_interval, own, Instant::now()),
-        lineage: Lineage::new(number, generation, snapshot.splits),
+        lineage: Lineage::new(number, pipeline.tasks, snapshot.starts, snapshot.splits),
         sweeping: Arc::default(),
         heritage,
         usage,
-        recalls,
+        starting: Some(starting),
+        add_starts_at: None,
+        adding_starts: Arc::default(),
         readers,
-        ended: Arc::new(Notify::new()),
+        list_again: Arc::new(Notify::new()),
         unflushed: Unflushed::default(),
         uncommitted: Counts::default(),
         status,
@@ -175,12 +176,18 @@ struct Task<'a> {
     lineage: Lineage,
     heritage: Heritage,
     usage: Usage,
-    recalls: mpsc::UnboundedSender<Request>,
+    /// Dropped once the first listing has released its splits.
+    starting: Option<Starting>,
+    /// When this task stores the missing starts of new streams, unless another does so first.
+    add_starts_at: Option<Instant>,
+    /// Held while it stores them.
+    adding_starts: Arc<Mutex<()>>,
     /// Held by the one sweep that is reading the log.
     sweeping: Arc<Mutex<()>>,
-    /// The lanes, the discovery, the herald, and what reads state.
+    /// The lanes, the discovery, the herald, and what deletes state and stores starts.
     readers: JoinSet<Result<()>>,
-    ended: Arc<Notify>,
+    /// Asks for a listing at once.
+    list_again: Arc<Notify>,
     inlet: Inlet,
     outlet: Outlet,
     unflushed: Unflushed,
@@ -194,7 +201,7 @@ impl Task<'_> {
         let discovery = discover(
             Arc::clone(&self.shared.pipeline.source),
             sender,
-            Arc::clone(&self.ended),
+            Arc::clone(&self.list_again),
             self.metrics.clone(),
             self.shared.repeats.clone(),
         );
@@ -216,9 +223,6 @@ impl Task<'_> {
                         self.lag().cannot_list(Timestamp::now());
                         continue;
                     };
-                    if self.lineage.lacks_start(&listing) {
-                        break Ok(Outcome::Unsettled);
-                    }
                     self.listed(&listing, asked)?;
                     if self.lineage.vanished_streams() > MOST_VANISHED {
                         break Ok(Outcome::Unsettled);
@@ -247,6 +251,10 @@ impl Task<'_> {
             {
                 match Stored::decode(&key, &value)? {
                     Stored::Split(id, checkpoint) => self.logged(id, checkpoint)?,
+                    Stored::Start(stream, pin) => {
+                        self.lineage.observe_start(stream, pin);
+                        self.list_again.notify_one();
+                    }
                     Stored::Generation(..) => return Ok(false),
                     Stored::Writer(..) | Stored::Prepared(..) | Stored::Replay(..) => {}
                 }
@@ -275,7 +283,10 @@ impl Task<'_> {
             self.cycle.announce(id, checkpoint, Instant::now());
         }
         self.start_lanes();
+        self.starting = None;
+        self.status.stored_splits.store(self.lineage.stored_splits(), Ordering::Relaxed);
         self.lag().listed(listing);
+        self.add_missing_starts();
 
         let estates = self.heritage.settled(listing);
         if !estates.is_empty() {
@@ -292,6 +303,34 @@ impl Task<'_> {
         Ok(())
     }
 
+    fn add_missing_starts(&mut self) {
+        if !self.lineage.lacks_start() {
+            self.add_starts_at = None;
+            return;
+        }
+        let due = *self
+            .add_starts_at
+            .get_or_insert(Instant::now() + starts::patience(self.status.number));
+        let alone = Arc::clone(&self.adding_starts).try_lock_owned();
+        let Some(alone) = alone.ok().filter(|_| due <= Instant::now()) else { return };
+        self.add_starts_at = None;
+        let (shared, metrics) = (Arc::clone(self.shared), self.metrics.clone());
+        let add = async move {
+            let _alone = alone;
+            match starts::add_missing(&shared.pipeline).await {
+                Err(error) if error.kind() == ErrorKind::Retry => {
+                    if shared.repeats.is_news(&error) {
+                        warn!(%error, "cannot store where a new stream starts; retrying");
+                    }
+                    metrics.remember(&error);
+                    Ok(())
+                }
+                outcome => outcome,
+            }
+        };
+        self.readers.spawn(add.in_current_span());
+    }
+
     fn logged(&mut self, id: SplitId, checkpoint: Checkpoint) -> Result<()> {
         let has_ended = checkpoint.stage == Stage::Ended;
         if self.lineage.is_from_rival(&id, &checkpoint)
@@ -299,8 +338,8 @@ impl Task<'_> {
         {
             return Err(Error::retry("another worker has taken this task"));
         }
-        if has_ended {
-            self.ended.notify_one();
+        if has_ended && !self.lineage.has_listed_child(&id) {
+            self.list_again.notify_one();
         }
         self.heritage.observe(&id, &checkpoint, self.lineage.owns(checkpoint.placement));
         self.lineage.observe(id, checkpoint);
@@ -320,7 +359,13 @@ impl Task<'_> {
             }
             let lane = Lane {
                 task: self.status.number,
-                state: Awaited::new(&at, &*self.log, &self.recalls, pipeline, &self.usage),
+                state: state_loader::request(
+                    self.shared,
+                    self.status.number,
+                    &at,
+                    &*self.log,
+                    &self.usage,
+                ),
                 refusal: self.refusals.get(&at.id).cloned(),
                 shared: Arc::clone(self.shared),
                 inlet: self.inlet.clone(),

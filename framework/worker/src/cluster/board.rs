@@ -238,6 +238,7 @@ impl Board {
                     Heartbeat { worker_id: self.worker_id.clone(), at: Timestamp::now(), lasts_ms };
                 writes.push((key(&["worker", &self.instance]), encode(&heartbeat)));
                 writes.extend(self.leftovers());
+                self.table.start_snapshot_if_due();
             }
             if let Err(error) = self.table.write(writes).await {
                 debug!(%error, "cannot publish this worker's status");

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use shardgate_api::Timestamp;
-use shardgate_runtime::{TaskState, TaskStatus};
+use shardgate_runtime::{PipelineMemory, TaskState, TaskStatus};
 
 use super::board::{Incident, Pace, Report, TaskReport};
 use super::lock;
@@ -39,6 +39,7 @@ pub(super) struct Doing {
     pub task_count: u32,
     pub subscription: Option<String>,
     pub tasks: BTreeMap<u32, Arc<TaskStatus>>,
+    pub memory: PipelineMemory,
     pub scrubber: Scrubber,
     pub sample: Sample,
 }
@@ -55,6 +56,12 @@ pub(super) struct Sample {
 impl Local {
     pub(crate) fn tasks(&self) -> Vec<Arc<TaskStatus>> {
         lock(&self.0).tasks.values().cloned().collect()
+    }
+
+    /// What its tasks can take on top of `memory_limit`.
+    pub(super) fn memory_needed(&self) -> usize {
+        let memory = lock(&self.0).memory;
+        memory.of(&self.tasks())
     }
 
     pub(crate) fn wants_tasks(&self) -> bool {

@@ -13,6 +13,7 @@ mod entries;
 mod filing;
 mod local;
 mod membership;
+mod memory_report;
 mod reconcile;
 mod supervisor;
 mod visitor;
@@ -22,7 +23,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use shardgate_api::{Error, Registry, Result, Timestamp};
-use shardgate_kafka::{Connection, Group, Table, TopicSpec};
+use shardgate_kafka::{Connection, Group, Loading, Table, TopicSpec};
 use shardgate_runtime::{Authority, Backoff, Edit, Memory, Pipeline};
 use tokio::sync::{Notify, watch};
 use tokio::task::spawn_blocking;
@@ -152,10 +153,10 @@ impl Node {
         let (names, may_create, session) =
             (self.worker.names(), self.worker.create_topics, self.worker.session_timeout.0);
         let mut open = async || {
-            let table = async |topic| match kafka {
+            let table = async |topic, loading| match kafka {
                 Some(kafka) => {
                     let spec = TopicSpec::compacted(topic, &self.worker.internal_topics);
-                    Table::open(kafka, &spec, &names.group, may_create).await
+                    Table::open(kafka, &spec, &names.group, may_create, loading).await
                 }
                 None => Ok(Table::in_memory()),
             };
@@ -164,8 +165,11 @@ impl Node {
                 let group = Group::new(kafka, &names.group, session, may_create).await;
                 group.map(|group| Membership::Group(Box::new(group)))
             };
-            let (pipelines, status, group) =
-                tokio::join!(table(&names.pipelines_topic), table(&names.status_topic), group);
+            let (pipelines, status, group) = tokio::join!(
+                table(&names.pipelines_topic, Loading::Whole),
+                table(&names.status_topic, Loading::FromSnapshot),
+                group
+            );
             let catalog = Catalog::new(pipelines?);
             // Nothing is planned before the files are in, or their last version would run first.
             let files = self.files.borrow().clone();

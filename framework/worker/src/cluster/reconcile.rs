@@ -2,15 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use shardgate_api::Timestamp;
+use shardgate_runtime::worker_memory;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tracing::{Instrument, error_span, warn};
 
 use super::catalog::Manager;
+use super::memory_report::MemoryReport;
 use super::supervisor::{Plan, supervise};
 use super::{Cluster, Local, Node, lock};
 use crate::telemetry;
@@ -26,6 +28,7 @@ pub(super) async fn run(node: &Arc<Node>, cluster: &Arc<Cluster>) {
         (BTreeMap::<String, watch::Sender<Plan>>::new(), JoinSet::new());
     let (mut levels_since, mut unreadable, mut must_plan) =
         (cluster.catalog.end(), BTreeSet::new(), true);
+    let mut memory = MemoryReport::default();
     while !node.stop.is_cancelled() {
         if must_plan {
             let wanted = plan(node, cluster, &mut unreadable);
@@ -50,6 +53,7 @@ pub(super) async fn run(node: &Arc<Node>, cluster: &Arc<Cluster>) {
             }
         }
         pass_on(node, cluster);
+        memory.update(memory_needed(node), Instant::now());
 
         must_plan = tokio::select! {
             () = node.stop.cancelled() => false,
@@ -104,6 +108,11 @@ fn plan(
         }
     }
     plans
+}
+
+fn memory_needed(node: &Node) -> usize {
+    let locals = lock(&node.locals).clone();
+    worker_memory(node.worker.memory_limit.0, locals.values().map(|local| local.memory_needed()))
 }
 
 /// Tells the group which pipelines' tasks this worker takes, and the others what it is doing.

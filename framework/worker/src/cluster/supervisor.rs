@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use shardgate_api::Error;
 use shardgate_kafka::{Assignment, Lease};
-use shardgate_runtime::{Backoff, Memory, Runner, TaskState, TaskStatus, register_metrics};
+use shardgate_runtime::{
+    Backoff, Memory, PipelineMemory, Runner, TaskState, TaskStatus, register_metrics,
+};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -159,6 +161,7 @@ impl Supervisor {
                 let mut doing = lock(&self.local.0);
                 (doing.name, doing.arguments, doing.task_count) =
                     (name.clone(), arguments, pipeline.tasks);
+                doing.memory = PipelineMemory::new(&pipeline, &self.node.memory);
                 // Tasks that were not restarted still have the old values.
                 doing.scrubber.extend(scrubber);
                 let authority = self.cluster.authority(move |catalog| {

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use shardgate_api::{Error, Result};
-use shardgate_kafka::{Table, TopicSpec, Use};
+use shardgate_kafka::{Loading, Table, TopicSpec, Use};
 use tokio::time::sleep;
 
 use super::board::Board;
@@ -23,15 +23,17 @@ impl Visitor {
     pub(crate) async fn enter(worker: &WorkerFile) -> Result<Option<Self>> {
         let Some(keys) = worker.cluster_kafka() else { return Ok(None) };
         let (kafka, names) = (files::connect(keys).map_err(Error::reject)?, worker.names());
-        let table = async |topic| match kafka.has_topic(topic).await? {
+        let table = async |topic, loading| match kafka.has_topic(topic).await? {
             true => {
                 let spec = TopicSpec::compacted(topic, &worker.internal_topics);
-                Table::open(&kafka, &spec, &names.group, false).await.map(Some)
+                Table::open(&kafka, &spec, &names.group, false, loading).await.map(Some)
             }
             false => Ok(None),
         };
-        let (pipelines, status) =
-            tokio::try_join!(table(&names.pipelines_topic), table(&names.status_topic))?;
+        let (pipelines, status) = tokio::try_join!(
+            table(&names.pipelines_topic, Loading::Whole),
+            table(&names.status_topic, Loading::FromSnapshot)
+        )?;
         Ok(pipelines.zip(status).map(|(pipelines, status)| Self {
             catalog: Catalog::new(pipelines),
             board: Board::new(status, "", Duration::ZERO),

@@ -1,29 +1,32 @@
-//! A log that streams every entry of the checkpoint topic, and keeps none.
+//! A log that streams every entry, and keeps none.
 
 use std::iter::Peekable;
+use std::sync::Arc;
 
 use shardgate_api::{CheckpointLog, Entry, LogEvent, Result, async_trait};
 
-use super::Topic;
-use super::reader::Reader;
+use crate::Log;
+use crate::pass::{Origin, Pass};
+use crate::snapshot::Pointer;
 
-pub(super) struct Replay {
-    topic: Topic,
+pub(crate) struct Replay {
+    log: Arc<Log>,
+    snapshot: Option<Pointer>,
     /// The offset of a committed record. Loading ends there and nowhere earlier: the partition's
     /// apparent end may be another task's open transaction, with commits behind it.
     target: i64,
     is_loaded: bool,
     /// Started by the first read.
-    reader: Option<Reader>,
+    pass: Option<Pass>,
     entries: Peekable<std::vec::IntoIter<(i64, Entry)>>,
     /// The offset after the run that `entries` belongs to.
     end: i64,
 }
 
 impl Replay {
-    pub(super) fn new(topic: Topic, target: i64) -> Self {
+    pub(crate) fn new(log: Arc<Log>, snapshot: Option<Pointer>, target: i64) -> Self {
         let entries = Vec::new().into_iter().peekable();
-        Self { topic, target, is_loaded: false, reader: None, entries, end: 0 }
+        Self { log, snapshot, target, is_loaded: false, pass: None, entries, end: 0 }
     }
 }
 
@@ -38,20 +41,28 @@ impl CheckpointLog for Replay {
                 return Ok(LogEvent::Loaded);
             }
             if let Some((offset, entry)) = self.entries.next() {
-                self.target = super::target_after(self.target, offset, &entry);
+                self.target = crate::target_after(self.target, offset, &entry);
                 return Ok(LogEvent::Entry(entry));
             }
-            let start = || Reader::start(self.topic.clone(), self.target, None);
-            let run = self.reader.get_or_insert_with(start).next().await?;
+            let pass = self.pass.get_or_insert_with(|| {
+                let origin = Origin::Known(self.snapshot.clone());
+                Pass::start(Arc::clone(&self.log), self.target, origin, None)
+            });
+            let run = pass.next().await?;
+            self.target = self.target.max(run.snapshot_anchor);
             (self.entries, self.end) = (run.entries.into_iter().peekable(), run.end);
         }
     }
 
     fn is_advancing(&self) -> bool {
-        self.reader.as_ref().is_some_and(|reader| reader.activity.is_advancing())
+        self.pass.as_ref().is_some_and(|pass| pass.activity.is_advancing())
     }
 
     fn replay(&self) -> Box<dyn CheckpointLog> {
-        Box::new(Self::new(self.topic.clone(), self.target))
+        Box::new(Self::new(Arc::clone(&self.log), self.snapshot.clone(), self.target))
+    }
+
+    fn replay_reach(&self) -> Option<i64> {
+        Some(self.target)
     }
 }

@@ -1,4 +1,4 @@
-//! The thread that writes a table. Its producer is idempotent, so that a request which the network
+//! The thread that writes. Its producer is idempotent, so that a request which the network
 //! has held up cannot undo a later write.
 
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use shardgate_api::{Error, Result};
+use shardgate_log::Write;
 use tokio::runtime::Handle;
 
-use super::{DEADLINE, Job, Writes};
+use super::{DEADLINE, Job};
 use crate::Connection;
 use crate::client::AnyClient;
 use crate::context::Callbacks;
@@ -67,7 +68,7 @@ impl Writer {
     }
 
     /// Returns the offset of the last write.
-    fn deliver(&self, writes: &Writes) -> Result<i64> {
+    fn deliver(&self, writes: &[Write]) -> Result<i64> {
         let Self { producer, connection, topic, .. } = self;
         let queued = writes.iter().try_for_each(|(key, value)| {
             let mut record = BaseRecord::<_, [u8]>::to(topic).partition(0).key(key);

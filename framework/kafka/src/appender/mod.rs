@@ -1,18 +1,24 @@
-//! Hands a table's writes to its writer thread one at a time, and replaces a thread that hangs.
+//! Writes to a compacted topic without transactions. A thread does the writes one at a time, and is
+//! replaced if it hangs.
+
+mod writer;
 
 use std::sync::mpsc;
 use std::time::Duration;
 
 use shardgate_api::{Error, Result, with_deadline};
+use shardgate_log::Write;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
 use tracing::warn;
 
-use super::writer::Writer;
-use super::{DEADLINE, Job, Writes};
+use self::writer::Writer;
 use crate::Connection;
 use crate::errors::no_thread;
+
+/// How long a write may take.
+pub(crate) const DEADLINE: Duration = Duration::from_secs(8);
 
 /// A working producer fails a write after [`DEADLINE`]. By now that write has expired in a
 /// producer that hangs too, so it is not sent after those of the replacement.
@@ -25,22 +31,44 @@ struct Supervisor {
     thread: Option<mpsc::Sender<Job>>,
 }
 
-/// Writes until the returned sender is dropped.
-pub(super) async fn start(
-    connection: &Connection,
-    topic: &str,
-    size_limit: Option<usize>,
-) -> Result<UnboundedSender<Job>> {
-    let mut supervisor = Supervisor {
-        connection: connection.clone(),
-        topic: topic.into(),
-        size_limit,
-        thread: None,
-    };
-    supervisor.thread = Some(supervisor.start_thread().await?);
-    let (jobs, queue) = unbounded_channel();
-    tokio::spawn(supervisor.serve(queue));
-    Ok(jobs)
+type Job = (Vec<Write>, oneshot::Sender<Result<i64>>);
+
+/// Writes to partition 0 of one topic. Its thread ends when it is dropped.
+pub(crate) struct Appender {
+    topic: String,
+    jobs: UnboundedSender<Job>,
+}
+
+impl Appender {
+    /// `size_limit` is the topic's `max.message.bytes`, if it is known.
+    pub(crate) async fn start(
+        connection: &Connection,
+        topic: &str,
+        size_limit: Option<usize>,
+    ) -> Result<Self> {
+        let mut supervisor = Supervisor {
+            connection: connection.clone(),
+            topic: topic.into(),
+            size_limit,
+            thread: None,
+        };
+        supervisor.thread = Some(supervisor.start_thread().await?);
+        let (jobs, queue) = unbounded_channel();
+        tokio::spawn(supervisor.serve(queue));
+        Ok(Self { topic: topic.into(), jobs })
+    }
+
+    /// Writes in order, and returns the last offset. After an error, any part may still arrive.
+    pub(crate) async fn append(&self, writes: Vec<Write>) -> Result<i64> {
+        let (reply, written) = oneshot::channel();
+        let _ = self.jobs.send((writes, reply));
+        let answer = with_deadline(DEADLINE * 2, written).await.and_then(Result::ok);
+        answer.ok_or_else(|| no_answer(&self.topic))?
+    }
+}
+
+pub(crate) fn no_answer(topic: &str) -> Error {
+    Error::retry(format!("Kafka does not answer for the topic {topic}"))
 }
 
 impl Supervisor {
@@ -53,7 +81,7 @@ impl Supervisor {
         }
     }
 
-    async fn write(&mut self, writes: Writes) -> Result<i64> {
+    async fn write(&mut self, writes: Vec<Write>) -> Result<i64> {
         let thread = match self.thread.take() {
             Some(thread) => thread,
             None => self.start_thread().await?,

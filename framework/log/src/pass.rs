@@ -1,0 +1,175 @@
+//! One pass over the log: the newest snapshot, and then every record that follows it.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use shardgate_api::{EntryFilter, Error, Result, async_trait};
+use tokio::sync::mpsc;
+use tokio::time::Instant;
+use tracing::Instrument;
+
+use crate::snapshot::{Pointer, ReadError, SnapshotReader, find_pointer};
+use crate::{Log, Reader, Run, Selection, Start, lock};
+
+/// A commit that is under way holds readers up for a moment. Only a longer wait counts as blocked.
+const BLOCKED_AFTER: Duration = Duration::from_millis(500);
+
+/// A reader that is neither blocked nor moving for this long has lost its broker.
+const SILENT_AFTER: Duration = Duration::from_secs(15);
+
+#[derive(Clone, Copy, Default)]
+enum Status {
+    /// It waits for its turn to connect.
+    #[default]
+    Starting,
+    /// It last got further at this time.
+    Moving(Instant),
+    /// Since this time it is at the log's visible end, which may be an open transaction.
+    AtEnd(Instant),
+}
+
+/// What a pass is doing. It can go through millions of commit markers without finding a record.
+#[derive(Default)]
+pub(crate) struct Activity(Mutex<Status>);
+
+impl Activity {
+    pub(crate) fn is_advancing(&self) -> bool {
+        match *lock(&self.0) {
+            Status::Starting => true,
+            Status::Moving(at) => at.elapsed() < SILENT_AFTER,
+            Status::AtEnd(since) => since.elapsed() < BLOCKED_AFTER,
+        }
+    }
+
+    /// Whether the reader has lost its broker. A new reader may do better.
+    pub(crate) fn is_silent(&self) -> bool {
+        matches!(*lock(&self.0), Status::Moving(at) if at.elapsed() >= SILENT_AFTER)
+    }
+}
+
+/// A reader that keeps an [`Activity`] up to date.
+struct Watched {
+    reader: Box<dyn Reader>,
+    activity: Arc<Activity>,
+}
+
+#[async_trait]
+impl Reader for Watched {
+    fn seek(&mut self, start: Start, selection: Selection) {
+        let mut status = lock(&self.activity.0);
+        if !matches!(*status, Status::Starting) {
+            *status = Status::Moving(Instant::now());
+        }
+        self.reader.seek(start, selection);
+    }
+
+    async fn next(&mut self) -> Result<Run> {
+        let run = self.reader.next().await?;
+        let status = if run.is_at_end { Status::AtEnd } else { Status::Moving };
+        *lock(&self.activity.0) = status(Instant::now());
+        Ok(run)
+    }
+}
+
+/// Which snapshot a pass begins with.
+pub(crate) enum Origin {
+    /// The newest that the log's end points to, if any.
+    Search,
+    /// This one, or none.
+    Known(Option<Pointer>),
+}
+
+/// The pass ends when this is dropped.
+pub(crate) struct Pass {
+    runs: mpsc::Receiver<Result<Run>>,
+    pub activity: Arc<Activity>,
+}
+
+impl Pass {
+    /// Starts to read a log of about `length` offsets.
+    pub(crate) fn start(
+        log: Arc<Log>,
+        length: i64,
+        origin: Origin,
+        filter: Option<EntryFilter>,
+    ) -> Self {
+        let ((sender, runs), activity) = (mpsc::channel(2), Arc::<Activity>::default());
+        let reader =
+            Watched { reader: log.partition.reader(length), activity: Arc::clone(&activity) };
+        let driver = Driver { log, reader, filter, runs: sender.clone(), has_sent: false };
+        let drive = async move {
+            tokio::select! {
+                biased;
+                () = sender.closed() => {}
+                Err(error) = driver.run(length, origin) => {
+                    let _ = sender.send(Err(error)).await;
+                }
+            }
+        };
+        tokio::spawn(drive.in_current_span());
+        Self { runs, activity }
+    }
+
+    /// Cancel safe.
+    pub(crate) async fn next(&mut self) -> Result<Run> {
+        let ended = || Err(Error::retry("the checkpoint reader has ended"));
+        self.runs.recv().await.unwrap_or_else(ended)
+    }
+}
+
+struct Driver {
+    log: Arc<Log>,
+    reader: Watched,
+    filter: Option<EntryFilter>,
+    runs: mpsc::Sender<Result<Run>>,
+    has_sent: bool,
+}
+
+impl Driver {
+    async fn run(mut self, length: i64, origin: Origin) -> Result<()> {
+        let pointer = match origin {
+            Origin::Search => find_pointer(&self.log, &mut self.reader, length).await?,
+            Origin::Known(pointer) => pointer,
+        };
+        let mut start = Start::Beginning;
+        if let Some(pointer) = pointer {
+            match self.send_snapshot(&pointer).await {
+                Ok(()) => start = Start::Offset(pointer.anchor),
+                Err(ReadError::Unusable) if !self.has_sent => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+        self.reader.seek(start, Selection::Entries(self.filter));
+        loop {
+            let run = self.reader.next().await?;
+            if run.end > 0 {
+                self.send(run).await;
+            }
+        }
+    }
+
+    /// With a filter, the entries are few. They are then sent only once the snapshot has proved to be whole.
+    async fn send_snapshot(&mut self, pointer: &Pointer) -> Result<(), ReadError> {
+        let (log, filter) = (Arc::clone(&self.log), self.filter);
+        let mut snapshot = SnapshotReader::open(&log, &mut self.reader, pointer).await?;
+        let empty_run = || Run { snapshot_anchor: pointer.anchor, ..Run::default() };
+        let (mut run, mut offset) = (empty_run(), i64::MIN);
+        while let Some(entries) = snapshot.next_chunk(&mut self.reader).await? {
+            for (key, value) in entries {
+                run.add_entry(offset, key, Some(value), filter);
+                offset += 1;
+            }
+            if filter.is_none() {
+                self.send(std::mem::replace(&mut run, empty_run())).await;
+            }
+        }
+        self.send(run).await;
+        Ok(())
+    }
+
+    async fn send(&mut self, run: Run) {
+        self.has_sent = true;
+        // Without a receiver, this future is about to be dropped.
+        let _ = self.runs.send(Ok(run)).await;
+    }
+}

@@ -1,0 +1,82 @@
+//! Fixes where each stream starts.
+//!
+//! G5: a start is written only under the claim of generations, and only if the load under that
+//! claim lacked it. So all tasks agree on it, and a new stream needs no task to be fenced.
+
+use std::time::Duration;
+
+use shardgate_api::{Claim, Entry, Error, Holder, Result};
+use tracing::{info, warn};
+
+use crate::Pipeline;
+use crate::snapshot::{Loader, Snapshot};
+use crate::stored::{Phase, Pin, Stored};
+
+/// Task 0 fixes the start of a new stream. Each other task waits this much longer than the one
+/// before it, in case that task is not running, because concurrent attempts fence each other.
+const DELAY_PER_TASK: Duration = Duration::from_secs(20);
+
+/// How long `task` waits for another to fix a start.
+pub(crate) fn patience(task: u32) -> Duration {
+    DELAY_PER_TASK * task
+}
+
+/// Stores the starts of streams that have appeared while the pipeline runs.
+pub(crate) async fn add_missing(pipeline: &Pipeline) -> Result<()> {
+    let Claim { mut transaction, mut log, .. } = pipeline.store.claim(Holder::Generations).await?;
+    let snapshot = Loader::load(&mut *log).await?;
+    // In any other generation, this worker's tasks are about to stop.
+    if !matches!(snapshot.newest(), Some((_, Phase::Ready, newest)) if pipeline.matches(newest)) {
+        return Ok(());
+    }
+    let entries = missing(pipeline, &snapshot).await?;
+    if !entries.is_empty() {
+        let streams = entries.len();
+        transaction.commit(entries).await?;
+        info!(streams, "stored where new streams start");
+    }
+    Ok(())
+}
+
+/// An entry for each of the source's streams that has no start in `snapshot`.
+pub(crate) async fn missing(pipeline: &Pipeline, snapshot: &Snapshot) -> Result<Vec<Entry>> {
+    let pinned: Vec<&str> = snapshot.starts.keys().map(String::as_str).collect();
+    let mut starts = pipeline.source.starts(&pinned).await?;
+    starts.sort_by(|a, b| a.stream.cmp(&b.stream));
+    starts.dedup_by(|a, b| a.stream == b.stream);
+    let (mut entries, mut has_warned) = (Vec::new(), false);
+    for start in starts {
+        if let Some(pin) = snapshot.starts.get(&start.stream) {
+            if pin.setting != start.setting
+                && !start.needs_stored
+                && !std::mem::replace(&mut has_warned, true)
+            {
+                warn!(
+                    stream = start.stream,
+                    pinned = pin.setting,
+                    configured = start.setting,
+                    "`start` was edited after the stream's start was pinned, and has no effect. To start \
+                     over, stop the pipeline and delete its offsets"
+                );
+            }
+        } else if start.needs_stored
+            && !snapshot.splits.keys().any(|id| *id.stream == *start.stream)
+        {
+            return Err(Error::fail(format!(
+                "`start` is `{}`, but no checkpoints are stored for {}. Check the pipeline's \
+                 `name` and the worker's `cluster`. For a cutover, stop it, run `shardgate offsets \
+                 import`, and resume it",
+                start.setting, start.stream
+            )));
+        } else {
+            let pin = Pin {
+                setting: start.setting,
+                position: start.position,
+                pinned_at: pipeline.pin_time(),
+                oldest: start.oldest,
+            };
+            entries.push(Stored::Start(start.stream, pin).encode());
+        }
+    }
+    Ok(entries)
+}

@@ -1,0 +1,12 @@
+//! The binary of the last release.
+
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+/// Builds it if need be. It creates topics only on brokers that allow every topic setting.
+pub fn release_program() -> PathBuf {
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../servers/build-release");
+    let output = Command::new(script).stderr(Stdio::inherit()).output().unwrap();
+    assert!(output.status.success(), "{script} has failed");
+    String::from_utf8(output.stdout).unwrap().trim_end().into()
+}
