@@ -223,7 +223,7 @@ fn a_long_run_of_commit_markers_is_read_once_and_fences_no_task() {
     rig.finish(worker);
     // Each task has claimed once, and nobody has set out to make a generation.
     let mut claims: Vec<_> = rig.kafka.read(&topic, Isolation::Committed).split_off(log.len());
-    claims.retain(|message| message.key.contains("claim"));
+    claims.retain(|message| message.key.contains("claim") && !message.key.contains("snapshot"));
     assert_eq!(claims.len(), 4, "{claims:?}");
 }
 

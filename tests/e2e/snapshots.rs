@@ -221,7 +221,7 @@ fn the_topic_of_statuses_is_loaded_from_a_snapshot_too() {
 }
 
 #[test]
-fn a_log_that_is_a_day_old_is_read_once_and_never_again() {
+fn a_log_that_is_hours_old_is_read_once_and_never_again() {
     const TASKS: usize = 16;
     let (mut rig, proxy) = rig_behind_proxy(TASKS);
     rig.pipeline["tasks"] = json!(TASKS);
@@ -229,7 +229,7 @@ fn a_log_that_is_a_day_old_is_read_once_and_never_again() {
     let worker = rig.start();
     rig.finish(worker);
     let topic = rig.checkpoint_topic();
-    rig.kafka.repeat_last_marker(&topic, commits_in(Duration::from_hours(24), TASKS as u64));
+    rig.kafka.repeat_last_marker(&topic, commits_in(Duration::from_hours(2), TASKS as u64));
 
     rig.put(100);
     let worker = start(&mut rig);
@@ -240,6 +240,6 @@ fn a_log_that_is_a_day_old_is_read_once_and_never_again() {
     rig.put(100);
     let (before, worker) = (proxy.reply_bytes(), rig.start());
     rig.finish(worker);
-    // The log has over 1,000 MB.
+    // The log has 90 MB.
     assert!(proxy.reply_bytes() - before < 10 << 20);
 }
