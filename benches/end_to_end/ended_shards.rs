@@ -8,13 +8,13 @@ use shardgate_test_rig::{Isolation, Kafka, Rig};
 use crate::programs;
 
 /// Each of this many ranges of keys is split and merged again and again.
-const OPEN_SHARDS: usize = 50;
+const OPEN_SHARDS: usize = 56;
 
 pub fn run() {
     println!("one task; {OPEN_SHARDS} open shards; one record in each shard that has ended\n");
     println!("{:<12}{:>14}{:>10}{:>14}", "", "ended shards", "seconds", "CPU seconds");
     for (build, program) in programs() {
-        for rounds in [3, 33] {
+        for rounds in [3, 30] {
             measure(build, &program, rounds);
         }
     }

@@ -37,6 +37,36 @@ fn has_position(rig: &Rig, shard: usize) -> bool {
 }
 
 #[test]
+fn the_identities_of_streams_that_are_gone_never_add_up_to_the_limit() {
+    let mut rig = rig(1);
+    rig.pipeline["state_limit"] = json!("100KiB");
+    rig.pipeline["transforms"] = json!([dedupe()]);
+    // Each stream's identities take two thirds of the limit.
+    for index in 1..=6 {
+        let name = format!("day-{index}");
+        rig.kinesis.add_stream(shardgate_kinesis_fake::ACCOUNT, &name, 1);
+        rig.source(json!({ "stream": name }));
+        rig.put_in(index, 0, 300);
+        let worker = rig.start();
+        rig.finish(worker);
+    }
+    rig.put_in(6, 0, 1);
+    let worker = rig.start();
+    wait_until("every split is loaded", || {
+        let log = worker.log();
+        let passes = log.lines().filter(|line| line.contains("loaded the transforms' state"));
+        passes
+            .map(|line| serde_json::from_str::<Value>(line).unwrap()["splits"].as_u64().unwrap())
+            .sum::<u64>()
+            == 6
+    });
+    assert!(worker.log().matches("loaded the transforms' state").count() > 1);
+    rig.wait_for_all();
+    assert!(!worker.log().contains("ERROR"));
+    rig.finish(worker);
+}
+
+#[test]
 fn the_tasks_of_a_worker_share_their_passes_over_the_state() {
     let mut rig = rig(8);
     rig.pipeline["tasks"] = json!(8);

@@ -15,6 +15,7 @@ mod snapshot;
 mod view;
 
 use std::collections::BTreeSet;
+use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use shardgate_api::{Entry, Holder, Timestamp};
@@ -55,6 +56,8 @@ struct Log {
     settings: Settings,
     /// The ids of the snapshots that have turned out to be unusable.
     unusable: Mutex<BTreeSet<u64>>,
+    /// How many attempts in a row to write a snapshot have failed.
+    failed_snapshots: AtomicU32,
 }
 
 /// The offset up to which a replay must read, once `entry` at `offset` has been yielded.

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use shardgate_api::{EntryFilter, Error, Result, async_trait};
+use shardgate_api::{EntryFilter, Error, Result, Timestamp, async_trait};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 use tracing::Instrument;
@@ -96,7 +96,14 @@ impl Pass {
         let ((sender, runs), activity) = (mpsc::channel(2), Arc::<Activity>::default());
         let reader =
             Watched { reader: log.partition.reader(length), activity: Arc::clone(&activity) };
-        let driver = Driver { log, reader, filter, runs: sender.clone(), has_sent: false };
+        let driver = Driver {
+            log,
+            reader,
+            filter,
+            runs: sender.clone(),
+            has_sent: false,
+            snapshot_expires_at: None,
+        };
         let drive = async move {
             tokio::select! {
                 biased;
@@ -123,6 +130,7 @@ struct Driver {
     filter: Option<EntryFilter>,
     runs: mpsc::Sender<Result<Run>>,
     has_sent: bool,
+    snapshot_expires_at: Option<Timestamp>,
 }
 
 impl Driver {
@@ -142,6 +150,13 @@ impl Driver {
         self.reader.seek(start, Selection::Entries(self.filter));
         loop {
             let run = self.reader.next().await?;
+            // G1: a pass that was this slow, as in a frozen process, may have missed tombstones.
+            if self.snapshot_expires_at.is_some_and(|time| (self.log.settings.clock)() >= time) {
+                return Err(Error::retry(
+                    "the snapshot of the checkpoints has expired while they were read",
+                ));
+            }
+            self.snapshot_expires_at.take_if(|_| run.end > length);
             if run.end > 0 {
                 self.send(run).await;
             }
@@ -163,6 +178,7 @@ impl Driver {
                 self.send(std::mem::replace(&mut run, empty_run())).await;
             }
         }
+        self.snapshot_expires_at = snapshot.expires_at;
         self.send(run).await;
         Ok(())
     }

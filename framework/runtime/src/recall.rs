@@ -15,6 +15,9 @@ use crate::state::{State, Usage};
 use crate::step::Step;
 use crate::stored::state::{decode_key, decode_value};
 
+/// A load may hold this many times `state_limit` for each task.
+pub(crate) const LIMITS_WHILE_LOADING: usize = 2;
+
 pub(crate) struct Recalled {
     pub state: State,
     /// For each step, while the log is read: the key that each cell holds.
@@ -41,7 +44,7 @@ impl Recalled {
             (None, None) => drop(self.discarded.remove(&entry.key)),
         }
         // Entries that are deleted further on count for now.
-        self.state.usage().check(2)
+        self.state.usage().check_bytes(self.state.bytes(), LIMITS_WHILE_LOADING)
     }
 
     fn fill(&mut self, step: usize, cell: u64, entry: &Entry) {

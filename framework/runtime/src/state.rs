@@ -53,7 +53,12 @@ impl Usage {
 
     /// Fails if the state takes more than `times` its limit.
     pub(crate) fn check(&self, times: usize) -> Result<()> {
-        if self.bytes.load(Relaxed) <= self.limit.saturating_mul(times) {
+        self.check_bytes(self.bytes.load(Relaxed), times)
+    }
+
+    /// The same for a part of the state, which takes `bytes`.
+    pub(crate) fn check_bytes(&self, bytes: usize, times: usize) -> Result<()> {
+        if bytes <= self.limit.saturating_mul(times) {
             return Ok(());
         }
         Err(Error::fail(format!(

@@ -15,7 +15,7 @@ use tracing::{Instrument, info};
 
 use crate::lineage::Released;
 use crate::pipeline::Pipeline;
-use crate::recall::Recalled;
+use crate::recall::{LIMITS_WHILE_LOADING, Recalled};
 use crate::runner::Shared;
 use crate::snapshot::GIVE_UP_AFTER;
 use crate::state::Usage;
@@ -123,6 +123,7 @@ async fn serve(shared: Arc<Shared>) {
     join_all(passes.into_values().map(|batch| answer(&shared.pipeline, batch))).await;
 }
 
+/// Makes passes until every request has its answer. One is enough unless much state is only passing through.
 async fn answer(pipeline: &Pipeline, batch: Vec<Waiting>) {
     let (mut requests, mut logs, mut replies) = (Vec::new(), Vec::new(), Vec::new());
     for Waiting { request, log, reply } in batch {
@@ -132,34 +133,68 @@ async fn answer(pipeline: &Pipeline, batch: Vec<Waiting>) {
     }
     // Of equals, this is the last, which is a task's newest.
     let Some(log) = logs.into_iter().max_by_key(|log| log.replay_reach()) else { return };
-    let started = Instant::now();
-    let answers = tokio::select! {
-        biased;
-        _ = join_all(replies.iter_mut().map(oneshot::Sender::closed)) => return,
-        answers = load(pipeline, StateEntries::new(log), &requests) => answers,
-    };
-    match answers {
-        Ok(answers) => {
-            info!(splits = answers.len(), took = ?started.elapsed(), "loaded the transforms' state");
-            replies.into_iter().zip(answers).for_each(|(reply, answer)| drop(reply.send(answer)));
+    while !requests.is_empty() {
+        let started = Instant::now();
+        let entries = StateEntries::new(log.replay());
+        let answers = tokio::select! {
+            biased;
+            _ = join_all(replies.iter_mut().map(oneshot::Sender::closed)) => return,
+            answers = load(pipeline, entries, &requests) => answers,
+        };
+        let answers = match answers {
+            Ok(answers) => answers,
+            Err(error) => {
+                return replies.into_iter().for_each(|reply| drop(reply.send(Err(error.clone()))));
+            }
+        };
+        let asked = std::mem::take(&mut requests).into_iter().zip(std::mem::take(&mut replies));
+        let count = answers.len();
+        for ((request, reply), answer) in asked.zip(answers) {
+            match answer {
+                Ok(recalled) => drop(reply.send(Ok(recalled))),
+                Err(NotLoaded::Failed(error)) => drop(reply.send(Err(error))),
+                Err(NotLoaded::PutOff) => {
+                    requests.push(request);
+                    replies.push(reply);
+                }
+            }
         }
-        Err(error) => replies.into_iter().for_each(|reply| drop(reply.send(Err(error.clone())))),
+        info!(splits = count - requests.len(), took = ?started.elapsed(), "loaded the transforms' state");
     }
 }
 
-/// The state of one split so far: once as a parent, and once for each request of its own.
+#[derive(Clone)]
+enum NotLoaded {
+    /// It did not fit beside the other splits of its task, and is loaded in the next pass.
+    PutOff,
+    Failed(Error),
+}
+
+/// The state of one split so far.
+struct Loading {
+    recalled: Result<Recalled, NotLoaded>,
+    /// False for what each task's first request needs, so that every pass answers that request.
+    may_put_off: bool,
+}
+
+/// A split is loaded once as a parent, and once for each request of its own.
 #[derive(Default)]
 struct Copies {
-    as_parent: Option<Result<Recalled>>,
-    own: Vec<Result<Recalled>>,
+    as_parent: Option<Loading>,
+    own: Vec<Loading>,
 }
 
 impl Copies {
-    /// Applies `change` to each copy. A copy that it fails for keeps only the error.
+    /// Applies `change` to each copy. A copy that fails or does not fit is dropped.
     fn update(&mut self, change: impl Fn(&mut Recalled) -> Result<()>) {
         for copy in self.as_parent.iter_mut().chain(&mut self.own) {
-            if let Ok(Err(error)) = copy.as_mut().map(&change) {
-                *copy = Err(error);
+            let Ok(recalled) = &mut copy.recalled else { continue };
+            if let Err(error) = change(recalled) {
+                copy.recalled = Err(NotLoaded::Failed(error));
+            } else if copy.may_put_off
+                && recalled.state.usage().check(LIMITS_WHILE_LOADING).is_err()
+            {
+                copy.recalled = Err(NotLoaded::PutOff);
             }
         }
     }
@@ -170,16 +205,18 @@ async fn load(
     pipeline: &Pipeline,
     mut log: StateEntries,
     requests: &[Request],
-) -> Result<Vec<Result<Recalled>>> {
+) -> Result<Vec<Result<Recalled, NotLoaded>>> {
     let mut found = BTreeMap::<_, Copies>::new();
-    let mut loading = BTreeMap::new();
+    let mut usages = BTreeMap::new();
     for Request { task, split, parents, usage, .. } in requests {
+        let may_put_off = usages.contains_key(task);
         // What is only passing through must not push the task's running splits over the limit.
-        let usage = loading.entry(task).or_insert_with(|| usage.aside());
-        let empty = || Ok(Recalled::new(pipeline, usage));
+        let usage = usages.entry(task).or_insert_with(|| usage.aside());
+        let empty = || Loading { recalled: Ok(Recalled::new(pipeline, usage)), may_put_off };
         found.entry(split).or_default().own.push(empty());
         for parent in parents {
-            found.entry(parent).or_default().as_parent.get_or_insert_with(empty);
+            found.entry(parent).or_default().as_parent.get_or_insert_with(empty).may_put_off &=
+                may_put_off;
         }
     }
 
@@ -197,13 +234,13 @@ async fn load(
 
     let answer = |request: &Request| {
         let own = found.get_mut(&request.split).and_then(|copies| copies.own.pop());
-        let mut own = own.expect("each request has a copy")?;
+        let mut own = own.expect("each request has a copy").recalled?;
         for parent in request.parents.iter().filter_map(|id| found[id].as_parent.as_ref()) {
-            own.state.inherit(&parent.as_ref().map_err(Error::clone)?.state);
+            own.state.inherit(&parent.recalled.as_ref().map_err(NotLoaded::clone)?.state);
         }
         if !request.is_dormant {
             own.state.count_against(request.usage.clone());
-            request.usage.check(1)?;
+            request.usage.check(1).map_err(NotLoaded::Failed)?;
         }
         Ok(own)
     };

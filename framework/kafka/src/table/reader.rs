@@ -110,6 +110,7 @@ impl Reader {
                 // The topic was deleted and created again.
                 Some(Err(error)) if error.rdkafka_error_code() == Some(Code::AutoOffsetReset) => {
                     change(&mut |now| *now = Contents::default());
+                    self.snapshots.iter().for_each(|snapshots| snapshots.reset());
                     go_on();
                 }
                 Some(Err(error)) if !heals_by_itself(&error) => fail(error),

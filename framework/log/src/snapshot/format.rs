@@ -31,6 +31,10 @@ pub(super) fn is_anchor(record: &Entry) -> bool {
     record.key.ends_with(br#","anchor"]"#) && record.value.is_none()
 }
 
+pub(super) fn is_chunk(record: &Entry) -> bool {
+    matches!(record.key[..], [.., b'0'..=b'9', b']']) && record.value.is_some()
+}
+
 /// The marker and the anchor.
 pub(super) fn anchor_records(id: u64) -> Vec<Write> {
     let marker = format!(r#"{{"version":{VERSION}}}"#).into_bytes();

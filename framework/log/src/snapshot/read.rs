@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use shardgate_api::{Entry, Error, Result};
+use shardgate_api::{Entry, Error, Result, Timestamp};
 use tracing::{debug, info, warn};
 
 use super::format::{Pointer, anchor_key, chunk_key, decode_entry};
@@ -100,6 +100,8 @@ pub(crate) struct SnapshotReader<'a> {
     stream: Vec<u8>,
     /// How much of `stream` is whole entries.
     decoded: usize,
+    /// If compaction has come to the anchor: when the tombstones after it may begin to go.
+    pub expires_at: Option<Timestamp>,
 }
 
 impl<'a> SnapshotReader<'a> {
@@ -120,6 +122,7 @@ impl<'a> SnapshotReader<'a> {
             end: 0,
             stream: Vec::new(),
             decoded: 0,
+            expires_at: None,
         };
         reader.seek(Start::Offset(pointer.anchor - 1), Selection::Snapshots);
         while this.end <= pointer.anchor {
@@ -141,11 +144,13 @@ impl<'a> SnapshotReader<'a> {
         Err(this.give_up())
     }
 
-    async fn is_young(&self) -> Result<bool> {
+    async fn is_young(&mut self) -> Result<bool> {
         let retention =
             self.log.partition.tombstone_retention().await?.unwrap_or(SHORTEST_LIKELY_RETENTION);
         let now = (self.log.settings.clock)().as_millisecond();
         let age = Duration::from_millis(now.abs_diff(self.pointer.time));
+        let taken = Timestamp::from_millisecond(self.pointer.time);
+        self.expires_at = taken.and_then(|taken| taken.checked_add(retention)).ok();
         Ok(age < retention - time_to_read(retention))
     }
 

@@ -1,16 +1,22 @@
 //! Keeps a log's snapshots current, on behalf of one reader that follows the log.
 
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use shardgate_api::{Entry, EntryFilter, Result};
 use tokio::task::JoinSet;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 use tracing::{Instrument, warn};
 
 use super::schedule::Schedule;
 use super::write::write_snapshot;
 use super::{Pointer, ReadError, SnapshotReader, find_pointer};
 use crate::{Log, Partition, Run, Settings, Write, lock};
+
+/// The wait after a failed snapshot doubles from this, up to about 20 minutes.
+const FIRST_RETRY: Duration = Duration::from_secs(10);
+const MOST_DOUBLINGS: u32 = 7;
 
 /// Learns of snapshots from the records that it is shown, and writes the next when that is due.
 pub struct Snapshotter {
@@ -23,7 +29,12 @@ pub struct Snapshotter {
 impl Snapshotter {
     /// Connects to nothing.
     pub fn new(partition: Arc<dyn Partition>, settings: Settings) -> Self {
-        let log = Arc::new(Log { partition, settings, unusable: Mutex::default() });
+        let log = Arc::new(Log {
+            partition,
+            settings,
+            unusable: Mutex::default(),
+            failed_snapshots: 0.into(),
+        });
         Self { log, schedule: Mutex::new(Schedule::new(settings)), job: Arc::default() }
     }
 
@@ -55,7 +66,12 @@ impl Snapshotter {
 
     /// Takes in the next records of the log.
     pub fn note(&self, run: &Run) {
-        lock(&self.schedule).note(run, &self.log, Instant::now());
+        lock(&self.schedule).note(run, |pointer| self.log.may_use(pointer), Instant::now());
+    }
+
+    /// Forgets the records so far, because the log was deleted and created again.
+    pub fn reset(&self) {
+        *lock(&self.schedule) = Schedule::new(self.log.settings);
     }
 
     pub(crate) fn newest(&self) -> Option<Pointer> {
@@ -78,12 +94,17 @@ impl Snapshotter {
         if !job.is_empty() {
             return;
         }
-        schedule.begin(Instant::now());
+        schedule.note_under_way(Instant::now());
         let (log, base) = (Arc::clone(&self.log), schedule.newest().cloned());
         let write = async move {
-            if let Err(error) = write_snapshot(&log, base, filter).await {
-                warn!(topic = log.partition.name(), %error, "cannot store a snapshot; starts take longer until a later attempt succeeds");
-            }
+            let Err(error) = write_snapshot(&log, base, filter).await else {
+                return log.failed_snapshots.store(0, Ordering::Relaxed);
+            };
+            let failures = log.failed_snapshots.fetch_add(1, Ordering::Relaxed);
+            let retry_in = FIRST_RETRY * 2_u32.pow(failures.min(MOST_DOUBLINGS));
+            warn!(topic = log.partition.name(), %error, ?retry_in, "cannot store a snapshot; starts take longer until an attempt succeeds");
+            // No other attempt begins while this job lasts.
+            sleep(retry_in).await;
         };
         job.spawn(write.in_current_span());
     }

@@ -46,8 +46,25 @@ pub(crate) async fn write_snapshot(
         stream: Vec::new(),
         appender,
     };
+    if let Err(error) = copy_entries(log, reader, base.as_ref(), &changes, &mut output).await {
+        output.abandon().await;
+        return Err(error);
+    }
+    let Pointer { entries, bytes, .. } = output.finish(old_records).await?;
+    debug!(topic = log.partition.name(), anchor, entries, bytes, "stored a snapshot");
+    Ok(())
+}
+
+/// Writes all chunks: what is left of `base`, and then the `changes`.
+async fn copy_entries(
+    log: &Log,
+    reader: &mut dyn Reader,
+    base: Option<&Pointer>,
+    changes: &Changes,
+    output: &mut Output,
+) -> Result<()> {
     let mut has_foreign = changes.has_foreign;
-    if let Some(base) = &base {
+    if let Some(base) = base {
         let mut snapshot = SnapshotReader::open(log, reader, base).await?;
         while let Some(entries) = snapshot.next_chunk(reader).await? {
             for (key, value) in entries.into_iter().filter(|(key, _)| !changes.has(key)) {
@@ -62,14 +79,12 @@ pub(crate) async fn write_snapshot(
     for (key, value) in changes.values() {
         output.add(key, value).await?;
     }
-    copy_cells(reader, &changes, anchor, &mut output).await?;
+    copy_cells(reader, changes, output.pointer.anchor, output).await?;
     // Foreign records are left out. But a log that holds nothing else must not look like a new one.
     if has_foreign && output.pointer.entries == 0 {
         output.add(b"", b"").await?;
     }
-    let Pointer { entries, bytes, .. } = output.finish(old_records).await?;
-    debug!(topic = log.partition.name(), anchor, entries, bytes, "stored a snapshot");
-    Ok(())
+    if output.stream.is_empty() { Ok(()) } else { output.write_chunk().await }
 }
 
 async fn usable(
@@ -162,14 +177,23 @@ impl Output {
         let part = std::mem::replace(&mut self.stream, rest);
         let key = chunk_key(self.pointer.id, self.pointer.chunks);
         let chunk = self.pointer.encode_chunk(&part);
-        self.appender.append(vec![(key, Some(chunk))]).await.map(drop)
+        let write = vec![(key, Some(chunk))];
+        // One change of the leader should not undo minutes of work. A reader skips a chunk that comes twice.
+        match self.appender.append(write.clone()).await {
+            Ok(_) => Ok(()),
+            Err(_) => self.appender.append(write).await.map(drop),
+        }
+    }
+
+    /// Deletes the chunks so far. If that fails too, the next complete snapshot deletes them.
+    async fn abandon(mut self) {
+        let Pointer { id, chunks, .. } = self.pointer;
+        let deletions = (0..chunks).map(|index| (chunk_key(id, index), None));
+        let _ = self.appender.append(deletions.collect()).await;
     }
 
     /// Writes the pointer, and then deletes the records of earlier snapshots.
     async fn finish(mut self, old_records: BTreeSet<String>) -> Result<Pointer> {
-        if !self.stream.is_empty() {
-            self.write_chunk().await?;
-        }
         let deletions = old_records.into_iter().map(|key| (key, None));
         self.appender
             .append([self.pointer.encode()].into_iter().chain(deletions).collect())
