@@ -101,7 +101,7 @@ fn a_migration_during_the_rollout_stops_the_release_s_tasks_only_until_their_wor
     source.create_topic(&format!("{topic}2"), 1, &[]);
     source.produce(&format!("{topic}2"), "late", &rig.ledger.next("late"));
     rig.wait_for_all();
-    assert!(has_format_2(&rig));
+    assert!(has_format_2(&rig) && new.log().contains("now in format 2"));
     old.process.thaw();
     rig.produce(&source, &topic, 100);
     assert!(old.wait_for_failure().contains("Nothing was reset"));

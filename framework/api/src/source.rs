@@ -25,7 +25,7 @@ pub trait Source: Send + Sync + 'static {
     ///
     /// Called before anything is read, and again when a listing shows a new stream. A source that
     /// always starts at the beginning needs no starts; any other must name every stream it lists,
-    /// and at least one, which need not exist.
+    /// and at least one. The name `*` may stand for the streams that appear later.
     async fn starts(&self, pinned: &[&str]) -> Result<Vec<Start<Self::Position>>> {
         let _ = pinned;
         Ok(Vec::new())

@@ -91,6 +91,7 @@ impl<'a> Change<'a> {
         }
         entries.push(Stored::Generation(number, Phase::Changing, generation.clone()).encode());
         self.transaction.commit(entries).await?;
+        self.snapshot.note_migration();
         fence(self.pipeline, 0..self.snapshot.most_tasks()).await.map(|()| number)
     }
 

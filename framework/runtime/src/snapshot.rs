@@ -8,7 +8,7 @@ use shardgate_api::{
     CheckpointLog, CheckpointStore, Entry, Error, Holder, LogEvent, Result, SplitId,
 };
 use tokio::time::{Instant, timeout};
-use tracing::warn;
+use tracing::{info, warn};
 
 use crate::stored::state::is_state;
 use crate::stored::{
@@ -51,6 +51,13 @@ impl Snapshot {
     pub(crate) fn position(&self, id: &SplitId) -> Option<&Value> {
         let own = self.splits.get(id).and_then(|split| split.position.as_ref());
         own.or_else(|| self.starts.get(&*id.stream)?.position.as_ref())
+    }
+
+    /// Called after an entry of format 2 was stored on top of this snapshot.
+    pub(crate) fn note_migration(&self) {
+        if self.newest().is_some_and(|(.., newest)| newest.starts.is_some()) {
+            info!("the checkpoints are now in format 2, which the last release cannot read");
+        }
     }
 
     /// How many task ids have ever been in use.

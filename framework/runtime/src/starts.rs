@@ -34,6 +34,7 @@ pub(crate) async fn add_missing(pipeline: &Pipeline) -> Result<()> {
         let streams = entries.len();
         transaction.commit(entries).await?;
         info!(streams, "stored where new streams start");
+        snapshot.note_migration();
     }
     Ok(())
 }

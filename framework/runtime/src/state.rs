@@ -63,7 +63,7 @@ impl Usage {
         }
         Err(Error::fail(format!(
             "the state of this task's transforms is larger than `state_limit` ({} bytes). Nothing \
-             was dropped. Raise `state_limit` or `tasks`, or keep less, as with a shorter `ttl`",
+             was dropped. Raise `state_limit` or `tasks`. A shorter `ttl` helps only once the task runs again",
             self.limit
         )))
     }

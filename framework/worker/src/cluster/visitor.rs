@@ -9,6 +9,10 @@ use tokio::time::sleep;
 use super::board::Board;
 use super::catalog::Catalog;
 use crate::files::{self, State, WorkerFile};
+use crate::terminal::remark;
+
+/// A longer wait for a worker is explained.
+const SILENT_WAIT: Duration = Duration::from_secs(3);
 
 pub(crate) struct Visitor {
     pub catalog: Catalog,
@@ -44,6 +48,7 @@ impl Visitor {
 
     /// Whether a worker runs the pipeline. It waits for one that is stopping it, or may be dead.
     pub(crate) async fn finds_running(&self, name: &str) -> bool {
+        let mut has_said_so = false;
         while !self.board.reports(name, &self.board.roll()).is_empty() {
             let is_alive =
                 !self.board.reports(name, &self.board.roll_since(Some(self.entered))).is_empty();
@@ -51,6 +56,12 @@ impl Visitor {
                 || self.entered.elapsed() > self.patience
             {
                 return true;
+            }
+            if self.entered.elapsed() > SILENT_WAIT && !std::mem::replace(&mut has_said_so, true) {
+                remark(
+                    "note",
+                    "waiting for a worker that is stopping the pipeline, or was killed in the last two minutes",
+                );
             }
             sleep(Duration::from_millis(100)).await;
         }

@@ -104,10 +104,9 @@ pub(super) async fn reset(options: &Reset, registry: &Registry) -> Result<()> {
                     "that lies in the future, so all records until then are never delivered",
                 );
             }
-            shown.push(format!(
-                "\n  {}",
-                one_line(format_args!("{} starts at {position}", start.stream))
-            ));
+            let stream =
+                if start.stream == "*" { "any stream that appears later" } else { &start.stream };
+            shown.push(format!("\n  {}", one_line(format_args!("{stream} starts at {position}"))));
             places.push(json!({ "stream": start.stream, "position": start.position }));
         }
         Edit::Restart(starts)
