@@ -10,6 +10,7 @@ use crate::cluster::{COUNT, Cluster, PIPELINES, checkpoint_topic};
 use crate::{Traffic, Verdict, load};
 
 const ROUND: Duration = Duration::from_secs(60);
+const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(600);
 
 const MEASURES: [&str; 5] =
     ["resident MiB", "threads", "descriptors", "load `plain`, ms", "load `batches`, ms"];
@@ -19,6 +20,7 @@ const MOST_GROWTH: [f64; 5] = [1.15, 1.1, 1.1, 1.5, 1.5];
 
 pub fn watch(cluster: &mut Cluster, traffic: &Traffic, length: Duration) -> Verdict {
     age_checkpoints(cluster);
+    wait_for_snapshots(cluster)?;
     let (began, mut samples) = (Instant::now(), Vec::new());
     println!("| minute | {} |", MEASURES.join(" | "));
     while began.elapsed() < length || samples.len() < 3 {
@@ -77,6 +79,21 @@ fn age_checkpoints(cluster: &mut Cluster) {
     cluster.brokers.iter_mut().for_each(Kafka::launch);
     cluster.wait_for_brokers();
     (0..COUNT).for_each(|number| cluster.start_worker(number));
+}
+
+/// The added markers are all after the last snapshot, so loads are slow until each topic has a new one.
+fn wait_for_snapshots(cluster: &Cluster) -> Verdict {
+    let began = Instant::now();
+    for topic in PIPELINES.map(checkpoint_topic) {
+        while cluster.count_in_logs(&format!(r#""stored a snapshot","topic":"{topic}""#)) == 0 {
+            if began.elapsed() > SNAPSHOT_TIMEOUT {
+                return Err(format!("no snapshot of `{topic}` was stored"));
+            }
+            sleep(Duration::from_secs(1));
+        }
+    }
+    println!("both topics have a snapshot after {} s", began.elapsed().as_secs());
+    Ok(())
 }
 
 /// With all tasks in worker 0, so that samples compare.
