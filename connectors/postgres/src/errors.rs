@@ -4,6 +4,9 @@ use std::error::Error as _;
 
 use shardgate_api::Error;
 
+/// Any row would meet it.
+const SEQUENCE_EXHAUSTED: &str = "2200H";
+
 /// The server's own words. Its `DETAIL` can quote a whole row, and is left out.
 pub(crate) fn describe(error: &tokio_postgres::Error) -> String {
     match (error.as_db_error(), error.source()) {
@@ -31,7 +34,8 @@ pub(crate) fn refusal(error: &tokio_postgres::Error) -> Option<String> {
     let is_of_the_server =
         is_in(&["08", "25", "40", "42501", "53", "55", "57", "58", "XX001", "XX002"]);
     let column = column.map(|column| format!(" in the column {column}")).unwrap_or_default();
-    (is_in(&["22", "23", "44", "54", "P0"]) || is_of_a_value && !is_of_the_server)
+    let is_of_the_row = is_in(&["22", "23", "44", "54", "P0"]) && !is_in(&[SEQUENCE_EXHAUSTED]);
+    (is_of_the_row || is_of_a_value && !is_of_the_server)
         .then(|| format!("PostgreSQL refuses it{column}: {}", describe(error)))
 }
 

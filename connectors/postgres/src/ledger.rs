@@ -1,7 +1,10 @@
 //! The tables of checkpoints and epochs, and how a writer is fenced.
 //!
-//! G1: a claim raises its holder's epoch. A transaction checks its own before it commits, under a
-//! lock that a claim waits for. So it commits before the claim loads, or never.
+//! G1: a claim raises its holder's epoch. A commit raises it too, but only from the value that its
+//! writer last gave it, and a claim waits for that. So it commits before the claim loads, or never.
+//!
+//! The epoch thereby proves the store's history. A database that was restored, or a standby that
+//! lacks the last commits, has a lower one. No commit succeeds there, and no read is believed.
 //!
 //! A frozen writer's rows would block its successor's. So each transaction holds an advisory lock
 //! by which a claim finds it, and ends its session.
@@ -24,6 +27,14 @@ const END_SESSIONS: &str = "
 
 /// The row of this holder counts entries. Its lock makes them commit in the order of their numbers.
 const COUNTER: &str = "entries";
+
+/// An epoch rises by a random step up to this. So in a restored database, another writer's epoch
+/// does not happen to meet the epoch of a writer from before the restore.
+const LONGEST_STEP: i64 = 1 << 24;
+
+fn step() -> i64 {
+    fastrand::i64(1..=LONGEST_STEP)
+}
 
 pub(crate) struct Ledger {
     pub checkpoints: TableName,
@@ -80,7 +91,7 @@ impl Ledger {
         let raised = connection
             .run(
                 &action,
-                client.query_one(&self.raise(), &[&self.pipeline, &holder.to_string(), &1_i64]),
+                client.query_one(&self.raise(), &[&self.pipeline, &holder.to_string(), &step()]),
             )
             .await?;
         connection.run(&action, end_sessions()).await.map(|()| raised.get(0))
@@ -95,45 +106,49 @@ impl Ledger {
         let ([class, object], idle_millis) = (self.lock(holder), self.idle_limit.as_millis());
         // A deferred constraint would fail the commit, which cannot say for which row.
         let begin = format!(
-            "BEGIN ISOLATION LEVEL READ COMMITTED; SET CONSTRAINTS ALL IMMEDIATE; \
+            "BEGIN ISOLATION LEVEL READ COMMITTED; SET CONSTRAINTS ALL IMMEDIATE; SET LOCAL timezone = 'UTC'; \
              SET LOCAL idle_in_transaction_session_timeout = {idle_millis}; \
              SELECT pg_advisory_xact_lock_shared({class}, {object})"
         );
         connection.run("begin a transaction", connection.client.batch_execute(&begin)).await?;
-        self.check(connection, holder, epoch, "").await
+        self.advance(connection, holder, epoch, None).await
     }
 
-    async fn check(
+    /// Fails unless the holder's epoch is `epoch`. With `next`, it becomes that, and its row is locked.
+    async fn advance(
         &self,
         connection: &Connection,
         holder: Holder,
         epoch: i64,
-        lock: &str,
+        next: Option<i64>,
     ) -> Result<()> {
-        let select = format!(
-            "SELECT FROM {} WHERE pipeline = $1 AND holder = $2 AND epoch = $3 {lock}",
-            self.epochs
-        );
-        let found = connection
-            .run(
-                "check the epoch",
-                connection.client.execute(&select, &[&self.pipeline, &holder.to_string(), &epoch]),
-            )
-            .await?;
-        if found == 0 {
-            return Err(Error::retry("cannot commit: fenced by another worker with this pipeline"));
+        let statement = match next {
+            Some(next) => format!("UPDATE {} SET epoch = {next}", self.epochs),
+            None => format!("SELECT FROM {}", self.epochs),
+        };
+        let statement = format!("{statement} WHERE pipeline = $1 AND holder = $2 AND epoch = $3");
+        let holder = holder.to_string();
+        let found = async {
+            connection.client.execute(&statement, &[&self.pipeline, &holder, &epoch]).await
+        };
+        if connection.run("check the epoch", found).await? == 0 {
+            return Err(Error::retry(
+                "cannot commit: fenced by another worker with this pipeline, or the database was restored",
+            ));
         }
         Ok(())
     }
 
+    /// Returns the holder's new epoch.
     pub(crate) async fn commit(
         &self,
         connection: &Connection,
         holder: Holder,
         epoch: i64,
         entries: Vec<Entry>,
-    ) -> Result<()> {
-        self.check(connection, holder, epoch, "FOR SHARE").await?;
+    ) -> Result<i64> {
+        let next = epoch.saturating_add(step());
+        self.advance(connection, holder, epoch, Some(next)).await?;
         let store = format!(
             "WITH counter AS ({raise}),
              entries AS (SELECT sha256(key) AS digest, * FROM unnest($4::bytea[], $5::bytea[]) WITH ORDINALITY AS e (key, value, place)),
@@ -153,25 +168,36 @@ impl Ledger {
             };
             size.run(connection, "store the checkpoint", keys.len(), statement).await?;
         }
-        connection.run("commit", client.batch_execute("COMMIT")).await
+        connection.run("commit", client.batch_execute("COMMIT")).await.map(|()| next)
     }
 
+    /// The rows after the number `after`. Fails unless the server has that number, and the holder's `epoch`.
     pub(crate) async fn rows(
         &self,
         connection: &Connection,
+        (holder, epoch): (Holder, i64),
         after: i64,
         limit: usize,
     ) -> Result<Vec<(i64, Entry)>> {
+        let Self { checkpoints, epochs, pipeline, .. } = self;
+        // The join yields no row at all from a server that is behind, and a row of nulls where there is no news.
         let select = format!(
-            "SELECT number, key, value FROM {} WHERE pipeline = $1 AND number > $2 ORDER BY number LIMIT {limit}",
-            self.checkpoints
+            "SELECT number, key, value FROM {epochs} own LEFT JOIN
+               (SELECT number, key, value FROM {checkpoints} WHERE pipeline = $1 AND number > $2 ORDER BY number LIMIT {limit}) new ON true
+             WHERE pipeline = $1 AND holder = $3 AND epoch >= $4
+               AND $2 <= coalesce((SELECT epoch FROM {epochs} WHERE pipeline = $1 AND holder = '{COUNTER}'), 0)
+             ORDER BY number"
         );
-        let rows = connection
-            .run(
-                "read the checkpoints",
-                connection.client.query(&select, &[&self.pipeline, &after]),
-            )
-            .await?;
+        let holder = holder.to_string();
+        let query =
+            async { connection.client.query(&select, &[pipeline, &after, &holder, &epoch]).await };
+        let mut rows = connection.run("read the checkpoints", query).await?;
+        if rows.is_empty() {
+            return Err(Error::retry(
+                "the database lacks what this task has committed. It was restored, or has failed over. The task goes on from the checkpoints that it has now",
+            ));
+        }
+        rows.retain(|row| row.try_get::<_, Option<i64>>(0).is_ok_and(|number| number.is_some()));
         let entry = |row: tokio_postgres::Row| {
             Ok((row.try_get(0)?, Entry::new(row.try_get(1)?, row.try_get(2)?)))
         };

@@ -13,6 +13,7 @@ mod row;
 mod sink;
 mod statement_size;
 mod table;
+mod time;
 mod tls;
 mod transaction;
 

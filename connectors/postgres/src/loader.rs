@@ -11,8 +11,9 @@ use std::time::Instant;
 use bytes::{Bytes, BytesMut};
 use futures_util::future::maybe_done;
 use futures_util::{FutureExt, SinkExt};
-use shardgate_api::{Record, Result};
+use shardgate_api::{Error, Record, Result};
 use tokio_postgres::Statement;
+use tokio_postgres::error::SqlState;
 use tokio_postgres::types::{Format, IsNull, ToSql, Type, to_sql_checked};
 
 use crate::config::Settings;
@@ -36,8 +37,13 @@ const MOST_STATEMENTS: usize = 200;
 /// The columns that a statement names, and whether it deletes.
 type Shape = (Vec<usize>, bool);
 
-/// The reason, and the row's place in its run if that is known.
-struct Refused(String, Option<usize>);
+struct Refused {
+    reason: String,
+    /// The row's place in its run, if that is known.
+    place: Option<usize>,
+    /// The unique index that has the row's value already, if that is the reason.
+    index: Option<String>,
+}
 
 type Rows<'a, 'b> = &'a mut (dyn Iterator<Item = Row<'b>> + Send + 'a);
 
@@ -49,6 +55,8 @@ pub(crate) struct Loader {
     statements: HashMap<Shape, Statement>,
     action: String,
     copy_size: Arc<StatementSize>,
+    /// As in [`Rules`], after the records so far.
+    keys_disagree: bool,
 }
 
 impl Loader {
@@ -59,7 +67,14 @@ impl Loader {
     ) -> Result<Self> {
         let (table, action) =
             (Table::read(connection, &settings).await?, format!("write to {}", settings.table));
-        Ok(Self { settings, table: table.into(), statements: HashMap::new(), action, copy_size })
+        Ok(Self {
+            settings,
+            table: table.into(),
+            statements: HashMap::new(),
+            action,
+            copy_size,
+            keys_disagree: false,
+        })
     }
 
     /// Returns the index and the reason of each record that is rejected, in order.
@@ -87,19 +102,28 @@ impl Loader {
         loop {
             let (table, mut faults) = (Arc::clone(&self.table), Vec::new());
             let Settings { on_tombstone, on_unknown_field, .. } = *self.settings;
-            let mut rules =
-                Rules { table: &table, on_tombstone, on_unknown_field, has_met_unknown: false };
+            let keys_disagree = self.keys_disagree;
+            let mut rules = Rules {
+                table: &table,
+                on_tombstone,
+                on_unknown_field,
+                has_met_unknown: false,
+                keys_disagree,
+            };
             // Rows are made as they are sent, so that the server works meanwhile.
             if self.begin_run(connection, &mut rules.rows(records, &mut faults)).await?.is_none() {
                 let is_stale = (rules.has_met_unknown || !faults.is_empty())
                     && self.has_changed(connection).await?;
                 self.end_run(connection, !is_stale).await?;
                 if !is_stale {
+                    self.keys_disagree = rules.keys_disagree;
                     return Ok(faults);
                 }
             } else if !self.has_changed(connection).await? {
                 faults.clear();
+                rules.keys_disagree = keys_disagree;
                 let rows: Vec<_> = rules.rows(records, &mut faults).collect();
+                self.keys_disagree = rules.keys_disagree;
                 faults.extend(self.sift(connection, &rows).await?);
                 return Ok(faults);
             }
@@ -124,11 +148,12 @@ impl Loader {
                     self.end_run(connection, true).await?;
                     in_a_row = 0;
                 }
-                ([only], Some(Refused(reason, _))) => {
+                ([only], Some(Refused { reason, index, .. })) => {
+                    self.check_sequences(only, index)?;
                     faults.push((only.index, reason));
                     in_a_row += 1;
                 }
-                (_, Some(Refused(_, Some(place)))) => {
+                (_, Some(Refused { place: Some(place), .. })) => {
                     let parts = [&run[place + 1..], &run[place..=place], &run[..place]];
                     runs.extend(parts.into_iter().filter(|part| !part.is_empty()));
                 }
@@ -136,6 +161,21 @@ impl Loader {
             }
         }
         Ok(faults)
+    }
+
+    /// Fails if the value that `index` has refused came from a sequence, and not from the row.
+    fn check_sequences(&self, row: &Row<'_>, index: Option<String>) -> Result<()> {
+        let mut columns = self.table.columns.iter().zip(&row.cells);
+        match columns.find(|(column, cell)| {
+            index.is_some() && column.serial_index == index && **cell == Cell::Absent
+        }) {
+            Some((column, _)) => Err(Error::retry(format!(
+                "cannot {}: the sequence of the column {} gives values that the table has already. Advance it with setval",
+                self.action,
+                quote(&column.name)
+            ))),
+            None => Ok(()),
+        }
     }
 
     async fn has_changed(&mut self, connection: &Connection) -> Result<bool> {
@@ -163,7 +203,10 @@ impl Loader {
         };
         let Err((error, place)) = written else { return Ok(None) };
         let reason = refusal(&error).ok_or_else(|| connection.failed(&self.action, &error))?;
-        self.end_run(connection, false).await.map(|()| Some(Refused(reason, place)))
+        let repeat =
+            error.as_db_error().filter(|error| *error.code() == SqlState::UNIQUE_VIOLATION);
+        let index = repeat.and_then(|error| error.constraint()).map(str::to_owned);
+        self.end_run(connection, false).await.map(|()| Some(Refused { reason, place, index }))
     }
 
     async fn end_run(&self, connection: &Connection, is_kept: bool) -> Result<()> {

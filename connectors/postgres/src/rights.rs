@@ -63,6 +63,7 @@ pub(crate) async fn check(settings: &Settings, list: &mut Checklist) {
             Ok(None) if is_created => ("may create", may_create(&connection, &table).await),
             found => ("use", found.and(Err(table.missing()))),
         };
+        let result = result.and(table.require_logged(&connection).await);
         list.tried(format_args!("{verb} the table {table}"), result);
     }
 }

@@ -1,4 +1,4 @@
-//! Turns a record into the text of a row's cells. No I/O. What the text means is left to the server.
+//! Turns a record into the text of a row's cells. No I/O.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -6,7 +6,8 @@ use std::fmt;
 use serde::Deserialize;
 use serde::de::{Deserializer as _, MapAccess, Visitor};
 use serde_json::value::RawValue;
-use shardgate_api::{Record, Timestamp};
+use shardgate_api::json::Json;
+use shardgate_api::{Bytes, Record, Timestamp};
 
 use crate::config::{OnTombstone, OnUnknownField, Part};
 use crate::table::{Kind, Table, quote};
@@ -20,6 +21,16 @@ pub(crate) enum Cell<'a> {
     Absent,
     Null,
     Text(Cow<'a, [u8]>),
+}
+
+impl Cell<'_> {
+    fn into_owned(self) -> Cell<'static> {
+        match self {
+            Self::Absent => Cell::Absent,
+            Self::Null => Cell::Null,
+            Self::Text(text) => Cell::Text(text.into_owned().into()),
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -37,6 +48,9 @@ pub(crate) struct Rules<'a> {
     pub on_unknown_field: OnUnknownField,
     /// Set once a field had no column, which may since have been added.
     pub has_met_unknown: bool,
+    /// Whether the last record with a key and a value had another key than its row. A tombstone
+    /// has only the key, and would then delete nothing, or the wrong row.
+    pub keys_disagree: bool,
 }
 
 impl Rules<'_> {
@@ -60,16 +74,19 @@ impl Rules<'_> {
             }
             _ => {}
         }
-        let mut cells = vec![Cell::Absent; table.columns.len()];
-        for &(part, column) in &table.parts {
-            cells[column] = whole(part, record, table.columns[column].kind)?;
-        }
-        if let Some(value) = record
-            .value
-            .as_ref()
-            .filter(|_| table.parts.iter().all(|(part, _)| *part != Part::Value))
+        let mut cells = self.cells(record)?;
+        if let Some(key) =
+            record.key.as_deref().filter(|_| self.on_tombstone == OnTombstone::Delete)
         {
-            self.fill(&mut cells, value)?;
+            if !is_deletion {
+                self.keys_disagree = !names_row(table, key, &cells);
+            } else if self.keys_disagree
+                || key.starts_with(b"Struct{")
+                    && table.parts.iter().all(|(part, _)| *part != Part::Key)
+            {
+                return Err("it is a tombstone, and the records' keys do not match their rows' `key` columns, so it cannot say \
+                     which row to delete. Give records a key that is those columns as JSON, or the one column's value".into());
+            }
         }
         if table.key.iter().any(|column| cells[*column] == Cell::Absent) {
             fill_key(table, &mut cells, record.key.as_deref().unwrap_or_default())?;
@@ -88,6 +105,41 @@ impl Rules<'_> {
         Ok(Some(Row { index, cells, is_deletion }))
     }
 
+    /// The cells that the record's parts and fields fill.
+    fn cells<'a>(&mut self, record: &'a Record) -> Result<Vec<Cell<'a>>, String> {
+        let Some(value) = &record.value else { return self.cells_as_written(record) };
+        let as_written = self.cells_as_written(record);
+        // Transforms read half a surrogate pair as U+FFFD, and take the last of a repeated key. So must a row.
+        let is_json = self.table.parts.iter().all(|(part, column)| {
+            *part != Part::Value || self.table.columns[*column].kind == Kind::Json
+        });
+        if is_json
+            && (as_written.is_err() || has_surrogate(value))
+            && let Ok(rewritten) = Json::parse(value).and_then(|json| json.to_bytes())
+        {
+            let mut record = record.clone();
+            record.value = Some(Bytes::from(rewritten));
+            return self
+                .cells_as_written(&record)
+                .map(|cells| cells.into_iter().map(Cell::into_owned).collect());
+        }
+        as_written
+    }
+
+    fn cells_as_written<'a>(&mut self, record: &'a Record) -> Result<Vec<Cell<'a>>, String> {
+        let table = self.table;
+        let mut cells = vec![Cell::Absent; table.columns.len()];
+        for &(part, column) in &table.parts {
+            cells[column] = whole(part, record, table.columns[column].kind)?;
+        }
+        if let Some(value) = &record.value
+            && table.parts.iter().all(|(part, _)| *part != Part::Value)
+        {
+            self.fill(&mut cells, value)?;
+        }
+        Ok(cells)
+    }
+
     fn fill<'a>(&mut self, cells: &mut [Cell<'a>], value: &'a [u8]) -> Result<(), String> {
         let (table, mut guess) = (self.table, 0);
         let filled = each_field(value, |name, json| {
@@ -95,6 +147,9 @@ impl Rules<'_> {
             let guessed =
                 table.columns.get(guess).filter(|column| column.name == name).map(|_| guess);
             let Some(column) = guessed.or_else(|| table.find(name)) else {
+                if table.is_generated(name) {
+                    return Ok(());
+                }
                 self.has_met_unknown = true;
                 return match self.on_unknown_field {
                     OnUnknownField::Ignore => Ok(()),
@@ -120,6 +175,28 @@ impl Rules<'_> {
     }
 }
 
+fn has_surrogate(json: &[u8]) -> bool {
+    json.contains(&b'\\')
+        && json.windows(3).any(|escape| matches!(escape, [b'\\', b'u', b'd' | b'D']))
+}
+
+/// Whether a tombstone with the record's `key` would delete the row with these cells.
+fn names_row(table: &Table, key: &[u8], cells: &[Cell<'_>]) -> bool {
+    let mut from_key = vec![Cell::Absent; cells.len()];
+    // A tombstone fills these as the record did.
+    for (_, column) in
+        table.parts.iter().filter(|(part, _)| matches!(part, Part::Key | Part::Topic))
+    {
+        from_key[*column] = cells[*column].clone();
+    }
+    let agrees = |cells: (&Cell<'_>, &Cell<'_>)| match cells {
+        (Cell::Text(own), Cell::Text(named)) => own.eq_ignore_ascii_case(named),
+        (own, _) => *own == Cell::Absent,
+    };
+    fill_key(table, &mut from_key, key).is_ok()
+        && table.key.iter().all(|column| agrees((&cells[*column], &from_key[*column])))
+}
+
 /// A key is an object with the columns as its fields, or the value of the one that is missing.
 fn fill_key<'a>(table: &Table, cells: &mut [Cell<'a>], key: &'a [u8]) -> Result<(), String> {
     let missing: Vec<_> =
@@ -141,7 +218,8 @@ fn fill_key<'a>(table: &Table, cells: &mut [Cell<'a>], key: &'a [u8]) -> Result<
         }
         (Ok(json), &[column]) if json.starts_with('"') => set(column, json),
         (_, &[column]) if !key.is_empty() => {
-            cells[column] = bytes(Some(key), table.columns[column].kind);
+            cells[column] = bytes(Some(key), table.columns[column].kind)
+                .map_err(|cause| format!("its key {cause}"))?;
             Ok(())
         }
         _ => Ok(()),
@@ -150,13 +228,14 @@ fn fill_key<'a>(table: &Table, cells: &mut [Cell<'a>], key: &'a [u8]) -> Result<
 
 fn whole(part: Part, record: &Record, kind: Kind) -> Result<Cell<'_>, String> {
     let owned = |text: String| Cell::Text(text.into_bytes().into());
+    let bytes = |name: &str, part| bytes(part, kind).map_err(|cause| format!("its {name} {cause}"));
     Ok(match (part, record.timestamp) {
-        (Part::Key, _) => bytes(record.key.as_deref(), kind),
+        (Part::Key, _) => bytes("key", record.key.as_deref())?,
         (Part::Value, _) if kind == Kind::Json => {
-            bytes(record.value.as_deref().map(without_mark), kind)
+            bytes("value", record.value.as_deref().map(without_mark))?
         }
-        (Part::Value, _) => bytes(record.value.as_deref(), kind),
-        (Part::Topic, _) => bytes(record.topic.as_deref().map(str::as_bytes), kind),
+        (Part::Value, _) => bytes("value", record.value.as_deref())?,
+        (Part::Topic, _) => bytes("topic", record.topic.as_deref().map(str::as_bytes))?,
         (Part::Timestamp, None) => Cell::Null,
         (Part::Timestamp, Some(millis)) if kind == Kind::Number => owned(millis.to_string()),
         (Part::Timestamp, Some(millis)) => owned(
@@ -167,10 +246,28 @@ fn whole(part: Part, record: &Record, kind: Kind) -> Result<Cell<'_>, String> {
     })
 }
 
-fn bytes(bytes: Option<&[u8]>, kind: Kind) -> Cell<'_> {
-    bytes.map_or(Cell::Null, |bytes| {
-        if kind == Kind::Bytes { hex(bytes) } else { Cell::Text(bytes.into()) }
-    })
+fn bytes(bytes: Option<&[u8]>, kind: Kind) -> Result<Cell<'_>, String> {
+    match (bytes, kind) {
+        (None, _) => Ok(Cell::Null),
+        (Some(bytes), Kind::Bytes) => Ok(hex(bytes)),
+        (Some(bytes), _) => text(bytes.into(), kind),
+    }
+}
+
+fn text(text: Cow<'_, [u8]>, kind: Kind) -> Result<Cell<'_>, String> {
+    match kind {
+        Kind::Time(time_type) => {
+            match time_type.check(str::from_utf8(&text).map_err(|_| "is not UTF-8")?)? {
+                Cow::Owned(converted) => Ok(Cell::Text(converted.into_bytes().into())),
+                Cow::Borrowed(_) => Ok(Cell::Text(text)),
+            }
+        }
+        // Its items would go unchecked.
+        Kind::TimeArray(_) => {
+            Err("is no JSON array, which a column of dates or times needs".into())
+        }
+        _ => Ok(Cell::Text(text)),
+    }
 }
 
 fn hex(bytes: &[u8]) -> Cell<'static> {
@@ -193,12 +290,12 @@ fn cell(json: &str, kind: Kind) -> Result<Cell<'_>, String> {
                 .map_err(|_| "is not base64, which a bytea column needs")?;
             hex(&decoded)
         }
-        (Some(b'"'), _) => Cell::Text(string(json)?),
-        (Some(b'['), Kind::Array | Kind::BytesArray | Kind::JsonArray) => {
+        (Some(b'"'), _) => text(string(json)?, kind)?,
+        (Some(b'['), Kind::Array | Kind::BytesArray | Kind::JsonArray | Kind::TimeArray(_)) => {
             let mut text = Vec::new();
             array(json, kind, 1, &mut text).map(|()| Cell::Text(text.into()))?
         }
-        _ => Cell::Text(json.as_bytes().into()),
+        _ => text(json.as_bytes().into(), kind)?,
     })
 }
 
@@ -219,6 +316,7 @@ fn array(json: &str, kind: Kind, depth: usize, text: &mut Vec<u8>) -> Result<(),
     let of_items = match kind {
         Kind::JsonArray => Kind::Json,
         Kind::BytesArray => Kind::Bytes,
+        Kind::TimeArray(time_type) => Kind::Time(time_type),
         _ => Kind::Other,
     };
     text.push(b'{');

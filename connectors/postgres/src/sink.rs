@@ -1,6 +1,7 @@
 //! The sink as a checkpoint store.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
 use shardgate_api::{
@@ -67,7 +68,9 @@ impl CheckpointStore for PostgresSink {
 
     async fn claim(&self, holder: Holder) -> Result<Claim> {
         let session = Session::claim(Arc::clone(&self.0), holder).await?;
-        let log = TableLog::new(Arc::clone(&self.0) as _, self.0.commits.subscribe());
+        let table =
+            ClaimedTable { shared: Arc::clone(&self.0), holder, epoch: Arc::clone(&session.epoch) };
+        let log = TableLog::new(Arc::new(table), self.0.commits.subscribe());
         Ok(Claim::new(Box::new(session), Box::new(log)))
     }
 
@@ -111,15 +114,29 @@ impl TransactionalSink for PostgresSink {
     }
 }
 
+/// The checkpoints as one holder reads them.
+struct ClaimedTable {
+    shared: Arc<Shared>,
+    holder: Holder,
+    epoch: Arc<AtomicI64>,
+}
+
 #[async_trait]
-impl EntryTable for Shared {
+impl EntryTable for ClaimedTable {
     async fn rows(&self, after: i64, limit: usize) -> Result<Vec<(i64, Entry)>> {
-        let mut reader = self.reader.lock().await;
+        let Self { shared, holder, epoch } = self;
+        let mut reader = shared.reader.lock().await;
         let connection = match reader.as_ref().filter(|reader| !reader.client.is_closed()) {
             Some(connection) => Arc::clone(connection),
-            None => Arc::clone(reader.insert(Arc::new(self.settings.server.connect().await?))),
+            None => Arc::clone(reader.insert(Arc::new(shared.settings.server.connect().await?))),
         };
         drop(reader);
-        self.ledger(&connection).await?.rows(&connection, after, limit).await
+        let own = (*holder, epoch.load(Ordering::Relaxed));
+        let rows = shared.ledger(&connection).await?.rows(&connection, own, after, limit).await;
+        // After a failover, this connection may still lead to the old server.
+        if rows.is_err() {
+            shared.reader.lock().await.take_if(|reader| Arc::ptr_eq(reader, &connection));
+        }
+        rows
     }
 }

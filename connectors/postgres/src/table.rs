@@ -9,10 +9,13 @@ use tracing::info;
 
 use crate::config::{Part, Settings};
 use crate::connection::Connection;
+use crate::time::TimeType;
+
+const NAME_BYTES: usize = 63;
 
 /// PostgreSQL would cut a longer one short.
 pub(crate) fn check_identifier(name: &str) -> Result<(), ConfigError> {
-    if (1..=63).contains(&name.len()) && !name.contains(char::is_control) {
+    if (1..=NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control) {
         return Ok(());
     }
     Err(ConfigError::new("expected a name of 1 to 63 bytes"))
@@ -75,6 +78,20 @@ impl TableName {
         Ok(())
     }
 
+    /// Fails if a crash of the server would empty it or one of its partitions.
+    pub(crate) async fn require_logged(&self, connection: &Connection) -> Result<()> {
+        let select = "SELECT oid::regclass::text FROM pg_class WHERE relpersistence <> 'p' \
+            AND (oid = to_regclass($1) OR oid IN (SELECT relid FROM pg_partition_tree(to_regclass($1)))) LIMIT 1";
+        let (name, action) = (self.to_string(), format!("look up the table {self}"));
+        let found = connection.run(&action, connection.client.query_opt(select, &[&name])).await?;
+        match found.map(|row| row.get::<_, String>(0)) {
+            Some(table) => Err(Error::retry(format!(
+                "the table {table} is UNLOGGED, so a crash of the server would lose its rows unnoticed. Run: ALTER TABLE {table} SET LOGGED"
+            ))),
+            None => Ok(()),
+        }
+    }
+
     pub(crate) fn missing(&self) -> Error {
         Error::retry(format!(
             "the table {self} does not exist. Check its schema and letter case, or create it, or set `create_table` and restart"
@@ -125,6 +142,8 @@ pub(crate) enum Kind {
     Array,
     BytesArray,
     JsonArray,
+    Time(TimeType),
+    TimeArray(TimeType),
     Other,
 }
 
@@ -135,6 +154,8 @@ pub(crate) struct Column {
     pub has_default: bool,
     /// An identity that no update may set.
     pub is_fixed: bool,
+    /// The name of its unique index, if a sequence fills it.
+    pub serial_index: Option<String>,
     /// Prepared statements hold it, so a change must show.
     pub type_id: u32,
 }
@@ -145,6 +166,8 @@ pub(crate) struct Table {
     pub columns: Vec<Column>,
     /// By name, and by that in lower case where that is not ambiguous.
     by_name: HashMap<String, usize>,
+    /// The names of the generated columns, in lower case.
+    generated: Vec<String>,
     pub key: Vec<usize>,
     pub parts: Vec<(Part, usize)>,
 }
@@ -152,9 +175,12 @@ pub(crate) struct Table {
 /// A domain has the output function and the category of its base type.
 const COLUMNS: &str = "
     SELECT attname::text, atthasdef OR attidentity <> '' OR t.typdefaultbin IS NOT NULL, t.oid,
-           t.typoutput::text, t.typcategory = 'N', coalesce(item.typoutput::text, ''), attidentity = 'a'
+           t.typoutput::text, t.typcategory = 'N', coalesce(item.typoutput::text, ''), attidentity = 'a', attgenerated <> '',
+           (SELECT relname::text FROM pg_index JOIN pg_class ON pg_class.oid = indexrelid
+            WHERE indrelid = attrelid AND indisunique AND indnkeyatts = 1 AND indkey[0] = attnum
+              AND pg_get_serial_sequence($1, attname) IS NOT NULL LIMIT 1)
     FROM pg_attribute JOIN pg_type t ON t.oid = atttypid LEFT JOIN pg_type item ON item.oid = t.typelem
-    WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped AND attgenerated = ''
+    WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped
     ORDER BY attnum";
 
 impl Table {
@@ -162,20 +188,24 @@ impl Table {
         let (name, action) =
             (settings.table.to_string(), format!("look up the table {}", settings.table));
         let rows = connection.run(&action, connection.client.query(COLUMNS, &[&name])).await?;
-        let columns = rows.iter().map(|row| {
+        let (generated, written): (Vec<_>, Vec<_>) = rows.iter().partition(|row| row.get(7));
+        let columns = written.iter().map(|row| {
             let kind = match (row.get(3), row.get(4), row.get(5)) {
                 ("json_out" | "jsonb_out", ..) => Kind::Json,
                 ("byteaout", ..) => Kind::Bytes,
                 ("array_out", _, "json_out" | "jsonb_out") => Kind::JsonArray,
                 ("array_out", _, "byteaout") => Kind::BytesArray,
-                ("array_out", ..) => Kind::Array,
+                ("array_out", _, item) => {
+                    TimeType::of_output(item).map_or(Kind::Array, Kind::TimeArray)
+                }
                 (_, true, _) => Kind::Number,
-                _ => Kind::Other,
+                (output, ..) => TimeType::of_output(output).map_or(Kind::Other, Kind::Time),
             };
             Column {
                 name: row.get(0),
                 has_default: row.get(1),
                 is_fixed: row.get(6),
+                serial_index: row.get(8),
                 type_id: row.get(2),
                 kind,
             }
@@ -183,9 +213,12 @@ impl Table {
         if rows.is_empty() {
             return Err(settings.table.missing());
         }
-        Self::new(columns.collect(), &settings.key, &settings.parts).map_err(|name| {
-            Error::retry(format!("the table {} has no column {}", settings.table, quote(name)))
-        })
+        let table =
+            Self::new(columns.collect(), &settings.key, &settings.parts).map_err(|name| {
+                Error::retry(format!("the table {} has no column {}", settings.table, quote(name)))
+            })?;
+        let generated = generated.iter().map(|row| row.get::<_, &str>(0).to_lowercase()).collect();
+        Ok(Self { generated, ..table })
     }
 
     /// Fails with the name that is no column's.
@@ -202,7 +235,8 @@ impl Table {
             }
             by_name.insert(column.name.clone(), index);
         }
-        let mut table = Self { columns, by_name, key: Vec::new(), parts: Vec::new() };
+        let mut table =
+            Self { columns, by_name, generated: Vec::new(), key: Vec::new(), parts: Vec::new() };
         let find = |name: &'a String| table.find(name).ok_or(name.as_str());
         let key = key.iter().map(find).collect::<Result<_, _>>()?;
         let parts = parts
@@ -215,6 +249,17 @@ impl Table {
 
     /// The column of this name, or else the one that differs only in letter case.
     pub(crate) fn find(&self, name: &str) -> Option<usize> {
+        let name = as_in_catalog(name);
         self.by_name.get(name).or_else(|| self.by_name.get(&name.to_lowercase())).copied()
     }
+
+    /// Whether the server computes the column of this name.
+    pub(crate) fn is_generated(&self, name: &str) -> bool {
+        self.generated.contains(&as_in_catalog(name).to_lowercase())
+    }
+}
+
+/// A column that was created with a longer name has only its beginning.
+fn as_in_catalog(name: &str) -> &str {
+    &name[..name.floor_char_boundary(NAME_BYTES)]
 }

@@ -1,6 +1,7 @@
 //! A holder's connection, and its transactions.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
 use shardgate_api::{
     DeadLetter, Entry, Error, Holder, Record, Rejected, Result, Transaction, async_trait,
@@ -15,7 +16,8 @@ pub(crate) struct Session {
     shared: Arc<Shared>,
     connection: Connection,
     holder: Holder,
-    epoch: i64,
+    /// As of its last commit. The claim's log reads it too.
+    pub epoch: Arc<AtomicI64>,
     is_open: bool,
     /// Only who writes records has one.
     loader: Option<Loader>,
@@ -24,9 +26,14 @@ pub(crate) struct Session {
 impl Session {
     pub(crate) async fn claim(shared: Arc<Shared>, holder: Holder) -> Result<Self> {
         let connection = shared.settings.server.connect().await?;
-        let epoch = shared.ledger(&connection).await?.fence(&connection, holder).await?;
+        let ledger = shared.ledger(&connection).await?;
+        let epoch = Arc::new(AtomicI64::new(ledger.fence(&connection, holder).await?));
         let loader = match holder {
             Holder::Task(_) | Holder::Replay => {
+                let written = [&shared.settings.table, &ledger.checkpoints, &ledger.epochs];
+                for table in written.into_iter().chain(&shared.settings.letters) {
+                    table.require_logged(&connection).await?;
+                }
                 let (settings, size) =
                     (Arc::clone(&shared.settings), Arc::clone(&shared.copy_size));
                 Some(Loader::new(&connection, settings, size).await?)
@@ -39,7 +46,7 @@ impl Session {
     async fn begin(&mut self) -> Result<()> {
         if !std::mem::replace(&mut self.is_open, true) {
             let ledger = self.shared.ledger(&self.connection).await?;
-            ledger.begin(&self.connection, self.holder, self.epoch).await?;
+            ledger.begin(&self.connection, self.holder, self.epoch.load(Relaxed)).await?;
         }
         Ok(())
     }
@@ -77,7 +84,10 @@ impl Transaction for Session {
     async fn commit(&mut self, checkpoint: Vec<Entry>) -> Result<()> {
         self.begin().await?;
         let ledger = self.shared.ledger(&self.connection).await?;
-        ledger.commit(&self.connection, self.holder, self.epoch, checkpoint).await?;
+        let epoch = ledger
+            .commit(&self.connection, self.holder, self.epoch.load(Relaxed), checkpoint)
+            .await?;
+        self.epoch.store(epoch, Relaxed);
         self.is_open = false;
         self.shared.commits.send_replace(());
         Ok(())

@@ -106,6 +106,31 @@ impl Postgres {
         command
     }
 
+    /// Runs one of PostgreSQL's client programs, such as `pg_dump`, on this server. Returns whether it succeeded.
+    #[must_use]
+    pub fn run_client(&self, name: &str, arguments: &[&str]) -> bool {
+        program(name).args(["-d", &self.url]).args(arguments).status().unwrap().success()
+    }
+
+    /// A started standby that streams from this server.
+    pub fn standby(&self) -> Self {
+        let mut standby = Self::unstarted(&[]);
+        fs::remove_dir_all(standby.folder.path().join("data")).unwrap();
+        let copy = [
+            "-d",
+            &self.url,
+            "-D",
+            "data",
+            "--write-recovery-conf",
+            "--checkpoint=fast",
+            "--no-sync",
+        ];
+        let copied = standby.server("pg_basebackup").args(copy).output().unwrap();
+        assert!(copied.status.success(), "{}", String::from_utf8_lossy(&copied.stderr));
+        standby.start();
+        standby
+    }
+
     /// The lines of the result, with `|` between columns.
     #[track_caller]
     pub fn query(&self, sql: &str) -> Vec<String> {

@@ -41,7 +41,7 @@ pub struct Proxy {
 }
 
 struct Shared {
-    backend: String,
+    backend: Mutex<String>,
     is_kafka: bool,
     state: Mutex<State>,
     changed: Condvar,
@@ -70,7 +70,8 @@ impl Proxy {
     fn listen(backend: &str, is_kafka: bool) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let (state, changed) = Default::default();
-        let shared = Arc::new(Shared { backend: backend.into(), is_kafka, state, changed });
+        let shared =
+            Arc::new(Shared { backend: Mutex::new(backend.into()), is_kafka, state, changed });
         let address = listener.local_addr().unwrap().to_string();
         let proxy = Self { address, shared: Arc::clone(&shared) };
         thread::spawn(move || {
@@ -86,6 +87,11 @@ impl Proxy {
     pub fn set(&self, link: Link) {
         self.shared.state.lock().unwrap().link = link;
         self.shared.changed.notify_all();
+    }
+
+    /// Leads new connections elsewhere, as when a name is moved to another server.
+    pub fn redirect(&self, backend: &str) {
+        *self.shared.backend.lock().unwrap() = backend.into();
     }
 
     /// When each connection so far was opened.
@@ -131,15 +137,20 @@ impl Proxy {
             state.wanted = None;
             state.kept.take()?
         };
-        let mut server = TcpStream::connect(&self.shared.backend).ok()?;
+        let mut server = self.shared.connect().ok()?;
         server.set_read_timeout(Some(Duration::from_secs(5))).ok()?;
         server.write_all(&request).and_then(|()| read_frame(&server)).ok()
     }
 }
 
 impl Shared {
+    fn connect(&self) -> io::Result<TcpStream> {
+        let backend = self.backend.lock().unwrap().clone();
+        TcpStream::connect(backend)
+    }
+
     fn serve(&self, number: usize, client: Arc<TcpStream>) -> io::Result<()> {
-        let server = TcpStream::connect(&self.backend)?;
+        let server = self.connect()?;
         client.set_nodelay(true).and(server.set_nodelay(true))?;
         self.state.lock().unwrap().clients.insert(number, Arc::clone(&client));
         let carry = |from: &TcpStream, to: &TcpStream, is_reply| {
