@@ -101,6 +101,7 @@ fn a_crash_after_the_commit_or_halfway_through_publishing_shows_the_object_once(
         s3.cut(Some(cut));
         rig.start().wait_for_log(words);
         assert_eq!((s3.text(), s3.hidden().len()), (visible.into(), 1));
+        assert!(!s3.hidden()[0].contains(".jsonl"), "a reader's pattern would match it");
     }
     s3.cut(None);
     let worker = rig.start();

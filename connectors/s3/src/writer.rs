@@ -143,7 +143,8 @@ impl Uploader {
         let Self { settings, budget, hiding_place, .. } = self;
         let token = Token {
             url: settings.address.url.clone(),
-            hidden: format!("{hiding_place}/{name}"),
+            // Some readers, such as DuckDB, find files below `_shardgate/` by their extension.
+            hidden: format!("{hiding_place}/{}", name.replace('.', "_")),
             object: format!("{}{name}", object.folder),
         };
         let packing = object.content.packing_memory(object.bytes);
