@@ -67,11 +67,11 @@ tests:
           tableName: t
           dynamodb:
             ApproximateCreationDateTime: 1769846400123456
-            Keys: { sort: { B: AQ== }, id: { S: a } }
+            Keys: { sort: { B: QVE9PQ== }, id: { S: a } }
             OldImage: { n: { N: "12345678901234567890.123456789012345678" } }
             NewImage:
               m: { M: { l: { L: [{ BOOL: true }, { "NULL": true }] } } }
-              sets: { L: [{ SS: [a] }, { NS: ["1", "-2.0"] }, { BS: [AQ==] }] }
+              sets: { L: [{ SS: [a] }, { NS: ["1", "-2.0"] }, { BS: [QVE9PQ==] }] }
     output:
       - timestamp: 1769846400123
         headers: { key: '{"id":"a","sort":"AQ=="}', dynamodb.event: MODIFY, dynamodb.table: t }
@@ -84,9 +84,34 @@ tests:
           old: { n: 12345678901234567890.123456789012345678 }
           new: { m: { l: [true, null] }, sets: [[a], [1, -2.0], [AQ==]] }
           user_identity: null
+          time_micros: 1769846400123456
+  - name: binary values from DynamoDB Streams are in base64 only once
+    input:
+      - value: { eventName: REMOVE, dynamodb: { SequenceNumber: "1", Keys: { id: { B: YUdWc2JHOD0= } } } }
+      - value: { eventName: REMOVE, dynamodb: { Keys: { id: { B: YUdWc2JHOD0= } } } }
+      - value: { eventName: REMOVE, dynamodb: { Keys: { id: { B: AQ== } } } }
+    output: [{ key: { id: YUdWc2JHOD0= } }, { key: { id: aGVsbG8= } }, { rejected: base64 twice }]
   - name: what is not a change is rejected
     input:
       - value: { eventName: INSERT }
       - value: { eventName: INSERT, dynamodb: { Keys: { id: 1 } } }
       - value: { eventName: INSERT, dynamodb: { Keys: { id: { N: x } } } }
     output: [{ rejected: lacks `dynamodb` }, { rejected: DynamoDB's form }, { rejected: holds no number }]
+---
+transforms: [{ type: split, format: json_values }]
+tests:
+  - name: values that follow one another are split, with or without space between them
+    input: [{ value: "\uFEFF{\"a\":\"}{\"}{\"a\":2}\r\n[3] 4.50 \"five\"\n" }, { value: '{"a":1}{"a":' }]
+    output:
+      - value: { a: "}{" }
+      - value: { a: 2 }
+      - value: [3]
+      - value: "4.50"
+      - value: '"five"'
+      - rejected: invalid JSON
+---
+transforms: [{ type: cast, spec: int64 }]
+tests:
+  - name: a number that does not fit is rejected
+    input: [{ value: "9223372036854775807" }, { value: "9223372036854775808" }, { value: "-1e300" }]
+    output: [{ value: "9223372036854775807" }, { rejected: does not fit int64 }, { rejected: does not fit int64 }]

@@ -162,3 +162,9 @@ tests:
       - value: { schema: { type: string, optional: true }, payload: null }
       - value: { schema: { type: int32, name: Date }, payload: 1 }
     output: [{ value: null }, { value: "1" }]
+---
+transforms: [{ type: encode, format: avro, schema: '"long"' }]
+tests:
+  - name: the header that named the value's old schema is removed
+    input: [{ value: "1", headers: { __value_schema_id: old, __key_schema_id: kept } }]
+    output: [{ value_base64: Ag==, headers: { __value_schema_id: null, __key_schema_id: kept } }]

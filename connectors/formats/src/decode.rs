@@ -109,6 +109,7 @@ impl Transform for Decode {
         {
             *payload = text.as_bytes().clone().into();
         }
+        self.part.remove_schema_header(record);
         Ok(Verdict::Keep)
     }
 

@@ -115,6 +115,7 @@ impl Transform for Encode {
                 .or_else(|misfit| other.as_ref().and_then(|other| encode(other).ok()).ok_or(misfit))
         });
         *payload = encoded.map_err(|setback| setback.into_error(self.part, scope))?.into();
+        self.part.remove_schema_header(record);
         Ok(Verdict::Keep)
     }
 

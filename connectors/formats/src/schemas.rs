@@ -23,6 +23,13 @@ pub(crate) enum Part {
 }
 
 impl Part {
+    /// Removes the header in which Confluent's serializers can name the part's schema. Their
+    /// deserializers prefer it to the id in the bytes, so it must not outlast those.
+    pub(crate) fn remove_schema_header(self, record: &mut Record<Payload>) {
+        let name = if self == Self::Key { "__key_schema_id" } else { "__value_schema_id" };
+        record.headers.retain(|header| &*header.name != name);
+    }
+
     pub(crate) fn of(self, record: &mut Record<Payload>) -> &mut Option<Payload> {
         if self == Self::Key { &mut record.key } else { &mut record.value }
     }

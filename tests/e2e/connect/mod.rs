@@ -54,6 +54,11 @@ fn every_transform_and_predicate_agrees_with_kafka_connect_s() {
                 headers.entry(name).or_insert(Value::Null);
             }
         }
+        // Connect turns these values into others.
+        if case["we_reject"] == true {
+            assert!(answer.get("value").is_some(), "{line}");
+            answer = json!({ "rejected": case["config"]["spec"] });
+        }
         let output = if answer.is_null() { vec![] } else { vec![answer] };
         let test = json!({ "name": line, "input": [record], "output": output });
         let pipeline = json!({ "transforms": [transform(&case)], "sink": { "topic": "orders" }, "tests": [test] });

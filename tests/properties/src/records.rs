@@ -64,7 +64,8 @@ pub fn json(input: &[u8]) -> bool {
 /// The values that come out, unless the record is rejected, in which case its letter is all.
 fn transformed(section: &Value, value: &[u8]) -> Option<Vec<Bytes>> {
     let (kind, transform) = REGISTRY.build_transform(section, &Context::new("c", "p")).ok()?;
-    let step = Step { kind, id: kind.into(), is_named: false, when: None, transform };
+    let step =
+        Step { kind, id: kind.into(), is_named: false, redacts: false, when: None, transform };
     let mut rehearsal =
         Rehearsal::new([step].into(), Some("topic".into()), 1_769_846_400_000).unwrap();
     let mut record = Record::new(Some("{\"k\":1}".into()), Some(Bytes::copy_from_slice(value)));

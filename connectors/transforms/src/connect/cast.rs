@@ -1,4 +1,4 @@
-//! `cast`, with Java's rules for numbers.
+//! `cast`. It gives Kafka Connect's result, but rejects a value that Connect would change into another.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -89,21 +89,27 @@ impl Type {
             (Json::String(text), _) => self.of_text(text),
             (Json::Array(_) | Json::Object(_), _) => None,
         };
-        let to = || format!("{self:?}").to_lowercase();
-        cast.ok_or_else(|| Error::reject(format!("{} cannot be cast to {}", json.kind(), to())))
+        cast.ok_or_else(|| {
+            let to = format!("{self:?}").to_lowercase();
+            Error::reject(match json {
+                Json::Number(_) => format!("the number does not fit {to}"),
+                _ => format!("{} cannot be cast to {to}", json.kind()),
+            })
+        })
     }
 
-    /// An integer that is too large loses its high bits, and a float stops at the type's end.
+    /// A cast to an integer drops the fraction.
     fn of_number(self, number: &Number) -> Option<Json> {
         let float = number.as_f64();
-        let int = number.as_i64().map_or(float as i32, |whole| whole as i32);
-        let long = number.as_i64().unwrap_or(float as i64);
+        // From here on a float skips integers, so it no longer says which one was meant.
+        let is_exact = float.abs() < 2_f64.powi(f64::MANTISSA_DIGITS as i32);
+        let whole = number.as_i64().or(is_exact.then_some(float as i64));
         match self {
-            Self::Int8 => Some(i64::from(int as i8).into()),
-            Self::Int16 => Some(i64::from(int as i16).into()),
-            Self::Int32 => Some(i64::from(int).into()),
-            Self::Int64 => Some(long.into()),
-            Self::Boolean => Some((long != 0).into()),
+            Self::Int8 => whole.filter(|whole| i8::try_from(*whole).is_ok()).map(Json::from),
+            Self::Int16 => whole.filter(|whole| i16::try_from(*whole).is_ok()).map(Json::from),
+            Self::Int32 => whole.filter(|whole| i32::try_from(*whole).is_ok()).map(Json::from),
+            Self::Int64 => whole.map(Json::from),
+            Self::Boolean => (float == 0.0 || float.abs() >= 1.0).then(|| (float != 0.0).into()),
             // By way of its shortest text, so that 0.1 stays 0.1.
             Self::Float32 => finite((float as f32).to_string().parse().ok()?),
             Self::Float64 | Self::String => finite(float),
@@ -112,14 +118,11 @@ impl Type {
 
     fn of_text(self, text: &str) -> Option<Json> {
         match self {
-            Self::Boolean => Some(text.eq_ignore_ascii_case("true").into()),
+            Self::Boolean => text.to_ascii_lowercase().parse::<bool>().ok().map(Json::from),
             Self::Float32 | Self::Float64 => {
                 self.of_number(&text.trim().parse::<f64>().ok()?.into())
             }
-            _ => {
-                let whole = Number::from(text.parse::<i64>().ok()?);
-                self.of_number(&whole).filter(|cast| *cast == Json::Number(whole))
-            }
+            _ => self.of_number(&text.parse::<i64>().ok()?.into()),
         }
     }
 }

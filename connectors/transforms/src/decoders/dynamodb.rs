@@ -1,5 +1,6 @@
 //! `dynamodb`: a table's change as plain JSON, under the item's key.
 
+use base64_simd::STANDARD as BASE64;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::ConfigError;
@@ -7,6 +8,9 @@ use shardgate_api::json::{Json, Number, Object};
 use shardgate_api::{Context, Error, Result, Scope, Transform, TransformConfig, Verdict};
 
 use crate::parts::{Part, Record, header};
+
+/// A time from here on counts microseconds.
+const FIRST_IN_MICROS: f64 = 1e14;
 
 /// Reads the changes that DynamoDB puts into a Kinesis stream.
 #[derive(Deserialize, JsonSchema)]
@@ -47,7 +51,10 @@ impl Transform for DynamoDb {
         let event = Json::from(Part::Value.required_object(record)?);
         let field = |name| event.get(name).cloned().unwrap_or_default();
         let change = event.get("dynamodb").ok_or_else(|| lacks("`dynamodb`"))?;
-        let image = |name| change.get(name).map_or(Ok(Json::Null), item);
+        // Only a record of DynamoDB Streams, which someone has passed on, has a sequence number of its own.
+        let route =
+            if change.get("SequenceNumber").is_some() { Route::Streams } else { Route::Kinesis };
+        let image = |name| change.get(name).map_or(Ok(Json::Null), |image| route.item(image));
         let is_removal = match field("eventName").as_str() {
             Some("INSERT" | "MODIFY") => false,
             Some("REMOVE") => true,
@@ -58,7 +65,7 @@ impl Transform for DynamoDb {
             _ => return Err(lacks("`Keys`")),
         };
         let time = change.get("ApproximateCreationDateTime").cloned().unwrap_or_default();
-        let time = millis(&time);
+        let (time, micros) = (millis(&time), micros(&time));
 
         let value = match self.value {
             _ if is_removal && self.tombstones => Json::Null,
@@ -78,7 +85,9 @@ impl Transform for DynamoDb {
                     ("new", image("NewImage")?),
                     ("user_identity", field("userIdentity")),
                 ];
-                Json::Object(fields.into_iter().map(|(name, value)| (name.into(), value)).collect())
+                let fields =
+                    fields.into_iter().chain(micros.map(|micros| ("time_micros", micros.into())));
+                Json::Object(fields.map(|(name, value)| (name.into(), value)).collect())
             }
         };
         for (name, from) in [("dynamodb.event", "eventName"), ("dynamodb.table", "tableName")] {
@@ -106,7 +115,7 @@ fn millis(time: &Json) -> Option<i64> {
     let time = time.as_f64();
     let millis = if time < 1e11 {
         time * 1e3
-    } else if time < 1e14 {
+    } else if time < FIRST_IN_MICROS {
         time
     } else {
         time / 1e3
@@ -114,34 +123,66 @@ fn millis(time: &Json) -> Option<i64> {
     Some(millis as i64)
 }
 
-fn item(attributes: &Json) -> Result<Json> {
-    match attributes {
-        Json::Null => Ok(Json::Null),
-        Json::Object(attributes) => {
-            let plain =
-                attributes.iter().map(|(name, value)| Ok((name.clone(), attribute(value)?)));
-            plain.collect::<Result<Object>>().map(Json::from)
-        }
-        _ => Err(untyped()),
-    }
+fn micros(time: &Json) -> Option<i64> {
+    let Json::Number(time) = time else { return None };
+    time.as_i64().filter(|time| *time as f64 >= FIRST_IN_MICROS)
 }
 
-fn attribute(typed: &Json) -> Result<Json> {
-    let Json::Object(typed) = typed else { return Err(untyped()) };
-    let (kind, value) = typed.at(0).filter(|_| typed.len() == 1).ok_or_else(untyped)?;
-    let each = |items: &[Json], plain: fn(&Json) -> Result<Json>| {
-        items.iter().map(plain).collect::<Result<Vec<_>>>().map(Json::from)
-    };
-    match (&**kind, value) {
-        ("S" | "B", Json::String(_)) | ("BOOL", Json::Bool(_)) | ("SS" | "BS", Json::Array(_)) => {
-            Ok(value.clone())
+/// How a change has left DynamoDB.
+#[derive(Clone, Copy)]
+enum Route {
+    /// Binary values are in base64 twice.
+    Kinesis,
+    Streams,
+}
+
+impl Route {
+    fn item(self, attributes: &Json) -> Result<Json> {
+        match attributes {
+            Json::Null => Ok(Json::Null),
+            Json::Object(attributes) => {
+                let plain = attributes
+                    .iter()
+                    .map(|(name, value)| Ok((name.clone(), self.attribute(value)?)));
+                plain.collect::<Result<Object>>().map(Json::from)
+            }
+            _ => Err(untyped()),
         }
-        ("NULL", _) => Ok(Json::Null),
-        ("N", _) => number(value),
-        ("M", Json::Object(_)) => item(value),
-        ("L", Json::Array(items)) => each(items, attribute),
-        ("NS", Json::Array(items)) => each(items, number),
-        _ => Err(untyped()),
+    }
+
+    fn attribute(self, typed: &Json) -> Result<Json> {
+        let Json::Object(typed) = typed else { return Err(untyped()) };
+        let (kind, value) = typed.at(0).filter(|_| typed.len() == 1).ok_or_else(untyped)?;
+        let each = |items: &[Json], plain: &dyn Fn(&Json) -> Result<Json>| {
+            items.iter().map(plain).collect::<Result<Vec<_>>>().map(Json::from)
+        };
+        match (&**kind, value) {
+            ("S", Json::String(_)) | ("BOOL", Json::Bool(_)) | ("SS", Json::Array(_)) => {
+                Ok(value.clone())
+            }
+            ("NULL", _) => Ok(Json::Null),
+            ("N", _) => number(value),
+            ("B", _) => self.binary(value),
+            ("M", Json::Object(_)) => self.item(value),
+            ("L", Json::Array(items)) => each(items, &|item| self.attribute(item)),
+            ("NS", Json::Array(items)) => each(items, &number),
+            ("BS", Json::Array(items)) => each(items, &|item| self.binary(item)),
+            _ => Err(untyped()),
+        }
+    }
+
+    /// The value in base64, once.
+    fn binary(self, value: &Json) -> Result<Json> {
+        let text = value.as_str().ok_or_else(untyped)?;
+        if matches!(self, Self::Streams) {
+            return Ok(value.clone());
+        }
+        let once = BASE64.decode_to_vec(text).ok().filter(|once| BASE64.check(once).is_ok());
+        once.and_then(|once| String::from_utf8(once).ok()).map(Json::from).ok_or_else(|| {
+            Error::reject(
+                "a binary attribute is not in base64 twice, as DynamoDB writes it to Kinesis",
+            )
+        })
     }
 }
 

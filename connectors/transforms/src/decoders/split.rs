@@ -1,7 +1,8 @@
-//! `split`: a record for each line, or each item of a JSON array.
+//! `split`: a record for each line, each item of a JSON array, or each of several JSON values.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use shardgate_api::config::ConfigError;
 use shardgate_api::json::Json;
 use shardgate_api::{Context, Error, Result, Scope, Transform, TransformConfig, Verdict};
@@ -23,6 +24,7 @@ enum Format {
     #[default]
     Lines,
     JsonArray,
+    JsonValues,
 }
 
 impl TransformConfig for Split {
@@ -44,6 +46,18 @@ impl Transform for Split {
                 for line in lines.filter(|line| !line.trim_ascii().is_empty()) {
                     let line = bytes.slice_ref(line.strip_suffix(b"\r").unwrap_or(line));
                     scope.emit(sibling(record, Some(line.into())))?;
+                }
+            }
+            Format::JsonValues => {
+                let bytes = value.bytes()?;
+                let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+                let (mut values, mut start) =
+                    (serde_json::Deserializer::from_slice(text).into_iter::<IgnoredAny>(), 0);
+                while let Some(parsed) = values.next() {
+                    parsed.map_err(|error| Error::reject(format!("invalid JSON: {error}")))?;
+                    let piece = text[start..values.byte_offset()].trim_ascii_start();
+                    scope.emit(sibling(record, Some(bytes.slice_ref(piece).into())))?;
+                    start = values.byte_offset();
                 }
             }
             Format::JsonArray => {
