@@ -77,5 +77,5 @@ fn metrics_and_health_are_served_on_a_second_port() {
     let address = worker.wait_for_log("serving metrics")["address"].as_str().unwrap().to_owned();
     assert_ne!(address, worker.wait_for_log("\"listening\"")["address"]);
     assert_eq!(["/healthz", "/readyz"].map(|path| Worker::get_from(&address, path).0), [200; 2]);
-    assert!(Worker::get_from(&address, "/metrics").1.contains("shardgate_lag_seconds{"));
+    assert!(Worker::get_from(&address, "/metrics").1.contains("shardgate_task_state{"));
 }

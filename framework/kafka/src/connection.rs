@@ -133,6 +133,15 @@ fn security(
     tls: Option<Tls>,
     auth: Option<Auth>,
 ) -> Result<(Settings, Option<Tokens>), ConfigError> {
+    if tls.is_none()
+        && auth.as_ref().is_some_and(Auth::sends_secret)
+        && !brokers.split(',').all(is_loopback)
+    {
+        return Err(ConfigError::new(
+            "would send its secret unencrypted. Add `tls: true`, or `tls: false` if the network may see it",
+        )
+        .under("auth"));
+    }
     let needs_tls = auth.as_ref().is_some_and(Auth::needs_tls);
     let tls = tls.or(needs_tls.then_some(Tls::ON)).map(Tls::settings).transpose();
     let tls = tls.map_err(|error| error.under("tls"))?.flatten();
@@ -167,11 +176,21 @@ fn try_out(security: &Settings, properties: &Properties) -> Result<(), String> {
     made.map(drop).map_err(|error| error.to_string().replace("Client creation error: ", ""))
 }
 
-fn is_address(address: &str) -> bool {
-    let (host, port) = match address.rsplit_once(':') {
+fn host_and_port(address: &str) -> (&str, &str) {
+    match address.rsplit_once(':') {
         Some(parts) if !address.ends_with(']') => parts,
         _ => (address, "9092"),
-    };
+    }
+}
+
+fn is_loopback(address: &str) -> bool {
+    let host = host_and_port(address).0.trim_matches(['[', ']']);
+    host.eq_ignore_ascii_case("localhost")
+        || host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback())
+}
+
+fn is_address(address: &str) -> bool {
+    let (host, port) = host_and_port(address);
     let is_legal = |c: char| c.is_ascii_alphanumeric() || "._-[]:".contains(c);
     !host.is_empty() && host.chars().all(is_legal) && port.parse::<u16>().is_ok()
 }

@@ -60,6 +60,11 @@ impl Auth {
         self.mechanism == Mechanism::AwsMskIam
     }
 
+    /// Whether the broker is sent the secret itself. SCRAM sends only a proof of it.
+    pub(crate) fn sends_secret(&self) -> bool {
+        matches!(self.mechanism, Mechanism::Plain | Mechanism::Oauthbearer)
+    }
+
     /// With `aws_msk_iam`: the role that is assumed, or nothing.
     pub(crate) fn iam_role(&self) -> Option<String> {
         let role = self.assume_role.as_ref().map(AssumeRole::arn).unwrap_or_default();
