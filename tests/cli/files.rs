@@ -473,3 +473,23 @@ fn a_name_that_looks_like_a_number_stays_as_it_was_written() {
         (0, &true.into(), &"1.10".into())
     );
 }
+
+#[test]
+fn a_secret_leaves_the_machine_unencrypted_only_if_the_file_says_so() {
+    let plain = "auth: { type: plain, username: a, password: b }";
+    for (brokers, keys, is_valid) in [
+        ("kafka.example:9092", plain, false),
+        ("127.0.0.1:1,kafka.example:9092", "auth: { type: oauthbearer, token: t }", false),
+        ("kafka.example:9092", &format!("tls: false\n  {plain}"), true),
+        ("kafka.example:9092", &plain.replace("plain", "scram_sha_256"), true),
+        ("localhost:1,[::1]:1,127.0.0.2", plain, true),
+    ] {
+        let file = format!("{}  {keys}\n", GOOD.replace("127.0.0.1:1", &format!("'{brokers}'")));
+        let (code, _, stderr) = validate(file);
+        assert_eq!(
+            (code == 0, stderr.contains("secret unencrypted")),
+            (is_valid, !is_valid),
+            "{stderr}"
+        );
+    }
+}

@@ -8,7 +8,7 @@ use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{BaseRecord, Producer};
 use rdkafka::{Offset, TopicPartitionList};
 use serde_json::{Value, json};
-use shardgate_test_rig::{Isolation, Kafka, Rig, block_on, wait_until};
+use shardgate_test_rig::{Gate, Isolation, Kafka, Rig, block_on, wait_until};
 
 use crate::rig;
 
@@ -60,6 +60,42 @@ fn headers_tombstones_and_times_are_kept_and_only_committed_records_are_read() {
     );
     assert_eq!((seen[1].nulls, &*seen[2].value), ((true, false), "late"));
     wait_until("it is caught up", || worker.metric("lag_seconds") == 0.0);
+}
+
+#[test]
+fn lag_is_absent_until_it_is_known_and_on_a_worker_without_tasks() {
+    let (rig, kafka, topic) = from_topic(1);
+    let mut rig = rig.clustered();
+    old_records(&kafka, &topic, 5);
+    rig.close_gate(Gate::HoldRecords);
+    let first = rig.start_gated();
+    wait_until("the backlog is read", || {
+        assert_ne!(first.metric("lag_seconds"), 0.0);
+        first.log().contains("is held")
+    });
+    assert_ne!(first.metric("lag_seconds"), 0.0);
+    rig.open_gate(Gate::HoldRecords);
+    wait_until("it is caught up", || first.metric("lag_seconds") == 0.0);
+
+    let second = rig.start();
+    second.wait_until_ready();
+    wait_until("only the worker with the task reports a lag", || {
+        let lags = [&first, &second].map(|worker| worker.metric("lag_seconds"));
+        lags.contains(&0.0) && lags.iter().any(|lag| lag.is_nan())
+    });
+}
+
+#[test]
+fn a_bad_record_is_named_by_its_own_offset() {
+    let (mut rig, kafka, topic) = from_topic(1);
+    ["{}", "junk"].into_iter().for_each(|value| kafka.produce(&topic, "key", value));
+    rig.pipeline["transforms"] = json!([{ "type": "jq", "value": ".a = 1" }]);
+    let error = rig.start().wait_for_failure();
+    assert!(error.contains("the record at offset 1 "), "{error}");
+
+    rig.keep_dead_letters();
+    rig.start().wait_for_metric("dead_letters_total", 1);
+    rig.tool("dlq show", &[]).expect(0, &[" at offset 1\n"]);
 }
 
 #[test]

@@ -43,6 +43,27 @@ fn in_topic(rig: &Rig) -> Vec<u64> {
     numbers(rig.read(Isolation::Committed).into_iter().map(|message| message.value))
 }
 
+#[test]
+fn a_dead_letter_undoes_no_redaction_and_is_replayed_from_after_it() {
+    let hash =
+        json!({ "type": "jq", "id": "hash", "value": ".card |= sha256[:4]", "redacts": true });
+    let mask = json!({ "type": "mask_field", "fields": ["card"], "replacement": "****" });
+    for (redaction, card) in [(mask, "****"), (hash, "1f58")] {
+        let mut rig = rig(1);
+        let letters = rig.keep_dead_letters();
+        demand(&mut rig, 1);
+        rig.pipeline["transforms"].as_array_mut().unwrap().insert(0, redaction.clone());
+        rig.kinesis.stream(|stream| stream.put("key", &br#"{"n":0,"card":"4111"}"#[..]));
+        rig.start().wait_for_metric("dead_letters_total", 1);
+        let redacted = json!({ "n": 0, "card": card }).to_string();
+        assert_eq!(rig.kafka.tail(&letters, Isolation::Committed).wait_for(1)[0].value, redacted);
+
+        rig.pipeline["transforms"] = json!([redaction]);
+        assert_eq!(counts(&rig, &[]), [1, 1, 0]);
+        assert_eq!(rig.read(Isolation::Committed)[0].value, redacted);
+    }
+}
+
 /// The same story for each store. `delivered` reads the sink.
 fn replay_in_two_steps(mut rig: Rig, delivered: impl Fn(&Rig) -> Vec<u64>) {
     rig.pipeline["tasks"] = json!(2);

@@ -169,7 +169,7 @@ fn a_start_in_the_future_is_named_once_and_waited_for() {
     worker.wait_for_log("is in the future");
     wait_until("the start has come", || {
         let (lag, has_come) = (worker.metric("split_lag_seconds"), Timestamp::now() > start);
-        assert!(has_come || lag == 0.0, "{lag}");
+        assert!(has_come || lag == 0.0 || lag.is_nan(), "{lag}");
         has_come
     });
     rig.put(100);

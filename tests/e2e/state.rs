@@ -37,6 +37,21 @@ fn has_position(rig: &Rig, shard: usize) -> bool {
 }
 
 #[test]
+fn an_outage_longer_than_the_ttl_ages_no_identity_of_a_file() {
+    let mut rig = rig(1);
+    let file = rig.read_from_file("a\n");
+    rig.pipeline["transforms"] = json!([{ "type": "dedupe", "by": "$text", "ttl": "3s" }]);
+    let worker = rig.start();
+    worker.wait_for_metric("records_committed_total", 1);
+    worker.stop();
+    crate::local::append(&file, "a\nb\n");
+    std::thread::sleep(std::time::Duration::from_secs(3));
+
+    let _worker = rig.start();
+    assert_eq!(rig.tail(Isolation::Committed).wait_for(2)[1].value, "b");
+}
+
+#[test]
 fn the_identities_of_streams_that_are_gone_never_add_up_to_the_limit() {
     let mut rig = rig(1);
     rig.pipeline["state_limit"] = json!("100KiB");

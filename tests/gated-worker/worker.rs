@@ -12,14 +12,16 @@ use shardgate_api::{
     Record, Rejected, Result, Scope, Transaction, TransactionalSink, TransactionalSinkConfig,
     Transform, TransformConfig, Verdict, async_trait,
 };
-use shardgate_connector_kafka::KafkaSinkConfig;
+use shardgate_connector_kafka::{KafkaSinkConfig, KafkaSourceConfig};
 use shardgate_connector_kinesis::KinesisSourceConfig;
 use shardgate_test_rig::Gate;
 use shardgate_worker::{Registry, Worker};
 
 fn main() -> ExitCode {
-    let registry =
-        Registry::default().source::<KinesisSourceConfig>().transactional_sink::<GatedConfig>();
+    let registry = Registry::default()
+        .source::<KinesisSourceConfig>()
+        .source::<KafkaSourceConfig>()
+        .transactional_sink::<GatedConfig>();
     Worker::new(shardgate_transforms::register(registry).transform::<Panic>().transform::<Hang>())
         .main()
 }

@@ -178,6 +178,11 @@ impl Source for FileSource {
             .ok_or_else(|| Error::fail("a record's origin is no place in a file"))
     }
 
+    fn describe(&self, origin: &Origin) -> String {
+        let end = origin.offset.split(|byte| *byte == b':').next().unwrap_or_default();
+        format!("the line that ends at byte {}", end.escape_ascii())
+    }
+
     fn label_names(&self) -> &'static [&'static str] {
         &["path", "file"]
     }

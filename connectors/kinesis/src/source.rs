@@ -201,6 +201,12 @@ impl Source for KinesisSource {
         Ok(position_after(origin))
     }
 
+    fn describe(&self, origin: &Origin) -> String {
+        let part =
+            origin.part.map(|part| format!(", sub sequence number {part}")).unwrap_or_default();
+        format!("sequence number {}{part}", origin.offset.escape_ascii())
+    }
+
     /// A sequence number names its shard and stream, so Kinesis knows one that is from elsewhere.
     async fn check_position(&self, split: &SplitId, position: Position) -> Result<()> {
         let (Position::After(number) | Position::Within(number, _)) = position else {

@@ -85,6 +85,10 @@ impl<S: Source> Source for ErasedSource<S> {
         to_json(Some(self.0.position_after(origin)?)).map(Option::unwrap_or_default)
     }
 
+    fn describe(&self, origin: &Origin) -> String {
+        self.0.describe(origin)
+    }
+
     async fn committed(&self, positions: Vec<(SplitId, Value)>) -> Result<()> {
         if self.1 {
             return Ok(());

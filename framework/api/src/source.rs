@@ -47,6 +47,12 @@ pub trait Source: Send + Sync + 'static {
     /// batch: when transforms make much of it, or when one of its records stops the task.
     fn position_after(&self, origin: &Origin) -> Result<Self::Position>;
 
+    /// Where the record at `origin` itself is, for messages, such as `offset 7`.
+    fn describe(&self, origin: &Origin) -> String {
+        let part = origin.part.map(|part| format!(", part {part}")).unwrap_or_default();
+        format!("offset {}{part}", origin.offset.escape_ascii())
+    }
+
     /// Hears of committed positions, for a system that shows how far its readers are. A task calls
     /// it beside its other work, at most once a second, with the newest of each split that moved.
     /// Any error is only logged, and the call repeated. Never resume from what is stored here.

@@ -25,6 +25,12 @@ pub trait Transform: Send + Sync + 'static {
         false
     }
 
+    /// Whether it removes what no dead letter may hold. A record that is rejected after it is then stored
+    /// as it left this transform, and is replayed from there.
+    fn redacts(&self) -> bool {
+        false
+    }
+
     /// The timer of the entry at `key` is due, and has been cleared. By default the entry expires.
     /// Never called while the split has a record in the transforms. Any error stops the task.
     fn on_timer(&self, key: &str, scope: &mut dyn Scope) -> Result<()> {
@@ -107,7 +113,8 @@ pub enum Clock {
     /// The worker's clock.
     Wall,
     /// The latest timestamp that the source gave a record of the split. It stands still while the
-    /// split is idle or the task is down, so a backlog is treated as it would have been live.
+    /// split is idle or the task is down, so a backlog is treated as it would have been live. For records
+    /// without a timestamp it goes on from the stored state, at the pace of the worker's clock.
     Source,
 }
 

@@ -4,7 +4,8 @@
 //! or undone whole, and [`Chain::take`] hands over all that was kept since it was last called.
 //!
 //! G6: a rejected record becomes a dead letter as it entered. A record that a transform emits
-//! enters there, so one bad line does not take its neighbours with it.
+//! enters there, so one bad line does not take its neighbours with it. A record that a transform
+//! has redacted enters anew too, so that no dead letter undoes the redaction.
 
 mod calling;
 mod job;
@@ -43,6 +44,8 @@ struct Now {
     source: Option<i64>,
     /// Stands in for it until then.
     resumed_at: Option<i64>,
+    /// How far the source's clock is behind the wall clock for records without a timestamp.
+    outage: Option<i64>,
 }
 
 impl Now {
@@ -119,7 +122,7 @@ impl Chain {
         state: State,
         resumed_at: Option<i64>,
     ) -> Self {
-        let now = Now { wall: 0, source: None, resumed_at };
+        let now = Now { wall: 0, source: None, resumed_at, outage: None };
         let (topic, wanted, output, cause, expansion) = Default::default();
         let read_at = Instant::now();
         Self { topic, read_at, wanted, steps, keeps_letters, state, output, now, cause, expansion }
@@ -171,8 +174,17 @@ impl Chain {
 
     /// Moves the source's clock to the record that comes next.
     pub(crate) fn expect(&mut self, record: &Record) {
-        // One timestamp from the future must not expire everything from then on.
-        let time = record.timestamp.map_or(self.now.wall, |time| time.min(self.now.wall));
+        let wall = self.now.wall;
+        let time = match record.timestamp {
+            // One timestamp from the future must not expire everything from then on.
+            Some(time) => time.min(wall),
+            // It may have arrived at any time since the state was stored, so that time ages nothing.
+            None => {
+                let since_stored =
+                    || self.state.last_written().map_or(0, |last| wall.saturating_sub(last).max(0));
+                wall - *self.now.outage.get_or_insert_with(since_stored)
+            }
+        };
         self.now.source = self.now.source.max(Some(time));
     }
 
@@ -275,7 +287,8 @@ impl Chain {
         let original = original.map(|record| Original { record, made_by });
 
         let mark = self.mark();
-        let done = self.flow(record, made_by.map_or(0, |step| step + 1), original.as_ref());
+        let done =
+            self.flow(record, made_by.map_or(0, |step| step + 1), original.as_ref(), is_alone);
         match (done, original) {
             (Err(Fault(step, error)), Some(original))
                 if error.kind() == ErrorKind::Reject
@@ -294,11 +307,16 @@ impl Chain {
         mut record: Record<Payload>,
         from: usize,
         original: Option<&Original>,
+        is_alone: bool,
     ) -> Flow {
         for index in from..self.steps.len() {
+            let mut has_redacted = false;
             let (verdict, emitted) = self.call(index, |step, scope| match &step.when {
                 Some(when) if when.predicate.test(&mut record)? == when.negate => Ok(Verdict::Keep),
-                _ => step.transform.apply(&mut record, scope),
+                _ => {
+                    has_redacted = step.redacts || step.transform.redacts();
+                    step.transform.apply(&mut record, scope)
+                }
             })?;
             let is_divided = !emitted.is_empty();
             for record in emitted {
@@ -308,6 +326,9 @@ impl Chain {
             if verdict == Verdict::Drop {
                 self.output.passed += usize::from(!is_divided);
                 return Ok(());
+            }
+            if has_redacted && original.is_some() {
+                return self.enter(record, Some(index), is_alone);
             }
         }
         let last = self.steps.len().saturating_sub(1);

@@ -215,13 +215,7 @@ impl Conveyor {
     }
 
     fn stopped_at(&self, origin: &Origin, error: &Error) -> Error {
-        let place = match self.position_after(origin) {
-            Ok(Value::Object(fields)) => {
-                let fields = fields.iter().map(|(name, value)| format!("{name} {value}"));
-                fields.collect::<Vec<_>>().join(", ").replace('_', " ").replace('"', "")
-            }
-            _ => format!("offset {}", origin.offset.escape_ascii()),
-        };
+        let place = self.shared.pipeline.source.describe(origin);
         let stopped = self.shared.pipeline.undeliverable(&format!("the record at {place}"), error);
         if error.kind() == ErrorKind::Reject {
             let poison = Poison { split: self.at.id.clone(), origin: origin.clone() };

@@ -12,6 +12,10 @@ use crate::cycle::Progress;
 /// Even a split that is caught up is a call and a commit behind. That counts as zero.
 const CAUGHT_UP: Duration = Duration::from_secs(3);
 
+/// A time that nobody has measured, such as a task's start, is only a lower bound of the lag. It is
+/// shown once it is this old, so that alerts fire for a task that cannot begin. Until then the lag is unknown.
+const UNKNOWN_FOR: Duration = Duration::from_secs(20);
+
 /// What people know a split by.
 pub(crate) type Labels = Arc<[(&'static str, String)]>;
 
@@ -20,14 +24,23 @@ pub(crate) type Labels = Arc<[(&'static str, String)]>;
 struct Mark {
     through: Timestamp,
     idle_for: Duration,
+    /// Whether the source has reported it.
+    is_measured: bool,
 }
 
 impl Mark {
-    fn lag(self, now: Timestamp) -> Duration {
-        let behind = now.duration_since(self.through).try_into().ok();
-        behind
-            .filter(|behind| *behind > CAUGHT_UP.saturating_add(self.idle_for))
-            .unwrap_or_default()
+    fn unmeasured(through: Timestamp) -> Self {
+        Self { through, idle_for: Duration::ZERO, is_measured: false }
+    }
+
+    /// `None` while it is unknown.
+    fn lag(self, now: Timestamp) -> Option<Duration> {
+        let behind: Duration = now.duration_since(self.through).try_into().unwrap_or_default();
+        if !self.is_measured {
+            return Some(behind).filter(|behind| *behind >= UNKNOWN_FOR);
+        }
+        let is_caught_up = behind <= CAUGHT_UP.saturating_add(self.idle_for);
+        Some(if is_caught_up { Duration::ZERO } else { behind })
     }
 }
 
@@ -39,7 +52,8 @@ struct Tracked {
 
 pub(crate) struct SplitLag {
     pub labels: Labels,
-    pub lag: Duration,
+    /// `None` while it is unknown.
+    pub lag: Option<Duration>,
     /// The time left until its oldest unread record expires.
     pub headroom: Option<Duration>,
 }
@@ -75,7 +89,7 @@ impl Lag {
 
     pub(crate) fn released(&mut self, split: SplitId, labels: Labels, through: Option<Timestamp>) {
         self.inherited.remove(&split);
-        let mark = through.map(|through| Mark { through, idle_for: Duration::ZERO });
+        let mark = through.map(Mark::unmeasured);
         self.splits.insert(split, Tracked { labels, mark });
     }
 
@@ -96,7 +110,9 @@ impl Lag {
     pub(crate) fn written(&mut self, split: &SplitId, progress: &Progress) {
         let mark = match (progress.end, progress.read_through) {
             (Some(_), _) => None,
-            (None, Some(through)) => Some(Mark { through, idle_for: progress.idle_for }),
+            (None, Some(through)) => {
+                Some(Mark { through, idle_for: progress.idle_for, is_measured: true })
+            }
             (None, None) => return,
         };
         if progress.position.is_some() || self.uncommitted.contains_key(split) {
@@ -123,16 +139,27 @@ impl Lag {
         self.splits.len()
     }
 
-    /// The lag of the splits that the task may not know.
-    pub(crate) fn of_unlisted(&self, now: Timestamp) -> Option<Duration> {
-        Some(Mark { through: self.unlisted_since?, idle_for: Duration::ZERO }.lag(now))
+    /// The lag of each split, and of those that the task may not know. `None` is one that is unknown.
+    pub(crate) fn all(&self, now: Timestamp) -> impl Iterator<Item = Option<Duration>> {
+        let marks = self.splits.values().filter_map(|tracked| tracked.mark);
+        marks.chain(self.unlisted_since.map(Mark::unmeasured)).map(move |mark| mark.lag(now))
     }
 
     pub(crate) fn splits(&self, now: Timestamp) -> impl Iterator<Item = SplitLag> {
         self.splits.iter().filter_map(move |(id, tracked)| {
             let lag = tracked.mark?.lag(now);
-            let headroom = self.retentions.get(&id.stream).map(|kept| kept.saturating_sub(lag));
+            let headroom = self
+                .retentions
+                .get(&id.stream)
+                .zip(lag)
+                .map(|(kept, lag)| kept.saturating_sub(lag));
             Some(SplitLag { labels: Arc::clone(&tracked.labels), lag, headroom })
         })
     }
+}
+
+/// The highest of `lags`. It is unknown if there are none, or if only an unknown one could be above zero.
+pub(crate) fn highest(lags: &[Option<Duration>]) -> Option<Duration> {
+    let known = lags.iter().copied().max()??;
+    Some(known).filter(|known| !known.is_zero() || !lags.contains(&None))
 }

@@ -56,7 +56,7 @@ pub use memory_need::{PipelineMemory, worker_memory};
 pub use offsets::{Edit, Offset, Place};
 pub use pipeline::Pipeline;
 pub use rehearsal::Rehearsal;
-pub use replay::{Fate, Letters, Replayed};
+pub use replay::{Fate, Letters, Replayed, origin_of};
 pub use runner::Runner;
 pub use standing::{Activity, Standing};
 pub use status::{Poison, TaskState, TaskStatus, record_gauges, register_metrics};

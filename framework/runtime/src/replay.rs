@@ -251,6 +251,12 @@ impl Replay<'_> {
     }
 }
 
+/// Where the letter's record is in its split. What a transform made from its state has no such place.
+pub fn origin_of(letter: &StoredLetter) -> Option<Origin> {
+    let offset = Bytes::copy_from_slice(letter.detail("__connect.errors.offset")?.as_bytes());
+    Some(Origin::new(offset, letter.detail("shardgate.part").and_then(|text| text.parse().ok())))
+}
+
 /// The record that a letter was made from, and its split.
 fn open(letter: &StoredLetter) -> Result<(SplitId, Record), &'static str> {
     let split = letter.detail("shardgate.stream").zip(letter.detail("shardgate.split"));
@@ -266,12 +272,7 @@ fn open(letter: &StoredLetter) -> Result<(SplitId, Record), &'static str> {
     // One from the source gets the topic that the sink gives it today.
     let topic = letter.detail("shardgate.made_by").and(letter.detail("__connect.errors.topic"));
     record.topic = topic.map(Arc::from);
-    record.origin = Origin::new(
-        Bytes::copy_from_slice(
-            letter.detail("__connect.errors.offset").unwrap_or_default().as_bytes(),
-        ),
-        letter.detail("shardgate.part").and_then(|text| text.parse().ok()),
-    );
+    record.origin = origin_of(letter).unwrap_or_default();
     Ok((SplitId::new(stream, name), record))
 }
 

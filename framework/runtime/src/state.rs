@@ -169,6 +169,11 @@ impl State {
         }
     }
 
+    /// The source's clock when the newest entry was put.
+    pub(crate) fn last_written(&self) -> Option<i64> {
+        self.entries().map(|(.., slot)| slot.written).max()
+    }
+
     fn entries(&self) -> impl Iterator<Item = (usize, &Arc<str>, &Slot)> {
         let tables = self.tables.iter().enumerate();
         tables.flat_map(|(step, table)| table.iter().map(move |(key, slot)| (step, key, slot)))

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use shardgate_api::{Error, Origin, Record, SplitId};
 use tokio::sync::Notify;
 
-use crate::lag::Lag;
+use crate::lag::{self, Lag};
 
 const ERRORS_KEPT: usize = 5;
 
@@ -120,8 +120,7 @@ impl TaskStatus {
 
     /// That of its slowest split.
     pub fn longest_lag(&self) -> Duration {
-        let (lag, now) = (self.lag(), Timestamp::now());
-        lag.splits(now).map(|split| split.lag).chain(lag.of_unlisted(now)).max().unwrap_or_default()
+        self.lag().all(Timestamp::now()).max().flatten().unwrap_or_default()
     }
 
     /// The topics that it has written to since this was last called.
@@ -145,7 +144,9 @@ pub fn record_gauges(pipeline: &str, tasks: &[Arc<TaskStatus>], cut_off: Option<
     let now = Timestamp::now();
     let pipeline = [("pipeline", pipeline.to_owned())];
     let (mut lags, mut headrooms) = (Vec::new(), Vec::new());
-    lags.extend(cut_off.and_then(|since| Lag::new(since).of_unlisted(now)));
+    if let Some(since) = cut_off {
+        lags.extend(Lag::new(since).all(now));
+    }
     for task in tasks {
         let (state, _) = task.get();
         for each in TaskState::ALL {
@@ -157,18 +158,22 @@ pub fn record_gauges(pipeline: &str, tasks: &[Arc<TaskStatus>], cut_off: Option<
             gauge!("shardgate_task_state", &labels).set(u8::from(each == state));
         }
         let lag = task.lag();
-        lags.extend(lag.of_unlisted(now));
+        // A task without splits is known to have no lag.
+        lags.extend(lag.all(now).chain([Some(Duration::ZERO)]));
         for split in lag.splits(now) {
             let labels = [&pipeline[..], &split.labels].concat();
-            gauge!("shardgate_split_lag_seconds", &labels).set(split.lag);
+            if let Some(lag) = split.lag {
+                gauge!("shardgate_split_lag_seconds", &labels).set(lag);
+            }
             if let Some(headroom) = split.headroom {
                 gauge!("shardgate_split_retention_headroom_seconds", &labels).set(headroom);
                 headrooms.push(headroom);
             }
-            lags.push(split.lag);
         }
     }
-    gauge!("shardgate_lag_seconds", &pipeline).set(lags.into_iter().max().unwrap_or_default());
+    if let Some(highest) = lag::highest(&lags) {
+        gauge!("shardgate_lag_seconds", &pipeline).set(highest);
+    }
     if let Some(least) = headrooms.into_iter().min() {
         gauge!("shardgate_retention_headroom_seconds", &pipeline).set(least);
     }

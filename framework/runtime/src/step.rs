@@ -12,6 +12,8 @@ pub struct Step {
     pub id: String,
     /// Whether the file gives that id. Any other moves when a step of the same type is added or removed.
     pub is_named: bool,
+    /// Whether the file says that it [redacts](Transform::redacts).
+    pub redacts: bool,
     /// Records that fail it pass the transform by.
     pub when: Option<Condition>,
     /// What it does.

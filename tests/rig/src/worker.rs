@@ -126,6 +126,8 @@ impl Worker {
         let values = series.map(|line| line.rsplit_once(' ').unwrap().1.parse::<f64>().unwrap());
         values
             .reduce(|sum, value| sum + value)
+            // A lag that is not known yet equals no number.
+            .or(name.ends_with("lag_seconds").then_some(f64::NAN))
             .unwrap_or_else(|| panic!("no metric {name} with {label}"))
     }
 

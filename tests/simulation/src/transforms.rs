@@ -35,6 +35,7 @@ pub fn steps(wanted: Transforms) -> Arc<[Step]> {
             kind,
             id: kind.into(),
             is_named: false,
+            redacts: false,
             when: None,
             transform,
         };

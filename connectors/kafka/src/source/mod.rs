@@ -177,6 +177,11 @@ impl Source for KafkaSource {
         partition::position_after(origin)
     }
 
+    fn describe(&self, origin: &Origin) -> String {
+        let offset = origin.offset.split(|byte| *byte == b'@').next().unwrap_or_default();
+        format!("offset {}", offset.escape_ascii())
+    }
+
     async fn committed(&self, positions: Vec<(SplitId, Position)>) -> Result<()> {
         let listing = self.survey.listing().await?;
         let offsets = positions.into_iter().filter_map(|(split, position)| {

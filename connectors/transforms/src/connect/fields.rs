@@ -147,6 +147,10 @@ impl MaskField {
 }
 
 impl Transform for MaskField {
+    fn redacts(&self) -> bool {
+        true
+    }
+
     fn apply(&self, record: &mut Record, _: &mut dyn Scope) -> Result<Verdict> {
         let mut object = self.apply_to.required_object(record)?;
         for field in &self.fields {

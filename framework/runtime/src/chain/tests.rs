@@ -65,6 +65,7 @@ fn chain(ids: &[&'static str], keeps_letters: bool, limit: usize) -> Chain {
         kind: id,
         id: (*id).into(),
         is_named: false,
+        redacts: false,
         when: None,
         transform: Box::new(Scripted(id)),
     };

@@ -3,13 +3,13 @@
 use clap::Subcommand;
 use serde_json::{Value, json};
 use shardgate_api::{DeadLetter, Error, Registry, Result, SplitId, StoredLetter};
-use shardgate_runtime::{Fate, Pipeline, Replayed};
+use shardgate_runtime::{Fate, Pipeline, Replayed, origin_of};
 
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use super::subject::{Subject, Which};
-use crate::offsets::{persist, record_name};
+use crate::offsets::persist;
 use crate::terminal::{GLANCE, contents, one_line, print, remark, try_print};
 
 /// So many reasons for a new rejection are printed. The letters have all.
@@ -62,8 +62,8 @@ fn split_of(letter: &StoredLetter) -> SplitId {
 }
 
 /// Where its record is in the source.
-fn source_of(letter: &StoredLetter) -> String {
-    let at = letter.detail("shardgate.position").map(|position| format!(" at {position}"));
+fn source_of(pipeline: &Pipeline, letter: &StoredLetter) -> String {
+    let at = origin_of(letter).map(|origin| format!(" at {}", pipeline.source.describe(&origin)));
     one_line(format_args!("{}{}", split_of(letter), at.unwrap_or_default()))
 }
 
@@ -110,7 +110,7 @@ async fn show(pipeline: &Pipeline, limit: usize, all: bool, json: bool) -> Resul
                 "{:.3}  {}{}\n  rejected by {by}: {reason}\n  {}{}",
                 letter.written,
                 if is_replayed { "replayed  " } else { "waiting   " },
-                source_of(&letter),
+                source_of(pipeline, &letter),
                 contents(&letter.record, GLANCE),
                 omitted.unwrap_or_default(),
             ))
@@ -138,17 +138,18 @@ async fn replay(pipeline: &Pipeline, dry_run: bool, json: bool) -> Result<()> {
                 .and_then(|text| serde_json::from_str::<Value>(text).ok());
             passed.push(json!({ "stream": split.stream, "split": split.name, "position": position, "reason": why }));
         }
-        Fate::Unusable(letter, why) => {
-            print(format_args!("cannot replay the letter from {}: {why}", source_of(letter)))
-        }
+        Fate::Unusable(letter, why) => print(format_args!(
+            "cannot replay the letter from {}: {why}",
+            source_of(pipeline, letter)
+        )),
         Fate::Rejected(split, origin, reason) => {
             reasons += 1;
             if reasons <= MOST_REASONS {
                 remark(
                     "warning",
                     one_line(format_args!(
-                        "the record {} of {split} is rejected again: {reason}",
-                        record_name(origin)
+                        "the record at {} of {split} is rejected again: {reason}",
+                        pipeline.source.describe(origin)
                     )),
                 );
             }

@@ -59,7 +59,8 @@ pub(crate) fn for_editors(registry: &Registry, is_worker: bool) -> Value {
             "description": "Records that fail this jq expression, or this predicate, pass the transform by.",
             "anyOf": [{ "type": "string" }, section(registry, Role::Predicate, &negate)],
         });
-        let step = json!({ "id": text_key("Its name, under which its state is stored. Default: its type."), "when": when });
+        let redacts = json!({ "description": "Whether dead letters hold a record as it left this transform, and not as it was read." });
+        let step = json!({ "id": text_key("Its name, under which its state is stored. Default: its type."), "when": when, "redacts": redacts });
         let keys = &mut schema["properties"];
         keys["transforms"]["items"] = section(registry, Role::Transform, &step);
         for (key, role) in [("source", Role::Source), ("sink", Role::Sink)] {

@@ -35,8 +35,10 @@ pub(super) fn build(
 }
 
 #[derive(Deserialize)]
-struct Named {
+struct StepKeys {
     id: Option<String>,
+    #[serde(default)]
+    redacts: bool,
 }
 
 fn step(
@@ -48,12 +50,13 @@ fn step(
     let mut keys = item.as_object().cloned().unwrap_or_default();
     let when = keys.shift_remove("when");
     keys.shift_remove("id");
+    keys.shift_remove("redacts");
     let (kind, transform) = registry.build_transform(&keys.into(), context)?;
     let when = when.map(|when| condition(when, registry, context)).transpose();
     let when = when.map_err(|error| error.under("when"))?;
 
     let is_taken = |id: &str| before.iter().any(|step| step.id == id);
-    let given = config::parse::<Named>(item)?.id;
+    let StepKeys { id: given, redacts } = config::parse(item)?;
     let is_named = given.is_some();
     let id = match given {
         Some(id) if is_taken(&id) => {
@@ -70,7 +73,7 @@ fn step(
         }
         None => (2..).map(|n| format!("{kind}-{n}")).find(|id| !is_taken(id)).unwrap_or_default(),
     };
-    Ok(Step { kind, id, is_named, when, transform })
+    Ok(Step { kind, id, is_named, redacts, when, transform })
 }
 
 #[derive(Deserialize)]
