@@ -1,12 +1,13 @@
 //! Regular expressions whose searches count their work and stop at a limit.
 //!
-//! `regex-syntax` parses a pattern and `regex-automata` compiles it. Only the search loop is ours,
+//! `regex-syntax` or [`oniguruma`] parses a pattern, and `regex-automata` compiles it. The search is ours,
 //! because no engine of the `regex` family can be interrupted or reports how much it has done.
 //! The count depends only on the pattern and the text, so a retry gives the same result.
 //!
 //! Only the built-in transforms use this crate. Nothing in it is promised to others.
 
 mod ascii;
+pub mod oniguruma;
 mod search;
 
 use std::fmt;
@@ -14,6 +15,7 @@ use std::fmt;
 use regex_automata::PatternID;
 use regex_automata::nfa::thompson::{Compiler, NFA};
 use regex_automata::util::interpolate;
+use regex_automata::util::look::Look;
 use regex_syntax::ast::parse::ParserBuilder;
 use regex_syntax::hir::Hir;
 use regex_syntax::hir::translate::TranslatorBuilder;
@@ -45,7 +47,6 @@ pub struct Flags {
     pub case_insensitive: bool,
     pub multi_line: bool,
     pub dot_matches_new_line: bool,
-    pub swap_greed: bool,
     pub ignore_whitespace: bool,
 }
 
@@ -54,6 +55,8 @@ pub struct Flags {
 pub enum PatternError {
     /// The text does not quote the pattern, which can come from a record.
     Syntax(String),
+    /// Names a construct that the original engine may accept, and that this one does not.
+    Unsupported(&'static str),
     TooLarge,
 }
 
@@ -67,15 +70,21 @@ impl fmt::Display for PatternError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Syntax(reason) => f.write_str(reason),
+            Self::Unsupported(construct) => write!(f, "{construct} is not supported"),
             Self::TooLarge => f.write_str("the compiled expression exceeds the size limit"),
         }
     }
 }
 
+/// Whether an assertion holds at a position of a text.
+type Assertions = fn(Look, &str, usize) -> bool;
+
 /// A compiled expression.
 pub struct Regex {
     nfa: NFA,
     start_bytes: StartBytes,
+    /// Replaces the meaning that `regex-automata` gives to anchors and word boundaries.
+    assertions: Option<Assertions>,
 }
 
 impl Regex {
@@ -89,7 +98,6 @@ impl Regex {
         let translated = TranslatorBuilder::new()
             .multi_line(flags.multi_line)
             .dot_matches_new_line(flags.dot_matches_new_line)
-            .swap_greed(flags.swap_greed)
             .build()
             .translate(pattern, &tree);
         Self::compile(&translated.map_err(|error| PatternError::syntax(error.kind()))?)
@@ -104,7 +112,7 @@ impl Regex {
     fn compile(hir: &Hir) -> Result<Self, PatternError> {
         let nfa = COMPILER.with(|compiler| compiler.build_from_hir(hir).ok());
         let nfa = nfa.ok_or(PatternError::TooLarge)?;
-        let regex = Self { start_bytes: StartBytes::of(&nfa), nfa };
+        let regex = Self { start_bytes: StartBytes::of(&nfa), nfa, assertions: None };
         if regex.state_count().saturating_mul(regex.group_count()) > MAX_STATES_TIMES_GROUPS {
             return Err(PatternError::TooLarge);
         }

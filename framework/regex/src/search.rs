@@ -6,7 +6,7 @@ use std::ops::Range;
 use regex_automata::nfa::thompson::{NFA, State};
 use regex_automata::util::primitives::StateID;
 
-use crate::Regex;
+use crate::{Assertions, Regex};
 
 /// Visiting this many states takes about as long as one step of a jq expression.
 const VISITS_PER_STEP: usize = 8;
@@ -64,7 +64,7 @@ impl StartBytes {
     }
 }
 
-fn after_byte(state: &State, byte: u8) -> Option<StateID> {
+pub(crate) fn after_byte(state: &State, byte: u8) -> Option<StateID> {
     match state {
         State::ByteRange { trans } => trans.matches_byte(byte).then_some(trans.next),
         State::Sparse(transitions) => transitions.matches_byte(byte),
@@ -96,7 +96,8 @@ enum Pending {
 /// Follows the transitions that consume no byte.
 struct Expander<'a> {
     nfa: &'a NFA,
-    text: &'a [u8],
+    assertions: Option<Assertions>,
+    text: &'a str,
     /// The group positions of the path that is being followed.
     positions: Vec<usize>,
     pending: Vec<Pending>,
@@ -132,7 +133,11 @@ impl Expander<'_> {
         }
         match self.nfa.state(id) {
             State::Look { look, next } => {
-                self.nfa.look_matcher().matches(*look, self.text, at).then_some(*next)
+                let holds = match self.assertions {
+                    Some(holds) => holds(*look, self.text, at),
+                    None => self.nfa.look_matcher().matches(*look, self.text.as_bytes(), at),
+                };
+                holds.then_some(*next)
             }
             State::BinaryUnion { alt1, alt2 } => {
                 self.pending.push(Pending::Visit(*alt2));
@@ -176,6 +181,8 @@ pub struct Searcher<'a> {
     current: Paths,
     following: Paths,
     previous_end: Option<usize>,
+    /// Whether a path that matches no text fails. It needs the positions of groups.
+    pub(crate) skips_empty: bool,
 }
 
 impl<'a> Searcher<'a> {
@@ -189,7 +196,8 @@ impl<'a> Searcher<'a> {
     pub(crate) fn without_groups(regex: &'a Regex, text: &'a str) -> Self {
         let expander = Expander {
             nfa: &regex.nfa,
-            text: text.as_bytes(),
+            assertions: regex.assertions,
+            text,
             positions: Vec::new(),
             pending: Vec::new(),
             reached: vec![0; regex.state_count()],
@@ -197,7 +205,7 @@ impl<'a> Searcher<'a> {
             visits: VISITS_PER_STEP + regex.state_count() / ITEMS_PER_VISIT,
         };
         let (current, following) = (Paths::default(), Paths::default());
-        Self { regex, text, expander, current, following, previous_end: None }
+        Self { regex, text, expander, current, following, previous_end: None, skips_empty: false }
     }
 
     /// Returns the next match. The work is subtracted from `steps`.
@@ -212,8 +220,12 @@ impl<'a> Searcher<'a> {
         Ok(found)
     }
 
-    fn search(&mut self, mut at: usize, steps: &mut usize) -> Result<Option<Captures>, OutOfSteps> {
-        let Self { regex, text, expander, current, following, .. } = self;
+    pub(crate) fn search(
+        &mut self,
+        mut at: usize,
+        steps: &mut usize,
+    ) -> Result<Option<Captures>, OutOfSteps> {
+        let Self { regex, text, expander, current, following, skips_empty, .. } = self;
         let (nfa, bytes, width) = (&regex.nfa, text.as_bytes(), expander.positions.len());
         let is_anchored = nfa.is_always_start_anchored();
         let mut found: Option<Vec<usize>> = None;
@@ -243,7 +255,7 @@ impl<'a> Searcher<'a> {
             for (index, id) in current.states.iter().enumerate() {
                 let (state, positions) =
                     (nfa.state(*id), &current.positions[index * width..][..width]);
-                if matches!(state, State::Match { .. }) {
+                if matches!(state, State::Match { .. }) && !(*skips_empty && positions[0] == at) {
                     positions.clone_into(found.get_or_insert_default());
                     // The remaining paths are less preferred than this match.
                     break;

@@ -83,7 +83,7 @@ impl Mul for Val {
             | (Json::Number(times), Json::String(text)) => {
                 let times = float(&times);
                 meter::borrow(text.len().saturating_mul(times as usize));
-                Ok(if times < 0.0 { Self::default() } else { text.repeat(times as usize).into() })
+                Ok(if times >= 0.0 { text.repeat(times as usize).into() } else { Self::default() })
             }
             (Json::Object(left), Json::Object(right)) => Ok(Self(merge(left, &right).into())),
             (left, right) => mismatch(left, Math::Mul, right),
@@ -136,7 +136,10 @@ impl Rem for Val {
             (Json::Number(_), Json::Number(right)) if float(&right).trunc() == 0.0 => by_zero(),
             (Json::Number(left), Json::Number(right)) => {
                 calculate(&left, &right, i64::checked_rem, |left, right| {
-                    left.trunc() % right.trunc()
+                    if left.is_nan() || right.is_nan() {
+                        return f64::NAN;
+                    }
+                    (left as i64).checked_rem(right as i64).unwrap_or(0) as f64
                 })
             }
             (left, right) => mismatch(left, Math::Rem, right),

@@ -1,17 +1,20 @@
 //! The functions that an expression can call: jaq's, less those that reach outside the record,
 //! and those that jaq leaves to the type of its values.
 
+use std::cmp::Ordering;
+use std::sync::LazyLock;
+
 use jaq_core::data::HasLut;
 use jaq_core::load::parse::Def;
 use jaq_core::native::{Filter, Fun, bome, run, unary, v};
-use jaq_core::{Cv, DataT, Lut, RunPtr};
+use jaq_core::{DataT, Lut, RunPtr};
 use jaq_std::ValT as _;
 use sha2::{Digest, Sha256};
 use shardgate_api::json::{Json, Number};
 
-use super::regex::Search;
+use super::rewrite::rewrite;
 use super::value::{Error, Val, ValR, compare, float};
-use super::{meter, paths};
+use super::{control, formats, math, meter, paths, regex, update};
 
 /// They read the environment or the time zone, write to the log, or end the process.
 const OUTSIDE: [&str; 9] = [
@@ -27,19 +30,60 @@ const OUTSIDE: [&str; 9] = [
 ];
 
 /// jaq's definitions and functions that give way to ours.
-const REPLACED: [&str; 11] = [
+const REPLACED: [&str; 23] = [
     "type",
     "nan",
     "infinite",
     "isnan",
     "join",
+    "implode",
+    "path",
+    "getpath",
     "delpaths",
+    "walk",
+    "pick",
+    "test",
+    "match",
+    "capture",
+    "capture_of_match",
+    "scan",
+    "scan_",
+    "splits",
     "sub",
     "gsub",
     "matches",
     "split_",
     "split_matches",
 ];
+
+/// The functions of two numbers. jq loops over their second argument first.
+const BINARY: [&str; 17] = [
+    "atan2",
+    "copysign",
+    "drem",
+    "fdim",
+    "fmax",
+    "fmin",
+    "fmod",
+    "hypot",
+    "jn",
+    "ldexp",
+    "nextafter",
+    "nexttoward",
+    "pow",
+    "remainder",
+    "scalb",
+    "scalbln",
+    "yn",
+];
+
+static SOURCE: LazyLock<String> = LazyLock::new(|| {
+    let swapped = BINARY.iter().map(|name| {
+        format!("def _swapped($b; $a): {name}($a; $b); def {name}(a; b): _swapped(b; a);")
+    });
+    let fma = "def _swapped($c; $b; $a): fma($a; $b; $c); def fma(a; b; c): _swapped(c; b; a);";
+    swapped.chain([fma, include_str!("library.jq")].map(String::from)).collect()
+});
 
 pub(super) struct Metered;
 
@@ -63,10 +107,13 @@ fn is_kept(name: &str) -> bool {
     !OUTSIDE.contains(&name) && !REPLACED.contains(&name)
 }
 
-pub(super) fn definitions() -> impl Iterator<Item = Def> {
-    let ours = jaq_core::load::parse(include_str!("library.jq"), |parser| parser.defs());
-    let jaq = jaq_core::defs().chain(jaq_std::defs()).filter(|def| is_kept(def.name));
-    jaq.chain(ours.expect("the tests run it"))
+pub(super) fn definitions<'s>() -> Vec<Def<&'s str>> {
+    let ours = jaq_core::load::parse(&SOURCE, |parser| parser.defs());
+    let jaq = jaq_core::defs().chain(jaq_std::defs());
+    let jaq = jaq.filter(|def| is_kept(def.name) && (def.name, def.args.len()) != ("split", 2));
+    let mut all: Vec<_> = jaq.chain(ours.expect("the tests run it")).collect();
+    all.iter_mut().for_each(|def| rewrite(&mut def.body));
+    all
 }
 
 pub(super) fn functions() -> impl Iterator<Item = Fun<Metered>> {
@@ -85,20 +132,18 @@ pub(super) fn functions() -> impl Iterator<Item = Fun<Metered>> {
         ("tonumber", v(0), |cv| bome(to_number(cv.1))),
         ("sha256", v(0), |cv| bome(sha256(&cv.1))),
         ("has", v(1), |cv| unary(cv, has)),
-        ("contains", v(1), |cv| unary(cv, |whole, part| Ok(contains(&whole.0, &part.0).into()))),
+        ("contains", v(1), |cv| unary(cv, contains_same_type)),
         ("indices", v(1), |cv| unary(cv, indices)),
         ("join", v(1), |cv| unary(cv, join)),
-        ("delpaths", v(1), |cv| unary(cv, delete_paths)),
-        ("matches", v(2), |cv| bome(search(cv).and_then(|search| search.matches()))),
-        ("split_", v(2), |cv| bome(search(cv).and_then(|search| search.split(false)))),
-        ("split_groups", v(2), |cv| bome(search(cv).and_then(|search| search.split(true)))),
+        ("bsearch", v(1), |cv| unary(cv, binary_search)),
+        ("implode", v(0), |cv| bome(formats::implode(&cv.1))),
+        ("_decode_base64", v(0), |cv| bome(formats::decode_base64(&cv.1))),
+        ("_decode_uri", v(0), |cv| bome(formats::decode_uri(&cv.1))),
+        ("_refuse_count", v(0), |_| meter::stop("a count that is not a number is not supported")),
     ];
-    jaq.chain(ours.map(run::<Metered>))
-}
-
-fn search(mut call: Cv<'_, Metered>) -> Result<Search, Error> {
-    let flags = call.0.pop_var();
-    Search::new(call.1, &call.0.pop_var(), &flags)
+    let ours = ours.into_iter().chain(math::functions()).chain(regex::functions());
+    // Of two functions with one name, the first counts.
+    ours.map(run::<Metered>).chain(update::functions()).chain(control::functions()).chain(jaq)
 }
 
 fn length(value: Val) -> ValR {
@@ -119,7 +164,13 @@ fn length(value: Val) -> ValR {
 fn from_json(text: &Val) -> ValR {
     let text = text.text()?;
     meter::scan(text.len() * 8);
-    let json = Json::parse(text.as_bytes()).map_err(Error::str)?;
+    let json = match Json::parse(text.as_bytes()) {
+        Ok(json) => json,
+        Err(error) => {
+            let word = text.trim_matches([' ', '\t', '\r', '\n']);
+            return loose_number(word).ok_or_else(|| Error::str(error));
+        }
+    };
     meter::allocate(super::program::memory(&json).map_err(Error::str)?);
     Ok(Val(json))
 }
@@ -128,15 +179,21 @@ fn to_number(value: Val) -> ValR {
     if matches!(value.0, Json::Number(_)) {
         return Ok(value);
     }
-    let text = value.text()?.trim();
+    let text = value.text()?;
     meter::allocate(text.len());
-    // `007`, `+1` and `.5` are not JSON, but jq reads them.
-    let loosely = || match text.parse::<i64>() {
+    let number = Number::parse(text).filter(|_| text.trim().len() == text.len());
+    number
+        .map(|number| Val(number.into()))
+        .or_else(|| loose_number(text))
+        .ok_or_else(|| Error::str("a string holds no number"))
+}
+
+/// `007`, `+1`, `.5`, `nan` and `Infinity` are not JSON, but jq reads them.
+fn loose_number(text: &str) -> Option<Val> {
+    match text.parse::<i64>() {
         Ok(whole) => Some(Val(whole.into())),
-        Err(_) => text.parse::<f64>().ok().filter(|float| float.is_finite()).map(Val::from),
-    };
-    let number = Number::parse(text).map(|number| Val(number.into())).or_else(loosely);
-    number.ok_or_else(|| Error::str("a string holds no number"))
+        Err(_) => text.parse::<f64>().ok().map(Val::from),
+    }
 }
 
 fn sha256(text: &Val) -> ValR {
@@ -154,10 +211,21 @@ fn has(container: Val, key: Val) -> ValR {
         (Json::Null, _) => false,
         (Json::Object(fields), Json::String(name)) => fields.get(name).is_some(),
         (Json::Array(items), Json::Number(index)) => {
-            (0.0..items.len() as f64).contains(&float(index))
+            (0.0..items.len() as f64).contains(&float(index).trunc())
         }
         _ => return Err(Error::index(container, key)),
     }))
+}
+
+/// To jq, `true` and `false` are two types.
+fn contains_same_type(whole: Val, part: Val) -> ValR {
+    match (&whole.0, &part.0) {
+        (Json::Bool(left), Json::Bool(right)) if left == right => Ok(true.into()),
+        (left, right) if left.kind() == right.kind() && !matches!(left, Json::Bool(_)) => {
+            Ok(contains(left, right).into())
+        }
+        _ => Err(Error::str(format_args!("cannot check whether {whole} contains {part}"))),
+    }
 }
 
 fn contains(whole: &Json, part: &Json) -> bool {
@@ -179,7 +247,6 @@ fn contains(whole: &Json, part: &Json) -> bool {
 
 fn indices(whole: Val, part: Val) -> ValR {
     match (&whole.0, &part.0) {
-        (Json::Null, _) => Ok(whole),
         (Json::String(whole), Json::String(part)) => {
             let places = whole.char_indices().enumerate().filter(|(_, (byte, _))| {
                 meter::steps(1 + part.len() / 1024);
@@ -189,14 +256,25 @@ fn indices(whole: Val, part: Val) -> ValR {
         }
         (Json::Array(whole), part) => {
             let run = if let Json::Array(run) = part { run } else { std::slice::from_ref(part) };
-            let is_at = |place: &usize| {
-                let here = whole.get(*place..place + run.len()).filter(|here| !here.is_empty());
-                here.is_some_and(|here| here.iter().zip(run).all(|(a, b)| compare(a, b).is_eq()))
-            };
-            Ok((0..whole.len()).filter(is_at).map(Val::from).collect())
+            Ok(paths::places_of(run, whole))
         }
-        _ => Err(Error::index(whole, part)),
+        _ => jaq_core::ValT::index(whole, &part),
     }
+}
+
+/// The place of `target`, or -1 less the place at which it would be inserted.
+fn binary_search(sorted: Val, target: Val) -> ValR {
+    let items = sorted.items()?;
+    let (mut start, mut end) = (0, items.len());
+    while start < end {
+        let middle = start.midpoint(end);
+        match compare(&target.0, &items[middle]) {
+            Ordering::Equal => return Ok(middle.into()),
+            Ordering::Less => end = middle,
+            Ordering::Greater => start = middle + 1,
+        }
+    }
+    Ok((-1 - start as isize).into())
 }
 
 fn join(items: Val, separator: Val) -> ValR {
@@ -209,19 +287,9 @@ fn join(items: Val, separator: Val) -> ValR {
             }
             item => jaq_core::ValT::into_string(item),
         };
-        joined.extend([if index > 0 { separator.text()? } else { "" }, item.text()?]);
+        let is_separated = index > 0 && !matches!(separator.0, Json::Null);
+        joined.extend([if is_separated { separator.text()? } else { "" }, item.text()?]);
         meter::borrow(joined.len());
     }
     Ok(joined.into())
-}
-
-fn delete_paths(value: Val, paths: Val) -> ValR {
-    fn items(json: &Json) -> Result<&[Json], Error> {
-        match json {
-            Json::Array(items) => Ok(items),
-            other => Err(Error::typ(Val(other.clone()), "an array")),
-        }
-    }
-    let paths = items(&paths.0)?.iter().map(items).collect::<Result<Vec<_>, _>>()?;
-    Ok(Val(paths::delete(value.0, &paths)?.unwrap_or_default()))
 }

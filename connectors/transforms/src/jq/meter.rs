@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use shardgate_api::{Error, Result, work};
-use shardgate_regex::OutOfSteps;
+use shardgate_regex::oniguruma::SearchError;
 
 const MAX_STEPS: usize = 8_000_000;
 const MAX_BYTES: usize = 64 << 20;
@@ -57,11 +57,18 @@ pub(super) fn steps(count: usize) {
 }
 
 /// Lets the search of a regular expression use the steps that the run has left.
-pub(super) fn search<T>(search: impl FnOnce(&mut usize) -> Result<T, OutOfSteps>) -> T {
+pub(super) fn search<T>(search: impl FnOnce(&mut usize) -> Result<T, SearchError>) -> T {
     let mut left = STEPS.get();
     let found = search(&mut left);
     STEPS.set(left);
-    found.unwrap_or_else(|_| stop("it takes more than 8 million steps, in a regular expression"))
+    found.unwrap_or_else(|error| match error {
+        SearchError::OutOfSteps => {
+            stop("it takes more than 8 million steps, in a regular expression")
+        }
+        SearchError::Unsupported(what) => {
+            stop(format!("in a regular expression, {what} is not supported"))
+        }
+    })
 }
 
 /// Counts going through `bytes` of text.

@@ -1,15 +1,27 @@
 //! `jq`, as a transform and as a condition.
 //!
 //! jaq interprets the language, on the API's own JSON (`value`, `arithmetic`, `paths`) and with the
-//! functions of `library` and `regex`. `meter` bounds what one run may take.
+//! functions of `library`, `formats`, `math` and `regex`. Where jaq's language differs from jq's, `syntax`
+//! and `rewrite` change the expression to call `update` and `control`. `meter` bounds what one run
+//! may take.
+//!
+//! An expression gives jq's answer or an error. What jq can do and we cannot ends the run with
+//! `meter::stop`, because a `try` would turn an ordinary error into another answer.
 
 mod arithmetic;
+mod control;
+mod formats;
 mod library;
+mod math;
 mod meter;
 mod paths;
 mod patterns;
 mod program;
 mod regex;
+mod rewrite;
+mod syntax;
+mod tree;
+mod update;
 mod value;
 
 use std::collections::BTreeMap;

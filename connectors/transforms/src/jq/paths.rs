@@ -1,38 +1,72 @@
 //! Reading, updating and deleting what lies inside a value.
 
-use std::collections::BTreeMap;
 use std::mem::take;
 
+use jaq_core::ValT as _;
+use jaq_core::ValX;
 use jaq_core::box_iter::{BoxIter, box_once};
 use jaq_core::path::Opt;
 use jaq_core::val::Range;
-use jaq_core::{Exn, ValX};
 use jaq_std::ValT as _;
-use shardgate_api::json::{Json, Number, Object, Text};
+use shardgate_api::json::{Json, Number, Object};
 
 use super::meter::{self, FIELD, ITEM};
-use super::value::{Error, Val, ValR, float, is_true, own_array, own_object};
+use super::value::{Error, Val, ValR, compare, float, is_true, own_array, own_object};
 
 /// The place that `index` names among `length` items. It may lie past the end.
 fn place(index: &Number, length: usize) -> Option<usize> {
-    let index = float(index).floor();
+    let index = float(index).trunc();
     let place = if index < 0.0 { index + length as f64 } else { index };
     (place >= 0.0).then_some(place as usize)
 }
 
+/// A fraction widens the slice at either end.
 fn span(range: &Range<&Val>, length: usize) -> Result<std::ops::Range<usize>, Error> {
-    let end = |end: Option<&Val>, default| match end.map(|end| &end.0) {
+    let end = |end: Option<&Val>, default, round: fn(f64) -> f64| match end.map(|end| &end.0) {
         None | Some(Json::Null) => Ok(default),
-        Some(Json::Number(index)) => Ok(place(index, length).unwrap_or(0).min(length)),
+        Some(Json::Number(index)) => Ok(match float(index) {
+            index if index.is_nan() => default,
+            index if index < 0.0 => round(index + length as f64) as usize,
+            index => length.min(round(index) as usize),
+        }),
         Some(other) => Err(Error::typ(Val(other.clone()), "the end of a slice")),
     };
-    let start = end(range.start, 0)?;
-    Ok(start..end(range.end, length)?.max(start))
+    let start = end(range.start, 0, f64::floor)?;
+    Ok(start..end(range.end, length, f64::ceil)?.max(start))
 }
 
 /// In a path, a slice is an object.
 fn ends(slice: &Object) -> Option<(Val, Val)> {
     Some((Val(slice.get("start")?.clone()), Val(slice.get("end")?.clone())))
+}
+
+fn slice_span(slice: &Object, length: usize) -> Result<std::ops::Range<usize>, Error> {
+    let (start, end) = ends(slice).ok_or_else(|| Error::str("a slice needs a start and an end"))?;
+    span(&(Some(&start)..Some(&end)), length)
+}
+
+pub(super) fn items(json: &Json) -> Result<&[Json], Error> {
+    match json {
+        Json::Array(items) => Ok(items),
+        other => Err(Error::typ(Val(other.clone()), "an array")),
+    }
+}
+
+/// Whether `key` names one field or item.
+pub(super) fn is_single(key: &Json) -> bool {
+    match key {
+        Json::Number(index) => index.as_i64().is_some(),
+        _ => key.as_str().is_some(),
+    }
+}
+
+/// The places at which the items of `run` follow each other in `whole`.
+pub(super) fn places_of(run: &[Json], whole: &[Json]) -> Val {
+    let is_at = |place: &usize| {
+        let here = whole.get(*place..place + run.len()).filter(|here| !here.is_empty());
+        here.is_some_and(|here| here.iter().zip(run).all(|(a, b)| compare(a, b).is_eq()))
+    };
+    (0..whole.len()).filter(is_at).map(Val::from).collect()
 }
 
 fn not_iterable(value: Val) -> Error {
@@ -80,7 +114,8 @@ impl jaq_core::ValT for Val {
 
     fn index(self, index: &Self) -> ValR {
         let found = match (&self.0, &index.0) {
-            (Json::Null, _) => None,
+            (Json::Null, Json::String(_) | Json::Number(_) | Json::Object(_)) => None,
+            (Json::Array(whole), Json::Array(run)) => return Ok(places_of(run, whole)),
             (Json::Object(fields), Json::String(name)) => fields.get(name),
             (Json::Array(items), Json::Number(index)) => {
                 place(index, items.len()).and_then(|at| items.get(at))
@@ -133,61 +168,19 @@ impl jaq_core::ValT for Val {
     fn map_index<'a, I: Iterator<Item = ValX<'a, Self>>>(
         self,
         index: &Self,
-        opt: Opt,
+        _: Opt,
         update: impl Fn(Self) -> I,
     ) -> ValX<'a, Self> {
-        meter::step();
-        let updated = |old: Option<Json>| update(Self(old.unwrap_or_default())).next().transpose();
-        match (self.0, &index.0) {
-            (Json::Null, Json::String(_)) => {
-                Self(Object::default().into()).map_index(index, opt, update)
-            }
-            (Json::Null, Json::Number(_)) => Self(Vec::new().into()).map_index(index, opt, update),
-            (Json::Object(mut fields), Json::String(name)) => {
-                meter::allocate(FIELD);
-                match updated(own_object(&mut fields).get_mut(name).map(take))? {
-                    Some(new) => fields.insert(name.clone(), new.0),
-                    None => drop(fields.remove(name)),
-                }
-                Ok(Self(fields.into()))
-            }
-            (Json::Array(mut array), Json::Number(index)) => {
-                let at = place(index, array.len())
-                    .ok_or_else(|| Error::str("an index lies before its array"))?;
-                let items = own_array(&mut array);
-                match updated(items.get_mut(at).map(take))? {
-                    Some(new) => {
-                        meter::allocate(
-                            at.saturating_add(1).saturating_sub(items.len()).saturating_mul(ITEM),
-                        );
-                        items.resize(items.len().max(at + 1), Json::Null);
-                        items[at] = new.0;
-                    }
-                    None if at < items.len() => drop(items.remove(at)),
-                    None => {}
-                }
-                Ok(Self(array.into()))
-            }
-            (value, Json::Object(slice)) if let Some((start, end)) = ends(slice) => {
-                Self(value).map_range(Some(&start)..Some(&end), opt, update)
-            }
-            (value, _) => opt.fail(Self(value), |value| Error::index(value, index.clone()).into()),
-        }
+        change(self, &index.0, |old| update(old).next().expect("`rewrite` ensures one output"))
     }
 
     fn map_range<'a, I: Iterator<Item = ValX<'a, Self>>>(
         self,
-        range: Range<&Self>,
-        opt: Opt,
-        update: impl Fn(Self) -> I,
+        _: Range<&Self>,
+        _: Opt,
+        _: impl Fn(Self) -> I,
     ) -> ValX<'a, Self> {
-        let Json::Array(items) = &self.0 else {
-            return opt.fail(self, |value| Error::typ(value, "an array").into());
-        };
-        let span = span(&range, items.len())?;
-        let values = |items: &[Json]| items.iter().cloned().map(Self).collect::<Self>();
-        let middle = update(values(&items[span.clone()])).next().transpose()?.unwrap_or_default();
-        ((values(&items[..span.start]) + middle)? + values(&items[span.end..])).map_err(Exn::from)
+        unreachable!("`rewrite` leaves jaq no update of a slice")
     }
 
     fn as_bool(&self) -> bool {
@@ -199,52 +192,131 @@ impl jaq_core::ValT for Val {
     }
 }
 
-/// Deletes all `paths` at once, so that no deletion shifts another's place. One that leads nowhere
-/// changes nothing.
-pub(super) fn delete(json: Json, paths: &[&[Json]]) -> Result<Option<Json>, Error> {
-    meter::step();
-    if paths.iter().any(|path| path.is_empty()) {
-        return Ok(None);
+pub(super) fn get(value: Val, path: &[Json]) -> ValR {
+    meter::steps(path.len());
+    path.iter().try_fold(value, |value, key| value.index(&Val(key.clone())))
+}
+
+pub(super) fn set(value: Val, path: &[Json], new: Val) -> ValR {
+    match path.split_first() {
+        None => Ok(new),
+        Some((key, rest)) => change(value, key, |old| set(old, rest, new)),
     }
-    let (mut by_name, mut by_place) =
-        (BTreeMap::<&Text, Vec<_>>::new(), BTreeMap::<usize, Vec<_>>::new());
-    for (key, rest) in paths.iter().filter_map(|path| path.split_first()) {
-        match (&json, key) {
-            (Json::Null, _) => {}
-            (Json::Object(_), Json::String(name)) => by_name.entry(name).or_default().push(rest),
-            (Json::Array(items), Json::Number(index)) => {
-                place(index, items.len())
-                    .into_iter()
-                    .for_each(|at| by_place.entry(at).or_default().push(rest));
-            }
-            (Json::Array(items), Json::Object(slice))
-                if let (Some((start, end)), []) = (ends(slice), rest) =>
-            {
-                for at in span(&(Some(&start)..Some(&end)), items.len())? {
+}
+
+/// Replaces what `key` names in `value`. A null becomes the container that the key needs.
+fn change<E: From<Error>>(
+    value: Val,
+    key: &Json,
+    update: impl FnOnce(Val) -> Result<Val, E>,
+) -> Result<Val, E> {
+    meter::step();
+    let container = match (value.0, key) {
+        (Json::Null, Json::String(_)) => Object::default().into(),
+        (Json::Null, Json::Number(_)) => Vec::new().into(),
+        (Json::Null, Json::Object(slice)) => {
+            let new = update(Val::default())?;
+            slice_span(slice, 0)?;
+            new.items()?;
+            return Ok(new);
+        }
+        (other, _) => other,
+    };
+    match (container, key) {
+        (Json::Object(mut fields), Json::String(name)) => {
+            match own_object(&mut fields).get_mut(name) {
+                Some(field) => *field = update(Val(take(field)))?.0,
+                None => {
                     meter::allocate(FIELD);
-                    by_place.entry(at).or_default().push(rest);
+                    fields.insert(name.clone(), update(Val::default())?.0);
                 }
             }
-            _ => return Err(Error::index(Val(json), Val(key.clone()))),
+            Ok(Val(fields.into()))
+        }
+        (Json::Array(mut array), Json::Number(index)) => {
+            let at = place(index, array.len())
+                .ok_or_else(|| Error::str("an index lies before its array"))?;
+            let items = own_array(&mut array);
+            let new = update(Val(items.get_mut(at).map(take).unwrap_or_default()))?;
+            meter::allocate(at.saturating_add(1).saturating_sub(items.len()).saturating_mul(ITEM));
+            items.resize(items.len().max(at + 1), Json::Null);
+            items[at] = new.0;
+            Ok(Val(array.into()))
+        }
+        (Json::Array(items), Json::Object(slice)) => {
+            let span = slice_span(slice, items.len())?;
+            let middle = update(items[span.clone()].iter().cloned().map(Val).collect())?;
+            let all = items[..span.start].iter().chain(middle.items()?).chain(&items[span.end..]);
+            Ok(all.cloned().map(Val).collect())
+        }
+        (other, _) => Err(Error::index(Val(other), Val(key.clone())).into()),
+    }
+}
+
+/// Deletes all `paths` at once, so that no deletion shifts another's place. One that leads nowhere
+/// changes nothing.
+pub(super) fn delete(value: Val, mut paths: Vec<&[Json]>) -> ValR {
+    paths.sort_by(|left, right| {
+        let mut orders = left.iter().zip(*right).map(|(left, right)| compare(left, right));
+        orders.find(|order| order.is_ne()).unwrap_or(left.len().cmp(&right.len()))
+    });
+    match paths.first() {
+        None => Ok(value),
+        Some([]) => Ok(Val::default()),
+        Some(_) => delete_sorted(value, &paths, 0),
+    }
+}
+
+/// The `paths` have more than `depth` keys, and the first `depth` of them lead to `value`.
+fn delete_sorted(mut value: Val, paths: &[&[Json]], depth: usize) -> ValR {
+    meter::step();
+    let mut keys = Vec::new();
+    for group in paths.chunk_by(|left, right| compare(&left[depth], &right[depth]).is_eq()) {
+        let key = &group[0][depth];
+        if group[0].len() == depth + 1 {
+            keys.push(key);
+        } else if !matches!(value.clone().index(&Val(key.clone()))?.0, Json::Null) {
+            value = change(value, key, |inner| delete_sorted(inner, group, depth + 1))?;
         }
     }
-    let rest = |value: &Json, paths: Option<&Vec<&[Json]>>| match paths {
-        Some(paths) => delete(value.clone(), paths).transpose(),
-        None => Some(Ok(value.clone())),
-    };
-    Ok(Some(match &json {
+    if keys.is_empty() { Ok(value) } else { delete_keys(value, &keys) }
+}
+
+/// The `keys` are in order.
+fn delete_keys(value: Val, keys: &[&Json]) -> ValR {
+    let mismatch = |key: &Json| Err(Error::index(value.clone(), Val(key.clone())));
+    match &value.0 {
+        Json::Null => Ok(value),
         Json::Object(fields) => {
+            if let Some(key) = keys.iter().find(|key| key.as_str().is_none()) {
+                return mismatch(key);
+            }
             meter::allocate(fields.len() * FIELD);
-            let fields = fields.iter().filter_map(|(name, value)| {
-                Some(rest(value, by_name.get(name))?.map(|value| (name.clone(), value)))
+            let kept = fields.iter().filter(|(name, _)| {
+                keys.binary_search_by(|key| key.as_str().cmp(&Some(&***name))).is_err()
             });
-            fields.collect::<Result<Object, _>>()?.into()
+            Ok(Val(Json::Object(kept.map(|(name, field)| (name.clone(), field.clone())).collect())))
         }
         Json::Array(items) => {
-            let items =
-                items.iter().enumerate().filter_map(|(at, item)| rest(item, by_place.get(&at)));
-            items.map(|item| item.map(Val)).collect::<ValR>()?.0
+            meter::scan(items.len());
+            let mut is_kept = vec![true; items.len()];
+            for key in keys {
+                let span = match key {
+                    // jq counts this from the end, where it names no item.
+                    Json::Number(index) if float(index) < 0.0 && float(index) > -1.0 => continue,
+                    Json::Number(index) => match place(index, items.len()) {
+                        Some(at) if at < items.len() => at..at + 1,
+                        _ => continue,
+                    },
+                    Json::Object(slice) => slice_span(slice, items.len())?,
+                    _ => return mismatch(key),
+                };
+                meter::scan(span.len());
+                is_kept[span].fill(false);
+            }
+            let kept = items.iter().zip(is_kept).filter(|(_, is_kept)| *is_kept);
+            Ok(kept.map(|(item, _)| Val(item.clone())).collect())
         }
-        _ => json,
-    }))
+        _ => mismatch(keys[0]),
+    }
 }

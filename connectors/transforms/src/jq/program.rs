@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use jaq_core::compile::Undefined;
 use jaq_core::load::lex::StrPart;
-use jaq_core::load::parse::{BinaryOp, Pattern, Term};
+use jaq_core::load::parse::{BinaryOp, Def, Pattern, Term};
 use jaq_core::load::{self, Arena, File, Loader};
 use jaq_core::path::Part as PathPart;
 use jaq_core::{Compiler, Ctx, Filter, Vars};
@@ -13,8 +13,9 @@ use shardgate_api::json::Json;
 use shardgate_api::{Error, Payload, Result};
 
 use super::library::{self, Metered, Terms};
-use super::meter;
+use super::rewrite::rewrite;
 use super::value::Val;
+use super::{meter, patterns, syntax};
 use crate::parts::{self, Part, Record};
 
 const MAX_CODE_BYTES: usize = 16 << 10;
@@ -73,7 +74,8 @@ impl Program {
         let variables: Vec<_> =
             VARIABLES.into_iter().filter(|(name, _)| mentions(code, name)).collect();
         let arena = Arena::default();
-        let modules = Loader::new(library::definitions()).load(&arena, File { code, path: () });
+        // This reports the errors of syntax, at their places in the code as it was written.
+        let modules = Loader::new([]).load(&arena, File { code, path: () });
         let modules = modules.map_err(|errors| match errors.first().map(|(_, error)| error) {
             Some(load::Error::Lex(errors)) if let Some((what, at)) = errors.first() => {
                 mistake(code, at, format_args!("expected {}", what.as_str()))
@@ -86,17 +88,26 @@ impl Program {
             _ => no_files(),
         })?;
         load::import(&modules, |_| Err(String::new())).map_err(|_| no_files())?;
+        let failed = || ConfigError::new("the expression cannot be compiled");
+        let mut term = syntax::parse(code).ok_or_else(failed)?;
+        if let Some((name, reason)) = patterns::find_unsupported(&mut term, &mut Vec::new()) {
+            return Err(mistake(code, name, reason));
+        }
+        let (is_assignment, reads_value) = (is_assignment(&term), reads_input(&term));
+        rewrite(&mut term);
+        // The loader takes a tree only as a definition. The first name hides it from itself.
+        let main = [("!main", term), ("main", Term::Call("!main", Vec::new()))];
+        let main = main.map(|(name, body)| Def { name, args: Vec::new(), body });
+        let loader = Loader::new(library::definitions().into_iter().chain(main));
+        let modules = loader.load(&arena, File { code: "main", path: () }).map_err(|_| failed())?;
         let compiler = Compiler::default().with_funs(library::functions());
         let compiler = compiler.with_global_vars(variables.iter().map(|(name, _)| *name));
         let filter = compiler.compile(modules).map_err(|errors| {
             match errors.first().and_then(|(_, errors)| errors.first()) {
                 Some((name, what)) => mistake(code, name, undefined(name, what)),
-                None => ConfigError::new("the expression cannot be compiled"),
+                None => failed(),
             }
         })?;
-        let term = load::parse(code, |parser| parser.term());
-        let is_assignment = matches!(term, Some(Term::BinOp(_, BinaryOp::Assign, _)));
-        let reads_value = term.is_none_or(|term| reads_input(&term));
         Ok(Self { name: name.into(), filter, reads_value, is_assignment, variables })
     }
 
@@ -193,6 +204,14 @@ fn undefined(name: &str, what: &Undefined) -> String {
 
 fn no_files() -> ConfigError {
     ConfigError::new("an expression cannot import or include files")
+}
+
+/// `.a = .b // 1` is `(.a = .b) // 1`.
+fn is_assignment(term: &Term<&str>) -> bool {
+    match term {
+        Term::BinOp(left, BinaryOp::Alt, right) => is_assignment(left) || is_assignment(right),
+        _ => matches!(term, Term::BinOp(_, BinaryOp::Assign, _)),
+    }
 }
 
 /// Whether `term` may look at `.`. In doubt it does.

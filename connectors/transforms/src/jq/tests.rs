@@ -14,14 +14,55 @@ fn run(code: &str, value: impl AsRef<[u8]>) -> Result<String, String> {
     outputs.map(|outputs| Json::from(outputs).to_string()).map_err(|error| error.to_string())
 }
 
-/// Each line has an expression, and what jq 1.6 yields for it.
+/// Each line has an expression, and what jq 1.8 yields for it.
 #[test]
 fn expressions_yield_what_they_do_in_jq() {
-    for (code, expected) in
-        include_str!("cases.tsv").lines().map(|line| line.split_once('\t').unwrap())
-    {
-        assert_eq!(run(code, ORDER).as_deref(), Ok(expected), "{code}");
+    let cases = include_str!("cases.tsv").lines().map(|line| line.split_once('\t').unwrap());
+    let wrong = cases.filter_map(|(code, expected)| {
+        let found = run(code, ORDER);
+        (found.as_deref() != Ok(expected)).then(|| format!("{code}\n    {found:?}"))
+    });
+    let wrong: Vec<_> = wrong.collect();
+    assert!(wrong.is_empty(), "{}", wrong.join("\n"));
+}
+
+#[test]
+fn what_cannot_agree_with_jq_is_refused_whatever_the_expression_catches() {
+    for (code, cause) in [
+        (r#""(?=a)" as $pattern | "a" | test($pattern)"#, "look-around"),
+        (r#""l" as $flags | "a" | test("a"; $flags)"#, "the flag l"),
+        (r#""a" | match("(a*)*")"#, "a repeated group that can be empty"),
+        (r#""é" | gsub(""; "-")"#, "an empty match before a character outside ASCII"),
+        (r#""ß" | test("ss"; "i")"#, "one character stands for several letters"),
+        ("path(. as $whole | $whole)", "invalid path expression"),
+        ("(1)? |= 2", "invalid path expression"),
+        ("path(reduce 1 as $_ (.; .))", "invalid path expression"),
+        ("path(foreach 1 as $_ (.; .))", "invalid path expression"),
+        ("label $out | try break $out catch 1", "a `break` out of `try`"),
+        ("label $out | foreach 1 as $_ (0; 1, break $out)", "a `break` after an output"),
+        ("reduce 1 as $_ (1, 2; .)", "several initial values"),
+        (r#"limit("a"; 1)"#, "a count that is not a number"),
+        ("nan == nan", "NaN with NaN"),
+    ] {
+        let error = run(&format!("try ({code}) catch 0"), "1").unwrap_err();
+        assert!(error.contains(cause), "{code}: {error}");
     }
+}
+
+#[test]
+fn a_written_pattern_that_is_not_supported_does_not_compile() {
+    for code in [
+        r#"test("\\h")"#,
+        r#"gsub("a++"; "")"#,
+        r#"scan("(?U)a"; "i")"#,
+        r#"match("a"; "l")"#,
+        r#"test("\\b.*c")"#,
+        r#"test("(?:a|$)?")"#,
+    ] {
+        let error = Program::compile("value", code).err().unwrap().to_string();
+        assert!(error.contains("is not supported"), "{code}: {error}");
+    }
+    assert_eq!(run(r#"def test($x): $x; test("a++")"#, "1").unwrap(), r#"["a++"]"#);
 }
 
 #[test]
@@ -97,6 +138,8 @@ fn a_run_past_a_limit_rejects_its_record_whatever_it_catches() {
         (r#""a" | test("(a{1000}){1000}")"#, "size limit"),
         ("try (def f: 1 + f; f) catch 0", "recurses too deeply"),
         ("last(range(infinite))?", "8 million steps"),
+        (r#""é" | try test("\\w" * 20000)"#, "size limit"),
+        ("repeat(.) = 1", "64MiB"),
         ("\"x\" * 1e15", "64MiB"),
         ("[] | .[1e12] = 1", "64MiB"),
         ("\"x\" * 1000 | until(false; . + .)", "64MiB"),
@@ -125,8 +168,16 @@ fn building_a_large_object_or_array_step_by_step_is_within_the_limits() {
 }
 
 #[test]
+fn appending_to_a_field_step_by_step_does_not_copy_it() {
+    let code = "reduce range(20000) as $n ({}; .a.b += [$n] | .c |= . + [$n]) | .a.b + .c | length";
+    assert_eq!(run(code, "1").unwrap(), "[40000]");
+}
+
+#[test]
 fn an_error_names_types_and_quotes_no_data() {
-    for code in [".a + 1", ".a.b", ".a[]", ".a | tonumber", ".a | fromjson", "error(.)"] {
+    for code in
+        [".a + 1", ".a.b", ".a[]", ".a | tonumber", ".a | fromjson", ".a | fromdate", "error(.)"]
+    {
         let error = run(code, r#"{"a":"secret"}"#).unwrap_err();
         assert!(error.starts_with("`value`: ") && !error.contains("secret"), "{error}");
     }

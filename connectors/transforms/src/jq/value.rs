@@ -41,9 +41,16 @@ impl Val {
         }
     }
 
+    pub(super) fn items(&self) -> Result<&[Json], Error> {
+        super::paths::items(&self.0)
+    }
+
     pub(super) fn to_json(&self) -> Self {
         let bytes = self.0.to_bytes().unwrap_or_else(|error| meter::stop(error.to_string()));
-        String::from_utf8_lossy(&bytes).into_owned().into()
+        let text = String::from_utf8_lossy(&bytes);
+        // jq also escapes the control character DEL.
+        if text.contains('\x7F') { text.replace('\x7F', r"\u007f") } else { text.into_owned() }
+            .into()
     }
 }
 
@@ -76,8 +83,30 @@ impl From<usize> for Val {
 impl From<f64> for Val {
     fn from(float: f64) -> Self {
         let is_whole = float.fract() == 0.0 && float.abs() <= EXACT;
-        Self(if is_whole { (float as i64).into() } else { float.into() })
+        if is_whole {
+            return Self((float as i64).into());
+        }
+        Self(spelled_as_in_jq(float).unwrap_or_else(|| float.into()).into())
     }
+}
+
+/// jq and Rust write very large and very small floats differently.
+fn spelled_as_in_jq(float: f64) -> Option<Number> {
+    if float.is_nan() || float.is_infinite() || (1e-4..EXACT).contains(&float.abs()) {
+        return None;
+    }
+    meter::allocate(ITEM);
+    let shortest = format!("{float:e}");
+    let (digits, exponent) = shortest.split_once('e')?;
+    let exponent: i32 = exponent.parse().ok()?;
+    let count = digits.bytes().filter(u8::is_ascii_digit).count() as i32;
+    // Where jq pads with zeros, these are the float's exact digits.
+    let has_no_exponent = (0..count + 15).contains(&exponent);
+    Number::parse(&if has_no_exponent {
+        format!("{float:.0}")
+    } else {
+        format!("{digits}e{exponent:+03}")
+    })
 }
 
 impl From<String> for Val {
@@ -176,6 +205,10 @@ fn compare_numbers(left: &Number, right: &Number) -> Ordering {
     };
     let (near_left, near_right) = (float(left), float(right));
     match near_left.partial_cmp(&near_right) {
+        // In jq, NaN is less than itself, which no order can express.
+        None if near_left.is_nan() && near_right.is_nan() => {
+            meter::stop("comparing NaN with NaN is not supported")
+        }
         None => near_right.is_nan().cmp(&near_left.is_nan()),
         Some(Ordering::Equal) if near_left >= EXACT => digits(left).cmp(&digits(right)),
         Some(Ordering::Equal) if near_left <= -EXACT => digits(right).cmp(&digits(left)),
