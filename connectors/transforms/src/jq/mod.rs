@@ -238,4 +238,6 @@ impl Predicate for Program {
 }
 
 #[cfg(test)]
+mod differential;
+#[cfg(test)]
 mod tests;
