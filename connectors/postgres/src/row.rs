@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde::de::{Deserializer as _, MapAccess, Visitor};
 use serde_json::value::RawValue;
 use shardgate_api::json::Json;
-use shardgate_api::{Bytes, Record, Timestamp};
+use shardgate_api::{Record, Timestamp};
 
 use crate::config::{OnTombstone, OnUnknownField, Part};
 use crate::table::{Kind, Table, quote};
@@ -118,7 +118,7 @@ impl Rules<'_> {
             && let Ok(rewritten) = Json::parse(value).and_then(|json| json.to_bytes())
         {
             let mut record = record.clone();
-            record.value = Some(Bytes::from(rewritten));
+            record.value = Some(rewritten);
             return self
                 .cells_as_written(&record)
                 .map(|cells| cells.into_iter().map(Cell::into_owned).collect());
