@@ -52,10 +52,15 @@ fn after_a_failover_no_checkpoint_is_read_from_the_old_server() {
     assert_each_once(&standby, 100);
 
     standby.query("SELECT pg_promote()");
+    // The new primary lacks these commits.
+    for id in 100..110 {
+        add(&rig, id..id + 1);
+        assert_each_once(&primary, id + 1);
+    }
     name.redirect(&format!("127.0.0.1:{}", standby.port));
     primary.query("ALTER SYSTEM SET default_transaction_read_only = on");
     primary.query("SELECT pg_reload_conf()");
-    add(&rig, 100..200);
+    add(&rig, 110..200);
     assert_each_once(&standby, 200);
 
     let restarts = worker.metric("task_restarts_total");

@@ -24,6 +24,7 @@ const CASES: &[(&str, &str, Result<&str, &str>)] = &[
     ("timestamptz", r#""2026-01-31 09:00 Europe/Oslo""#, Ok("2026-01-31 08:00:00+00")),
     ("timestamptz", r#""-infinity""#, Ok("-infinity")),
     ("timestamptz", r#""2026-01-31 08:00 CST""#, Err("depends on the server")),
+    ("timestamptz", r#""2026-01-31 09:00:00 GMT+01:00""#, Err("would reverse")),
     ("timestamptz", r#""now""#, Err("depends on the server")),
     ("timestamp", r#""2026-01-31T09:00:00+01:00""#, Ok("2026-01-31 08:00:00")),
     ("timestamp", r#""2026-01-31 03:00:00-05""#, Ok("2026-01-31 08:00:00")),
@@ -110,10 +111,15 @@ fn a_tombstone_whose_key_cannot_name_its_row_is_rejected() {
             BaseRecord::to(&topic).key(key),
         ]);
     }
+    // A tombstone may have a proper key, although the record before it had only a partition key.
+    records.extend([
+        BaseRecord::to(&topic).key("tenant").payload(r#"{"id":"u4"}"#),
+        BaseRecord::to(&topic).key(r#"{"id":"u4"}"#),
+    ]);
     kafka.send(records);
     let worker = rig.start();
     wait_until("all are written", || {
-        worker.metric("records_committed_total") + worker.metric("dead_letters_total") == 7.0
+        worker.metric("records_committed_total") + worker.metric("dead_letters_total") == 9.0
     });
     assert_eq!(postgres.query("SELECT id FROM t"), ["u2"]);
     let rejected = postgres.query(

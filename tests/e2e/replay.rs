@@ -64,6 +64,49 @@ fn a_dead_letter_undoes_no_redaction_and_is_replayed_from_after_it() {
     }
 }
 
+#[test]
+fn a_redacted_letter_keeps_its_place_leaves_no_identity_and_follows_the_sink_s_topic() {
+    let mut rig = rig(1);
+    let letters = rig.keep_dead_letters();
+    demand(&mut rig, 1);
+    let dedupe = json!({ "type": "dedupe", "by": ".id", "ttl": "1h" });
+    let mask = json!({ "type": "mask_field", "fields": ["card"] });
+    let demanding = rig.pipeline["transforms"][0].clone();
+    rig.pipeline["transforms"] = json!([dedupe, mask, demanding]);
+    for n in [0, 1] {
+        let value = json!({ "id": "same", "n": n, "card": "4111" }).to_string();
+        rig.kinesis.stream(|stream| stream.put("key", value.into_bytes()));
+    }
+    let worker = rig.start();
+    worker.wait_for_metric("dead_letters_total", 1);
+    wait_until("the corrected record is delivered", || in_topic(&rig) == [1]);
+    worker.stop();
+    let letter = rig.kafka.tail(&letters, Isolation::Committed).wait_for(1)[0].clone();
+    assert!(letter.header("shardgate.position").is_some());
+
+    let other = format!("{}.other", rig.name);
+    rig.sink(json!({ "topic": other }));
+    rig.pipeline["transforms"] = json!([mask]);
+    assert_eq!(counts(&rig, &[]), [1, 1, 0]);
+    assert_eq!(in_topic(&rig).len(), 1);
+    rig.kafka.tail(&other, Isolation::Committed).wait_for(1);
+}
+
+#[test]
+fn a_redacted_batch_is_not_named_after_one_of_its_records() {
+    let mut rig = rig(1);
+    let letters = rig.keep_dead_letters();
+    rig.pipeline["transforms"] = json!([
+        { "type": "batch", "max_count": 2 },
+        { "type": "jq", "id": "redact", "value": "length", "redacts": true },
+        { "type": "jq", "value": r#"error("no")"# },
+    ]);
+    (0..2).for_each(|_| _ = rig.kinesis.stream(|stream| stream.put("key", &b"{}"[..])));
+    let _worker = rig.start();
+    let letter = rig.kafka.tail(&letters, Isolation::Committed).wait_for(1)[0].clone();
+    assert_eq!((&*letter.value, letter.header("shardgate.position")), ("2", None));
+}
+
 /// The same story for each store. `delivered` reads the sink.
 fn replay_in_two_steps(mut rig: Rig, delivered: impl Fn(&Rig) -> Vec<u64>) {
     rig.pipeline["tasks"] = json!(2);

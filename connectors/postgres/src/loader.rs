@@ -19,7 +19,7 @@ use tokio_postgres::types::{Format, IsNull, ToSql, Type, to_sql_checked};
 use crate::config::Settings;
 use crate::connection::Connection;
 use crate::errors::refusal;
-use crate::row::{Cell, Row, Rules};
+use crate::row::{Cell, KeyForm, Row, Rules};
 use crate::statement_size::StatementSize;
 use crate::table::{Table, quote, quote_all};
 
@@ -56,7 +56,7 @@ pub(crate) struct Loader {
     action: String,
     copy_size: Arc<StatementSize>,
     /// As in [`Rules`], after the records so far.
-    keys_disagree: bool,
+    mismatched_key: Option<KeyForm>,
 }
 
 impl Loader {
@@ -73,7 +73,7 @@ impl Loader {
             statements: HashMap::new(),
             action,
             copy_size,
-            keys_disagree: false,
+            mismatched_key: None,
         })
     }
 
@@ -102,13 +102,13 @@ impl Loader {
         loop {
             let (table, mut faults) = (Arc::clone(&self.table), Vec::new());
             let Settings { on_tombstone, on_unknown_field, .. } = *self.settings;
-            let keys_disagree = self.keys_disagree;
+            let mismatched_key = self.mismatched_key;
             let mut rules = Rules {
                 table: &table,
                 on_tombstone,
                 on_unknown_field,
                 has_met_unknown: false,
-                keys_disagree,
+                mismatched_key,
             };
             // Rows are made as they are sent, so that the server works meanwhile.
             if self.begin_run(connection, &mut rules.rows(records, &mut faults)).await?.is_none() {
@@ -116,14 +116,14 @@ impl Loader {
                     && self.has_changed(connection).await?;
                 self.end_run(connection, !is_stale).await?;
                 if !is_stale {
-                    self.keys_disagree = rules.keys_disagree;
+                    self.mismatched_key = rules.mismatched_key;
                     return Ok(faults);
                 }
             } else if !self.has_changed(connection).await? {
                 faults.clear();
-                rules.keys_disagree = keys_disagree;
+                rules.mismatched_key = mismatched_key;
                 let rows: Vec<_> = rules.rows(records, &mut faults).collect();
-                self.keys_disagree = rules.keys_disagree;
+                self.mismatched_key = rules.mismatched_key;
                 faults.extend(self.sift(connection, &rows).await?);
                 return Ok(faults);
             }

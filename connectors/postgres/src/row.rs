@@ -48,9 +48,15 @@ pub(crate) struct Rules<'a> {
     pub on_unknown_field: OnUnknownField,
     /// Set once a field had no column, which may since have been added.
     pub has_met_unknown: bool,
-    /// Whether the last record with a key and a value had another key than its row. A tombstone
-    /// has only the key, and would then delete nothing, or the wrong row.
-    pub keys_disagree: bool,
+    /// Set if the last record with a key and a value had another key than its row. A tombstone
+    /// with a key of that form would delete nothing, or the wrong row.
+    pub mismatched_key: Option<KeyForm>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum KeyForm {
+    Object,
+    Value,
 }
 
 impl Rules<'_> {
@@ -78,9 +84,10 @@ impl Rules<'_> {
         if let Some(key) =
             record.key.as_deref().filter(|_| self.on_tombstone == OnTombstone::Delete)
         {
+            let form = if key.starts_with(b"{") { KeyForm::Object } else { KeyForm::Value };
             if !is_deletion {
-                self.keys_disagree = !names_row(table, key, &cells);
-            } else if self.keys_disagree
+                self.mismatched_key = (!names_row(table, key, &cells)).then_some(form);
+            } else if self.mismatched_key == Some(form)
                 || key.starts_with(b"Struct{")
                     && table.parts.iter().all(|(part, _)| *part != Part::Key)
             {

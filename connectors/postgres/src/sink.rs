@@ -68,6 +68,8 @@ impl CheckpointStore for PostgresSink {
 
     async fn claim(&self, holder: Holder) -> Result<Claim> {
         let session = Session::claim(Arc::clone(&self.0), holder).await?;
+        // G1: after a failover, the reader may still lead to the old server, which can be ahead of this one.
+        self.0.reader.lock().await.take();
         let table =
             ClaimedTable { shared: Arc::clone(&self.0), holder, epoch: Arc::clone(&session.epoch) };
         let log = TableLog::new(Arc::new(table), self.0.commits.subscribe());

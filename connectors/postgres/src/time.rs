@@ -92,6 +92,16 @@ impl TimeType {
                 "has a word whose meaning depends on the server. Write a time such as 2026-01-31T08:00:00+01:00",
             );
         }
+        let lower = rest.to_ascii_lowercase();
+        let mut after_zone =
+            ["gmt", "utc"].iter().filter_map(|zone| Some(lower.split_once(zone)?.1));
+        if after_zone.any(|offset| {
+            offset.starts_with(['+', '-']) && offset.contains(|c| matches!(c, '1'..='9'))
+        }) {
+            return Err(
+                "has an offset after GMT or UTC, whose sign the server would reverse. Write a time such as 2026-01-31T08:00:00+01:00",
+            );
+        }
         let is_date_clear = || {
             let mut numbers = rest.split(|c: char| !c.is_ascii_digit());
             numbers.clone().next().is_some_and(|year| year.len() >= 4)

@@ -4,8 +4,8 @@
 //! or undone whole, and [`Chain::take`] hands over all that was kept since it was last called.
 //!
 //! G6: a rejected record becomes a dead letter as it entered. A record that a transform emits
-//! enters there, so one bad line does not take its neighbours with it. A record that a transform
-//! has redacted enters anew too, so that no dead letter undoes the redaction.
+//! enters there, so one bad line does not take its neighbours with it. Once a transform has
+//! redacted a record, the redacted record is what a dead letter holds.
 
 mod calling;
 mod job;
@@ -58,6 +58,12 @@ impl Now {
 struct Fault(usize, Error);
 
 type Flow<T = ()> = Result<T, Fault>;
+
+/// What happens if a record is rejected: `original` is set aside, and all since `mark` is undone.
+struct Fallback {
+    original: Option<Original>,
+    mark: (output::Mark, usize),
+}
 
 pub(crate) struct Chain {
     /// The topic of records that name none.
@@ -204,7 +210,7 @@ impl Chain {
         let mut record = rejected.record.map(Payload::from);
         record.topic = record.topic.or_else(|| self.topic.clone());
         record.origin.offset = Bytes::copy_from_slice(&record.origin.offset);
-        let original = Original { record: detach(&mut record)?, made_by: None };
+        let original = Original::of_source(detach(&mut record)?);
         self.output.set_aside(original, Rejecter::Source, rejected.reason);
         Ok(())
     }
@@ -271,30 +277,27 @@ impl Chain {
     /// Lets in a record that answers for its own expansion.
     fn enter_alone(&mut self, record: Record<Payload>, made_by: Option<usize>) -> Flow {
         self.expansion = Expansion { before: self.pending(), ..Expansion::default() };
-        self.enter(record, made_by, true)
+        self.enter(record, made_by, self.cause.clone(), true)
     }
 
+    /// `place` is the origin that its dead letter gets.
     fn enter(
         &mut self,
         mut record: Record<Payload>,
         made_by: Option<usize>,
+        place: Origin,
         is_alone: bool,
     ) -> Flow {
-        record.origin = self.cause.clone();
-        record.topic = record.topic.or_else(|| self.topic.clone());
-        let original = self.keeps_letters.then(|| detach(&mut record)).transpose();
-        let original = original.map_err(|error| Fault(made_by.unwrap_or(0), error))?;
-        let original = original.map(|record| Original { record, made_by });
-
-        let mark = self.mark();
-        let done =
-            self.flow(record, made_by.map_or(0, |step| step + 1), original.as_ref(), is_alone);
-        match (done, original) {
+        let is_routed = made_by.is_some() && record.topic.is_some();
+        let original = self.original(&mut record, made_by, place, is_routed)?;
+        let mut fallback = Fallback { original, mark: self.mark() };
+        let done = self.flow(record, made_by.map_or(0, |step| step + 1), &mut fallback);
+        match (done, fallback.original) {
             (Err(Fault(step, error)), Some(original))
                 if error.kind() == ErrorKind::Reject
                     && (is_alone || !self.expansion.is_exceeded) =>
             {
-                self.undo(mark);
+                self.undo(fallback.mark);
                 self.output.set_aside(original, Rejecter::Step(step), error.to_string());
                 Ok(())
             }
@@ -302,13 +305,26 @@ impl Chain {
         }
     }
 
-    fn flow(
-        &mut self,
-        mut record: Record<Payload>,
-        from: usize,
-        original: Option<&Original>,
-        is_alone: bool,
-    ) -> Flow {
+    /// Completes the record's origin and topic. Copies it, if dead letters are kept.
+    fn original(
+        &self,
+        record: &mut Record<Payload>,
+        made_by: Option<usize>,
+        place: Origin,
+        is_routed: bool,
+    ) -> Flow<Option<Original>> {
+        record.origin = self.cause.clone();
+        record.topic = record.topic.take().or_else(|| self.topic.clone());
+        if !self.keeps_letters {
+            return Ok(None);
+        }
+        let mut record = detach(record).map_err(|error| Fault(made_by.unwrap_or(0), error))?;
+        record.origin = place;
+        Ok(Some(Original { record, made_by, is_routed }))
+    }
+
+    fn flow(&mut self, mut record: Record<Payload>, from: usize, fallback: &mut Fallback) -> Flow {
+        let mut has_emitted = false;
         for index in from..self.steps.len() {
             let mut has_redacted = false;
             let (verdict, emitted) = self.call(index, |step, scope| match &step.when {
@@ -319,22 +335,42 @@ impl Chain {
                 }
             })?;
             let is_divided = !emitted.is_empty();
+            has_emitted |= is_divided;
             for record in emitted {
-                self.enter(record, Some(index), false)?;
+                let parent = fallback
+                    .original
+                    .as_ref()
+                    .filter(|_| !self.steps[index].transform.is_stateful());
+                let place = parent.map(|parent| parent.record.origin.clone()).unwrap_or_default();
+                self.enter(record, Some(index), place, false)?;
                 self.check_growth(index)?;
             }
             if verdict == Verdict::Drop {
                 self.output.passed += usize::from(!is_divided);
                 return Ok(());
             }
-            if has_redacted && original.is_some() {
-                return self.enter(record, Some(index), is_alone);
+            if has_redacted && let Some(before) = &fallback.original {
+                let is_routed = before.is_routed
+                    || record.topic.is_some() && record.topic != before.record.topic;
+                fallback.original = self.original(
+                    &mut record,
+                    Some(index),
+                    before.record.origin.clone(),
+                    is_routed,
+                )?;
+                // A replay begins after this step, so it would not make those records again.
+                if has_emitted {
+                    fallback.mark = self.mark();
+                }
             }
         }
         let last = self.steps.len().saturating_sub(1);
         record.origin = self.cause.clone();
         record.topic = record.topic.or_else(|| self.topic.clone());
-        self.output.deliver(detach(&mut record).map_err(|error| Fault(last, error))?, original);
+        self.output.deliver(
+            detach(&mut record).map_err(|error| Fault(last, error))?,
+            fallback.original.as_ref(),
+        );
         self.output.passed += 1;
         self.check_growth(last)
     }

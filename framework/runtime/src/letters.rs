@@ -13,7 +13,7 @@ fn cut(text: &str, bytes: usize) -> String {
 }
 
 pub(crate) fn seal(letter: Letter, pipeline: &Pipeline, task: u32, split: &SplitId) -> DeadLetter {
-    let Letter { original: Original { record, made_by }, by, reason } = letter;
+    let Letter { original: Original { record, made_by, is_routed }, by, reason } = letter;
     let steps = &pipeline.transforms;
     let (stage, class, rejected_by) = match by {
         Rejecter::Source => ("TASK_POLL", "source", "source"),
@@ -22,9 +22,7 @@ pub(crate) fn seal(letter: Letter, pipeline: &Pipeline, task: u32, split: &Split
         Rejecter::Sink => ("TASK_PUT", "sink", "sink"),
     };
 
-    // What was made from state has no one place in the source.
-    let is_from_state = made_by.is_some_and(|step| steps[step].transform.is_stateful());
-    let origin = Some(&record.origin).filter(|origin| !origin.offset.is_empty() && !is_from_state);
+    let origin = Some(&record.origin).filter(|origin| !origin.offset.is_empty());
     let position = origin.and_then(|origin| pipeline.source.position_after(origin).ok());
     let offset = origin.map(|origin| String::from_utf8_lossy(&origin.offset).into_owned());
     let reason = cut(&reason, MAX_REASON_BYTES);
@@ -46,6 +44,7 @@ pub(crate) fn seal(letter: Letter, pipeline: &Pipeline, task: u32, split: &Split
             "shardgate.made_by_one_of",
             made_by.and_then(|step| pipeline.namesakes(step)).map(|count| count.to_string()),
         ),
+        ("shardgate.default_topic", (made_by.is_some() && !is_routed).then(|| "true".into())),
         ("shardgate.timestamp", record.timestamp.map(|time| time.to_string())),
     ];
     let header = |(name, value): (&str, Option<String>)| {

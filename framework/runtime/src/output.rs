@@ -10,9 +10,18 @@ pub(crate) const ENVELOPE_BYTES: usize = 1536;
 /// What a dead letter is made from.
 #[derive(Clone)]
 pub(crate) struct Original {
+    /// Its origin is empty if it was made from state, and so has no one place in the source.
     pub record: Record,
-    /// The step that emitted it. `None` for a record of the source.
+    /// The step that emitted or redacted it. `None` for a record as the source gave it.
     pub made_by: Option<usize>,
+    /// Whether a transform chose its topic. Otherwise a replay asks the sink again.
+    pub is_routed: bool,
+}
+
+impl Original {
+    pub(crate) fn of_source(record: Record) -> Self {
+        Self { record, made_by: None, is_routed: false }
+    }
 }
 
 #[derive(Clone, Copy)]

@@ -269,9 +269,10 @@ fn open(letter: &StoredLetter) -> Result<(SplitId, Record), &'static str> {
     }
     let mut record = letter.record.clone();
     record.timestamp = letter.detail("shardgate.timestamp").and_then(|text| text.parse().ok());
-    // One from the source gets the topic that the sink gives it today.
+    // One that no transform has routed gets the topic that the sink gives it today.
     let topic = letter.detail("shardgate.made_by").and(letter.detail("__connect.errors.topic"));
-    record.topic = topic.map(Arc::from);
+    record.topic =
+        topic.filter(|_| letter.detail("shardgate.default_topic").is_none()).map(Arc::from);
     record.origin = origin_of(letter).unwrap_or_default();
     Ok((SplitId::new(stream, name), record))
 }

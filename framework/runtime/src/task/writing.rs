@@ -97,7 +97,7 @@ impl Task<'_> {
                 return Err(self.refuse(split, Refusal { origin: record.origin, reason }));
             }
             let original = output.originals.get(index - starts[which]).cloned();
-            let original = original.unwrap_or(Original { record, made_by: None });
+            let original = original.unwrap_or(Original::of_source(record));
             output.letters.push(Letter { original, by: Rejecter::Sink, reason });
             output.passed = output.passed.saturating_sub(1);
             self.uncommitted.records = self.uncommitted.records.saturating_sub(1);
