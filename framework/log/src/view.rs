@@ -323,6 +323,61 @@ impl CheckpointLog for Cursor {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::{Appender, Reader, Selection, Start};
+
+    /// A topic with one entry, whose key is the topic's id. Its readers do not notice that it is created again.
+    struct Topic(Mutex<&'static str>);
+
+    struct OneRun(Option<Run>);
+
+    #[async_trait]
+    impl Partition for Topic {
+        fn name(&self) -> &str {
+            "topic"
+        }
+
+        fn reader(&self, _: i64) -> Box<dyn Reader> {
+            Box::new(OneRun(Some(run(&[(0, *lock(&self.0))]))))
+        }
+
+        async fn appender(&self) -> Result<Box<dyn Appender>> {
+            Err(Error::retry("it is read-only"))
+        }
+
+        async fn id(&self) -> Option<String> {
+            Some(lock(&self.0).to_string())
+        }
+
+        async fn tombstone_retention(&self) -> Result<Option<Duration>> {
+            Ok(None)
+        }
+    }
+
+    #[async_trait]
+    impl Reader for OneRun {
+        fn seek(&mut self, _: Start, _: Selection) {}
+
+        async fn next(&mut self) -> Result<Run> {
+            match self.0.take() {
+                Some(run) => Ok(run),
+                None => std::future::pending().await,
+            }
+        }
+    }
+
+    #[tokio::test]
+    async fn a_topic_that_was_created_again_gets_a_new_view() {
+        let topic = Arc::new(Topic(Mutex::new("old")));
+        let views = Views::new(Arc::clone(&topic) as _, Settings::default());
+        let mut open_logs = Vec::new();
+        for id in ["old", "new"] {
+            *lock(&topic.0) = id;
+            let (mut log, _) = views.open(Holder::Observer, 0).await;
+            let Ok(LogEvent::Entry(entry)) = log.next().await else { panic!("no entry") };
+            assert_eq!(entry.key, id.as_bytes());
+            open_logs.push(log);
+        }
+    }
 
     fn run(keys: &[(i64, &str)]) -> Run {
         let entry = |&(offset, key): &(i64, &str)| (offset, Entry::new(key.into(), None));
