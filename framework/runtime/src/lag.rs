@@ -68,6 +68,8 @@ pub(crate) struct Lag {
     retentions: BTreeMap<Arc<str>, Duration>,
     /// Stands in for splits that the task does not know: before its first listing, and while one fails.
     unlisted_since: Option<Timestamp>,
+    /// Whether the task has listed splits that it cannot release yet. Their lag is unknown.
+    pub has_unstored_splits: bool,
 }
 
 impl Lag {
@@ -78,6 +80,7 @@ impl Lag {
             inherited: BTreeSet::new(),
             retentions: BTreeMap::new(),
             unlisted_since: Some(now),
+            has_unstored_splits: false,
         }
     }
 
@@ -142,7 +145,8 @@ impl Lag {
     /// The lag of each split, and of those that the task may not know. `None` is one that is unknown.
     pub(crate) fn all(&self, now: Timestamp) -> impl Iterator<Item = Option<Duration>> {
         let marks = self.splits.values().filter_map(|tracked| tracked.mark);
-        marks.chain(self.unlisted_since.map(Mark::unmeasured)).map(move |mark| mark.lag(now))
+        let marks = marks.chain(self.unlisted_since.map(Mark::unmeasured));
+        marks.map(move |mark| mark.lag(now)).chain(self.has_unstored_splits.then_some(None))
     }
 
     pub(crate) fn splits(&self, now: Timestamp) -> impl Iterator<Item = SplitLag> {

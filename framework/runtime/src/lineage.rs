@@ -150,6 +150,11 @@ impl Lineage {
         self.streams.iter().flatten().any(|stream| self.waits_for_start(stream))
     }
 
+    /// Whether a listed split cannot be released until its first checkpoint or its start is stored.
+    pub(crate) fn has_unstored_splits(&self) -> bool {
+        !self.announced.is_empty() || self.lacks_start()
+    }
+
     /// G5: no split of such a stream is stored or read.
     fn waits_for_start(&self, stream: &str) -> bool {
         !self.starts.is_empty() && !self.starts.contains_key(stream)

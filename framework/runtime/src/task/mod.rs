@@ -347,6 +347,13 @@ impl Task<'_> {
     }
 
     fn start_lanes(&mut self) {
+        self.start_released_lanes();
+        // Only now, so that a scrape finds a new split either as unstored or as released.
+        let has_unstored_splits = self.lineage.has_unstored_splits();
+        self.lag().has_unstored_splits = has_unstored_splits;
+    }
+
+    fn start_released_lanes(&mut self) {
         for at in self.lineage.release() {
             let pipeline = &self.shared.pipeline;
             if !at.is_dormant {
