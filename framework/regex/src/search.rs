@@ -4,6 +4,7 @@ use std::mem::swap;
 use std::ops::Range;
 
 use regex_automata::nfa::thompson::{NFA, State};
+use regex_automata::util::look::Look;
 use regex_automata::util::primitives::StateID;
 
 use crate::{Assertions, Regex};
@@ -42,26 +43,37 @@ pub(crate) struct StartBytes([bool; 256]);
 impl StartBytes {
     pub(crate) fn of(nfa: &NFA) -> Self {
         let mut bytes = [false; 256];
-        let mut seen = vec![false; nfa.states().len()];
-        let mut pending = vec![nfa.start_anchored()];
+        for state in first_states(nfa, |_| true) {
+            if matches!(state, State::Match { .. }) {
+                return Self([true; 256]);
+            }
+            for byte in 0..=u8::MAX {
+                bytes[usize::from(byte)] |= after_byte(state, byte).is_some();
+            }
+        }
+        Self(bytes)
+    }
+}
+
+/// The states at which a match ends or reads its first byte, behind the assertions that `may_hold`.
+pub(crate) fn first_states(nfa: &NFA, may_hold: fn(Look) -> bool) -> impl Iterator<Item = &State> {
+    let mut seen = vec![false; nfa.states().len()];
+    let mut pending = vec![nfa.start_anchored()];
+    std::iter::from_fn(move || {
         while let Some(id) = pending.pop() {
             if std::mem::replace(&mut seen[id.as_usize()], true) {
                 continue;
             }
             match nfa.state(id) {
-                State::Match { .. } => return Self([true; 256]),
-                State::Look { next, .. } | State::Capture { next, .. } => pending.push(*next),
+                State::Look { look, next } => pending.extend(may_hold(*look).then_some(next)),
+                State::Capture { next, .. } => pending.push(*next),
                 State::Union { alternates } => pending.extend(alternates),
                 State::BinaryUnion { alt1, alt2 } => pending.extend([alt1, alt2]),
-                state => {
-                    for byte in 0..=u8::MAX {
-                        bytes[usize::from(byte)] |= after_byte(state, byte).is_some();
-                    }
-                }
+                state => return Some(state),
             }
         }
-        Self(bytes)
-    }
+        None
+    })
 }
 
 pub(crate) fn after_byte(state: &State, byte: u8) -> Option<StateID> {

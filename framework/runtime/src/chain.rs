@@ -305,7 +305,13 @@ impl Chain {
         }
     }
 
-    /// Completes the record's origin and topic. Copies it, if dead letters are kept.
+    /// Gives the record the origin of its cause, and the default topic if it names none.
+    fn complete(&self, record: &mut Record<Payload>) {
+        record.origin = self.cause.clone();
+        record.topic = record.topic.take().or_else(|| self.topic.clone());
+    }
+
+    /// Completes the record. Copies it, if dead letters are kept.
     fn original(
         &self,
         record: &mut Record<Payload>,
@@ -313,8 +319,7 @@ impl Chain {
         place: Origin,
         is_routed: bool,
     ) -> Flow<Option<Original>> {
-        record.origin = self.cause.clone();
-        record.topic = record.topic.take().or_else(|| self.topic.clone());
+        self.complete(record);
         if !self.keeps_letters {
             return Ok(None);
         }
@@ -365,8 +370,7 @@ impl Chain {
             }
         }
         let last = self.steps.len().saturating_sub(1);
-        record.origin = self.cause.clone();
-        record.topic = record.topic.or_else(|| self.topic.clone());
+        self.complete(&mut record);
         self.output.deliver(
             detach(&mut record).map_err(|error| Fault(last, error))?,
             fallback.original.as_ref(),

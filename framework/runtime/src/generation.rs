@@ -81,11 +81,10 @@ impl<'a> Change<'a> {
         generation: &Generation,
         mut entries: Vec<Entry>,
     ) -> Result<u32> {
-        let newest = self.snapshot.newest();
-        let last = newest.map_or(0, |(number, ..)| number);
+        let last = self.snapshot.newest().map_or(0, |(number, ..)| number);
         let number = last.checked_add(1).ok_or(Error::fail("no generation number is left"))?;
-        // The migration from format 1, whose newest generation holds the starts.
-        if newest.is_some_and(|(.., newest)| newest.starts.is_some()) {
+        // The migration moves the starts into entries of their own.
+        if self.snapshot.is_of_format_1() {
             let starts = self.snapshot.starts.clone().into_iter();
             entries.extend(starts.map(|(stream, pin)| Stored::Start(stream, pin).encode()));
         }

@@ -53,9 +53,14 @@ impl Snapshot {
         own.or_else(|| self.starts.get(&*id.stream)?.position.as_ref())
     }
 
+    /// Whether the newest generation still holds the starts.
+    pub(crate) fn is_of_format_1(&self) -> bool {
+        self.newest().is_some_and(|(.., newest)| newest.starts.is_some())
+    }
+
     /// Called after an entry of format 2 was stored on top of this snapshot.
     pub(crate) fn note_migration(&self) {
-        if self.newest().is_some_and(|(.., newest)| newest.starts.is_some()) {
+        if self.is_of_format_1() {
             info!("the checkpoints are now in format 2, which the last release cannot read");
         }
     }

@@ -8,7 +8,7 @@ mod parser;
 use regex_automata::nfa::thompson::State;
 use regex_automata::util::look::Look;
 
-use crate::search::after_byte;
+use crate::search::{after_byte, first_states};
 use crate::{Captures, Flags, OutOfSteps, PatternError, Regex, Searcher};
 
 /// The characters that a text can hold. A pattern for ASCII text compiles to far fewer states.
@@ -108,27 +108,12 @@ impl Pattern {
     /// the character with that number, whose UTF-8 is 0xC2 and then the byte.
     fn may_begin_inside(&self, byte: u8) -> bool {
         let nfa = &self.regex.nfa;
-        let mut seen = vec![false; nfa.states().len()];
-        let mut pending = vec![nfa.start_anchored()];
-        while let Some(id) = pending.pop() {
-            if std::mem::replace(&mut seen[id.as_usize()], true) {
-                continue;
-            }
-            match nfa.state(id) {
-                State::Match { .. } => return true,
-                State::Look { look: Look::WordUnicode | Look::WordUnicodeNegate, next }
-                | State::Capture { next, .. } => pending.push(*next),
-                State::Union { alternates } => pending.extend(alternates),
-                State::BinaryUnion { alt1, alt2 } => pending.extend([alt1, alt2]),
-                state => {
-                    let second = after_byte(state, 0xC2).map(|id| nfa.state(id));
-                    if second.and_then(|state| after_byte(state, byte)).is_some() {
-                        return true;
-                    }
-                }
-            }
-        }
-        false
+        let may_hold = |look| matches!(look, Look::WordUnicode | Look::WordUnicodeNegate);
+        first_states(nfa, may_hold).any(|state| {
+            let second = after_byte(state, 0xC2).map(|id| nfa.state(id));
+            matches!(state, State::Match { .. })
+                || second.and_then(|state| after_byte(state, byte)).is_some()
+        })
     }
 }
 
