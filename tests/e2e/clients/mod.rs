@@ -26,6 +26,9 @@ fn two_unmodified_clients_drive_a_pipeline_through_its_life() {
         .output()
         .unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    // The clients can delete the pipeline before it has delivered all. It goes on from its checkpoints.
+    let (login, body) = (["Authorization: Bearer hunter2"], config.to_string());
+    assert_eq!(request(&worker.address, "PUT", "/connectors/one/config", &login, &body).code, 201);
     rig.finish(worker);
 }
 
