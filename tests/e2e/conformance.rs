@@ -8,14 +8,17 @@ use std::process::Command;
 use flate2::write::GzEncoder;
 use rdkafka::producer::Producer;
 use serde_json::{Value, json};
-use shardgate_api::{Header, Record, Registry, Role};
+use shardgate_api::{Context, Header, Record, Registry, Role};
 use shardgate_connector_file::{FileSinkConfig, FileSourceConfig};
 use shardgate_connector_kafka::{KafkaSinkConfig, KafkaSourceConfig};
 use shardgate_connector_kinesis::{KinesisSinkConfig, KinesisSourceConfig};
 use shardgate_folder::FolderStore;
 use shardgate_kinesis_fake::AWS_ENV;
 use shardgate_test_rig::{Isolation, Kafka, Postgres, S3};
-use shardgate_testkit::{Failure, check_sink, check_source, check_store, check_transform};
+use shardgate_testkit::{
+    Failure, check_sink, check_sink_restore, check_source, check_store, check_store_restore,
+    check_transform,
+};
 use tempfile::TempDir;
 
 use crate::local::text_below;
@@ -167,6 +170,54 @@ fn the_stdout_sink() -> Checked {
 fn the_folder_store() -> Checked {
     let folder = TempDir::new().unwrap();
     check_store(|context| FolderStore::new(folder.path().to_str().unwrap(), context))
+}
+
+#[test]
+fn the_folder_store_after_a_restore() -> Checked {
+    for is_in_place in [true, false] {
+        let folder = TempDir::new().unwrap();
+        let file = |context: &Context| {
+            folder.path().join(format!("{}.{}.sqlite", context.cluster, context.pipeline))
+        };
+        check_store_restore(
+            |context| FolderStore::new(folder.path().to_str().unwrap(), context),
+            |context| fs::read(file(context)).unwrap(),
+            |context, backup| {
+                if !is_in_place {
+                    fs::remove_file(file(context)).unwrap();
+                }
+                fs::write(file(context), backup).unwrap();
+            },
+        )?;
+    }
+    Ok(())
+}
+
+#[test]
+fn the_postgres_sink_after_a_restore() -> Checked {
+    let (postgres, folder) = (Postgres::started(), TempDir::new().unwrap());
+    let dump = folder.path().join("dump").display().to_string();
+    postgres.query("CREATE TABLE kit (id int, mark text)");
+    check_sink_restore(
+        &registry(),
+        json!({ "type": "postgres", "url": postgres.url, "table": "kit" }),
+        |_| assert!(postgres.run_client("pg_dump", &["--format=custom", "--file", &dump])),
+        |_, ()| {
+            assert!(postgres.run_client("pg_restore", &["--clean", "--single-transaction", &dump]))
+        },
+    )
+}
+
+#[test]
+fn the_kafka_store_after_a_restore() -> Checked {
+    let rig = rig(1);
+    let topic = |context: &Context| format!("{}.{}.checkpoints", context.cluster, context.pipeline);
+    check_sink_restore(
+        &registry(),
+        rig.pipeline["sink"].clone(),
+        |context| rig.kafka.back_up(&topic(context)),
+        |context, backup| rig.kafka.restore(&topic(context), &backup),
+    )
 }
 
 #[test]

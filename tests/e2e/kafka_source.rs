@@ -140,7 +140,9 @@ fn a_new_topic_under_a_pattern_restarts_no_task_and_stores_only_its_own_start() 
     assert_eq!(worker.log().matches("task is running").count(), 4);
     let mut added = rig.kafka.read(&rig.checkpoint_topic(), Isolation::Committed).split_off(stored);
     added.retain(|entry| {
-        !entry.key.starts_with(r#"["split""#) && !entry.key.starts_with(r#"["claim""#)
+        ["split", "claim", "writer"]
+            .iter()
+            .all(|kind| !entry.key.starts_with(&format!("[\"{kind}\"")))
     });
     assert_eq!(
         Vec::from_iter(added.into_iter().map(|entry| entry.key)),
@@ -181,7 +183,8 @@ fn it_takes_over_from_a_group_once_that_has_stopped_and_keeps_its_offsets_curren
 
     let tool = consumer();
     wait_until("a lag tool sees the position", || {
-        tool.committed_offsets(at(&topic, 0), PATIENCE).unwrap() == at(&topic, 15)
+        tool.committed_offsets(at(&topic, 0), PATIENCE).unwrap().elements()[0].offset()
+            == Offset::Offset(15)
     });
     rig.finish(worker);
 
@@ -269,4 +272,46 @@ fn a_missing_topic_is_named_and_offsets_can_be_edited() {
     assert_eq!(code, 200, "{reply}");
     worker.call("PUT", &format!("{path}/resume"), &Value::Null);
     assert_eq!(rig.tail(Isolation::Committed).wait_for(7)[5].value, "key-3#3");
+}
+
+#[test]
+fn a_group_that_is_named_later_keeps_the_offsets_that_others_have_stored() {
+    let (mut rig, kafka, topic) = from_topic(1);
+    rig.produce(&kafka, &topic, 10);
+    let worker = rig.start();
+    rig.finish(worker);
+    let other: BaseConsumer = kafka.config().set("group.id", &topic).create().unwrap();
+    other.commit(&at(&topic, 3), CommitMode::Sync).unwrap();
+    rig.source(json!({ "group_id": topic }));
+    rig.produce(&kafka, &topic, 10);
+    let worker = rig.start();
+    rig.wait_for_all();
+    let log = worker.log();
+    rig.finish(worker);
+    assert_eq!(other.committed_offsets(at(&topic, 0), PATIENCE).unwrap(), at(&topic, 3), "{log}");
+    rig.start().wait_for_log("they are not overwritten");
+}
+
+#[test]
+fn a_router_that_leads_back_into_the_source_stops_the_task() {
+    let (mut rig, kafka, topic) = from_topic(1);
+    rig.produce(&kafka, &topic, 1);
+    rig.pipeline["transforms"] =
+        json!([{ "type": "regex_router", "regex": ".*", "replacement": topic }]);
+    assert!(rig.start().wait_for_failure().contains("go round for ever"));
+    assert_eq!(kafka.read(&topic, Isolation::Committed).len(), 1);
+}
+
+#[test]
+fn a_record_that_the_topic_s_retention_would_delete_at_once_is_not_written() {
+    let (mut rig, kafka, topic) = from_topic(1);
+    let (month_ago, value) =
+        (jiff::Timestamp::now().as_millisecond() - 30 * 86_400_000, rig.ledger.next("key"));
+    kafka.send([BaseRecord::to(&topic).key("key").payload(&value).timestamp(month_ago)]);
+    rig.sink(json!({ "topic_config": { "retention.ms": 7 * 86_400_000 } }));
+    assert!(rig.start().wait_for_failure().contains("would delete it at once"));
+    assert!(rig.read(Isolation::Uncommitted).is_empty());
+    kafka.configure_topic(&rig.name, &[("retention.ms", "-1")]);
+    let worker = rig.start();
+    assert_eq!(rig.finish(worker)[0].timestamp, month_ago);
 }

@@ -33,7 +33,7 @@ pub fn text_below(folder: &Path) -> String {
 }
 
 #[track_caller]
-fn wait_for_text(folder: &Path, text: &str) {
+pub fn wait_for_text(folder: &Path, text: &str) {
     wait_until("the text has arrived", || text_below(folder).len() >= text.len());
     assert_eq!(text_below(folder), text);
 }

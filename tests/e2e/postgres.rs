@@ -200,7 +200,7 @@ fn tls_checks_the_server_and_shows_a_client_certificate_and_no_password_is_logge
     let url = |login: &str| format!("postgres://{login}@127.0.0.1:{}/postgres", postgres.port);
     let files = json!({ "ca_file": server, "cert_file": client, "key_file": client });
     for (keys, words) in [
-        (json!({ "url": url("app:hunter2"), "tls": true }), "invalid peer certificate"),
+        (json!({ "url": url("app:hunter2"), "tls": true }), "certificate verify failed"),
         (json!({ "tls": { "ca_file": server } }), "requires a valid client certificate"),
         (json!({ "tls": files }), "password authentication failed"),
     ] {

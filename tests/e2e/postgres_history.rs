@@ -97,6 +97,10 @@ fn a_sequence_that_is_exhausted_or_behind_makes_no_dead_letter() {
     let postgres = Postgres::started();
     for (fault, words) in [
         ("SELECT setval('t_n_seq', 2147483647)", "reached maximum value"),
+        (
+            "ALTER SEQUENCE t_n_seq AS bigint; SELECT setval('t_n_seq', 2147483647)",
+            "the default of the column",
+        ),
         ("INSERT INTO t (n) SELECT generate_series(1, 1000)", "Advance it with setval"),
     ] {
         postgres.query(&format!(

@@ -127,3 +127,25 @@ fn a_tombstone_whose_key_cannot_name_its_row_is_rejected() {
     );
     assert_eq!(rejected, ["Struct{id=gone}", "user:u2"]);
 }
+
+#[test]
+fn the_targets_of_timestamp_converter_fill_time_columns_and_number_columns_also_in_a_replay() {
+    let postgres = Postgres::started();
+    postgres.query("CREATE TABLE t (renamed timestamptz, day date, clock time, millis bigint, card text CONSTRAINT no_card CHECK (card IS NULL))");
+    let times =
+        r#""at":1769846400500,"day":1769846400500,"clock":1769846400500,"millis":1769846400500"#;
+    let mut rig =
+        into_table(&postgres, &[&format!("{{{times}}}"), &format!(r#"{{{times},"card":"1"}}"#)]);
+    let convert = |field, target| json!({ "type": "TimestampConverter", "field": field, "target_type": target });
+    rig.pipeline["transforms"] = json!([
+        convert("at", "Timestamp"), convert("day", "Date"), convert("clock", "Time"), convert("millis", "Timestamp"),
+        { "type": "replace_field", "renames": "at:renamed" },
+        { "type": "mask_field", "fields": "card" },
+    ]);
+    let _worker = rig.start();
+    postgres.wait_for("letters", 1);
+    postgres.query("ALTER TABLE t DROP CONSTRAINT no_card");
+    rig.tool("dlq replay", &[]).expect(0, &[]);
+    let row = "2026-01-31 08:00:00.5+00|2026-01-31|08:00:00.5|1769846400500";
+    assert_eq!(postgres.query("SELECT renamed, day, clock, millis FROM t"), [row; 2]);
+}

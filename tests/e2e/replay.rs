@@ -26,7 +26,9 @@ fn run(rig: &mut Rig, numbers: std::ops::Range<usize>, letters: usize) {
 }
 
 fn counts(rig: &Rig, flags: &[&str]) -> [u64; 3] {
-    let report = rig.tool("dlq replay", &[flags, &["--json"]].concat()).json();
+    let outcome = rig.tool("dlq replay", &[flags, &["--json"]].concat());
+    let report: Value = serde_json::from_str(&outcome.stdout).unwrap_or_default();
+    outcome.expect(i32::from(report["rejected"] != 0), &[]);
     ["letters", "delivered", "rejected"].map(|name| report[name].as_u64().unwrap())
 }
 
@@ -122,7 +124,7 @@ fn replay_in_two_steps(mut rig: Rig, delivered: impl Fn(&Rig) -> Vec<u64>) {
     assert_eq!(counts(&rig, &["--dry-run"]), [40, 30, 10]);
     assert_eq!(delivered(&rig), Vec::from_iter(40..50));
     assert_eq!(counts(&rig, &[]), [40, 30, 10]);
-    rig.tool("dlq show", &[]).expect(0, &["10 waiting, 40 replayed"]);
+    rig.tool("dlq show", &[]).expect(0, &["10 waiting, 30 replayed, 10 rejected again"]);
     demand(&mut rig, 0);
     let worker = rig.start();
     worker.wait_until_ready();
@@ -208,7 +210,7 @@ fn a_replay_that_is_killed_fenced_or_left_in_doubt_repeats_and_loses_nothing() {
 }
 
 #[test]
-fn a_piece_goes_in_after_its_maker_and_a_letter_without_its_value_is_reported() {
+fn a_piece_goes_in_after_its_maker_and_a_letter_without_its_value_is_read_again() {
     let mut rig = rig(1);
     let letters = rig.keep_dead_letters();
     rig.kafka.create_topic(&letters, 1, &[("max.message.bytes", "3000")]);
@@ -231,14 +233,8 @@ fn a_piece_goes_in_after_its_maker_and_a_letter_without_its_value_is_reported() 
     rig.pipeline["transforms"] = json!([split, wrap, split]);
     rig.tool("dlq replay", &[]).expect(1, &["giving it `id: split`"]);
     rig.pipeline["transforms"] = json!([wrap, split, { "type": "batch" }]);
-    rig.tool("dlq replay", &[]).expect(
-        0,
-        &[
-            &numbers[1],
-            "stored without its value",
-            "2 letters: 1 records delivered, 1 set aside again. 1 more",
-        ],
-    );
+    rig.tool("dlq replay", &[])
+        .expect(1, &[&numbers[1], "3 letters: 1 records delivered, 2 set aside again. 0 more"]);
     let delivered = rig.read(Isolation::Committed);
     assert!(delivered.len() == 2 && delivered[1].value.contains(r#"{"n":2}"#), "{delivered:?}");
     assert_eq!(delivered[1].timestamp, delivered[0].timestamp);

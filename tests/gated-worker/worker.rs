@@ -87,6 +87,10 @@ impl<S: TransactionalSink> TransactionalSink for GatedSink<S> {
     async fn topic_for(&self, labels: &[(&str, String)]) -> Result<Option<Arc<str>>> {
         self.0.topic_for(labels).await
     }
+
+    fn is_restored_as_a_whole(&self) -> bool {
+        self.0.is_restored_as_a_whole()
+    }
 }
 
 #[async_trait]
@@ -105,6 +109,10 @@ impl<S: CheckpointStore> CheckpointStore for GatedSink<S> {
 
     fn fencing_scope(&self) -> String {
         self.0.fencing_scope()
+    }
+
+    fn location(&self) -> String {
+        self.0.location()
     }
 
     async fn claim(&self, holder: Holder) -> Result<Claim> {

@@ -168,3 +168,63 @@ tests:
   - name: the header that named the value's old schema is removed
     input: [{ value: "1", headers: { __value_schema_id: old, __key_schema_id: kept } }]
     output: [{ value_base64: Ag==, headers: { __value_schema_id: null, __key_schema_id: kept } }]
+---
+transforms:
+  - type: encode
+    format: avro
+    schema: |
+      {"type": "record", "name": "Event", "doc": null, "namespace": null, "fields": [
+        {"name": "the-body", "doc": null, "order": "ASCENDING", "aliases": null, "type": ["null",
+          {"type": "record", "name": "Opened", "fields": [{"name": "id", "type": "int"}]},
+          {"type": "error", "name": "Closed", "fields": [{"name": "id", "type": "int"}]},
+          "string", "bytes"]}
+      ]}
+tests:
+  - name: a value that two branches of a union would take is rejected, unless it names its branch
+    input:
+      - value: { the-body: { id: 1 } }
+      - value: { the-body: { Closed: { id: 1 } } }
+      - value: { the-body: "AP8=" }
+      - value: { the-body: { bytes: "AP8=" } }
+      - value: { the-body: "a b" }
+    output:
+      - rejected: fits both Opened and Closed
+      - value_base64: BAI=
+      - rejected: fits both string and bytes
+      - value_base64: CAQA/w==
+      - value_base64: BgZhIGI=
+---
+transforms:
+  - { type: decode, format: protobuf, schema: "syntax = 'proto3'; import public 'address.proto';", references: [{ file: ../e2e/formats/address.proto }] }
+  - { type: jq, value: "[.[] | strings | select(. != \"\")]" }
+tests:
+  - name: a schema that only imports another stands for that one
+    input: [{ value_base64: CgFh }]
+    output: [{ value: [a] }]
+---
+transforms:
+  - type: decode
+    format: avro
+    schema: |
+      {"type": "record", "name": "Times", "fields": [
+        {"name": "a", "type": {"type": "long", "logicalType": "timestamp-millis"}},
+        {"name": "b", "type": {"type": "long", "logicalType": "timestamp-millis"}},
+        {"name": "c", "type": {"type": "int", "logicalType": "date"}}
+      ]}
+  - { type: timestamp_converter, field: a, target_type: unix }
+  - { type: cast, spec: "b:int64, c:int32" }
+tests:
+  - name: decoded times are converted and cast as Connect's logical types are
+    input: [{ value_base64: "gJCHsYJngJCHsYJnAg==" }]
+    output: [{ value: { a: 1769846400000, b: 1769846400000, c: 1 } }]
+---
+transforms:
+  - { type: timestamp_converter, field: at, target_type: Timestamp, unix_precision: seconds }
+  - type: encode
+    format: avro
+    schema: &micros '{"type": "record", "name": "A", "fields": [{"name": "at", "type": {"type": "long", "logicalType": "timestamp-micros"}}]}'
+  - { type: decode, format: avro, schema: *micros }
+tests:
+  - name: a converted time keeps its meaning in a field of another unit
+    input: [{ value: { at: 1769846400 } }]
+    output: [{ value: { at: "2026-01-31T08:00:00Z" } }]

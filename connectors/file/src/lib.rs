@@ -1,6 +1,5 @@
 //! The `file` source and the `file` sink: a line for each record.
 
-mod page;
 mod sink;
 mod source;
 

@@ -11,8 +11,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::ConfigError;
 use shardgate_api::{
-    Checklist, Context, Error, Need, NeedKind, Record, Result, Sink, SinkConfig, Writer, WriterId,
-    Written, async_trait,
+    Checklist, Context, Destination, Error, Location, Need, NeedKind, Record, Result, Sink,
+    SinkConfig, Writer, WriterId, Written, async_trait,
 };
 use shardgate_lines::Format;
 
@@ -31,14 +31,16 @@ pub struct FileSinkConfig {
 
 impl SinkConfig for FileSinkConfig {
     const TYPE: &'static str = "file";
+    const LOCATION: Location = Location::Local(&["path"]);
 
     fn build(self, context: &Context) -> Result<impl Sink, ConfigError> {
         let path = context.path(&self.path).map_err(|error| error.under("path"))?;
-        Ok(FileSink { path, format: self.format.unwrap_or(Format::Raw) })
+        Ok(FileSink { path, format: self.format.unwrap_or(Format::Raw), context: context.clone() })
     }
 }
 
 struct FileSink {
+    context: Context,
     path: PathBuf,
     format: Format,
 }
@@ -46,6 +48,7 @@ struct FileSink {
 #[async_trait]
 impl Sink for FileSink {
     async fn open(&self, _: WriterId) -> Result<Box<dyn Writer>> {
+        self.context.refuse_loop(Destination::File(&self.path)).await?;
         let writer =
             Appender { path: self.path.as_path().into(), format: self.format, lines: Vec::new() };
         writer.append(Vec::new()).await.map(|()| Box::new(writer) as _)

@@ -1,8 +1,10 @@
 //! `decode`: from a format to plain JSON.
 
+use std::sync::Arc;
+
 use schemars::JsonSchema;
 use serde::Deserialize;
-use shardgate_api::config::ConfigError;
+use shardgate_api::config::{ConfigError, Template};
 use shardgate_api::json::Json;
 use shardgate_api::{
     Bytes, Context, Fetch, Payload, Record, Result, Scope, Transform, TransformConfig, Verdict,
@@ -25,6 +27,8 @@ pub(crate) struct DecodeConfig {
     apply_to: Part,
     /// The registry that knows the id at the start of each record.
     registry: Option<RegistryKeys>,
+    /// The records' subject there, which tells its context. Default: `{topic}-value` or `{topic}-key`, after the source's topic or stream.
+    subject: Option<Template>,
     /// Without a registry: the file of the schema that all records have. They then have no id.
     schema_file: Option<String>,
     /// The same, as text.
@@ -47,6 +51,7 @@ impl TransformConfig for DecodeConfig {
             format,
             apply_to: part,
             registry,
+            subject,
             schema_file,
             schema,
             references,
@@ -56,6 +61,7 @@ impl TransformConfig for DecodeConfig {
         let keys = Keys {
             format,
             registry,
+            subject,
             schema,
             schema_file,
             references,
@@ -81,7 +87,7 @@ struct Decode {
 
 impl Decode {
     fn decode(&self, bytes: &Bytes, scope: &dyn Scope) -> Result<Payload, Setback> {
-        let Schemas::Registry(cache, _) = &self.schemas else {
+        let Schemas::Registry(cache, subject) = &self.schemas else {
             let decoded =
                 self.schemas.for_topic("", scope.read_at(), |_, codec| codec.decode(bytes));
             return decoded.map_err(|setback| match setback {
@@ -92,7 +98,12 @@ impl Decode {
             });
         };
         let (id, body) = unframe(bytes).map_err(Setback::Rejected)?;
-        schemas::with(cache, Question::Id(id), scope.read_at(), |_, codec| codec.decode(&body))
+        let topic = scope.source_name().map(|name| &**name).or(subject.as_fixed());
+        let subject = topic.and_then(|topic| subject.render(&[("topic", topic)]).ok());
+        let subject = subject.filter(|subject| schemas::is_subject(subject)).map(Arc::from);
+        schemas::with(cache, Question::Id(id, subject), scope.read_at(), |_, codec| {
+            codec.decode(&body)
+        })
     }
 }
 

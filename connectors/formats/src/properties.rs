@@ -24,7 +24,7 @@ impl Known {
         let references = vec![(reference.0.into(), reference.1.into())];
         let usage = Usage { message: message.map(Into::into), is_framed: true, ..Usage::default() };
         let codec = Sources { format, text: text.into(), references }.compile(&usage).unwrap();
-        let table = Table::new(&*codec).unwrap();
+        let table = Table::new(&*codec, Default::default()).unwrap();
         self.0.push((codec, table));
     }
 
@@ -43,7 +43,7 @@ impl Known {
     /// What is decoded is JSON. If that can be encoded, another round changes nothing.
     pub fn check(&self, input: &[u8]) -> bool {
         let Some((id, json)) = self.decode(Bytes::copy_from_slice(input)) else { return false };
-        let _ = row::write(&self.0[id as usize].1, &json, false, &mut Vec::new());
+        let _ = row::write(&self.0[id as usize].1, &json, &mut Vec::new());
         // It may be another message of the schema's file, or have a longer decimal than is declared.
         let Some(encoded) = self.encode(id, &json) else { return true };
         let (_, again) = self.decode(encoded.clone().into()).expect("we read what we write");

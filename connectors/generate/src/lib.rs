@@ -77,7 +77,7 @@ impl Source for Generator {
             end: if split < self.0.splits { self.0.count.unwrap_or(u64::MAX) } else { 0 },
             size: self.0.size.map_or(0, |size| size.0),
             rate: self.0.rate,
-            next: resume.position.unwrap_or(0),
+            next: resume.position.unwrap_or(0).saturating_sub(resume.repeats_last.into()),
             due: Instant::now(),
             budget: resume.budget,
             reservation: None,

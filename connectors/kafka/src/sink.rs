@@ -8,8 +8,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::{ByteSize, ConfigError, Template};
 use shardgate_api::{
-    Checklist, CheckpointStore, Claim, Context, Error, Holder, LetterPlace, LetterReader, Need,
-    Result, TransactionalSink, TransactionalSinkConfig, async_trait,
+    Checklist, CheckpointStore, Claim, Context, Error, Holder, LetterPlace, LetterReader, Location,
+    Need, Record, Result, TransactionalSink, TransactionalSinkConfig, async_trait,
 };
 use shardgate_kafka::{
     Auth, Brokers, Connection, DEFAULT_MAX_MESSAGE_BYTES, KafkaStore, Output, Properties, Tls,
@@ -46,6 +46,7 @@ pub struct KafkaSinkConfig {
 
 impl TransactionalSinkConfig for KafkaSinkConfig {
     const TYPE: &'static str = "kafka";
+    const LOCATION: Location = Location::Shared(&["topic"]);
 
     fn build(self, context: &Context) -> Result<impl TransactionalSink, ConfigError> {
         let replication_factor = self.replication_factor.map(i32::from);
@@ -102,6 +103,24 @@ impl TransactionalSink for KafkaSink {
         let topic = self.render(labels).map_err(unusable)?.into();
         self.store.prepare_topic(&topic).await.map(|()| Some(topic))
     }
+
+    /// Each partition fails over by itself.
+    fn is_restored_as_a_whole(&self) -> bool {
+        false
+    }
+
+    async fn replaced_keys(&self, records: &[Record]) -> Result<Vec<Option<Vec<u8>>>> {
+        let mut keys = Vec::new();
+        for record in records {
+            keys.push(match (&record.topic, &record.key) {
+                (Some(topic), Some(key)) if self.store.is_compacted(topic).await? => {
+                    Some([topic.as_bytes(), b"/", key].concat())
+                }
+                _ => None,
+            });
+        }
+        Ok(keys)
+    }
 }
 
 #[async_trait]
@@ -124,6 +143,10 @@ impl CheckpointStore for KafkaSink {
 
     fn fencing_scope(&self) -> String {
         self.store.fencing_scope()
+    }
+
+    fn location(&self) -> String {
+        self.store.location()
     }
 
     async fn exists(&self) -> Result<bool> {

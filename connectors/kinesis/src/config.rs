@@ -7,7 +7,7 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::{ConfigError, Interval, Shorthand};
-use shardgate_api::{Context, Source, SourceConfig};
+use shardgate_api::{Context, Location, Source, SourceConfig};
 use shardgate_aws::{Access, AssumeRole};
 
 use crate::source::KinesisSource;
@@ -115,6 +115,7 @@ pub(crate) enum OnDataLoss {
 
 impl SourceConfig for KinesisSourceConfig {
     const TYPE: &'static str = "kinesis";
+    const LOCATION: Location = Location::Shared(&["stream", "streams"]);
 
     fn build(mut self, context: &Context) -> Result<impl Source, ConfigError> {
         let defaults = Defaults {

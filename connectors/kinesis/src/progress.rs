@@ -38,6 +38,8 @@ pub(crate) struct Progress {
     /// After the last batch returned, or the pinned start.
     pub position: Option<Position>,
     read_through: Option<Timestamp>,
+    /// The sequence number to begin with, while there is no position.
+    first: Option<String>,
     /// The shard is known to have had no records from this time until `read_through`.
     empty_since: Option<Timestamp>,
     /// How far empty pages of a closed shard have led. It is not stored, because the shard's
@@ -50,7 +52,21 @@ pub(crate) struct Progress {
 impl Progress {
     pub(crate) fn new(position: Option<Position>, read_through: Option<Timestamp>) -> Self {
         let empty_since = read_through.and_then(quiet_since);
-        Self { position, read_through, empty_since, passed: None, is_clear_of_horizon: false }
+        Self {
+            position,
+            read_through,
+            first: None,
+            empty_since,
+            passed: None,
+            is_clear_of_horizon: false,
+        }
+    }
+
+    /// Begins at the Kinesis record that the position follows or lies in.
+    pub(crate) fn repeat_last(&mut self) {
+        if let Some(Position::After(number) | Position::Within(number, _)) = &self.position {
+            (self.first, self.position) = (Some(number.clone()), None);
+        }
     }
 
     /// Where to open the shard. That may be before the position, so skip the records that it covers.
@@ -58,6 +74,7 @@ impl Progress {
         match (self.read_through.and_then(quiet_since), &self.position) {
             (Some(time), Some(Position::At(start))) => Some(Position::At(time.max(*start))),
             (Some(time), _) => Some(Position::At(time)),
+            (None, None) => self.first.clone().map(|number| Position::Within(number, 0)),
             (None, position) => position.clone(),
         }
     }

@@ -49,6 +49,11 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
+    /// The time by the service's clock.
+    fn now(&self) -> Timestamp {
+        self.stream.calls.clients.pages.clock.at(Timestamp::now(), Instant::now())
+    }
+
     /// Asks for the stream's distribution strategy, and waits out throttling.
     async fn distribution_since(&self, mut since: Instant) -> Result<Distribution> {
         loop {
@@ -119,7 +124,11 @@ impl Reader<Position> for ShardReader {
 
 impl ShardReader {
     pub(crate) fn new(shared: Arc<Shared>, shard: SplitId, resume: Resume<Position>) -> Self {
-        let Resume { position, read_through, budget, .. } = resume;
+        let Resume { position, read_through, budget, repeats_last, .. } = resume;
+        let mut progress = Progress::new(position, read_through);
+        if repeats_last {
+            progress.repeat_last();
+        }
         let feed: Box<dyn Feed> = match shared.consumer.clone() {
             Some(consumer) => {
                 Box::new(Subscription::new(Arc::clone(&shared), consumer, shard.clone(), budget))
@@ -130,7 +139,7 @@ impl ShardReader {
             shared,
             shard,
             feed,
-            progress: Progress::new(position, read_through),
+            progress,
             setting: None,
             fetched: Fetched::default(),
             childless_ends: 0,
@@ -139,13 +148,13 @@ impl ShardReader {
 
     async fn fetch(&mut self) -> Result<Fetched> {
         if let Some(Position::At(start)) = self.progress.position
-            && let Ok(left) = Duration::try_from(start.duration_since(Timestamp::now()))
+            && let Ok(left) = Duration::try_from(start.duration_since(self.shared.now()))
         {
             if !self.shared.awaits_start.swap(true, Ordering::Relaxed) {
                 warn!(stream = &*self.shard.stream, %start, "`start` is in the future; nothing is read until then");
             }
             sleep(left.min(WAITING_STEP)).await;
-            let read_through = Some(Timestamp::now().min(start));
+            let read_through = Some(self.shared.now().min(start));
             return Ok(Fetched { read_through, idle_for: WAITING_STEP, ..Fetched::default() });
         }
         loop {

@@ -14,8 +14,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::{ByteSize, ConfigError};
 use shardgate_api::{
-    Checklist, Context, Error, Need, Progress, Record, Result, Sink, SinkConfig, Writer, WriterId,
-    Written, async_trait,
+    Checklist, Context, Error, Location, Need, Progress, Record, Result, Sink, SinkConfig, Writer,
+    WriterId, Written, async_trait,
 };
 use shardgate_aws::{Access, AssumeRole};
 use tokio::sync::OnceCell;
@@ -59,6 +59,7 @@ pub struct KinesisSinkConfig {
 
 impl SinkConfig for KinesisSinkConfig {
     const TYPE: &'static str = "kinesis";
+    const LOCATION: Location = Location::Shared(&["stream"]);
 
     fn build(self, _: &Context) -> Result<impl Sink, ConfigError> {
         let Self { stream, region, endpoint, assume_role, max_record_size } = self;

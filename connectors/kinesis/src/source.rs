@@ -43,7 +43,7 @@ pub(crate) struct KinesisSource {
     targets: Vec<Target>,
     pipeline: String,
     /// What `latest` means. Taken now, so that nothing is skipped while Kafka or Kinesis is awaited.
-    started: Timestamp,
+    started: (Timestamp, Instant),
     /// One for each target.
     connected: OnceCell<Vec<Connected>>,
 }
@@ -57,7 +57,7 @@ struct Connected {
 
 impl KinesisSource {
     pub(crate) fn new(config: KinesisSourceConfig, targets: Vec<Target>, pipeline: &str) -> Self {
-        let (pipeline, started) = (pipeline.to_owned(), Timestamp::now());
+        let (pipeline, started) = (pipeline.to_owned(), (Timestamp::now(), Instant::now()));
         Self { config, targets, pipeline, started, connected: OnceCell::new() }
     }
 
@@ -135,7 +135,10 @@ impl KinesisSource {
         listing: &Listing,
         pinned: &[&str],
     ) -> Result<Start<Position>> {
-        let (mut start, arn) = (stream.start.pin(&listing.identity, self.started), &listing.arn);
+        // Arrival times come from the service's clock, which the listing's answer has told.
+        let started =
+            stream.shared.stream.calls.clients.pages.clock.at(self.started.0, self.started.1);
+        let (mut start, arn) = (stream.start.pin(&listing.identity, started), &listing.arn);
         if pinned.contains(&&*listing.identity) {
             return Ok(start);
         }

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use shardgate_api::config::{ConfigError, Secret, Shorthand};
-use shardgate_api::{Context, LetterPlace, TransactionalSink, TransactionalSinkConfig};
+use shardgate_api::{Context, LetterPlace, Location, TransactionalSink, TransactionalSinkConfig};
 
 use crate::connection::Server;
 use crate::sink::PostgresSink;
@@ -113,6 +113,7 @@ fn wrong<T>(key: &str, message: &str) -> Result<T, ConfigError> {
 
 impl TransactionalSinkConfig for PostgresSinkConfig {
     const TYPE: &'static str = "postgres";
+    const LOCATION: Location = Location::Shared(&["table"]);
 
     fn build(self, context: &Context) -> Result<impl TransactionalSink, ConfigError> {
         let on_tombstone = match (self.mode, self.key.is_empty(), self.on_tombstone) {
@@ -139,7 +140,7 @@ impl TransactionalSinkConfig for PostgresSinkConfig {
         let parts = self.parts()?;
         Ok(PostgresSink::new(Settings {
             columns: self.columns(&parts)?,
-            server: Server::new(&self.url, self.password, self.tls)?,
+            server: Server::new(&self.url, self.password, self.tls, context)?,
             key: self.key,
             on_unknown_field: self.on_unknown_field,
             context: context.clone(),

@@ -3,15 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use postgres_openssl::MakeTlsConnector;
 use shardgate_api::config::{ConfigError, Secret, Shorthand};
-use shardgate_api::{Error, Result, with_deadline};
+use shardgate_api::{Context, Error, Result, with_deadline};
 use tokio::task::JoinHandle;
 use tokio_postgres::config::{Host, SslMode};
 use tokio_postgres::{Client, Config};
-use tokio_postgres_rustls::MakeRustlsConnect;
 
 use crate::errors::{classify, describe};
-use crate::tls::{self, TlsFiles};
+use crate::tls::{self, TlsFiles, Verification};
+use crate::url::{self, Url};
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
 
@@ -20,7 +21,7 @@ pub(crate) const DEADLINE: Duration = Duration::from_secs(60);
 
 pub(crate) struct Server {
     config: Config,
-    tls: MakeRustlsConnect,
+    tls: MakeTlsConnector,
     /// For messages.
     place: Arc<str>,
 }
@@ -30,25 +31,32 @@ impl Server {
         url: &str,
         password: Option<Secret>,
         tls: Option<Shorthand<bool, TlsFiles>>,
+        context: &Context,
     ) -> Result<Self, ConfigError> {
-        let (mut config, verifies) =
-            parse(url.trim()).map_err(|message| ConfigError::new(message).under("url"))?;
-        let files = match (tls, config.get_ssl_mode()) {
-            (None, _) => verifies.then(TlsFiles::default),
+        let Url { mut config, mut files, mut verification } =
+            url::parse(url.trim(), context).map_err(|error| error.under("url"))?;
+        let key = if tls.is_some() { "tls" } else { "url" };
+        match (tls, config.get_ssl_mode()) {
+            (None, _) => {}
             (Some(Shorthand::Short(false)), SslMode::Prefer | SslMode::Disable) => {
                 config.ssl_mode(SslMode::Disable);
-                None
             }
             (Some(Shorthand::Short(false)), _) | (_, SslMode::Disable) => {
                 return Err(
                     ConfigError::new("contradicts the URL's `sslmode`; remove one").under("tls")
                 );
             }
-            (Some(Shorthand::Short(true)), _) => Some(TlsFiles::default()),
-            (Some(Shorthand::Long(files)), _) => Some(files),
-        };
-        if files.is_some() {
-            config.ssl_mode(SslMode::Require);
+            (Some(tls), _) => {
+                if let Shorthand::Long(own) = tls {
+                    files.ca_file = own.ca_file.or(files.ca_file);
+                    files.cert_file = own.cert_file.or(files.cert_file);
+                    files.key_file = own.key_file.or(files.key_file);
+                }
+                if verification == Verification::None {
+                    verification = Verification::IssuerAndName;
+                }
+                config.ssl_mode(SslMode::Require);
+            }
         }
         if let Some(password) = password {
             config.password(password.expose());
@@ -63,7 +71,14 @@ impl Server {
             None => return Err(ConfigError::new("names no host").under("url")),
         };
         let place = format!("{host}:{}", config.get_ports().first().unwrap_or(&5432)).into();
-        Ok(Self { config, place, tls: tls::connector(files).map_err(|error| error.under("tls"))? })
+        let tls = tls::connector(files, verification).map_err(|error| error.under(key))?;
+        Ok(Self { config, place, tls })
+    }
+
+    /// For messages.
+    pub(crate) fn database(&self) -> String {
+        let name = self.config.get_dbname().or(self.config.get_user()).unwrap_or_default();
+        format!("the database {name} at {}", self.place)
     }
 
     pub(crate) async fn connect(&self) -> Result<Connection> {
@@ -80,41 +95,6 @@ impl Server {
             place: Arc::clone(&self.place),
         })
     }
-}
-
-/// Also returns whether the server's certificate is to be checked. No message quotes the URL.
-fn parse(url: &str) -> Result<(Config, bool), &'static str> {
-    const EXPECTED: &str = "expected `postgres://USER@HOST:PORT/DATABASE`, with libpq's parameters if any. \
-                            A password with `@`, `/`, `?` or `%` belongs in `password`";
-    let (base, query) = url.split_once('?').unwrap_or((url, ""));
-    let rest =
-        base.strip_prefix("postgres://").or(base.strip_prefix("postgresql://")).ok_or(EXPECTED)?;
-    // Otherwise a part of such a password would pass for the host, and be shown as that.
-    if rest.matches('@').count() > 1
-        || rest.split_once('@').is_some_and(|(login, _)| login.contains('/'))
-    {
-        return Err(EXPECTED);
-    }
-    let (mut verifies, mut parameters) = (false, Vec::new());
-    for parameter in query.split('&').filter(|parameter| !parameter.is_empty()) {
-        parameters.push(match parameter.split_once('=').ok_or(EXPECTED)? {
-            ("sslmode", "verify-ca" | "verify-full") => {
-                verifies = true;
-                "sslmode=require"
-            }
-            ("sslmode", "allow") => "sslmode=prefer",
-            ("sslrootcert" | "sslcert" | "sslkey", _) => {
-                return Err("names a file; use `tls` with `ca_file`, `cert_file` and `key_file`");
-            }
-            _ => parameter,
-        });
-    }
-    let url = if parameters.is_empty() {
-        base.to_owned()
-    } else {
-        format!("{base}?{}", parameters.join("&").replace('@', "%40"))
-    };
-    Ok((url.parse().map_err(|_| EXPECTED)?, verifies))
 }
 
 /// Dropping it closes its socket at once, which aborts its transaction.
@@ -157,29 +137,5 @@ impl Connection {
 
     pub(crate) fn failed(&self, action: &str, error: &tokio_postgres::Error) -> Error {
         classify(error).context(format_args!("cannot {action} at {}", self.place))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_password_that_breaks_the_url_is_never_taken_for_a_host() {
-        for url in [
-            "postgres://u:se@cret@h/db",
-            "postgres://u:1/cret@h/db",
-            "postgres://u:1?cret@h/db",
-            "jdbc:postgresql://h/db",
-        ] {
-            assert!(parse(url).is_err(), "{url}");
-        }
-        let (config, verifies) =
-            parse("postgresql://u:p%40@h:1/db?sslmode=verify-full&application_name=a@b").unwrap();
-        assert!(
-            verifies
-                && config.get_password() == Some(b"p@")
-                && config.get_application_name() == Some("a@b")
-        );
     }
 }

@@ -46,6 +46,10 @@ pub(crate) fn classify(error: &tokio_postgres::Error) -> Error {
         Some("42P10") => Error::fail(format!(
             "{cause}. `key` must be the columns of a primary key or a unique index"
         )),
+        Some("26000" | "42P05") => Error::retry(format!(
+            "{cause}. A connection pooler in transaction mode is losing prepared statements. Use \
+             PgBouncer 1.21 or later with `max_prepared_statements`, or its session mode, or connect directly"
+        )),
         Some("53100") => Error::retry(format!("the server's disk is full: {cause}")),
         Some("57P01") => Error::retry(format!(
             "{cause}. The server is stopping, or another worker has taken this task"

@@ -65,17 +65,17 @@ impl Letters {
     pub(crate) async fn open(
         connection: Connection,
         table: TableName,
-        pipeline: &str,
+        pipelines: &[String],
     ) -> Result<Self> {
         let is_at_end = table.find(&connection).await?.is_none();
         if !is_at_end {
             let declare = format!(
                 "DECLARE letters NO SCROLL CURSOR FOR SELECT id::bigint, (extract(epoch FROM created_at) * 1000)::bigint, \
-                 key, value, headers::text, details::text FROM {table} WHERE pipeline = $1 ORDER BY id"
+                 key, value, headers::text, details::text FROM {table} WHERE pipeline = ANY ($1) ORDER BY id"
             );
             let begin = async {
                 connection.client.batch_execute("BEGIN READ ONLY").await?;
-                connection.client.execute(&declare, &[&pipeline]).await
+                connection.client.execute(&declare, &[&pipelines]).await
             };
             connection.run(&format!("read {table}"), begin).await?;
         }

@@ -16,5 +16,6 @@ mod table;
 mod time;
 mod tls;
 mod transaction;
+mod url;
 
 pub use config::PostgresSinkConfig;

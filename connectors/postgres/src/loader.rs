@@ -15,6 +15,7 @@ use shardgate_api::{Error, Record, Result};
 use tokio_postgres::Statement;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::{Format, IsNull, ToSql, Type, to_sql_checked};
+use tracing::warn;
 
 use crate::config::Settings;
 use crate::connection::Connection;
@@ -43,6 +44,8 @@ struct Refused {
     place: Option<usize>,
     /// The unique index that has the row's value already, if that is the reason.
     index: Option<String>,
+    /// Whether it is a data error that names none of the row's own values.
+    may_be_of_default: bool,
 }
 
 type Rows<'a, 'b> = &'a mut (dyn Iterator<Item = Row<'b>> + Send + 'a);
@@ -57,6 +60,7 @@ pub(crate) struct Loader {
     copy_size: Arc<StatementSize>,
     /// As in [`Rules`], after the records so far.
     mismatched_key: Option<KeyForm>,
+    has_missed_deletion: bool,
 }
 
 impl Loader {
@@ -74,6 +78,7 @@ impl Loader {
             action,
             copy_size,
             mismatched_key: None,
+            has_missed_deletion: false,
         })
     }
 
@@ -101,15 +106,8 @@ impl Loader {
     ) -> Result<Vec<(usize, String)>> {
         loop {
             let (table, mut faults) = (Arc::clone(&self.table), Vec::new());
-            let Settings { on_tombstone, on_unknown_field, .. } = *self.settings;
             let mismatched_key = self.mismatched_key;
-            let mut rules = Rules {
-                table: &table,
-                on_tombstone,
-                on_unknown_field,
-                has_met_unknown: false,
-                mismatched_key,
-            };
+            let mut rules = Rules::new(&table, &self.settings, mismatched_key);
             // Rows are made as they are sent, so that the server works meanwhile.
             if self.begin_run(connection, &mut rules.rows(records, &mut faults)).await?.is_none() {
                 let is_stale = (rules.has_met_unknown || !faults.is_empty())
@@ -148,7 +146,10 @@ impl Loader {
                     self.end_run(connection, true).await?;
                     in_a_row = 0;
                 }
-                ([only], Some(Refused { reason, index, .. })) => {
+                ([only], Some(Refused { reason, index, may_be_of_default, .. })) => {
+                    if may_be_of_default {
+                        self.check_defaults(connection, only).await?;
+                    }
                     self.check_sequences(only, index)?;
                     faults.push((only.index, reason));
                     in_a_row += 1;
@@ -176,6 +177,20 @@ impl Loader {
             ))),
             None => Ok(()),
         }
+    }
+
+    /// Fails if a default that the row needs cannot be computed, as when a sequence has outgrown its column.
+    async fn check_defaults(&self, connection: &Connection, row: &Row<'_>) -> Result<()> {
+        for (column, cell) in self.table.columns.iter().zip(&row.cells) {
+            if let (Some(expression), Cell::Absent) = (&column.default_expression, cell) {
+                let action = format!("compute the default of the column {}", quote(&column.name));
+                let probe = format!(
+                    "SAVEPOINT probe; SELECT {expression}; ROLLBACK TO probe; RELEASE probe"
+                );
+                connection.run(&action, connection.client.batch_execute(&probe)).await?;
+            }
+        }
+        Ok(())
     }
 
     async fn has_changed(&mut self, connection: &Connection) -> Result<bool> {
@@ -206,7 +221,14 @@ impl Loader {
         let repeat =
             error.as_db_error().filter(|error| *error.code() == SqlState::UNIQUE_VIOLATION);
         let index = repeat.and_then(|error| error.constraint()).map(str::to_owned);
-        self.end_run(connection, false).await.map(|()| Some(Refused { reason, place, index }))
+        let may_be_of_default = error.as_db_error().is_some_and(|error| {
+            let place = error.where_().unwrap_or_default();
+            error.code().code().starts_with("22")
+                && !place.contains(", column ")
+                && !place.contains("parameter $")
+        });
+        self.end_run(connection, false).await?;
+        Ok(Some(Refused { reason, place, index, may_be_of_default }))
     }
 
     async fn end_run(&self, connection: &Connection, is_kept: bool) -> Result<()> {
@@ -273,12 +295,24 @@ impl Loader {
             }
             for (place, mut call) in calls.into_iter().enumerate() {
                 connection.attempt(&self.action, &mut call).await?;
-                if let Some(Err(error)) = call.as_mut().take_output() {
-                    return Ok(Err((error, Some(number * PIPELINE + place))));
+                match call.as_mut().take_output() {
+                    Some(Err(error)) => return Ok(Err((error, Some(number * PIPELINE + place)))),
+                    Some(Ok(0)) if window[place].is_deletion => self.note_missed_deletion(),
+                    _ => {}
                 }
             }
         }
         Ok(Ok(()))
+    }
+
+    fn note_missed_deletion(&mut self) {
+        if !std::mem::replace(&mut self.has_missed_deletion, true) {
+            warn!(
+                table = %self.settings.table,
+                "a tombstone matches no row. If that is unexpected, check that the records' keys are \
+                 their rows' `key` columns. Further ones are not logged"
+            );
+        }
     }
 
     /// The statement for rows like this one, and its columns. One with a default is named only if the row has it.

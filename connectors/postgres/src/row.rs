@@ -7,10 +7,11 @@ use serde::Deserialize;
 use serde::de::{Deserializer as _, MapAccess, Visitor};
 use serde_json::value::RawValue;
 use shardgate_api::json::Json;
-use shardgate_api::{Record, Timestamp};
+use shardgate_api::{Record, TimeFields, Timestamp};
+use tokio_postgres::types::Type;
 
-use crate::config::{OnTombstone, OnUnknownField, Part};
-use crate::table::{Kind, Table, quote};
+use crate::config::{OnTombstone, OnUnknownField, Part, Settings};
+use crate::table::{Column, Kind, Table, quote};
 
 /// PostgreSQL's limit.
 const MOST_DIMENSIONS: usize = 6;
@@ -59,7 +60,29 @@ pub(crate) enum KeyForm {
     Value,
 }
 
-impl Rules<'_> {
+impl<'t> Rules<'t> {
+    pub(crate) fn new(
+        table: &'t Table,
+        settings: &Settings,
+        mismatched_key: Option<KeyForm>,
+    ) -> Self {
+        let Settings { on_tombstone, on_unknown_field, .. } = *settings;
+        Self { table, on_tombstone, on_unknown_field, has_met_unknown: false, mismatched_key }
+    }
+
+    /// What names the row that the record upserts or deletes, if it has one.
+    pub(crate) fn key_of(mut self, record: &Record) -> Option<Vec<u8>> {
+        // The column of an unknown field may have existed when the record was written.
+        self.on_unknown_field = OnUnknownField::Ignore;
+        let row = self.row(0, record).ok()??;
+        let mut key = Vec::new();
+        for &column in &self.table.key {
+            let Cell::Text(text) = &row.cells[column] else { return None };
+            key.extend(canonical(text, &self.table.columns[column]).bytes().chain([0]));
+        }
+        Some(key)
+    }
+
     /// The records' rows. Those that have none and are not ignored go to `faults`, with the reason.
     pub(crate) fn rows<'a>(
         &mut self,
@@ -142,12 +165,17 @@ impl Rules<'_> {
         if let Some(value) = &record.value
             && table.parts.iter().all(|(part, _)| *part != Part::Value)
         {
-            self.fill(&mut cells, value)?;
+            self.fill(&mut cells, value, &record.times)?;
         }
         Ok(cells)
     }
 
-    fn fill<'a>(&mut self, cells: &mut [Cell<'a>], value: &'a [u8]) -> Result<(), String> {
+    fn fill<'a>(
+        &mut self,
+        cells: &mut [Cell<'a>],
+        value: &'a [u8],
+        times: &TimeFields,
+    ) -> Result<(), String> {
         let (table, mut guess) = (self.table, 0);
         let filled = each_field(value, |name, json| {
             // Fields mostly come in the order of their columns.
@@ -171,14 +199,35 @@ impl Rules<'_> {
                     quote(&table.columns[column].name)
                 ));
             }
-            cells[column] = cell(json, table.columns[column].kind)
-                .map_err(|cause| format!("the field {name:?} {cause}"))?;
+            let kind = table.columns[column].kind;
+            let time = times.get(name).filter(|_| matches!(kind, Kind::Time(_)));
+            cells[column] = match time.and_then(|time| time.to_text(json.parse().ok()?)) {
+                Some(time) => text(time.into_bytes().into(), kind),
+                None => cell(json, kind),
+            }
+            .map_err(|cause| format!("the field {name:?} {cause}"))?;
             guess = column + 1;
             Ok(())
         });
         filled.unwrap_or_else(|cause| {
             Err(format!("its value is no JSON object: {cause}. `value_column` takes it whole"))
         })
+    }
+}
+
+/// One spelling for the texts that the server takes as one key, such as `7` and `7.0`.
+fn canonical(text: &[u8], column: &Column) -> String {
+    let text = String::from_utf8_lossy(text);
+    match column.kind {
+        Kind::Number => {
+            let number = text.trim().trim_start_matches(['+', '0']);
+            let has_fraction = number.contains('.') && !number.contains(['e', 'E']);
+            if has_fraction { number.trim_end_matches('0').trim_end_matches('.') } else { number }
+                .into()
+        }
+        Kind::Time(_) => text.parse::<Timestamp>().map_or(text.into(), |time| time.to_string()),
+        _ if column.type_id == Type::UUID.oid() => text.replace(['-', '{', '}'], "").to_lowercase(),
+        _ => text.into(),
     }
 }
 

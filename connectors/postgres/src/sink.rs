@@ -6,14 +6,16 @@ use std::time::Duration;
 
 use shardgate_api::{
     Checklist, CheckpointStore, Claim, Entry, EntryTable, Error, Holder, LetterPlace, LetterReader,
-    Need, Result, TableLog, TransactionalSink, async_trait,
+    Need, Record, Result, TableLog, TransactionalSink, async_trait,
 };
 use tokio::sync::{Mutex, OnceCell, watch};
 
 use crate::config::Settings;
 use crate::connection::Connection;
 use crate::ledger::Ledger;
+use crate::row::Rules;
 use crate::statement_size::StatementSize;
+use crate::table::Table;
 use crate::transaction::Session;
 use crate::{letters, rights, table};
 
@@ -25,6 +27,8 @@ pub(crate) struct Shared {
     pub copy_size: Arc<StatementSize>,
     pub letters_size: StatementSize,
     ledger: OnceCell<Ledger>,
+    /// The table as a replay first found it.
+    table: OnceCell<Table>,
     /// All tasks read the checkpoints through it.
     reader: Mutex<Option<Arc<Connection>>>,
 }
@@ -37,6 +41,7 @@ impl PostgresSink {
             copy_size: Arc::default(),
             letters_size: StatementSize::default(),
             ledger: OnceCell::new(),
+            table: OnceCell::new(),
             reader: Mutex::default(),
         }))
     }
@@ -85,6 +90,12 @@ impl CheckpointStore for PostgresSink {
         Some(LetterPlace::Table)
     }
 
+    fn location(&self) -> String {
+        let Settings { server, table, .. } = &*self.0.settings;
+        let schema = table.schema.as_ref().map(|schema| format!("the schema {schema} of "));
+        format!("{}{}", schema.unwrap_or_default(), server.database())
+    }
+
     async fn exists(&self) -> Result<bool> {
         let (settings, connection) = (&self.0.settings, self.0.settings.server.connect().await?);
         if settings.columns.is_some() && settings.table.find(&connection).await?.is_none() {
@@ -97,7 +108,8 @@ impl CheckpointStore for PostgresSink {
         let Settings { letters, server, context, .. } = &*self.0.settings;
         let table = letters.clone().ok_or(Error::fail("the pipeline has no dead-letter table"))?;
         Ok(Box::new(
-            letters::Letters::open(server.connect().await?, table, &context.pipeline).await?,
+            letters::Letters::open(server.connect().await?, table, &context.letter_owners())
+                .await?,
         ))
     }
 
@@ -110,9 +122,20 @@ impl CheckpointStore for PostgresSink {
     }
 }
 
+#[async_trait]
 impl TransactionalSink for PostgresSink {
     fn default_commit_interval(&self) -> Duration {
         Duration::from_millis(500)
+    }
+
+    async fn replaced_keys(&self, records: &[Record]) -> Result<Vec<Option<Vec<u8>>>> {
+        let settings = &self.0.settings;
+        if settings.key.is_empty() {
+            return Ok(vec![None; records.len()]);
+        }
+        let read = async || Table::read(&settings.server.connect().await?, settings).await;
+        let table = self.0.table.get_or_try_init(read).await?;
+        Ok(records.iter().map(|record| Rules::new(table, settings, None).key_of(record)).collect())
     }
 }
 

@@ -156,6 +156,8 @@ pub(crate) struct Column {
     pub is_fixed: bool,
     /// The name of its unique index, if a sequence fills it.
     pub serial_index: Option<String>,
+    /// An expression that computes its default and converts that to its type.
+    pub default_expression: Option<String>,
     /// Prepared statements hold it, so a change must show.
     pub type_id: u32,
 }
@@ -178,7 +180,9 @@ const COLUMNS: &str = "
            t.typoutput::text, t.typcategory = 'N', coalesce(item.typoutput::text, ''), attidentity = 'a', attgenerated <> '',
            (SELECT relname::text FROM pg_index JOIN pg_class ON pg_class.oid = indexrelid
             WHERE indrelid = attrelid AND indisunique AND indnkeyatts = 1 AND indkey[0] = attnum
-              AND pg_get_serial_sequence($1, attname) IS NOT NULL LIMIT 1)
+              AND pg_get_serial_sequence($1, attname) IS NOT NULL LIMIT 1),
+           (SELECT format('(%s)::%s', pg_get_expr(adbin, adrelid), format_type(atttypid, atttypmod))
+            FROM pg_attrdef WHERE adrelid = attrelid AND adnum = attnum)
     FROM pg_attribute JOIN pg_type t ON t.oid = atttypid LEFT JOIN pg_type item ON item.oid = t.typelem
     WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped
     ORDER BY attnum";
@@ -206,6 +210,7 @@ impl Table {
                 has_default: row.get(1),
                 is_fixed: row.get(6),
                 serial_index: row.get(8),
+                default_expression: row.get(9),
                 type_id: row.get(2),
                 kind,
             }

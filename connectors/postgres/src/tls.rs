@@ -1,116 +1,132 @@
-//! TLS to the server.
+//! TLS to the server. It uses OpenSSL, as libpq does, so that both accept the same certificates.
 
-use std::sync::Arc;
-
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
-use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use openssl::error::ErrorStack;
+use openssl::nid::Nid;
+use openssl::pkey::PKey;
+use openssl::ssl::{SslConnector, SslConnectorBuilder, SslMethod, SslVerifyMode};
+use openssl::x509::store::X509StoreBuilder;
+use openssl::x509::{X509, X509StoreContextRef};
+use postgres_openssl::MakeTlsConnector;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::ConfigError;
-use tokio_postgres_rustls::MakeRustlsConnect;
+
+/// OpenSSL's `X509_V_ERR_HOSTNAME_MISMATCH` and `X509_V_ERR_IP_ADDRESS_MISMATCH`.
+const NAME_MISMATCHES: [i32; 2] = [62, 64];
 
 /// PEM files.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct TlsFiles {
     /// The certificates to trust. Default: the system's.
-    ca_file: Option<String>,
+    pub ca_file: Option<String>,
     /// The client's certificate.
-    cert_file: Option<String>,
+    pub cert_file: Option<String>,
     /// Its private key, not encrypted.
-    key_file: Option<String>,
+    pub key_file: Option<String>,
 }
 
-/// Without `files`, the server's certificate is not checked, as with libpq's `prefer` and `require`.
-pub(crate) fn connector(files: Option<TlsFiles>) -> Result<MakeRustlsConnect, ConfigError> {
-    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-    let any_server = Arc::new(AnyServer(provider.signature_verification_algorithms));
-    let builder =
-        ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
-    let builder = builder.map_err(ConfigError::new)?;
-    let Some(TlsFiles { ca_file, cert_file, key_file }) = files else {
-        let builder = builder.dangerous().with_custom_certificate_verifier(any_server);
-        return Ok(MakeRustlsConnect::new(builder.with_no_client_auth()));
-    };
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(match &ca_file {
-        Some(file) => certificates(file).map_err(|error| error.under("ca_file"))?,
-        None => rustls_native_certs::load_native_certs().certs,
-    });
-    let builder = builder.with_root_certificates(roots);
-    let config = match (cert_file, key_file) {
-        (None, None) => builder.with_no_client_auth(),
+/// What is checked of the server's certificate.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Verification {
+    /// As with libpq's `prefer` and `require`.
+    None,
+    Issuer,
+    IssuerAndName,
+}
+
+pub(crate) fn connector(
+    files: TlsFiles,
+    verification: Verification,
+) -> Result<MakeTlsConnector, ConfigError> {
+    let TlsFiles { ca_file, cert_file, key_file } = files;
+    let mut builder = SslConnector::builder(SslMethod::tls_client()).map_err(ConfigError::new)?;
+    // Servers from version 17 on demand this with `sslnegotiation=direct`.
+    postgres_openssl::set_postgresql_alpn(&mut builder).map_err(ConfigError::new)?;
+    if verification == Verification::None {
+        builder.set_verify(SslVerifyMode::NONE);
+    } else {
+        let trusted = match &ca_file {
+            Some(file) => certificates(file).map_err(|error| error.under("ca_file"))?,
+            None => system_certificates(),
+        };
+        trust(&mut builder, trusted).map_err(ConfigError::new)?;
+    }
+    match (cert_file, key_file) {
+        (None, None) => {}
         (Some(cert_file), Some(key_file)) => {
             let chain = certificates(&cert_file).map_err(|error| error.under("cert_file"))?;
-            let unusable = |cause: String| {
-                ConfigError::new(format!("is no key of this certificate in PEM: {cause}"))
+            let key = read(&key_file).map_err(|error| error.under("key_file"))?;
+            identify(&mut builder, chain, &key).map_err(|_| {
+                ConfigError::new("is no key of this certificate in PEM, or is encrypted")
                     .under("key_file")
-            };
-            let key =
-                PrivateKeyDer::from_pem_file(key_file).map_err(|error| unusable(cause(error)))?;
-            builder
-                .with_client_auth_cert(chain, key)
-                .map_err(|error| unusable(error.to_string()))?
+            })?;
         }
         _ => return Err(ConfigError::new("`cert_file` and `key_file` go together; add the other")),
-    };
-    Ok(MakeRustlsConnect::new(config))
+    }
+    let mut connector = MakeTlsConnector::new(builder.build());
+    connector.set_callback(move |connection, host| {
+        connection.set_verify_hostname(verification == Verification::IssuerAndName);
+        if verification == Verification::IssuerAndName {
+            let host = host.to_owned();
+            connection.set_verify_callback(SslVerifyMode::PEER, move |is_valid, state| {
+                is_valid
+                    || NAME_MISMATCHES.contains(&state.error().as_raw())
+                        && has_common_name(state, &host)
+            });
+        }
+        Ok(())
+    });
+    Ok(connector)
 }
 
-fn certificates(file: &str) -> Result<Vec<CertificateDer<'static>>, ConfigError> {
-    match CertificateDer::pem_file_iter(file).and_then(Iterator::collect::<Result<Vec<_>, _>>) {
-        Ok(all) if all.is_empty() => Err(ConfigError::new("holds no certificate in PEM")),
-        read => read.map_err(|error| ConfigError::new(format!("cannot be read: {}", cause(error)))),
-    }
+/// libpq compares the host with the common name, unless the certificate lists names of the host's kind.
+fn has_common_name(state: &X509StoreContextRef, host: &str) -> bool {
+    let is_address = host.parse::<std::net::IpAddr>().is_ok();
+    state.current_cert().is_some_and(|certificate| {
+        let lists_its_kind = certificate.subject_alt_names().iter().flatten().any(|name| {
+            if is_address { name.ipaddress().is_some() } else { name.dnsname().is_some() }
+        });
+        let mut names = certificate.subject_name().entries_by_nid(Nid::COMMONNAME);
+        !lists_its_kind
+            && names
+                .next()
+                .is_some_and(|name| name.data().as_slice().eq_ignore_ascii_case(host.as_bytes()))
+    })
 }
 
-/// The parser's own messages can quote the file.
-fn cause(error: rustls::pki_types::pem::Error) -> String {
-    match error {
-        rustls::pki_types::pem::Error::Io(error) => error.to_string(),
-        _ => "it is damaged, encrypted or of another kind".into(),
-    }
+fn trust(builder: &mut SslConnectorBuilder, certificates: Vec<X509>) -> Result<(), ErrorStack> {
+    let mut store = X509StoreBuilder::new()?;
+    certificates.into_iter().try_for_each(|certificate| store.add_cert(certificate))?;
+    // An intermediate certificate, or the server's own, may be the one that is trusted.
+    store.set_flags(openssl::x509::verify::X509VerifyFlags::PARTIAL_CHAIN)?;
+    builder.set_cert_store(store.build());
+    Ok(())
 }
 
-#[derive(Debug)]
-struct AnyServer(WebPkiSupportedAlgorithms);
+fn identify(
+    builder: &mut SslConnectorBuilder,
+    chain: Vec<X509>,
+    key: &[u8],
+) -> Result<(), ErrorStack> {
+    let mut chain = chain.into_iter();
+    chain.next().iter().try_for_each(|own| builder.set_certificate(own))?;
+    chain.try_for_each(|issuer| builder.add_extra_chain_cert(issuer))?;
+    // Without a passphrase, OpenSSL would ask for one on the terminal.
+    builder.set_private_key(&*PKey::private_key_from_pem_passphrase(key, b"")?)?;
+    builder.check_private_key()
+}
 
-type Checked<T> = Result<T, rustls::Error>;
+fn system_certificates() -> Vec<X509> {
+    let found = rustls_native_certs::load_native_certs().certs;
+    found.iter().filter_map(|certificate| X509::from_der(certificate).ok()).collect()
+}
 
-impl ServerCertVerifier for AnyServer {
-    fn verify_server_cert(
-        &self,
-        _: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
-        _: &ServerName<'_>,
-        _: &[u8],
-        _: UnixTime,
-    ) -> Checked<ServerCertVerified> {
-        Ok(ServerCertVerified::assertion())
-    }
+fn read(file: &str) -> Result<Vec<u8>, ConfigError> {
+    std::fs::read(file).map_err(|error| ConfigError::new(format!("cannot be read: {error}")))
+}
 
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Checked<HandshakeSignatureValid> {
-        verify_tls12_signature(message, certificate, signature, &self.0)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Checked<HandshakeSignatureValid> {
-        verify_tls13_signature(message, certificate, signature, &self.0)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.supported_schemes()
-    }
+fn certificates(file: &str) -> Result<Vec<X509>, ConfigError> {
+    let found = X509::stack_from_pem(&read(file)?).ok().filter(|all| !all.is_empty());
+    found.ok_or_else(|| ConfigError::new("holds no certificate in PEM"))
 }

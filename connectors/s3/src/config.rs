@@ -7,7 +7,7 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::{ByteSize, ConfigError, Interval, Template};
-use shardgate_api::{Context, Sink, SinkConfig};
+use shardgate_api::{Context, Location, Sink, SinkConfig};
 use shardgate_aws::{Access, AssumeRole};
 #[cfg(feature = "parquet")]
 use shardgate_formats::parquet::ParquetConfig;
@@ -92,6 +92,7 @@ pub(crate) struct Settings {
 
 impl SinkConfig for S3SinkConfig {
     const TYPE: &'static str = "s3";
+    const LOCATION: Location = Location::Shared(&["url", "path"]);
 
     fn build(self, context: &Context) -> Result<impl Sink, ConfigError> {
         let wrong = |[outer, key]: [&str; 2], message| {

@@ -8,8 +8,8 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::AnySource;
 use crate::config::ConfigError;
+use crate::{AnySource, Destination, Error};
 
 /// The settings outside a connector's own section that bear on it.
 #[derive(Clone, Debug)]
@@ -19,6 +19,8 @@ pub struct Context {
     pub cluster: String,
     /// The pipeline's name: letters, digits, `-`, `_` and `.`.
     pub pipeline: String,
+    /// Its former name, if it has `renamed_from`. Dead letters from that time carry that name.
+    pub renamed_from: Option<String>,
     /// The commit interval, if the pipeline sets one.
     pub commit_interval: Option<Duration>,
     /// What the cluster's own topics and ids are called.
@@ -63,6 +65,7 @@ impl Context {
         Self {
             names: Names::new(&cluster),
             pipeline: pipeline.into(),
+            renamed_from: None,
             commit_interval: None,
             create_topics: true,
             internal_topics: InternalTopics::default(),
@@ -92,6 +95,27 @@ impl Context {
             Some(source) => source.max_record_bytes().await,
             None => Ok(None),
         }
+    }
+
+    /// For a sink: fails if the pipeline's own source [reads](crate::Source::reads) `destination`.
+    pub async fn refuse_loop(&self, destination: Destination<'_>) -> crate::Result<()> {
+        let Some(source) = &self.source.0 else { return Ok(()) };
+        if !source.reads(destination).await? {
+            return Ok(());
+        }
+        let place = match destination {
+            Destination::Topic { name, .. } => format!("the topic {name}"),
+            Destination::File(path) => format!("the file {}", path.display()),
+        };
+        Err(Error::fail(format!(
+            "the pipeline writes to {place}, which its source reads, so records would go round for \
+             ever. Write elsewhere, or narrow the source"
+        )))
+    }
+
+    /// The names that this pipeline's dead letters can carry.
+    pub fn letter_owners(&self) -> Vec<String> {
+        self.renamed_from.iter().chain([&self.pipeline]).cloned().collect()
     }
 
     /// The local file or folder that a key's value stands for. Pass every path through this: it

@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::{
-    Batch, Checklist, Delivery, Error, Need, Origin, Reader, Result, Resume, Sink, Source, Split,
-    SplitId, Start, TransactionalSink,
+    Batch, Checklist, Delivery, Destination, Error, Need, Origin, Reader, Result, Resume, Sink,
+    Source, Split, SplitId, Start, TransactionalSink,
 };
 
 /// A source whose positions are in their stored form.
@@ -54,6 +55,11 @@ fn to_json(position: Option<impl Serialize>) -> Result<Option<Value>> {
     json.map_err(|error| Error::fail(format!("the source's position cannot be stored: {error}")))
 }
 
+/// A position that cannot be read is left out here, and reported when its split is opened.
+fn typed<P: DeserializeOwned>((split, position): (SplitId, Value)) -> Option<(SplitId, P)> {
+    Some((split, serde_json::from_value(position).ok()?))
+}
+
 #[async_trait]
 impl<S: Source> Source for ErasedSource<S> {
     type Position = Value;
@@ -65,19 +71,24 @@ impl<S: Source> Source for ErasedSource<S> {
         self.0.starts(pinned).await?.into_iter().map(erase).collect()
     }
 
+    fn resumes_from(&self, positions: &mut dyn Iterator<Item = (SplitId, Value)>) {
+        self.0.resumes_from(&mut positions.filter_map(typed));
+    }
+
     async fn splits(&self) -> Result<Vec<Split>> {
         self.0.splits().await
     }
 
     async fn open(&self, split: &SplitId, resume: Resume<Value>) -> Result<Box<dyn Reader<Value>>> {
-        let Resume { position, read_through, budget, task } = resume;
+        let Resume { position, read_through, budget, task, repeats_last } = resume;
         let position = position.map(serde_json::from_value).transpose().map_err(|error| {
             Error::fail(format!(
                 "the stored position cannot be read: {error}. Nothing was reset: run the version \
                  that stored it, or store a valid checkpoint"
             ))
         })?;
-        let reader = self.0.open(split, Resume { position, read_through, budget, task }).await?;
+        let resume = Resume { position, read_through, budget, task, repeats_last };
+        let reader = self.0.open(split, resume).await?;
         Ok(Box::new(Erased(reader)))
     }
 
@@ -93,8 +104,6 @@ impl<S: Source> Source for ErasedSource<S> {
         if self.1 {
             return Ok(());
         }
-        // A position that cannot be read is reported when its split is opened.
-        let typed = |(split, position)| Some((split, serde_json::from_value(position).ok()?));
         self.0.committed(positions.into_iter().filter_map(typed).collect()).await
     }
 
@@ -105,6 +114,10 @@ impl<S: Source> Source for ErasedSource<S> {
 
     async fn max_record_bytes(&self) -> Result<Option<usize>> {
         self.0.max_record_bytes().await
+    }
+
+    async fn reads(&self, destination: Destination<'_>) -> Result<bool> {
+        self.0.reads(destination).await
     }
 
     fn task_memory(&self) -> usize {

@@ -28,6 +28,7 @@ mod sink;
 mod source;
 mod split;
 mod store;
+mod time_fields;
 mod transform;
 pub mod work;
 
@@ -48,11 +49,12 @@ pub use need::{Need, NeedKind};
 pub use payload::Payload;
 pub use record::{Header, Origin, Record, Rejected};
 pub use registry::{
-    PredicateConfig, Registry, Role, SinkConfig, SourceConfig, TransactionalSinkConfig,
+    Location, PredicateConfig, Registry, Role, SinkConfig, SourceConfig, TransactionalSinkConfig,
     TransformConfig,
 };
 pub use sink::{Delivery, Sink, Writer, WriterId, Written};
-pub use source::{Batch, End, Reader, Resume, Source, Start};
+pub use source::{Batch, Destination, End, Reader, Resume, Source, Start};
 pub use split::{Split, SplitId};
 pub use store::{CheckpointStore, Claim, Holder, Transaction, TransactionalSink};
+pub use time_fields::{TimeFields, TimeKind};
 pub use transform::{Clock, Fetch, Predicate, Scope, Timer, Transform, Verdict};

@@ -2,8 +2,8 @@
 
 use bytes::Bytes;
 
-use crate::Result;
 use crate::json::Json;
+use crate::{Result, TimeFields};
 
 /// Bytes, JSON, or both. It is parsed at most once and written at most once, when first asked for.
 #[derive(Clone, Debug)]
@@ -55,6 +55,15 @@ impl Payload {
         match &self.0 {
             Form::Bytes(bytes) | Form::Both(bytes, ..) => Some(bytes),
             Form::Json(..) => None,
+        }
+    }
+
+    /// The fields that its bytes give as plain numbers, and that are known to be times.
+    #[doc(hidden)]
+    pub fn times(&self) -> TimeFields {
+        match &self.0 {
+            Form::Json(json, _) | Form::Both(_, json, _) => TimeFields::of(json),
+            Form::Bytes(_) => TimeFields::default(),
         }
     }
 

@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use crate::TimeFields;
+
 /// One record. Its parts may be slices of the page that it came in. For a transform, key and value
 /// are [`Payload`](crate::Payload)s.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,20 +25,31 @@ pub struct Record<V = Bytes> {
     pub topic: Option<Arc<str>>,
     /// Where the record lies in its split.
     pub origin: Origin,
+    /// For a sink: the numbers in the value that are known to be times.
+    #[doc(hidden)]
+    pub times: TimeFields,
 }
 
 impl<V> Record<V> {
     /// A record with only a key and a value.
     pub fn new(key: Option<V>, value: Option<V>) -> Self {
-        let (headers, timestamp, partition, topic, origin) = Default::default();
-        Self { key, value, headers, timestamp, partition, topic, origin }
+        Self {
+            key,
+            value,
+            headers: Vec::new(),
+            timestamp: None,
+            partition: None,
+            topic: None,
+            origin: Origin::default(),
+            times: TimeFields::default(),
+        }
     }
 
     /// The same record, with `convert` applied to its key and its value.
     pub fn map<W>(self, convert: impl Fn(V) -> W) -> Record<W> {
-        let Self { key, value, headers, timestamp, partition, topic, origin } = self;
+        let Self { key, value, headers, timestamp, partition, topic, origin, times } = self;
         let (key, value) = (key.map(&convert), value.map(&convert));
-        Record { key, value, headers, timestamp, partition, topic, origin }
+        Record { key, value, headers, timestamp, partition, topic, origin, times }
     }
 }
 

@@ -18,6 +18,9 @@ pub trait SourceConfig: DeserializeOwned + JsonSchema {
     /// The section's `type`.
     const TYPE: &'static str;
 
+    /// The keys that name what it reads.
+    const LOCATION: Location = Location::Unknown;
+
     /// Checks the keys and makes the source. `validate` calls this too, so it must not connect.
     fn build(self, context: &Context) -> Result<impl Source, ConfigError>;
 }
@@ -27,6 +30,9 @@ pub trait SinkConfig: DeserializeOwned + JsonSchema {
     /// The section's `type`.
     const TYPE: &'static str;
 
+    /// The keys that name what it writes to.
+    const LOCATION: Location = Location::Unknown;
+
     /// Checks the keys and makes the sink. `validate` calls this too, so it must not connect.
     fn build(self, context: &Context) -> Result<impl Sink, ConfigError>;
 }
@@ -35,6 +41,9 @@ pub trait SinkConfig: DeserializeOwned + JsonSchema {
 pub trait TransactionalSinkConfig: DeserializeOwned + JsonSchema {
     /// The section's `type`.
     const TYPE: &'static str;
+
+    /// The keys that name what it writes to.
+    const LOCATION: Location = Location::Unknown;
 
     /// Checks the keys and makes the sink. `validate` calls this too, so it must not connect.
     fn build(self, context: &Context) -> Result<impl TransactionalSink, ConfigError>;
@@ -58,6 +67,22 @@ pub trait PredicateConfig: DeserializeOwned + JsonSchema {
     fn build(self, context: &Context) -> Result<impl Predicate, ConfigError>;
 }
 
+/// The keys of a source or a sink that name its stream, table or the like. Leave out credentials and
+/// the addresses of servers, which may differ between workers.
+///
+/// A renamed pipeline is recognised by the values of these keys. A digest of the values is stored,
+/// so later versions of the connector must name the same keys.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Location {
+    /// The whole section counts, as it is written.
+    Unknown,
+    /// All workers must expand these keys to the same values.
+    Shared(&'static [&'static str]),
+    /// These keys name something on the worker's machine, so workers may expand them differently.
+    Local(&'static [&'static str]),
+}
+
 type Build<T> = fn(&Value, &Context) -> Result<T, ConfigError>;
 
 /// What a registered type is.
@@ -79,6 +104,7 @@ pub enum Role {
 #[derive(Default)]
 pub struct Registry {
     schemas: BTreeMap<(Role, &'static str), fn() -> Value>,
+    locations: BTreeMap<(Role, &'static str), Location>,
     sources: BTreeMap<&'static str, Build<AnySource>>,
     sinks: BTreeMap<&'static str, Build<AnySink>>,
     transforms: BTreeMap<&'static str, Build<Box<dyn Transform>>>,
@@ -90,6 +116,7 @@ impl Registry {
     #[must_use]
     pub fn source<C: SourceConfig + 'static>(mut self) -> Self {
         self.schemas.insert((Role::Source, C::TYPE), schema::<C>);
+        self.locations.insert((Role::Source, C::TYPE), C::LOCATION);
         self.sources.insert(C::TYPE, |keys, context| {
             Ok(Arc::new(ErasedSource(
                 config::parse::<C>(keys)?.build(context)?,
@@ -103,6 +130,7 @@ impl Registry {
     #[must_use]
     pub fn sink<C: SinkConfig + 'static>(mut self) -> Self {
         self.schemas.insert((Role::Sink, C::TYPE), schema::<C>);
+        self.locations.insert((Role::Sink, C::TYPE), C::LOCATION);
         self.sinks.insert(C::TYPE, |keys, context| {
             Ok(AnySink::Separate(Arc::new(config::parse::<C>(keys)?.build(context)?)))
         });
@@ -113,6 +141,7 @@ impl Registry {
     #[must_use]
     pub fn transactional_sink<C: TransactionalSinkConfig + 'static>(mut self) -> Self {
         self.schemas.insert((Role::Sink, C::TYPE), schema::<C>);
+        self.locations.insert((Role::Sink, C::TYPE), C::LOCATION);
         self.sinks.insert(C::TYPE, |keys, context| {
             Ok(AnySink::Transactional(Arc::new(config::parse::<C>(keys)?.build(context)?)))
         });
@@ -149,6 +178,17 @@ impl Registry {
     #[doc(hidden)]
     pub fn schema(&self, role: Role, name: &str) -> Option<Value> {
         self.schemas.iter().find(|(key, _)| **key == (role, name)).map(|(_, schema)| schema())
+    }
+
+    /// The registered type of a source's or a sink's section, and the keys of its location.
+    #[doc(hidden)]
+    pub fn location(&self, role: Role, section: &Value) -> Option<(&'static str, Location)> {
+        let (name, _) = match role {
+            Role::Source => find(&self.sources, section).map(|(name, _, keys)| (name, keys)),
+            _ => find(&self.sinks, section).map(|(name, _, keys)| (name, keys)),
+        }
+        .ok()?;
+        Some((name, *self.locations.get(&(role, name))?))
     }
 
     /// Makes the source that a `source:` section describes.

@@ -1,5 +1,6 @@
 //! Where records come from.
 
+use std::path::Path;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -29,6 +30,12 @@ pub trait Source: Send + Sync + 'static {
     async fn starts(&self, pinned: &[&str]) -> Result<Vec<Start<Self::Position>>> {
         let _ = pinned;
         Ok(Vec::new())
+    }
+
+    /// Hears of the stored positions of all tasks' splits, when a task starts and before it lists the
+    /// splits. Only a source whose listing depends on what was read before needs this.
+    fn resumes_from(&self, positions: &mut dyn Iterator<Item = (SplitId, Self::Position)>) {
+        let _ = positions;
     }
 
     /// Lists every split that still exists, finished or not. Called at a task's start, whenever a
@@ -74,6 +81,12 @@ pub trait Source: Send + Sync + 'static {
         Ok(None)
     }
 
+    /// Whether it would read what is written to `destination`. The pipeline then refuses to write there.
+    async fn reads(&self, destination: Destination<'_>) -> Result<bool> {
+        let _ = destination;
+        Ok(false)
+    }
+
     /// The most bytes that one task's readers hold outside [`Resume::budget`], as in a client library.
     /// It goes into the memory that a worker says it needs. 192 KiB for each open split are counted anyway.
     fn task_memory(&self) -> usize {
@@ -107,6 +120,21 @@ pub trait Source: Send + Sync + 'static {
     fn label_values(&self, split: &SplitId) -> Vec<String> {
         vec![split.stream.to_string(), split.name.to_string()]
     }
+}
+
+/// Something that a pipeline writes to, and that a source could read.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Destination<'a> {
+    /// A Kafka topic.
+    Topic {
+        /// The id of its cluster.
+        cluster_id: &'a str,
+        /// Its name.
+        name: &'a str,
+    },
+    /// A local file.
+    File(&'a Path),
 }
 
 /// Reads one split.
@@ -162,12 +190,15 @@ pub struct Resume<P> {
     pub budget: Budget,
     /// The task's number. Its readers come and go together, so they may share a client.
     pub task: u32,
+    /// Asks to begin no later than the record that `position` follows. A replay of dead letters sets
+    /// this to read a record again. If the source ignores it, such letters stay waiting.
+    pub repeats_last: bool,
 }
 
 impl<P> Resume<P> {
     /// Resumes at `position`.
     pub fn new(position: Option<P>, budget: Budget) -> Self {
-        Self { position, read_through: None, budget, task: 0 }
+        Self { position, read_through: None, budget, task: 0, repeats_last: false }
     }
 }
 

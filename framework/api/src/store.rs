@@ -39,6 +39,11 @@ pub trait CheckpointStore: Send + Sync + 'static {
         String::new()
     }
 
+    /// Where it is, for messages, such as `the topic NAME at HOST`. It must hold no secret.
+    fn location(&self) -> String {
+        String::new()
+    }
+
     /// Whether it was ever [set up](Self::set_up). If so, a [`Holder::Observer`] claims without
     /// that. A store that does not implement this is set up by merely being looked at.
     async fn exists(&self) -> Result<bool> {
@@ -73,6 +78,20 @@ pub trait TransactionalSink: CheckpointStore {
     async fn topic_for(&self, labels: &[(&str, String)]) -> Result<Option<Arc<str>>> {
         let _ = labels;
         Ok(None)
+    }
+
+    /// Whether a restore or a failover takes records and checkpoints back to the same commit, as in
+    /// a database. Tasks then write again what was lost. Otherwise checkpoints that have gone back
+    /// in time stop the pipeline.
+    fn is_restored_as_a_whole(&self) -> bool {
+        true
+    }
+
+    /// For each record, what names the row or entry that it replaces, as the key of an upsert does.
+    /// `None` for a record that only adds. A replay of dead letters uses this to keep an old record
+    /// from replacing a newer one. It must change nothing.
+    async fn replaced_keys(&self, records: &[Record]) -> Result<Vec<Option<Vec<u8>>>> {
+        Ok(vec![None; records.len()])
     }
 }
 
@@ -144,6 +163,9 @@ pub trait Transaction: Send {
 
     /// Commits what was added and `checkpoint`, all or nothing, unless it was fenced. No key comes
     /// twice. After an error the runtime assumes neither: it claims again and reads the log.
+    ///
+    /// It must also fail if the store has lost this transaction's claim or an earlier commit of it,
+    /// as after a restore from a backup.
     async fn commit(&mut self, checkpoint: Vec<Entry>) -> Result<()>;
 
     /// Aborts what is open, if that can be done quickly.

@@ -1,6 +1,7 @@
 //! What happens to records between source and sink.
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::{Error, Payload, Record, Result};
@@ -101,6 +102,12 @@ pub trait Scope {
     /// When the split's latest batch was read. A service that was asked after that already knew
     /// whatever the record's writer had told it. One that was asked before may not have.
     fn read_at(&self) -> Instant;
+
+    /// The name of the stream or topic that the split belongs to, if there is one. A record's own
+    /// topic says where it goes.
+    fn source_name(&self) -> Option<&Arc<str>> {
+        None
+    }
 }
 
 /// What [`Scope::wait_for`] awaits. It must end within a deadline of its own, and may be cancelled.

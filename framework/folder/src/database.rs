@@ -1,7 +1,11 @@
 //! The store's tables, and the blocking calls on them.
+//!
+//! G1: a claim raises its holder's epoch, and so does each commit, but only from the value that its
+//! writer last gave it. A copy that is put back has an earlier epoch, so no running writer commits there.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -15,7 +19,19 @@ const SCHEMA: &str = include_str!("../schema-1.sql");
 
 const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(crate) struct Database(Connection);
+/// An epoch rises by a random step up to this, so that it does not meet an old value again after a restore.
+const LONGEST_STEP: i64 = 1 << 24;
+
+/// A connection, and the device and inode of its file.
+pub(crate) struct Database(Connection, Option<(u64, u64)>);
+
+fn step() -> i64 {
+    fastrand::i64(1..=LONGEST_STEP)
+}
+
+fn identity_of(file: &Path) -> Option<(u64, u64)> {
+    file.metadata().ok().map(|found| (found.dev(), found.ino()))
+}
 
 fn failed(error: rusqlite::Error) -> Error {
     match error.sqlite_error_code() {
@@ -23,7 +39,7 @@ fn failed(error: rusqlite::Error) -> Error {
             Error::retry("another process has the checkpoints locked, and may be frozen")
         }
         Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => Error::fail(format!(
-            "the checkpoints cannot be read: {error}. Restore the file; without it, all is read again"
+            "the checkpoints cannot be read: {error}. Restore the file, or delete it and run `shardgate offsets reset`"
         )),
         _ => Error::retry(format!("cannot use the checkpoints: {error}")),
     }
@@ -35,7 +51,13 @@ impl Database {
         let mut connection = Connection::open(file).map_err(failed)?;
         let mut set_up = || {
             connection.busy_timeout(LOCK_TIMEOUT)?;
-            connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")?;
+            // Without a write-ahead log, the file alone holds every commit, and so does a copy of it.
+            // The change is refused while a worker of the last release has the file open.
+            match connection.execute_batch("PRAGMA journal_mode = DELETE") {
+                Err(error) if error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy) => {}
+                changed => changed?,
+            }
+            connection.execute_batch("PRAGMA synchronous = EXTRA")?;
             let transaction = connection.transaction_with_behavior(Immediate)?;
             let version: i64 =
                 transaction.query_row("PRAGMA user_version", [], |row| row.get(0))?;
@@ -45,34 +67,40 @@ impl Database {
             transaction.commit().map(|()| version)
         };
         match set_up().map_err(failed)? {
-            0 | 1 => Ok(Self(connection)),
+            0 | 1 => Ok(Self(connection, identity_of(file))),
             other => Err(Error::fail(format!(
                 "the checkpoints have format version {other}, not 1. Run the version that stored them"
             ))),
         }
     }
 
+    /// Whether `file` is still the one that is open. Commits to a file that was replaced would be lost.
+    pub(crate) fn is_at(&self, file: &Path) -> bool {
+        identity_of(file) == self.1
+    }
+
     /// Returns the holder's new epoch.
     pub(crate) fn fence(&mut self, holder: Holder) -> Result<i64> {
-        let raise = "INSERT INTO epochs VALUES (?, 1) ON CONFLICT DO UPDATE SET epoch = epoch + 1 RETURNING epoch";
+        let raise = "INSERT INTO epochs VALUES (?, ?) ON CONFLICT DO UPDATE SET epoch = epoch + excluded.epoch RETURNING epoch";
         let transaction = self.0.transaction_with_behavior(Immediate).map_err(failed)?;
-        let epoch = transaction.query_row(raise, [holder.to_string()], |row| row.get(0));
+        let epoch =
+            transaction.query_row(raise, params![holder.to_string(), step()], |row| row.get(0));
         epoch.and_then(|epoch| transaction.commit().map(|()| epoch)).map_err(failed)
     }
 
-    /// `letters` are a file and its lines.
+    /// `letters` are a file and its lines. Returns the holder's new epoch.
     pub(crate) fn commit(
         &mut self,
         holder: Holder,
         epoch: i64,
         entries: &[Entry],
         letters: Option<(&Path, &[u8])>,
-    ) -> Result<()> {
+    ) -> Result<i64> {
+        let next = epoch.saturating_add(step());
         let mut commit = || {
             let transaction = self.0.transaction_with_behavior(Immediate)?;
-            let mut check =
-                transaction.prepare("SELECT 1 FROM epochs WHERE holder = ? AND epoch = ?")?;
-            if !check.exists(params![holder.to_string(), epoch])? {
+            let advance = "UPDATE epochs SET epoch = ? WHERE holder = ? AND epoch = ?";
+            if transaction.execute(advance, params![next, holder.to_string(), epoch])? == 0 {
                 return Ok(false);
             }
             let mut put =
@@ -84,7 +112,7 @@ impl Database {
                     None => delete.execute([key])?,
                 };
             }
-            drop((check, put, delete));
+            drop((put, delete));
             if let Some((file, lines)) = letters {
                 transaction.execute(
                     "INSERT INTO outbox VALUES (?, ?)",
@@ -93,8 +121,12 @@ impl Database {
             }
             transaction.commit().map(|()| true)
         };
-        let fenced = || Error::retry("cannot commit: fenced by another worker with this pipeline");
-        commit().map_err(failed)?.then_some(()).ok_or_else(fenced)
+        let fenced = || {
+            Error::retry(
+                "cannot commit: fenced by another worker with this pipeline, or the file was replaced",
+            )
+        };
+        commit().map_err(failed)?.then_some(next).ok_or_else(fenced)
     }
 
     /// Writes the committed letters to their files. The lock keeps two from doing so at once.

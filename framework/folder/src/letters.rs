@@ -25,7 +25,7 @@ fn unreadable(path: &Path, cause: impl std::fmt::Display) -> Error {
 }
 
 impl Letters {
-    pub(crate) fn open(folder: &Path, pipeline: &str) -> Result<Self> {
+    pub(crate) fn open(folder: &Path, pipelines: &[String]) -> Result<Self> {
         let names = fs::read_dir(folder)
             .and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
         let names: Vec<_> = match names {
@@ -34,7 +34,7 @@ impl Letters {
         };
         let names = names.into_iter().filter_map(|name| name.into_string().ok());
         let mut files: Vec<_> = names
-            .filter_map(|name| outbox::time_of(&name, pipeline).map(|time| (name, time)))
+            .filter_map(|name| outbox::time_of(&name, pipelines).map(|time| (name, time)))
             .collect();
         files.sort_by(|a, b| b.cmp(a));
         Ok(Self { folder: folder.to_owned(), files, open: None })

@@ -23,6 +23,8 @@ pub struct FolderStore(Arc<Shared>);
 struct Shared {
     file: PathBuf,
     pipeline: String,
+    /// The names that its dead letters can carry.
+    letter_owners: Vec<String>,
     letters: Option<PathBuf>,
     database: Mutex<Option<Database>>,
     commits: watch::Sender<()>,
@@ -36,6 +38,7 @@ impl FolderStore {
         Ok(Self(Arc::new(Shared {
             file: folder.join(format!("{}.{}.sqlite", context.cluster, context.pipeline)),
             pipeline: context.pipeline.clone(),
+            letter_owners: context.letter_owners(),
             letters: letters.transpose().map_err(|error| error.under(LetterPlace::Path.key()))?,
             database: Mutex::default(),
             commits: watch::Sender::new(()),
@@ -56,6 +59,7 @@ impl Shared {
         let this = Arc::clone(self);
         let run = move || {
             let mut slot = this.database.lock().unwrap_or_else(PoisonError::into_inner);
+            slot.take_if(|database| !database.is_at(&this.file));
             let done = match &mut *slot {
                 Some(database) => work(database, &this),
                 none => Database::open(&this.file).and_then(|new| work(none.insert(new), &this)),
@@ -96,6 +100,10 @@ impl CheckpointStore for FolderStore {
         Some(LetterPlace::Path)
     }
 
+    fn location(&self) -> String {
+        format!("the file {}", self.0.file.display())
+    }
+
     async fn exists(&self) -> Result<bool> {
         self.0.file.try_exists().map_err(|error| Error::retry(error).context(self.0.file.display()))
     }
@@ -103,7 +111,7 @@ impl CheckpointStore for FolderStore {
     async fn letters(&self) -> Result<Box<dyn LetterReader>> {
         let folder =
             self.0.letters.as_ref().ok_or(Error::fail("the pipeline has no dead-letter path"))?;
-        Ok(Box::new(letters::Letters::open(folder, &self.0.pipeline)?))
+        Ok(Box::new(letters::Letters::open(folder, &self.0.letter_owners)?))
     }
 
     async fn check(&self, list: &mut Checklist) {
@@ -149,15 +157,19 @@ impl Transaction for Pending {
         let commit = move |database: &mut Database, this: &Shared| {
             let folder = this.letters.as_ref().filter(|_| !lines.is_empty());
             let file = folder.map(|folder| folder.join(outbox::name(&this.pipeline)));
-            database.commit(
+            let epoch = database.commit(
                 holder,
                 epoch,
                 &checkpoint,
                 file.as_deref().map(|file| (file, &lines[..])),
             )?;
             this.commits.send_replace(());
-            if file.is_some() { database.send_letters(this.letters.as_deref()) } else { Ok(()) }
+            if file.is_some() {
+                database.send_letters(this.letters.as_deref())?;
+            }
+            Ok(epoch)
         };
-        self.shared.run(commit).await
+        self.epoch = self.shared.run(commit).await?;
+        Ok(())
     }
 }

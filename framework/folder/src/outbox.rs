@@ -11,10 +11,11 @@ pub(crate) fn name(pipeline: &str) -> String {
     format!("{time}-{pipeline}-{:08x}.jsonl", fastrand::u32(..))
 }
 
-/// When the file `name` was written, if it is one of `pipeline`.
-pub(crate) fn time_of(name: &str, pipeline: &str) -> Option<Timestamp> {
+/// When the file `name` was written, if it belongs to one of `pipelines`.
+pub(crate) fn time_of(name: &str, pipelines: &[String]) -> Option<Timestamp> {
     let (time, rest) = name.strip_suffix(".jsonl")?.split_once('-')?;
-    time.parse().ok().filter(|_| rest.rsplit_once('-').is_some_and(|(owner, _)| owner == pipeline))
+    let (owner, _) = rest.rsplit_once('-')?;
+    time.parse().ok().filter(|_| pipelines.iter().any(|pipeline| pipeline == owner))
 }
 
 pub(crate) fn create_folder(folder: &Path) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicI64, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use shardgate_api::config::ConfigError;
@@ -32,6 +32,8 @@ pub(crate) struct CheckpointTopic {
     /// Its `max.message.bytes`, once that is known.
     size_limit: Arc<AtomicUsize>,
     transaction_timeout_ms: usize,
+    /// The highest offset that this worker has committed there.
+    highest_offset: Arc<AtomicI64>,
 }
 
 impl CheckpointTopic {
@@ -65,6 +67,7 @@ impl CheckpointTopic {
             connection,
             size_limit,
             transaction_timeout_ms,
+            highest_offset: Arc::new(AtomicI64::new(-1)),
         })
     }
 
@@ -117,12 +120,21 @@ impl CheckpointTopic {
             gathered: Vec::new(),
             gathered_bytes: 0,
             pointer: PointerRepeater::default(),
+            last_offset: -1,
+            highest_offset: Arc::clone(&self.highest_offset),
         };
 
+        let known_end = self.highest_offset.load(Ordering::Relaxed);
         let offset = transaction.commit_at(vec![claim_record(holder)]).await?;
         if offset < 0 {
             // A retried write that the broker recognises can be acknowledged without an offset.
             return Err(Error::retry("the offset of the claim is unknown"));
+        }
+
+        if offset <= known_end {
+            // The topic was cut short, so what was read of it before is no longer there.
+            self.highest_offset.store(offset, Ordering::Relaxed);
+            self.views.forget();
         }
 
         let (log, pointer) = self.views.open(holder, offset).await;
@@ -154,6 +166,9 @@ pub(crate) struct Transaction {
     gathered: Vec<Vec<Record>>,
     gathered_bytes: usize,
     pointer: PointerRepeater,
+    /// That of its last entry.
+    last_offset: i64,
+    highest_offset: Arc<AtomicI64>,
 }
 
 impl Transaction {
@@ -206,8 +221,9 @@ impl Transaction {
 
     /// Returns the offset of the checkpoint's last entry.
     async fn commit_at(&mut self, checkpoint: Vec<Entry>) -> Result<i64> {
-        let topic = Arc::clone(&self.checkpoints);
-        self.run(move |producer| {
+        let (topic, before) = (Arc::clone(&self.checkpoints), self.last_offset);
+        let has_entries = !checkpoint.is_empty();
+        let commit = move |producer: &mut Transactions| {
             // Whatever ends this transaction early must never find a checkpoint without its data.
             producer.flush()?;
             let record = |Entry { key, value, .. }| {
@@ -216,8 +232,20 @@ impl Transaction {
                 record
             };
             producer.send(checkpoint.into_iter().map(record).collect())?;
+            producer.flush()?;
+            // G1: offsets that go back show a topic that has lost commits, or was created again.
+            if has_entries && (0..=before).contains(&producer.last_offset()) {
+                return Err(Error::retry(format!(
+                    "the topic {topic} has lost what this task has committed"
+                )));
+            }
             producer.commit()
-        })
-        .await
+        };
+        let offset = self.run(commit).await?;
+        if has_entries {
+            self.last_offset = before.max(offset);
+            self.highest_offset.fetch_max(offset, Ordering::Relaxed);
+        }
+        Ok(offset)
     }
 }

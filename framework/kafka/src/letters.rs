@@ -34,7 +34,7 @@ impl Letters {
         connection: &Connection,
         topic: Arc<str>,
         group: &str,
-        pipeline: String,
+        pipelines: Vec<String>,
     ) -> Result<Self> {
         let partitions = connection.presence(&topic, "Read").await?.partitions as i32;
         let fixed = [
@@ -54,7 +54,7 @@ impl Letters {
         let read = move || {
             let advance = || waiting.lock().unwrap_or_else(PoisonError::into_inner).report();
             let end =
-                read(&consumer, &topic, partitions, &pipeline, &sender, advance).map(|()| None);
+                read(&consumer, &topic, partitions, &pipelines, &sender, advance).map(|()| None);
             let _ = sender.blocking_send(end);
         };
         std::thread::Builder::new().name("kafka-letters".into()).spawn(read).map_err(no_thread)?;
@@ -77,7 +77,7 @@ fn read(
     consumer: &Consumer,
     topic: &str,
     partitions: i32,
-    pipeline: &str,
+    pipelines: &[String],
     letters: &Sender,
     advance: impl Fn(),
 ) -> Result<()> {
@@ -98,7 +98,7 @@ fn read(
                 Some(Ok(message)) if message.partition() != partition => {}
                 Some(Ok(message)) if message.offset() >= end => break,
                 Some(Ok(message)) => {
-                    if let Some(letter) = open(&message, pipeline) {
+                    if let Some(letter) = open(&message, pipelines) {
                         let _ = letters.blocking_send(Ok(Some(letter)));
                     }
                     heard = Instant::now();
@@ -119,11 +119,11 @@ fn read(
     Ok(())
 }
 
-/// `None` for what is no letter of this pipeline.
-fn open(message: &BorrowedMessage<'_>, pipeline: &str) -> Option<StoredLetter> {
+/// `None` for what is no letter under one of the pipeline's names.
+fn open(message: &BorrowedMessage<'_>, pipelines: &[String]) -> Option<StoredLetter> {
     let headers = native::headers(message)?;
     let first = headers.iter().rposition(|(name, _)| *name == PIPELINE.as_bytes())?;
-    if headers[first].1 != Some(pipeline.as_bytes()) {
+    if pipelines.iter().all(|name| headers[first].1 != Some(name.as_bytes())) {
         return None;
     }
     let copy = |bytes: Option<&[u8]>| bytes.map(Bytes::copy_from_slice);

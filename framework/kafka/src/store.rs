@@ -86,6 +86,11 @@ impl KafkaStore {
         if self.context.is_observer { Ok(()) } else { self.topics.prepare(topic).await.map(drop) }
     }
 
+    /// Whether a record in `topic` replaces the last of its key. Creates nothing.
+    pub async fn is_compacted(&self, topic: &Arc<str>) -> Result<bool> {
+        self.topics.is_compacted(topic).await
+    }
+
     /// `rendered` are the template's topics, if they are known.
     fn uses(&self, rendered: &[Arc<str>], max_record_bytes: Option<usize>) -> Vec<Use> {
         let templated = match &self.template_prefix {
@@ -139,6 +144,10 @@ impl CheckpointStore for KafkaStore {
         self.checkpoints.id_prefix().to_owned()
     }
 
+    fn location(&self) -> String {
+        format!("the topic {} at {}", self.checkpoints.topic, self.connection.brokers())
+    }
+
     async fn exists(&self) -> Result<bool> {
         self.connection.has_topic(&self.checkpoints.topic).await
     }
@@ -149,8 +158,8 @@ impl CheckpointStore for KafkaStore {
             .dead_letters
             .clone()
             .ok_or(Error::fail("the pipeline has no dead-letter topic"))?;
-        let Context { names, pipeline, .. } = &self.context;
-        Ok(Box::new(Letters::open(&self.connection, topic, &names.group, pipeline.clone()).await?))
+        let (group, owners) = (&self.context.names.group, self.context.letter_owners());
+        Ok(Box::new(Letters::open(&self.connection, topic, group, owners).await?))
     }
 
     async fn check(&self, list: &mut Checklist) {

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use shardgate_api::config::ConfigError;
-use shardgate_api::{Context, Error, Names, Result, without_deadline};
+use shardgate_api::{Context, Destination, Error, Names, Result, without_deadline};
 use tokio::time::Instant;
 use tracing::warn;
 
@@ -28,6 +28,8 @@ pub(crate) struct Rules {
     pub max_bytes: usize,
     pub is_compacted: bool,
     pub max_millis_ahead: i64,
+    pub max_millis_behind: i64,
+    pub retention_millis: Option<i64>,
     read_at: Instant,
 }
 
@@ -37,6 +39,8 @@ impl Rules {
             max_bytes: settings.max_message_bytes,
             is_compacted: settings.cleanup_policy.contains("compact"),
             max_millis_ahead: settings.max_millis_ahead,
+            max_millis_behind: settings.max_millis_behind,
+            retention_millis: settings.retention_millis,
             read_at: Instant::now(),
         }
     }
@@ -52,6 +56,8 @@ pub(crate) struct Topics {
     /// The `max.message.bytes` of a topic whose settings we may not read.
     assumed_limit: usize,
     known: Mutex<BTreeMap<Arc<str>, Rules>>,
+    /// Whether each is compacted, of the topics that were only looked at.
+    looked_at: Mutex<BTreeMap<Arc<str>, bool>>,
     /// Held while a topic is prepared.
     failures: tokio::sync::Mutex<BTreeMap<Arc<str>, (Instant, Error)>>,
 }
@@ -69,6 +75,7 @@ impl Topics {
             context: context.clone(),
             checkpoint_topic,
             known: Mutex::default(),
+            looked_at: Mutex::default(),
             failures: tokio::sync::Mutex::default(),
             connection,
             spec,
@@ -131,6 +138,19 @@ impl Topics {
         Ok(())
     }
 
+    /// A topic that is missing is not, and neither is one whose settings we may not read.
+    pub(crate) async fn is_compacted(&self, topic: &Arc<str>) -> Result<bool> {
+        let looked_at = || self.looked_at.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(is_compacted) = looked_at().get(topic) {
+            return Ok(*is_compacted);
+        }
+        let exists = self.check_name(topic).is_ok() && self.connection.has_topic(topic).await?;
+        let settings = if exists { self.connection.topic_settings(topic).await? } else { None };
+        let is_compacted = settings.is_some_and(|settings| Rules::new(&settings).is_compacted);
+        looked_at().insert(Arc::clone(topic), is_compacted);
+        Ok(is_compacted)
+    }
+
     /// How `topic` is created, for a source whose largest record has `max_record_bytes`.
     pub(crate) fn spec(&self, topic: &str, max_record_bytes: Option<usize>) -> TopicSpec {
         let mut spec = TopicSpec { name: topic.to_owned(), max_record_bytes, ..self.spec.clone() };
@@ -166,6 +186,11 @@ impl Topics {
 
     async fn ensure(&self, topic: &str) -> Result<Rules> {
         let is_for_letters = self.dead_letters.as_deref() == Some(topic);
+        if let Some(cluster_id) = self.connection.cluster_id().await {
+            self.context
+                .refuse_loop(Destination::Topic { cluster_id: &cluster_id, name: topic })
+                .await?;
+        }
         let spec = self.spec_to_ensure(topic).await?;
         let Some(settings) =
             self.connection.ensure_topic(&spec, self.context.create_topics).await?
@@ -181,6 +206,8 @@ impl Topics {
                 max_bytes,
                 is_compacted: false,
                 max_millis_ahead: i64::MAX,
+                max_millis_behind: i64::MAX,
+                retention_millis: None,
                 read_at: Instant::now(),
             });
         };

@@ -209,6 +209,11 @@ impl Transactions {
         }
     }
 
+    /// The offset of the record acknowledged last. It is negative if the broker did not say.
+    pub(crate) fn last_offset(&self) -> i64 {
+        self.producer.context().reports().last_offset
+    }
+
     /// Commits the open transaction. Returns the offset of the record acknowledged last.
     pub(crate) fn commit(&mut self) -> Result<i64> {
         self.begin()?;

@@ -14,6 +14,9 @@ use crate::checkpoints::Transaction;
 use crate::size;
 use crate::topics::{Rules, Topics};
 
+/// A record that would expire within this time is as good as deleted. At most a tenth of the retention counts.
+const EXPIRY_MARGIN_MILLIS: i64 = 5 * 60 * 1000;
+
 pub(crate) struct KafkaWriter {
     pub transaction: Transaction,
     pub topics: Arc<Topics>,
@@ -42,7 +45,7 @@ impl KafkaWriter {
     }
 }
 
-/// Why the brokers would refuse `record`.
+/// Why the brokers would refuse `record`, or delete it before anyone can read it.
 fn fault(record: &Record, topic: &str, rules: Rules, now: i64) -> Option<String> {
     let (limit, time) = (rules.max_bytes, record.timestamp.unwrap_or(now));
     Some(if size::as_batch(record) > limit {
@@ -61,6 +64,19 @@ fn fault(record: &Record, topic: &str, rules: Rules, now: i64) -> Option<String>
             "its timestamp {time} lies further in the future than `message.timestamp.after.max.ms` \
              of the topic {topic} allows. A timestamp counts milliseconds"
         )
+    } else if now - time > rules.max_millis_behind {
+        format!(
+            "its timestamp {time} lies further in the past than `message.timestamp.before.max.ms` \
+             of the topic {topic} allows"
+        )
+    } else if let Some(retention) = rules.retention_millis
+        && now - time > retention - EXPIRY_MARGIN_MILLIS.min(retention / 10)
+    {
+        format!(
+            "its timestamp {time} is as old as the `retention.ms` of the topic {topic}, which is \
+             {retention}, so the broker would delete it at once. Raise that setting on the topic, or \
+             set `message.timestamp.type=LogAppendTime` there"
+        )
     } else {
         return None;
     })
@@ -73,7 +89,12 @@ fn shorten(letter: &mut Record, own_headers: usize, limit: usize) {
             return;
         }
         match omitted {
-            "value" => letter.value = None,
+            "value" => {
+                // By this a replay knows the record when it reads the source again.
+                let checksum = crc32fast::hash(&letter.value.take().unwrap_or_default());
+                let checksum = Some(checksum.to_string().into());
+                letter.headers.push(Header::new("shardgate.value_crc32".into(), checksum));
+            }
             "value,headers" => drop(letter.headers.drain(..own_headers)),
             _ => letter.key = None,
         }

@@ -195,6 +195,11 @@ impl Views {
         (Box::new(cursor), repeater)
     }
 
+    /// Makes later loads read the log anew.
+    pub fn forget(&self) {
+        *lock(&self.newest) = Weak::new();
+    }
+
     fn join(&self, scope: &Scope, length: i64) -> Joined {
         let mut newest = lock(&self.newest);
         if let Some(view) = newest.upgrade().filter(|view| view.scope.is_same_as(scope)) {

@@ -68,6 +68,10 @@ struct Fallback {
 pub(crate) struct Chain {
     /// The topic of records that name none.
     pub topic: Option<Arc<str>>,
+    /// The name of the split's stream.
+    pub source_name: Option<Arc<str>>,
+    /// Records leave the chain before the step with this index.
+    pub end: usize,
     /// When the latest batch was read.
     pub read_at: Instant,
     /// What a step waits for, if that was the cause of the last error.
@@ -129,9 +133,20 @@ impl Chain {
         resumed_at: Option<i64>,
     ) -> Self {
         let now = Now { wall: 0, source: None, resumed_at, outage: None };
-        let (topic, wanted, output, cause, expansion) = Default::default();
-        let read_at = Instant::now();
-        Self { topic, read_at, wanted, steps, keeps_letters, state, output, now, cause, expansion }
+        Self {
+            topic: None,
+            source_name: None,
+            end: steps.len(),
+            read_at: Instant::now(),
+            wanted: None,
+            output: Output::default(),
+            cause: Origin::default(),
+            expansion: Expansion::default(),
+            steps,
+            keeps_letters,
+            state,
+            now,
+        }
     }
 
     pub(crate) fn state(&self) -> &State {
@@ -224,7 +239,13 @@ impl Chain {
     pub(crate) fn feed_after(&mut self, record: Record, made_by: Option<usize>) -> Result<()> {
         let Origin { offset, part, .. } = &record.origin;
         self.cause = Origin::new(Bytes::copy_from_slice(offset), *part);
-        self.atomically(|chain| chain.enter_alone(record.map(Payload::from), made_by))
+        let mut record = record.map(Payload::from);
+        if let Some(value) = record.value.as_mut().filter(|_| !record.times.is_empty()) {
+            let mut json = value.json()?.clone();
+            record.times.restore(&mut json);
+            value.set(json);
+        }
+        self.atomically(|chain| chain.enter_alone(record, made_by))
     }
 
     /// Fires one timer that is due. Returns whether there was one.
@@ -330,7 +351,7 @@ impl Chain {
 
     fn flow(&mut self, mut record: Record<Payload>, from: usize, fallback: &mut Fallback) -> Flow {
         let mut has_emitted = false;
-        for index in from..self.steps.len() {
+        for index in from..self.end {
             let mut has_redacted = false;
             let (verdict, emitted) = self.call(index, |step, scope| match &step.when {
                 Some(when) if when.predicate.test(&mut record)? == when.negate => Ok(Verdict::Keep),
@@ -402,6 +423,7 @@ impl Chain {
             is_stateful: step.transform.is_stateful(),
             now: self.now,
             read_at: self.read_at,
+            source_name: self.source_name.as_ref(),
             wanted: &mut self.wanted,
             state: &mut self.state,
             expansion: &mut self.expansion,

@@ -19,7 +19,7 @@ use tracing::warn;
 
 use crate::snapshot::Snapshot;
 use crate::stored::{LastWriter, Prepared, REPLAY, Stored};
-use crate::{Pipeline, letters};
+use crate::{History, Pipeline, letters};
 
 /// A transaction with this many bytes of records commits without waiting for the interval.
 const TRANSACTION_BYTES: usize = 64 << 20;
@@ -34,8 +34,16 @@ const FIRST_INTERVAL: Duration = Duration::from_millis(100);
 pub(crate) struct Destination {
     transaction: Box<dyn Transaction>,
     separate: Option<Separate>,
+    counter: Option<CommitCounter>,
     /// Of the records in `transaction`, or else of the letters that wait.
     bytes: usize,
+}
+
+/// Raises the task's epoch with each commit, so that a store which has lost commits can be told.
+struct CommitCounter {
+    history: Arc<dyn History>,
+    task: u32,
+    epoch: u64,
 }
 
 struct Separate {
@@ -80,14 +88,19 @@ impl Destination {
         });
         let tokens: Vec<_> = found.map(|(_, output)| output.token.clone()).collect();
         publish(&pipeline.sink, &tokens).await?;
+        let next = |task| snapshot.epochs.get(&task).map_or(1, |last| last.saturating_add(1));
+        let counter = pipeline.counts_commits().then(|| CommitCounter {
+            history: Arc::clone(&pipeline.history),
+            task,
+            epoch: next(task),
+        });
         let AnySink::Separate(sink) = &pipeline.sink else {
-            return Ok(Self { transaction, separate: None, bytes: 0 });
+            return Ok(Self { transaction, separate: None, counter, bytes: 0 });
         };
 
         // Each task also tidies up after some of those that no longer exist.
         let is_ours =
             |other: u32| other == task || other != REPLAY && other % pipeline.tasks == task;
-        let next = |task| snapshot.epochs.get(&task).map_or(1, |last| last.saturating_add(1));
         let id = WriterId::new(task, next(task));
         let published = snapshot.prepared.keys().filter(|(owner, _)| is_ours(*owner));
         let mut entries: Vec<_> = published.map(|place| Stored::unprepared(*place)).collect();
@@ -100,7 +113,7 @@ impl Destination {
         }
         let (sink, letters) = (Arc::clone(sink), Vec::new());
         let separate = Some(Separate { sink, id, generation, writer, letters });
-        Ok(Self { transaction, separate, bytes: 0 })
+        Ok(Self { transaction, separate, counter, bytes: 0 })
     }
 
     /// Each commit of a separate sink may make files, so it does not start as low.
@@ -169,21 +182,30 @@ impl Destination {
     /// Commits what was written and flushed, and makes it visible.
     pub(crate) async fn commit(&mut self, mut checkpoint: Vec<Entry>) -> Result<()> {
         self.bytes = 0;
-        let Some(Separate { sink, id, generation, writer, letters }) = &mut self.separate else {
-            return self.transaction.commit(checkpoint).await;
-        };
-        let tokens = writer.prepare().await?;
-        let places = (0..tokens.len() as u32).map(|index| (id.task, index));
-        for (place, token) in places.clone().zip(tokens.iter().cloned()) {
-            let prepared = Prepared { generation: *generation, token };
-            checkpoint.push(Stored::Prepared(place, prepared).encode());
+        let mut tokens = Vec::new();
+        if let Some(Separate { id, generation, writer, letters, .. }) = &mut self.separate {
+            tokens = writer.prepare().await?;
+            for (index, token) in (0..).zip(tokens.iter().cloned()) {
+                let prepared = Prepared { generation: *generation, token };
+                checkpoint.push(Stored::Prepared((id.task, index), prepared).encode());
+            }
+            if !letters.is_empty() {
+                self.transaction.set_aside(std::mem::take(letters)).await?;
+            }
         }
-        if !letters.is_empty() {
-            self.transaction.set_aside(std::mem::take(letters)).await?;
+        if let Some(CommitCounter { task, epoch, .. }) = &mut self.counter {
+            *epoch = epoch.saturating_add(1);
+            checkpoint.push(Stored::Writer(*task, LastWriter { epoch: *epoch }).encode());
         }
         self.transaction.commit(checkpoint).await?;
-        if !tokens.is_empty() {
+        if let Some(CommitCounter { history, task, epoch }) = &self.counter {
+            history.record_commit(*task, *epoch);
+        }
+        if let Some(Separate { sink, id, .. }) = &self.separate
+            && !tokens.is_empty()
+        {
             sink.publish(&tokens).await?;
+            let places = (0..tokens.len() as u32).map(|index| (id.task, index));
             self.transaction.commit(places.map(Stored::unprepared).collect()).await?;
             // An earlier writer that was frozen may have woken since.
             discard_before(&**sink, *id).await;

@@ -4,8 +4,6 @@
 //! first, which keeps every task that claims from then on from running; then every task that
 //! claimed before is fenced; and only then is the new generation ready.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-
 use futures_util::future::BoxFuture;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use shardgate_api::{CheckpointLog, Claim, Entry, Error, Holder, Result, Transaction};
@@ -23,28 +21,26 @@ const FENCES_AT_ONCE: usize = 16;
 pub type Authority = Box<dyn Fn() -> BoxFuture<'static, Result<()>> + Send + Sync>;
 
 /// Makes sure that the newest generation is ready and is this pipeline's.
-pub(crate) async fn settle(
-    pipeline: &Pipeline,
-    authority: &Authority,
-    has_run: &AtomicBool,
-) -> Result<()> {
+pub(crate) async fn settle(pipeline: &Pipeline, authority: &Authority) -> Result<()> {
+    let past = pipeline.history.recall().await?;
     let mut change = Change::claim(pipeline).await?;
-    let snapshot = &change.snapshot;
-    if snapshot.newest().is_none()
-        && (has_run.load(Ordering::Relaxed) || !snapshot.splits.is_empty())
-    {
-        return Err(Error::fail(
-            "the pipeline has run before, but its generations are missing from the checkpoint \
-             store. Restore the store; with an empty one, a restarted worker reads everything again",
-        ));
-    }
-    if snapshot.newest().is_some_and(|(.., newest)| pipeline.matches(newest)) {
+    let former = pipeline.decide_start(&past, &change.snapshot).await?;
+    change.finish_unfinished().await?;
+    if change.snapshot.newest().is_some_and(|(.., newest)| pipeline.matches(newest)) {
         return Ok(());
     }
-    let new_starts = starts::missing(pipeline, snapshot).await?;
+    let entries = match former {
+        None => starts::missing(pipeline, &change.snapshot).await?,
+        Some(former) => {
+            let (taken, mut writes) = pipeline.take_over(former, &mut change, authority).await?;
+            let new_starts = starts::missing(pipeline, &taken).await?;
+            writes.extend(new_starts.into_iter().map(|entry| (entry.key, entry.value)));
+            writes.into_iter().map(|(key, value)| Entry::new(key, value)).collect()
+        }
+    };
     authority().await?;
     let wanted = pipeline.generation(Some(pipeline.definition.clone()));
-    let number = change.announce(&wanted, new_starts).await?;
+    let number = change.announce(&wanted, entries).await?;
     change.complete(number, wanted, Vec::new()).await
 }
 
@@ -57,18 +53,18 @@ pub(crate) struct Change<'a> {
 }
 
 impl<'a> Change<'a> {
-    /// Claims and reads, and finishes a change that someone has left unfinished.
-    pub(crate) async fn claim(pipeline: &'a Pipeline) -> Result<Self> {
-        let mut change = Self::claim_as_it_is(pipeline).await?;
-        if let Some((number, Phase::Changing, unfinished)) = change.snapshot.newest() {
-            let unfinished = unfinished.clone();
-            fence(pipeline, 0..change.snapshot.most_tasks()).await?;
-            change.complete(number, unfinished, Vec::new()).await?;
-        }
-        Ok(change)
+    /// Finishes a change that someone has left unfinished.
+    pub(crate) async fn finish_unfinished(&mut self) -> Result<()> {
+        let Some((number, Phase::Changing, unfinished)) = self.snapshot.newest() else {
+            return Ok(());
+        };
+        let unfinished = unfinished.clone();
+        fence(self.pipeline, 0..self.snapshot.most_tasks()).await?;
+        self.complete(number, unfinished, Vec::new()).await
     }
 
-    pub(crate) async fn claim_as_it_is(pipeline: &'a Pipeline) -> Result<Self> {
+    /// Claims and reads.
+    pub(crate) async fn claim(pipeline: &'a Pipeline) -> Result<Self> {
         let Claim { transaction, mut log, .. } = pipeline.store.claim(Holder::Generations).await?;
         let snapshot = load(pipeline, &mut *log).await?;
         check_scope(pipeline, &snapshot)?;

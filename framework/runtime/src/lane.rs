@@ -31,12 +31,13 @@ impl Lane {
         let Self { task, at, state, refusal, shared, inlet, metrics } = self;
         let pipeline = &shared.pipeline;
         let state = state.get().await?.settle(&at, &pipeline.transforms, &inlet).await;
-        let chain = Chain::new(
+        let mut chain = Chain::new(
             Arc::clone(&pipeline.transforms),
             pipeline.keeps_dead_letters,
             state,
             at.behind_since.map(|time| time.as_millisecond()),
         );
+        chain.source_name = Some(pipeline.source_name(&at.id));
         let (id, chain, open) = (at.id.clone(), Some(Box::new(chain)), OpenBundle::default());
         let mut conveyor =
             Conveyor { at, chain, refusal, shared: Arc::clone(&shared), inlet, metrics, open };

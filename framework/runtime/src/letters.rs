@@ -46,6 +46,10 @@ pub(crate) fn seal(letter: Letter, pipeline: &Pipeline, task: u32, split: &Split
         ),
         ("shardgate.default_topic", (made_by.is_some() && !is_routed).then(|| "true".into())),
         ("shardgate.timestamp", record.timestamp.map(|time| time.to_string())),
+        (
+            "shardgate.times",
+            (!record.times.is_empty()).then(|| serde_json::json!(record.times).to_string()),
+        ),
     ];
     let header = |(name, value): (&str, Option<String>)| {
         Some(Header::new(name.into(), Some(Bytes::from(value?))))

@@ -42,6 +42,10 @@ pub struct Offset {
 pub enum Edit {
     /// Nothing.
     Keep,
+    /// They count as the newest, although the pipeline is known to have come further.
+    Accept,
+    /// They are handed to the pipeline with this name.
+    RenameTo(String),
     /// They are deleted, with the transforms' state and the pinned starts.
     Reset,
     /// These splits are moved.
@@ -71,12 +75,21 @@ impl Edit {
         match self {
             Self::Move(offsets) | Self::Import { offsets, .. } => offsets,
             Self::Skip { to, .. } => std::slice::from_ref(to),
-            Self::Keep | Self::Reset | Self::Restart(_) => &[],
+            Self::Keep | Self::Accept | Self::RenameTo(_) | Self::Reset | Self::Restart(_) => &[],
         }
     }
 
     fn is_reset(&self) -> bool {
         matches!(self, Self::Reset | Self::Restart(_))
+    }
+
+    /// Whether the operator has chosen where the whole pipeline goes on, whatever it did before.
+    fn overrules_history(&self, snapshot: &Snapshot) -> bool {
+        match self {
+            Self::Accept | Self::Reset | Self::Restart(_) | Self::Import { .. } => true,
+            Self::Move(_) => snapshot.newest().is_none(),
+            Self::Keep | Self::RenameTo(_) | Self::Skip { .. } => false,
+        }
     }
 }
 
@@ -119,20 +132,31 @@ impl Pipeline {
     /// Makes sure that no task commits until the pipeline is next run, and carries out `edit`, whole
     /// or not at all. An error of the kind `Reject` is a fault of the edit.
     pub async fn halt(&self, edit: &Edit, authority: &Authority) -> Result<()> {
-        if !matches!(edit, Edit::Keep) {
+        if !matches!(edit, Edit::Keep | Edit::RenameTo(_)) {
             self.store.set_up().await?;
         }
+        let past = self.history.recall().await?;
         let mut change = Change::claim(self).await?;
+        // No task can be running, and a generation would hide that the checkpoints are missing.
+        if matches!(edit, Edit::Keep) && change.snapshot.newest().is_none() {
+            return Ok(());
+        }
+        change.finish_unfinished().await?;
         let answers = self.vet(edit, &change.snapshot).await?;
         authority().await?;
 
         // Whoever finds this unfinished completes it without the edit, and so with the old starts.
-        let halted = self.generation(None);
+        let mut halted = self.generation(None);
+        let overrules_history = edit.overrules_history(&change.snapshot);
+        halted.renamed_to = match edit {
+            Edit::RenameTo(name) => Some(name.clone()),
+            _ => change.snapshot.newest().and_then(|(.., newest)| newest.renamed_to.clone()),
+        };
         let number = change.announce(&halted, Vec::new()).await?;
-        if edit.is_reset() {
+        if overrules_history || matches!(edit, Edit::RenameTo(_)) {
             self.store.fence(Holder::Replay).await?;
         }
-        let mut change = Change::claim_as_it_is(self).await?;
+        let mut change = Change::claim(self).await?;
         if change.snapshot.newest().map(|(number, phase, _)| (number, phase))
             != Some((number, Phase::Changing))
         {
@@ -165,11 +189,20 @@ impl Pipeline {
         entries.extend(dropped.map(|stream| Stored::start_deletion(stream)));
         let changed = pins.into_iter().filter(|(stream, pin)| starts.get(stream) != Some(pin));
         entries.extend(changed.map(|(stream, pin)| Stored::Start(stream, pin).encode()));
+        if overrules_history {
+            entries.extend(self.overrule_history(&past, &change.snapshot));
+            halted.renamed_to = None;
+        }
         change.complete(number, halted, entries).await
     }
 
     /// Asks the source what `edit` needs, and refuses it unless it fits `snapshot` and the source.
     async fn vet(&self, edit: &Edit, snapshot: &Snapshot) -> Result<Answers> {
+        if matches!(edit, Edit::Accept) && snapshot.newest().is_none() {
+            return Err(Error::reject(
+                "there are no checkpoints to accept. Use `offsets import` or `offsets reset`",
+            ));
+        }
         let pins_starts = matches!(edit, Edit::Restart(_) | Edit::Import { .. });
         let needs_listing = |offset: &Offset| {
             offset.place == Place::End || !snapshot.splits.contains_key(&offset.split)

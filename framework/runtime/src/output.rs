@@ -123,5 +123,6 @@ pub(crate) fn detach(record: &mut Record<Payload>) -> Result<Record> {
     detached.headers = record.headers.iter().map(header).collect();
     (detached.timestamp, detached.partition) = (record.timestamp, record.partition);
     (detached.topic, detached.origin) = (record.topic.clone(), record.origin.clone());
+    detached.times = record.value.as_ref().map(Payload::times).unwrap_or_default();
     Ok(detached)
 }

@@ -7,8 +7,8 @@ use shardgate_api::{
     AnySink, AnySource, CheckpointStore, Error, ErrorKind, Result, SplitId, Timestamp,
 };
 
-use crate::Step;
 use crate::stored::{Generation, MAX_TASKS};
+use crate::{History, Step};
 
 /// A pipeline, ready to run.
 pub struct Pipeline {
@@ -16,7 +16,12 @@ pub struct Pipeline {
     pub name: String,
     /// A digest of its definition. Another one makes a new generation.
     pub definition: String,
-
+    /// A digest of what this worker's variables make of the names that are read and written.
+    pub expansion: String,
+    /// The same pipeline under the name that it was renamed from.
+    pub former: Option<Box<Self>>,
+    /// What is known of its runs, apart from its checkpoints.
+    pub history: Arc<dyn History>,
     /// The number of tasks, from 1 to [`Self::MAX_TASKS`].
     pub tasks: u32,
     /// How long a transaction stays open.
@@ -50,6 +55,12 @@ impl Pipeline {
         self.source.label_names().iter().copied().zip(self.source.label_values(split)).collect()
     }
 
+    /// The name of the stream or topic that `split` belongs to.
+    pub(crate) fn source_name(&self, split: &SplitId) -> Arc<str> {
+        let first_label = self.source.label_values(split).into_iter().next();
+        first_label.map_or_else(|| Arc::clone(&split.stream), Arc::from)
+    }
+
     /// The topic of those records of `split` that name none. The sink makes it ready.
     pub async fn topic_for(&self, split: &SplitId) -> Result<Arc<str>> {
         let labels = self.labels(split);
@@ -57,7 +68,7 @@ impl Pipeline {
             AnySink::Transactional(sink) => sink.topic_for(&labels).await?,
             AnySink::Separate(_) => None,
         };
-        Ok(chosen.unwrap_or_else(|| labels.first().map_or(&*split.stream, |(_, name)| name).into()))
+        Ok(chosen.unwrap_or_else(|| self.source_name(split)))
     }
 
     /// The time at which a start is pinned. A source gets it as a "read through" time, and may give a
@@ -76,8 +87,26 @@ impl Pipeline {
 
     /// A generation of this pipeline. No task runs in one without a `definition`.
     pub(crate) fn generation(&self, definition: Option<String>) -> Generation {
-        let fencing_scope = self.store.fencing_scope();
-        Generation { definition, tasks: self.tasks, fencing_scope, starts: None }
+        Generation {
+            expansion: definition.is_some().then(|| self.expansion.clone()),
+            definition,
+            tasks: self.tasks,
+            fencing_scope: self.store.fencing_scope(),
+            renamed_to: None,
+            starts: None,
+        }
+    }
+
+    /// Fails if this worker would read or write elsewhere than the worker that made `generation`.
+    pub(crate) fn check_expansion(&self, generation: &Generation) -> Result<()> {
+        if generation.expansion.as_ref().is_none_or(|theirs| *theirs == self.expansion) {
+            return Ok(());
+        }
+        Err(Error::fail(
+            "this worker's variables name another source or destination than the pipeline runs with, \
+             so the records would be divided. Give it the same values as the other workers. To move \
+             the pipeline on purpose, also raise its `revision`",
+        ))
     }
 
     pub(crate) fn matches(&self, generation: &Generation) -> bool {

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use futures_util::FutureExt;
 use shardgate_api::{Error, ErrorKind, Result};
-use tokio::sync::RwLock;
+use tokio::sync::{RwLock, SetOnce};
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, error, error_span, warn};
@@ -35,15 +35,23 @@ pub(crate) struct Shared {
     pub has_run: AtomicBool,
     /// Keeps a settlement from fencing this worker's own claims halfway, which would count as errors.
     pub fencing: RwLock<()>,
+    /// Set once this worker has turned out to disagree with the others about the pipeline.
+    pub disagreement: SetOnce<Error>,
     authority: Authority,
     /// Whether this worker found the store missing, so that it cannot hold a generation yet.
     is_new: AtomicBool,
     prepared: Joint,
     settled: Joint,
     unblocked: Joint,
+    recorded: Joint,
 }
 
 impl Shared {
+    /// Records that the pipeline has run, once for all tasks.
+    pub(crate) async fn record_run(&self) -> Result<()> {
+        self.recorded.ensure(None, self.pipeline.history.record_run()).await
+    }
+
     /// Fences the leftovers that may block the log, once for all tasks that have waited since `since`.
     pub(crate) async fn unblock(&self, since: Instant, most_tasks: u32) -> Result<()> {
         let fence = async {
@@ -98,12 +106,20 @@ impl Runner {
             prepared: Joint::default(),
             settled: Joint::default(),
             unblocked: Joint::default(),
+            recorded: Joint::default(),
+            disagreement: SetOnce::new(),
         }))
     }
 
     /// The pipeline.
     pub fn pipeline(&self) -> &Pipeline {
         &self.0.pipeline
+    }
+
+    /// Waits until this worker turns out to expand the pipeline differently from the workers that run
+    /// it. It should then leave the tasks to them.
+    pub async fn disagreement(&self) -> Error {
+        self.0.disagreement.wait().await.clone()
     }
 
     /// Sets the store up ahead of the first task, which will report any error.
@@ -188,7 +204,7 @@ impl Runner {
         }
         let settle = async {
             let _no_claims = shared.fencing.write().await;
-            generation::settle(&shared.pipeline, &shared.authority, &shared.has_run).await
+            generation::settle(&shared.pipeline, &shared.authority).await
         };
         shared.settled.ensure(settle_since, settle).await
     }

@@ -26,7 +26,7 @@ pub(crate) struct Snapshot {
     /// By stream.
     pub starts: BTreeMap<String, Pin>,
     pub generations: BTreeMap<(u32, Phase), Generation>,
-    /// By task: the epoch of its last writer of a separate sink.
+    /// By task: the epoch of its last commit.
     pub epochs: BTreeMap<u32, u64>,
     /// By task and index: output that is committed, and may not be published.
     pub prepared: BTreeMap<(u32, u32), Prepared>,

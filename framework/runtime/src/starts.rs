@@ -23,12 +23,14 @@ pub(crate) fn patience(task: u32) -> Duration {
 
 /// Stores the starts of streams that have appeared while the pipeline runs.
 pub(crate) async fn add_missing(pipeline: &Pipeline) -> Result<()> {
+    let past = pipeline.history.recall().await?;
     let Claim { mut transaction, mut log, .. } = pipeline.store.claim(Holder::Generations).await?;
     let snapshot = Loader::load(&mut *log).await?;
     // In any other generation, this worker's tasks are about to stop.
     if !matches!(snapshot.newest(), Some((_, Phase::Ready, newest)) if pipeline.matches(newest)) {
         return Ok(());
     }
+    pipeline.check_epochs(&past, &snapshot)?;
     let entries = missing(pipeline, &snapshot).await?;
     if !entries.is_empty() {
         let streams = entries.len();

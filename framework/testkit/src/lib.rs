@@ -79,6 +79,39 @@ pub fn check_store<S: CheckpointStore>(
     store::check(&driver, &|| Ok(Arc::new(build(&context).map_err(unbuilt)?)), None)
 }
 
+/// Checks that a store notices when it is set back to a backup, as by a restore or a failover.
+///
+/// `back_up` copies what the store holds of the pipeline in its context, and `restore` puts that
+/// copy in the store's place. Both are called while a task has the store open.
+pub fn check_store_restore<S: CheckpointStore, B>(
+    build: impl Fn(&Context) -> Result<S, ConfigError>,
+    back_up: impl Fn(&Context) -> B,
+    restore: impl Fn(&Context, B),
+) -> Result<(), Failure> {
+    let (driver, context) = (Driver::new(), context());
+    let _inside = driver.enter();
+    let build = || Ok(Arc::new(build(&context).map_err(unbuilt)?) as _);
+    store::check_restore(&driver, &build, || back_up(&context), |backup| restore(&context, backup))
+}
+
+/// The same as [`check_store_restore`], for a sink that holds the checkpoints.
+pub fn check_sink_restore<B>(
+    registry: &Registry,
+    section: Value,
+    back_up: impl Fn(&Context) -> B,
+    restore: impl Fn(&Context, B),
+) -> Result<(), Failure> {
+    let (driver, context) = (Driver::new(), context());
+    let _inside = driver.enter();
+    let build = || match registry.build_sink(&section, &context).map_err(unbuilt)? {
+        AnySink::Transactional(sink) => Ok(sink as _),
+        AnySink::Separate(_) => {
+            failure::fail("this sink holds no checkpoints", "Only `check_sink` applies to it.")
+        }
+    };
+    store::check_restore(&driver, &build, || back_up(&context), |backup| restore(&context, backup))
+}
+
 /// Checks the transform that `section` describes, on these records of one split. One without a
 /// timestamp comes a second after the last. What the output should be is for your own tests.
 pub fn check_transform(

@@ -65,6 +65,17 @@ pub(crate) fn check<'a>(
     Ok(())
 }
 
+pub(crate) fn check_restore<B>(
+    driver: &Driver,
+    build: &dyn Fn() -> Checked<Arc<dyn CheckpointStore>>,
+    back_up: impl Fn() -> B,
+    restore: impl Fn(B),
+) -> Checked {
+    let mut suite = Suite { driver, build, marks: None, entries: Entries::new(), commits: 0 };
+    during("after a restore that has lost a commit", || suite.go_back(&back_up, &restore, false))?;
+    during("after a restore that has lost a claim", || suite.go_back(&back_up, &restore, true))
+}
+
 fn apply(entries: &mut Entries, Entry { key, value, .. }: Entry) {
     match value {
         Some(value) => entries.insert(key, value),
@@ -251,6 +262,42 @@ impl Suite<'_> {
             self.deliver(&mut new, 4)?;
         }
         Ok(())
+    }
+
+    fn go_back<B>(
+        &mut self,
+        back_up: impl Fn() -> B,
+        restore: impl Fn(B),
+        loses_claim: bool,
+    ) -> Checked {
+        let store = self.set_up()?;
+        let driver = self.driver;
+        let claim = || driver.insist("CheckpointStore::claim", || store.claim(TASK));
+        let mut old = claim()?;
+        self.deliver(&mut old, 0)?;
+        let (backup, entries, commits) = (back_up(), self.entries.clone(), self.commits);
+        if loses_claim {
+            old = claim()?;
+        }
+        (0..5).try_for_each(|_| self.deliver(&mut old, 0))?;
+        restore(backup);
+        if loses_claim {
+            // An epoch that only counts claims is now where the old holder expects it.
+            claim()?;
+        }
+        let goes_on = old.transaction.commit(vec![self.checkpoint()]);
+        if self.driver.attempt("Transaction::commit", goes_on)?.is_ok() {
+            return fail(
+                "the holder from before the restore has still committed",
+                "Its checkpoint then covers records that the store has lost. Let each claim and each \
+                 commit raise the epoch by a random step, and each commit check the value that it last stored.",
+            );
+        }
+        (self.entries, self.commits) = (entries, commits);
+        let mut new = claim()?;
+        self.compare(&self.load(&mut *new.log)?)?;
+        self.deliver(&mut new, 0)?;
+        self.start(TASK).map(drop)
     }
 
     fn crash(&mut self, step: usize, waits: Option<usize>) -> Checked {

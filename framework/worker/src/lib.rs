@@ -11,6 +11,7 @@ mod cluster;
 mod commands;
 mod descriptors;
 mod files;
+mod history;
 mod listen;
 mod offsets;
 mod probes;

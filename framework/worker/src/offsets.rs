@@ -1,8 +1,13 @@
 //! Offsets as people and Kafka Connect write them. The API and the commands share this.
 
+use std::path::Path;
+
 use serde_json::{Value, json};
 use shardgate_api::{Error, ErrorKind, Origin, Result, SplitId};
 use shardgate_runtime::{Backoff, Offset, Pipeline, Place};
+
+use crate::files::WorkerFile;
+use crate::terminal::shell_word;
 
 /// Two who look or edit at once fence each other, so one must go again.
 const TRIES: usize = 4;
@@ -16,6 +21,17 @@ pub(crate) async fn persist<T, F: Future<Output = Result<T>>>(work: impl Fn() ->
         }
     }
     done
+}
+
+/// What names a pipeline to `offsets` on this machine. One without a `file` is found in the cluster.
+pub(crate) fn arguments_for(name: &str, file: Option<&Path>, worker: &WorkerFile) -> String {
+    let absolute =
+        |path: &Path| shell_word(std::path::absolute(path).unwrap_or(path.into()).display());
+    let config = worker.path().map(|path| format!(" --config {}", absolute(path)));
+    match file {
+        Some(file) => format!("{} --pipeline {name}{}", absolute(file), config.unwrap_or_default()),
+        None => format!("{name}{}", config.unwrap_or(" --config WORKER_FILE".into())),
+    }
 }
 
 /// What `offsets skip --record` takes.

@@ -55,9 +55,9 @@ fn every_transform_and_predicate_agrees_with_kafka_connect_s() {
             }
         }
         // Connect turns these values into others.
-        if case["we_reject"] == true {
+        if let Some(reason) = case.get("we_reject") {
             assert!(answer.get("value").is_some(), "{line}");
-            answer = json!({ "rejected": case["config"]["spec"] });
+            answer = json!({ "rejected": if reason == true { &case["config"]["spec"] } else { reason } });
         }
         let output = if answer.is_null() { vec![] } else { vec![answer] };
         let test = json!({ "name": line, "input": [record], "output": output });

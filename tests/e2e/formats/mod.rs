@@ -1,6 +1,8 @@
 //! `decode`, `encode` and Parquet, with Apicurio Registry.
 
+mod contexts;
 mod converters;
+mod edge_values;
 mod faults;
 mod peers;
 mod through;

@@ -58,7 +58,7 @@ fn agrees_with_its_peers(format: &str, message: Option<&str>, given: impl Fn(&st
     let [first, second, tombstone] = tail.wait_for(3) else { panic!("too many records") };
     assert_eq!(format!("{}\n{}\n", first.value, second.value), orders);
     assert_eq!(tombstone.nulls, (false, true));
-    assert_eq!(registry.requests(), 2, "one for the schema, and one for its reference");
+    assert_eq!(registry.requests(), 3, "one each for the schema, its context and its reference");
 
     let common = json!({ "type": "encode", "registry": registry.url, "message": message });
     for mut keys in [json!({ "subject": subject }), given(&topic)] {

@@ -67,6 +67,17 @@ fn a_worker_whose_clock_is_ahead_skips_nothing(mode: Mode) {
     rig.finish(worker);
 }
 
+#[test]
+fn latest_goes_by_the_service_s_clock() {
+    let mut rig = crate::rig(1);
+    rig.kinesis.set_clock_back(HOUR);
+    rig.source(json!({ "start": "latest" }));
+    let worker = rig.start();
+    worker.wait_until_ready();
+    put_aged(&mut rig, HOUR);
+    rig.finish(worker);
+}
+
 /// A commit of a part of a shard's first page can leave the pipeline's start as its time.
 #[test]
 fn a_stored_time_without_the_quiet_mark_skips_nothing() {

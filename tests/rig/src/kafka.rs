@@ -52,6 +52,8 @@ pub enum Isolation {
 pub struct Message {
     pub key: String,
     pub value: String,
+    /// The value as it is stored, for one that is not text.
+    pub bytes: Vec<u8>,
     pub partition: i32,
     pub offset: i64,
     pub timestamp: i64,
@@ -347,6 +349,27 @@ impl Kafka {
         });
         tail.messages
     }
+
+    /// The values that [`read`](Self::read) finds, as they are stored.
+    pub fn read_bytes(&self, topic: &str, isolation: Isolation) -> Vec<Vec<u8>> {
+        self.read(topic, isolation).into_iter().map(|message| message.bytes).collect()
+    }
+
+    /// The committed messages of a compacted topic with one partition.
+    pub fn back_up(&self, topic: &str) -> Vec<Message> {
+        self.read(topic, Isolation::Committed)
+    }
+
+    /// Replaces the topic with a new one that holds the messages of a backup.
+    pub fn restore(&self, topic: &str, backup: &[Message]) {
+        self.delete_topics(&[topic]);
+        wait_until("the topic is gone", || !self.topics().iter().any(|name| name == topic));
+        self.create_topic(topic, 1, &[("cleanup.policy", "compact")]);
+        self.send(backup.iter().map(|message| {
+            let record = BaseRecord::<str, [u8]>::to(topic).key(&message.key);
+            if message.nulls.1 { record } else { record.payload(&message.bytes) }
+        }));
+    }
 }
 
 /// It reads all `partitions` of the topic, reports their ends, and joins no group.
@@ -393,6 +416,7 @@ impl Tail {
                 Ok(message) => self.messages.push(Message {
                     key: text(message.key()),
                     value: text(message.payload()),
+                    bytes: message.payload().unwrap_or_default().to_vec(),
                     partition: message.partition(),
                     offset: message.offset(),
                     timestamp: message.timestamp().to_millis().unwrap(),

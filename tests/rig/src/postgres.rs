@@ -131,6 +131,23 @@ impl Postgres {
         standby
     }
 
+    /// Starts PgBouncer in this `pool_mode` in front of the server. Returns its URL.
+    pub fn behind_pgbouncer(&self, mode: &str) -> (String, Process) {
+        let port = free_port();
+        let users = self.write("users", b"\"admin\" \"\"\n");
+        let settings = format!(
+            "[databases]\n* = host=127.0.0.1 port={}\n[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\n\
+             unix_socket_dir =\nauth_type = trust\nauth_file = {}\npool_mode = {mode}\nserver_round_robin = 1\n",
+            self.port,
+            users.display()
+        );
+        let mut command = self.server("/usr/sbin/pgbouncer");
+        let process =
+            Process::start(command.arg("-q").arg(self.write("pgbouncer.ini", settings.as_bytes())));
+        wait_until("PgBouncer is up", || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());
+        (format!("postgres://admin@127.0.0.1:{port}/postgres"), process)
+    }
+
     /// The lines of the result, with `|` between columns.
     #[track_caller]
     pub fn query(&self, sql: &str) -> Vec<String> {

@@ -14,6 +14,7 @@ pub struct AuditedLog {
     filter: Option<EntryFilter>,
     /// The load must be exact for each key that was last written at or before this offset.
     target: i64,
+    incarnation: u32,
     /// `None` once it is loaded.
     loaded: Option<BTreeMap<Vec<u8>, Option<Vec<u8>>>>,
 }
@@ -25,12 +26,17 @@ impl AuditedLog {
             log,
             filter: None,
             target,
+            incarnation: process.world.lock().log.incarnation,
             loaded: Some(BTreeMap::new()),
         }
     }
 
     fn audit(&self, loaded: &BTreeMap<Vec<u8>, Option<Vec<u8>>>) {
         let state = &mut *self.process.world.lock();
+        // Nothing can be committed after a load that a restore has overtaken.
+        if state.has_gone_back || state.log.incarnation != self.incarnation {
+            return;
+        }
         let wrong = state.log.truth.iter().find(|(key, (offset, value))| {
             *offset as i64 <= self.target
                 && !key.starts_with(CLAIM)

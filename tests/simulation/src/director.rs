@@ -8,6 +8,7 @@ use shardgate_api::{Entry, ErrorKind};
 use shardgate_runtime::{Edit, Offset, Place};
 use tokio::time::{Instant, sleep};
 
+use crate::log::Backup;
 use crate::process::Process;
 use crate::scenario::{Scenario, chance, one_of};
 use crate::source::id;
@@ -34,7 +35,14 @@ pub async fn direct(scenario: Scenario, is_traced: bool) -> Report {
     }
     let workers = (0..scenario.workers).map(|number| start(number, &world)).collect();
     let mut director = Director { world: Arc::clone(&world), workers };
+    let mut backup = None;
     for _ in 0..scenario.acts {
+        if scenario.goes_back && chance(0.1) {
+            match backup.take() {
+                Some(backup) => director.go_back_to(backup).await,
+                None => backup = Some(world.lock().log.back_up()),
+            }
+        }
         sleep(Duration::from_millis(fastrand::u64(..scenario.pause))).await;
         director.act(&mut world.lock());
         director.keep_house(0.5);
@@ -88,6 +96,33 @@ fn start(number: usize, world: &Arc<World>) -> Arc<Process> {
 }
 
 impl Director {
+    /// Puts an old backup in the store's place, while the output stays. Nothing may be committed until
+    /// the newest commits are back.
+    async fn go_back_to(&mut self, backup: Backup) {
+        let newest = {
+            let state = &mut *self.world.lock();
+            let mut known = state.past.epochs.iter();
+            // A loss that the history does not know of cannot be noticed.
+            if known.all(|(task, epoch)| backup.epoch_of(*task) >= Some(*epoch)) {
+                return;
+            }
+            state.report.note("the store goes back in time", "");
+            let newest = state.log.back_up();
+            state.log.restore(backup);
+            state.has_gone_back = true;
+            newest
+        };
+        for _ in 0..fastrand::usize(1..12) {
+            self.world.lock().stream.put(self.world.scenario.transforms.dedupes);
+            sleep(Duration::from_millis(fastrand::u64(..2000))).await;
+            self.keep_house(0.5);
+        }
+        let state = &mut *self.world.lock();
+        state.log.restore(newest);
+        state.has_gone_back = false;
+        self.workers.iter().for_each(|worker| worker.crash(state));
+    }
+
     async fn catch_up(&mut self) {
         let began = Instant::now();
         loop {

@@ -30,8 +30,24 @@ pub struct Cursor {
     pub lowest: u64,
 }
 
+/// What was committed at one moment.
+pub struct Backup {
+    committed: BTreeMap<u64, Entry>,
+    truth: BTreeMap<Vec<u8>, (u64, Option<Vec<u8>>)>,
+}
+
+impl Backup {
+    /// The epoch that the task's last commit has stored.
+    pub fn epoch_of(&self, task: u32) -> Option<u64> {
+        let (_, value) = self.truth.get(format!(r#"["writer",{task}]"#).as_bytes())?;
+        serde_json::from_slice::<serde_json::Value>(value.as_ref()?).ok()?["epoch"].as_u64()
+    }
+}
+
 #[derive(Default)]
 pub struct Log {
+    /// Rises with each restore, as the id of a topic that is created again changes.
+    pub incarnation: u32,
     epochs: BTreeMap<String, u64>,
     open: BTreeMap<String, Open>,
     /// By offset. What was aborted is left out, since no reader sees it.
@@ -51,6 +67,19 @@ impl Log {
         self.news.notify_waiters();
         let epoch = *self.epochs.entry(holder.clone()).and_modify(|epoch| *epoch += 1).or_default();
         Producer(holder, epoch)
+    }
+
+    pub fn back_up(&self) -> Backup {
+        Backup { committed: self.committed.clone(), truth: self.truth.clone() }
+    }
+
+    /// Replaces all that is committed. No earlier producer commits any more, as a store must ensure.
+    pub fn restore(&mut self, backup: Backup) {
+        (self.committed, self.truth) = (backup.committed, backup.truth);
+        self.incarnation += 1;
+        for holder in Vec::from_iter(self.epochs.keys().cloned()) {
+            self.fence(holder);
+        }
     }
 
     pub fn is_current(&self, Producer(holder, epoch): &Producer) -> bool {

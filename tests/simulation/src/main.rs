@@ -8,6 +8,7 @@
 mod audit;
 mod bucket;
 mod director;
+mod history;
 mod log;
 mod oracle;
 mod partition;
@@ -118,6 +119,7 @@ mod tests {
         let Sweep { events, failures } = sweep(0..1500);
         assert!(failures.is_empty(), "{failures:#?}");
         for event in [
+            "a task refuses old checkpoints",
             "crash",
             "freeze",
             "split",

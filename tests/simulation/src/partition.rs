@@ -38,7 +38,7 @@ impl Partition for ModelPartition {
     }
 
     async fn id(&self) -> Option<String> {
-        self.0.call("describe the topic", |_| Ok(String::new())).await.ok()
+        self.0.call("describe the topic", |state| Ok(state.log.incarnation.to_string())).await.ok()
     }
 
     async fn tombstone_retention(&self) -> Result<Option<Duration>> {

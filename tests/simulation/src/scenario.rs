@@ -50,6 +50,8 @@ pub struct Scenario {
     pub shares_state_passes: bool,
     pub edits_offsets: bool,
     pub expires_shards: bool,
+    /// Whether the store is set back to a backup for a while.
+    pub goes_back: bool,
     /// Chances at each step of a call.
     pub crashes: f64,
     pub freezes: f64,
@@ -82,6 +84,7 @@ impl Scenario {
         };
         let tombstone_retention =
             one_of(&[Duration::from_millis(400), Duration::from_secs(4), DAY]);
+        let edits_offsets = chance(0.3);
         let rate = || one_of(&[0.0, 0.0, 0.001, 0.004, 0.02]);
         Self {
             sink: one_of(&[
@@ -102,7 +105,9 @@ impl Scenario {
             // Where they may not, it is taken to be no shorter than Kafka's default.
             tells_retention: tombstone_retention < DAY || chance(0.5),
             shares_state_passes: chance(0.8),
-            edits_offsets: chance(0.3),
+            edits_offsets,
+            // An edit would be the way to accept the backup.
+            goes_back: !edits_offsets && chance(0.2),
             // What expires takes the state that it was to hand on with it.
             expires_shards: !transforms.have_state() && chance(0.4),
             crashes: rate(),

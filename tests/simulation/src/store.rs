@@ -37,6 +37,10 @@ impl TransactionalSink for ModelStore {
     fn default_commit_interval(&self) -> Duration {
         self.0.world.scenario.commit_interval
     }
+
+    fn is_restored_as_a_whole(&self) -> bool {
+        false
+    }
 }
 
 #[async_trait]
@@ -46,8 +50,12 @@ impl CheckpointStore for ModelStore {
     }
 
     async fn claim(&self, holder: Holder) -> Result<Claim> {
-        let producer =
-            self.0.call("claim", |state| Ok(state.log.fence(holder.to_string()))).await?;
+        let incarnation = self.0.world.lock().log.incarnation;
+        let fence = |state: &mut State| match state.log.incarnation == incarnation {
+            true => Ok(state.log.fence(holder.to_string())),
+            false => Err(Error::retry("the store was down for a restore")),
+        };
+        let producer = self.0.call("claim", fence).await?;
         let (process, pointer) = (Arc::clone(&self.0), PointerRepeater::default());
         let session = Session { process, producer, pointer, unflushed: Vec::new() };
         let claim = session.store(vec![claim_record(holder)]).await? as i64 - 1;
@@ -78,6 +86,12 @@ pub fn commit(state: &mut State, producer: &Producer) -> Result<()> {
         return Err(Error::retry("fenced"));
     };
     open.entries.retain(|(_, entry)| !entry.key.starts_with(CLAIM));
+    if state.has_gone_back && !open.entries.is_empty() {
+        state.report.judge(Err(format!(
+            "G1: {} commits to a store that has gone back in time",
+            producer.0
+        )));
+    }
     for (_, Entry { key, value, .. }) in &open.entries {
         let value = value.as_deref().unwrap_or_default();
         state.report.note(

@@ -12,6 +12,7 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use crate::bucket::ModelSink;
+use crate::history::ModelHistory;
 use crate::process::Process;
 use crate::scenario::{SinkKind, chance, one_of};
 use crate::source::ModelSource;
@@ -47,6 +48,9 @@ impl Definition {
         Pipeline {
             name: "simulated".into(),
             definition: self.digest(),
+            expansion: String::new(),
+            former: None,
+            history: Arc::new(ModelHistory(Arc::clone(&process.world))),
             tasks: self.tasks,
             commit_interval: scenario.commit_interval,
             source: Arc::new(ModelSource(Arc::clone(process))),
@@ -155,9 +159,15 @@ async fn run(
         () = overdue => return,
     }
     let (state, cause) = status.get();
-    let (cause, report) = (cause.unwrap_or_default(), &mut process.world.lock().report);
+    let world = &mut *process.world.lock();
+    let (cause, has_gone_back, report) =
+        (cause.unwrap_or_default(), world.has_gone_back, &mut world.report);
     if state != shardgate_runtime::TaskState::Failed {
         report.note("a task stops", format_args!("{task} in {}", process.name));
+    } else if has_gone_back
+        && (cause.contains("gone back in time") || cause.contains("are missing"))
+    {
+        report.note("a task refuses old checkpoints", cause);
     } else if cause.contains("its fate") && !runner.pipeline().keeps_dead_letters {
         report.note("a task stops at a bad record", cause);
     } else {

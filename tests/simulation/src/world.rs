@@ -7,6 +7,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use shardgate_api::Timestamp;
+use shardgate_runtime::Past;
 use tokio::time::Instant;
 
 use crate::bucket::Bucket;
@@ -64,6 +65,9 @@ pub struct State {
     pub report: Report,
     /// Set once the faults are over.
     pub is_calm: bool,
+    pub past: Past,
+    /// Set while the store holds a backup in place of its newest commits.
+    pub has_gone_back: bool,
 }
 
 pub struct World {
@@ -83,6 +87,8 @@ impl World {
             oracle: Oracle::new(scenario),
             plan: Plan::new(scenario.workers),
             is_calm: false,
+            past: Past::default(),
+            has_gone_back: false,
             report,
         };
         Arc::new(Self { scenario, state: Mutex::new(state) })

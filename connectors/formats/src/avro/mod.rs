@@ -33,11 +33,14 @@ enum Type {
     Array(Id),
     Map(Id),
     Record(Vec<Field>),
-    Union {
-        branches: Vec<Id>,
-        /// Their indexes, in the order in which a value tries them.
-        order: Vec<usize>,
-    },
+    Union(Union),
+}
+
+struct Union {
+    branches: Vec<Id>,
+    /// Their indexes, in the order in which a value tries them.
+    order: Vec<usize>,
+    names: Vec<String>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -71,13 +74,13 @@ impl Avro {
 
     fn is_nullable(&self, id: Id) -> bool {
         match &self.types[id] {
-            Type::Union { branches, .. } => branches.iter().any(|id| self.is_nullable(*id)),
+            Type::Union(Union { branches, .. }) => branches.iter().any(|id| self.is_nullable(*id)),
             other => matches!(other, Type::Null),
         }
     }
 
     fn slot(&self, id: Id, unfolding: &mut Unfolding<Id>) -> Result<Slot, String> {
-        if let Type::Union { branches, .. } = &self.types[id]
+        if let Type::Union(Union { branches, .. }) = &self.types[id]
             && let [only] =
                 branches.iter().filter(|id| !self.is_nullable(**id)).collect::<Vec<_>>()[..]
         {
@@ -87,7 +90,7 @@ impl Avro {
             Ok(match &self.types[id] {
                 Type::Scalar(scalar, _) => Shape::Scalar(*scalar),
                 Type::Enum(_) => Shape::Scalar(Scalar::String),
-                Type::Null | Type::BigDecimal | Type::Union { .. } => Shape::Json,
+                Type::Null | Type::BigDecimal | Type::Union(_) => Shape::Json,
                 Type::Array(id) => Shape::List(self.slot(*id, unfolding)?.into()),
                 Type::Map(id) => Shape::Map(self.slot(*id, unfolding)?.into()),
                 Type::Record(fields) => {

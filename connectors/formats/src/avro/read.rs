@@ -3,7 +3,7 @@
 use shardgate_api::Bytes;
 use shardgate_api::json::{Json, Object, Text};
 
-use super::{Avro, Id, Stored, Type};
+use super::{Avro, Id, Stored, Type, Union};
 use crate::misfit::{FIELD_BYTES, Fit, ITEM_BYTES, Meter, Misfit};
 use crate::scalar::{Raw, Scalar, decimal, not_utf8};
 use crate::wire::Input;
@@ -42,7 +42,7 @@ impl<'a> Reader<'a> {
                     symbol.ok_or_else(|| Misfit::new("has an index past its enum's symbols"))?;
                 self.meter.take_text(symbol.clone().into())?
             }
-            Type::Union { branches, .. } => {
+            Type::Union(Union { branches, .. }) => {
                 let branch = branches.get(self.input.size()?);
                 self.value(
                     *branch.ok_or_else(|| Misfit::new("has an index past its union's types"))?,

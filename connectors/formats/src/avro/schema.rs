@@ -3,12 +3,15 @@
 use std::collections::HashMap;
 
 use apache_avro::schema::{InnerDecimalSchema, Name, UuidSchema};
-use apache_avro::validator::{self, SchemaNameValidator, SchemaNamespaceValidator};
+use apache_avro::validator::{
+    self, EnumSymbolNameValidator, RecordFieldNameValidator, SchemaNameValidator,
+    SchemaNamespaceValidator,
+};
 use apache_avro::{AvroResult, Schema};
 use serde_json::{Value, json};
 use shardgate_api::json::{Json, Object};
 
-use super::{Field, Id, Stored, Type};
+use super::{Field, Id, Stored, Type, Union};
 use crate::codec::Sources;
 use crate::scalar::decimal::MOST_DIGITS;
 use crate::scalar::time::Unit::{Micros, Millis, Nanos};
@@ -21,13 +24,15 @@ pub(super) fn parse(sources: &Sources) -> Result<(Vec<Type>, Id), String> {
     // Each can be set once in a process.
     let _ = validator::set_schema_name_validator(Box::new(AnyName));
     let _ = validator::set_schema_namespace_validator(Box::new(AnyName));
+    let _ = validator::set_record_field_name_validator(Box::new(AnyName));
+    let _ = validator::set_enum_symbol_name_validator(Box::new(AnyName));
 
     // As the fields of one record, the texts are read in order and share their names.
     let texts = sources.references.iter().map(|(_, text)| text).chain([&sources.text]);
     let fields = texts.enumerate().map(|(index, text)| {
         let mut schema: Value = serde_json::from_str(text)
             .map_err(|error| format!("it is not JSON without comments: {error}"))?;
-        hide_defaults(&mut schema);
+        simplify(&mut schema);
         Ok(json!({ "name": format!("_{index}"), "type": schema }))
     });
     let fields = fields.collect::<Result<Vec<_>, String>>()?;
@@ -53,20 +58,27 @@ pub(super) fn parse(sources: &Sources) -> Result<(Vec<Type>, Id), String> {
     Ok((types, root.ok_or("it defines no type")?))
 }
 
-/// Registries hold many that do not fit their fields, and the parser would refuse the whole schema.
-fn hide_defaults(schema: &mut Value) {
+/// Leaves the parser only what decides how records are stored. It is stricter about the rest than
+/// Java is, and registries hold whatever Java takes, such as defaults that do not fit their fields.
+fn simplify(schema: &mut Value) {
     match schema {
         Value::Object(keys) => {
             let default = keys.shift_remove("default");
-            keys.values_mut().for_each(hide_defaults);
+            keys.retain(|key, value| {
+                !["doc", "aliases", "order"].contains(&&**key) && !value.is_null()
+            });
+            if keys.contains_key("fields") && keys.get("type").is_some_and(|name| name == "error") {
+                keys["type"] = "record".into();
+            }
+            keys.values_mut().for_each(simplify);
             keys.extend(default.map(|default| (HIDDEN_DEFAULT.into(), default)));
         }
-        Value::Array(items) => items.iter_mut().for_each(hide_defaults),
+        Value::Array(items) => items.iter_mut().for_each(simplify),
         _ => {}
     }
 }
 
-/// Java long took any namespace, such as a server's name with hyphens.
+/// A registry takes any name, such as a server's name with hyphens for a namespace.
 struct AnyName;
 
 impl SchemaNameValidator for AnyName {
@@ -76,6 +88,18 @@ impl SchemaNameValidator for AnyName {
 }
 
 impl SchemaNamespaceValidator for AnyName {
+    fn validate(&self, _: &str) -> AvroResult<()> {
+        Ok(())
+    }
+}
+
+impl RecordFieldNameValidator for AnyName {
+    fn validate(&self, _: &str) -> AvroResult<()> {
+        Ok(())
+    }
+}
+
+impl EnumSymbolNameValidator for AnyName {
     fn validate(&self, _: &str) -> AvroResult<()> {
         Ok(())
     }
@@ -159,7 +183,10 @@ impl<'a> Table<'a> {
                 let branches = branches.collect::<Result<Vec<_>, _>>()?;
                 let mut order: Vec<_> = (0..branches.len()).collect();
                 order.sort_by_key(|index| rank(&self.types[branches[*index]]));
-                Type::Union { branches, order }
+                let names = union.variants().iter().zip(&branches);
+                let names =
+                    names.map(|(schema, id)| branch_name(schema, &self.types[*id])).collect();
+                Type::Union(Union { branches, order, names })
             }
             Schema::Record(record) => {
                 let mut fields = Vec::new();
@@ -179,10 +206,28 @@ impl<'a> Table<'a> {
     }
 }
 
+/// What Avro's JSON encoding calls a branch of a union.
+fn branch_name(schema: &Schema, branch: &Type) -> String {
+    let name = if let Schema::Ref { name } = schema { Some(name) } else { schema.name() };
+    let unnamed = match branch {
+        Type::Scalar(Scalar::String, _) => "string",
+        Type::Scalar(_, Stored::Bool) => "boolean",
+        Type::Scalar(_, Stored::Int) => "int",
+        Type::Scalar(_, Stored::Long) => "long",
+        Type::Scalar(_, Stored::Float) => "float",
+        Type::Scalar(_, Stored::Double) => "double",
+        Type::Scalar(..) | Type::BigDecimal => "bytes",
+        Type::Array(_) => "array",
+        Type::Map(_) => "map",
+        _ => "null",
+    };
+    name.map_or(unnamed.into(), ToString::to_string)
+}
+
 /// The branches that give a value back as it was written come first.
 fn rank(branch: &Type) -> u8 {
     match branch {
-        Type::Null | Type::Enum(_) | Type::Record(_) | Type::Array(_) | Type::Union { .. } => 0,
+        Type::Null | Type::Enum(_) | Type::Record(_) | Type::Array(_) | Type::Union(_) => 0,
         Type::Scalar(Scalar::Bool | Scalar::Int32 | Scalar::Int64, _) => 0,
         Type::Scalar(Scalar::String, _) | Type::Map(_) => 1,
         Type::Scalar(Scalar::Decimal { .. }, _) | Type::BigDecimal => 2,
@@ -203,7 +248,7 @@ fn plain(types: &[Type], id: Id, value: &Value) -> Option<Json> {
     };
     match (&types[id], value) {
         (Type::Null, Value::Null) => Some(Json::Null),
-        (Type::Union { branches, .. }, _) => {
+        (Type::Union(Union { branches, .. }), _) => {
             branches.iter().find_map(|id| plain(types, *id, value))
         }
         (Type::Enum(_) | Type::Scalar(Scalar::String, _), Value::String(text)) => {

@@ -3,7 +3,7 @@
 use shardgate_api::json::{Json, Object};
 use shardgate_api::work;
 
-use super::{Avro, Field, Id, Stored, Type};
+use super::{Avro, Field, Id, Stored, Type, Union};
 use crate::misfit::{Fit, MAX_BYTES, Misfit, deeper, too_large};
 use crate::scalar::decimal::{self, Digits, MOST_DIGITS};
 use crate::scalar::{Raw, Scalar};
@@ -69,7 +69,7 @@ impl Writer<'_> {
                     self.out,
                 );
             }
-            (Type::Union { branches, order }, _) => self.union(branches, order, json, depth)?,
+            (Type::Union(union), _) => self.union_or_named_branch(union, json, depth)?,
             (Type::Record(fields), Json::Object(object)) => {
                 self.record(fields, object, deeper(depth)?)?
             }
@@ -135,7 +135,71 @@ impl Writer<'_> {
         unknown.map_or(Ok(()), |(name, _)| Err(Misfit::unknown(name)))
     }
 
-    fn union(&mut self, branches: &[Id], order: &[usize], json: &Json, depth: usize) -> Fit {
+    /// A value that fits no branch as it is may be `{NAME: VALUE}`, as in Avro's JSON encoding.
+    fn union_or_named_branch(&mut self, union: &Union, json: &Json, depth: usize) -> Fit {
+        let named = match json {
+            Json::Object(object) if object.len() == 1 && union.branches.len() > 1 => object.at(0),
+            _ => None,
+        };
+        let named = named.and_then(|(name, value)| {
+            Some((union.names.iter().position(|own| **own == **name)?, value))
+        });
+        let Some((index, value)) = named else { return self.union(union, json, depth) };
+        // With all leeway, such an object would fit any record whose fields have defaults.
+        let leeway = self.leeway;
+        self.leeway = if leeway == Leeway::None { leeway } else { Leeway::MissingFields };
+        let written = self.union(union, json, depth);
+        self.leeway = leeway;
+        if !written.as_ref().is_err_and(|misfit| !misfit.is_limit()) {
+            return written;
+        }
+        put_zigzag(index as i64, self.out);
+        self.value(union.branches[index], value, deeper(depth)?)
+    }
+
+    /// Fails if `json`, which fits the branch `chosen`, would mean something else in another branch that it fits.
+    fn check_unambiguous(
+        &mut self,
+        union: &Union,
+        chosen: usize,
+        json: &Json,
+        depth: usize,
+    ) -> Fit {
+        let (types, end) = (&self.avro.types, self.out.len());
+        let is_rival = |other: &Type| match (&types[union.branches[chosen]], other) {
+            (Type::Record(_), Type::Record(_)) => true,
+            // `decode` gives these as strings too.
+            (Type::Scalar(..), Type::Scalar(scalar, _)) => {
+                matches!(json, Json::String(_))
+                    && (scalar.is_time()
+                        || matches!(scalar, Scalar::Bytes(_) | Scalar::Uuid | Scalar::Duration))
+            }
+            _ => false,
+        };
+        for &other in union.order.iter().skip_while(|index| **index != chosen).skip(1) {
+            if !is_rival(&types[union.branches[other]]) {
+                continue;
+            }
+            let written = self.value(union.branches[other], json, depth);
+            self.steps += (self.out.len() - end) / BYTES_PER_STEP;
+            self.out.truncate(end);
+            match written {
+                Err(misfit) if misfit.is_limit() => return Err(misfit),
+                Err(_) => {}
+                Ok(()) => {
+                    let [one, other] = [chosen, other].map(|index| &union.names[index]);
+                    // As a limit, it keeps an enclosing union from trying its other branches.
+                    return Err(Misfit::limit(format!(
+                        "is ambiguous: it fits both {one} and {other} of its union. Name the branch, as in {{\"{one}\": VALUE}}"
+                    )));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn union(&mut self, union: &Union, json: &Json, depth: usize) -> Fit {
+        let Union { branches, order, .. } = union;
         let takes_objects =
             |id: &&Id| matches!(self.avro.types[**id], Type::Record(_) | Type::Map(_));
         // The branch that an object fits most closely wins.
@@ -144,7 +208,7 @@ impl Writer<'_> {
             && branches.iter().filter(takes_objects).count() > 1
         {
             let leeway = std::mem::replace(&mut self.leeway, closer);
-            let written = self.union(branches, order, json, depth);
+            let written = self.union(union, json, depth);
             self.leeway = leeway;
             if !written.as_ref().is_err_and(|misfit| !misfit.is_limit()) {
                 return written;
@@ -159,7 +223,9 @@ impl Writer<'_> {
             put_zigzag(index as i64, self.out);
             match self.value(branches[index], json, depth) {
                 Err(misfit) if !misfit.is_limit() => misfits.push(misfit),
-                done => return done,
+                done => {
+                    return done.and_then(|()| self.check_unambiguous(union, index, json, depth));
+                }
             }
             self.steps += (self.out.len() - start) / BYTES_PER_STEP;
             self.out.truncate(start);

@@ -8,6 +8,7 @@ use parquet::errors::Result;
 use parquet::schema::types::{Type, TypePtr};
 use shardgate_api::json::{Json, Text};
 
+use super::{ColumnTypes, Options};
 use crate::codec::Codec;
 use crate::scalar::Scalar;
 use crate::scalar::time::Unit;
@@ -21,6 +22,7 @@ pub struct Table {
     pub(super) root: Node,
     pub(super) schema: TypePtr,
     pub(super) takes_counts: bool,
+    pub(super) options: Options,
 }
 
 /// A [`Slot`] that knows its columns.
@@ -34,6 +36,8 @@ pub(super) struct Node {
 pub(super) enum Kind {
     Scalar(Scalar, Physical, usize),
     String,
+    /// A time or a UUID, as a string.
+    Text(Scalar),
     /// A string, or a number's digits.
     Symbol,
     Json,
@@ -44,21 +48,21 @@ pub(super) enum Kind {
 }
 
 impl Table {
-    pub(crate) fn new(codec: &dyn Codec) -> Result<Self, String> {
+    pub(crate) fn new(codec: &dyn Codec, options: Options) -> Result<Self, String> {
         let shape @ Shape::Struct(_) = codec.shape()? else {
             return Err("it must describe a record, message or object with fields".into());
         };
-        let (root, group) =
-            build("schema", Slot::new(shape, false), &mut 0).map_err(|error| error.to_string())?;
+        let (root, group) = build("schema", Slot::new(shape, false), options, &mut 0)
+            .map_err(|error| error.to_string())?;
         let schema =
             Type::group_type_builder("schema").with_fields(group.get_fields().to_vec()).build();
         let schema = Arc::new(schema.map_err(|error| error.to_string())?);
-        Ok(Self { root, schema, takes_counts: codec.takes_counts() })
+        Ok(Self { root, schema, takes_counts: codec.takes_counts(), options })
     }
 }
 
 /// `next` is the index of the next column.
-fn build(name: &str, slot: Slot, next: &mut u16) -> Result<(Node, TypePtr)> {
+fn build(name: &str, slot: Slot, options: Options, next: &mut u16) -> Result<(Node, TypePtr)> {
     let Slot { shape, is_optional, default } = slot;
     let (first, repetition) =
         (*next, if is_optional { Repetition::OPTIONAL } else { Repetition::REQUIRED });
@@ -89,6 +93,9 @@ fn build(name: &str, slot: Slot, next: &mut u16) -> Result<(Node, TypePtr)> {
         Shape::Json | Shape::Scalar(Scalar::Decimal { precision: WIDE.., .. }) => {
             (Kind::Json, text(LogicalType::Json)?)
         }
+        Shape::Scalar(scalar) if options.types == ColumnTypes::Portable && !is_portable(scalar) => {
+            (Kind::Text(scalar), text(LogicalType::String)?)
+        }
         Shape::Scalar(scalar) => {
             let (physical, length, logical) = storage(scalar);
             let mut column =
@@ -102,18 +109,19 @@ fn build(name: &str, slot: Slot, next: &mut u16) -> Result<(Node, TypePtr)> {
             (Kind::Scalar(scalar, physical, length), column.with_logical_type(logical).build()?)
         }
         Shape::List(item) => {
-            let (node, element) = build("element", *item, next)?;
+            let (node, element) = build("element", *item, options, next)?;
             (Kind::List(node.into()), wrapped(LogicalType::List, "list", vec![element])?)
         }
         Shape::Map(value) => {
-            let (_, key) = build("key", Slot::new(Shape::Scalar(Scalar::String), false), next)?;
-            let (node, value) = build("value", *value, next)?;
+            let (_, key) =
+                build("key", Slot::new(Shape::Scalar(Scalar::String), false), options, next)?;
+            let (node, value) = build("value", *value, options, next)?;
             (Kind::Map(node.into()), wrapped(LogicalType::Map, "key_value", vec![key, value])?)
         }
         Shape::Struct(slots) => {
             let (mut nodes, mut fields) = (Vec::new(), Vec::new());
             for (name, slot) in slots {
-                let (node, field) = build(&name, slot, next)?;
+                let (node, field) = build(&name, slot, options, next)?;
                 nodes.push((name, node));
                 fields.push(field);
             }
@@ -122,6 +130,17 @@ fn build(name: &str, slot: Slot, next: &mut u16) -> Result<(Node, TypePtr)> {
     };
     *next += u16::from(column.is_primitive());
     Ok((Node { kind, is_optional, default, columns: first..*next }, Arc::new(column)))
+}
+
+/// Whether Spark 3 reads Parquet's own type for it.
+fn is_portable(scalar: Scalar) -> bool {
+    !matches!(
+        scalar,
+        Scalar::Time(_)
+            | Scalar::Uuid
+            | Scalar::Timestamp(Unit::Nanos)
+            | Scalar::LocalTimestamp(Unit::Nanos)
+    )
 }
 
 const WIDE: usize = MOST_PRECISION + 1;

@@ -50,13 +50,37 @@ pub struct ParquetConfig {
     /// What becomes of a field that has no column. Default: `reject`.
     #[serde(default)]
     on_unknown_field: OnUnknownField,
+    /// The column types of times of day, nanosecond timestamps and UUIDs. Default: `portable`.
+    #[serde(default)]
+    types: ColumnTypes,
+    /// Whether a time that is finer than its column is cut short. Default: it is rejected.
+    #[serde(default)]
+    truncate_times: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum ColumnTypes {
+    /// Strings, which every engine reads.
+    #[default]
+    Portable,
+    /// Parquet's own types, which Spark 3 cannot read.
+    Native,
+}
+
+/// How values become columns.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Options {
+    pub types: ColumnTypes,
+    pub truncates_times: bool,
+    pub ignores_unknown: bool,
 }
 
 /// What all writers of a sink share.
 #[derive(Clone)]
 pub struct Parquet {
     schemas: Arc<Schemas>,
-    ignores_unknown: bool,
+    options: Options,
 }
 
 impl Parquet {
@@ -80,7 +104,11 @@ impl ParquetConfig {
             version,
             message,
             on_unknown_field,
+            types,
+            truncate_times,
         } = self;
+        let ignores_unknown = on_unknown_field == OnUnknownField::Ignore;
+        let options = Options { types, truncates_times: truncate_times, ignores_unknown };
         if registry.is_some() && (schema.is_some() || schema_file.is_some()) {
             return Err(ConfigError::new("cannot be combined with a given schema; remove one")
                 .under("registry"));
@@ -100,13 +128,10 @@ impl ParquetConfig {
         };
         let schemas = keys.build(context)?;
         if let Schemas::Local(codec) = &schemas {
-            Table::new(&**codec)
+            Table::new(&**codec, options)
                 .map_err(|why| ConfigError::new(format!("the schema makes no Parquet: {why}")))?;
         }
-        Ok(Parquet {
-            schemas: schemas.into(),
-            ignores_unknown: on_unknown_field == OnUnknownField::Ignore,
-        })
+        Ok(Parquet { schemas: schemas.into(), options })
     }
 }
 
@@ -130,7 +155,7 @@ impl Rows {
         read_at: Instant,
         row: &mut Vec<u8>,
     ) -> Result<Result<Arc<Table>, String>> {
-        let json = match record.value.as_ref().map(Json::parse) {
+        let mut json = match record.value.as_ref().map(Json::parse) {
             Some(Ok(json)) => json,
             Some(Err(error)) => {
                 return Ok(Err(format!(
@@ -143,15 +168,14 @@ impl Rows {
                 ));
             }
         };
-        let Parquet { schemas, ignores_unknown } = self.parquet.clone();
+        record.times.restore(&mut json);
+        let schemas = Arc::clone(&self.parquet.schemas);
         loop {
             let written = schemas.for_topic(
                 record.topic.as_deref().unwrap_or_default(),
                 read_at,
                 |id, codec| match self.table(id, &**codec) {
-                    Ok(table) => {
-                        row::write(&table, &json, ignores_unknown, row).map(|()| Ok(table))
-                    }
+                    Ok(table) => row::write(&table, &json, row).map(|()| Ok(table)),
                     failed => Ok(failed),
                 },
             );
@@ -167,7 +191,7 @@ impl Rows {
         if let Some(table) = self.tables.get(&id) {
             return Ok(Arc::clone(table));
         }
-        let table = Table::new(codec).map_err(|why| {
+        let table = Table::new(codec, self.parquet.options).map_err(|why| {
             Error::fail(format!(
                 "the schema with the id {} makes no Parquet: {why}",
                 id.unwrap_or_default()

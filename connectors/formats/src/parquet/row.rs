@@ -6,19 +6,25 @@
 use parquet::basic::Type as Physical;
 use shardgate_api::json::{Json, Object, Text};
 
+use super::Options;
 use super::columns::{Kind, Node, Table};
 use crate::misfit::{Fit, Meter, Misfit};
-use crate::scalar::{Raw, decimal};
+use crate::scalar::{Raw, Scalar, decimal, time};
 
 /// What an entry takes in a row group beside the bytes of its value: its levels, or those and a slice.
 pub(super) const ENTRY_BYTES: usize = 4;
 pub(super) const SLICE_BYTES: usize = 32;
 
-pub(crate) fn write(table: &Table, json: &Json, ignores_unknown: bool, out: &mut Vec<u8>) -> Fit {
+pub(crate) fn write(table: &Table, json: &Json, out: &mut Vec<u8>) -> Fit {
     out.clear();
     out.extend([0; 4]);
-    Cutter { out, meter: Meter::default(), ignores_unknown, takes_counts: table.takes_counts }
-        .node(&table.root, json, Levels::default())?;
+    Cutter {
+        out,
+        meter: Meter::default(),
+        options: table.options,
+        takes_counts: table.takes_counts,
+    }
+    .node(&table.root, json, Levels::default())?;
     let length = out.len() as u32 - 4;
     out[..4].copy_from_slice(&length.to_le_bytes());
     Ok(())
@@ -46,7 +52,7 @@ impl Levels {
 struct Cutter<'a> {
     out: &'a mut Vec<u8>,
     meter: Meter,
-    ignores_unknown: bool,
+    options: Options,
     takes_counts: bool,
 }
 
@@ -67,12 +73,16 @@ impl Cutter<'_> {
                 self.bytes(column, at, &json.to_bytes()?)
             }
             (Kind::String | Kind::Symbol, _) => Err(Misfit::expected("a string", json)),
-            (Kind::Scalar(scalar, ..), Json::Number(_))
-                if scalar.is_time() && !self.takes_counts =>
+            (Kind::Scalar(scalar, ..) | Kind::Text(scalar), Json::Number(number))
+                if scalar.is_time() && !self.takes_counts && number.as_time().is_none() =>
             {
                 Err(Misfit::expected(scalar.form(), json))
             }
-            (Kind::Scalar(scalar, physical, length), _) => match scalar.to_raw(json)? {
+            (Kind::Text(scalar), _) => match scalar.to_json(self.raw(*scalar, json)?)? {
+                Json::String(text) => self.bytes(column, at, text.as_bytes()),
+                _ => Err(Misfit::expected(scalar.form(), json)),
+            },
+            (Kind::Scalar(scalar, physical, length), _) => match self.raw(*scalar, json)? {
                 Raw::Bool(flag) => self.entry(column, at, &[flag.into()]),
                 Raw::Int(int) if *physical == Physical::INT32 => {
                     self.entry(column, at, &(int as i32).to_le_bytes())
@@ -106,6 +116,22 @@ impl Cutter<'_> {
         }
     }
 
+    fn raw<'j>(&self, scalar: Scalar, json: &'j Json) -> Fit<Raw<'j>> {
+        scalar.to_raw(json).or_else(|misfit| {
+            let text = json.as_str().filter(|_| scalar.is_time() && scalar != Scalar::Date);
+            match text
+                .and_then(|text| time::truncate(scalar, text))
+                .map(|cut| time::read(scalar, &cut))
+            {
+                Some(Ok(count)) if self.options.truncates_times => Ok(Raw::Int(count)),
+                Some(Ok(_)) => Err(Misfit::new(
+                    "is finer than its column. `truncate_times: true` cuts it short",
+                )),
+                _ => Err(misfit),
+            }
+        })
+    }
+
     fn fields(&mut self, fields: &[(Text, Node)], object: &Object, at: Levels) -> Fit {
         let mut found = 0;
         for (name, node) in fields {
@@ -118,7 +144,7 @@ impl Cutter<'_> {
             };
             written.map_err(|misfit| misfit.in_field(name))?;
         }
-        if found == object.len() || self.ignores_unknown {
+        if found == object.len() || self.options.ignores_unknown {
             return Ok(());
         }
         let unknown =
@@ -153,9 +179,10 @@ mod tests {
 
     fn row(format: Format, schema: &str, json: &'static str) -> Vec<u8> {
         let sources = Sources { format, text: schema.into(), references: Vec::new() };
-        let table = Table::new(&*sources.compile(&Usage::default()).unwrap()).unwrap();
+        let table =
+            Table::new(&*sources.compile(&Usage::default()).unwrap(), Options::default()).unwrap();
         let mut row = Vec::new();
-        write(&table, &Json::parse(&json.into()).unwrap(), false, &mut row).unwrap();
+        write(&table, &Json::parse(&json.into()).unwrap(), &mut row).unwrap();
         row
     }
 

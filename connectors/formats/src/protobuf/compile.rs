@@ -88,7 +88,13 @@ pub(super) fn file(sources: &Sources) -> Result<FileDescriptor, String> {
     if let Some(entry) = pool.all_messages().find(|each| each.is_map_entry() && !is_pair(each)) {
         return Err(format!("the map entry {} must have the fields 1 and 2", entry.name()));
     }
-    pool.get_file_by_name(ROOT).ok_or_else(|| "it is empty".into())
+    let mut file = pool.get_file_by_name(ROOT).ok_or("it is empty")?;
+    // As in Confluent's serializers, a file without messages stands for the one that it imports publicly.
+    while file.messages().len() == 0 {
+        let Some(imported) = file.public_dependencies().next() else { break };
+        file = imported;
+    }
+    Ok(file)
 }
 
 /// The files that `text` imports, but for those that are built in.

@@ -34,7 +34,9 @@ const MOST_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Question {
-    Id(u32),
+    /// A schema's id, and the subject of the records that have it. Each context of a registry has ids of
+    /// its own, and the subject tells which is meant.
+    Id(u32, Option<Arc<str>>),
     /// The schema to write a subject's records with.
     Subject(Arc<str>),
 }
@@ -152,7 +154,7 @@ impl Cache {
                     .await?;
                 answer.found.map(drop).map_err(Error::fail)
             }
-            None => self.connection.by_id(1).await.map(drop),
+            None => self.connection.by_id(1, None).await.map(drop),
         }
     }
 
@@ -172,25 +174,28 @@ impl Cache {
             bytes: 0,
         };
         let (id, given) = match (question, &self.choice) {
-            (Question::Id(id), _) => match self.connection.by_id(*id).await? {
-                Some(given) => (*id, given),
-                None => {
-                    return Ok(rejection(format!(
-                        "has the schema id {id}, which the registry does not know"
-                    )));
+            (Question::Id(id, subject), _) => {
+                match self.connection.by_id(*id, subject.as_deref()).await? {
+                    Some(given) => (*id, given),
+                    None => {
+                        return Ok(rejection(format!(
+                            "has the schema id {id}, which the registry does not know"
+                        )));
+                    }
                 }
-            },
+            }
             (Question::Subject(subject), Choice::Version(version)) => {
                 self.connection.by_subject(subject, *version).await?
             }
             (Question::Subject(subject), Choice::Given { schema, may_register }) => {
-                (self.connection.id_of(subject, schema, *may_register).await?, schema.clone())
+                let id = self.connection.id_of(subject, schema, *may_register).await?;
+                (id, schema.clone().in_context_of(subject))
             }
         };
         if let Some(wanted) = self.format.filter(|wanted| *wanted != given.format) {
             let is = format!("is `{}`, and `format` is `{wanted}`", given.format);
             return match question {
-                Question::Id(_) => Ok(rejection(format!("has the schema id {id}, which {is}"))),
+                Question::Id(..) => Ok(rejection(format!("has the schema id {id}, which {is}"))),
                 Question::Subject(subject) => {
                     Err(Error::fail(format!("the subject {subject:?} {is}")))
                 }

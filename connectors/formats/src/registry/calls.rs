@@ -57,9 +57,28 @@ pub(crate) struct Given {
     pub references: Vec<Reference>,
 }
 
+/// The `:.CONTEXT:` that a subject begins with, if it is qualified.
+fn context_of(subject: &str) -> Option<&str> {
+    let length = subject.strip_prefix(":.")?.find(':')?;
+    Some(&subject[..length + 3])
+}
+
+impl Given {
+    /// A reference without a context is in that of the schema that has it.
+    pub(super) fn in_context_of(mut self, subject: &str) -> Self {
+        let unqualified =
+            self.references.iter_mut().filter(|each| context_of(&each.subject).is_none());
+        for reference in unqualified {
+            reference.subject.insert_str(0, context_of(subject).unwrap_or_default());
+        }
+        self
+    }
+}
+
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Stored {
+    subject: Option<String>,
     id: Option<u32>,
     schema: String,
     schema_type: Option<String>,
@@ -79,13 +98,33 @@ impl Stored {
 
 impl Connection {
     /// `None` if the registry says that there is none.
-    pub(super) async fn by_id(&self, id: u32) -> Result<Option<Given>> {
-        let reply = self.call(&["schemas", "ids", &id.to_string()], None, None).await?;
-        match Stored::deserialize(&reply.body).ok().and_then(Stored::given) {
-            Some(given) if reply.status == 200 => Ok(Some(given)),
-            _ if reply.is_unknown() => Ok(None),
-            _ => Err(reply.refusal(&format!("give the schema with the id {id}"))),
+    pub(super) async fn by_id(&self, id: u32, subject: Option<&str>) -> Result<Option<Given>> {
+        let (number, action) = (id.to_string(), format!("give the schema with the id {id}"));
+        let query = subject.map(|subject| {
+            form_urlencoded::Serializer::new(String::new()).append_pair("subject", subject).finish()
+        });
+        let mut reply = self.call(&["schemas", "ids", &number], query.as_deref(), None).await?;
+        // The topic's name is only a guess at the subject, which some registries insist on, or we may not read.
+        if [403, 404].contains(&reply.status)
+            && subject.is_some_and(|subject| context_of(subject).is_none())
+        {
+            reply = self.call(&["schemas", "ids", &number], None, None).await?;
         }
+        let stored = Stored::deserialize(&reply.body).ok().filter(|_| reply.status == 200);
+        let mut owner = stored.as_ref().and_then(|stored| stored.subject.clone());
+        let given = match stored.and_then(Stored::given) {
+            Some(given) => given,
+            None if reply.is_unknown() => return Ok(None),
+            None => return Err(reply.refusal(&action)),
+        };
+        let asked = subject.filter(|subject| context_of(subject).is_some());
+        if owner.is_none() && asked.is_none() && query.is_some() && !given.references.is_empty() {
+            // Older registries do not say in which context they have found the id.
+            let uses =
+                self.call(&["schemas", "ids", &number, "versions"], query.as_deref(), None).await?;
+            owner = uses.body[0]["subject"].as_str().map(str::to_owned);
+        }
+        Ok(Some(given.in_context_of(asked.or(owner.as_deref()).unwrap_or_default())))
     }
 
     pub(super) async fn by_subject(&self, subject: &str, version: Version) -> Result<(u32, Given)> {
@@ -109,9 +148,11 @@ impl Connection {
     ) -> Result<(u32, Given)> {
         let reply = self.call(&["subjects", subject, "versions", version], query, None).await?;
         let stored = Stored::deserialize(&reply.body).ok().filter(|_| reply.status == 200);
-        stored.and_then(|stored| Some((stored.id?, stored.given()?))).ok_or_else(|| {
-            reply.refusal(&format!("give version {version} of the subject {subject:?}"))
-        })
+        stored
+            .and_then(|stored| Some((stored.id?, stored.given()?.in_context_of(subject))))
+            .ok_or_else(|| {
+                reply.refusal(&format!("give version {version} of the subject {subject:?}"))
+            })
     }
 
     /// The id of `given` in `subject`. It is looked up first, which needs no right to write.

@@ -75,6 +75,20 @@ impl Scalar {
         Ok(match (self, json) {
             (Self::String, Json::String(text)) => Raw::Bytes(text.as_str().as_bytes().into()),
             (Self::Bool, Json::Bool(flag)) => Raw::Bool(*flag),
+            // Its count may be in another unit than this type's.
+            (_, Json::Number(number))
+                if self.is_time()
+                    && let Some((count, kind)) = number.as_time() =>
+            {
+                let text = kind
+                    .to_text(count)
+                    .ok_or_else(|| Misfit::new("is not in the years 1 to 9999"))?;
+                let is_local = matches!(self, Self::LocalTimestamp(_));
+                Raw::Int(time::read(
+                    self,
+                    if is_local { text.trim_end_matches('Z') } else { &text },
+                )?)
+            }
             (Self::Int32 | Self::Date | Self::Time(Unit::Millis), Json::Number(number)) => {
                 Raw::Int(whole::<i32>(number, "32 bits")?.into())
             }

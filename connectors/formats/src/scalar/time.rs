@@ -61,6 +61,12 @@ pub(crate) fn read(scalar: Scalar, text: &str) -> Fit<i64> {
         .map_err(|_| Misfit::new(format!("is too far from 1970 to count in {unit}")))
 }
 
+/// The text of a time, without the digits that are finer than `scalar` counts.
+pub(crate) fn truncate(scalar: Scalar, text: &str) -> Option<String> {
+    let (nanos, (step, _)) = (read_nanos(scalar, text).ok()?, step(scalar)?);
+    show_nanos(scalar, nanos - nanos.rem_euclid(step))
+}
+
 pub(crate) fn read_nanos(scalar: Scalar, text: &str) -> Fit<i128> {
     if text.contains(":60") {
         return Err(Misfit::new("is a leap second, which its type cannot hold"));

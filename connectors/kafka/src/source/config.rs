@@ -6,7 +6,7 @@ use regex_lite::Regex;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::{ConfigError, Moment};
-use shardgate_api::{Context, Source, SourceConfig};
+use shardgate_api::{Context, Location, Source, SourceConfig};
 use shardgate_kafka::{Auth, Brokers, Connection, Properties, Tls, check_topic_name};
 
 use super::KafkaSource;
@@ -33,7 +33,7 @@ pub struct KafkaSourceConfig {
     /// `2026-01-31T08:00:00Z` or `2h ago`, `group_offsets` to go on where `group_id` has stopped,
     /// or `stored` to refuse to run without checkpoints. Default: `earliest`.
     start: Option<StartSetting>,
-    /// The consumer group to which positions are copied, for lag tools. Default: `CLUSTER.PIPELINE`.
+    /// The consumer group to which positions are copied, for lag tools. Offsets that others have stored there are left alone. Default: `CLUSTER.PIPELINE`.
     group_id: Option<String>,
     /// What happens when records were deleted unread. Default: `fail`.
     #[serde(default)]
@@ -103,16 +103,35 @@ pub(super) struct Settings {
     /// Whether a `group_id` is given without a `start`.
     pub may_mean_takeover: bool,
     pub group: String,
+    /// Whether the group may be another program's, because the file names it.
+    pub is_group_named: bool,
     pub on_data_loss: OnDataLoss,
     pub context: Context,
 }
 
+impl Settings {
+    /// Whether the source reads the topic `name`, if that exists.
+    pub(super) fn selects(&self, name: &str) -> bool {
+        match &self.selection {
+            Selection::Named(names) => names.contains(name),
+            Selection::Matching(pattern) => {
+                pattern.is_match(name)
+                    && !name.starts_with("__")
+                    && !self.context.names.is_internal(name)
+                    && self.context.dead_letter_topic.as_deref() != Some(name)
+            }
+        }
+    }
+}
+
 impl SourceConfig for KafkaSourceConfig {
     const TYPE: &'static str = "kafka";
+    const LOCATION: Location = Location::Shared(&["topics", "pattern"]);
 
     fn build(self, context: &Context) -> Result<impl Source, ConfigError> {
         let wrong = |key, message| Err(ConfigError::new(message).under(key));
-        let may_mean_takeover = self.group_id.is_some() && self.start.is_none();
+        let is_group_named = self.group_id.is_some();
+        let may_mean_takeover = is_group_named && self.start.is_none();
         let group = match self.group_id {
             Some(group) if group == context.names.group => {
                 return wrong("group_id", "this is the workers' own group; choose another");
@@ -133,6 +152,7 @@ impl SourceConfig for KafkaSourceConfig {
             connection: Connection::new(self.brokers, self.tls, self.auth, self.properties)?,
             start: self.start.unwrap_or_default(),
             may_mean_takeover,
+            is_group_named,
             on_data_loss: self.on_data_loss,
             context: context.clone(),
             group,

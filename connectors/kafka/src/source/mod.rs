@@ -16,8 +16,8 @@ use std::sync::{Arc, Weak};
 use metrics::counter;
 use rdkafka::Offset;
 use shardgate_api::{
-    Checklist, Error, Need, Origin, Reader, Result, Resume, Source, Split, SplitId, Start,
-    async_trait,
+    Checklist, Destination, Error, Need, Origin, Reader, Result, Resume, Source, Split, SplitId,
+    Start, async_trait,
 };
 use shardgate_kafka::{RECORD_OVERHEAD, Use};
 use tokio::sync::Mutex;
@@ -160,6 +160,7 @@ impl Source for KafkaSource {
             return Ok(Box::new(partition::Absent(Arc::clone(&self.survey), place)));
         }
         let (wanted, read_id) = resume.position.map(|at| at.of(place.1)).unwrap_or_default();
+        let wanted = wanted.map(|next| (next - i64::from(resume.repeats_last)).max(0));
         let is_same_topic = read_id.is_none() || topic.id.is_none() || read_id == topic.id;
         let offset = self.first_offset(&place, wanted, is_same_topic).await?;
 
@@ -189,9 +190,21 @@ impl Source for KafkaSource {
             let offset = position.of(place.1).0?;
             (place.1 < listing.get(&place.0)?.partitions).then_some((place, offset))
         });
-        match &offsets.collect::<Vec<_>>()[..] {
-            [] => Ok(()),
+        match offsets.collect::<Vec<_>>() {
+            offsets if offsets.is_empty() => Ok(()),
             offsets => self.survey.mirror(offsets).await,
+        }
+    }
+
+    async fn reads(&self, destination: Destination<'_>) -> Result<bool> {
+        let settings = &self.survey.settings;
+        match destination {
+            Destination::Topic { cluster_id, name } if settings.selects(name) => {
+                // This fails while the source's brokers are away, so no id below is missing for that reason.
+                self.survey.listing().await?;
+                Ok(settings.connection.cluster_id().await.is_some_and(|own| own == cluster_id))
+            }
+            _ => Ok(false),
         }
     }
 

@@ -47,6 +47,10 @@ pub(super) async fn pin(
                 Some(firsts.into_iter().zip(ends).map(|(first, end)| first.or(end)).collect())
             }
         };
+        let is_chosen = !is_late || settings.start == StartSetting::GroupOffsets;
+        if settings.is_group_named && is_chosen && !pinned.contains(&&**name) {
+            adopt_group(survey, &places).await;
+        }
         let position =
             offsets.map(|offsets| Position::Start { offsets, topic_id: topic.id.clone() });
         let mut start = Start::new(&**name, settings.start.name(), position);
@@ -70,6 +74,21 @@ pub(super) async fn pin(
     // No topic has this name. It tells later calls that they are late, also if nothing matches yet.
     starts.extend(is_pattern.then(|| Start::new("*", settings.start.name(), None)));
     Ok(starts)
+}
+
+/// Marks the group's offsets as ours, unchanged, since the file has said what to do about them.
+/// If that fails they stay unmarked, and the first copy of a position reports it.
+async fn adopt_group(survey: &Survey, places: &[Place]) {
+    if survey.settings.context.is_observer {
+        return;
+    }
+    let offsets = survey.group_offsets(places).await.unwrap_or_default();
+    let stored =
+        places.iter().zip(offsets).filter_map(|(place, offset)| Some((place.clone(), offset?)));
+    let stored: Vec<_> = stored.collect();
+    if !stored.is_empty() {
+        let _ = survey.store(&stored).await;
+    }
 }
 
 /// What a member still reads would be delivered twice.

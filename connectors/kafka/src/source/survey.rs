@@ -40,6 +40,8 @@ pub(super) struct Survey {
     listing: Mutex<Option<(Instant, Result<Listing>)>>,
     /// Each topic as it was listed when `client` last fetched its metadata.
     refreshed: Mutex<BTreeMap<Arc<str>, Topic>>,
+    /// The first committed position of each partition that this run has heard of.
+    first_positions: Mutex<BTreeMap<Place, i64>>,
 }
 
 impl Survey {
@@ -50,6 +52,7 @@ impl Survey {
             calls: Arc::new(Semaphore::new(8)),
             listing: Mutex::default(),
             refreshed: Mutex::default(),
+            first_positions: Mutex::default(),
         }
     }
 
@@ -66,17 +69,12 @@ impl Survey {
     }
 
     async fn list(&self) -> Result<Listing> {
-        let Settings { connection, selection, context, .. } = &self.settings;
+        let Settings { connection, selection, .. } = &self.settings;
         let names = match selection {
             Selection::Named(names) => names.iter().cloned().collect(),
-            Selection::Matching(pattern) => {
+            Selection::Matching(_) => {
                 let mut names = connection.topic_names().await?;
-                names.retain(|name| {
-                    pattern.is_match(name)
-                        && !name.starts_with("__")
-                        && !context.names.is_internal(name)
-                        && context.dead_letter_topic.as_ref() != Some(name)
-                });
+                names.retain(|name| self.settings.selects(name));
                 names
             }
         };
@@ -133,9 +131,69 @@ impl Survey {
         .await
     }
 
-    /// Stores offsets in the group.
-    pub(super) async fn mirror(&self, offsets: &[(Place, i64)]) -> Result<()> {
-        let all = list(offsets.iter().map(|(place, offset)| (place, Offset::Offset(*offset))));
+    /// Copies committed positions to the group, but for the partitions whose offsets there are not ours.
+    pub(super) async fn mirror(&self, mut offsets: Vec<(Place, i64)>) -> Result<()> {
+        let foreign = if self.settings.is_group_named {
+            self.foreign(&offsets).await?
+        } else {
+            BTreeSet::new()
+        };
+        offsets.retain(|(place, _)| !foreign.contains(place));
+        if !offsets.is_empty() {
+            self.store(&offsets).await?;
+        }
+        match foreign.first() {
+            None => Ok(()),
+            Some((topic, _)) => Err(Error::retry(format!(
+                "the group {} has offsets for {topic} that this pipeline has not stored, and they are \
+                 not overwritten. Name another `group_id`, or delete those offsets",
+                self.settings.group
+            ))),
+        }
+    }
+
+    /// An offset without our mark is still ours if it is where this run began, as after an upgrade.
+    async fn foreign(&self, offsets: &[(Place, i64)]) -> Result<BTreeSet<Place>> {
+        let mut first_positions = self.first_positions.lock().await;
+        for (place, offset) in offsets {
+            first_positions.entry(place.clone()).or_insert(*offset);
+        }
+        let asked = list(offsets.iter().map(|(place, _)| (place, Offset::Invalid)));
+        let Settings { group, context, .. } = &self.settings;
+        let marks: Vec<_> = context.letter_owners().iter().map(|name| self.mark_of(name)).collect();
+        let unmarked = move |client: &Consumer| {
+            let mut found = Vec::new();
+            for each in client.committed_offsets(asked, TIMEOUT)?.elements() {
+                each.error()?;
+                if let Offset::Offset(offset) = each.offset()
+                    && marks.iter().all(|mark| mark != each.metadata())
+                {
+                    found.push(((Arc::from(each.topic()), each.partition()), offset));
+                }
+            }
+            Ok(found)
+        };
+        let action = format!("read the offsets of the group {group}");
+        let unmarked = self.call(action, &[Acl::Group(group)], unmarked).await?.into_iter();
+        let foreign = unmarked.filter(|(place, offset)| first_positions.get(place) != Some(offset));
+        Ok(foreign.map(|(place, _)| place).collect())
+    }
+
+    /// The metadata of the offsets that `pipeline` stores in a group.
+    fn mark_of(&self, pipeline: &str) -> String {
+        format!("shardgate:{}.{pipeline}", self.settings.context.cluster)
+    }
+
+    /// Stores offsets in the group, and marks them as ours.
+    pub(super) async fn store(&self, offsets: &[(Place, i64)]) -> Result<()> {
+        let (mut all, mark) =
+            (TopicPartitionList::new(), self.mark_of(&self.settings.context.pipeline));
+        for ((topic, partition), offset) in offsets {
+            let mut element = all.add_partition(topic, *partition);
+            // Only a negative offset is refused, and leaves the partition without one.
+            let _ = element.set_offset(Offset::Offset(*offset));
+            element.set_metadata(&mark);
+        }
         let topics: BTreeSet<_> = offsets.iter().map(|((topic, _), _)| &**topic).collect();
         let group = &self.settings.group;
         let needs = topics.into_iter().map(|topic| Acl::Topic("Read", topic));

@@ -11,22 +11,48 @@ use tokio::time::Instant;
 /// A `Date` has whole seconds, and its answer takes time to arrive.
 const TOLERANCE: SignedDuration = SignedDuration::from_mins(1);
 
-/// The last `Date`, and when it was received.
+#[derive(Clone, Copy, Debug)]
+struct Observation {
+    date: Timestamp,
+    /// The service read its clock between these two.
+    sent: Instant,
+    received: Instant,
+}
+
 #[derive(Debug, Default)]
-pub(crate) struct ServiceClock(Mutex<Option<(Timestamp, Instant)>>);
+pub(crate) struct ServiceClock(Mutex<Option<Observation>>);
 
 impl ServiceClock {
-    pub(super) fn observe(&self, headers: &HeaderMap) {
+    /// Notes the answer to a request that was `sent` then.
+    pub(super) fn observe(&self, headers: &HeaderMap, sent: Instant) {
         let date = headers.get(DATE).map(|date| DateTimeParser::new().parse_timestamp(date));
         if let Some(Ok(date)) = date {
-            *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Some((date, Instant::now()));
+            let observation = Observation { date, sent, received: Instant::now() };
+            *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(observation);
+        }
+    }
+
+    /// The earliest and the latest time that the service's clock can show at `instant`.
+    fn bounds(&self, instant: Instant) -> Option<(Timestamp, Timestamp)> {
+        let last = *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let Observation { date, sent, received } = last?;
+        let shifted = |since: Instant| {
+            date.checked_add(instant - since).ok()?.checked_sub(since - instant).ok()
+        };
+        Some((shifted(received)?, shifted(sent)?.checked_add(SignedDuration::from_secs(1)).ok()?))
+    }
+
+    /// The service's time at `instant`, when our clock showed `ours`. Our clock is finer, so it counts
+    /// unless it is provably wrong. Then the earliest possible time does, which skips no record.
+    pub(crate) fn at(&self, ours: Timestamp, instant: Instant) -> Timestamp {
+        match self.bounds(instant) {
+            Some((earliest, latest)) if !(earliest..=latest).contains(&ours) => earliest,
+            _ => ours,
         }
     }
 
     /// Whether the service's clock is known to have reached `time`, give or take a minute.
     pub(crate) fn has_reached(&self, time: Timestamp) -> bool {
-        let last = *self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        last.and_then(|(date, received)| date.checked_add(received.elapsed()).ok())
-            .is_some_and(|now| time.duration_since(now) <= TOLERANCE)
+        self.bounds(Instant::now()).is_some_and(|(now, _)| time.duration_since(now) <= TOLERANCE)
     }
 }

@@ -48,9 +48,10 @@ impl Pages {
         request: Request<SdkBody>,
         budget: Option<&Budget>,
     ) -> Result<(Response<Bytes>, Option<Reservation>, Duration), ConnectorError> {
+        let sent = Instant::now();
         let response = timeout(SILENCE, self.client.request(request)).await.map_err(silent)?;
         let (head, mut stream) = response.map_err(broken)?.into_parts();
-        self.clock.observe(&head.headers);
+        self.clock.observe(&head.headers, sent);
         let mut body = Vec::new();
         let length = match stream.size_hint().exact() {
             Some(length) => Some(length as usize),

@@ -6,7 +6,7 @@ use shardgate_api::config::{self, ConfigError};
 use shardgate_api::json::{Json, Number};
 use shardgate_api::{Context, Error, Result, Scope, Transform, TransformConfig, Verdict};
 
-use super::require_items;
+use super::{iso_time, require_items};
 use crate::parts::{Part, Record};
 
 /// Casts fields, or the whole value, to another type.
@@ -122,7 +122,7 @@ impl Type {
             Self::Float32 | Self::Float64 => {
                 self.of_number(&text.trim().parse::<f64>().ok()?.into())
             }
-            _ => self.of_number(&text.parse::<i64>().ok()?.into()),
+            _ => self.of_number(&text.parse().ok().or_else(|| iso_time::as_count(text))?.into()),
         }
     }
 }

@@ -7,6 +7,7 @@ mod cast;
 mod date_format;
 mod fields;
 mod headers;
+mod iso_time;
 mod predicates;
 mod regex;
 mod routers;

@@ -82,7 +82,12 @@ impl Transform for ExtractField {
     fn apply(&self, record: &mut Record, _: &mut dyn Scope) -> Result<Verdict> {
         let Some(object) = self.part.object(record)? else { return Ok(Verdict::Keep) };
         let field = self.path.iter().try_fold(Json::from(object), |json, name| match json {
-            Json::Null | Json::Object(_) => Ok(json.get(name).cloned().unwrap_or_default()),
+            Json::Null => Ok(Json::Null),
+            // Connect gives null, which would make a tombstone of a record with a misspelt field.
+            Json::Object(fields) => fields
+                .get(name)
+                .cloned()
+                .ok_or_else(|| Error::reject(format!("it has no field `{name}`"))),
             _ => Err(Error::reject(format!("{} has no field `{name}`", json.kind()))),
         })?;
         self.part.set(record, field);

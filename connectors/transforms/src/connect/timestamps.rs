@@ -3,10 +3,11 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::ConfigError;
-use shardgate_api::json::Json;
-use shardgate_api::{Context, Error, Result, Scope, Transform, TransformConfig, Verdict};
+use shardgate_api::json::{Json, Number};
+use shardgate_api::{Context, Error, Result, Scope, TimeKind, Transform, TransformConfig, Verdict};
 
 use super::date_format::DateFormat;
+use super::iso_time::{self, NANOS_PER_MILLI};
 use crate::parts::{Part, Record};
 
 const DAY: i64 = 86_400_000;
@@ -20,7 +21,7 @@ pub(super) struct TimestampConverterConfig {
     field: String,
     /// What to convert to.
     target_type: Target,
-    /// A pattern of Java's `SimpleDateFormat`, for text that is read or written.
+    /// A pattern of Java's `SimpleDateFormat`, for text that is read or written. Text in ISO 8601 needs none.
     format: Option<String>,
     /// The unit of a number that is read, or written as `unix`. Default: `milliseconds`.
     #[serde(default)]
@@ -90,11 +91,22 @@ impl TimestampConverter {
             i64::try_from(i128::from(time) * to / from)
                 .map_err(|_| Error::reject("the time is out of range"))
         };
-        let format =
-            || self.format.as_ref().ok_or_else(|| Error::reject("a string needs a `format`"));
+        let format = || {
+            self.format
+                .as_ref()
+                .ok_or_else(|| Error::reject("a string that is not in ISO 8601 needs a `format`"))
+        };
         let millis = match time {
             Json::Null => return Ok(Json::Null),
-            Json::String(text) => format()?.read(text)?,
+            Json::String(text) => {
+                format().and_then(|format| format.read(text)).or_else(|error| {
+                    let (_, nanos) = iso_time::read(text).ok_or(error)?;
+                    Ok::<_, Error>(nanos.div_euclid(NANOS_PER_MILLI) as i64)
+                })?
+            }
+            Json::Number(number) if let Some((count, kind)) = number.as_time() => {
+                if kind == TimeKind::Date { count.saturating_mul(DAY) } else { count }
+            }
             Json::Number(number) if let Some(whole) = number.as_i64() => {
                 scale(whole, per_second, 1000)?
             }
@@ -103,9 +115,9 @@ impl TimestampConverter {
         Ok(match self.config.target_type {
             Target::String => format()?.write(millis)?.into(),
             Target::Unix => scale(millis, 1000, per_second)?.into(),
-            Target::Date => millis.div_euclid(DAY).into(),
-            Target::Time => millis.rem_euclid(DAY).into(),
-            Target::Timestamp => millis.into(),
+            Target::Date => Number::time(millis.div_euclid(DAY), TimeKind::Date).into(),
+            Target::Time => Number::time(millis.rem_euclid(DAY), TimeKind::Time).into(),
+            Target::Timestamp => Number::time(millis, TimeKind::Timestamp).into(),
         })
     }
 }

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::{Json, Text};
+use crate::TimeKind;
 
 /// A JSON number of any size and precision.
 #[derive(Clone, Debug, PartialEq)]
@@ -11,6 +12,8 @@ pub struct Number(Form);
 #[derive(Clone, Debug, PartialEq)]
 enum Form {
     Whole(i64),
+    /// It is written as a whole number.
+    Time(i64, TimeKind),
     Float(f64),
     /// Valid JSON that an `i64` would not print.
     Written(Text),
@@ -36,7 +39,22 @@ impl Number {
     /// Its value, if it is written without a fraction or an exponent, and fits.
     pub fn as_i64(&self) -> Option<i64> {
         match self.0 {
-            Form::Whole(whole) => Some(whole),
+            Form::Whole(whole) | Form::Time(whole, _) => Some(whole),
+            _ => None,
+        }
+    }
+
+    /// A whole number that is known to be a time. Any calculation with it gives a plain number.
+    #[doc(hidden)]
+    pub fn time(count: i64, kind: TimeKind) -> Self {
+        Self(Form::Time(count, kind))
+    }
+
+    /// Its count and kind, if it is known to be a time.
+    #[doc(hidden)]
+    pub fn as_time(&self) -> Option<(i64, TimeKind)> {
+        match self.0 {
+            Form::Time(count, kind) => Some((count, kind)),
             _ => None,
         }
     }
@@ -44,7 +62,7 @@ impl Number {
     /// The nearest float.
     pub fn as_f64(&self) -> f64 {
         match &self.0 {
-            Form::Whole(whole) => *whole as f64,
+            Form::Whole(whole) | Form::Time(whole, _) => *whole as f64,
             Form::Float(float) => *float,
             Form::Written(text) => text.parse().unwrap_or(f64::NAN),
         }
@@ -75,7 +93,7 @@ impl From<f64> for Number {
 impl fmt::Display for Number {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
-            Form::Whole(whole) => whole.fmt(f),
+            Form::Whole(whole) | Form::Time(whole, _) => whole.fmt(f),
             Form::Float(float) if float.is_nan() => f.write_str("null"),
             Form::Float(float) => write!(f, "{:?}", float.clamp(f64::MIN, f64::MAX)),
             Form::Written(text) => f.write_str(text),

@@ -43,6 +43,10 @@ pub(crate) struct TopicSettings {
     pub cleanup_policy: String,
     /// How many milliseconds a record's timestamp may lie in the future.
     pub max_millis_ahead: i64,
+    /// How many milliseconds it may lie in the past.
+    pub max_millis_behind: i64,
+    /// The age of a record's own timestamp at which the record is deleted, if it ever is.
+    pub retention_millis: Option<i64>,
     /// Its `delete.retention.ms`.
     pub tombstone_retention: Option<Duration>,
 }
@@ -51,13 +55,22 @@ impl TopicSettings {
     fn read(settings: &Settings) -> Option<Self> {
         let value = |name: &str| settings.get(name).map(|setting| setting.value.as_str());
         let size = settings.get(MAX_MESSAGE_BYTES)?;
-        let ahead = value("message.timestamp.after.max.ms")
-            .filter(|_| value("message.timestamp.type") != Some("LogAppendTime"));
+        let policy = value("cleanup.policy")?;
+        let goes_by_record = value("message.timestamp.type") != Some("LogAppendTime");
+        let millis = |name| value(name).filter(|_| goes_by_record)?.parse::<i64>().ok();
+        // Brokers before 3.6 have only one limit for both directions.
+        let limit = |name| {
+            let limits = [name, "message.timestamp.difference.max.ms"].map(millis);
+            limits.into_iter().flatten().min().unwrap_or(i64::MAX)
+        };
         Some(Self {
             max_message_bytes: size.value.parse().ok()?,
             default_max_message_bytes: size.default.as_ref().and_then(|size| size.parse().ok()),
-            cleanup_policy: value("cleanup.policy")?.to_owned(),
-            max_millis_ahead: ahead.and_then(|millis| millis.parse().ok()).unwrap_or(i64::MAX),
+            cleanup_policy: policy.to_owned(),
+            max_millis_ahead: limit("message.timestamp.after.max.ms"),
+            max_millis_behind: limit("message.timestamp.before.max.ms"),
+            retention_millis: millis("retention.ms")
+                .filter(|millis| *millis >= 0 && policy.contains("delete")),
             tombstone_retention: value("delete.retention.ms")
                 .and_then(|millis| millis.parse().ok())
                 .map(Duration::from_millis),

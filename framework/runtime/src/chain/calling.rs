@@ -1,5 +1,6 @@
 //! The scope that a transform is given.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use shardgate_api::{Clock, Error, Fetch, Payload, Record, Result, Scope, Timer, work};
@@ -15,6 +16,7 @@ pub(super) struct Calling<'a> {
     pub is_stateful: bool,
     pub now: Now,
     pub read_at: Instant,
+    pub source_name: Option<&'a Arc<str>>,
     pub wanted: &'a mut Option<(usize, Fetch)>,
     pub state: &'a mut State,
     pub expansion: &'a mut Expansion,
@@ -71,5 +73,9 @@ impl Scope for Calling<'_> {
 
     fn read_at(&self) -> Instant {
         self.read_at
+    }
+
+    fn source_name(&self) -> Option<&Arc<str>> {
+        self.source_name
     }
 }

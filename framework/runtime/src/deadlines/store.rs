@@ -43,6 +43,10 @@ impl<S: CheckpointStore + ?Sized> CheckpointStore for Timed<Arc<S>> {
         self.inner.fencing_scope()
     }
 
+    fn location(&self) -> String {
+        self.inner.location()
+    }
+
     async fn exists(&self) -> Result<bool> {
         self.limits.run("looking for the checkpoint store", self.inner.exists()).await
     }
@@ -70,6 +74,14 @@ impl TransactionalSink for Timed<Arc<dyn TransactionalSink>> {
 
     async fn topic_for(&self, labels: &[(&str, String)]) -> Result<Option<Arc<str>>> {
         self.limits.run("preparing a topic", self.inner.topic_for(labels)).await
+    }
+
+    fn is_restored_as_a_whole(&self) -> bool {
+        self.inner.is_restored_as_a_whole()
+    }
+
+    async fn replaced_keys(&self, records: &[Record]) -> Result<Vec<Option<Vec<u8>>>> {
+        self.limits.run("finding the records' keys", self.inner.replaced_keys(records)).await
     }
 }
 

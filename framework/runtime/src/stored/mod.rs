@@ -12,6 +12,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use shardgate_api::{Entry, Error, Interest, Result, SplitId};
 
+use crate::LetterState;
+
 /// An entry carries the version of the format that last changed its kind. So workers of format 1 can
 /// run beside newer ones until a start or a generation is stored.
 const VERSION_1: u64 = 1;
@@ -110,6 +112,12 @@ pub(crate) struct Generation {
     pub tasks: u32,
     /// The writers that a change fences. It is the same in all generations.
     pub fencing_scope: String,
+    /// A digest of the names that are read and written, on which all workers must agree.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expansion: Option<String>,
+    /// The pipeline that has taken over these checkpoints.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub renamed_to: Option<String>,
     /// Only in format 1. The next change moves them into entries of their own.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub starts: Option<BTreeMap<String, Pin>>,
@@ -129,7 +137,7 @@ pub(crate) enum Phase {
     Ready,
 }
 
-/// A task's last writer of a separate sink.
+/// A number that rises with each writer of a task, and with each of its commits.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct LastWriter {
@@ -145,12 +153,16 @@ pub(crate) struct Prepared {
 }
 
 /// How far the dead letters of one shelf are replayed.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Bookmark {
     pub number: i64,
     /// Of the newest so far. A letter that is newer was not replayed, whatever its number.
     pub written: Timestamp,
+    /// The letters up to `number` that were not delivered: the first and last number of each run, in
+    /// order, and what became of it. Only in format 2.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub undelivered: Vec<(i64, i64, LetterState)>,
 }
 
 /// An entry of the checkpoint store, other than state.
@@ -199,7 +211,10 @@ impl Stored {
             Self::Generation(number, phase, generation) => {
                 entry(json!(["generation", number, phase]), generation.version(), generation)
             }
-            Self::Replay(shelf, bookmark) => entry(json!(["replay", shelf]), VERSION_1, bookmark),
+            Self::Replay(shelf, bookmark) => {
+                let version = if bookmark.undelivered.is_empty() { VERSION_1 } else { VERSION_2 };
+                entry(json!(["replay", shelf]), version, bookmark)
+            }
             Self::Writer(task, writer) => entry(json!(["writer", task]), VERSION_1, writer),
             Self::Prepared((task, index), output) => {
                 entry(json!(["prepared", task, index]), VERSION_1, output)
@@ -240,7 +255,7 @@ impl Stored {
                 ))
             }
             Some([kind, Value::String(shelf)]) if kind == "replay" => {
-                Ok(Self::Replay(shelf.clone(), body(value)?))
+                Ok(Self::Replay(shelf.clone(), versioned_body(value, VERSION_1..=VERSION_2)?.1))
             }
             Some([kind, task]) if kind == "writer" => {
                 Ok(Self::Writer(u32::deserialize(task)?, body(value)?))
@@ -252,6 +267,10 @@ impl Stored {
             _ => Err("the key is of an unknown kind".into()),
         }
     }
+}
+
+pub(crate) fn is_generation(key: &[u8]) -> bool {
+    key.starts_with(br#"["generation","#)
 }
 
 /// Why an entry of the store is passed over.

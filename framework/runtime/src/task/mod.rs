@@ -80,6 +80,7 @@ pub(crate) async fn attempt(
     let starting = shared.states.starting();
     let claimed = stop.run_until_cancelled(async {
         let no_settlement = shared.fencing.read().await;
+        let past = pipeline.history.recall().await?;
         let mut claim = pipeline.store.claim(Holder::Task(number)).await?;
         drop(no_settlement);
         let mut loader = Loader::new(&mut *claim.log);
@@ -96,18 +97,27 @@ pub(crate) async fn attempt(
                 }
             }
         }
-        Ok(Some((claim, loader.finish()?)))
+        Ok(Some((claim, loader.finish()?, past)))
     });
-    let (Claim { transaction, log, .. }, snapshot) = match claimed.await.transpose()? {
+    let (Claim { transaction, log, .. }, snapshot, past) = match claimed.await.transpose()? {
         Some(Some(loaded)) => loaded,
         Some(None) => return Ok(Outcome::Unsettled),
         None => return Ok(Outcome::Stopped),
     };
     let version = match snapshot.newest() {
-        Some((version, Phase::Ready, newest)) if pipeline.matches(newest) => version,
+        Some((version, Phase::Ready, newest)) if pipeline.matches(newest) => {
+            pipeline.check_expansion(newest).inspect_err(|error| {
+                let _ = shared.disagreement.set(error.clone());
+            })?;
+            version
+        }
         _ => return Ok(Outcome::Unsettled),
     };
-    let opening = Destination::open(pipeline, number, version, transaction, &snapshot);
+    pipeline.check_epochs(&past, &snapshot)?;
+    let opening = async {
+        shared.record_run().await?;
+        Destination::open(pipeline, number, version, transaction, &snapshot).await
+    };
     let Some(destination) = stop.run_until_cancelled(opening).await.transpose()? else {
         return Ok(Outcome::Stopped);
     };
@@ -115,6 +125,10 @@ pub(crate) async fn attempt(
     history.is_impatient = false;
     history.last_error = None;
     shared.has_run.store(true, Ordering::Relaxed);
+    let stored = snapshot.splits.iter();
+    pipeline.source.resumes_from(
+        &mut stored.filter_map(|(id, split)| Some((id.clone(), split.position.clone()?))),
+    );
     let metrics = status.metrics.clone();
     let (inlet, outlet) = hold::buffer(&shared.memory, metrics.buffered_bytes.clone());
     let own = snapshot

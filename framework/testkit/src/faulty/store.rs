@@ -8,9 +8,9 @@ use shardgate_api::config::ConfigError;
 use shardgate_api::*;
 use tokio::sync::watch;
 
-use crate::{check_sink, json};
+use crate::{check_sink, check_store_restore, json};
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Tables {
     epochs: HashMap<Holder, u64>,
     log: Vec<Entry>,
@@ -31,8 +31,9 @@ impl Database {
     }
 
     fn raise(&self, holder: Holder) -> u64 {
+        let step = fastrand::u64(1..1 << 40);
         self.tables(|tables| {
-            *tables.epochs.entry(holder).and_modify(|epoch| *epoch += 1).or_default()
+            *tables.epochs.entry(holder).and_modify(|epoch| *epoch += step).or_default()
         })
     }
 }
@@ -124,6 +125,9 @@ impl Transaction for Session {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
         self.database.tables(|tables| tables.log.extend(checkpoint));
+        if !["raises its epoch only in a claim", "checks its epoch too early"].contains(&fault) {
+            self.epoch = self.database.raise(self.holder);
+        }
         Ok(())
     }
 }
@@ -161,4 +165,19 @@ fn a_faulty_transactional_sink_is_told_its_fault() {
             ),
         ],
     );
+}
+
+#[test]
+fn a_store_that_does_not_notice_a_restore_is_told_so() {
+    let check = |fault: &str| {
+        // The other test has the server called `none`.
+        let database = Database { fault: fault.replace("none", "none, with restores") };
+        check_store_restore(
+            |_| Ok(database.clone()),
+            |_| database.tables(|tables| tables.clone()),
+            |_, backup| database.tables(|tables| *tables = backup),
+        )
+    };
+    let words = "lost a commit: the holder from before the restore has still committed";
+    super::assert_found(check, &[("raises its epoch only in a claim", words)]);
 }

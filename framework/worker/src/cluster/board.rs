@@ -14,9 +14,10 @@ use tokio::time::{Instant, sleep, timeout_at};
 use tracing::debug;
 
 use super::catalog::{Definition, Manager};
-use super::entries::{below, decode, encode, key};
+use super::entries::{below, decode, encode, key, values_below};
 use super::lock;
 use crate::files::State;
+use crate::history::Run;
 
 /// A heartbeat that was in the topic when this worker started is judged by its own clock too.
 const CLOCK_SLACK: Duration = Duration::from_secs(120);
@@ -99,6 +100,13 @@ impl Roll {
 
     pub(crate) fn holdings_of<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a Holding> {
         self.holdings.iter().filter_map(move |all| all.pipelines.get(name))
+    }
+
+    /// Whether some worker has the files of both pipelines.
+    pub(crate) fn has_both_files(&self, one: &str, other: &str) -> bool {
+        self.holdings
+            .iter()
+            .any(|all| [one, other].iter().all(|name| all.pipelines.contains_key(*name)))
     }
 
     /// Whether the pipeline came from a file that no worker has, of those now or last with files.
@@ -192,6 +200,16 @@ impl Board {
 
     pub(crate) fn topics(&self, name: &str) -> Vec<String> {
         below(&self.contents.borrow(), &["topic", name]).map(|(topic, _)| topic).collect()
+    }
+
+    /// How far the pipeline's tasks are known to have committed, for each store that it has had.
+    pub(crate) fn epochs(&self, name: &str) -> Vec<Run> {
+        values_below(&self.contents.borrow(), &["epochs", name])
+    }
+
+    pub(crate) async fn put_epochs(&self, runs: &[Run]) -> Result<()> {
+        let write = |run: &Run| (key(&["epochs", &run.name, &run.store_digest()]), encode(run));
+        self.table.write(runs.iter().map(write).collect()).await
     }
 
     pub(crate) async fn forget_topics(&self, name: &str) -> Result<()> {

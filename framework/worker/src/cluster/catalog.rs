@@ -9,8 +9,9 @@ use shardgate_api::Result;
 use shardgate_kafka::{Contents, Table};
 use tokio::sync::watch;
 
-use super::entries::{below, decode, encode, key};
+use super::entries::{below, decode, encode, key, values_below};
 use crate::files::{PipelineFile, State, digest};
+use crate::history::Run;
 
 /// What stands for the pipeline as a whole where a task's number is expected.
 const WHOLE: &str = "pipeline";
@@ -138,6 +139,18 @@ impl Catalog {
         fresh
             .filter_map(|(name, cell)| Some((name, decode::<Logger>(&cell.value)?.level)))
             .collect()
+    }
+
+    /// The history of the pipeline `name`, or of all. It outlasts their definitions.
+    pub(crate) fn runs(&self, name: Option<&str>) -> Vec<Run> {
+        values_below(&self.contents.borrow(), &Vec::from_iter(["run"].into_iter().chain(name)))
+    }
+
+    pub(crate) async fn put_run(&self, run: &Run) -> Result<()> {
+        if self.runs(Some(&run.name)).contains(run) {
+            return Ok(());
+        }
+        self.table.write(vec![(key(&["run", &run.name, &run.store_digest()]), encode(run))]).await
     }
 
     /// The state comes first, so that a pipeline that is created stopped never runs.

@@ -7,11 +7,11 @@ use shardgate_kafka::{Cell, Contents};
 
 const VERSION: u64 = 1;
 
-pub(super) fn key(parts: &[&str]) -> String {
+pub(crate) fn key(parts: &[&str]) -> String {
     json!(parts).to_string()
 }
 
-pub(super) fn encode(body: &impl Serialize) -> Option<Vec<u8>> {
+pub(crate) fn encode(body: &impl Serialize) -> Option<Vec<u8>> {
     let mut value = json!({ "version": VERSION });
     if let (Some(all), Ok(Value::Object(fields))) =
         (value.as_object_mut(), serde_json::to_value(body))
@@ -23,9 +23,17 @@ pub(super) fn encode(body: &impl Serialize) -> Option<Vec<u8>> {
 
 /// `None` for a value that is damaged or of another version. Unknown fields are left out, so that
 /// workers of two releases can be in one cluster.
-pub(super) fn decode<T: DeserializeOwned>(value: &[u8]) -> Option<T> {
+pub(crate) fn decode<T: DeserializeOwned>(value: &[u8]) -> Option<T> {
     let value: Value = serde_json::from_slice(value).ok()?;
     (value["version"] == VERSION).then(|| serde_json::from_value(value).ok())?
+}
+
+/// The values of the keys that begin with `parts`.
+pub(super) fn values_below<T: DeserializeOwned>(contents: &Contents, parts: &[&str]) -> Vec<T> {
+    let prefix = format!("{},", key(parts).trim_end_matches(']'));
+    let cells =
+        contents.cells.range(prefix.clone()..).take_while(|(key, _)| key.starts_with(&prefix));
+    cells.filter_map(|(_, cell)| decode(&cell.value)).collect()
 }
 
 /// The cells whose keys have one more part after `parts`, each with that part.
@@ -61,6 +69,7 @@ mod tests {
                 "logger" => again::<Logger>(value),
                 "worker" => again::<Heartbeat>(value),
                 "files" => again::<Holdings>(value),
+                "run" | "epochs" => again::<crate::history::Run>(value),
                 "report" => again::<Report>(value),
                 _ => encode(&()),
             };

@@ -9,7 +9,7 @@
 
 pub(crate) mod board;
 pub(crate) mod catalog;
-mod entries;
+pub(crate) mod entries;
 mod filing;
 mod local;
 mod membership;
@@ -19,8 +19,9 @@ mod supervisor;
 mod visitor;
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Duration;
 
 use shardgate_api::{Error, Registry, Result, Timestamp};
 use shardgate_kafka::{Connection, Group, Loading, Table, TopicSpec};
@@ -37,9 +38,14 @@ pub(crate) use self::local::Local;
 use self::membership::Membership;
 pub(crate) use self::visitor::{Visitor, uses};
 use crate::api::policy;
-use crate::files::{Loaded, Mistake, PipelineFile, Watch, WorkerFile};
+use crate::files::{Loaded, Mistake, PipelineFile, State, Watch, WorkerFile};
+use crate::history::{self, ClusterView, Journal};
 use crate::secrets::Scrubber;
-use crate::terminal::shell_word;
+
+/// How often the history learns how far tasks have committed. A store that loses only later commits
+/// than the history knows of is noticed only by the worker that made them.
+const HISTORY_INTERVAL: Duration = Duration::from_secs(5);
+const HISTORY_INTERVAL_WITHOUT_KAFKA: Duration = Duration::from_millis(500);
 
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -61,6 +67,7 @@ pub(crate) struct Node {
     pub cut_off: Mutex<Option<Timestamp>>,
     pub scrubber: Scrubber,
     memory: Memory,
+    journal: Arc<Journal>,
     /// Built when the worker started, which is what their `latest` means.
     prebuilt: Mutex<BTreeMap<String, Pipeline>>,
     /// Notified when anything in `locals` changes.
@@ -73,6 +80,20 @@ pub(crate) struct Cluster {
     pub board: Board,
     group: Membership,
     pub kafka_id: OnceLock<String>,
+}
+
+impl ClusterView for Cluster {
+    fn catalog(&self) -> &Catalog {
+        &self.catalog
+    }
+
+    fn board(&self) -> &Board {
+        &self.board
+    }
+
+    fn has_kafka(&self) -> bool {
+        matches!(self.group, Membership::Group(_))
+    }
 }
 
 impl Node {
@@ -109,6 +130,7 @@ impl Node {
             cluster: OnceLock::new(),
             obstacle: Mutex::default(),
             changed: Arc::default(),
+            journal: Arc::default(),
             worker,
             registry,
             id,
@@ -133,6 +155,7 @@ impl Node {
             tokio::join!(
                 filing::keep_catalog(&self, &cluster, offered),
                 cluster.board.publish(),
+                self.keep_history(&cluster),
                 identify
             );
         };
@@ -140,9 +163,41 @@ impl Node {
             () = chores => {}
             () = reconcile::run(&self, &cluster) => {}
         }
-        // Neither matters enough to hold up an exit while Kafka is away.
-        let farewell = async { tokio::join!(cluster.group.leave(), cluster.board.withdraw()) };
-        let _ = tokio::time::timeout(std::time::Duration::from_secs(2), farewell).await;
+        // None of these matters enough to hold up an exit while Kafka is away.
+        let farewell = async {
+            tokio::join!(
+                self.journal.flush(&*cluster),
+                cluster.group.leave(),
+                cluster.board.withdraw()
+            )
+        };
+        let _ = tokio::time::timeout(Duration::from_secs(2), farewell).await;
+    }
+
+    /// Never returns.
+    async fn keep_history(&self, cluster: &Cluster) {
+        let has_kafka = cluster.has_kafka();
+        let interval = if has_kafka { HISTORY_INTERVAL } else { HISTORY_INTERVAL_WITHOUT_KAFKA };
+        loop {
+            tokio::time::sleep(interval).await;
+            self.journal.flush(cluster).await;
+        }
+    }
+
+    fn history_sources(&self) -> history::Sources {
+        let files = self.files.subscribe();
+        let has_file = move |name: &str| {
+            files
+                .borrow()
+                .pipelines
+                .get(name)
+                .is_some_and(|file| file.definition.state != State::Stopped)
+        };
+        history::Sources {
+            journal: Arc::clone(&self.journal),
+            cluster: self.cluster.get().map(|cluster| Arc::clone(cluster) as _),
+            has_file: Arc::new(has_file),
+        }
     }
 
     async fn reach(
@@ -203,15 +258,8 @@ impl Node {
 
     /// How `offsets` is told of the pipeline on this worker's machine.
     fn arguments_for(&self, name: &str) -> String {
-        let absolute =
-            |path: &Path| shell_word(std::path::absolute(path).unwrap_or(path.into()).display());
-        let config = self.worker.path().map(|path| format!(" --config {}", absolute(path)));
-        match (self.files.borrow().pipelines.get(name), config) {
-            (Some(file), config) => {
-                format!("{} --pipeline {name}{}", absolute(&file.path), config.unwrap_or_default())
-            }
-            (None, config) => format!("{name}{}", config.unwrap_or(" --config WORKER_FILE".into())),
-        }
+        let path = self.files.borrow().pipelines.get(name).map(|file| file.path.clone());
+        crate::offsets::arguments_for(name, path.as_deref(), &self.worker)
     }
 
     /// Makes a pipeline with this worker's variables and files, and what hides those in its messages.
@@ -234,7 +282,10 @@ impl Node {
                 &node.worker,
                 &node.registry,
             ) {
-                Ok(file) => Ok((file.pipeline, scrubber)),
+                Ok(file) => {
+                    let arguments = node.arguments_for(&file.pipeline.name);
+                    Ok((node.history_sources().attach(file, &node.worker, arguments), scrubber))
+                }
                 Err(mut mistakes) => {
                     mistakes
                         .iter_mut()

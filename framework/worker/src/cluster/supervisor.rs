@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use futures_util::future::OptionFuture;
 use shardgate_api::Error;
 use shardgate_kafka::{Assignment, Lease};
 use shardgate_runtime::{
-    Backoff, Memory, PipelineMemory, Runner, TaskState, TaskStatus, register_metrics,
+    Backoff, Memory, Pipeline, PipelineMemory, Runner, TaskState, TaskStatus, register_metrics,
 };
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
@@ -77,10 +78,12 @@ pub(super) async fn supervise(
         assignment.mark_unchanged();
         stop.run_until_cancelled(supervisor.follow(&plan, &assignment)).await;
         supervisor.node.changed.notify_one();
+        let runner = supervisor.runner.clone();
         tokio::select! {
             biased;
             changed = plans.changed() => if changed.is_err() { break },
             _ = assignment.changed() => {}
+            Some(error) = OptionFuture::from(runner.as_ref().map(Runner::disagreement)) => supervisor.withdraw(&error).await,
             () = sleep_until(supervisor.retry.unwrap_or_else(Instant::now)), if supervisor.retry.is_some() && !stop.is_cancelled() => {}
         }
     }
@@ -154,7 +157,13 @@ impl Supervisor {
         };
         match built {
             Ok((pipeline, scrubber)) => {
-                let (pipeline, digest) = (prebuilt.unwrap_or(pipeline), digest.to_owned());
+                let pipeline = match prebuilt {
+                    Some(early) => {
+                        Pipeline { history: pipeline.history, former: pipeline.former, ..early }
+                    }
+                    None => pipeline,
+                };
+                let digest = digest.to_owned();
                 info!(tasks = pipeline.tasks, "loaded");
                 register_metrics(&name, pipeline.tasks);
                 let arguments = self.node.arguments_for(&name);
@@ -185,6 +194,16 @@ impl Supervisor {
                 (doing.subscription, doing.task_count, doing.tasks) = Default::default();
             }
         }
+    }
+
+    /// Leaves the tasks to the other workers, until the pipeline is changed or restarted.
+    async fn withdraw(&mut self, reason: &Error) {
+        self.end_tasks(|_, _| true).await;
+        (self.runner, self.prepared, self.retry) = (None, None, None);
+        let mut doing = lock(&self.local.0);
+        doing.refusal = Some(reason.to_string());
+        (doing.subscription, doing.task_count) = (None, 0);
+        doing.tasks.clear();
     }
 
     fn refuse(&mut self, reason: &str) {

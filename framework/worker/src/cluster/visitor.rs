@@ -9,6 +9,7 @@ use tokio::time::sleep;
 use super::board::Board;
 use super::catalog::Catalog;
 use crate::files::{self, State, WorkerFile};
+use crate::history::ClusterView;
 use crate::terminal::remark;
 
 /// A longer wait for a worker is explained.
@@ -66,6 +67,20 @@ impl Visitor {
             sleep(Duration::from_millis(100)).await;
         }
         false
+    }
+}
+
+impl ClusterView for Visitor {
+    fn catalog(&self) -> &Catalog {
+        &self.catalog
+    }
+
+    fn board(&self) -> &Board {
+        &self.board
+    }
+
+    fn has_kafka(&self) -> bool {
+        true
     }
 }
 

@@ -1,18 +1,22 @@
 //! `shardgate check`.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
 use shardgate_api::{AnySink, Checklist, Error, Finding, Registry, Result, Split};
 use shardgate_runtime::Pipeline;
+use tokio::sync::OnceCell;
 use tokio::time::timeout;
 
-use super::some_pipelines;
-use crate::cluster::{self, explain};
+use super::{history_sources, names_to_run, some_pipelines};
+use crate::cluster::{self, Visitor, explain};
 use crate::files::document::Document;
 use crate::files::{self, Loaded, Mistake, PipelineFile, WorkerFile, may_route};
+use crate::history::Sources;
+use crate::offsets::{arguments_for, persist};
 use crate::terminal::{one_line, print};
 
 const PIPELINES_AT_ONCE: usize = 4;
@@ -40,8 +44,9 @@ pub(crate) async fn run(
         }
         Ok::<_, Error>((None, list.findings))
     };
+    let history = LazyHistory { worker: &worker, files: &pipelines, sources: OnceCell::new() };
     let each = stream::iter(&pipelines)
-        .map(async |file| (Some(&file.pipeline.name), check(file, &worker, registry).await));
+        .map(async |file| (Some(&file.pipeline.name), check(file, &history, registry).await));
     let (own, mut all) = tokio::join!(own, each.buffered(PIPELINES_AT_ONCE).collect::<Vec<_>>());
     all.push(own?);
 
@@ -85,20 +90,43 @@ pub(crate) async fn run(
     }
 }
 
-async fn check(file: &PipelineFile, worker: &WorkerFile, registry: &Registry) -> Vec<Finding> {
+/// The cluster's topics are read once, and only if a pipeline passes its other checks.
+struct LazyHistory<'a> {
+    worker: &'a WorkerFile,
+    files: &'a [PipelineFile],
+    sources: OnceCell<Result<Sources>>,
+}
+
+impl LazyHistory<'_> {
+    async fn check(&self, observer: PipelineFile, file: &PipelineFile) -> Result<()> {
+        let enter = async || {
+            let visitor = Visitor::enter(self.worker).await?.map(Arc::new);
+            Ok(history_sources(visitor, names_to_run(self.files)))
+        };
+        let sources = self.sources.get_or_init(enter).await.as_ref().map_err(Error::clone)?;
+        let arguments = arguments_for(&file.pipeline.name, Some(&file.path), self.worker);
+        let pipeline = sources.attach(observer, self.worker, arguments);
+        persist(|| pipeline.check_history()).await
+    }
+}
+
+async fn check(
+    file: &PipelineFile,
+    history: &LazyHistory<'_>,
+    registry: &Registry,
+) -> Vec<Finding> {
     let (pipeline, mut list) = (&file.pipeline, Checklist::default());
     let mut document = Document::stored(file.tree.clone(), &file.folder, false);
     document.is_observer = true;
     let work = async {
-        let observer = PipelineFile::build(&document, worker, registry)
-            .map_err(|wrong| Error::fail(explain(&wrong)))?
-            .pipeline;
+        let observer = PipelineFile::build(&document, history.worker, registry)
+            .map_err(|wrong| Error::fail(explain(&wrong)))?;
         pipeline.source.check(&mut list).await;
         let has_failed = |list: &Checklist| list.findings.iter().any(|finding| finding.has_failed);
         let listing = if has_failed(&list) { Vec::new() } else { pipeline.source.splits().await? };
         let mut topics = BTreeSet::new();
         for split in &listing {
-            topics.insert(observer.topic_for(&split.id).await?);
+            topics.insert(observer.pipeline.topic_for(&split.id).await?);
         }
         list.topics = topics.into_iter().collect();
         check_transforms(file, &mut list).await;
@@ -107,7 +135,8 @@ async fn check(file: &PipelineFile, worker: &WorkerFile, registry: &Registry) ->
         }
         pipeline.store.check(&mut list).await;
         if !has_failed(&list) {
-            check_start(&observer, &listing, &mut list).await?;
+            check_start(&observer.pipeline, &listing, &mut list).await?;
+            list.tried("start where it should", history.check(observer, file).await);
         }
         Ok(())
     };
@@ -140,7 +169,7 @@ async fn check_transforms(file: &PipelineFile, list: &mut Checklist) {
 
 /// Reading the checkpoints would write a claim, so this goes only by whether there can be any.
 async fn check_start(observer: &Pipeline, listing: &[Split], list: &mut Checklist) -> Result<()> {
-    if observer.store.exists().await? || listing.is_empty() {
+    if observer.store.exists().await? || listing.is_empty() || observer.former.is_some() {
         return Ok(());
     }
     let starts =

@@ -1,14 +1,18 @@
 //! `shardgate dlq`.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use clap::Subcommand;
 use serde_json::{Value, json};
 use shardgate_api::{DeadLetter, Error, Registry, Result, SplitId, StoredLetter};
-use shardgate_runtime::{Fate, Pipeline, Replayed, origin_of};
+use shardgate_runtime::{Fate, LetterState, Pipeline, ReplayOptions, Replayed, origin_of};
 
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use super::subject::{Subject, Which};
+use crate::cluster::Visitor;
 use crate::offsets::persist;
 use crate::terminal::{GLANCE, contents, one_line, print, remark, try_print};
 
@@ -17,32 +21,37 @@ const MOST_REASONS: usize = 10;
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
-    /// Prints the dead letters that are not replayed yet, and counts all.
+    /// Prints the dead letters that are waiting for a replay, and counts all.
     Show {
         #[command(flatten)]
         which: Which,
         /// Prints at most this many.
         #[arg(long, value_name = "COUNT", default_value_t = 100)]
         limit: usize,
-        /// Also prints those that are replayed.
+        /// Also prints the others, with what has become of each.
         #[arg(long)]
         all: bool,
     },
-    /// Sends dead letters through the file's transforms into its sink, each once. The pipeline may be running.
+    /// Sends dead letters through the file's transforms into its sink, each once. The pipeline may be running. Exits 1 if a letter is rejected again or stays waiting.
     Replay {
         #[command(flatten)]
         which: Which,
         /// Only runs the transforms, and writes nothing.
         #[arg(long)]
         dry_run: bool,
+        /// Also writes upserts of which the source can no longer tell whether a later record has overtaken them.
+        #[arg(long)]
+        unchecked: bool,
+        /// Gives up the letters that cannot be replayed, so that they no longer wait.
+        #[arg(long)]
+        discard_unusable: bool,
     },
 }
 
 pub(crate) async fn run(command: Command, registry: &Registry) -> Result<()> {
     let (Command::Show { which, .. } | Command::Replay { which, .. }) = &command;
     let subject = Subject::find(which, registry).await?;
-    let is_actor = matches!(command, Command::Replay { dry_run: false, .. });
-    let pipeline = if is_actor { subject.actor()? } else { subject.observer()? };
+    let pipeline = subject.observer()?;
     if !pipeline.keeps_dead_letters {
         return Err(Error::reject(format!(
             "{} keeps no dead letters: its `errors` name no place for them",
@@ -51,7 +60,19 @@ pub(crate) async fn run(command: Command, registry: &Registry) -> Result<()> {
     }
     match command {
         Command::Show { ref which, limit, all } => show(&pipeline, limit, all, which.json).await,
-        Command::Replay { ref which, dry_run } => replay(&pipeline, dry_run, which.json).await,
+        Command::Replay { ref which, dry_run, unchecked, discard_unusable } => {
+            let options = ReplayOptions {
+                is_dry_run: dry_run,
+                writes_unchecked: unchecked,
+                discards_unusable: discard_unusable,
+            };
+            if dry_run {
+                return replay(&pipeline, options, which.json).await;
+            }
+            let actor = subject.actor(Visitor::enter(&subject.worker).await?.map(Arc::new))?;
+            // An observer's source takes no subscription away from a task.
+            replay(&Pipeline { source: pipeline.source, ..actor }, options, which.json).await
+        }
     }
 }
 
@@ -80,24 +101,36 @@ fn to_json(stored: &StoredLetter) -> Value {
     json
 }
 
+fn in_words(state: LetterState) -> &'static str {
+    match state {
+        LetterState::Waiting => "waiting",
+        LetterState::Replayed => "replayed",
+        LetterState::RejectedAgain => "rejected again",
+        LetterState::Superseded => "superseded",
+        LetterState::Discarded => "discarded",
+        LetterState::Handled => "handled",
+    }
+}
+
 async fn show(pipeline: &Pipeline, limit: usize, all: bool, json: bool) -> Result<()> {
-    let (mut letters, [mut waiting, mut replayed, mut shown]) =
-        (persist(|| pipeline.letters()).await?, [0; 3]);
+    let mut letters = persist(|| pipeline.letters()).await?;
+    let (mut counts, mut shown) = (BTreeMap::<_, usize>::new(), 0);
     if letters.has_hidden_output {
         remark(
             "warning",
             "a replay's output is committed, and may still be hidden. Unless it is running, run `dlq replay` again",
         );
     }
-    while let Some((letter, is_replayed)) = letters.next().await? {
-        *(if is_replayed { &mut replayed } else { &mut waiting }) += 1;
-        if shown == limit || is_replayed && !all {
+    while let Some((letter, state)) = letters.next().await? {
+        *counts.entry(in_words(state)).or_default() += 1;
+        if shown == limit || state != LetterState::Waiting && !all {
             continue;
         }
         shown += 1;
         let printed = if json {
             let mut line = to_json(&letter);
-            line["replayed"] = is_replayed.into();
+            line["replayed"] = (state == LetterState::Replayed).into();
+            line["state"] = json!(state);
             try_print(line)
         } else {
             let reason =
@@ -107,9 +140,9 @@ async fn show(pipeline: &Pipeline, limit: usize, all: bool, json: bool) -> Resul
                 .detail("shardgate.omitted")
                 .map(|parts| one_line(format_args!("  (stored without its {parts})")));
             try_print(format_args!(
-                "{:.3}  {}{}\n  rejected by {by}: {reason}\n  {}{}",
+                "{:.3}  {:<8}  {}\n  rejected by {by}: {reason}\n  {}{}",
                 letter.written,
-                if is_replayed { "replayed  " } else { "waiting   " },
+                in_words(state),
                 source_of(pipeline, &letter),
                 contents(&letter.record, GLANCE),
                 omitted.unwrap_or_default(),
@@ -119,7 +152,10 @@ async fn show(pipeline: &Pipeline, limit: usize, all: bool, json: bool) -> Resul
             return Ok(());
         }
     }
-    let summary = format!("{waiting} waiting, {replayed} replayed, {shown} shown");
+    let [waiting, replayed] =
+        ["waiting", "replayed"].map(|state| counts.remove(state).unwrap_or(0));
+    let others: String = counts.iter().map(|(state, count)| format!("{count} {state}, ")).collect();
+    let summary = format!("{waiting} waiting, {replayed} replayed, {others}{shown} shown");
     if json {
         remark("note", summary)
     } else {
@@ -128,9 +164,19 @@ async fn show(pipeline: &Pipeline, limit: usize, all: bool, json: bool) -> Resul
     Ok(())
 }
 
-async fn replay(pipeline: &Pipeline, dry_run: bool, json: bool) -> Result<()> {
+async fn replay(pipeline: &Pipeline, options: ReplayOptions, json: bool) -> Result<()> {
+    let dry_run = options.is_dry_run;
     let (mut total, mut reasons, mut passed) = (Replayed::default(), 0, Vec::new());
     let mut tell = |fate: Fate<'_>| match fate {
+        Fate::Checking => remark(
+            "note",
+            "reading the source from the oldest letter on, so that no letter overwrites newer data",
+        ),
+        Fate::Superseded(_) if json => {}
+        Fate::Superseded(letter) => print(format_args!(
+            "the letter from {} is superseded by a later record of its key",
+            source_of(pipeline, letter)
+        )),
         Fate::Unusable(letter, why) if json => {
             let split = split_of(letter);
             let position = letter
@@ -139,8 +185,9 @@ async fn replay(pipeline: &Pipeline, dry_run: bool, json: bool) -> Result<()> {
             passed.push(json!({ "stream": split.stream, "split": split.name, "position": position, "reason": why }));
         }
         Fate::Unusable(letter, why) => print(format_args!(
-            "cannot replay the letter from {}: {why}",
-            source_of(pipeline, letter)
+            "cannot replay the letter from {}: {}",
+            source_of(pipeline, letter),
+            one_line(why)
         )),
         Fate::Rejected(split, origin, reason) => {
             reasons += 1;
@@ -163,13 +210,13 @@ async fn replay(pipeline: &Pipeline, dry_run: bool, json: bool) -> Result<()> {
         interrupt.recv().await
     };
     let done = tokio::select! {
-        done = pipeline.replay(dry_run, &stop, &mut total, &mut tell) => done,
+        done = pipeline.replay(options, &stop, &mut total, &mut tell) => done,
         _ = second_interrupt => Err(Error::fail("interrupted")),
     };
-    let Replayed { letters, delivered, rejected, unusable } = total;
+    let Replayed { letters, delivered, rejected, superseded, unusable } = total;
     if json {
         print(
-            json!({ "dry_run": dry_run, "letters": letters, "delivered": delivered, "rejected": rejected, "unusable": passed }),
+            json!({ "dry_run": dry_run, "letters": letters, "delivered": delivered, "rejected": rejected, "superseded": superseded, "unusable": passed }),
         );
     } else if done.is_ok() || letters > 0 {
         let (verb, fate) = if dry_run {
@@ -177,11 +224,23 @@ async fn replay(pipeline: &Pipeline, dry_run: bool, json: bool) -> Result<()> {
         } else {
             ("replayed", "delivered")
         };
+        let superseded = if superseded > 0 {
+            format!(", and {superseded} are superseded")
+        } else {
+            String::new()
+        };
         print(format_args!(
-            "{verb} {letters} letters: {delivered} records {fate}, {rejected} set aside again. {unusable} more cannot be replayed"
+            "{verb} {letters} letters: {delivered} records {fate}, {rejected} set aside again. {unusable} more cannot be replayed{superseded}"
         ));
     }
     done.map_err(|error| {
         Error::fail(format!("{error}. Run it again: it goes on after what is committed"))
-    })
+    })?;
+    match (rejected, unusable) {
+        (_, 1..) if !options.discards_unusable => Err(Error::fail(
+            "some letters cannot be replayed, and stay waiting. --discard-unusable gives them up",
+        )),
+        (1.., _) => Err(Error::fail("some records are rejected again, and wait as new letters")),
+        _ => Ok(()),
+    }
 }

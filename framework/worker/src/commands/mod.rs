@@ -13,11 +13,15 @@ mod subject;
 pub(crate) mod tap;
 pub(crate) mod validate;
 
+use std::collections::BTreeSet;
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use shardgate_api::{Error, ErrorKind, Result};
 
-use crate::files::{Loaded, Mistake};
+use crate::cluster::Visitor;
+use crate::files::{Loaded, Mistake, PipelineFile, State};
+use crate::history;
 use crate::terminal::{refuse, remark};
 
 const NO_PIPELINE: &str = "there is no pipeline in a .yaml, .yml or .json file there";
@@ -39,6 +43,21 @@ pub(crate) fn block_on(command: impl Future<Output = Result<()>>) -> ExitCode {
         runtime.shutdown_background();
         outcome
     }))
+}
+
+/// The names of the pipelines that are not stopped in their files.
+fn names_to_run(files: &[PipelineFile]) -> BTreeSet<String> {
+    let running = files.iter().filter(|file| file.state != State::Stopped);
+    running.map(|file| file.pipeline.name.clone()).collect()
+}
+
+/// The history as a command sees it, which was given the files of the pipelines `names`.
+fn history_sources(visitor: Option<Arc<Visitor>>, names: BTreeSet<String>) -> history::Sources {
+    history::Sources {
+        journal: Arc::default(),
+        cluster: visitor.map(|visitor| visitor as _),
+        has_file: Arc::new(move |name| names.contains(name)),
+    }
 }
 
 fn wrong(mistakes: Vec<Mistake>) -> Error {

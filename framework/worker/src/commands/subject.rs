@@ -1,18 +1,21 @@
 //! The one pipeline that `tap`, `offsets` or `dlq` is about.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use clap::Args;
 use serde_json::Value;
 use shardgate_api::{Error, Registry, Result, Role};
 use shardgate_runtime::Pipeline;
 
-use super::{some_pipelines, wrong};
+use super::{history_sources, names_to_run, some_pipelines, wrong};
 use crate::api::policy;
 use crate::cluster::catalog::Manager;
 use crate::cluster::{Visitor, explain};
 use crate::files::document::Document;
 use crate::files::{self, Mistake, PipelineFile, WorkerFile, check_name};
+use crate::offsets::arguments_for;
 
 #[derive(Args)]
 pub(crate) struct Which {
@@ -36,6 +39,10 @@ pub(super) struct Subject<'a> {
     pub tree: Value,
     folder: PathBuf,
     is_from_api: bool,
+    /// `None` if it was found in the cluster.
+    file: Option<PathBuf>,
+    /// The pipelines of the same files.
+    neighbours: BTreeSet<String>,
     registry: &'a Registry,
 }
 
@@ -59,7 +66,16 @@ impl<'a> Subject<'a> {
             )))?;
             let folder = stored.folder.unwrap_or_else(|| worker.folder().to_owned());
             let is_from_api = stored.managed_by == Manager::Api;
-            return Ok(Self { worker, tree: stored.pipeline, folder, is_from_api, registry });
+            let (tree, neighbours) = (stored.pipeline, BTreeSet::new());
+            return Ok(Self {
+                worker,
+                tree,
+                folder,
+                is_from_api,
+                file: None,
+                neighbours,
+                registry,
+            });
         }
         let loaded =
             some_pipelines(files::load(std::slice::from_ref(path), config.as_deref(), registry))?;
@@ -68,6 +84,7 @@ impl<'a> Subject<'a> {
         let is_meant = |file: &PipelineFile| {
             pipeline.as_ref().map_or(names.len() == 1, |name| *name == file.pipeline.name)
         };
+        let neighbours = names_to_run(&loaded.pipelines);
         let file = loaded.pipelines.into_iter().find(is_meant);
         let file =
             file.ok_or(Error::reject(format!("choose one with --pipeline: {}", names.join(", "))))?;
@@ -76,18 +93,24 @@ impl<'a> Subject<'a> {
             tree: file.tree,
             folder: file.folder,
             is_from_api: false,
+            file: Some(file.path),
+            neighbours,
             registry,
         })
     }
 
-    /// The pipeline as a worker has it.
-    pub(super) fn actor(&self) -> Result<Pipeline> {
-        self.build(self.tree.clone(), false).map_err(|mistakes| Error::reject(explain(&mistakes)))
+    /// The pipeline as a worker has it, with the history that `visitor` and this machine have.
+    pub(super) fn actor(&self, visitor: Option<Arc<Visitor>>) -> Result<Pipeline> {
+        let file = self.build(self.tree.clone(), false);
+        let file = file.map_err(|mistakes| Error::reject(explain(&mistakes)))?;
+        let arguments = arguments_for(&file.pipeline.name, self.file.as_deref(), &self.worker);
+        Ok(history_sources(visitor, self.neighbours.clone()).attach(file, &self.worker, arguments))
     }
 
     /// One that creates nothing.
     pub(super) fn observer(&self) -> Result<Pipeline> {
-        self.build(self.tree.clone(), true).map_err(|mistakes| Error::reject(explain(&mistakes)))
+        let file = self.build(self.tree.clone(), true);
+        file.map(|file| file.pipeline).map_err(|mistakes| Error::reject(explain(&mistakes)))
     }
 
     /// Whether its source has the key `start`.
@@ -118,15 +141,16 @@ impl<'a> Subject<'a> {
         }
         tree["source"]["start"] = start.into();
         self.build(tree, true)
+            .map(|file| file.pipeline)
             .map_err(|mistakes| Error::reject(explain(&mistakes).replace("source.start", flag)))
     }
 
-    fn build(&self, tree: Value, is_observer: bool) -> Result<Pipeline, Vec<Mistake>> {
+    fn build(&self, tree: Value, is_observer: bool) -> Result<PipelineFile, Vec<Mistake>> {
         if self.is_from_api {
             policy::check(&tree, &self.worker)?;
         }
         let mut document = Document::stored(tree, &self.folder, self.is_from_api);
         document.is_observer = is_observer;
-        Ok(PipelineFile::build(&document, &self.worker, self.registry)?.pipeline)
+        PipelineFile::build(&document, &self.worker, self.registry)
     }
 }

@@ -63,6 +63,7 @@ pub(crate) async fn run(options: Options, registry: &Registry) -> Result<()> {
     let status = Arc::new(TaskStatus::new(&real.name, 0, Arc::default()));
     let pipeline = Pipeline {
         tasks: 1,
+        former: None,
         commit_interval: COMMIT_INTERVAL,
         transforms: if options.before { Arc::default() } else { real.transforms },
         keeps_dead_letters: true,

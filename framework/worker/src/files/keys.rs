@@ -22,9 +22,11 @@ const MAX_COMMIT_INTERVAL: Duration = Duration::from_hours(24);
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Keys {
-    /// Up to 100 letters, digits, `_`, `.` or `-`. Checkpoints are stored under it, so a new name starts anew.
+    /// Up to 100 letters, digits, `_`, `.` or `-`. Checkpoints are stored under it.
     #[schemars(extend("examples" = ["orders"]))]
     pub name: String,
+    /// Its former name, whose offsets and state it takes over when it first runs.
+    pub renamed_from: Option<String>,
     /// A lower one never replaces a higher one, so that a rolling deploy does not flap.
     #[serde(default)]
     pub revision: u64,
@@ -121,6 +123,12 @@ impl Keys {
     pub(super) fn mistakes(&self, sink: Option<&AnySink>) -> Vec<ConfigError> {
         let mut mistakes = Vec::new();
         mistakes.extend(check_name(&self.name).err().map(|error| error.under("name")));
+        if let Some(former) = &self.renamed_from {
+            let is_own =
+                (*former == self.name).then(|| ConfigError::new("must differ from `name`"));
+            let error = check_name(former).err().or(is_own);
+            mistakes.extend(error.map(|error| error.under("renamed_from")));
+        }
         if let Some(offered) =
             sink.map(AnySink::delivery).filter(|offered| Some(*offered) < self.delivery)
         {

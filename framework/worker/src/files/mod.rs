@@ -2,6 +2,7 @@
 
 pub(crate) mod document;
 pub(crate) mod expand;
+mod identity;
 mod kafka;
 mod keys;
 mod mistakes;
@@ -27,6 +28,7 @@ use shardgate_api::Registry;
 use shardgate_api::config::ConfigError;
 
 use self::document::Document;
+pub(crate) use self::identity::{Identity, short_digest};
 pub(crate) use self::kafka::{connect, may_route};
 pub(crate) use self::keys::State;
 pub(crate) use self::names::check_name;

@@ -1,17 +1,19 @@
 //! Makes the pipeline that a document describes.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 use shardgate_api::config::{self, ConfigError};
-use shardgate_api::{Context, Registry};
-use shardgate_runtime::Pipeline;
+use shardgate_api::{CheckpointStore, Context, Registry};
+use shardgate_runtime::{NoHistory, Pipeline};
 
 use super::document::Document;
 use super::keys::{Keys, State};
 use super::section::Section;
-use super::{Mistake, WorkerFile, samples, store, transforms};
+use super::{Identity, Mistake, WorkerFile, samples, store, transforms};
+use crate::history;
 
 /// It must fit a message, twice if it came through the API.
 const MAX_STORED_BYTES: usize = 256 << 10;
@@ -25,7 +27,12 @@ pub(crate) struct PipelineFile {
     pub tree: Value,
     pub revision: u64,
     pub state: State,
+    pub is_from_api: bool,
+    /// It has no history until [`history::Sources::attach`] gives it one.
     pub pipeline: Pipeline,
+    pub identity: Identity,
+    /// Where the history is kept beside the checkpoints, if the worker has no Kafka.
+    pub history_store: Option<Arc<dyn CheckpointStore>>,
 }
 
 impl PipelineFile {
@@ -49,6 +56,7 @@ impl PipelineFile {
         let expanded = expanded(document)?;
         let keys: Keys = config::parse(&expanded).map_err(|error| document.locate_all([error]))?;
         let mut context = Context::new(&worker.cluster, &keys.name);
+        context.renamed_from.clone_from(&keys.renamed_from);
         context.commit_interval = keys.commit.interval.map(|interval| interval.0);
         context.dead_letter_topic.clone_from(&keys.errors.dead_letter_topic);
         context.dead_letter_table.clone_from(&keys.errors.dead_letter_table);
@@ -62,18 +70,22 @@ impl PipelineFile {
         context.is_observer = document.is_observer;
 
         let source = Section::new("source", &keys.source, document, worker).and_then(|section| {
-            registry.build_source(&section.keys, &context).map_err(|error| section.locate(error))
+            let source = registry.build_source(&section.keys, &context);
+            Ok((source.map_err(|error| section.locate(error))?, section.keys))
         });
-        if let Ok(source) = &source {
+        if let Ok((source, _)) = &source {
             context.set_source(source);
         }
-        let sink = Section::new("sink", &keys.sink, document, worker).and_then(|section| {
-            registry.build_sink(&section.keys, &context).map_err(|error| section.locate(error))
-        });
+        let build_sink = |context: &Context| {
+            let section = Section::new("sink", &keys.sink, document, worker)?;
+            let sink = registry.build_sink(&section.keys, context);
+            Ok::<_, Mistake>((sink.map_err(|error| section.locate(error))?, section.keys))
+        };
+        let sink = build_sink(&context);
 
-        let mut mistakes = keys.mistakes(sink.as_ref().ok());
-        let sink = sink.and_then(|sink| {
-            Ok((store::build(&expanded, &sink, document, worker, &context)?, sink))
+        let mut mistakes = keys.mistakes(sink.as_ref().ok().map(|(sink, _)| sink));
+        let sink = sink.and_then(|(sink, section)| {
+            Ok((store::build(&expanded, &sink, document, worker, &context)?, sink, section))
         });
         let transforms = transforms::build(&keys.transforms, registry, &context);
         let transforms = transforms.map_err(|errors| mistakes.extend(errors)).unwrap_or_default();
@@ -96,37 +108,58 @@ impl PipelineFile {
         }
         tree["name"] = keys.name.as_str().into();
 
-        match (source, sink) {
-            (Ok(source), Ok((store, sink))) if mistakes.is_empty() => Ok(Self {
-                path: document.path.clone(),
-                folder: document.folder.clone(),
-                revision: keys.revision,
-                state: keys.state,
-                pipeline: Pipeline {
-                    name: keys.name,
-                    clock: shardgate_api::Timestamp::now,
-                    definition: digest(&tree),
-                    tasks: keys.tasks.unwrap_or(1),
-                    commit_interval: context
-                        .commit_interval
-                        .unwrap_or_else(|| sink.default_commit_interval()),
-                    state_limit: keys.state_limit.map_or(DEFAULT_STATE_LIMIT, |limit| limit.0),
-                    discard_state: keys.discard_state,
-                    keeps_dead_letters: keys.errors.keeps_letters(),
-                    max_rejected_share: keys.errors.max_rate.map_or(1.0, |share| share.0),
-                    source,
-                    transforms,
-                    sink,
-                    store,
-                }
-                .with_deadlines(),
-                tree,
-            }),
+        let ((source, source_keys), (store, sink, sink_keys)) = match (source, sink) {
+            (Ok(source), Ok(sink)) if mistakes.is_empty() => (source, sink),
             (source, sink) => {
                 let mistakes = document.locate_all(mistakes).into_iter();
-                Err(mistakes.chain(source.err()).chain(sink.err()).collect())
+                return Err(mistakes.chain(source.err()).chain(sink.err()).collect());
             }
-        }
+        };
+        let former = keys.renamed_from.as_ref().map(|name| {
+            let mut former = document.clone();
+            former.tree = without(&tree, &["renamed_from"]);
+            former.tree["name"] = name.as_str().into();
+            Self::build(&former, worker, registry).map(|former| Box::new(former.pipeline))
+        });
+        let history_store = worker.cluster_kafka().is_none().then(|| {
+            let mut context = context.clone();
+            context.pipeline = history::store::PIPELINE_NAME.into();
+            (context.dead_letter_table, context.dead_letter_path) = (None, None);
+            store::build(&expanded, &build_sink(&context)?.0, document, worker, &context)
+        });
+        let history_store = history_store.transpose().map_err(|mistake| vec![mistake])?;
+        let identity = Identity::new(&tree, &expanded, &source_keys, &sink_keys, registry);
+        let pipeline = Pipeline {
+            name: keys.name,
+            clock: shardgate_api::Timestamp::now,
+            definition: digest(&tree),
+            expansion: identity.expansion.clone(),
+            former: former.transpose()?,
+            history: Arc::new(NoHistory),
+            tasks: keys.tasks.unwrap_or(1),
+            commit_interval: context
+                .commit_interval
+                .unwrap_or_else(|| sink.default_commit_interval()),
+            state_limit: keys.state_limit.map_or(DEFAULT_STATE_LIMIT, |limit| limit.0),
+            discard_state: keys.discard_state,
+            keeps_dead_letters: keys.errors.keeps_letters(),
+            max_rejected_share: keys.errors.max_rate.map_or(1.0, |share| share.0),
+            source,
+            transforms,
+            sink,
+            store,
+        };
+        Ok(Self {
+            path: document.path.clone(),
+            folder: document.folder.clone(),
+            revision: keys.revision,
+            state: keys.state,
+            is_from_api: document.is_from_api,
+            pipeline: pipeline.with_deadlines(),
+            identity,
+            history_store,
+            tree,
+        })
     }
 }
 

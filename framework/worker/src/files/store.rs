@@ -67,25 +67,26 @@ pub(super) fn build(
     check_letters(&*store, &context).map_err(locate).map(|()| store)
 }
 
-/// Checkpoints that moved with the order of other files would start the pipeline anew.
+/// A Kafka that only other files name is never used, since editing those would move the checkpoints.
+/// A pipeline from the API has its definition in the cluster's Kafka, so the two move together.
 fn default_kafka(
     pipeline: &Value,
     document: &Document,
     worker: &WorkerFile,
 ) -> Result<Value, ConfigError> {
-    let of_source = named_by(pipeline, document, worker).into_iter().next();
-    match (&worker.kafka, &worker.kafkas_of_pipelines[..], of_source) {
-        (Some(keys), [], _) | (_, [keys], None) => Ok(keys.clone()),
-        (.., Some(keys)) => Ok(keys),
-        (_, [], _) => Err(ConfigError::new(
-            "this sink cannot hold the checkpoints, and no Kafka is named. Add \
-             `checkpoints: { path: FOLDER }`, or `kafka` to the worker file",
-        )),
-        _ => Err(ConfigError::new(
-            "this sink cannot hold the checkpoints, and the other pipelines name several Kafkas. \
-             Choose one with `checkpoints: { brokers: ... }`, or with `kafka` in the worker file",
-        )),
-    }
+    let of_worker_file = worker.kafka.clone().filter(|_| worker.kafkas_of_pipelines.is_empty());
+    let of_source = || named_by(pipeline, document, worker).into_iter().next();
+    let of_cluster = || match &worker.kafkas_of_pipelines[..] {
+        [only] if document.is_from_api => Some(only.clone()),
+        _ => None,
+    };
+    of_worker_file.or_else(of_source).or_else(of_cluster).ok_or_else(|| {
+        ConfigError::new(
+            "this sink cannot hold the checkpoints, and no Kafka is named for them. Add \
+             `checkpoints: { path: FOLDER }` or `checkpoints: { brokers: ... }`, or `kafka` to the \
+             worker file",
+        )
+    })
 }
 
 fn check_letters(store: &dyn CheckpointStore, context: &Context) -> Result<(), ConfigError> {

@@ -21,7 +21,7 @@ use super::{Mistake, check_name, kafka, mistakes};
 #[derive(Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct WorkerFile {
-    /// Up to 100 letters, digits, `_` or `-`. It prefixes the cluster's topics, its group and its transactional ids, so a new name starts anew.
+    /// Up to 100 letters, digits, `_` or `-`. It prefixes the cluster's topics, its group and its transactional ids, so checkpoints are stored under it.
     pub cluster: String,
     /// The Kafka that holds the cluster's own topics. Default: the first that a pipeline names, if any.
     // Once the file is checked, these are the keys of a connection.
@@ -48,6 +48,8 @@ pub(crate) struct WorkerFile {
     pub kafka_connections_per_second: u32,
     /// Other names for the cluster's own topics and ids. No two topics' names may be able to coincide.
     names: NameKeys,
+    /// The folder in which the worker records that pipelines have run. Default: `.shardgate` beside each pipeline's file.
+    pub history_path: Option<PathBuf>,
     /// What becomes of a pipeline whose file is gone.
     pub on_removed: OnRemoved,
     /// Where the file has no `kafka`: those that the pipelines named at the start, each once.
@@ -98,6 +100,7 @@ impl Default for WorkerFile {
             shutdown_timeout: Interval(Duration::from_secs(25)),
             session_timeout: Interval(Duration::from_secs(10)),
             on_removed: OnRemoved::default(),
+            history_path: None,
             kafka: None,
             kafkas_of_pipelines: Vec::new(),
             api: Api::default(),
@@ -135,6 +138,7 @@ impl WorkerFile {
             .map(|(own, document)| kafka::resolve("kafka", &own, document, &file));
         file.kafka = resolved.transpose().map_err(|mistake| vec![mistake])?;
         let folder = file.folder().to_owned();
+        file.history_path = file.history_path.take().map(|path| folder.join(path));
         let Api { allowed_files, allowed_folders, .. } = &mut file.api;
         allowed_files.iter_mut().chain(allowed_folders).for_each(|path| *path = folder.join(&path));
         Ok(file)

@@ -17,8 +17,9 @@ pub(crate) type Config = BTreeMap<String, String>;
 const MAX_DEPTH: usize = 16;
 
 /// The keys of a pipeline file. With `connector.class`, any other is one of the connector's.
-const SECTIONS: [&str; 12] = [
+const SECTIONS: [&str; 13] = [
     "name",
+    "renamed_from",
     "revision",
     "tasks",
     "source",

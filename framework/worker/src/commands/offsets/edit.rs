@@ -1,4 +1,6 @@
-//! `shardgate offsets reset` and `skip`, and what every edit goes through.
+//! `shardgate offsets reset`, `accept` and `skip`, and what every edit goes through.
+
+use std::sync::Arc;
 
 use clap::Args;
 use serde_json::{Value, json};
@@ -54,10 +56,12 @@ impl Change {
         verbs: [&str; 2],
         summary: &str,
     ) -> Result<()> {
-        let pipeline = if self.dry_run { subject.observer()? } else { subject.actor()? };
+        let visitor = Visitor::enter(&subject.worker).await?.map(Arc::new);
+        let pipeline =
+            if self.dry_run { subject.observer()? } else { subject.actor(visitor.clone())? };
         let name = &pipeline.name;
         // Fencing makes an edit safe in any case. But a worker would undo the halt that it rests on.
-        let is_running = match Visitor::enter(&subject.worker).await? {
+        let is_running = match visitor {
             Some(visitor) => visitor.finds_running(name).await,
             None => false,
         };
@@ -119,6 +123,13 @@ pub(super) async fn reset(options: &Reset, registry: &Registry) -> Result<()> {
     let summary = format!("the offsets of {}, {} in all{rest}", pipeline.name, stored.len());
     let result = json!({ "deleted": stored.len(), "starts": places });
     options.change.apply(&subject, &edit, result, ["deleted", "would delete"], &summary).await
+}
+
+pub(super) async fn accept(change: &Change, registry: &Registry) -> Result<()> {
+    let subject = Subject::find(&change.which, registry).await?;
+    let summary =
+        "the stored offsets as the newest. What was delivered after them is delivered again";
+    change.apply(&subject, &Edit::Accept, json!({}), ["accepted", "would accept"], summary).await
 }
 
 pub(super) async fn skip(options: &Skip, registry: &Registry) -> Result<()> {

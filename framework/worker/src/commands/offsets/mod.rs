@@ -22,6 +22,8 @@ pub(crate) enum Command {
     Show(Which),
     /// Deletes all offsets and the transforms' state, so that the pipeline starts over.
     Reset(edit::Reset),
+    /// Lets a pipeline go on from offsets that have gone back in time, as after a restore.
+    Accept(edit::Change),
     /// Drops the next record of one shard, after printing it.
     Skip(edit::Skip),
     /// Prints the offsets, for a KCL application or for `import`.
@@ -42,6 +44,7 @@ pub(crate) async fn run(command: Command, registry: &Registry) -> Result<()> {
     match command {
         Command::Show(which) => show::run(&which, registry).await,
         Command::Reset(options) => edit::reset(&options, registry).await,
+        Command::Accept(change) => edit::accept(&change, registry).await,
         Command::Skip(options) => edit::skip(&options, registry).await,
         Command::Export(options) => export::run(&options, registry).await,
         Command::Import(options) => import::run(&options, registry).await,

@@ -1,0 +1,175 @@
+//! Follows a file, or the files of a folder.
+//!
+//! A split is a log: a file under its first name, with the files that rotation makes of it. It never
+//! ends, since it may yet grow. `folder` says which files belong to which split. A position has a mark
+//! for each of them, `matching` finds the file that each mark belongs to by now, and `log` reads on.
+
+mod config;
+mod content;
+mod folder;
+mod log;
+mod matching;
+mod names;
+mod page;
+mod position;
+#[cfg(test)]
+mod tests;
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use shardgate_api::{
+    Batch, Budget, Checklist, Destination, Error, Need, NeedKind, Origin, Reader, Reservation,
+    Result, Resume, Source, Split, SplitId, Timestamp, async_trait,
+};
+use tokio::time::sleep;
+
+pub use self::config::FileSourceConfig;
+use self::folder::Folder;
+use self::log::{Log, Step};
+use self::page::{LONGEST_LINE, PAGE_BYTES};
+use self::position::Position;
+use crate::blocking;
+
+/// The pause after a look that found nothing doubles between these.
+const PAUSES: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(1)];
+
+struct FileSource(Arc<Folder>);
+
+fn unreadable(path: &Path, error: &io::Error) -> Error {
+    Error::retry(format!("cannot read {}: {error}", path.display()))
+}
+
+#[async_trait]
+impl Source for FileSource {
+    type Position = Position;
+
+    fn resumes_from(&self, positions: &mut dyn Iterator<Item = (SplitId, Position)>) {
+        positions.for_each(|(split, position)| self.0.note_stored(&split, &position));
+    }
+
+    async fn splits(&self) -> Result<Vec<Split>> {
+        let folder = Arc::clone(&self.0);
+        blocking(move || folder.splits()).await
+    }
+
+    async fn check(&self, list: &mut Checklist) {
+        let folder = Arc::clone(&self.0);
+        let read = blocking(move || {
+            for split in folder.splits()? {
+                for member in folder.members(&split.id.name, false)? {
+                    folder.settings.check_allowed(&member.path)?;
+                    File::open(&member.path).map_err(|error| unreadable(&member.path, &error))?;
+                }
+            }
+            Ok(())
+        });
+        list.tried(format!("read {}", self.0.settings.path.display()), read.await);
+    }
+
+    fn needs(&self) -> Vec<Need> {
+        let path = self.0.settings.path.display();
+        vec![Need::new(NeedKind::Other, format!("the path {path}"), &["read"])]
+    }
+
+    async fn open(
+        &self,
+        split: &SplitId,
+        resume: Resume<Position>,
+    ) -> Result<Box<dyn Reader<Position>>> {
+        resume.position.iter().for_each(|position| self.0.note_stored(split, position));
+        let (folder, name) = (Arc::clone(&self.0), Arc::clone(&split.name));
+        Ok(Box::new(Follower {
+            log: Some(Box::new(Log::new(folder, name, resume.position, resume.repeats_last))),
+            budget: resume.budget,
+            reservation: None,
+            pause: Duration::ZERO,
+        }))
+    }
+
+    fn position_after(&self, origin: &Origin) -> Result<Position> {
+        let position = self.0.contexts.position_after(origin);
+        position.ok_or_else(|| Error::fail("a record's origin is no place in a file"))
+    }
+
+    fn describe(&self, origin: &Origin) -> String {
+        let end = self.0.contexts.position_after(origin).unwrap_or_default().current.offset;
+        format!("the line that ends at byte {end}")
+    }
+
+    async fn reads(&self, destination: Destination<'_>) -> Result<bool> {
+        Ok(matches!(destination, Destination::File(file) if self.0.settings.would_read(file)))
+    }
+
+    fn label_names(&self) -> &'static [&'static str] {
+        &["path", "file"]
+    }
+
+    fn label_values(&self, split: &SplitId) -> Vec<String> {
+        let path = split.stream.split('/').next().unwrap_or_default();
+        vec![path.into(), split.name.to_string()]
+    }
+}
+
+struct Follower {
+    /// `None` while a blocking thread has it.
+    log: Option<Box<Log>>,
+    budget: Budget,
+    reservation: Option<Reservation>,
+    pause: Duration,
+}
+
+impl Follower {
+    async fn with_log(
+        &mut self,
+        work: impl FnOnce(&mut Log) -> Result<Step> + Send + 'static,
+    ) -> Result<Step> {
+        let mut log =
+            self.log.take().ok_or_else(|| Error::retry("the file's reader has failed"))?;
+        let (step, log) = blocking(move || Ok((work(&mut log)?, log))).await?;
+        self.log = Some(log);
+        Ok(step)
+    }
+}
+
+#[async_trait]
+impl Reader<Position> for Follower {
+    async fn next(&mut self) -> Result<Batch<Position>> {
+        self.reservation = None;
+        if !self.pause.is_zero() {
+            sleep(self.pause).await;
+        }
+        let (now, mut room) = (Timestamp::now(), PAGE_BYTES);
+        let mut step = Step::LookAgain;
+        loop {
+            self.reservation = None;
+            step = match step {
+                Step::LookAgain => self.with_log(Log::look).await?,
+                Step::Read => {
+                    self.reservation = Some(self.budget.reserve(2 * room).await);
+                    match self.with_log(move |log| log.read(room)).await? {
+                        Step::Lines { mut batch, is_caught_up } => {
+                            batch.read_through = is_caught_up.then_some(now);
+                            self.pause = Duration::ZERO;
+                            return Ok(*batch);
+                        }
+                        other => other,
+                    }
+                }
+                Step::NeedsRoom => {
+                    room = LONGEST_LINE.min(room * 8);
+                    Step::Read
+                }
+                Step::Lines { batch, .. } => return Ok(*batch),
+                Step::Idle => break,
+            };
+        }
+        let mut batch = Batch::empty();
+        self.pause = (self.pause * 2).clamp(PAUSES[0], PAUSES[1]);
+        (batch.read_through, batch.idle_for) = (Some(now), PAUSES[1]);
+        Ok(batch)
+    }
+}

@@ -1,0 +1,37 @@
+//! Reads the text that `decode` makes of a date or a time, which Kafka Connect would hold as a logical type.
+
+use jiff::civil::{Date, DateTime, Time};
+use jiff::fmt::temporal::Pieces;
+use shardgate_api::TimeKind;
+
+const EPOCH: DateTime = Date::constant(1970, 1, 1).at(0, 0, 0, 0);
+pub(super) const NANOS_PER_MILLI: i128 = 1_000_000;
+
+/// What the text is, and its nanoseconds since 1970 or since midnight. Text without an offset is in UTC.
+pub(super) fn read(text: &str) -> Option<(TimeKind, i128)> {
+    // The parser also takes ISO 8601's forms without separators, which any number could be.
+    match text.as_bytes() {
+        [_, _, b':', ..] if !text.contains(['+', '-']) => {
+            let time: Time = text.parse().ok()?;
+            Some((TimeKind::Time, time.duration_since(Time::midnight()).as_nanos()))
+        }
+        [_, _, _, _, b'-', ..] => {
+            let pieces =
+                Pieces::parse(text).ok().filter(|all| all.time_zone_annotation().is_none())?;
+            let time = pieces.date().to_datetime(pieces.time().unwrap_or(Time::midnight()));
+            let ahead = pieces
+                .to_numeric_offset()
+                .map_or(0, |offset| offset.duration_since(jiff::tz::Offset::UTC).as_nanos());
+            let kind = if pieces.time().is_some() { TimeKind::Timestamp } else { TimeKind::Date };
+            Some((kind, time.duration_since(EPOCH).as_nanos() - ahead))
+        }
+        _ => None,
+    }
+}
+
+/// The number that Connect stores for the text: days for a date, and else milliseconds. `None` for a finer time.
+pub(super) fn as_count(text: &str) -> Option<i64> {
+    let (kind, nanos) = read(text)?;
+    let step = if kind == TimeKind::Date { 86_400_000 * NANOS_PER_MILLI } else { NANOS_PER_MILLI };
+    (nanos % step == 0).then(|| i64::try_from(nanos / step).ok())?
+}

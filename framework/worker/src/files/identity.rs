@@ -1,0 +1,121 @@
+//! What a pipeline reads and writes, as digests. They are stored, so their input must not change.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+use shardgate_api::{Location, Registry, Role};
+
+/// The keys of transforms that choose a record's topic.
+const ROUTING_KEYS: [&str; 4] = ["topic", "topic_format", "regex", "replacement"];
+
+#[derive(Clone)]
+pub(crate) struct Identity {
+    /// One for each stream, topic or path that the source names.
+    pub sources: BTreeSet<String>,
+    pub sink: String,
+    /// Covers all names on which the workers of a cluster must agree.
+    pub expansion: String,
+}
+
+/// A source or a sink.
+struct End {
+    kind: &'static str,
+    names: Vec<String>,
+    is_shared: bool,
+}
+
+impl Identity {
+    /// `tree` is the pipeline as it is written. `source` and `sink` are its sections with variables
+    /// and connections filled in.
+    pub(super) fn new(
+        tree: &Value,
+        expanded: &Value,
+        source: &Value,
+        sink: &Value,
+        registry: &Registry,
+    ) -> Self {
+        let source = End::new(Role::Source, source, &tree["source"], registry);
+        let sink = End::new(Role::Sink, sink, &tree["sink"], registry);
+        let steps = expanded["transforms"].as_array().into_iter().flatten();
+        let routes: Vec<_> = steps
+            .filter(|step| super::may_route(step))
+            .map(|step| ROUTING_KEYS.map(|key| &step[key]))
+            .collect();
+        let errors = &expanded["errors"];
+        Self {
+            sources: source
+                .names
+                .iter()
+                .map(|name| short_digest(&json!([source.kind, name])))
+                .collect(),
+            sink: short_digest(&json!([sink.kind, sink.names])),
+            expansion: short_digest(&json!([
+                source.is_shared.then_some(&source.names),
+                sink.is_shared.then_some(&sink.names),
+                routes,
+                errors["dead_letter_topic"],
+                errors["dead_letter_table"],
+            ])),
+        }
+    }
+}
+
+impl End {
+    fn new(role: Role, section: &Value, as_written: &Value, registry: &Registry) -> Self {
+        let (kind, location) = registry.location(role, section).unwrap_or(("", Location::Unknown));
+        let mut names = Vec::new();
+        match location {
+            Location::Shared(keys) | Location::Local(keys) => add_names(section, keys, &mut names),
+            _ => names.push(super::digest(as_written)),
+        }
+        names.sort();
+        Self { kind, names, is_shared: matches!(location, Location::Shared(_)) }
+    }
+}
+
+/// A list may be written with commas, and its items may be maps with the same keys.
+fn add_names(value: &Value, keys: &[&str], names: &mut Vec<String>) {
+    match value {
+        Value::Object(map) => {
+            keys.iter().filter_map(|key| map.get(*key)).for_each(|own| add_names(own, keys, names));
+        }
+        Value::Array(items) => items.iter().for_each(|item| add_names(item, keys, names)),
+        Value::String(text) => names.extend(text.split(',').map(|name| name.trim().to_owned())),
+        _ => {}
+    }
+}
+
+/// The first 64 bits of the SHA-256 of compact JSON, in hex.
+pub(crate) fn short_digest(value: &Value) -> String {
+    Sha256::digest(value.to_string())[..8].iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The expected digests are those of `sha256sum`. A change here stops every stored pipeline.
+    #[test]
+    fn the_digests_stay_as_they_are_stored() {
+        let expanded = json!({
+            "transforms": [{ "type": "jq", "topic": ".t" }, { "type": "mask_field", "replacement": "x" }],
+            "errors": { "dead_letter_topic": "d" },
+        });
+        let identity =
+            Identity::new(&json!({}), &expanded, &json!({}), &json!({}), &Registry::default());
+        assert_eq!(identity.expansion, "9d0c2a5bfdd0aaaa");
+    }
+
+    #[test]
+    fn a_list_has_the_same_names_however_it_is_written() {
+        for section in [
+            json!({ "streams": "a, b", "region": "r" }),
+            json!({ "streams": ["a", { "stream": "b", "assume_role": { "arn": "x" } }] }),
+        ] {
+            let mut names = Vec::new();
+            add_names(&section, &["stream", "streams"], &mut names);
+            assert_eq!(names, ["a", "b"]);
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! What one process knows of the history, and has yet to store.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use tokio::task::spawn_blocking;
+use tracing::{debug, warn};
+
+use super::{ClusterView, Run, folder};
+use crate::cluster::lock;
+
+#[derive(Default)]
+pub(crate) struct Journal {
+    /// Each folder as it was when it was first needed.
+    folders: Mutex<BTreeMap<PathBuf, Vec<Run>>>,
+    /// The runs of this worker, by name and store.
+    own: Mutex<BTreeMap<(String, String), OwnRun>>,
+    /// Held while files are written. It has the folders whose failure was logged.
+    writing: tokio::sync::Mutex<Vec<PathBuf>>,
+}
+
+#[derive(Clone)]
+struct OwnRun {
+    run: Run,
+    folder: Option<PathBuf>,
+    has_news: bool,
+}
+
+fn key(run: &Run) -> (String, String) {
+    (run.name.clone(), run.store.clone())
+}
+
+impl Journal {
+    /// The entries in `folder` and those of this worker, as far as they are `wanted`.
+    pub(super) fn runs(&self, folder: Option<&Path>, wanted: impl Fn(&Run) -> bool) -> Vec<Run> {
+        let (mut folders, own) = (lock(&self.folders), lock(&self.own));
+        let stored =
+            folder.map(|path| &*folders.entry(path.into()).or_insert_with(|| folder::read(path)));
+        let all = stored.into_iter().flatten().chain(own.values().map(|own| &own.run));
+        all.filter(|run| wanted(run)).cloned().collect()
+    }
+
+    /// Adds a run of this worker, and writes it to `folder`.
+    pub(super) async fn begin(&self, mut run: Run, folder: Option<PathBuf>, has_kafka: bool) {
+        let mut reported = self.writing.lock().await;
+        let own = {
+            let mut all = lock(&self.own);
+            if let Some(before) = all.get(&key(&run)) {
+                run.raise(&before.run.epochs);
+            }
+            let own = OwnRun { run, folder, has_news: true };
+            all.insert(key(&own.run), own.clone());
+            own
+        };
+        write_file(own, has_kafka, &mut reported).await;
+    }
+
+    pub(super) fn note_commit(&self, run: &Run, task: u32, epoch: u64) {
+        if let Some(own) = lock(&self.own).get_mut(&key(run)) {
+            own.run.raise(&[(task, epoch)].into());
+            own.has_news = true;
+        }
+    }
+
+    /// Stores the epochs that have risen since the last call. Cancel safe.
+    pub(crate) async fn flush(&self, cluster: &dyn ClusterView) {
+        let mut reported = self.writing.lock().await;
+        let changed: Vec<_> = lock(&self.own)
+            .values()
+            .filter(|own| own.has_news && !own.run.epochs.is_empty())
+            .cloned()
+            .collect();
+        for own in &changed {
+            write_file(own.clone(), cluster.has_kafka(), &mut reported).await;
+        }
+        drop(reported);
+        let with_others = |own: &OwnRun| {
+            let mut run = Run { sources: BTreeSet::new(), ..own.run.clone() };
+            let others = cluster.board().epochs(&run.name);
+            for other in others.iter().filter(|other| other.store == own.run.store) {
+                run.raise(&other.epochs);
+            }
+            run
+        };
+        let shared: Vec<_> = changed.iter().map(with_others).collect();
+        if let Err(error) = cluster.board().put_epochs(&shared).await {
+            return debug!(%error, "cannot store how far the tasks have committed");
+        }
+        let mut all = lock(&self.own);
+        for stored in &changed {
+            all.entry(key(&stored.run)).and_modify(|now| now.has_news = now.run != stored.run);
+        }
+    }
+}
+
+/// With a Kafka the folder is only a second copy, and is often read-only.
+async fn write_file(own: OwnRun, has_kafka: bool, reported: &mut Vec<PathBuf>) {
+    let Some(path) = own.folder else { return };
+    let target = path.clone();
+    let written = spawn_blocking(move || folder::write(&target, &own.run)).await;
+    if let Ok(Err(error)) = written
+        && !has_kafka
+        && !reported.contains(&path)
+    {
+        warn!(folder = ?path, %error, "cannot record the pipelines' history here, so checkpoints that are \
+            lost or restored may go unnoticed. Name a lasting folder in the worker file's `history_path`");
+        reported.push(path);
+    }
+}

@@ -1,0 +1,209 @@
+//! Records that pipelines have run, and how far they have committed, apart from their checkpoints.
+//!
+//! Entries are kept in every place that the worker has: the cluster's topics, a local folder, and
+//! without a Kafka also beside the checkpoints. An entry counts if any place has it, so a pipeline is
+//! recognised also after it has changed from one kind of store to another.
+
+mod folder;
+mod journal;
+mod run;
+pub(crate) mod store;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use shardgate_api::{AnySink, CheckpointStore, Result, async_trait};
+use shardgate_runtime::{History, Past, Pipeline};
+use tokio::sync::OnceCell;
+
+pub(crate) use self::journal::Journal;
+pub(crate) use self::run::Run;
+use crate::cluster::board::Board;
+use crate::cluster::catalog::{Catalog, Manager};
+use crate::cluster::lock;
+use crate::files::{Identity, PipelineFile, State, WorkerFile};
+
+/// Beside a pipeline's file, unless the worker file has `history_path`.
+const DEFAULT_FOLDER: &str = ".shardgate";
+
+/// The cluster's topics, as a worker or a command follows them.
+pub(crate) trait ClusterView: Send + Sync {
+    fn catalog(&self) -> &Catalog;
+
+    fn board(&self) -> &Board;
+
+    /// Otherwise the two are only in memory.
+    fn has_kafka(&self) -> bool;
+}
+
+/// What the histories of all pipelines in one process share.
+#[derive(Clone)]
+pub(crate) struct Sources {
+    pub journal: Arc<Journal>,
+    pub cluster: Option<Arc<dyn ClusterView>>,
+    /// Whether this process's own files have a pipeline of this name that is not stopped.
+    pub has_file: Arc<dyn Fn(&str) -> bool + Send + Sync>,
+}
+
+impl Sources {
+    /// The pipeline of `file`, with its history. `arguments` name it to `shardgate offsets`.
+    pub(crate) fn attach(
+        &self,
+        file: PipelineFile,
+        worker: &WorkerFile,
+        arguments: String,
+    ) -> Pipeline {
+        let PipelineFile { mut pipeline, identity, history_store, folder, is_from_api, .. } = file;
+        let folder = match &worker.history_path {
+            Some(path) => Some(path.clone()),
+            None => (!is_from_api).then(|| folder.join(DEFAULT_FOLDER)),
+        };
+        let history = |pipeline: &Pipeline, store| {
+            Arc::new(PipelineHistory {
+                now: run_of(pipeline, &identity, worker),
+                has_separate_sink: matches!(pipeline.sink, AnySink::Separate(_)),
+                sources: self.clone(),
+                folder: folder.clone(),
+                store: Mutex::new(store),
+                in_store: OnceCell::new(),
+                arguments: arguments.clone(),
+                is_from_api,
+            })
+        };
+        if let Some(former) = &mut pipeline.former {
+            former.history = history(former, None);
+        }
+        pipeline.history = history(&pipeline, history_store);
+        pipeline
+    }
+}
+
+fn run_of(pipeline: &Pipeline, identity: &Identity, worker: &WorkerFile) -> Run {
+    Run {
+        cluster: worker.cluster.clone(),
+        name: pipeline.name.clone(),
+        store: pipeline.store.location(),
+        sources: identity.sources.clone(),
+        sink: identity.sink.clone(),
+        renamed_from: pipeline.former.as_ref().map(|former| former.name.clone()),
+        epochs: BTreeMap::new(),
+    }
+}
+
+struct PipelineHistory {
+    /// The pipeline as it is defined now.
+    now: Run,
+    has_separate_sink: bool,
+    is_from_api: bool,
+    sources: Sources,
+    folder: Option<PathBuf>,
+    /// Dropped once the run is recorded, which closes its connections.
+    store: Mutex<Option<Arc<dyn CheckpointStore>>>,
+    in_store: OnceCell<Vec<Run>>,
+    arguments: String,
+}
+
+impl PipelineHistory {
+    /// The entries of the pipeline `name`, or of all.
+    async fn runs(&self, name: Option<&str>) -> Result<Vec<Run>> {
+        let read_store = async || {
+            let store = lock(&self.store).clone();
+            match store {
+                Some(store) => store::read(&*store).await,
+                None => Ok(Vec::new()),
+            }
+        };
+        let in_store = self.in_store.get_or_try_init(read_store).await?;
+        let wanted = |run: &Run| name.is_none_or(|name| run.name == name);
+        let mut runs = self.sources.journal.runs(self.folder.as_deref(), wanted);
+        runs.extend(in_store.iter().filter(|run| wanted(run)).cloned());
+        if let Some(cluster) = &self.sources.cluster {
+            runs.extend(cluster.catalog().runs(name));
+            runs.extend(name.map(|name| cluster.board().epochs(name)).unwrap_or_default());
+        }
+        Ok(runs)
+    }
+
+    /// Whether the output of `run` is where ours goes, so that our checkpoints must not be behind it.
+    fn shares_output_with(&self, run: &Run) -> bool {
+        run.cluster == self.now.cluster
+            && (run.store == self.now.store || self.has_separate_sink && run.sink == self.now.sink)
+    }
+}
+
+#[async_trait]
+impl History for PipelineHistory {
+    async fn recall(&self) -> Result<Past> {
+        let (runs, mut newest) = (self.runs(Some(&self.now.name)).await?, self.now.clone());
+        for run in runs.iter().filter(|run| self.shares_output_with(run)) {
+            newest.raise(&run.epochs);
+        }
+        let own = runs.into_iter().filter(|run| run.is_of(&self.now));
+        let store = own.map(|run| run.store).max_by_key(|store| *store == self.now.store);
+        Ok(Past { store, epochs: newest.epochs })
+    }
+
+    async fn predecessor(&self) -> Result<Option<String>> {
+        let mut runs = self.runs(None).await?;
+        runs.retain(|run| run.cluster == self.now.cluster && run.has_ends_of(&self.now));
+        let was_renamed =
+            |name: &String| runs.iter().any(|run| run.renamed_from.as_ref() == Some(name));
+        let gone = runs.iter().map(|run| &run.name);
+        let gone = gone.filter(|name| **name != self.now.name && !self.runs_beside(name));
+        // Each name of a pipeline that was renamed and back has a successor.
+        let has_live_successor = |name: &String| {
+            runs.iter()
+                .any(|run| run.renamed_from.as_ref() == Some(name) && self.runs_beside(&run.name))
+        };
+        Ok(gone
+            .filter(|name| !has_live_successor(name))
+            .min_by_key(|name| was_renamed(name))
+            .cloned())
+    }
+
+    /// In a rolling deploy, some workers have the old name and some the new. That is not side by side.
+    fn runs_beside(&self, name: &str) -> bool {
+        let known = self.sources.cluster.as_ref();
+        let Some((cluster, definition)) =
+            known.and_then(|cluster| Some((cluster, cluster.catalog().definition(name)?)))
+        else {
+            return (self.sources.has_file)(name);
+        };
+        let roll = cluster.board().roll();
+        cluster.catalog().state(name) != State::Stopped
+            && (definition.managed_by == Manager::Api
+                || (self.sources.has_file)(name)
+                || self.is_from_api && !roll.is_removed(&definition)
+                || roll.has_both_files(name, &self.now.name))
+    }
+
+    async fn record_run(&self) -> Result<()> {
+        let mut run = self.now.clone();
+        let known = self.runs(Some(&run.name)).await?;
+        let store = lock(&self.store).clone();
+        if let Some(store) = store
+            && !self.in_store.get().is_some_and(|runs| runs.contains(&run))
+        {
+            store::write(&*store, &run).await?;
+        }
+        lock(&self.store).take();
+        if let Some(cluster) = &self.sources.cluster {
+            cluster.catalog().put_run(&run).await?;
+        }
+        for earlier in known.iter().filter(|earlier| earlier.store == self.now.store) {
+            run.raise(&earlier.epochs);
+        }
+        let has_kafka = self.sources.cluster.as_ref().is_some_and(|cluster| cluster.has_kafka());
+        self.sources.journal.begin(run, self.folder.clone(), has_kafka).await;
+        Ok(())
+    }
+
+    fn record_commit(&self, task: u32, epoch: u64) {
+        self.sources.journal.note_commit(&self.now, task, epoch);
+    }
+
+    fn arguments(&self) -> String {
+        self.arguments.clone()
+    }
+}
