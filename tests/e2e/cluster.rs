@@ -258,11 +258,12 @@ fn a_name_that_is_used_again_after_a_deletion_and_compaction_runs_only_its_new_d
     let worker = rig.start_gated();
     rig.close_gate(Gate::HoldRecords);
     wait_until("it is deleted", || worker.call("DELETE", &path, &Value::Null).0 == 204);
-    wait_until("compaction has removed every trace", || {
+    wait_until("compaction has removed the definition", || {
         worker.call("GET", &path, &Value::Null);
         let keys: BTreeSet<_> =
             rig.kafka.read(&catalog, Isolation::Committed).into_iter().map(|m| m.key).collect();
-        keys.iter().all(|key| !key.contains(&rig.name))
+        // The history outlasts a deletion.
+        keys.iter().all(|key| !key.contains(&rig.name) || key.starts_with(r#"["run","#))
     });
     worker.kill();
     rig.open_gate(Gate::HoldRecords);

@@ -126,11 +126,45 @@ fn a_renamed_pipeline_stops_until_it_takes_over_offsets_state_and_letters_and_so
     }
     rig.tool("dlq show", &[]).expect(0, &["1 waiting"]);
 
+    (rig.pipeline["name"], rig.pipeline["renamed_from"]) = (json!("third"), json!("new"));
+    rig.tool("offsets export", &["--format", "json"]).expect(0, &["sequence_number"]);
+    run_through(&mut rig, 100);
+    rig.tool("dlq show", &[]).expect(0, &["1 waiting"]);
+
     (rig.pipeline["name"], rig.pipeline["renamed_from"]) = (json!(old), Value::Null);
     assert_refused(&mut rig, &["renamed to `new`", "renamed_from: new"]);
-    rig.pipeline["renamed_from"] = json!("new");
+    rig.pipeline["renamed_from"] = json!("third");
     repeat(&rig);
     run_through(&mut rig, 100);
+}
+
+#[test]
+fn a_name_with_checkpoints_of_its_own_takes_over_no_others() {
+    let mut rig = rig(1);
+    let first = rig.name.clone();
+    run_through(&mut rig, 5);
+    rig.pipeline["name"] = json!("second");
+    rig.tool("offsets reset", &["--to", "latest"]).expect(0, &[]);
+    run_through(&mut rig, 5);
+    (rig.pipeline["name"], rig.pipeline["renamed_from"]) = (json!(first), json!("second"));
+    assert_refused(&mut rig, &["checkpoints of its own"]);
+}
+
+#[test]
+fn checkpoints_from_before_a_replay_do_not_let_it_repeat_the_letters() {
+    let mut rig = rig(1);
+    rig.keep_dead_letters();
+    rig.pipeline["transforms"] = json!([{ "type": "jq", "value": "error(\"no\")" }]);
+    rig.kinesis.stream(|stream| stream.put("key", &b"{}"[..]));
+    let worker = rig.start();
+    worker.wait_for_metric("dead_letters_total", 1);
+    worker.stop();
+    let backup = rig.kafka.back_up(&rig.checkpoint_topic());
+    rig.pipeline["transforms"] = json!([]);
+    rig.tool("dlq replay", &[]).expect(0, &["1 records delivered"]);
+    rig.kafka.restore(&rig.checkpoint_topic(), &backup);
+    rig.tool("dlq replay", &[]).expect(1, &["gone back in time"]);
+    assert_eq!(rig.read(Isolation::Committed).len(), 1);
 }
 
 #[test]

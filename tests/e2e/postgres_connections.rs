@@ -58,6 +58,13 @@ fn certificates_and_url_parameters_are_accepted_or_refused_as_by_psql() {
         let url = format!("postgres://admin@{named}:{}/postgres", postgres.port);
         rig.sink(json!({ "url": format!("{url}?sslrootcert=system") }));
         rig.tool("check", &[]).expect(1, &["self-signed certificate"]);
+        let wrong = format!(
+            "postgres://admin@{other}:{}/postgres?{}",
+            postgres.port,
+            trusting("verify-ca")
+        );
+        rig.sink(json!({ "url": wrong, "tls": true }));
+        rig.tool("check", &[]).expect(1, &["mismatch"]);
         rig.sink(json!({ "url": url, "tls": { "ca_file": cert } }));
         rig.tool("check", &[]).expect(0, &[]);
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rdkafka::producer::BaseRecord;
 use serde_json::{Value, json};
-use shardgate_test_rig::{Isolation, Postgres, Rig};
+use shardgate_test_rig::{Isolation, Postgres, Rig, wait_until};
 
 use crate::postgres::into_table;
 use crate::rig;
@@ -102,6 +102,72 @@ fn so_is_an_earlier_piece_of_one_line_and_without_the_source_a_letter_waits() {
     assert_eq!((postgres.count("t"), &*states(&rig)[2]), (1, "waiting"));
     rig.tool("dlq replay", &["--unchecked"]).expect(0, &[]);
     assert_eq!(postgres.query("SELECT * FROM t ORDER BY id"), ["1|100", "2|-5"]);
+}
+
+#[test]
+fn keys_are_compared_as_the_server_compares_them() {
+    let postgres = Postgres::started();
+    postgres.query("CREATE EXTENSION citext");
+    for (column, letter, later) in [
+        ("timestamptz", "2026-01-12T07:00:00Z", "12 Jan 2026 07:00 GMT"),
+        ("citext", "Bob@x.example", "bob@x.example"),
+        ("char(4)", "ab", "ab  "),
+        ("inet", "2001:db8::1", "2001:0db8:0:0:0:0:0:1"),
+        ("numeric", "1e1", "10.00"),
+    ] {
+        let lines = [(letter, "old"), (later, "new")]
+            .map(|(key, note)| json!({ "k": key, "note": note }).to_string());
+        let mut rig = into_table(&postgres, &[&lines[0], &lines[1]]);
+        postgres.query(&format!(
+            "CREATE TABLE t (k {column} PRIMARY KEY, note text CONSTRAINT c CHECK (note <> 'old'))"
+        ));
+        rig.sink(json!({ "mode": "upsert", "key": ["k"] }));
+        rig.pipeline["errors"] = json!({ "dead_letter_table": "letters" });
+        run_until(&mut rig, 1, 1);
+        postgres.query("ALTER TABLE t DROP CONSTRAINT c");
+        rig.tool("dlq replay", &[]).expect(0, &["is superseded"]);
+        assert_eq!(postgres.query("SELECT note FROM t"), ["new"], "{column}");
+        postgres.query("DROP SCHEMA public CASCADE; CREATE SCHEMA public; CREATE EXTENSION citext");
+    }
+}
+
+#[test]
+fn a_piece_that_cannot_be_told_from_its_siblings_waits() {
+    let postgres = Postgres::started();
+    let mut rig = into_table(&postgres, &[r#"[{"id":1,"balance":-5},{"id":1,"balance":100}]"#]);
+    accounts(&postgres, &mut rig);
+    let split = json!({ "type": "split", "format": "json_array" });
+    rig.pipeline["transforms"] = json!([split]);
+    run_until(&mut rig, 1, 1);
+    postgres.query("ALTER TABLE t DROP CONSTRAINT covered");
+    rig.pipeline["transforms"] = json!([{ "type": "jq", "value": ".[].balance += 1" }, split]);
+    rig.tool("dlq replay", &[]).expect(1, &["several pieces with that key"]);
+    assert_eq!(postgres.query("SELECT * FROM t"), ["1|100"]);
+}
+
+#[test]
+fn a_deletion_that_arrives_during_a_replay_s_commit_removes_the_replayed_row() {
+    let (postgres, mut rig) = (Postgres::started(), rig(1));
+    let kafka = shardgate_test_rig::Kafka::shared();
+    let topic = rig.read_from_kafka(&kafka, 1);
+    accounts(&postgres, &mut rig);
+    kafka.produce(&topic, "1", r#"{"id":1,"balance":-5}"#);
+    let worker = rig.start();
+    worker.wait_for_metric("dead_letters_total", 1);
+    postgres.query(
+        "ALTER TABLE t DROP CONSTRAINT covered;
+         CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql AS
+           'BEGIN PERFORM pg_sleep(5); RETURN NEW; END';
+         CREATE TRIGGER slow BEFORE INSERT ON shardgate_checkpoints FOR EACH ROW
+           WHEN (position('replay' IN NEW.key) > 0) EXECUTE FUNCTION slow()",
+    );
+    let replay = rig.start_tool("dlq replay", &[]);
+    let sleeping = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep'";
+    wait_until("the replay is committing", || !postgres.query(sleeping).is_empty());
+    kafka.send([BaseRecord::<str, str>::to(&topic).key("1")]);
+    replay.finish().expect(0, &[]);
+    worker.wait_for_metric("records_committed_total", 1);
+    assert_eq!(postgres.count("t"), 0);
 }
 
 #[test]

@@ -105,6 +105,24 @@ fn a_line_that_its_writer_pauses_in_stays_whole_and_a_last_line_needs_no_line_br
 }
 
 #[test]
+fn a_rotation_before_the_first_commit_loses_no_line_and_older_rotations_are_left_out() {
+    let mut rig = rig(1);
+    let (input, lake) = without_servers(&mut rig, "1\n");
+    let rotated = |number| format!("{}.{number}", input.display());
+    fs::write(rotated(1), "history\n").unwrap();
+    rig.sink(json!({ "roll": { "age": "1h" } }));
+    let worker = rig.start();
+    worker.wait_for_metric("records_read_total", 1);
+    drop(worker);
+    fs::rename(rotated(1), rotated(2)).unwrap();
+    fs::rename(&input, rotated(1)).unwrap();
+    fs::write(&input, "2\n").unwrap();
+    rig.sink(json!({ "roll": { "age": "200ms" } }));
+    let _worker = rig.start();
+    wait_for_text(&lake, "1\n2\n");
+}
+
+#[test]
 fn a_file_sink_in_the_folder_that_is_read_is_refused() {
     let mut rig = rig(1);
     let (input, _) = without_servers(&mut rig, "1\n");

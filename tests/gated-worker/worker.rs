@@ -70,6 +70,7 @@ struct GatedConfig(KafkaSinkConfig);
 
 impl TransactionalSinkConfig for GatedConfig {
     const TYPE: &'static str = "kafka";
+    const LOCATION: shardgate_api::Location = KafkaSinkConfig::LOCATION;
 
     fn build(self, context: &Context) -> Result<impl TransactionalSink, ConfigError> {
         self.0.build(context).map(GatedSink)

@@ -52,9 +52,7 @@ impl Server {
                     files.cert_file = own.cert_file.or(files.cert_file);
                     files.key_file = own.key_file.or(files.key_file);
                 }
-                if verification == Verification::None {
-                    verification = Verification::IssuerAndName;
-                }
+                verification = Verification::IssuerAndName;
                 config.ssl_mode(SslMode::Require);
             }
         }

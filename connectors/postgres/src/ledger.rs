@@ -32,6 +32,9 @@ const COUNTER: &str = "entries";
 /// does not happen to meet the epoch of a writer from before the restore.
 const LONGEST_STEP: i64 = 1 << 24;
 
+/// The second key of the advisory lock that keeps tasks and a replay apart. Those of holders are never negative.
+const REPLAY_LOCK: i32 = -1;
+
 fn step() -> i64 {
     fastrand::i64(1..=LONGEST_STEP)
 }
@@ -97,19 +100,31 @@ impl Ledger {
         connection.run(&action, end_sessions()).await.map(|()| raised.get(0))
     }
 
+    /// If the sink `deletes` rows, a replay's transaction and those of the tasks take turns.
     pub(crate) async fn begin(
         &self,
         connection: &Connection,
         holder: Holder,
         epoch: i64,
+        deletes: bool,
     ) -> Result<()> {
         let ([class, object], idle_millis) = (self.lock(holder), self.idle_limit.as_millis());
         // A deferred constraint would fail the commit, which cannot say for which row.
-        let begin = format!(
+        let mut begin = format!(
             "BEGIN ISOLATION LEVEL READ COMMITTED; SET CONSTRAINTS ALL IMMEDIATE; SET LOCAL timezone = 'UTC'; \
              SET LOCAL idle_in_transaction_session_timeout = {idle_millis}; \
              SELECT pg_advisory_xact_lock_shared({class}, {object})"
         );
+        // A task's DELETE would not wait for a row that a replay has inserted and not yet committed.
+        match holder {
+            Holder::Task(_) if deletes => {
+                begin += &format!(", pg_advisory_xact_lock_shared({class}, {REPLAY_LOCK})");
+            }
+            Holder::Replay if deletes => {
+                begin += &format!(", pg_advisory_xact_lock({class}, {REPLAY_LOCK})");
+            }
+            _ => {}
+        }
         connection.run("begin a transaction", connection.client.batch_execute(&begin)).await?;
         self.advance(connection, holder, epoch, None).await
     }

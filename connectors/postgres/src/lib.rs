@@ -10,6 +10,7 @@ mod letters;
 mod loader;
 mod rights;
 mod row;
+mod row_keys;
 mod sink;
 mod statement_size;
 mod table;

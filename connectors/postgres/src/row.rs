@@ -8,10 +8,9 @@ use serde::de::{Deserializer as _, MapAccess, Visitor};
 use serde_json::value::RawValue;
 use shardgate_api::json::Json;
 use shardgate_api::{Record, TimeFields, Timestamp};
-use tokio_postgres::types::Type;
 
 use crate::config::{OnTombstone, OnUnknownField, Part, Settings};
-use crate::table::{Column, Kind, Table, quote};
+use crate::table::{Kind, Table, quote};
 
 /// PostgreSQL's limit.
 const MOST_DIMENSIONS: usize = 6;
@@ -70,17 +69,16 @@ impl<'t> Rules<'t> {
         Self { table, on_tombstone, on_unknown_field, has_met_unknown: false, mismatched_key }
     }
 
-    /// What names the row that the record upserts or deletes, if it has one.
-    pub(crate) fn key_of(mut self, record: &Record) -> Option<Vec<u8>> {
+    /// The texts of the key columns of the row that the record upserts or deletes, if it has one.
+    pub(crate) fn key_texts(mut self, record: &Record) -> Option<Vec<String>> {
         // The column of an unknown field may have existed when the record was written.
         self.on_unknown_field = OnUnknownField::Ignore;
         let row = self.row(0, record).ok()??;
-        let mut key = Vec::new();
-        for &column in &self.table.key {
-            let Cell::Text(text) = &row.cells[column] else { return None };
-            key.extend(canonical(text, &self.table.columns[column]).bytes().chain([0]));
-        }
-        Some(key)
+        let text = |column: &usize| match &row.cells[*column] {
+            Cell::Text(text) => Some(String::from_utf8_lossy(text).into_owned()),
+            _ => None,
+        };
+        self.table.key.iter().map(text).collect()
     }
 
     /// The records' rows. Those that have none and are not ignored go to `faults`, with the reason.
@@ -212,22 +210,6 @@ impl<'t> Rules<'t> {
         filled.unwrap_or_else(|cause| {
             Err(format!("its value is no JSON object: {cause}. `value_column` takes it whole"))
         })
-    }
-}
-
-/// One spelling for the texts that the server takes as one key, such as `7` and `7.0`.
-fn canonical(text: &[u8], column: &Column) -> String {
-    let text = String::from_utf8_lossy(text);
-    match column.kind {
-        Kind::Number => {
-            let number = text.trim().trim_start_matches(['+', '0']);
-            let has_fraction = number.contains('.') && !number.contains(['e', 'E']);
-            if has_fraction { number.trim_end_matches('0').trim_end_matches('.') } else { number }
-                .into()
-        }
-        Kind::Time(_) => text.parse::<Timestamp>().map_or(text.into(), |time| time.to_string()),
-        _ if column.type_id == Type::UUID.oid() => text.replace(['-', '{', '}'], "").to_lowercase(),
-        _ => text.into(),
     }
 }
 

@@ -13,9 +13,8 @@ use tokio::sync::{Mutex, OnceCell, watch};
 use crate::config::Settings;
 use crate::connection::Connection;
 use crate::ledger::Ledger;
-use crate::row::Rules;
+use crate::row_keys::RowKeys;
 use crate::statement_size::StatementSize;
-use crate::table::Table;
 use crate::transaction::Session;
 use crate::{letters, rights, table};
 
@@ -27,8 +26,8 @@ pub(crate) struct Shared {
     pub copy_size: Arc<StatementSize>,
     pub letters_size: StatementSize,
     ledger: OnceCell<Ledger>,
-    /// The table as a replay first found it.
-    table: OnceCell<Table>,
+    /// Only a replay has these.
+    row_keys: Mutex<Option<RowKeys>>,
     /// All tasks read the checkpoints through it.
     reader: Mutex<Option<Arc<Connection>>>,
 }
@@ -41,7 +40,7 @@ impl PostgresSink {
             copy_size: Arc::default(),
             letters_size: StatementSize::default(),
             ledger: OnceCell::new(),
-            table: OnceCell::new(),
+            row_keys: Mutex::default(),
             reader: Mutex::default(),
         }))
     }
@@ -133,9 +132,16 @@ impl TransactionalSink for PostgresSink {
         if settings.key.is_empty() {
             return Ok(vec![None; records.len()]);
         }
-        let read = async || Table::read(&settings.server.connect().await?, settings).await;
-        let table = self.0.table.get_or_try_init(read).await?;
-        Ok(records.iter().map(|record| Rules::new(table, settings, None).key_of(record)).collect())
+        let mut cached = self.0.row_keys.lock().await;
+        let row_keys = match cached.take().filter(|row_keys| !row_keys.is_closed()) {
+            Some(row_keys) => cached.insert(row_keys),
+            None => cached.insert(RowKeys::new(settings).await?),
+        };
+        let mut keys = Vec::new();
+        for record in records {
+            keys.push(row_keys.of(record, settings).await?);
+        }
+        Ok(keys)
     }
 }
 

@@ -7,6 +7,7 @@ use shardgate_api::{
     DeadLetter, Entry, Error, Holder, Record, Rejected, Result, Transaction, async_trait,
 };
 
+use crate::config::OnTombstone;
 use crate::connection::Connection;
 use crate::letters;
 use crate::loader::Loader;
@@ -46,7 +47,8 @@ impl Session {
     async fn begin(&mut self) -> Result<()> {
         if !std::mem::replace(&mut self.is_open, true) {
             let ledger = self.shared.ledger(&self.connection).await?;
-            ledger.begin(&self.connection, self.holder, self.epoch.load(Relaxed)).await?;
+            let deletes = self.shared.settings.on_tombstone == OnTombstone::Delete;
+            ledger.begin(&self.connection, self.holder, self.epoch.load(Relaxed), deletes).await?;
         }
         Ok(())
     }

@@ -92,7 +92,8 @@ pub(crate) fn parse(url: &str, context: &Context) -> Result<Url, ConfigError> {
             _ => parameters.push(parameter.replace('@', "%40")),
         }
     }
-    if trusts_system {
+    // Anybody can get a certificate that the system trusts, so there the name must count.
+    if trusts_system || verification == Verification::Issuer && files.ca_file.is_none() {
         verification = Verification::IssuerAndName;
     } else if is_required && files.ca_file.is_some() && verification == Verification::None {
         verification = Verification::Issuer;

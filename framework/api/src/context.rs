@@ -19,8 +19,8 @@ pub struct Context {
     pub cluster: String,
     /// The pipeline's name: letters, digits, `-`, `_` and `.`.
     pub pipeline: String,
-    /// Its former name, if it has `renamed_from`. Dead letters from that time carry that name.
-    pub renamed_from: Option<String>,
+    /// Its former names, if it has `renamed_from`. Dead letters from that time carry those names.
+    pub former_names: Vec<String>,
     /// The commit interval, if the pipeline sets one.
     pub commit_interval: Option<Duration>,
     /// What the cluster's own topics and ids are called.
@@ -65,7 +65,7 @@ impl Context {
         Self {
             names: Names::new(&cluster),
             pipeline: pipeline.into(),
-            renamed_from: None,
+            former_names: Vec::new(),
             commit_interval: None,
             create_topics: true,
             internal_topics: InternalTopics::default(),
@@ -115,7 +115,7 @@ impl Context {
 
     /// The names that this pipeline's dead letters can carry.
     pub fn letter_owners(&self) -> Vec<String> {
-        self.renamed_from.iter().chain([&self.pipeline]).cloned().collect()
+        self.former_names.iter().chain([&self.pipeline]).cloned().collect()
     }
 
     /// The local file or folder that a key's value stands for. Pass every path through this: it

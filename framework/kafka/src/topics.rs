@@ -138,7 +138,7 @@ impl Topics {
         Ok(())
     }
 
-    /// A topic that is missing is not, and neither is one whose settings we may not read.
+    /// A topic that is missing is not. It fails if the settings may not be read.
     pub(crate) async fn is_compacted(&self, topic: &Arc<str>) -> Result<bool> {
         let looked_at = || self.looked_at.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(is_compacted) = looked_at().get(topic) {
@@ -146,6 +146,12 @@ impl Topics {
         }
         let exists = self.check_name(topic).is_ok() && self.connection.has_topic(topic).await?;
         let settings = if exists { self.connection.topic_settings(topic).await? } else { None };
+        if exists && settings.is_none() {
+            return Err(Error::fail(format!(
+                "cannot tell whether the topic {topic} is compacted, in which case a replay could \
+                 overwrite newer records. Allow DescribeConfigs on it"
+            )));
+        }
         let is_compacted = settings.is_some_and(|settings| Rules::new(&settings).is_compacted);
         looked_at().insert(Arc::clone(topic), is_compacted);
         Ok(is_compacted)

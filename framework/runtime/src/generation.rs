@@ -9,10 +9,10 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use shardgate_api::{CheckpointLog, Claim, Entry, Error, Holder, Result, Transaction};
 use tracing::info;
 
-use crate::Pipeline;
 use crate::snapshot::{Loader, Snapshot};
 use crate::starts;
 use crate::stored::{Generation, Phase, Stored};
+use crate::{Edit, Pipeline};
 
 const FENCES_AT_ONCE: usize = 16;
 
@@ -28,6 +28,13 @@ pub(crate) async fn settle(pipeline: &Pipeline, authority: &Authority) -> Result
     change.finish_unfinished().await?;
     if change.snapshot.newest().is_some_and(|(.., newest)| pipeline.matches(newest)) {
         return Ok(());
+    }
+    // A name that comes back after several renames first points to the last of them. The next
+    // attempt takes the checkpoints over from there, also if this worker crashes.
+    if let (Some(former), Some((.., newest))) = (former, change.snapshot.newest())
+        && newest.renamed_to.as_ref() != Some(&former.name)
+    {
+        return pipeline.halt(&Edit::RenameTo(former.name.clone()), authority).await;
     }
     let entries = match former {
         None => starts::missing(pipeline, &change.snapshot).await?,

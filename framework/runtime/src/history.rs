@@ -50,6 +50,14 @@ pub trait History: Send + Sync {
         let _ = (task, epoch);
     }
 
+    /// Stores the commits that were noted. A worker does that in the background, and a command at its end.
+    async fn flush(&self) {}
+
+    /// The names that the pipeline had before its `renamed_from`.
+    async fn earlier_names(&self) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
     /// What names the pipeline to `shardgate offsets`.
     fn arguments(&self) -> String {
         "PIPELINE_FILE".into()
@@ -98,8 +106,18 @@ impl Pipeline {
         let former = self.former.as_deref();
         if let Some((.., newest)) = snapshot.newest() {
             return match (&newest.renamed_to, former) {
+                (None, Some(former)) if !self.matches(newest) && former.is_in_use().await? => {
+                    Err(Error::fail(format!(
+                        "`renamed_from` names `{}`, but this name has checkpoints of its own from an \
+                         earlier run. To go on from those, remove the key. Or choose a name that was \
+                         never used",
+                        former.name
+                    )))
+                }
                 (None, _) => self.check_epochs(past, snapshot).map(|()| None),
-                (Some(new), Some(former)) if former.name == *new => Ok(Some(former)),
+                (Some(new), Some(former)) if former.name == *new || former.is_in_use().await? => {
+                    Ok(Some(former))
+                }
                 (Some(new), _) => Err(Error::fail(format!(
                     "the pipeline was renamed to `{new}`, which has taken over its offsets. To take \
                      them back, add `renamed_from: {new}`. {}",
@@ -117,7 +135,8 @@ impl Pipeline {
             Some(old) => Err(Error::fail(format!(
                 "the pipeline `{old}` had the same source and sink, and is not set to run beside this \
                  one. Starting afresh would repeat or skip records. If it was renamed, add \
-                 `renamed_from: {old}`, which carries over its offsets and state. {}",
+                 `renamed_from: {old}`, which carries over its offsets and state. If both are meant to \
+                 run, put their files into one folder. {}",
                 self.ways_to_start_anew()
             ))),
             None => Ok(None),
@@ -149,7 +168,7 @@ impl Pipeline {
         Err(Error::fail(format!(
             "the checkpoints have gone back in time: they lack commits that task {task} has made, as \
              after a restore, a failover or a copy. Going on would repeat records. Restore the newest \
-             checkpoints. Or accept the repeats: shardgate stop {name} && shardgate offsets accept \
+             checkpoints. Or accept the repeats: shardgate stop {name}; shardgate offsets accept \
              {arguments}; shardgate resume {name}"
         )))
     }

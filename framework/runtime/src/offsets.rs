@@ -112,7 +112,7 @@ struct Plan {
 impl Pipeline {
     /// The offsets of all splits that have one. It disturbs no task.
     pub async fn offsets(&self) -> Result<Vec<Offset>> {
-        let splits = Snapshot::observe(&*self.store).await?.splits.into_iter();
+        let splits = self.observe().await?.splits.into_iter();
         let offsets = splits.filter_map(|(split, checkpoint)| {
             let place = if checkpoint.stage == Stage::Ended {
                 Place::End
@@ -152,13 +152,18 @@ impl Pipeline {
             Edit::RenameTo(name) => Some(name.clone()),
             _ => change.snapshot.newest().and_then(|(.., newest)| newest.renamed_to.clone()),
         };
-        let number = change.announce(&halted, Vec::new()).await?;
+        // An empty store has no task to fence. It gets its first generation together with the edit,
+        // since a generation without offsets would let the pipeline start afresh.
+        let announced = match change.snapshot.newest() {
+            Some(_) => Some(change.announce(&halted, Vec::new()).await?),
+            None => None,
+        };
         if overrules_history || matches!(edit, Edit::RenameTo(_)) {
             self.store.fence(Holder::Replay).await?;
         }
         let mut change = Change::claim(self).await?;
         if change.snapshot.newest().map(|(number, phase, _)| (number, phase))
-            != Some((number, Phase::Changing))
+            != announced.map(|number| (number, Phase::Changing))
         {
             return Err(Error::retry("someone else has changed the pipeline meanwhile"));
         }
@@ -193,7 +198,10 @@ impl Pipeline {
             entries.extend(self.overrule_history(&past, &change.snapshot));
             halted.renamed_to = None;
         }
-        change.complete(number, halted, entries).await
+        if announced.is_none() {
+            entries.push(Stored::Generation(1, Phase::Changing, halted.clone()).encode());
+        }
+        change.complete(announced.unwrap_or(1), halted, entries).await
     }
 
     /// Asks the source what `edit` needs, and refuses it unless it fits `snapshot` and the source.
@@ -264,7 +272,8 @@ impl Pipeline {
                 if let Some((id, _)) = snapshot.splits.iter().find(has_begun) {
                     return Err(Error::reject(format!(
                         "the pipeline already has an offset for {id}. To replace its offsets, first \
-                         run `offsets reset --to start`"
+                         run `shardgate offsets reset {} --to start`",
+                        self.history.arguments()
                     )));
                 }
                 streams

@@ -18,6 +18,20 @@ use crate::{Edit, Past, Pipeline};
 pub(crate) type Writes = BTreeMap<Vec<u8>, Option<Vec<u8>>>;
 
 impl Pipeline {
+    /// The committed checkpoints: its own, or those that it will take over when it first runs.
+    pub(crate) async fn observe(&self) -> Result<Snapshot> {
+        let own = Snapshot::observe(&*self.store).await?;
+        match &self.former {
+            Some(former) if !own.is_in_use() => Snapshot::observe(&*former.store).await,
+            _ => Ok(own),
+        }
+    }
+
+    /// Whether it has checkpoints that no other name has taken over.
+    pub(crate) async fn is_in_use(&self) -> Result<bool> {
+        Ok(Snapshot::observe(&*self.store).await?.is_in_use())
+    }
+
     /// Fails unless this pipeline may take over from `former`, whose checkpoints are `snapshot`.
     pub(crate) fn check_former(
         &self,

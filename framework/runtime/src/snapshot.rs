@@ -47,6 +47,11 @@ impl Snapshot {
         Loader::load(&mut *store.claim(Holder::Observer).await?.log).await
     }
 
+    /// Whether it has a generation, and no other name has taken it over.
+    pub(crate) fn is_in_use(&self) -> bool {
+        self.newest().is_some_and(|(.., newest)| newest.renamed_to.is_none())
+    }
+
     /// Where the split is read from.
     pub(crate) fn position(&self, id: &SplitId) -> Option<&Value> {
         let own = self.splits.get(id).and_then(|split| split.position.as_ref());

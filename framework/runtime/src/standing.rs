@@ -9,7 +9,6 @@ use serde_json::Value;
 use shardgate_api::{Budget, Record, Result, Resume, Split, SplitId, Timestamp};
 
 use crate::Pipeline;
-use crate::snapshot::Snapshot;
 use crate::stored::{Checkpoint, Stage, owner};
 
 /// What a pipeline that runs does with a split.
@@ -61,7 +60,7 @@ impl Standing {
 impl Pipeline {
     /// The splits that are stored or in `listing`, in the order of their ids.
     pub async fn standings(&self, listing: &[Split]) -> Result<Vec<Standing>> {
-        let snapshot = Snapshot::observe(&*self.store).await?;
+        let snapshot = self.observe().await?;
         let listed: BTreeMap<_, _> = listing.iter().map(|split| (&split.id, split)).collect();
         let mut all = snapshot.splits.clone();
         for Split { id, placement, parents, .. } in listing {

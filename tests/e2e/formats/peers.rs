@@ -83,7 +83,7 @@ fn agrees_with_its_peers(format: &str, message: Option<&str>, given: impl Fn(&st
     let lake = rig.folder().join("lake");
     rig.pipeline["sink"] = json!({
         "type": "s3", "url": format!("file://{}", lake.display()), "path": "all", "roll": { "age": "200ms" },
-        "format": "parquet", "parquet": { "registry": registry.url, "subject": subject, "message": message },
+        "format": "parquet", "parquet": { "registry": registry.url, "subject": subject, "message": message, "types": "native" },
     });
     rig.worker_file["kafka"] = json!({ "brokers": kafka.brokers });
     let _worker = rig.start();

@@ -35,9 +35,9 @@ pub fn request(address: &str, method: &str, path: &str, headers: &[&str], body: 
         format!("{method} {path} HTTP/1.0\r\n{headers}{usual}\r\n\r\n{body}").as_bytes(),
     );
     let mut response = Vec::new();
-    let _ = socket.read_to_end(&mut response);
-    let body =
-        response.split_off(response.windows(4).position(|end| end == b"\r\n\r\n").unwrap() + 4);
+    let read = socket.read_to_end(&mut response);
+    let head_end = response.windows(4).position(|end| end == b"\r\n\r\n");
+    let body = response.split_off(head_end.unwrap_or_else(|| panic!("no answer: {read:?}")) + 4);
     let (head, text) =
         (String::from_utf8(response).unwrap(), String::from_utf8_lossy(&body).into());
     Reply { code: head[9..12].parse().unwrap(), head: head.to_lowercase(), text, body }

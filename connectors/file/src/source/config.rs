@@ -56,7 +56,7 @@ pub(super) struct Settings {
 
 impl SourceConfig for FileSourceConfig {
     const TYPE: &'static str = "file";
-    const LOCATION: Location = Location::Local(&["path", "include"]);
+    const LOCATION: Location = Location::Local(&["path"]);
 
     fn build(self, context: &Context) -> Result<impl Source, ConfigError> {
         Ok(FileSource(Arc::new(Folder::new(self.into_settings(context)?))))

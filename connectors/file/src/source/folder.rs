@@ -81,6 +81,11 @@ pub(super) fn hash_of(split: &str) -> u32 {
 }
 
 impl Member {
+    /// When it was last written, in Unix seconds.
+    pub(super) fn modified(&self) -> Option<u64> {
+        Some(self.state.1?.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_secs())
+    }
+
     /// Sorts a split's files from the oldest to the live one.
     pub(super) fn age_order(&self) -> impl Ord + use<> {
         (self.is_live, self.state.1, std::cmp::Reverse(self.name.clone()))

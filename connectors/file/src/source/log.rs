@@ -176,8 +176,13 @@ impl Log {
         if !is_simple {
             survey = self.survey(self.settled_members(&survey)?)?;
         }
+        let has_content = self.at.current.offset > 0
+            || self
+                .open
+                .as_ref()
+                .is_some_and(|open| open.metadata().is_ok_and(|found| found.len() > 0));
         if survey.current.is_none()
-            && self.at.current.offset > 0
+            && has_content
             && let Some(step) = self.find_current(&mut survey)?
         {
             return Ok(step);
@@ -249,6 +254,8 @@ impl Log {
                 .get(&FileId::of(&found))
                 .filter(|last| last.state == state_of(&found))
             {
+                // It was moved out of the folder, and its writer has not switched to the new file yet.
+                Some(_) if has_writer && found.nlink() > 0 => return Ok(Some(Step::Idle)),
                 Some(Exhausted { tail_end: None, .. }) => {}
                 Some(_) if has_writer => return Ok(Some(Step::Idle)),
                 last => {
@@ -331,12 +338,15 @@ impl Log {
             .cloned();
         let resumed =
             files.first().map(|file| file.member.clone()).filter(|_| self.at.current.offset > 0);
+        let has_unmarked = !unmarked.is_empty();
         for member in unmarked {
             let is_older =
                 resumed.as_ref().is_none_or(|file| file.is_live || member.state.1 <= file.state.1);
-            // What was rotated before the log was first read is wanted only if the settings name it.
-            let is_history =
-                self.at.others.is_none() && is_older && (!member.is_selected || self.must_rewind);
+            // A position of format 1, or a typed one, does not list the files that came before it.
+            let is_history = self.at.others.is_none()
+                && self.reported.is_some()
+                && is_older
+                && (!member.is_selected || self.must_rewind);
             if member.is_live {
                 files.push(Marked::unread(member));
             } else if is_history
@@ -347,6 +357,13 @@ impl Log {
             } else if !self.may_be_copy(live.as_ref(), &member)? {
                 files.push(Marked::unread(member));
             }
+        }
+        // If the live file was truncated since it was matched, its copy has just passed for a new file.
+        if let Some(live) = files.iter().find(|file| file.member.is_live && file.mark.offset > 0)
+            && has_unmarked
+            && matching::open(&live.member)?.fit(&live.mark, false)? == Fit::None
+        {
+            return Err(io::Error::from(ErrorKind::Interrupted).into());
         }
         Ok(files)
     }
@@ -363,9 +380,7 @@ impl Log {
             self.at.current = file.mark;
             if file.is_finished || !page::rewind(&mut matching::open(&file.member)?, &mut self.at)?
             {
-                return Err(
-                    Error::fail("the line is too long, or was cut in two by a rotation").into()
-                );
+                return Err(Error::fail("the line is too long").into());
             }
             file.mark = self.at.current;
         }
@@ -398,7 +413,7 @@ impl Log {
         self.folder.claim(&self.name, member.id);
         self.at.current = mark;
         self.at.others =
-            Some(files.iter().map(|file| file.mark).filter(|mark| mark.offset > 0).collect());
+            Some(files.iter().map(Marked::dated_mark).filter(|mark| mark.offset > 0).collect());
         (self.is_live, self.has_next) = (member.is_live, unread.len() > 1);
         self.finished_at = unread.first().and_then(|(_, finished_at)| *finished_at);
         Ok(match unread.is_empty() {

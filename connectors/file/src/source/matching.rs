@@ -34,9 +34,14 @@ impl Marked {
         Ok(Self { mark: content.end_mark()?, is_finished: !content.is_plain(), member })
     }
 
+    /// Its mark as one of a position's `others`.
+    pub(super) fn dated_mark(&self) -> Mark {
+        Mark { modified: self.member.modified(), ..self.mark }
+    }
+
     fn new(member: Member, mark: &Mark, fit: Fit) -> Self {
         Self {
-            mark: Mark { file: Some(member.id), ..*mark },
+            mark: Mark { file: Some(member.id), modified: None, ..*mark },
             member,
             is_finished: fit == Fit::Finished,
         }
@@ -142,7 +147,9 @@ pub(super) fn by_succession(
             && mark.head.is_some()
             && content.head()? == mark.head
             && content.check_at(mark.offset)?.is_none();
-        if is_shorter_copy || content.obstacle().is_some() {
+        // Compression keeps a file's time, so a newer file has other lines.
+        let is_newer = mark.modified.is_some_and(|time| members[index].modified() > Some(time));
+        if is_shorter_copy || content.obstacle().is_some() && !is_newer {
             return Marked::skipped(members.remove(index)).map(Some);
         }
     }

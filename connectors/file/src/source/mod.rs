@@ -23,13 +23,14 @@ use std::time::Duration;
 
 use shardgate_api::{
     Batch, Budget, Checklist, Destination, Error, Need, NeedKind, Origin, Reader, Reservation,
-    Result, Resume, Source, Split, SplitId, Timestamp, async_trait,
+    Result, Resume, Source, Split, SplitId, Start, Timestamp, async_trait,
 };
 use tokio::time::sleep;
 
 pub use self::config::FileSourceConfig;
 use self::folder::Folder;
 use self::log::{Log, Step};
+use self::matching::Marked;
 use self::page::{LONGEST_LINE, PAGE_BYTES};
 use self::position::Position;
 use crate::blocking;
@@ -43,9 +44,40 @@ fn unreadable(path: &Path, error: &io::Error) -> Error {
     Error::retry(format!("cannot read {}: {error}", path.display()))
 }
 
+/// `None` if the log has no rotated files.
+fn after_rotated_files(folder: &Folder, split: &SplitId) -> Result<Option<Position>> {
+    let mut marks = Vec::new();
+    for member in folder.members(&split.name, true)?.into_iter().filter(|each| !each.is_live) {
+        let skipped = Marked::skipped(member);
+        marks
+            .push(skipped.map_err(|error| unreadable(&folder.settings.path, &error))?.dated_mark());
+    }
+    Ok((!marks.is_empty()).then(|| Position { others: Some(marks), ..Position::default() }))
+}
+
 #[async_trait]
 impl Source for FileSource {
     type Position = Position;
+
+    /// A single file starts after the rotated versions that it has at this moment. That is stored at
+    /// once, so a rotation before the first commit hides no line.
+    async fn starts(&self, pinned: &[&str]) -> Result<Vec<Start<Position>>> {
+        let (folder, had_start) =
+            (Arc::clone(&self.0), pinned.iter().any(|each| !each.contains('/')));
+        blocking(move || {
+            let mut starts = Vec::new();
+            for Split { id, .. } in folder.splits().unwrap_or_default() {
+                if !id.stream.contains('/') {
+                    let position = after_rotated_files(&folder, &id)?;
+                    starts.push(Start::new(&*id.stream, "", position));
+                } else if had_start {
+                    starts.push(Start::new(&*id.stream, "", None));
+                }
+            }
+            Ok(starts)
+        })
+        .await
+    }
 
     fn resumes_from(&self, positions: &mut dyn Iterator<Item = (SplitId, Position)>) {
         positions.for_each(|(split, position)| self.0.note_stored(&split, &position));
@@ -152,7 +184,9 @@ impl Reader<Position> for Follower {
                     self.reservation = Some(self.budget.reserve(2 * room).await);
                     match self.with_log(move |log| log.read(room)).await? {
                         Step::Lines { mut batch, is_caught_up } => {
-                            batch.read_through = is_caught_up.then_some(now);
+                            if is_caught_up {
+                                (batch.read_through, batch.idle_for) = (Some(now), PAUSES[1]);
+                            }
                             self.pause = Duration::ZERO;
                             return Ok(*batch);
                         }

@@ -149,14 +149,14 @@ impl Reading<'_> {
 }
 
 /// Moves the position back to the beginning of the line that it follows. Returns false if that line
-/// is too long, or began in another file.
+/// is too long.
 pub(super) fn rewind(content: &mut Content, at: &mut Position) -> io::Result<bool> {
     let end = at.current.offset;
     for length in [PAGE_BYTES, LONGEST_LINE].map(|length| end.min(length as u64)) {
         let bytes = content.read(end - length, length.saturating_sub(1) as usize)?;
         let start = match bytes.iter().rposition(|byte| *byte == b'\n') {
             Some(line_break) => end - length + line_break as u64 + 1,
-            None if length == end && !at.is_copied => 0,
+            None if length == end => 0,
             None => continue,
         };
         at.total = at.total.saturating_sub(end - start);

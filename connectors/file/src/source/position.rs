@@ -42,6 +42,9 @@ pub(super) struct Mark {
     pub head: Option<u32>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub file: Option<FileId>,
+    /// For a file other than the current one: when it was last written, in Unix seconds.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub modified: Option<u64>,
 }
 
 /// The `check` of a mark that follows `before`.
@@ -90,14 +93,14 @@ struct Stored {
 impl From<Stored> for Position {
     fn from(stored: Stored) -> Self {
         let Stored { offset, check, sum, head, file, total, others, is_copied, carry } = stored;
-        let current = Mark { offset, check, sum, head, file };
+        let current = Mark { offset, check, sum, head, file, modified: None };
         Self { current, total: total.unwrap_or(offset), others, is_copied, carry }
     }
 }
 
 impl From<Position> for Stored {
     fn from(Position { current, total, others, is_copied, carry }: Position) -> Self {
-        let Mark { offset, check, sum, head, file } = current;
+        let Mark { offset, check, sum, head, file, .. } = current;
         let total = (total != offset).then_some(total);
         Self { offset, check, sum, head, file, total, others, is_copied, carry }
     }

@@ -301,10 +301,36 @@ fn patterns_choose_the_files_and_gzip_is_unpacked() {
     }
     bench.append("c", "no line break");
     bench.compress("c");
-    assert_eq!(bench.lines(), ["a.log", "c", "no line break"]);
+    assert_eq!(bench.lines(), ["a.log.1", "a.log", "c", "no line break"]);
     bench.restart();
     bench.compress("a.log");
-    assert_eq!(bench.lines().len(), 3);
+    assert_eq!(bench.lines().len(), 4);
+}
+
+#[test]
+fn an_unread_file_that_cannot_be_unpacked_is_not_taken_for_one_that_was_deleted() {
+    let mut bench = Bench::new(json!({ "path": "in" }));
+    bench.append("a.1", "1\n");
+    bench.set_time("a.1", SystemTime::UNIX_EPOCH);
+    bench.append("a", "2\n");
+    assert_eq!(bench.lines(), ["1", "2"]);
+    fs::remove_file(bench.path("a.1")).unwrap();
+    fs::write(bench.path("a.2.xz"), b"\xfd7zXZ\0 unread lines").unwrap();
+    assert!(bench.poll().unwrap_err().to_string().contains("not with gzip"));
+}
+
+#[test]
+fn a_file_that_is_moved_away_is_followed_until_its_writer_closes_it() {
+    let mut bench = Bench::new(json!({ "path": "in/a" }));
+    let mut writer = bench.open("a");
+    assert_eq!(bench.lines().len(), 0);
+    writer.write_all(b"1\n").unwrap();
+    bench.rename("a", "../elsewhere");
+    bench.append("a", "3\n");
+    assert_eq!(bench.lines(), ["1"]);
+    writer.write_all(b"2\n").unwrap();
+    drop(writer);
+    assert_eq!(bench.lines(), ["1", "2", "3"]);
 }
 
 #[test]

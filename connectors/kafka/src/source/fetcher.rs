@@ -143,13 +143,14 @@ impl Fetcher {
         place: Place,
         topic_id: Option<String>,
         offset: i64,
+        trusts_timestamps: bool,
     ) -> Box<dyn Reader<Position>> {
         let (reader, deliveries) = mpsc::unbounded_channel();
         self.places().insert(place.clone(), reader.downgrade());
         if let Some(error) = self.hang.get() {
             let _ = reader.send(Err(error.clone()));
         }
-        let partition = Box::new(Partition::new(topic_id, offset, reader));
+        let partition = Box::new(Partition::new(topic_id, offset, trusts_timestamps, reader));
         let _ = self.commands.send(Command::Read(place, offset, partition));
         Box::new(PartitionReader { deliveries, reservation: None, _fetcher: self })
     }

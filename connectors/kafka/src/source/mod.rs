@@ -171,7 +171,7 @@ impl Source for KafkaSource {
             None => Fetcher::start(Arc::clone(&self.survey), resume.budget).await?,
         };
         fetchers.insert(resume.task, Arc::downgrade(&fetcher));
-        Ok(fetcher.read(place, topic.id.clone(), offset))
+        Ok(fetcher.read(place, topic.id.clone(), offset, !self.survey.settings.context.is_observer))
     }
 
     fn position_after(&self, origin: &Origin) -> Result<Position> {

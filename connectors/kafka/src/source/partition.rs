@@ -47,12 +47,16 @@ pub(super) struct Partition {
     /// Where the partition ended at some time, until that is reached.
     goal: Option<(i64, Timestamp)>,
     caught_up: Option<Timestamp>,
+    /// Whether records' timestamps count as progress. They are good enough for lag, but a replay must
+    /// know that it has seen every record, and the producers' clocks may be ahead.
+    trusts_timestamps: bool,
 }
 
 impl Partition {
     pub(super) fn new(
         topic_id: Option<String>,
         next: i64,
+        trusts_timestamps: bool,
         reader: mpsc::UnboundedSender<Delivery>,
     ) -> Self {
         let (sent, records, rejected, buffer, retained, goal, caught_up) = Default::default();
@@ -68,6 +72,7 @@ impl Partition {
             retained,
             goal,
             caught_up,
+            trusts_timestamps,
         }
     }
 
@@ -175,8 +180,8 @@ impl Partition {
             batch.position =
                 Some(Position::At { offset: self.next, topic_id: self.topic_id.clone() });
         }
-        let written =
-            batch.records.last().and_then(|last| Timestamp::from_millisecond(last.timestamp?).ok());
+        let last = batch.records.last().filter(|_| self.trusts_timestamps);
+        let written = last.and_then(|last| Timestamp::from_millisecond(last.timestamp?).ok());
         batch.read_through = self.caught_up.max(written.map(|time| time.min(Timestamp::now())));
         batch.idle_for = 2 * SURVEY_INTERVAL;
         let _ = self.reader.send(Ok((batch, reservation, Arc::clone(&self.unread))));

@@ -15,7 +15,7 @@ pub(super) fn read(text: &str) -> Option<(TimeKind, i128)> {
             let time: Time = text.parse().ok()?;
             Some((TimeKind::Time, time.duration_since(Time::midnight()).as_nanos()))
         }
-        [_, _, _, _, b'-', ..] => {
+        [_, _, _, _, b'-', ..] if !text.contains(' ') => {
             let pieces =
                 Pieces::parse(text).ok().filter(|all| all.time_zone_annotation().is_none())?;
             let time = pieces.date().to_datetime(pieces.time().unwrap_or(Time::midnight()));

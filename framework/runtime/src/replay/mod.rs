@@ -100,7 +100,7 @@ pub struct Replayed {
 impl Pipeline {
     /// Reads the dead letters. It disturbs no task.
     pub async fn letters(&self) -> Result<Letters> {
-        self.letters_as_of(&Snapshot::observe(&*self.store).await?).await
+        self.letters_as_of(&self.observe().await?).await
     }
 
     async fn letters_as_of(&self, snapshot: &Snapshot) -> Result<Letters> {
@@ -121,7 +121,7 @@ impl Pipeline {
         tell: &mut (dyn FnMut(Fate<'_>) + Send),
     ) -> Result<()> {
         let (snapshot, destination) = if options.is_dry_run {
-            (Snapshot::observe(&*self.store).await?, None)
+            (self.observe().await?, None)
         } else {
             self.claim_replay().await.map(|(snapshot, claimed)| (snapshot, Some(claimed)))?
         };
@@ -141,6 +141,7 @@ impl Pipeline {
         let done = replay.run(stop, total).await;
         if let Some(destination) = replay.destination {
             destination.close().await;
+            self.history.flush().await;
         }
         done
     }
@@ -156,6 +157,9 @@ impl Pipeline {
             return Err(Error::fail("the renamed pipeline must run once before a replay"));
         }
         let generation = snapshot.newest().map_or(0, |(number, ..)| number);
+        if generation > 0 {
+            self.history.record_run().await?;
+        }
         match Destination::open(self, REPLAY, generation, transaction, &snapshot).await {
             Ok(destination) => Ok((snapshot, destination)),
             Err(error) if snapshot.prepared.keys().any(|(task, _)| *task == REPLAY) => Err(error

@@ -1,6 +1,6 @@
 //! Reads a split again, beside the task that owns it.
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use serde_json::Value;
 use shardgate_api::{Batch, Budget, ErrorKind, Origin, Reader, Result, Resume, SplitId};
 use tokio::time::sleep;
@@ -12,9 +12,6 @@ const BUDGET_BYTES: usize = 64 << 20;
 
 /// Failures in a row after which the source is given up.
 const MAX_FAILURES: usize = 4;
-
-/// A record that is stamped further ahead than this says nothing about how far its split is read.
-const CLOCK_SLACK: SignedDuration = SignedDuration::from_mins(1);
 
 /// Sorts the records of one split as the source gave them.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -85,9 +82,7 @@ impl<'a> Rereader<'a> {
             self.position.clone_from(&batch.position);
             self.repeats_last = false;
         }
-        let latest = (Timestamp::now() + CLOCK_SLACK).as_millisecond();
-        self.is_caught_up = batch.read_through >= Some(self.opened_at)
-            && batch.records.last().is_none_or(|last| last.timestamp <= Some(latest));
+        self.is_caught_up = batch.read_through >= Some(self.opened_at) && !batch.idle_for.is_zero();
         self.has_ended = batch.end.is_some();
         Ok(Some(batch))
     }

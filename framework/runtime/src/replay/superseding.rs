@@ -49,6 +49,8 @@ pub(super) enum Verdict {
 struct Sightings {
     /// The outputs of waiting letters: each one's value, and its index once the source has shown it.
     letters: BTreeMap<Order, Vec<(u64, Option<usize>)>>,
+    /// For each record that has such letters: how many of its outputs match none of them.
+    unmatched: BTreeMap<Order, usize>,
     /// The last output that is no waiting letter's.
     in_source: Option<Place>,
     /// The last letter that this replay has written.
@@ -231,7 +233,12 @@ impl<'a> Superseding<'a> {
             let mut letters = sightings.letters.get_mut(order).into_iter().flatten();
             match letters.find(|(hash, _)| *hash == value_hash) {
                 Some((_, own_index)) => *own_index = Some(index),
-                None => sightings.in_source = Some((order.clone(), index)),
+                None => {
+                    sightings.in_source = Some((order.clone(), index));
+                    if sightings.letters.contains_key(order) {
+                        *sightings.unmatched.entry(order.clone()).or_default() += 1;
+                    }
+                }
             }
         }
     }
@@ -249,6 +256,12 @@ impl<'a> Superseding<'a> {
         let Some(place) = self.place_of(split, order, output) else { return Verdict::TooNew };
         if self.is_overtaken(split, &place, &output.key, true) {
             return Verdict::Superseded;
+        }
+        if place.1 == usize::MAX && self.has_unknown_siblings(split, order, &output.key) {
+            return Verdict::Unknown(
+                "its record has several pieces with that key, and none is the same as before"
+                    .into(),
+            );
         }
         let family = self.descendants.get(split).into_iter().flatten().chain([split]);
         if let Some(error) = family.filter_map(|each| self.scans.get(each)?.failure.as_ref()).next()
@@ -280,6 +293,16 @@ impl<'a> Superseding<'a> {
     ) -> bool {
         self.place_of(split, order, output)
             .is_some_and(|place| self.is_overtaken(split, &place, &output.key, false))
+    }
+
+    /// Whether the record at `order` has more outputs with `key` than its waiting letters account for.
+    fn has_unknown_siblings(&self, split: &SplitId, order: &Order, key: &Key) -> bool {
+        let keys = self.keys();
+        keys.get(key).and_then(|splits| splits.get(split)).is_some_and(|sightings| {
+            let letters = sightings.letters.get(order).into_iter().flatten();
+            let not_found = letters.filter(|(_, index)| index.is_none()).count();
+            sightings.unmatched.get(order).is_some_and(|unmatched| *unmatched > not_found)
+        })
     }
 
     /// An output that the source has not shown counts as the last of its record.

@@ -166,7 +166,7 @@ impl Node {
         // None of these matters enough to hold up an exit while Kafka is away.
         let farewell = async {
             tokio::join!(
-                self.journal.flush(&*cluster),
+                self.journal.flush(Some(&*cluster)),
                 cluster.group.leave(),
                 cluster.board.withdraw()
             )
@@ -180,7 +180,7 @@ impl Node {
         let interval = if has_kafka { HISTORY_INTERVAL } else { HISTORY_INTERVAL_WITHOUT_KAFKA };
         loop {
             tokio::time::sleep(interval).await;
-            self.journal.flush(cluster).await;
+            self.journal.flush(Some(cluster)).await;
         }
     }
 

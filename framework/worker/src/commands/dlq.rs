@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use clap::Subcommand;
 use serde_json::{Value, json};
-use shardgate_api::{DeadLetter, Error, Registry, Result, SplitId, StoredLetter};
+use shardgate_api::{DeadLetter, Error, ErrorKind, Registry, Result, SplitId, StoredLetter};
 use shardgate_runtime::{Fate, LetterState, Pipeline, ReplayOptions, Replayed, origin_of};
 
 use tokio::signal::unix::{SignalKind, signal};
@@ -50,7 +50,11 @@ pub(crate) enum Command {
 
 pub(crate) async fn run(command: Command, registry: &Registry) -> Result<()> {
     let (Command::Show { which, .. } | Command::Replay { which, .. }) = &command;
-    let subject = Subject::find(which, registry).await?;
+    let mut subject = Subject::find(which, registry).await?;
+    if !subject.tree["renamed_from"].is_null() {
+        let actor = subject.actor(Visitor::enter(&subject.worker).await?.map(Arc::new))?;
+        subject.earlier_names = actor.history.earlier_names().await?;
+    }
     let pipeline = subject.observer()?;
     if !pipeline.keeps_dead_letters {
         return Err(Error::reject(format!(
@@ -234,6 +238,9 @@ async fn replay(pipeline: &Pipeline, options: ReplayOptions, json: bool) -> Resu
         ));
     }
     done.map_err(|error| {
+        if error.kind() == ErrorKind::Fail && !stop.is_cancelled() {
+            return error;
+        }
         Error::fail(format!("{error}. Run it again: it goes on after what is committed"))
     })?;
     match (rejected, unusable) {

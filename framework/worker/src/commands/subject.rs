@@ -43,6 +43,8 @@ pub(super) struct Subject<'a> {
     file: Option<PathBuf>,
     /// The pipelines of the same files.
     neighbours: BTreeSet<String>,
+    /// The names that it had before its `renamed_from`, once a command has looked them up.
+    pub earlier_names: Vec<String>,
     registry: &'a Registry,
 }
 
@@ -74,6 +76,7 @@ impl<'a> Subject<'a> {
                 is_from_api,
                 file: None,
                 neighbours,
+                earlier_names: Vec::new(),
                 registry,
             });
         }
@@ -95,6 +98,7 @@ impl<'a> Subject<'a> {
             is_from_api: false,
             file: Some(file.path),
             neighbours,
+            earlier_names: Vec::new(),
             registry,
         })
     }
@@ -151,6 +155,7 @@ impl<'a> Subject<'a> {
         }
         let mut document = Document::stored(tree, &self.folder, self.is_from_api);
         document.is_observer = is_observer;
+        document.earlier_names.clone_from(&self.earlier_names);
         PipelineFile::build(&document, &self.worker, self.registry)
     }
 }

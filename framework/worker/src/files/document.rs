@@ -19,6 +19,8 @@ pub(crate) struct Document {
     pub is_from_api: bool,
     /// Whether its pipeline [is only looked at](shardgate_api::Context::is_observer).
     pub is_observer: bool,
+    /// The names that its pipeline had before its `renamed_from`, as far as they are needed.
+    pub earlier_names: Vec<String>,
 }
 
 impl Document {
@@ -31,6 +33,7 @@ impl Document {
             outline: Outline::default(),
             is_from_api,
             is_observer: false,
+            earlier_names: Vec::new(),
         }
     }
 
@@ -54,6 +57,7 @@ impl Document {
             outline,
             is_from_api: false,
             is_observer: false,
+            earlier_names: Vec::new(),
         };
         let mut documents: Vec<_> = documents.into_iter().map(document).collect();
         if documents.is_empty() {

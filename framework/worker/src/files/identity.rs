@@ -1,6 +1,7 @@
 //! What a pipeline reads and writes, as digests. They are stored, so their input must not change.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -33,9 +34,16 @@ impl Identity {
         expanded: &Value,
         source: &Value,
         sink: &Value,
+        folder: &Path,
         registry: &Registry,
     ) -> Self {
-        let source = End::new(Role::Source, source, &tree["source"], registry);
+        let mut source = End::new(Role::Source, source, &tree["source"], registry);
+        // A local path counts as it is written, and also with its links and `..` resolved.
+        if !source.is_shared {
+            let resolved = source.names.iter().flat_map(|name| folder.join(name).canonicalize());
+            let resolved: Vec<_> = resolved.map(|path| path.to_string_lossy().into()).collect();
+            source.names.extend(resolved);
+        }
         let sink = End::new(Role::Sink, sink, &tree["sink"], registry);
         let steps = expanded["transforms"].as_array().into_iter().flatten();
         let routes: Vec<_> = steps
@@ -102,8 +110,14 @@ mod tests {
             "transforms": [{ "type": "jq", "topic": ".t" }, { "type": "mask_field", "replacement": "x" }],
             "errors": { "dead_letter_topic": "d" },
         });
-        let identity =
-            Identity::new(&json!({}), &expanded, &json!({}), &json!({}), &Registry::default());
+        let identity = Identity::new(
+            &json!({}),
+            &expanded,
+            &json!({}),
+            &json!({}),
+            Path::new(""),
+            &Registry::default(),
+        );
         assert_eq!(identity.expansion, "9d0c2a5bfdd0aaaa");
     }
 

@@ -56,7 +56,8 @@ impl PipelineFile {
         let expanded = expanded(document)?;
         let keys: Keys = config::parse(&expanded).map_err(|error| document.locate_all([error]))?;
         let mut context = Context::new(&worker.cluster, &keys.name);
-        context.renamed_from.clone_from(&keys.renamed_from);
+        context.former_names =
+            keys.renamed_from.iter().chain(&document.earlier_names).cloned().collect();
         context.commit_interval = keys.commit.interval.map(|interval| interval.0);
         context.dead_letter_topic.clone_from(&keys.errors.dead_letter_topic);
         context.dead_letter_table.clone_from(&keys.errors.dead_letter_table);
@@ -128,7 +129,8 @@ impl PipelineFile {
             store::build(&expanded, &build_sink(&context)?.0, document, worker, &context)
         });
         let history_store = history_store.transpose().map_err(|mistake| vec![mistake])?;
-        let identity = Identity::new(&tree, &expanded, &source_keys, &sink_keys, registry);
+        let identity =
+            Identity::new(&tree, &expanded, &source_keys, &sink_keys, &document.folder, registry);
         let pipeline = Pipeline {
             name: keys.name,
             clock: shardgate_api::Timestamp::now,

@@ -24,13 +24,17 @@ pub(super) fn read(folder: &Path) -> Vec<Run> {
         .collect()
 }
 
-/// The file is replaced whole or not at all.
+/// The file is replaced whole or not at all. It keeps the epochs that other processes have stored.
 pub(super) fn write(folder: &Path, run: &Run) -> io::Result<()> {
     let file = folder.join(format!("{}.{}.{}.json", run.cluster, run.name, run.store_digest()));
-    let unfinished = file.with_extension("part");
+    let unfinished = file.with_extension(format!("{}.part", std::process::id()));
+    let mut run = run.clone();
+    if let Some(stored) = fs::read(&file).ok().and_then(|bytes| decode::<Run>(&bytes)) {
+        run.raise(&stored.epochs);
+    }
     fs::create_dir_all(folder)?;
     let mut new = File::create(&unfinished)?;
-    new.write_all(&encode(run).unwrap_or_default())?;
+    new.write_all(&encode(&run).unwrap_or_default())?;
     new.sync_all()?;
     fs::rename(unfinished, file)
 }

@@ -64,7 +64,7 @@ impl Journal {
     }
 
     /// Stores the epochs that have risen since the last call. Cancel safe.
-    pub(crate) async fn flush(&self, cluster: &dyn ClusterView) {
+    pub(crate) async fn flush(&self, cluster: Option<&dyn ClusterView>) {
         let mut reported = self.writing.lock().await;
         let changed: Vec<_> = lock(&self.own)
             .values()
@@ -72,9 +72,11 @@ impl Journal {
             .cloned()
             .collect();
         for own in &changed {
-            write_file(own.clone(), cluster.has_kafka(), &mut reported).await;
+            write_file(own.clone(), cluster.is_some_and(ClusterView::has_kafka), &mut reported)
+                .await;
         }
         drop(reported);
+        let Some(cluster) = cluster else { return };
         let with_others = |own: &OwnRun| {
             let mut run = Run { sources: BTreeSet::new(), ..own.run.clone() };
             let others = cluster.board().epochs(&run.name);

@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use shardgate_api::{AnySink, CheckpointStore, Result, async_trait};
+use shardgate_api::{CheckpointStore, Result, async_trait};
 use shardgate_runtime::{History, Past, Pipeline};
 use tokio::sync::OnceCell;
 
@@ -62,7 +62,6 @@ impl Sources {
         let history = |pipeline: &Pipeline, store| {
             Arc::new(PipelineHistory {
                 now: run_of(pipeline, &identity, worker),
-                has_separate_sink: matches!(pipeline.sink, AnySink::Separate(_)),
                 sources: self.clone(),
                 folder: folder.clone(),
                 store: Mutex::new(store),
@@ -94,7 +93,6 @@ fn run_of(pipeline: &Pipeline, identity: &Identity, worker: &WorkerFile) -> Run 
 struct PipelineHistory {
     /// The pipeline as it is defined now.
     now: Run,
-    has_separate_sink: bool,
     is_from_api: bool,
     sources: Sources,
     folder: Option<PathBuf>,
@@ -128,7 +126,7 @@ impl PipelineHistory {
     /// Whether the output of `run` is where ours goes, so that our checkpoints must not be behind it.
     fn shares_output_with(&self, run: &Run) -> bool {
         run.cluster == self.now.cluster
-            && (run.store == self.now.store || self.has_separate_sink && run.sink == self.now.sink)
+            && (run.store == self.now.store || run.has_ends_of(&self.now))
     }
 }
 
@@ -136,7 +134,10 @@ impl PipelineHistory {
 impl History for PipelineHistory {
     async fn recall(&self) -> Result<Past> {
         let (runs, mut newest) = (self.runs(Some(&self.now.name)).await?, self.now.clone());
-        for run in runs.iter().filter(|run| self.shares_output_with(run)) {
+        // Entries with epochs leave out the sources, so another entry of their store must tell.
+        let related = runs.iter().filter(|run| self.shares_output_with(run));
+        let stores: Vec<_> = related.map(|run| (&run.cluster, &run.store)).collect();
+        for run in runs.iter().filter(|run| stores.contains(&(&run.cluster, &run.store))) {
             newest.raise(&run.epochs);
         }
         let own = runs.into_iter().filter(|run| run.is_of(&self.now));
@@ -181,6 +182,11 @@ impl History for PipelineHistory {
     async fn record_run(&self) -> Result<()> {
         let mut run = self.now.clone();
         let known = self.runs(Some(&run.name)).await?;
+        // The chain of names must outlast the removal of the key.
+        if run.renamed_from.is_none() {
+            let same = known.iter().filter(|earlier| earlier.store == run.store);
+            run.renamed_from = same.filter_map(|earlier| earlier.renamed_from.clone()).next();
+        }
         let store = lock(&self.store).clone();
         if let Some(store) = store
             && !self.in_store.get().is_some_and(|runs| runs.contains(&run))
@@ -201,6 +207,22 @@ impl History for PipelineHistory {
 
     fn record_commit(&self, task: u32, epoch: u64) {
         self.sources.journal.note_commit(&self.now, task, epoch);
+    }
+
+    async fn flush(&self) {
+        self.sources.journal.flush(self.sources.cluster.as_deref()).await;
+    }
+
+    async fn earlier_names(&self) -> Result<Vec<String>> {
+        let runs = self.runs(None).await?;
+        let mut names = Vec::from_iter(self.now.renamed_from.clone());
+        while let Some(earlier) = runs.iter().find_map(|run| {
+            let is_ours = run.cluster == self.now.cluster && names.contains(&run.name);
+            run.renamed_from.as_ref().filter(|name| is_ours && !names.contains(name))
+        }) {
+            names.push(earlier.clone());
+        }
+        Ok(names.into_iter().skip(1).collect())
     }
 
     fn arguments(&self) -> String {
