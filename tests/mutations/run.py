@@ -1,9 +1,12 @@
 #!/usr/bin/env python3
-"""Breaks each rule in rules.toml, one at a time, and expects each of its tests to fail.
+"""Breaks each rule in rules/, one at a time, and expects each of its tests to fail.
 
     tests/mutations/run.py            all rules
     tests/mutations/run.py NAME...    those whose names hold one of these
     tests/mutations/run.py --check    only whether the rules still fit the code
+
+A rule replaces the text `find` in `file` with `put`. There, FOUND stands for the replaced text, and BROKEN
+is true while this rule is tried. A test is a filter for the end-to-end tests, or a target and its arguments.
 
 All breakages are built into one copy of the checkout. The variable BROKEN switches one on.
 """
@@ -19,19 +22,26 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 COPY = ROOT / "target/mutations"
-RULES = tomllib.loads(Path(__file__).with_name("rules.toml").read_text())
+RULES = {
+    name: rule
+    for file in sorted(Path(__file__).with_name("rules").glob("*.toml"))
+    for name, rule in tomllib.loads(file.read_text()).items()
+}
 NOTHING = "nothing broken"
 
 
 def broken_files():
-    files = {}
+    files, misfits = {}, []
     for name, rule in RULES.items():
-        text = files.get(rule["file"]) or (ROOT / rule["file"]).read_text()
+        path = ROOT / rule["file"]
+        text = files.get(rule["file"]) or (path.read_text() if path.exists() else "")
         if text.count(rule["find"]) != 1:
-            sys.exit(f"{name}: {rule['file']} must hold this once: {rule['find']}")
+            misfits.append(f"{name}: {rule['file']} must hold this once: {rule['find']}")
         switch = f'std::env::var_os("BROKEN").is_some_and(|rule| rule == "{name}")'
         put = rule["put"].replace("BROKEN", switch).replace("FOUND", rule["find"])
         files[rule["file"]] = text.replace(rule["find"], put)
+    if misfits:
+        sys.exit("\n".join(misfits))
     return files
 
 

@@ -17,7 +17,7 @@ use crate::cycle::Progress;
 use crate::hold::{Bundle, Inlet};
 use crate::lineage::Released;
 use crate::runner::Shared;
-use crate::status::{Poison, TaskMetrics};
+use crate::status::{FailedRecord, TaskMetrics};
 
 /// Timers are on the wall clock, which can be set while a lane sleeps.
 const LONGEST_SLEEP: i64 = 10_000;
@@ -218,7 +218,7 @@ impl Conveyor {
         let place = self.shared.pipeline.source.describe(origin);
         let stopped = self.shared.pipeline.undeliverable(&format!("the record at {place}"), error);
         if error.kind() == ErrorKind::Reject {
-            let poison = Poison { split: self.at.id.clone(), origin: origin.clone() };
+            let poison = FailedRecord { split: self.at.id.clone(), origin: origin.clone() };
             self.metrics.suspect(poison, &stopped.clone().context(&self.at.id));
         }
         stopped

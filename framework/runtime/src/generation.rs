@@ -18,10 +18,10 @@ const FENCES_AT_ONCE: usize = 16;
 
 /// Fails unless a change is still wanted. It is asked under the claim, and its answer must be
 /// newer than the question. A worker that is behind the times then never undoes a newer change.
-pub type Authority = Box<dyn Fn() -> BoxFuture<'static, Result<()>> + Send + Sync>;
+pub type StillWanted = Box<dyn Fn() -> BoxFuture<'static, Result<()>> + Send + Sync>;
 
 /// Makes sure that the newest generation is ready and is this pipeline's.
-pub(crate) async fn settle(pipeline: &Pipeline, authority: &Authority) -> Result<()> {
+pub(crate) async fn settle(pipeline: &Pipeline, authority: &StillWanted) -> Result<()> {
     let past = pipeline.history.recall().await?;
     let mut change = Change::claim(pipeline).await?;
     let former = pipeline.decide_start(&past, &change.snapshot).await?;

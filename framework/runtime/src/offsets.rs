@@ -12,7 +12,7 @@ use tracing::warn;
 
 use crate::Pipeline;
 use crate::destination::publish;
-use crate::generation::{Authority, Change};
+use crate::generation::{Change, StillWanted};
 use crate::moves::Splits;
 use crate::snapshot::Snapshot;
 use crate::state_loader::StateEntries;
@@ -131,7 +131,7 @@ impl Pipeline {
 
     /// Makes sure that no task commits until the pipeline is next run, and carries out `edit`, whole
     /// or not at all. An error of the kind `Reject` is a fault of the edit.
-    pub async fn halt(&self, edit: &Edit, authority: &Authority) -> Result<()> {
+    pub async fn halt(&self, edit: &Edit, authority: &StillWanted) -> Result<()> {
         if !matches!(edit, Edit::Keep | Edit::RenameTo(_)) {
             self.store.set_up().await?;
         }

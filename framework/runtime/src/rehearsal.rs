@@ -12,7 +12,7 @@ use crate::state::{State, Usage};
 use crate::step::Step;
 
 /// One split of a pipeline that keeps dead letters.
-pub struct Rehearsal {
+pub struct TransformTest {
     chain: Chain,
     runtime: Runtime,
     steps: Arc<[Step]>,
@@ -21,7 +21,7 @@ pub struct Rehearsal {
     pub outcomes: Vec<Result<Record, Rejected>>,
 }
 
-impl Rehearsal {
+impl TransformTest {
     /// Begins at `now`, in milliseconds. Records that name no topic get `topic`.
     pub fn new(steps: Arc<[Step]>, topic: Option<Arc<str>>, now: i64) -> Result<Self> {
         let runtime = Builder::new_current_thread().enable_all().build().map_err(Error::fail)?;

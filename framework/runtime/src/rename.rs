@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use shardgate_api::{CheckpointLog, Error, LogEvent, Result};
 use tracing::info;
 
-use crate::generation::{Authority, Change};
+use crate::generation::{Change, StillWanted};
 use crate::snapshot::Snapshot;
 use crate::stored::{Phase, is_generation, skip};
 use crate::{Edit, Past, Pipeline};
@@ -63,7 +63,7 @@ impl Pipeline {
         &self,
         former: &Self,
         own: &mut Change<'_>,
-        authority: &Authority,
+        authority: &StillWanted,
     ) -> Result<(Snapshot, Writes)> {
         let past = former.history.recall().await?;
         self.check_former(former, &past, &Snapshot::observe(&*former.store).await?)?;

@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, error, error_span, warn};
 
 use crate::backoff::Backoff;
-use crate::generation::{self, Authority};
+use crate::generation::{self, StillWanted};
 use crate::rejections::Rejections;
 use crate::repeats::Repeats;
 use crate::state_loader::StateLoader;
@@ -37,7 +37,7 @@ pub(crate) struct Shared {
     pub fencing: RwLock<()>,
     /// Set once this worker has turned out to disagree with the others about the pipeline.
     pub disagreement: SetOnce<Error>,
-    authority: Authority,
+    authority: StillWanted,
     /// Whether this worker found the store missing, so that it cannot hold a generation yet.
     is_new: AtomicBool,
     prepared: Joint,
@@ -92,7 +92,7 @@ pub struct Runner(Arc<Shared>);
 
 impl Runner {
     /// `authority` says whether this is still the definition that should run.
-    pub fn new(pipeline: Pipeline, memory: Memory, authority: Authority) -> Self {
+    pub fn new(pipeline: Pipeline, memory: Memory, authority: StillWanted) -> Self {
         Self(Arc::new(Shared {
             pipeline,
             memory,

@@ -27,7 +27,7 @@ pub enum Activity {
 
 /// A split that is stored or listed.
 #[derive(Clone, Debug)]
-pub struct Standing {
+pub struct SplitStatus {
     /// Its id.
     pub split: SplitId,
     /// The names of its parents.
@@ -50,7 +50,7 @@ pub struct Standing {
     pub has_state: bool,
 }
 
-impl Standing {
+impl SplitStatus {
     /// Where it is read from. `None` is its beginning.
     pub fn resumes_at(&self) -> Option<&Value> {
         self.position.as_ref().or(self.start.as_ref())
@@ -59,7 +59,7 @@ impl Standing {
 
 impl Pipeline {
     /// The splits that are stored or in `listing`, in the order of their ids.
-    pub async fn standings(&self, listing: &[Split]) -> Result<Vec<Standing>> {
+    pub async fn standings(&self, listing: &[Split]) -> Result<Vec<SplitStatus>> {
         let snapshot = self.observe().await?;
         let listed: BTreeMap<_, _> = listing.iter().map(|split| (&split.id, split)).collect();
         let mut all = snapshot.splits.clone();
@@ -72,7 +72,7 @@ impl Pipeline {
                 all.get(&parent).is_some_and(|parent| parent.stage != Stage::Ended)
             };
             let pin = snapshot.starts.get(&*id.stream);
-            Standing {
+            SplitStatus {
                 split: id.clone(),
                 parents: checkpoint.parents.clone(),
                 range: listed.get(id).and_then(|split| split.range.clone()),
@@ -95,7 +95,7 @@ impl Pipeline {
 
     /// The split's first unread record, unless it is caught up. The source must have listed its
     /// splits. With one that never says that it is caught up, this waits.
-    pub async fn peek(&self, standing: &Standing, budget: Budget) -> Result<Option<Record>> {
+    pub async fn peek(&self, standing: &SplitStatus, budget: Budget) -> Result<Option<Record>> {
         let mut resume = Resume::new(standing.resumes_at().cloned(), budget);
         (resume.read_through, resume.task) = (standing.read_through, standing.task);
         let mut reader = self.source.open(&standing.split, resume).await?;

@@ -49,7 +49,7 @@ impl TaskState {
 
 /// A record that has stopped its task.
 #[derive(Clone)]
-pub struct Poison {
+pub struct FailedRecord {
     /// Its split.
     pub split: SplitId,
     /// Its place there.
@@ -103,7 +103,7 @@ impl TaskStatus {
     }
 
     /// The record that it has failed for, if that is the cause.
-    pub fn poison(&self) -> Option<Poison> {
+    pub fn poison(&self) -> Option<FailedRecord> {
         let cause = self.get().1?;
         lock(&self.metrics.notes).suspects.get(&cause).cloned()
     }
@@ -190,7 +190,7 @@ struct Notes {
     records_read: u64,
     errors: VecDeque<(Timestamp, String)>,
     /// By the error that each has caused. Only that of one lane stops the task.
-    suspects: BTreeMap<String, Poison>,
+    suspects: BTreeMap<String, FailedRecord>,
 }
 
 #[derive(Clone)]
@@ -224,7 +224,7 @@ impl TaskMetrics {
         errors.truncate(ERRORS_KEPT);
     }
 
-    pub(crate) fn suspect(&self, poison: Poison, error: &Error) {
+    pub(crate) fn suspect(&self, poison: FailedRecord, error: &Error) {
         lock(&self.notes).suspects.insert(error.to_string(), poison);
     }
 

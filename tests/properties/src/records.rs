@@ -5,7 +5,7 @@ use shardgate_api::json::Json;
 use shardgate_api::{Bytes, Context, Record};
 use shardgate_connector_kinesis::properties::unpacked;
 use shardgate_kinesis_fake::{aggregate, seal};
-use shardgate_runtime::{Rehearsal, Step};
+use shardgate_runtime::{Step, TransformTest};
 
 use crate::REGISTRY;
 
@@ -67,7 +67,7 @@ fn transformed(section: &Value, value: &[u8]) -> Option<Vec<Bytes>> {
     let step =
         Step { kind, id: kind.into(), is_named: false, redacts: false, when: None, transform };
     let mut rehearsal =
-        Rehearsal::new([step].into(), Some("topic".into()), 1_769_846_400_000).unwrap();
+        TransformTest::new([step].into(), Some("topic".into()), 1_769_846_400_000).unwrap();
     let mut record = Record::new(Some("{\"k\":1}".into()), Some(Bytes::copy_from_slice(value)));
     record.timestamp = Some(rehearsal.now());
     rehearsal.feed(record).and_then(|()| rehearsal.end()).expect("no record stops its task");

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use shardgate_api::{AnySink, Error};
-use shardgate_runtime::{Authority, Memory, Pipeline, Runner, TaskStatus};
+use shardgate_runtime::{Memory, Pipeline, Runner, StillWanted, TaskStatus};
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
@@ -90,7 +90,7 @@ impl Plan {
 pub fn authority(
     process: &Arc<Process>,
     is_wanted: impl Fn(&Plan) -> bool + Copy + Send + Sync + 'static,
-) -> Authority {
+) -> StillWanted {
     let process = Arc::clone(process);
     Box::new(move || {
         let process = Arc::clone(&process);

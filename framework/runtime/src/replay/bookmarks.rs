@@ -13,7 +13,7 @@ const MAX_RUNS: usize = 10_000;
 /// What has become of a dead letter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum LetterState {
+pub enum DeadLetterState {
     /// The next replay tries it.
     Waiting,
     /// It went through the transforms, and the sink took all that came of it.
@@ -37,7 +37,7 @@ pub(super) struct Bookmarks {
 /// One shelf, up to the last letter that this replay has passed.
 struct Walk {
     passed: Bookmark,
-    last_state: LetterState,
+    last_state: DeadLetterState,
     has_news: bool,
 }
 
@@ -47,20 +47,20 @@ impl Bookmarks {
     }
 
     /// The state that earlier replays have left the letter in.
-    pub(super) fn state_of(&self, letter: &StoredLetter) -> LetterState {
+    pub(super) fn state_of(&self, letter: &StoredLetter) -> DeadLetterState {
         let Some(bookmark) = self.stored.get(&letter.shelf).filter(|each| covers(each, letter))
         else {
-            return LetterState::Waiting;
+            return DeadLetterState::Waiting;
         };
         let runs = &bookmark.undelivered;
         match runs.get(runs.partition_point(|(_, last, _)| *last < letter.number)) {
             Some((first, _, state)) if *first <= letter.number => *state,
-            _ => LetterState::Replayed,
+            _ => DeadLetterState::Replayed,
         }
     }
 
     /// Notes the state of the shelf's next letter. It must be called for each letter, in order.
-    pub(super) fn pass(&mut self, letter: &StoredLetter, state: LetterState) {
+    pub(super) fn pass(&mut self, letter: &StoredLetter, state: DeadLetterState) {
         let has_news = state != self.state_of(letter);
         let StoredLetter { shelf, number, written, .. } = letter;
         let stored = self.stored.get(shelf);
@@ -71,11 +71,11 @@ impl Bookmarks {
         }
         let walk = self.walks.entry(shelf.clone()).or_insert_with(|| Walk {
             passed: Bookmark { number: *number, written: newest, undelivered: Vec::new() },
-            last_state: LetterState::Replayed,
+            last_state: DeadLetterState::Replayed,
             has_news: false,
         });
         match walk.passed.undelivered.last_mut() {
-            _ if state == LetterState::Replayed => {}
+            _ if state == DeadLetterState::Replayed => {}
             Some((_, last, _)) if walk.last_state == state => *last = *number,
             _ => walk.passed.undelivered.push((*number, *number, state)),
         }
@@ -113,12 +113,12 @@ fn covers(bookmark: &Bookmark, letter: &StoredLetter) -> bool {
 }
 
 /// Where there are too many runs, only those of waiting letters stay exact.
-fn shorten(runs: &mut Vec<(i64, i64, LetterState)>) -> Result<()> {
+fn shorten(runs: &mut Vec<(i64, i64, DeadLetterState)>) -> Result<()> {
     if runs.len() > MAX_RUNS {
         runs.dedup_by(|(_, last, state), (_, earlier_last, earlier_state)| {
-            let merges = ![*state, *earlier_state].contains(&LetterState::Waiting);
+            let merges = ![*state, *earlier_state].contains(&DeadLetterState::Waiting);
             if merges {
-                (*earlier_last, *earlier_state) = (*last, LetterState::Handled);
+                (*earlier_last, *earlier_state) = (*last, DeadLetterState::Handled);
             }
             merges
         });
@@ -135,7 +135,7 @@ fn shorten(runs: &mut Vec<(i64, i64, LetterState)>) -> Result<()> {
 mod tests {
     use shardgate_api::{Record, Timestamp};
 
-    use super::LetterState::*;
+    use super::DeadLetterState::*;
     use super::*;
 
     fn letter(number: i64, second: i64) -> StoredLetter {
@@ -144,7 +144,7 @@ mod tests {
     }
 
     /// Passes the letters 0, 2, 4 and so on, and reads the result as the next replay would.
-    fn replay(mut bookmarks: Bookmarks, second: i64, states: &[LetterState]) -> Bookmarks {
+    fn replay(mut bookmarks: Bookmarks, second: i64, states: &[DeadLetterState]) -> Bookmarks {
         for (number, state) in (0..).step_by(2).zip(states) {
             bookmarks.pass(&letter(number, second), *state);
         }
@@ -157,7 +157,7 @@ mod tests {
         }
     }
 
-    fn states(bookmarks: &Bookmarks, second: i64, count: i64) -> Vec<LetterState> {
+    fn states(bookmarks: &Bookmarks, second: i64, count: i64) -> Vec<DeadLetterState> {
         (0..count).map(|index| bookmarks.state_of(&letter(index * 2, second))).collect()
     }
 

@@ -18,7 +18,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use self::bookmarks::Bookmarks;
-pub use self::bookmarks::LetterState;
+pub use self::bookmarks::DeadLetterState;
 use self::opening::Opened;
 pub use self::opening::origin_of;
 use self::rereading::Order;
@@ -52,7 +52,7 @@ pub struct Letters {
 
 impl Letters {
     /// The next letter, and what has become of it.
-    pub async fn next(&mut self) -> Result<Option<(StoredLetter, LetterState)>> {
+    pub async fn next(&mut self) -> Result<Option<(StoredLetter, DeadLetterState)>> {
         let Some(letter) = self.reader.next().await? else { return Ok(None) };
         let state = self.bookmarks.state_of(&letter);
         Ok(Some((letter, state)))
@@ -71,7 +71,7 @@ pub struct ReplayOptions {
 }
 
 /// What a replay tells of at once.
-pub enum Fate<'a> {
+pub enum ReplayEvent<'a> {
     /// The source is about to be read again, which can take long.
     Checking,
     /// The letter cannot be replayed, for this reason.
@@ -118,7 +118,7 @@ impl Pipeline {
         options: ReplayOptions,
         stop: &CancellationToken,
         total: &mut Replayed,
-        tell: &mut (dyn FnMut(Fate<'_>) + Send),
+        tell: &mut (dyn FnMut(ReplayEvent<'_>) + Send),
     ) -> Result<()> {
         let (snapshot, destination) = if options.is_dry_run {
             (self.observe().await?, None)
@@ -173,7 +173,7 @@ impl Pipeline {
     async fn find_superseded(
         &self,
         snapshot: &Snapshot,
-        tell: &mut (dyn FnMut(Fate<'_>) + Send),
+        tell: &mut (dyn FnMut(ReplayEvent<'_>) + Send),
     ) -> Result<Superseding<'_>> {
         let mut superseding = Superseding::new(self);
         if matches!(self.sink, AnySink::Separate(_)) {
@@ -187,12 +187,12 @@ impl Pipeline {
                     Err(_) => Ok(()),
                 }
             };
-            if state == LetterState::Waiting {
+            if state == DeadLetterState::Waiting {
                 add.await.map_err(|error| error.context(name_of(&letter)))?;
             }
         }
         if superseding.is_needed() {
-            tell(Fate::Checking);
+            tell(ReplayEvent::Checking);
             for _ in 0..MAX_ROUNDS {
                 let began = Instant::now();
                 superseding.catch_up().await?;
@@ -221,7 +221,7 @@ struct Replay<'a> {
     uncommitted: Vec<(SplitId, Order, Replacement)>,
     counts: Replayed,
     unflushed: usize,
-    tell: &'a mut (dyn FnMut(Fate<'_>) + Send),
+    tell: &'a mut (dyn FnMut(ReplayEvent<'_>) + Send),
 }
 
 impl Replay<'_> {
@@ -230,7 +230,7 @@ impl Replay<'_> {
         let (interval, mut due) =
             (if is_separate { SEPARATE_TIME } else { TRANSACTION_TIME }, None);
         while let Some((letter, mut state)) = self.letters.next().await? {
-            if state == LetterState::Waiting {
+            if state == DeadLetterState::Waiting {
                 due.get_or_insert(Instant::now() + interval);
                 state =
                     self.take(&letter).await.map_err(|error| error.context(name_of(&letter)))?;
@@ -249,7 +249,7 @@ impl Replay<'_> {
     }
 
     /// Replays a letter if it can be and should be, and says what has become of it.
-    async fn take(&mut self, letter: &StoredLetter) -> Result<LetterState> {
+    async fn take(&mut self, letter: &StoredLetter) -> Result<DeadLetterState> {
         let Opened { split, record, made_by, .. } = match self.pipeline.open_letter(letter).await? {
             Ok(opened) => opened,
             Err(reason) => return Ok(self.pass_over(letter, &reason)),
@@ -260,7 +260,7 @@ impl Replay<'_> {
         let has_additions = outputs.iter().any(Option::is_none);
         for output in outputs.into_iter().flatten() {
             match self.superseding.judge(&split, order.as_ref(), &output) {
-                Verdict::TooNew => return Ok(LetterState::Waiting),
+                Verdict::TooNew => return Ok(DeadLetterState::Waiting),
                 Verdict::Unknown(why) if !self.options.writes_unchecked => {
                     let reason = format!(
                         "it could overwrite newer data, and {why}. --unchecked writes it anyway"
@@ -277,9 +277,9 @@ impl Replay<'_> {
         superseded.retain(|key| written.iter().all(|output| output.key != *key));
         if !superseded.is_empty() {
             self.counts.superseded += 1;
-            (self.tell)(Fate::Superseded(letter));
+            (self.tell)(ReplayEvent::Superseded(letter));
             if written.is_empty() && !has_additions {
-                return Ok(LetterState::Superseded);
+                return Ok(DeadLetterState::Superseded);
             }
         }
 
@@ -302,16 +302,20 @@ impl Replay<'_> {
             }
         }
         Ok(match (is_rejected, superseded.is_empty()) {
-            (true, _) => LetterState::RejectedAgain,
-            (false, true) => LetterState::Replayed,
-            (false, false) => LetterState::Superseded,
+            (true, _) => DeadLetterState::RejectedAgain,
+            (false, true) => DeadLetterState::Replayed,
+            (false, false) => DeadLetterState::Superseded,
         })
     }
 
-    fn pass_over(&mut self, letter: &StoredLetter, reason: &str) -> LetterState {
+    fn pass_over(&mut self, letter: &StoredLetter, reason: &str) -> DeadLetterState {
         self.counts.unusable += 1;
-        (self.tell)(Fate::Unusable(letter, reason));
-        if self.options.discards_unusable { LetterState::Discarded } else { LetterState::Waiting }
+        (self.tell)(ReplayEvent::Unusable(letter, reason));
+        if self.options.discards_unusable {
+            DeadLetterState::Discarded
+        } else {
+            DeadLetterState::Waiting
+        }
     }
 
     async fn leave_out(&self, output: &mut Output, keys: &BTreeSet<Key>) -> Result<()> {
@@ -345,7 +349,11 @@ impl Replay<'_> {
         }
         self.counts.rejected += output.letters.len();
         output.letters.iter().for_each(|letter| {
-            (self.tell)(Fate::Rejected(split, &letter.original.record.origin, &letter.reason))
+            (self.tell)(ReplayEvent::Rejected(
+                split,
+                &letter.original.record.origin,
+                &letter.reason,
+            ))
         });
         let Some(destination) = &mut self.destination else { return Ok(()) };
         if !output.letters.is_empty() {

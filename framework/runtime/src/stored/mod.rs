@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use shardgate_api::{Entry, Error, Interest, Result, SplitId};
 
-use crate::LetterState;
+use crate::DeadLetterState;
 
 /// An entry carries the version of the format that last changed its kind. So workers of format 1 can
 /// run beside newer ones until a start or a generation is stored.
@@ -162,7 +162,7 @@ pub(crate) struct Bookmark {
     /// The letters up to `number` that were not delivered: the first and last number of each run, in
     /// order, and what became of it. Only in format 2.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub undelivered: Vec<(i64, i64, LetterState)>,
+    pub undelivered: Vec<(i64, i64, DeadLetterState)>,
 }
 
 /// An entry of the checkpoint store, other than state.

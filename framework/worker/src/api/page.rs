@@ -10,7 +10,7 @@ use axum::http::header;
 use axum::response::Redirect;
 use axum::routing::{MethodRouter, get};
 use serde_json::{Value, json};
-use shardgate_runtime::Standing;
+use shardgate_runtime::SplitStatus;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
@@ -118,8 +118,8 @@ async fn survey(opened: &Opened) -> Result<Value, Fault> {
     let listing = pipeline.source.splits().await.map_err(|error| opened.fault(&error))?;
     let mut all = opened.persist(|| pipeline.standings(&listing)).await?;
     all.retain(|standing| standing.is_listed);
-    let split = |standing: &Standing| {
-        let Standing { split, parents, activity, task, position, .. } = standing;
+    let split = |standing: &SplitStatus| {
+        let SplitStatus { split, parents, activity, task, position, .. } = standing;
         let range = standing
             .range
             .as_ref()

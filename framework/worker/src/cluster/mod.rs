@@ -25,7 +25,7 @@ use std::time::Duration;
 
 use shardgate_api::{Error, Registry, Result, Timestamp};
 use shardgate_kafka::{Connection, Group, Loading, Table, TopicSpec};
-use shardgate_runtime::{Authority, Backoff, Edit, Memory, Pipeline};
+use shardgate_runtime::{Backoff, Edit, Memory, Pipeline, StillWanted};
 use tokio::sync::{Notify, watch};
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
@@ -330,7 +330,7 @@ impl Cluster {
     pub(crate) fn authority(
         self: &Arc<Self>,
         wants: impl Fn(&Catalog) -> bool + Send + Sync + 'static,
-    ) -> Authority {
+    ) -> StillWanted {
         let asked = Arc::new((Arc::clone(self), wants));
         Box::new(move || {
             let asked = Arc::clone(&asked);

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use clap::Subcommand;
 use serde_json::{Value, json};
 use shardgate_api::{DeadLetter, Error, ErrorKind, Registry, Result, SplitId, StoredLetter};
-use shardgate_runtime::{Fate, LetterState, Pipeline, ReplayOptions, Replayed, origin_of};
+use shardgate_runtime::{
+    DeadLetterState, Pipeline, ReplayEvent, ReplayOptions, Replayed, origin_of,
+};
 
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -105,14 +107,14 @@ fn to_json(stored: &StoredLetter) -> Value {
     json
 }
 
-fn in_words(state: LetterState) -> &'static str {
+fn in_words(state: DeadLetterState) -> &'static str {
     match state {
-        LetterState::Waiting => "waiting",
-        LetterState::Replayed => "replayed",
-        LetterState::RejectedAgain => "rejected again",
-        LetterState::Superseded => "superseded",
-        LetterState::Discarded => "discarded",
-        LetterState::Handled => "handled",
+        DeadLetterState::Waiting => "waiting",
+        DeadLetterState::Replayed => "replayed",
+        DeadLetterState::RejectedAgain => "rejected again",
+        DeadLetterState::Superseded => "superseded",
+        DeadLetterState::Discarded => "discarded",
+        DeadLetterState::Handled => "handled",
     }
 }
 
@@ -127,13 +129,13 @@ async fn show(pipeline: &Pipeline, limit: usize, all: bool, json: bool) -> Resul
     }
     while let Some((letter, state)) = letters.next().await? {
         *counts.entry(in_words(state)).or_default() += 1;
-        if shown == limit || state != LetterState::Waiting && !all {
+        if shown == limit || state != DeadLetterState::Waiting && !all {
             continue;
         }
         shown += 1;
         let printed = if json {
             let mut line = to_json(&letter);
-            line["replayed"] = (state == LetterState::Replayed).into();
+            line["replayed"] = (state == DeadLetterState::Replayed).into();
             line["state"] = json!(state);
             try_print(line)
         } else {
@@ -171,29 +173,29 @@ async fn show(pipeline: &Pipeline, limit: usize, all: bool, json: bool) -> Resul
 async fn replay(pipeline: &Pipeline, options: ReplayOptions, json: bool) -> Result<()> {
     let dry_run = options.is_dry_run;
     let (mut total, mut reasons, mut passed) = (Replayed::default(), 0, Vec::new());
-    let mut tell = |fate: Fate<'_>| match fate {
-        Fate::Checking => remark(
+    let mut tell = |fate: ReplayEvent<'_>| match fate {
+        ReplayEvent::Checking => remark(
             "note",
             "reading the source from the oldest letter on, so that no letter overwrites newer data",
         ),
-        Fate::Superseded(_) if json => {}
-        Fate::Superseded(letter) => print(format_args!(
+        ReplayEvent::Superseded(_) if json => {}
+        ReplayEvent::Superseded(letter) => print(format_args!(
             "the letter from {} is superseded by a later record of its key",
             source_of(pipeline, letter)
         )),
-        Fate::Unusable(letter, why) if json => {
+        ReplayEvent::Unusable(letter, why) if json => {
             let split = split_of(letter);
             let position = letter
                 .detail("shardgate.position")
                 .and_then(|text| serde_json::from_str::<Value>(text).ok());
             passed.push(json!({ "stream": split.stream, "split": split.name, "position": position, "reason": why }));
         }
-        Fate::Unusable(letter, why) => print(format_args!(
+        ReplayEvent::Unusable(letter, why) => print(format_args!(
             "cannot replay the letter from {}: {}",
             source_of(pipeline, letter),
             one_line(why)
         )),
-        Fate::Rejected(split, origin, reason) => {
+        ReplayEvent::Rejected(split, origin, reason) => {
             reasons += 1;
             if reasons <= MOST_REASONS {
                 remark(

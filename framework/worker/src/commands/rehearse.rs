@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 use shardgate_api::json::Json;
 use shardgate_api::{Bytes, Origin, Record, Rejected, Result};
-use shardgate_runtime::Rehearsal;
+use shardgate_runtime::TransformTest;
 use similar::TextDiff;
 
 use super::validate::errors;
@@ -72,7 +72,8 @@ fn rehearse(samples: &Samples, test: &Test) -> Result<Vec<Result<Record, Rejecte
         Some(Input::Record(first)) => first.timestamp.unwrap_or(START),
         _ => START,
     };
-    let mut rehearsal = Rehearsal::new(Arc::clone(&samples.steps), samples.topic.clone(), start)?;
+    let mut rehearsal =
+        TransformTest::new(Arc::clone(&samples.steps), samples.topic.clone(), start)?;
     for (index, input) in test.input.iter().enumerate() {
         match input {
             Input::Wait(time) => {

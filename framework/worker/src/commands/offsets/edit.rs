@@ -5,7 +5,7 @@ use std::sync::Arc;
 use clap::Args;
 use serde_json::{Value, json};
 use shardgate_api::{Budget, DeadLetter, Error, Registry, Result, Timestamp};
-use shardgate_runtime::{Activity, Authority, Edit, Offset, Place};
+use shardgate_runtime::{Activity, Edit, Offset, Place, StillWanted};
 
 use super::{PEEK_BYTES, is_of_stream, peek, standings};
 use crate::cluster::Visitor;
@@ -72,7 +72,7 @@ impl Change {
         // What is refused creates no topic.
         persist(|| pipeline.try_out(edit)).await?;
         if !self.dry_run {
-            let authority: Authority = Box::new(|| Box::pin(async { Ok(()) }));
+            let authority: StillWanted = Box::new(|| Box::pin(async { Ok(()) }));
             persist(|| pipeline.halt(edit, &authority)).await?;
         } else if is_running {
             remark("warning", running);

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 use shardgate_api::{Split, Timestamp};
-use shardgate_runtime::{Activity, Offset, Pipeline, Place, Standing};
+use shardgate_runtime::{Activity, Offset, Pipeline, Place, SplitStatus};
 
 use super::import::Import;
 
@@ -264,19 +264,19 @@ fn reach<'a>(
 
 /// The table, and what the application must be told beside it.
 pub(super) fn write(
-    all: &[Standing],
+    all: &[SplitStatus],
     epoch: Option<u64>,
     has_several: bool,
 ) -> (Value, BTreeSet<String>) {
     let (mut items, mut warnings) = (Vec::new(), BTreeSet::new());
     let mut children = BTreeMap::<_, Vec<&Arc<str>>>::new();
-    for Standing { split, parents, .. } in all {
+    for SplitStatus { split, parents, .. } in all {
         parents.iter().for_each(|parent| {
             children.entry((&split.stream, parent)).or_default().push(&split.name)
         });
     }
     for standing in all {
-        let (Standing { split, parents, range, .. }, position) =
+        let (SplitStatus { split, parents, range, .. }, position) =
             (standing, standing.resumes_at().unwrap_or(&Value::Null));
         let (checkpoint, part) = match (
             position["sequence_number"].as_str(),

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use clap::{Subcommand, ValueEnum};
 use shardgate_api::{Budget, Error, Record, Registry, Result, SplitId};
-use shardgate_runtime::{Pipeline, Standing};
+use shardgate_runtime::{Pipeline, SplitStatus};
 use tokio::time::timeout;
 
 use super::subject::Which;
@@ -54,12 +54,16 @@ pub(crate) async fn run(command: Command, registry: &Registry) -> Result<()> {
 const PEEK_TIME: Duration = Duration::from_secs(30);
 const PEEK_BYTES: usize = 128 << 20;
 
-async fn standings(pipeline: &Pipeline) -> Result<Vec<Standing>> {
+async fn standings(pipeline: &Pipeline) -> Result<Vec<SplitStatus>> {
     let listing = persist(|| pipeline.source.splits()).await?;
     persist(|| pipeline.standings(&listing)).await
 }
 
-async fn peek(pipeline: &Pipeline, standing: &Standing, budget: &Budget) -> Result<Option<Record>> {
+async fn peek(
+    pipeline: &Pipeline,
+    standing: &SplitStatus,
+    budget: &Budget,
+) -> Result<Option<Record>> {
     let found = timeout(PEEK_TIME, persist(|| pipeline.peek(standing, budget.clone()))).await;
     found.unwrap_or(Err(Error::retry("the source has not come to a record in 30s")))
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
 use shardgate_api::{Budget, Registry, Result, Timestamp};
-use shardgate_runtime::{Activity, Pipeline, Standing};
+use shardgate_runtime::{Activity, Pipeline, SplitStatus};
 
 use super::{PEEK_BYTES, peek};
 use crate::commands::subject::{Subject, Which};
@@ -37,8 +37,8 @@ pub(super) async fn run(which: &Which, registry: &Registry) -> Result<()> {
     let rows: Vec<_> =
         all.iter().zip(outlooks.buffered(PEEKS_AT_ONCE).collect::<Vec<_>>().await).collect();
     if which.json {
-        let split = |(standing, outlook): &(&Standing, Outlook)| {
-            let Standing { split, parents, activity, task, position, start, is_listed, .. } =
+        let split = |(standing, outlook): &(&SplitStatus, Outlook)| {
+            let SplitStatus { split, parents, activity, task, position, start, is_listed, .. } =
                 standing;
             json!({
                 "stream": split.stream, "split": split.name, "parents": parents, "state": activity, "task": task, "listed": is_listed,
@@ -64,7 +64,7 @@ pub(super) async fn run(which: &Which, registry: &Registry) -> Result<()> {
     Ok(())
 }
 
-async fn look_ahead(pipeline: &Pipeline, standing: &Standing, budget: &Budget) -> Outlook {
+async fn look_ahead(pipeline: &Pipeline, standing: &SplitStatus, budget: &Budget) -> Outlook {
     if standing.activity != Activity::Reading || !standing.is_listed {
         return Outlook::default();
     }
@@ -82,7 +82,7 @@ async fn look_ahead(pipeline: &Pipeline, standing: &Standing, budget: &Budget) -
 }
 
 /// The splits of one stream, each below its first parent.
-fn tree(pipeline: &Pipeline, rows: &[(&Standing, Outlook)]) -> String {
+fn tree(pipeline: &Pipeline, rows: &[(&SplitStatus, Outlook)]) -> String {
     let is_known =
         |name: &&str| rows.binary_search_by(|(other, _)| (*other.split.name).cmp(name)).is_ok();
     let mut below = BTreeMap::<Option<&str>, Vec<_>>::new();
@@ -127,11 +127,11 @@ fn tree(pipeline: &Pipeline, rows: &[(&Standing, Outlook)]) -> String {
     table(&lines)
 }
 
-fn notes(standing: &Standing) -> Vec<String> {
+fn notes(standing: &SplitStatus) -> Vec<String> {
     let position = match standing {
-        Standing { activity: Activity::Ended | Activity::New, .. } => None,
-        Standing { position: Some(position), .. } => Some(in_words(position)),
-        Standing { start: Some(start), .. } => {
+        SplitStatus { activity: Activity::Ended | Activity::New, .. } => None,
+        SplitStatus { position: Some(position), .. } => Some(in_words(position)),
+        SplitStatus { start: Some(start), .. } => {
             Some(format!("the stream's start, {}", in_words(start)))
         }
         _ => Some("its beginning".into()),
