@@ -1,4 +1,4 @@
-//! The command line.
+//! The command line: parses the arguments and dispatches to a command.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -17,7 +17,7 @@ use crate::{allocator, descriptors, files};
 #[derive(Parser)]
 #[command(name = "shardgate", version)]
 struct Cli {
-    /// How logs are written to stderr. RUST_LOG sets their level.
+    /// The format of the logs on stderr. RUST_LOG sets their level.
     #[arg(long, global = true, value_enum, default_value_t)]
     log_format: LogFormat,
     #[command(subcommand)]
@@ -31,7 +31,7 @@ enum Command {
         /// Uses this real Kafka, and also kills the worker in the middle of a transaction.
         #[arg(long, value_name = "HOST:PORT")]
         brokers: Option<String>,
-        /// Goes on until Ctrl-C, to show the status page.
+        /// Keeps running until Ctrl-C, so that you can open the status page.
         #[arg(long)]
         stay: bool,
     },
@@ -43,29 +43,29 @@ enum Command {
     Test(Files),
     /// Prints the topics, ACLs and IAM policy that pipelines need.
     Resources(Files),
-    /// Tries every connection and permission of pipelines, and changes nothing.
+    /// Tests every connection and permission that pipelines need, and changes nothing.
     Check(Files),
-    /// Prints a pipeline's records as they come, and commits nothing.
+    /// Prints a pipeline's records as they arrive, and commits nothing.
     Tap(tap::Options),
     /// Runs pipelines until SIGTERM or Ctrl-C.
     Run(run::Options),
     #[command(flatten)]
     Client(client::Command),
-    /// Shows, edits, exports and imports a pipeline's offsets. It needs no worker.
+    /// Shows, edits, exports and imports a pipeline's offsets. No running worker is needed.
     #[command(subcommand)]
     Offsets(offsets::Command),
-    /// Shows and replays a pipeline's dead letters. It needs no worker.
+    /// Shows and replays a pipeline's dead letters. No running worker is needed.
     #[command(subcommand)]
     Dlq(dlq::Command),
-    /// Lists the sources, sinks and transforms, or the keys of one.
+    /// Lists the sources, sinks and transforms, or the keys of one type.
     List(list::Options),
     /// Prints the JSON Schema of a pipeline file, for editors.
     Schema {
-        /// That of the worker file instead.
+        /// Prints the schema of the worker file instead.
         #[arg(long)]
         worker: bool,
     },
-    /// Prints a script that completes commands in a shell.
+    /// Prints a shell completion script.
     Completions {
         /// The shell.
         shell: clap_complete::Shell,
@@ -85,7 +85,7 @@ struct Files {
     json: bool,
 }
 
-/// Is given `--brokers` and `--stay`.
+/// The `demo` command. Its arguments are the values of `--brokers` and `--stay`.
 type Demo = fn(Option<&str>, bool) -> ExitCode;
 
 /// A worker program.
@@ -107,9 +107,9 @@ impl Worker {
         Self { demo: Some(demo), ..self }
     }
 
-    /// Carries out the process's command line.
+    /// Parses the process's command line and runs the command.
     pub fn main(self) -> ExitCode {
-        // Checking a pipeline already starts threads.
+        // This must come first, because even validating a pipeline starts threads.
         allocator::limit_arenas();
         let command = Cli::command().mut_subcommand("demo", |demo| demo.hide(self.demo.is_none()));
         let cli = Cli::from_arg_matches(&command.clone().get_matches())
@@ -162,7 +162,8 @@ mod tests {
 
     use super::*;
 
-    /// One in a sentence may leave out what is required. One in a block must be whole.
+    /// A command quoted in a sentence may omit required arguments. A command in a code block must
+    /// be complete.
     #[test]
     fn every_command_in_the_manual_parses() {
         let root = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");

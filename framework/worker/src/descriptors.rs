@@ -1,13 +1,13 @@
-//! The limit on open file descriptors.
+//! Raises the process's limit on open file descriptors.
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing::warn;
 
-/// What to ask for if there is no hard limit. macOS refuses an unlimited soft limit.
+/// The soft limit to request if there is no hard limit. macOS refuses an unlimited soft limit.
 const WITHOUT_HARD_LIMIT: u64 = 65_536;
 
-/// Raises the soft limit to the hard one. The usual soft limit of 1,024 is used up by the Kafka
-/// clients of a few dozen pipelines, and the worker then accepts no connection, not even for `/healthz`.
+/// Raises the soft limit to the hard limit. The Kafka clients of a few dozen pipelines use up the
+/// usual soft limit of 1,024. The worker could then accept no connection, not even for `/healthz`.
 pub(crate) fn raise_limit() {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     let wanted = maximum.unwrap_or(WITHOUT_HARD_LIMIT);

@@ -1,6 +1,6 @@
 //! The Shardgate worker: command line, pipeline files, cluster and REST API.
 //!
-//! A worker's `main` gives [`Worker::new`] its connectors and returns [`Worker::main`].
+//! A worker's `main` passes its connectors to [`Worker::new`] and returns [`Worker::main`].
 
 #![warn(missing_docs)]
 

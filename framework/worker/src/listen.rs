@@ -1,4 +1,4 @@
-//! Serves HTTP, with limits that keep callers from using up the worker's descriptors.
+//! The HTTP server, with limits that keep clients from using up the worker's file descriptors.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,10 +11,10 @@ use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
-/// Further ones wait in the system's queue.
+/// Further connections wait in the kernel's accept queue.
 const MOST_CONNECTIONS: usize = 256;
 
-/// A connection is closed when it takes this long over its next request's headers.
+/// A connection is closed if the headers of its next request do not arrive within this time.
 const IDLE: Duration = Duration::from_secs(10);
 
 pub(crate) async fn serve(mut listener: TcpListener, routes: Router) {

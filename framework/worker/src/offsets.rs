@@ -1,4 +1,4 @@
-//! Offsets as people and Kafka Connect write them. The API and the commands share this.
+//! Converts offsets to and from text and Kafka Connect's JSON, for the REST API and the commands.
 
 use std::path::Path;
 
@@ -9,7 +9,7 @@ use shardgate_runtime::{Backoff, Offset, Pipeline, Place};
 use crate::files::WorkerFile;
 use crate::terminal::shell_word;
 
-/// Two who look or edit at once fence each other, so one must go again.
+/// Two callers that read or edit offsets at the same time fence each other, so one has to retry.
 const TRIES: usize = 4;
 
 pub(crate) async fn persist<T, F: Future<Output = Result<T>>>(work: impl Fn() -> F) -> Result<T> {
@@ -23,7 +23,8 @@ pub(crate) async fn persist<T, F: Future<Output = Result<T>>>(work: impl Fn() ->
     done
 }
 
-/// What names a pipeline to `offsets` on this machine. One without a `file` is found in the cluster.
+/// The command-line arguments that select a pipeline for `shardgate offsets` on this machine.
+/// Without a `file`, they select the pipeline by its name in the cluster.
 pub(crate) fn arguments_for(name: &str, file: Option<&Path>, worker: &WorkerFile) -> String {
     let absolute =
         |path: &Path| shell_word(std::path::absolute(path).unwrap_or(path.into()).display());
@@ -34,13 +35,13 @@ pub(crate) fn arguments_for(name: &str, file: Option<&Path>, worker: &WorkerFile
     }
 }
 
-/// What `offsets skip --record` takes.
+/// A record's name, in the form that `offsets skip --record` accepts.
 pub(crate) fn record_name(origin: &Origin) -> String {
     let part = origin.part.map(|part| format!("/{part}"));
     format!("{}{}", String::from_utf8_lossy(&origin.offset), part.unwrap_or_default())
 }
 
-/// A position without JSON's punctuation.
+/// Formats a position for people, without JSON's punctuation.
 pub(crate) fn in_words(position: &Value) -> String {
     let Value::Object(fields) = position else { return position.to_string() };
     let field = |(name, value): (&String, &Value)| {
@@ -49,7 +50,7 @@ pub(crate) fn in_words(position: &Value) -> String {
     fields.iter().map(field).collect::<Vec<_>>().join(", ")
 }
 
-/// What the two parts of a `partition` are called.
+/// The names of the two fields of a `partition` object: the stream's and the split's.
 fn fields(pipeline: &Pipeline) -> [&'static str; 2] {
     let names = pipeline.source.label_names();
     [names.first().unwrap_or(&"stream"), names.get(1).unwrap_or(&"split")]

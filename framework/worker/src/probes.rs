@@ -1,4 +1,4 @@
-//! `/healthz`, `/readyz` and `/metrics`.
+//! The endpoints `/healthz`, `/readyz` and `/metrics`.
 
 use std::sync::Arc;
 
@@ -27,7 +27,8 @@ pub(crate) fn routes(node: &Arc<Node>, metrics: PrometheusHandle) -> Router {
         .route("/metrics", get(metrics))
 }
 
-/// Ready means that this worker's tasks run, and that its pipelines' others have a worker.
+/// Why the worker is not ready. It is ready when its own tasks are running, and every other task of
+/// its pipelines has a worker.
 fn hindrances(node: &Node) -> Vec<String> {
     let Some(cluster) = node.cluster.get() else {
         return vec!["the worker has not reached the cluster's Kafka".into()];

@@ -1,4 +1,6 @@
-//! The parsers of pipeline files and flat configs, for `tests/properties`. Each returns whether its input was valid.
+//! Entry points for the property tests in `tests/properties`.
+//!
+//! Each function runs a parser, asserts its invariants, and returns whether the input was valid.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -12,7 +14,8 @@ use crate::files::document::Document;
 use crate::files::expand::expand;
 use crate::files::{Mistake, PipelineFile, WorkerFile};
 
-/// Each mistake has a line of the file. What is stored of a valid one builds the same definition.
+/// Asserts that every error points to a line within the file, and that the stored form of a valid
+/// pipeline builds the same definition again.
 pub fn pipeline_file(text: &str, registry: &Registry) -> bool {
     let lines = text.matches(['\n', '\r', '\u{85}', '\u{2028}', '\u{2029}']).count() + 2;
     let check =
@@ -37,7 +40,7 @@ fn reads_files(tree: &Value) -> bool {
     ["${file", "_file"].iter().any(|mark| tree.to_string().contains(mark))
 }
 
-/// A config is built, or refused with a reason.
+/// Asserts that a flat config either builds or is refused with a reason.
 pub fn flat_config(config: &BTreeMap<String, String>, registry: &Registry) -> bool {
     let (made, worker) = (Unflattened::new(config, registry), WorkerFile::default());
     if !made.mistakes.is_empty() {
@@ -51,7 +54,7 @@ pub fn flat_config(config: &BTreeMap<String, String>, registry: &Registry) -> bo
     false
 }
 
-/// Any text can be escaped, and what a reference stands for stays as it is.
+/// Asserts that any text can be escaped, and that the value of a reference is not expanded again.
 pub fn expansion(text: &str) -> bool {
     let expanded = |written: String| {
         let mut tree = Value::from(written);

@@ -1,4 +1,4 @@
-//! Keeps secrets out of replies and the status topic.
+//! Keeps secrets out of REST responses and the status topic.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -7,13 +7,13 @@ use serde_json::Value;
 
 use crate::files::expand::{Reference, each_text, expand, look_up};
 
-/// What a reply shows in place of a secret, as Kafka Connect does.
+/// What a response shows in place of a secret. Kafka Connect uses the same text.
 pub(crate) const MASK: &str = "[hidden]";
 
-/// Replacing anything shorter would only garble a message.
+/// Shorter values are not scrubbed, because replacing them would only garble a message.
 const SHORTEST: usize = 4;
 
-/// Whether `value`, as it was written under a key whose last part is `key`, gives a secret away.
+/// Whether the unexpanded `value` contains a literal secret. `key` is the last part of its key.
 pub(crate) fn is_literal(key: &str, value: &str) -> bool {
     const PARTS: [&str; 8] = [
         "password",
@@ -45,7 +45,7 @@ fn is_only_a_reference(value: &str) -> bool {
     matches!(reference, Some(Reference::File(..) | Reference::Variable(_, None | Some(""))))
 }
 
-/// The keys of `tree` that hold a secret as it is, with their values.
+/// The keys of `tree` that hold a literal secret, with their values.
 pub(crate) fn literals(tree: &Value) -> Vec<(String, String)> {
     let mut found = Vec::new();
     each_text(&mut tree.clone(), &mut Vec::new(), &mut |path, text| {
@@ -56,8 +56,8 @@ pub(crate) fn literals(tree: &Value) -> Vec<(String, String)> {
     found
 }
 
-/// Takes out of a message whatever was expanded into a definition, or is a secret in it. An error
-/// may well name the host, the stream or the role that a variable held.
+/// Removes a definition's secrets and expanded `${...}` values from messages. Errors often name a
+/// host, a stream or a role that came from a variable.
 #[derive(Clone, Default)]
 pub(crate) struct Scrubber(BTreeMap<String, String>);
 
@@ -70,7 +70,7 @@ impl Scrubber {
             if !reference.ends_with(&format!(":-{value}")) {
                 let placeholder =
                     format!("${{{}}}", reference.split(":-").next().unwrap_or(reference));
-                // A list of brokers is named one by one.
+                // An error can name a single broker out of a list.
                 let forms = value.split(',').map(str::trim).chain([&*value]);
                 self.0.extend(forms.map(|form| (form.to_owned(), placeholder.clone())));
             }

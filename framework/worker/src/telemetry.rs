@@ -1,4 +1,4 @@
-//! Sets up logs and metrics.
+//! Sets up logging, and changes log levels at run time.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::IsTerminal;
@@ -20,7 +20,7 @@ static DEFAULT_LEVEL: OnceLock<&str> = OnceLock::new();
 
 static FILTER: OnceLock<reload::Handle<EnvFilter, Registry>> = OnceLock::new();
 
-/// The levels that were set while running, and when.
+/// The levels that were set at run time, by logger, each with the time of the change.
 static LEVELS: Mutex<BTreeMap<String, (LevelFilter, Timestamp)>> = Mutex::new(BTreeMap::new());
 
 #[derive(Clone, Copy, Default, clap::ValueEnum)]
@@ -30,14 +30,15 @@ pub(crate) enum LogFormat {
     Json,
 }
 
-/// RUST_LOG refines the default, so one meant for another program silences nothing.
+/// RUST_LOG is applied on top of the default level, so a value that was meant for another program
+/// does not silence the worker.
 fn directives() -> Vec<String> {
     let given = std::env::var("RUST_LOG").unwrap_or_default();
     let set = lock(&LEVELS)
         .clone()
         .into_iter()
         .map(|(logger, (level, _))| format!("{logger}={level}").replacen("root=", "", 1));
-    // The S3 client logs each retry of a call whose failure is reported once anyway.
+    // The S3 client logs every retry of a call, but the final failure is reported anyway.
     [*DEFAULT_LEVEL.get().unwrap_or(&"info"), "object_store=warn"]
         .into_iter()
         .chain(given.split(','))
@@ -50,7 +51,8 @@ fn filter() -> EnvFilter {
     EnvFilter::builder().parse_lossy(directives().join(","))
 }
 
-/// Each logger's level, and when it was set if that was while running. `root` is that of all others.
+/// Each logger's level, with the time of the change if it was set at run time. The level of `root`
+/// applies to all loggers that are not listed.
 pub(crate) fn levels() -> BTreeMap<String, (String, Option<Timestamp>)> {
     let levels = directives().into_iter().filter_map(|directive| {
         let (logger, level) = directive.split_once('=').unwrap_or(("root", &directive));
@@ -88,12 +90,12 @@ pub(crate) fn set_level(logger: &str, level: &str) -> Result<(), &'static str> {
         .ok_or("this worker has set up its own logs")
 }
 
-/// A command that is no worker logs only warnings, unless RUST_LOG asks for more.
+/// Commands other than `run` log only warnings and errors, unless RUST_LOG asks for more.
 pub(crate) fn start_logs(format: LogFormat, is_worker: bool) {
     let _ = DEFAULT_LEVEL.set(if is_worker { "info" } else { "warn" });
     let (levels, handle) = reload::Layer::new(filter());
     let _ = FILTER.set(handle);
-    // The AWS libraries log tokens and record data, and their errors reach us anyway.
+    // The AWS libraries log tokens and record data. Their errors are returned to us anyway.
     let without_aws = filter_fn(|event| !event.target().starts_with("aws_"));
     let logs = tracing_subscriber::fmt::layer()
         .with_writer(std::io::stderr)
@@ -146,7 +148,8 @@ pub(crate) fn start_metrics() -> Result<PrometheusHandle, BuildError> {
     Ok(handle)
 }
 
-/// From a recorder of their own: the global one would keep ended splits and former tasks for ever.
+/// Renders the gauges from a temporary recorder. The global recorder would keep reporting ended
+/// splits and former tasks forever.
 pub(crate) fn render_gauges(node: &Node) -> String {
     let recorder = PrometheusBuilder::new().build_recorder();
     metrics::with_local_recorder(&recorder, || {

@@ -1,4 +1,5 @@
-//! Prints results. A terminal must never obey what a record or an error holds.
+//! Prints the output of commands. Control characters are escaped, so that a record or an error
+//! cannot send commands to the terminal.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -8,10 +9,11 @@ use shardgate_api::{Bytes, Record};
 
 const BAD_USAGE: u8 = 2;
 
-/// How much of each record a list shows.
+/// How many bytes of each record a listing shows.
 pub(crate) const GLANCE: usize = 2000;
 
-/// Spells out control characters, but for those `kept`, and those that turn text round. JSON stays valid.
+/// Escapes bidirectional overrides and all control characters except those in `kept`. JSON stays
+/// valid.
 fn escaped(text: impl Display, kept: &[char]) -> String {
     let mut safe = String::new();
     for each in text.to_string().chars() {
@@ -30,7 +32,7 @@ fn escaped(text: impl Display, kept: &[char]) -> String {
     safe
 }
 
-/// For text from outside, which must not pass for lines of ours.
+/// Also escapes line breaks, so that outside text cannot pose as a line of our own output.
 pub(crate) fn one_line(text: impl Display) -> String {
     escaped(text, &[])
 }
@@ -39,7 +41,7 @@ pub(crate) fn try_print(text: impl Display) -> io::Result<()> {
     writeln!(io::stdout(), "{}", escaped(text, &['\n', '\t']))
 }
 
-/// Unlike `println!`, this does not panic when the reader has gone.
+/// Prints a line to stdout. Unlike `println!`, this does not panic when the pipe is closed.
 pub(crate) fn print(text: impl Display) {
     let _ = try_print(text);
 }
@@ -71,7 +73,7 @@ pub(crate) fn table(rows: &[Vec<String>]) -> String {
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }
 
-/// A record's key, headers and value, on one line, which is cut short after `most` bytes.
+/// Formats a record's key, headers and value on one line, truncated after `max_bytes`.
 pub(crate) fn contents(record: &Record, most: usize) -> String {
     let text = |bytes: &Option<Bytes>| match bytes
         .as_deref()
@@ -99,7 +101,7 @@ pub(crate) fn contents(record: &Record, most: usize) -> String {
     }
 }
 
-/// `text` as one word of a shell's command.
+/// Quotes `text`, if needed, so that a shell reads it as one word.
 pub(crate) fn shell_word(text: impl Display) -> String {
     let text = text.to_string();
     let is_plain =

@@ -1,4 +1,4 @@
-// Makes the page's elements. Strings only ever become text nodes.
+// Helpers that build the page's elements. Strings only ever become text nodes, never HTML.
 
 /** @typedef {Node | string} Child */
 

@@ -1,4 +1,4 @@
-// Keeps the page as the cluster is, and passes on what its buttons ask for.
+// Polls the cluster's status, draws it, and sends the buttons' requests to the REST API.
 
 import { badge, byId, element, table, update } from "./elements.js";
 import { drawLineage } from "./lineage.js";
@@ -32,7 +32,7 @@ const chosen = () => pipelines.find(({ name }) => `#${name}` === location.hash) 
  * @returns {Promise<any>}
  */
 async function call(path, method = "GET") {
-  // An address may hold the token as a password, and `fetch` refuses those.
+  // The page's address may hold the token as a password, and `fetch` refuses URLs with credentials.
   const url = new URL(path, location.origin + location.pathname);
   const response = await fetch(url, { method, signal: AbortSignal.timeout(PATIENCE) });
   const body = await response.json().catch(() => null);

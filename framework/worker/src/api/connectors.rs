@@ -1,4 +1,4 @@
-//! Creating, reading, changing and deleting definitions.
+//! The routes that create, read, change and delete pipeline definitions.
 
 use axum::extract::{Path, RawQuery};
 use axum::http::{HeaderValue, header};
@@ -16,7 +16,7 @@ use crate::secrets::{MASK, is_literal};
 
 const MAX_PIPELINES: usize = 1000;
 
-/// Reads a map of scalars. A null stands for a key that is to be removed.
+/// Reads a JSON object of scalars. A null value means that the key is to be removed.
 pub(super) fn read_config(body: &Value) -> Result<Vec<(String, Option<String>)>, Fault> {
     let keys = body.as_object().ok_or_else(|| Fault::new(400, "A config must be a JSON object"))?;
     let entry = |(key, value): (&String, &Value)| match value {
@@ -63,7 +63,8 @@ impl Api {
         config
     }
 
-    /// Puts the stored values in place of the masks that were sent back.
+    /// Replaces each mask that the client sent back with the stored value. Returns an error for
+    /// each mask that has no stored value.
     pub(super) fn unmask(
         &self,
         config: &mut Config,
@@ -84,7 +85,7 @@ impl Api {
         mistakes
     }
 
-    /// The definition that `config` makes, or its mistakes, each with its key.
+    /// Builds the definition for `config`, or returns its errors as pairs of key and message.
     pub(super) async fn check(&self, config: Config) -> Result<Definition, Vec<(String, String)>> {
         let made = Unflattened::new(&config, &self.node.registry);
         if !made.mistakes.is_empty() {
@@ -114,7 +115,7 @@ impl Api {
         json!({ "name": definition.name(), "config": config, "tasks": tasks.collect::<Value>(), "type": flat::kind(&definition.pipeline) })
     }
 
-    /// Stores `config` under `name`, in place of `stored`. A new pipeline begins in `state`.
+    /// Stores `config` under `name`, replacing `stored`. A new pipeline starts in `state`.
     async fn store(
         &self,
         name: &str,
@@ -164,7 +165,7 @@ impl Api {
                 ),
             ));
         }
-        // Checking takes long enough for another request to have come between.
+        // Validation takes long enough for another request to change the pipeline in the meantime.
         self.catch_up().await?;
         if self.cluster.catalog.definition(name) != stored {
             return Err(Fault::new(
@@ -193,7 +194,7 @@ impl Api {
         Ok(response)
     }
 
-    /// Once its file is gone, a pipeline is the API's to take over or delete.
+    /// The API may take over or delete a pipeline from a file only after that file is gone.
     fn require_no_file(&self, stored: &Definition, verb: &str) -> Result<(), Fault> {
         let name = stored.name();
         if self.node.files.borrow().pipelines.contains_key(name)
@@ -268,7 +269,8 @@ pub(super) async fn put(api: Api, Path(name): Path<String>, Body(body): Body) ->
 
 pub(super) async fn patch(api: Api, Path(name): Path<String>, Body(body): Body) -> Reply {
     let (changes, stored) = (read_config(&body)?, api.find_newest(&name).await?);
-    // A file's secrets were never sent through the API, and must not be sent elsewhere by it.
+    // Secrets from a file never went through the API, so a patch must not be able to send them to
+    // another address.
     let config = if stored.managed_by == Manager::Api {
         api.unmasked(&stored)
     } else {

@@ -1,4 +1,5 @@
-//! What every request to the API passes through: who may ask, how many, for how long, and the form of errors.
+//! Middleware for every API request: authentication, a concurrency limit, a timeout, and the format
+//! of errors.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -15,10 +16,10 @@ use tokio::sync::Semaphore;
 use super::reply::Fault;
 use crate::cluster::Node;
 
-/// Kafka Connect's own.
+/// The same request timeout as Kafka Connect's.
 const TIMEOUT: Duration = Duration::from_secs(90);
 
-/// Each holds a body, and some start Kafka clients.
+/// Limits concurrent requests. Each holds a body in memory, and some start Kafka clients.
 static AT_ONCE: Semaphore = Semaphore::const_new(128);
 
 pub(super) async fn guard(State(node): State<Arc<Node>>, request: Request, next: Next) -> Response {
@@ -53,7 +54,7 @@ pub(super) async fn guard(State(node): State<Arc<Node>>, request: Request, next:
             HeaderValue::from_static(r#"Basic realm="shardgate""#),
         );
     }
-    // The router's own refusals.
+    // Convert the router's own errors to Kafka Connect's format.
     if code.is_client_error()
         && response
             .headers()
@@ -69,7 +70,8 @@ fn text(headers: &HeaderMap, name: header::HeaderName) -> Option<&str> {
     headers.get(name).map(|value| value.to_str().unwrap_or("?"))
 }
 
-/// Connect's clients know only a user and a password.
+/// Accepts a bearer token or a Basic password, because Kafka Connect's clients support only the
+/// latter.
 fn has_token(headers: &HeaderMap, token: &str) -> bool {
     let given =
         text(headers, header::AUTHORIZATION).and_then(|value| match value.split_once(' ')? {
@@ -84,11 +86,12 @@ fn has_token(headers: &HeaderMap, token: &str) -> bool {
             }
             _ => None,
         });
-    // The time that comparing digests takes says nothing about the token.
+    // Compare digests, so that the comparison's timing reveals nothing about the token.
     given.is_some_and(|given| Sha256::digest(given) == Sha256::digest(token))
 }
 
-/// A page can point a name of its own at loopback, and then call it as its own site.
+/// Guards against DNS rebinding: a web page can point its own host name at loopback, and then call
+/// the API as its own origin.
 fn is_for_loopback(headers: &HeaderMap) -> bool {
     text(headers, header::HOST).is_none_or(|host| {
         host.parse::<Authority>().is_ok_and(|authority| {

@@ -1,4 +1,5 @@
-//! Log levels. A logger is a module path such as `shardgate_runtime`, `librdkafka`, or `root`.
+//! The routes for log levels. A logger is a module path such as `shardgate_runtime`, or
+//! `librdkafka`, or `root`.
 
 use axum::extract::{Path, RawQuery};
 use serde_json::{Value, json};

@@ -1,4 +1,4 @@
-//! Kafka Connect's REST API. A connector is a pipeline.
+//! Kafka Connect's REST API. What Kafka Connect calls a connector is a pipeline here.
 
 mod connectors;
 pub(crate) mod flat;
@@ -24,7 +24,8 @@ use self::reply::{Fault, Reply, reply};
 use crate::cluster::catalog::Definition;
 use crate::cluster::{Cluster, Node, lock};
 
-/// The version of Kafka Connect whose API this is. Clients refuse commands by it.
+/// The version of Kafka Connect whose API is implemented. Clients use it to decide which commands
+/// they allow.
 const CONNECT_VERSION: &str = "4.0.0";
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -72,7 +73,8 @@ pub(crate) fn routes(node: &Arc<Node>) -> Router {
         .with_state(Arc::clone(node))
 }
 
-/// What a request is answered from, once the worker has reached the cluster.
+/// The state that handlers use. Extracting it fails with 503 until the worker has joined the
+/// cluster.
 struct Api {
     node: Arc<Node>,
     cluster: Arc<Cluster>,
@@ -88,13 +90,14 @@ impl FromRequestParts<Arc<Node>> for Api {
 }
 
 impl Api {
-    /// Makes sure that what follows sees what other workers have changed.
+    /// Catches up with the catalog, so that the request sees the changes made through other
+    /// workers.
     async fn catch_up(&self) -> Result<(), Fault> {
         self.cluster.catalog.sync().await.map_err(|error| self.failed(&error))
     }
 
-    /// The pipeline as this worker knows it. Only a miss is checked with Kafka, so that reading
-    /// works while Kafka is away.
+    /// Returns the definition from this worker's copy of the catalog. Only a miss is checked
+    /// against Kafka, so that reads work while Kafka is unavailable.
     async fn find(&self, name: &str) -> Result<Definition, Fault> {
         match self.cluster.catalog.definition(name) {
             Some(definition) => Ok(definition),
@@ -129,7 +132,8 @@ async fn root(State(node): State<Arc<Node>>) -> Reply {
     )
 }
 
-/// Says nothing of pipelines, and needs no token, so it names no cause.
+/// The worker's own health, regardless of its pipelines. The route needs no token, so the response
+/// gives no error details.
 async fn health(State(node): State<Arc<Node>>) -> Reply {
     let (code, status, message) =
         match node.cluster.get().map(|cluster| cluster.board.roll().has_self) {

@@ -1,4 +1,4 @@
-//! A pipeline's checkpoints as Kafka Connect's offsets.
+//! The routes that expose a pipeline's checkpoints as Kafka Connect's offsets.
 
 use std::sync::Arc;
 

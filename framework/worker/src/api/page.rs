@@ -1,4 +1,4 @@
-//! The status page. What lies below `/ui/` serves only the page, and may change with it.
+//! The status page. The routes below `/ui/` exist only for the page, and may change with it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -20,14 +20,16 @@ use super::reply::{Fault, Reply, reply};
 use crate::cluster::catalog::Definition;
 use crate::cluster::{Node, lock};
 
-/// Nothing is loaded from elsewhere, no text can become a script, and no other page can frame the buttons.
+/// The Content Security Policy: load nothing from other origins, never run text as a script, and
+/// let no other page frame the buttons.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
     base-uri 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
 
-/// A look at the splits reads all checkpoints. So it is kept this long, or ten times as long as it took.
+/// Listing the splits reads all checkpoints. So the result is cached for this long, or for ten
+/// times as long as the listing took.
 const FRESH_FOR: Duration = Duration::from_secs(3);
 
-/// The clients of a pipeline that nobody looks at are closed after this long.
+/// A cache entry is dropped after this time, which closes its pipeline's clients.
 const KEPT_FOR: Duration = Duration::from_secs(60);
 
 struct Look {
@@ -38,7 +40,7 @@ struct Look {
 
 type Slot = Arc<Mutex<Option<Look>>>;
 
-/// By the digest of the definition.
+/// Keyed by the digest of the definition.
 type Looks = Arc<std::sync::Mutex<BTreeMap<String, Slot>>>;
 
 pub(super) fn routes() -> Router<Arc<Node>> {

@@ -1,4 +1,5 @@
-//! The registered types as Kafka Connect's plugins, with their keys taken from their schemas.
+//! The routes that present the registered types as Kafka Connect's plugins. Their keys come from
+//! their schemas.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
@@ -15,7 +16,7 @@ use crate::cluster::Node;
 
 const ROLES: [Role; 4] = [Role::Source, Role::Sink, Role::Transform, Role::Predicate];
 
-/// The keys that every connector has: name, type, default and meaning.
+/// The keys that every connector has: name, type, default and description.
 const COMMON: [(&str, &str, Option<&str>, &str); 9] = [
     ("name", "STRING", None, "The pipeline's name. Its checkpoints are stored under it."),
     (
@@ -62,7 +63,8 @@ fn word(role: Role) -> &'static str {
     }
 }
 
-/// `KinesisSource` for a connector, and `MaskField` for anything else.
+/// The class name of a type: such as `KinesisSource` for a connector, or `MaskField` for a
+/// transform or predicate.
 pub(super) fn class(role: Role, name: &str) -> String {
     let suffix = matches!(role, Role::Source | Role::Sink).then(|| word(role));
     let words = name.split('_').chain(suffix).filter(|word| !word.is_empty());
@@ -73,7 +75,8 @@ pub(super) fn class(role: Role, name: &str) -> String {
         .collect()
 }
 
-/// The type that `given` names: as itself or its class, with any package, and perhaps with `Connector`.
+/// Finds a type by its name or class name. `given` may have any Java package and the suffix
+/// `Connector`.
 pub(super) fn find(
     given: &str,
     roles: &[Role],
@@ -93,7 +96,8 @@ pub(super) fn connector_classes(registry: &Registry) -> String {
     connectors.map(|(role, name)| class(role, name)).collect::<Vec<_>>().join(", ")
 }
 
-/// Whether some type has a [`Secret`](shardgate_api::config::Secret) under a key that ends as this one does.
+/// Whether any type has a [`Secret`](shardgate_api::config::Secret) under a key with the same last
+/// part as `key`.
 pub(super) fn is_secret(key: &str, registry: &Registry) -> bool {
     static NAMES: OnceLock<BTreeSet<String>> = OnceLock::new();
     let last = |key: &str| key.rsplit('.').next().unwrap_or(key).to_owned();
@@ -118,7 +122,7 @@ fn definition(
         "name": name, "type": kind, "required": required, "default_value": default,
         "importance": if required { "HIGH" } else { "MEDIUM" }, "documentation": meaning,
         "group": group, "width": "NONE", "display_name": name, "dependents": [], "order_in_group": -1,
-        // What clients of Connect before 4.1 call it.
+        // The name of `order_in_group` for clients of Kafka Connect before 4.1.
         "order": -1,
     })
 }
@@ -148,7 +152,7 @@ fn describe(schema: &Value, prefix: &str, is_needed: bool, group: &str, found: &
     for form in forms(schema) {
         for (key, field) in form["properties"].as_object().into_iter().flatten() {
             let name = format!("{prefix}{key}");
-            // The cluster's own Kafka stands in for brokers that are not named.
+            // `brokers` is optional, because it defaults to the cluster's Kafka.
             let required = is_needed
                 && key != "brokers"
                 && form["required"].as_array().is_some_and(|keys| keys.contains(&json!(key)));

@@ -1,6 +1,7 @@
-//! What a definition from the API may not do: get at the worker's files, variables or credentials.
+//! Keeps a definition from the REST API away from the worker's files, variables and credentials.
 //!
-//! Every worker checks this against its own worker file each time that it builds one.
+//! Every worker checks this policy against its own worker file each time it builds such a
+//! definition.
 
 use std::path::{Component, Path};
 
@@ -28,7 +29,7 @@ pub(crate) fn check(tree: &Value, worker: &WorkerFile) -> Result<(), Vec<Mistake
 }
 
 fn check_reference(path: &[String], reference: &str, worker: &WorkerFile) -> Result<(), String> {
-    // Anywhere else, the value could be written into records or into a topic's name.
+    // Under any other key, the value could end up in records or in a topic's name.
     let is_harmless = matches!(path, [side, key, ..] if SECTIONS.contains(&&**side) && !["topic", "topic_config", "type", "path", "table", "columns", "group_id", "parquet"].contains(&&**key));
     let is_of_registry = matches!(path, [first, second, key, ..] if key == "registry" && (first == "transforms" || second == "parquet"));
     if !is_harmless && !is_of_registry {
@@ -49,14 +50,14 @@ fn check_reference(path: &[String], reference: &str, worker: &WorkerFile) -> Res
     }
 }
 
-/// The answer is the same whether or not a file outside exists.
+/// The result does not reveal whether a file outside the allowed paths exists.
 fn check_file(file: &str, worker: &WorkerFile) -> Result<(), String> {
     let path = worker.folder().join(file);
     let is_plain = !file.contains("${")
         && !Path::new(file).components().any(|part| part == Component::ParentDir);
     let is_within = |allowed: &Path| {
         let real = |path: &Path| path.canonicalize().ok();
-        // A link must not lead out. A file that is missing is reported when it is read.
+        // A symlink must not lead outside. A missing file is reported later, when it is read.
         path.starts_with(allowed)
             && (allowed == path
                 || real(&path).is_none_or(|path| {
@@ -95,7 +96,7 @@ fn check_key(tree: &Value, path: &[String], text: &str, worker: &WorkerFile) -> 
     if borrows && redirects {
         return Err("through the API this cannot be combined with one of the worker's connections, whose credentials it could send elsewhere. Give all keys of the connection, `brokers` included, or none".into());
     }
-    // Other paths go through `Context::path` or `Context::file`.
+    // Other paths are checked by `Context::path` or `Context::file`.
     if !is_property && key != "parquet" && last.ends_with("_file") {
         check_file(text, worker)
     } else {

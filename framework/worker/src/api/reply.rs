@@ -1,4 +1,4 @@
-//! Bodies, both ways, and Kafka Connect's form of an error.
+//! Request bodies, responses, and Kafka Connect's error format.
 
 use std::fmt::Display;
 
@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 pub(super) type Reply = Result<Response, Fault>;
 
-/// Null stands for no body.
+/// Builds a JSON response. A null `body` gives a response without a body.
 pub(super) fn reply(code: u16, body: Value) -> Reply {
     let code = StatusCode::from_u16(code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
     Ok(match body {
@@ -39,12 +39,13 @@ impl IntoResponse for Fault {
     }
 }
 
-/// A caller's text, fit for a message.
+/// Truncates and escapes a client's text for use in a message.
 pub(super) fn quoted(text: &str) -> String {
     text.chars().take(120).flat_map(char::escape_debug).collect()
 }
 
-/// A request's body. A browser sends this content type to another site only after asking.
+/// A request's JSON body. Other content types are refused, because a browser sends only those to
+/// another site without a CORS preflight.
 pub(super) struct Body(pub Value);
 
 impl<S: Send + Sync> FromRequest<S> for Body {

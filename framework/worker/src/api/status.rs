@@ -1,4 +1,4 @@
-//! What a pipeline is doing, and the requests that change it.
+//! The routes that report a pipeline's status, and that pause, resume, stop and restart it.
 
 use std::collections::BTreeMap;
 
@@ -13,7 +13,7 @@ use crate::cluster::board::Roll;
 use crate::cluster::catalog::Definition;
 use crate::files::State;
 
-/// The state of a connector or a task, in Connect's words.
+/// The status of a connector or a task, with Kafka Connect's state names.
 #[derive(Clone)]
 pub(super) struct Condition {
     state: &'static str,
@@ -34,11 +34,11 @@ impl Condition {
     }
 }
 
-/// All that the living workers say of one pipeline.
+/// The status of one pipeline, combined from the reports of all live workers.
 pub(super) struct Overview {
     connector: Condition,
     pub tasks: BTreeMap<u32, Condition>,
-    /// The status but for those two.
+    /// The other fields of the status object.
     rest: Value,
 }
 
@@ -190,7 +190,7 @@ pub(super) async fn restart_task(api: Api, Path((name, task)): Path<(String, Str
     reply(204, Value::Null)
 }
 
-/// As in Connect, a name that is unknown has no topics.
+/// As in Kafka Connect, an unknown name gets an empty list and not an error.
 pub(super) async fn topics(api: Api, Path(name): Path<String>) -> Reply {
     reply(200, json!({ &name: { "topics": api.cluster.board.topics(&name) } }))
 }

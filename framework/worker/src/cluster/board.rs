@@ -1,5 +1,7 @@
-//! The topic in which each worker says what it is doing. What a worker has said counts for as long
-//! as its heartbeat is fresh. Nothing here decides who runs a task.
+//! The status topic, in which each worker publishes its heartbeat, its files and its tasks' states.
+//!
+//! A worker's entries count only while its heartbeat is fresh. Nothing here decides who runs a
+//! task.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
@@ -19,10 +21,12 @@ use super::lock;
 use crate::files::State;
 use crate::history::Run;
 
-/// A heartbeat that was in the topic when this worker started is judged by its own clock too.
+/// A heartbeat's age is normally measured from its arrival, which says nothing about heartbeats
+/// that were in the topic at startup. So its own timestamp is checked too, with this tolerance for
+/// clock skew.
 const CLOCK_SLACK: Duration = Duration::from_secs(120);
 
-/// What a worker that died has said is deleted after this long.
+/// The entries of a dead worker are deleted after this time.
 const KEPT_FOR: Duration = Duration::from_secs(600);
 
 #[derive(Serialize, Deserialize)]
@@ -32,7 +36,7 @@ pub(super) struct Heartbeat {
     lasts_ms: u64,
 }
 
-/// The pipelines in a worker's files. A worker that was given no path has no such entry.
+/// The pipelines in a worker's files. A worker that was started without a path has no such entry.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Holdings {
     pub pipelines: BTreeMap<String, Holding>,
@@ -47,19 +51,19 @@ pub(crate) struct Holding {
     pub error: Option<String>,
 }
 
-/// What one worker does for one pipeline.
+/// One worker's status for one pipeline.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Report {
     pub definition: String,
-    /// Why it cannot run any of its tasks.
+    /// Why the worker cannot run any of the pipeline's tasks.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub refusal: Option<String>,
     pub task_count: u32,
     pub tasks: BTreeMap<u32, TaskReport>,
-    /// By task, for those that read or lag.
+    /// By task number. Tasks that neither read nor lag are left out.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub paces: BTreeMap<u32, Pace>,
-    /// The newest first.
+    /// Recent errors, newest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub errors: Vec<Incident>,
 }
@@ -84,12 +88,12 @@ pub(crate) struct TaskReport {
     pub trace: Option<String>,
 }
 
-/// The workers that are alive.
+/// The workers whose heartbeats are fresh.
 pub(crate) struct Roll {
-    /// Their ids, by the names of their entries.
+    /// Worker ids, by instance id.
     workers: BTreeMap<String, String>,
     holdings: Vec<Holdings>,
-    /// If this worker is not among them, it is the one that is cut off.
+    /// Whether this worker is among them. If not, this worker is the one that is disconnected.
     pub has_self: bool,
 }
 
@@ -109,7 +113,8 @@ impl Roll {
             .any(|all| [one, other].iter().all(|name| all.pipelines.contains_key(*name)))
     }
 
-    /// Whether the pipeline came from a file that no worker has, of those now or last with files.
+    /// Whether the pipeline came from a file that no worker has any more. While no live worker
+    /// watches files, the definition's `is_removed` flag decides.
     pub(crate) fn is_removed(&self, definition: &Definition) -> bool {
         definition.managed_by == Manager::File
             && (definition.is_removed || !self.holdings.is_empty())
@@ -119,16 +124,16 @@ impl Roll {
 
 #[derive(Default)]
 struct Outbox {
-    /// This worker's entries as they should be, but for its heartbeat.
+    /// The entries that this worker should have in the topic, except its heartbeat.
     entries: BTreeMap<String, Option<Vec<u8>>>,
-    /// Keys of topics that it has written to.
+    /// The keys of entries to add for output topics that this worker has written to.
     topics: BTreeSet<String>,
 }
 
 pub(crate) struct Board {
     table: Table,
     contents: watch::Receiver<Contents>,
-    /// Names this run of this worker.
+    /// A random id for this run of this worker.
     instance: String,
     worker_id: String,
     lasts: Duration,
@@ -163,7 +168,7 @@ impl Board {
         self.roll_since(None)
     }
 
-    /// Only those that were heard after `since`.
+    /// Counts only the workers whose heartbeat arrived after `since`.
     pub(super) fn roll_since(&self, since: Option<std::time::Instant>) -> Roll {
         let contents = self.contents.borrow();
         let workers: BTreeMap<_, _> = below(&contents, &["worker"])
@@ -182,7 +187,7 @@ impl Board {
         Roll { has_self: workers.contains_key(&self.instance), holdings, workers }
     }
 
-    /// What the workers on `roll` say of a pipeline, oldest first, each with the worker's id.
+    /// The reports of the live workers for a pipeline, oldest first, each with the worker's id.
     pub(crate) fn reports(&self, name: &str, roll: &Roll) -> Vec<(String, Report)> {
         let contents = self.contents.borrow();
         let mut cells: Vec<_> = below(&contents, &["report", name]).collect();
@@ -193,7 +198,7 @@ impl Board {
         reports.collect()
     }
 
-    /// Whether this worker's heartbeat has ever come back.
+    /// Whether this worker has read its own heartbeat back from the topic.
     pub(crate) fn has_published(&self) -> bool {
         self.contents.borrow().cells.contains_key(&key(&["worker", &self.instance]))
     }
@@ -202,7 +207,8 @@ impl Board {
         below(&self.contents.borrow(), &["topic", name]).map(|(topic, _)| topic).collect()
     }
 
-    /// How far the pipeline's tasks are known to have committed, for each store that it has had.
+    /// The epochs that the pipeline's tasks are known to have committed, for each store that it has
+    /// used.
     pub(crate) fn epochs(&self, name: &str) -> Vec<Run> {
         values_below(&self.contents.borrow(), &["epochs", name])
     }
@@ -223,7 +229,8 @@ impl Board {
             .await
     }
 
-    /// Sets all that this worker has to say. `topics` are pipelines and topics that they have used.
+    /// Replaces the status that `publish` writes. `topics` holds pairs of a pipeline and a topic
+    /// that it has written to.
     pub(super) fn post(
         &self,
         holdings: Option<Holdings>,
@@ -241,9 +248,10 @@ impl Board {
         self.posted.notify_one();
     }
 
-    /// Keeps the topic as it was posted, for ever.
+    /// Writes the posted status and the heartbeats to the topic. Never returns.
     pub(super) async fn publish(&self) {
-        // Without its files, a first heartbeat would say that it has none.
+        // Wait for the first status. A heartbeat without it would imply that this worker has no
+        // files.
         self.posted.notified().await;
         let mut beat = Instant::now();
         loop {
@@ -290,7 +298,8 @@ impl Board {
             .collect()
     }
 
-    /// Deletions of what workers have said that are long dead. One that lives after all says it again.
+    /// Tombstones for the entries of workers that are long dead. A worker that turns out to be
+    /// alive writes its entries again.
     fn leftovers(&self) -> Vec<(String, Option<Vec<u8>>)> {
         let (roll, contents) = (self.roll(), self.contents.borrow());
         let old = contents.cells.iter().filter(|(key, cell)| {
@@ -301,7 +310,7 @@ impl Board {
     }
 }
 
-/// The instance that an entry belongs to, if any.
+/// The id of the worker instance that owns an entry, if any.
 fn author(key: &str) -> Option<&str> {
     let kind = key.split('"').nth(1)?;
     ["worker", "files", "report"].contains(&kind).then(|| key.rsplit('"').nth(1))?

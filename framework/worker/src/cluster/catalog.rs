@@ -1,4 +1,4 @@
-//! The topic of definitions and desired states.
+//! The catalog: the topic that stores pipeline definitions and desired states.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -13,7 +13,7 @@ use super::entries::{below, decode, encode, key, values_below};
 use crate::files::{PipelineFile, State, digest};
 use crate::history::Run;
 
-/// What stands for the pipeline as a whole where a task's number is expected.
+/// Takes the place of a task number in the key of a request to restart the whole pipeline.
 const WHOLE: &str = "pipeline";
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -27,18 +27,18 @@ pub(crate) enum Manager {
 pub(crate) struct Definition {
     pub managed_by: Manager,
     pub revision: u64,
-    /// What its file says. The desired state follows this only when it changes.
+    /// The `state` in the pipeline's file. It becomes the desired state only when it changes.
     pub state: State,
-    /// No worker had its file for a whole session.
+    /// Set once no worker has had the pipeline's file for a whole session timeout.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_removed: bool,
-    /// That of its file.
+    /// The folder of the pipeline's file.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub folder: Option<PathBuf>,
-    /// The flat config as it was sent.
+    /// The flat config as it was sent to the API.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub config: Option<BTreeMap<String, String>>,
-    /// With `${...}` unexpanded.
+    /// The pipeline's tree, with `${...}` not expanded.
     pub pipeline: Value,
 }
 
@@ -74,7 +74,7 @@ pub(super) struct Logger {
     level: String,
 }
 
-/// The offsets of the last requests to restart: the pipeline (`None`), and each task.
+/// The offset of the latest restart request for the pipeline (`None`) and for each task.
 pub(crate) type Restarts = BTreeMap<Option<u32>, i64>;
 
 pub(crate) struct Catalog {
@@ -91,17 +91,17 @@ impl Catalog {
         self.table.contents()
     }
 
-    /// Catches up with all that was written so far.
+    /// Waits until everything written to the topic so far has been read.
     pub(crate) async fn sync(&self) -> Result<()> {
         self.table.sync().await
     }
 
-    /// The offset that the next entry has at least.
+    /// A lower bound for the offset of the next entry.
     pub(super) fn end(&self) -> i64 {
         self.contents.borrow().end
     }
 
-    /// Also of definitions that cannot be read.
+    /// The names of all pipelines, including those whose definition cannot be decoded.
     pub(crate) fn names(&self) -> Vec<String> {
         below(&self.contents.borrow(), &["definition"]).map(|(name, _)| name).collect()
     }
@@ -116,7 +116,7 @@ impl Catalog {
         (definition.name() == name).then_some(definition)
     }
 
-    /// A state that cannot be read is no reason to run.
+    /// The desired state. A missing or undecodable state counts as stopped.
     pub(crate) fn state(&self, name: &str) -> State {
         let contents = self.contents.borrow();
         let desired = contents
@@ -132,7 +132,7 @@ impl Catalog {
             .collect()
     }
 
-    /// The levels that were set for all workers from the offset `since` on.
+    /// The log levels that were set for all workers at or after the offset `since`.
     pub(super) fn levels(&self, since: i64) -> Vec<(String, String)> {
         let contents = self.contents.borrow();
         let fresh = below(&contents, &["logger"]).filter(|(_, cell)| cell.offset >= since);
@@ -141,7 +141,8 @@ impl Catalog {
             .collect()
     }
 
-    /// The history of the pipeline `name`, or of all. It outlasts their definitions.
+    /// The history entries of the pipeline `name`, or of all pipelines. They are kept after a
+    /// definition is deleted.
     pub(crate) fn runs(&self, name: Option<&str>) -> Vec<Run> {
         values_below(&self.contents.borrow(), &Vec::from_iter(["run"].into_iter().chain(name)))
     }
@@ -153,7 +154,8 @@ impl Catalog {
         self.table.write(vec![(key(&["run", &run.name, &run.store_digest()]), encode(run))]).await
     }
 
-    /// The state comes first, so that a pipeline that is created stopped never runs.
+    /// Writes each state before its definition, so that a pipeline that is created stopped never
+    /// runs.
     pub(crate) async fn put(&self, definitions: &[(&Definition, Option<State>)]) -> Result<()> {
         let writes = definitions.iter().flat_map(|(definition, state)| {
             let state =
@@ -167,9 +169,9 @@ impl Catalog {
         self.table.write(vec![(key(&["state", name]), encode(&Desired { state }))]).await
     }
 
-    /// Has every worker build the pipeline again, and restart `tasks`.
+    /// Asks every worker to rebuild the pipeline and to restart `tasks`.
     pub(crate) async fn restart(&self, name: &str, tasks: &[u32]) -> Result<()> {
-        // In this order, or a task could start again before the pipeline is built again.
+        // The pipeline's entry comes first. Otherwise a task could restart before the rebuild.
         let parts = [WHOLE.into()].into_iter().chain(tasks.iter().map(u32::to_string));
         self.table
             .write(parts.map(|part| (key(&["restart", name, &part]), encode(&()))).collect())

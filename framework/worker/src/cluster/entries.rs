@@ -1,4 +1,4 @@
-//! How the cluster's topics spell keys and values: as the checkpoint topic does.
+//! Encodes the keys and values of the cluster's topics, in the same way as the checkpoint topic.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -21,8 +21,8 @@ pub(crate) fn encode(body: &impl Serialize) -> Option<Vec<u8>> {
     Some(value.to_string().into_bytes())
 }
 
-/// `None` for a value that is damaged or of another version. Unknown fields are left out, so that
-/// workers of two releases can be in one cluster.
+/// Returns `None` for a value that is damaged or has another version. Unknown fields are ignored,
+/// so that workers of two releases can share a cluster.
 pub(crate) fn decode<T: DeserializeOwned>(value: &[u8]) -> Option<T> {
     let value: Value = serde_json::from_slice(value).ok()?;
     (value["version"] == VERSION).then(|| serde_json::from_value(value).ok())?
@@ -36,7 +36,7 @@ pub(super) fn values_below<T: DeserializeOwned>(contents: &Contents, parts: &[&s
     cells.filter_map(|(_, cell)| decode(&cell.value)).collect()
 }
 
-/// The cells whose keys have one more part after `parts`, each with that part.
+/// The cells whose key is `parts` plus exactly one more part, each with that last part.
 pub(super) fn below<'a>(
     contents: &'a Contents,
     parts: &[&str],

@@ -1,9 +1,10 @@
-//! Keeps the catalog in step with this worker's files.
+//! Keeps the catalog in sync with this worker's pipeline files.
 //!
-//! A file is written to the catalog when the worker starts and when the file changes, unless its
-//! revision is lower. Workers with other files take that version rather than write theirs back.
-//! Only a version that no living worker has had for a whole session is replaced: that is how a
-//! rolling deploy ends on the files that remain, in whatever order its workers started.
+//! A file is written to the catalog when the worker starts and when the file changes, unless the
+//! catalog has a higher revision. Workers whose files differ run the catalog's version and do not
+//! write theirs back. They replace it only after no live worker has had that version for a whole
+//! session timeout. So a rolling deploy ends up with the files that remain, in whatever order its
+//! workers started.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -26,10 +27,10 @@ const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 /// This worker's pipeline files.
 #[derive(Clone, Default, PartialEq)]
 pub(crate) struct Files {
-    /// Whether it was given any path.
+    /// Whether the worker was started with at least one path.
     pub are_watched: bool,
     pub pipelines: BTreeMap<String, File>,
-    /// Of the edits that do not count.
+    /// The errors of edits that were refused.
     pub mistakes: Vec<String>,
 }
 
@@ -74,7 +75,7 @@ impl Files {
     }
 }
 
-/// Keeps `node.files` as the files are, for ever.
+/// Polls the files and keeps `node.files` up to date. Returns at once if no path is watched.
 pub(super) async fn watch(node: Arc<Node>, mut watch: Watch) {
     while node.files.borrow().are_watched {
         sleep(LOOK_INTERVAL).await;
@@ -111,7 +112,7 @@ pub(super) async fn watch(node: Arc<Node>, mut watch: Watch) {
     }
 }
 
-/// Writes the files that differ from what was `offered` before.
+/// Writes the files that have changed since they were last `offered` to the catalog.
 pub(super) async fn offer(
     catalog: &Catalog,
     files: &Files,
@@ -172,7 +173,8 @@ async fn write(catalog: &Catalog, definitions: &[&Definition]) -> Result<()> {
     catalog.put(&writes).await
 }
 
-/// Offers each change of the files, and mends what no file stands behind, for ever.
+/// Writes each change of the files to the catalog, and resolves orphaned definitions. Never
+/// returns.
 pub(super) async fn keep_catalog(
     node: &Arc<Node>,
     cluster: &Arc<Cluster>,
@@ -192,7 +194,8 @@ pub(super) async fn keep_catalog(
     }
 }
 
-/// `orphans` are the definitions that no worker's file has, each with the time since when.
+/// Replaces, marks or deletes the definitions that have matched no live worker's file for a session
+/// timeout. `orphans` records since when each one has been in that state.
 async fn adopt(
     node: &Arc<Node>,
     cluster: &Arc<Cluster>,

@@ -1,4 +1,4 @@
-//! What this worker does for one pipeline, and its report of that.
+//! The state of one pipeline on this worker, and the status report that is built from it.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -12,7 +12,8 @@ use crate::offsets::record_name;
 use crate::secrets::Scrubber;
 use crate::terminal::{one_line, shell_word};
 
-/// All pipelines are sampled in the same one of these periods, so that their reports go out together.
+/// All pipelines take their samples at the same multiples of this period, so that their reports are
+/// published together.
 const SAMPLE_SECONDS: i64 = 3;
 
 const MOST_ERRORS: usize = 10;
@@ -23,16 +24,16 @@ pub(super) fn shortened(text: &str) -> String {
     text[..text.floor_char_boundary(MAX_TRACE_BYTES)].to_owned()
 }
 
-/// What a supervisor is doing.
+/// The state that a pipeline's supervisor shares with the rest of the worker.
 #[derive(Default)]
 pub(crate) struct Local(pub(super) Mutex<Doing>);
 
 #[derive(Default)]
 pub(super) struct Doing {
     pub name: String,
-    /// What names the pipeline to `shardgate offsets`.
+    /// The arguments that select the pipeline in a `shardgate offsets` command.
     pub arguments: String,
-    /// `None` until it has looked at its plan, and while the pipeline is stopped.
+    /// `None` until the supervisor has read its plan, and while the pipeline is stopped.
     pub digest: Option<String>,
     pub is_stopped: bool,
     pub refusal: Option<String>,
@@ -44,7 +45,7 @@ pub(super) struct Doing {
     pub sample: Sample,
 }
 
-/// What changes all the time, and is therefore only looked at now and then.
+/// Values that change constantly, and are therefore only sampled periodically.
 #[derive(Default)]
 pub(super) struct Sample {
     at: Option<Timestamp>,
@@ -58,7 +59,7 @@ impl Local {
         lock(&self.0).tasks.values().cloned().collect()
     }
 
-    /// What its tasks can take on top of `memory_limit`.
+    /// The memory that the pipeline's tasks can use in addition to `memory_limit`.
     pub(super) fn memory_needed(&self) -> usize {
         let memory = lock(&self.0).memory;
         memory.of(&self.tasks())
@@ -76,7 +77,8 @@ impl Local {
         let mut doing = lock(&self.0);
         doing.take_sample(Timestamp::now());
         let tasks = doing.tasks.iter().map(|(number, task)| {
-            // A cause can quote a record, which must not pass for a line of the remedy.
+            // A cause can quote a record. Keep it on one line, so that it cannot pose as part of
+            // the advice.
             let (state, cause) = task.get();
             let remedy =
                 if state == TaskState::Failed { doing.remedy(task) } else { String::new() };

@@ -1,4 +1,4 @@
-//! Who hands this worker its tasks: Kafka's group, or nobody.
+//! The source of this worker's task assignment: a Kafka consumer group, or none.
 
 use std::collections::BTreeSet;
 
@@ -8,7 +8,8 @@ use tokio::sync::watch;
 
 pub(crate) enum Membership {
     Group(Box<Group>),
-    /// It takes all tasks. The checkpoint stores still fence a second worker.
+    /// Without a Kafka, the worker takes all tasks. The checkpoint stores still fence a second
+    /// worker.
     Alone(watch::Sender<Assignment>),
 }
 
@@ -17,7 +18,7 @@ impl Membership {
         Self::Alone(watch::Sender::new(Assignment { is_member: true, ..Assignment::default() }))
     }
 
-    /// Makes sure that `tasks` tasks are handed out under the name `topic`.
+    /// Ensures that `tasks` tasks exist to be assigned under the name `topic`.
     pub(super) async fn prepare(
         &self,
         topic: &str,

@@ -1,14 +1,14 @@
-//! Logs the most memory that this worker can need, and warns if its container has less.
+//! Logs this worker's worst-case memory use, and warns if its container's limit is lower.
 
 use std::time::{Duration, Instant};
 
 use tracing::{info, warn};
 
-/// The limit of the container that this process runs in, under cgroup v2 and under v1.
+/// The files with the container's memory limit, for cgroup v2 and cgroup v1.
 const LIMIT_FILES: [&str; 2] =
     ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
 
-/// Tasks and splits arrive one by one. The figure is logged this long after it has begun to differ.
+/// Tasks and splits arrive one by one, so a changed figure is logged only after this delay.
 const SETTLE_TIME: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
@@ -18,7 +18,7 @@ pub(super) struct MemoryReport {
 }
 
 impl MemoryReport {
-    /// Logs `needed` bytes if that differs by over a twentieth from the last figure.
+    /// Logs `needed` bytes if that differs by more than 5% from the last logged figure.
     pub(super) fn update(&mut self, needed: usize, now: Instant) {
         if needed.abs_diff(self.logged) <= self.logged / 20 {
             self.differs_since = None;

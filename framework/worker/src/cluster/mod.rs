@@ -1,11 +1,12 @@
-//! This worker as one of a cluster.
+//! This worker's membership in a cluster.
 //!
-//! No worker leads. `catalog` is what should run and `board` what does, each a compacted topic that
-//! all follow. `filing` puts this worker's files into the catalog, `reconcile` starts a `supervisor`
-//! for each pipeline that it takes part in, and Kafka's group protocol hands out the tasks. A
-//! worker that knows no Kafka keeps both in memory, and takes all tasks.
+//! There is no leader. All workers follow two compacted topics: `catalog` says what should run, and
+//! `status_store` says what is running. `file_sync` writes this worker's files to the catalog.
+//! `reconcile` starts a `supervisor` for each pipeline that this worker takes part in. Kafka's
+//! group protocol assigns the tasks. A worker without a Kafka keeps both topics in memory and takes
+//! all tasks.
 //!
-//! Exactly-once rests on none of this: a wrong belief here costs a fence and a recovery.
+//! Exactly-once depends on none of this. A wrong assignment only causes a fence and a recovery.
 
 pub(crate) mod board;
 pub(crate) mod catalog;
@@ -42,8 +43,8 @@ use crate::files::{Loaded, Mistake, PipelineFile, State, Watch, WorkerFile};
 use crate::history::{self, ClusterView, Journal};
 use crate::secrets::Scrubber;
 
-/// How often the history learns how far tasks have committed. A store that loses only later commits
-/// than the history knows of is noticed only by the worker that made them.
+/// How often committed epochs are copied to the history. If a store loses only commits that are not
+/// in the history yet, only the worker that made those commits notices.
 const HISTORY_INTERVAL: Duration = Duration::from_secs(5);
 const HISTORY_INTERVAL_WITHOUT_KAFKA: Duration = Duration::from_millis(500);
 
@@ -54,27 +55,27 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub(crate) struct Node {
     pub worker: WorkerFile,
     pub registry: Registry,
-    /// What people know this worker by.
+    /// The worker id that statuses and logs show.
     pub id: String,
     pub stop: CancellationToken,
     pub files: watch::Sender<Files>,
-    /// The pipelines that it takes part in.
+    /// The pipelines that this worker takes part in.
     pub locals: Mutex<BTreeMap<String, Arc<Local>>>,
     pub cluster: OnceLock<Arc<Cluster>>,
-    /// Why there is no `cluster` yet.
+    /// Why `cluster` is not set yet.
     pub obstacle: Mutex<Option<String>>,
-    /// Since when it has been without a place in the group that it needs.
+    /// Since when this worker has wanted tasks without being a member of the group.
     pub cut_off: Mutex<Option<Timestamp>>,
     pub scrubber: Scrubber,
     memory: Memory,
     journal: Arc<Journal>,
-    /// Built when the worker started, which is what their `latest` means.
+    /// The pipelines as built at startup. A `start` of `latest` refers to that moment.
     prebuilt: Mutex<BTreeMap<String, Pipeline>>,
     /// Notified when anything in `locals` changes.
     changed: Arc<Notify>,
 }
 
-/// What a worker has once it has reached the cluster's Kafka.
+/// The parts of a worker that exist only after it has connected to the cluster's Kafka.
 pub(crate) struct Cluster {
     pub catalog: Catalog,
     pub board: Board,
@@ -97,7 +98,8 @@ impl ClusterView for Cluster {
 }
 
 impl Node {
-    /// Also returns the work of being a member, which ends after `stop`, once the tasks have committed.
+    /// Returns the node and the future that runs it. The future ends after `stop` is cancelled and
+    /// the tasks have committed.
     pub(crate) fn new(
         loaded: Loaded,
         paths: &[PathBuf],
@@ -108,7 +110,7 @@ impl Node {
         let Loaded { worker, pipelines } = loaded;
         let (watch, files) =
             (Watch::new(paths, &pipelines), Files::new(!paths.is_empty(), &pipelines));
-        // Any of these may be the cluster's Kafka.
+        // Any of these sections may describe the cluster's Kafka.
         let sections = pipelines.iter().flat_map(|file| {
             ["sink", "checkpoints", "source"].map(|name| (&file.tree[name], &file.folder))
         });
@@ -163,7 +165,7 @@ impl Node {
             () = chores => {}
             () = reconcile::run(&self, &cluster) => {}
         }
-        // None of these matters enough to hold up an exit while Kafka is away.
+        // None of these steps is important enough to delay the exit while Kafka is unavailable.
         let farewell = async {
             tokio::join!(
                 self.journal.flush(Some(&*cluster)),
@@ -226,7 +228,8 @@ impl Node {
                 group
             );
             let catalog = Catalog::new(pipelines?);
-            // Nothing is planned before the files are in, or their last version would run first.
+            // Store the files before anything is planned. Otherwise their previous version would
+            // run first.
             let files = self.files.borrow().clone();
             filing::offer(&catalog, &files, offered).await?;
             let board = Board::new(status?, &self.id, session);
@@ -247,7 +250,7 @@ impl Node {
         }
     }
 
-    /// Where a definition's relative paths start in this worker.
+    /// The base folder for a definition's relative paths on this worker.
     fn folder_of(&self, name: &str, definition: &Definition) -> PathBuf {
         let own =
             self.files.borrow().pipelines.get(name).and_then(|file| file.definition.folder.clone());
@@ -256,13 +259,14 @@ impl Node {
         folder.unwrap_or_else(|| self.worker.folder().to_owned())
     }
 
-    /// How `offsets` is told of the pipeline on this worker's machine.
+    /// The arguments that select the pipeline in a `shardgate offsets` command on this machine.
     fn arguments_for(&self, name: &str) -> String {
         let path = self.files.borrow().pipelines.get(name).map(|file| file.path.clone());
         crate::offsets::arguments_for(name, path.as_deref(), &self.worker)
     }
 
-    /// Makes a pipeline with this worker's variables and files, and what hides those in its messages.
+    /// Builds a pipeline with this worker's variables and files. Also returns a scrubber that
+    /// removes their values from messages.
     pub(crate) async fn build(
         self: &Arc<Self>,
         definition: &Definition,
@@ -309,7 +313,7 @@ impl Node {
         let name = definition.name().to_owned();
         cluster.catalog.delete(&name).await?;
         cluster.board.forget_topics(&name).await?;
-        // A worker that is cut off from the catalog may still be running a task.
+        // Fence the tasks: a worker that cannot read the catalog may still be running one.
         let (node, authority) = (
             Arc::clone(self),
             cluster.authority(move |catalog| catalog.definition(&name).is_none()),
@@ -326,7 +330,7 @@ impl Node {
 }
 
 impl Cluster {
-    /// Allows a change while the newest catalog satisfies `wants`.
+    /// Returns a check that catches up with the catalog, and passes only if `wants` still holds.
     pub(crate) fn authority(
         self: &Arc<Self>,
         wants: impl Fn(&Catalog) -> bool + Send + Sync + 'static,
@@ -345,7 +349,7 @@ impl Cluster {
     }
 }
 
-/// All messages of `mistakes` in a definition that is in no file.
+/// Joins the messages of `diagnostics`, without file names and lines.
 pub(crate) fn explain(mistakes: &[Mistake]) -> String {
     mistakes.iter().map(|mistake| &*mistake.message).collect::<Vec<_>>().join("\n")
 }

@@ -1,4 +1,5 @@
-//! Gives each pipeline that this worker takes part in a supervisor, and passes on what those say.
+//! The reconcile loop: starts a supervisor for each pipeline that this worker takes part in, and
+//! publishes the supervisors' state.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -17,10 +18,10 @@ use super::supervisor::{Plan, supervise};
 use super::{Cluster, Local, Node, lock};
 use crate::telemetry;
 
-/// Changes that come within this time are dealt with together.
+/// Changes that arrive within this time are handled together.
 const BREATH: Duration = Duration::from_millis(5);
 
-/// Returns after `node.stop`, once every task has ended.
+/// Returns after `node.stop` is cancelled and every task has ended.
 pub(super) async fn run(node: &Arc<Node>, cluster: &Arc<Cluster>) {
     let (mut catalog, mut board) = (cluster.catalog.changes(), cluster.board.changes());
     let (mut files, mut assignment) = (node.files.subscribe(), cluster.group.assignment());
@@ -59,7 +60,7 @@ pub(super) async fn run(node: &Arc<Node>, cluster: &Arc<Cluster>) {
             () = node.stop.cancelled() => false,
             _ = catalog.changed() => true,
             _ = files.changed() => true,
-            // Only a worker without files of its own goes by the others'.
+            // Only a worker without files of its own plans from the other workers' files.
             _ = board.changed(), if !node.files.borrow().are_watched => true,
             _ = assignment.changed() => false,
             () = node.changed.notified() => false,
@@ -69,7 +70,8 @@ pub(super) async fn run(node: &Arc<Node>, cluster: &Arc<Cluster>) {
         sleep(BREATH).await;
     }
     drop(plans);
-    // One pipeline's slow last commit must not keep the others' tasks from their next workers.
+    // Keep publishing, so that one pipeline's slow last commit does not delay the handover of the
+    // other pipelines' tasks.
     while timeout(Duration::from_secs(1), async {
         while supervisors.join_next().await.is_some() {}
     })
@@ -80,8 +82,8 @@ pub(super) async fn run(node: &Arc<Node>, cluster: &Arc<Cluster>) {
     }
 }
 
-/// A pipeline from a file runs on the workers that have a file of that name, and on those that were
-/// given no path. So one whose file is gone everywhere runs nowhere.
+/// A pipeline from a file runs on the workers that have a file with that pipeline name, and on the
+/// workers that were started without a path. It runs nowhere once no worker has its file.
 fn plan(
     node: &Node,
     cluster: &Cluster,
@@ -115,7 +117,7 @@ fn memory_needed(node: &Node) -> usize {
     worker_memory(node.worker.memory_limit.0, locals.values().map(|local| local.memory_needed()))
 }
 
-/// Tells the group which pipelines' tasks this worker takes, and the others what it is doing.
+/// Subscribes to the tasks of this worker's pipelines, and posts this worker's status.
 fn pass_on(node: &Node, cluster: &Cluster) {
     let locals = lock(&node.locals).clone();
     let topics: BTreeSet<_> = locals.values().filter_map(|local| local.subscription()).collect();

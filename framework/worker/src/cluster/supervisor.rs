@@ -1,4 +1,5 @@
-//! Runs this worker's share of one pipeline. Each has its own supervisor, so none waits for another.
+//! Runs this worker's tasks of one pipeline. Each pipeline has its own supervisor, so no pipeline
+//! waits for another.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -20,7 +21,7 @@ use super::local::{Doing, Local};
 use super::{Cluster, Node, explain, lock};
 use crate::files::State;
 
-/// What the catalog says of the pipeline.
+/// The catalog's entries for the pipeline.
 #[derive(Clone, PartialEq)]
 pub(super) struct Plan {
     pub definition: Arc<Definition>,
@@ -32,7 +33,7 @@ pub(super) struct Plan {
 struct Started {
     stop: CancellationToken,
     handle: JoinHandle<()>,
-    /// The last request to restart it, when it started.
+    /// The offset of the latest restart request at the time when the task started.
     restart: Option<i64>,
 }
 
@@ -41,17 +42,17 @@ struct Supervisor {
     cluster: Arc<Cluster>,
     local: Arc<Local>,
     memory: Option<Memory>,
-    /// The digest and the last request to restart that `runner` was built after.
+    /// The definition's digest and the latest restart request at the time of the last build.
     built: Option<(String, Option<i64>)>,
     runner: Option<Runner>,
-    /// How often a topic had been missed when this pipeline's was last made sure of.
+    /// The value of `Assignment::missing_topics` when the tasks topic was last prepared.
     prepared: Option<u64>,
     started: BTreeMap<u32, Started>,
     retry: Option<Instant>,
     backoff: Backoff,
 }
 
-/// Returns when `plans` is closed, once the tasks have ended.
+/// Returns after `plans` is closed and the tasks have ended.
 pub(super) async fn supervise(
     node: Arc<Node>,
     cluster: Arc<Cluster>,
@@ -135,7 +136,8 @@ impl Supervisor {
         }
     }
 
-    /// Without a runner, this worker leaves the pipeline's tasks to those that can build it.
+    /// Builds the runner. If that fails, this worker leaves the pipeline's tasks to the other
+    /// workers.
     async fn build(&mut self, plan: &Plan, digest: &str) {
         let (built, name) =
             (self.node.build(&plan.definition).await, plan.definition.name().to_owned());
@@ -234,7 +236,8 @@ impl Supervisor {
             .flat_map(|all| all.range(..runner.pipeline().tasks));
         let leases: BTreeMap<_, _> = leases.collect();
         let mut doing = lock(&self.local.0);
-        // Cut off from the group, it keeps the tasks' lag rising, since nobody may be running them.
+        // While this worker is out of the group, keep the statuses of its lost tasks. Their lag
+        // must keep rising, because nobody may be running them.
         doing.tasks.retain(|number, status| {
             let is_lost = !assignment.is_member && !leases.contains_key(number);
             if is_lost {
@@ -275,7 +278,7 @@ impl Supervisor {
         }
     }
 
-    /// Stops the tasks that `should_end`, and waits for their last commits. Cancel safe.
+    /// Stops the tasks that `should_end` selects, and waits for their last commits. Cancel safe.
     async fn end_tasks(&mut self, should_end: impl Fn(u32, &Started) -> bool) {
         let ending: Vec<_> = self
             .started
@@ -291,7 +294,7 @@ impl Supervisor {
     }
 }
 
-/// The lease is held until the task has committed, which makes its next owner wait for that.
+/// Holds the lease until the task has committed, which makes the task's next owner wait.
 async fn run_task(
     runner: Runner,
     status: Arc<TaskStatus>,
@@ -303,7 +306,7 @@ async fn run_task(
     let out_of_time = async {
         stop.cancelled().await;
         sleep(Lease::GRACE).await;
-        // At the worker's exit, `shutdown_timeout` is the limit.
+        // When the worker exits, `shutdown_timeout` is the limit instead.
         if exit.is_cancelled() {
             std::future::pending::<()>().await;
         }

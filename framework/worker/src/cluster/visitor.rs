@@ -1,4 +1,4 @@
-//! The cluster as a command sees it that is no worker.
+//! A read-only view of the cluster's topics, for commands that run outside a worker.
 
 use std::time::{Duration, Instant};
 
@@ -12,19 +12,19 @@ use crate::files::{self, State, WorkerFile};
 use crate::history::ClusterView;
 use crate::terminal::remark;
 
-/// A longer wait for a worker is explained.
+/// After waiting this long for a worker, the command prints why it is waiting.
 const SILENT_WAIT: Duration = Duration::from_secs(3);
 
 pub(crate) struct Visitor {
     pub catalog: Catalog,
     board: Board,
     entered: Instant,
-    /// How long a worker can take to give up its tasks, or to be counted as dead.
+    /// The longest time that a worker can take to release its tasks, or to be considered dead.
     patience: Duration,
 }
 
 impl Visitor {
-    /// `None` if no worker has ever been there, or the cluster has no Kafka.
+    /// Returns `None` if the cluster has no Kafka, or if no worker has created its topics yet.
     pub(crate) async fn enter(worker: &WorkerFile) -> Result<Option<Self>> {
         let Some(keys) = worker.cluster_kafka() else { return Ok(None) };
         let (kafka, names) = (files::connect(keys).map_err(Error::reject)?, worker.names());
@@ -47,7 +47,8 @@ impl Visitor {
         }))
     }
 
-    /// Whether a worker runs the pipeline. It waits for one that is stopping it, or may be dead.
+    /// Whether a worker runs the pipeline. Waits while a worker is stopping the pipeline or may be
+    /// dead.
     pub(crate) async fn finds_running(&self, name: &str) -> bool {
         let mut has_said_so = false;
         while !self.board.reports(name, &self.board.roll()).is_empty() {
@@ -84,7 +85,8 @@ impl ClusterView for Visitor {
     }
 }
 
-/// What workers with these pipelines, each with its number of tasks, use in the cluster's Kafka.
+/// The topics and the group that workers need in the cluster's Kafka. `pipelines` gives each
+/// pipeline's name and number of tasks.
 pub(crate) fn uses<'a>(
     worker: &WorkerFile,
     pipelines: impl Iterator<Item = (&'a str, u32)>,

@@ -1,4 +1,5 @@
-//! `shardgate check`.
+//! `shardgate check`: tests the connections and permissions that pipelines need, without changing
+//! anything.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -21,7 +22,7 @@ use crate::terminal::{one_line, print};
 
 const PIPELINES_AT_ONCE: usize = 4;
 
-/// For each part of a pipeline, in case a connector of somebody's own has no deadline.
+/// The time limit for checking one pipeline, in case a custom connector has no deadline of its own.
 const DEADLINE: Duration = Duration::from_secs(300);
 
 pub(crate) async fn run(
@@ -70,7 +71,7 @@ pub(crate) async fn run(
             format!("the pipeline {name}")
         }));
         for finding in findings {
-            // An error may begin by naming the action.
+            // Do not repeat the action if the error begins by naming it.
             let repeated = format!(": cannot {}:", finding.action);
             let remark = finding
                 .remark
@@ -90,7 +91,7 @@ pub(crate) async fn run(
     }
 }
 
-/// The cluster's topics are read once, and only if a pipeline passes its other checks.
+/// Reads the cluster's topics at most once, and only if a pipeline passes its other checks.
 struct LazyHistory<'a> {
     worker: &'a WorkerFile,
     files: &'a [PipelineFile],
@@ -167,7 +168,7 @@ async fn check_transforms(file: &PipelineFile, list: &mut Checklist) {
     }
 }
 
-/// Reading the checkpoints would write a claim, so this goes only by whether there can be any.
+/// Reading the checkpoints would write a claim, so this only checks whether the store exists.
 async fn check_start(observer: &Pipeline, listing: &[Split], list: &mut Checklist) -> Result<()> {
     if observer.store.exists().await? || listing.is_empty() || observer.former.is_some() {
         return Ok(());

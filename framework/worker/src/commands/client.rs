@@ -1,4 +1,4 @@
-//! The commands that talk to a running worker.
+//! The commands that call a running worker's REST API.
 
 use std::process::ExitCode;
 use std::time::Duration;
@@ -15,24 +15,24 @@ use crate::terminal::{one_line, print, refuse, remark};
 pub(crate) enum Command {
     /// Shows each pipeline's state and tasks. Exits 1 if any has failed.
     Status(Target),
-    /// Stops a pipeline's tasks after a last commit. They stay with their workers.
+    /// Pauses a pipeline's tasks after a last commit. The tasks stay assigned to their workers.
     Pause(Change),
-    /// Lets a paused or stopped pipeline run.
+    /// Resumes a paused or stopped pipeline.
     Resume(Change),
-    /// Restarts a pipeline's tasks, with its variables and secrets read again.
+    /// Restarts a pipeline's tasks, and reads its variables and secrets again.
     Restart {
         #[command(flatten)]
         change: Change,
-        /// Only the tasks that have failed.
+        /// Restarts only the tasks that have failed.
         #[arg(long, conflicts_with = "task")]
         only_failed: bool,
-        /// Only this task.
+        /// Restarts only this task.
         #[arg(long, value_name = "NUMBER")]
         task: Option<u32>,
     },
-    /// Stops a pipeline and gives up its tasks, so that its offsets can be edited.
+    /// Stops a pipeline and releases its tasks, so that its offsets can be edited.
     Stop(Change),
-    /// Deletes a pipeline's definition. Its offsets stay.
+    /// Deletes a pipeline's definition. Its offsets are kept.
     #[command(mut_arg("name", |name| name.required(true)))]
     Delete(Change),
     /// Exits 0 if a worker is alive, for a container's health check.
@@ -41,7 +41,7 @@ pub(crate) enum Command {
 
 #[derive(Args)]
 pub(crate) struct Address {
-    /// Any worker of the cluster. Its token is taken from SHARDGATE_API_TOKEN.
+    /// The address of any worker of the cluster. The token is read from SHARDGATE_API_TOKEN.
     #[arg(long, value_name = "URL", env = "SHARDGATE_API", default_value = "http://127.0.0.1:8083", value_parser = url, hide_env_values = true)]
     api: Url,
 }
@@ -56,7 +56,7 @@ fn url(text: &str) -> Result<Url, &'static str> {
 
 #[derive(Args)]
 pub(crate) struct Target {
-    /// The pipeline. It may be left out for `status`, or if there is only one.
+    /// The pipeline's name. Optional for `status`, or if the cluster has only one pipeline.
     name: Option<String>,
     #[command(flatten)]
     address: Address,
@@ -69,7 +69,7 @@ pub(crate) struct Target {
 pub(crate) struct Change {
     #[command(flatten)]
     target: Target,
-    /// Says what would be done, and does nothing.
+    /// Prints what would be done, and changes nothing.
     #[arg(long)]
     dry_run: bool,
 }
@@ -196,7 +196,7 @@ async fn status(target: &Target) -> Result<ExitCode, String> {
                 ),
                 task,
             );
-            // A task that retries its source is still running.
+            // A task that retries its source still counts as running, so show its latest error.
             let is_fresh = |error: &&Value| {
                 text(&error["at"])
                     .parse()

@@ -1,4 +1,4 @@
-//! `shardgate dlq`.
+//! `shardgate dlq`: shows and replays dead letters.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,33 +18,35 @@ use crate::cluster::Visitor;
 use crate::offsets::persist;
 use crate::terminal::{GLANCE, contents, one_line, print, remark, try_print};
 
-/// So many reasons for a new rejection are printed. The letters have all.
+/// At most this many new rejections are printed. The new dead letters hold all the reasons.
 const MOST_REASONS: usize = 10;
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
-    /// Prints the dead letters that are waiting for a replay, and counts all.
+    /// Prints the dead letters that are waiting for a replay, and counts all dead letters.
     Show {
         #[command(flatten)]
         which: Which,
-        /// Prints at most this many.
+        /// Prints at most this many dead letters.
         #[arg(long, value_name = "COUNT", default_value_t = 100)]
         limit: usize,
-        /// Also prints the others, with what has become of each.
+        /// Also prints the dead letters that are no longer waiting, each with its outcome.
         #[arg(long)]
         all: bool,
     },
-    /// Sends dead letters through the file's transforms into its sink, each once. The pipeline may be running. Exits 1 if a letter is rejected again or stays waiting.
+    /// Sends each dead letter once through the file's transforms into its sink. The pipeline may be
+    /// running. Exits 1 if a dead letter is rejected again or stays waiting.
     Replay {
         #[command(flatten)]
         which: Which,
         /// Only runs the transforms, and writes nothing.
         #[arg(long)]
         dry_run: bool,
-        /// Also writes upserts of which the source can no longer tell whether a later record has overtaken them.
+        /// Also writes an upsert when the source can no longer tell whether a later record has
+        /// superseded it.
         #[arg(long)]
         unchecked: bool,
-        /// Gives up the letters that cannot be replayed, so that they no longer wait.
+        /// Discards the dead letters that cannot be replayed, so that they no longer wait.
         #[arg(long)]
         discard_unusable: bool,
     },
@@ -76,7 +78,7 @@ pub(crate) async fn run(command: Command, registry: &Registry) -> Result<()> {
                 return replay(&pipeline, options, which.json).await;
             }
             let actor = subject.actor(Visitor::enter(&subject.worker).await?.map(Arc::new))?;
-            // An observer's source takes no subscription away from a task.
+            // Use the observer's source, which takes no subscription away from a running task.
             replay(&Pipeline { source: pipeline.source, ..actor }, options, which.json).await
         }
     }
@@ -88,13 +90,13 @@ fn split_of(letter: &StoredLetter) -> SplitId {
     SplitId::new(stream, split)
 }
 
-/// Where its record is in the source.
+/// Describes where the dead letter's record is in the source.
 fn source_of(pipeline: &Pipeline, letter: &StoredLetter) -> String {
     let at = origin_of(letter).map(|origin| format!(" at {}", pipeline.source.describe(&origin)));
     one_line(format_args!("{}{}", split_of(letter), at.unwrap_or_default()))
 }
 
-/// As in a file of dead letters, with more fields.
+/// The same JSON as in a dead-letter file, with additional fields.
 fn to_json(stored: &StoredLetter) -> Value {
     let reason = stored.detail("__connect.errors.exception.message").unwrap_or_default();
     let mut letter = DeadLetter::new(stored.record.clone(), split_of(stored), reason);

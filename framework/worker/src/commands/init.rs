@@ -1,4 +1,4 @@
-//! `shardgate init`.
+//! `shardgate init`: writes a commented pipeline file from the schemas.
 
 use std::fs::File;
 use std::io::Write;
@@ -84,7 +84,8 @@ fn write(pipeline: &Value) -> String {
     text
 }
 
-/// A key is switched on if it is required or has an example, or one below it has.
+/// Writes each key with its description. A key is commented out unless it is required, has an
+/// example, or has a nested key with an example.
 fn write_keys(schema: &Value, depth: usize, text: &mut String) {
     let indent = "  ".repeat(depth);
     for (key, schema, is_required) in keys(schema) {
@@ -103,7 +104,7 @@ fn write_keys(schema: &Value, depth: usize, text: &mut String) {
         let value = match example {
             Some(Value::String(plain)) => Some(plain.clone()),
             Some(other) => Some(other.to_string()),
-            // Others, such as `CLUSTER.PIPELINE`, only describe it.
+            // Skip a default that only describes the value, such as `CLUSTER.PIPELINE`.
             None => default(schema)
                 .map(|told| told.replace('`', ""))
                 .filter(|told| !told.contains([' ', '{', '.', '\''])),

@@ -1,4 +1,4 @@
-//! One module for each command. An error of the kind `Reject` is bad usage or configuration.
+//! The commands, one module each. An error of the kind `Reject` means bad usage or configuration.
 
 pub(crate) mod check;
 pub(crate) mod client;
@@ -51,7 +51,8 @@ fn names_to_run(files: &[PipelineFile]) -> BTreeSet<String> {
     running.map(|file| file.pipeline.name.clone()).collect()
 }
 
-/// The history as a command sees it, which was given the files of the pipelines `names`.
+/// The history sources for a command. `names` are the pipelines in the files that the command was
+/// given.
 fn history_sources(visitor: Option<Arc<Visitor>>, names: BTreeSet<String>) -> history::Sources {
     history::Sources {
         journal: Arc::default(),

@@ -1,4 +1,5 @@
-//! `shardgate test`. What was expected and what came out are written alike, and the texts compared.
+//! `shardgate test`: runs the `tests` of pipeline files. It formats the expected and the actual
+//! records in the same way, and compares the texts.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -15,7 +16,7 @@ use super::validate::errors;
 use crate::files::{Input, Mistake, Sample, Samples, Test};
 use crate::terminal::{print, refuse};
 
-/// When a test begins whose first record has no timestamp: 2026-01-01T00:00:00Z.
+/// The start time of a test whose first record has no timestamp: 2026-01-01T00:00:00Z.
 const START: i64 = 1_767_225_600_000;
 
 pub(crate) fn run(loaded: Result<Vec<Samples>, Vec<Mistake>>, json: bool) -> ExitCode {
@@ -51,7 +52,7 @@ pub(crate) fn run(loaded: Result<Vec<Samples>, Vec<Mistake>>, json: bool) -> Exi
     if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-/// Returns what is wrong, if anything.
+/// Returns a description of the failure, or `None` if the test passes.
 fn run_one(samples: &Samples, test: &Test) -> Option<String> {
     let outcomes = match rehearse(samples, test) {
         Ok(outcomes) => outcomes,
@@ -91,7 +92,7 @@ fn rehearse(samples: &Samples, test: &Test) -> Result<Vec<Result<Record, Rejecte
     rehearsal.end().map(|()| rehearsal.outcomes)
 }
 
-/// The parts of `outcome` that `expected` names, or all of them if nothing was expected.
+/// Keeps the parts of `outcome` that `expected` specifies, or all parts if no record was expected.
 fn narrow(outcome: Result<Record, Rejected>, expected: Option<&Sample>) -> Sample {
     let (record, reason) =
         outcome.map_or_else(|no| (no.record, Some(no.reason)), |record| (record, None));
@@ -154,7 +155,7 @@ fn show_part(part: &Option<Bytes>) -> String {
     }
 }
 
-/// A line for each value, and keys in order of their names.
+/// Formats JSON with one value on each line, and with sorted keys.
 fn pretty(json: &Json) -> String {
     let (brackets, items): (_, Vec<_>) = match json {
         Json::Array(items) if !items.is_empty() => (['[', ']'], items.iter().map(pretty).collect()),

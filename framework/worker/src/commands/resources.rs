@@ -1,4 +1,4 @@
-//! `shardgate resources`.
+//! `shardgate resources`: prints the topics, ACLs and IAM policies that pipelines need.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -60,7 +60,7 @@ pub(crate) fn run(loaded: Result<Loaded, Vec<Mistake>>, json: bool) -> Result<()
     Ok(())
 }
 
-/// Each thing once, with all its details.
+/// Merges the needs that refer to the same resource.
 fn merged(needs: Vec<Need>) -> Vec<Need> {
     let mut all = BTreeMap::<_, BTreeSet<_>>::new();
     for Need { kind, place, name, details, .. } in needs {
@@ -84,7 +84,7 @@ fn acl_resource(need: &Need) -> Option<&'static str> {
     }
 }
 
-/// By role. Resources with the same actions share a statement.
+/// The IAM policy for each role. Resources with the same actions share a statement.
 fn policies(needs: &[Need]) -> BTreeMap<&str, Value> {
     let mut roles = BTreeMap::<_, BTreeMap<_, Vec<_>>>::new();
     for need in needs.iter().filter(|need| need.kind == NeedKind::Iam) {

@@ -1,4 +1,4 @@
-//! `shardgate run`.
+//! `shardgate run`: runs a worker until it receives a signal.
 
 use std::error::Error;
 use std::path::PathBuf;
@@ -22,10 +22,10 @@ use crate::{api, listen, probes, telemetry};
 
 const DEFAULT_LISTEN: &str = "127.0.0.1:8083";
 
-/// It is no flag, since those show in the list of processes.
+/// The API token has no flag, because flags are visible in the process list.
 pub(crate) const TOKEN_VARIABLE: &str = "SHARDGATE_API_TOKEN";
 
-/// Histogram samples pile up between these runs if nobody scrapes.
+/// How often to drain histogram samples, which would pile up if nobody scrapes the metrics.
 const METRICS_UPKEEP: Duration = Duration::from_secs(5);
 
 #[derive(Args)]
@@ -44,7 +44,8 @@ pub(crate) struct Options {
     metrics_listen: Option<Listen>,
 }
 
-/// Lets the options win over the worker file, and finds the cluster's Kafka, if there is one.
+/// Applies the command-line options over the worker file. Returns the cluster's Kafka, if there is
+/// one.
 fn settle(loaded: &mut Loaded, options: &Options) -> Result<Option<Connection>, String> {
     let worker = &mut loaded.worker;
     worker.api.listen = options.listen.or(worker.api.listen);
@@ -157,7 +158,8 @@ async fn serve(
     Ok(())
 }
 
-/// An address that was asked for must work. The default one may belong to another worker.
+/// Failing to bind a configured address is an error. Failing to bind the default address is only a
+/// warning, because another worker may be using it.
 async fn bind(listen: Option<Listen>) -> Result<Option<TcpListener>, String> {
     match listen {
         Some(Listen(address)) => match TcpListener::bind(address).await {

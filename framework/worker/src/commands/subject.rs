@@ -1,4 +1,4 @@
-//! The one pipeline that `tap`, `offsets` or `dlq` is about.
+//! Finds and builds the pipeline that a `tap`, `offsets` or `dlq` command operates on.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -19,10 +19,11 @@ use crate::offsets::arguments_for;
 
 #[derive(Args)]
 pub(crate) struct Which {
-    /// The pipeline's file or folder. With --config, the name of one that is in the cluster also works.
+    /// The pipeline's file or folder. With --config, the name of a pipeline in the cluster also
+    /// works.
     #[arg(value_name = "PIPELINE_FILE")]
     path: PathBuf,
-    /// The pipeline, if there are several.
+    /// The pipeline's name, if the file or folder has several.
     #[arg(long, value_name = "NAME")]
     pipeline: Option<String>,
     /// The worker file [default: worker.yaml beside the pipeline].
@@ -35,15 +36,15 @@ pub(crate) struct Which {
 
 pub(super) struct Subject<'a> {
     pub worker: WorkerFile,
-    /// With `${...}` as it was written.
+    /// The definition, with `${...}` not expanded.
     pub tree: Value,
     folder: PathBuf,
     is_from_api: bool,
-    /// `None` if it was found in the cluster.
+    /// `None` if the pipeline was found in the cluster.
     file: Option<PathBuf>,
-    /// The pipelines of the same files.
+    /// The names of the pipelines that were loaded with this one and are not stopped.
     neighbours: BTreeSet<String>,
-    /// The names that it had before its `renamed_from`, once a command has looked them up.
+    /// The pipeline's names before the one in `renamed_from`. Empty until a command looks them up.
     pub earlier_names: Vec<String>,
     registry: &'a Registry,
 }
@@ -103,7 +104,7 @@ impl<'a> Subject<'a> {
         })
     }
 
-    /// The pipeline as a worker has it, with the history that `visitor` and this machine have.
+    /// Builds the pipeline as a worker would, with the history from `client` and from this machine.
     pub(super) fn actor(&self, visitor: Option<Arc<Visitor>>) -> Result<Pipeline> {
         let file = self.build(self.tree.clone(), false);
         let file = file.map_err(|mistakes| Error::reject(explain(&mistakes)))?;
@@ -111,13 +112,13 @@ impl<'a> Subject<'a> {
         Ok(history_sources(visitor, self.neighbours.clone()).attach(file, &self.worker, arguments))
     }
 
-    /// One that creates nothing.
+    /// Builds the pipeline as a read-only observer, which creates nothing.
     pub(super) fn observer(&self) -> Result<Pipeline> {
         let file = self.build(self.tree.clone(), true);
         file.map(|file| file.pipeline).map_err(|mistakes| Error::reject(explain(&mistakes)))
     }
 
-    /// Whether its source has the key `start`.
+    /// Whether the pipeline's source type has the key `start`.
     pub(super) fn has_start(&self) -> bool {
         let name = self.tree["source"]["type"].as_str().unwrap_or_default().to_lowercase();
         self.registry
@@ -125,8 +126,8 @@ impl<'a> Subject<'a> {
             .is_some_and(|schema| schema["properties"].get("start").is_some())
     }
 
-    /// An observer whose streams all have this `start`, which was given as `flag`. The word `start`
-    /// leaves them their own.
+    /// Builds an observer in which every stream has this `start`. The value `start` keeps the
+    /// configured starts. Errors name the command-line option `flag`.
     pub(super) fn starting_at(&self, start: &str, flag: &str) -> Result<Pipeline> {
         if start == "start" {
             return self.observer();

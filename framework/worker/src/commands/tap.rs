@@ -1,4 +1,5 @@
-//! `shardgate tap`: the pipeline's own tasks, with checkpoints in memory and a sink that prints.
+//! `shardgate tap`: runs the pipeline as one task, with checkpoints in memory and a sink that
+//! prints.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -29,7 +30,8 @@ pub(crate) struct Options {
     /// Shows records as they are before the transforms.
     #[arg(long)]
     before: bool,
-    /// Where to begin: what the source's `start` takes, or `start` for the file's own [default: latest].
+    /// Where to start: any value of the source's `start` key, or `start` for the value in the file
+    /// [default: latest].
     #[arg(long, value_name = "START")]
     from: Option<String>,
     /// Ends after this many records [default: at Ctrl-C].
@@ -42,9 +44,10 @@ pub(crate) async fn run(options: Options, registry: &Registry) -> Result<()> {
     let from =
         options.from.as_deref().unwrap_or(if subject.has_start() { "latest" } else { "start" });
     let real = subject.starting_at(from, "--from")?;
-    // A task would wait for a source that is missing or away.
+    // Fail now if the source is missing or unreachable. A task would keep waiting for it.
     persist(|| real.source.splits()).await?;
-    // It would say that rejected records are set aside.
+    // Silence the warning that rejected records go to the dead-letter queue. Here they are only
+    // printed.
     let _ = telemetry::set_level("shardgate_runtime::task::writing", "error");
     if options.from.is_none() && subject.has_start() {
         remark("note", "waiting for new records; `--from '1h ago'` shows older ones");
@@ -94,9 +97,9 @@ struct Shared {
     real: AnySink,
     json: bool,
     verdict: &'static str,
-    /// Until a flush, each with the reason for which it is rejected.
+    /// The records to print at the next flush, each with its reason if it was rejected.
     pending: Mutex<Vec<(Record, Option<String>)>>,
-    /// How many more records are shown.
+    /// How many more records to print.
     left: Mutex<u64>,
     stop: CancellationToken,
     table: Mutex<Table>,
@@ -111,7 +114,7 @@ struct Table {
 }
 
 impl Tap {
-    /// Blocks while the reader is slow. One that has gone has seen enough.
+    /// Prints `lines`, blocking while the reader of stdout is slow. A closed pipe stops the tap.
     fn show(&self, lines: impl Iterator<Item = String>) {
         let mut left = lock(&self.0.left);
         for line in lines.take((*left).try_into().unwrap_or(usize::MAX)) {
@@ -155,7 +158,7 @@ impl CheckpointStore for Tap {
         Ok(Claim::new(Box::new(Self(Arc::clone(&self.0))), Box::new(log)))
     }
 
-    /// There is only one task, and it has dropped its earlier claim.
+    /// There is nothing to fence: the only task has already dropped its earlier claim.
     async fn fence(&self, _: Holder) -> Result<()> {
         Ok(())
     }
@@ -202,7 +205,8 @@ impl Transaction for Tap {
 
     async fn flush(&mut self) -> Result<()> {
         let mut pending = std::mem::take(&mut *lock(&self.0.pending));
-        // Letters come after the records of their page. Offsets are numbers, so this puts them back.
+        // Dead letters arrive after the other records of their page. Offsets are numbers, so
+        // sorting by length and then by digits restores the order.
         if pending.iter().any(|(_, reason)| reason.is_some()) {
             pending.sort_by_cached_key(|(Record { origin, .. }, _)| {
                 (origin.offset.len(), origin.offset.clone(), origin.part)

@@ -1,4 +1,4 @@
-//! `shardgate validate`.
+//! `shardgate validate`: checks pipeline files without connecting to anything.
 
 use std::process::ExitCode;
 

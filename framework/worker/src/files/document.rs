@@ -1,4 +1,4 @@
-//! One YAML document, which can say in which line a mistake lies.
+//! One YAML document, and the mapping from a config error to its line.
 
 use std::path::{Path, PathBuf};
 
@@ -11,20 +11,21 @@ use super::{Mistake, expand, text, yaml};
 #[derive(Clone)]
 pub(crate) struct Document {
     pub path: PathBuf,
-    /// Where its relative paths start.
+    /// The base folder for relative paths.
     pub folder: PathBuf,
-    /// With `${...}` as it was written.
+    /// The parsed content, with `${...}` not expanded.
     pub tree: Value,
     pub(super) outline: Outline,
     pub is_from_api: bool,
-    /// Whether its pipeline [is only looked at](shardgate_api::Context::is_observer).
+    /// Whether to build the pipeline as a [read-only
+    /// observer](shardgate_api::Context::is_observer).
     pub is_observer: bool,
-    /// The names that its pipeline had before its `renamed_from`, as far as they are needed.
+    /// The pipeline's names before the one in `renamed_from`. Set only by commands that need them.
     pub earlier_names: Vec<String>,
 }
 
 impl Document {
-    /// A document that is in no file.
+    /// A document that does not come from a file, such as a stored definition.
     pub(crate) fn stored(tree: Value, folder: &Path, is_from_api: bool) -> Self {
         Self {
             path: PathBuf::new(),
@@ -37,14 +38,14 @@ impl Document {
         }
     }
 
-    /// The documents of a file. There is at least one.
+    /// Reads all documents of a file. An empty file gives one empty document.
     pub(super) fn read_all(path: &Path) -> Result<Vec<Self>, Mistake> {
         let text = text::read(path)
             .map_err(|reason| Mistake::new(path, None, format!("the file {reason}")))?;
         Self::parse_all(path, &text)
     }
 
-    /// The same from its text.
+    /// Like `read_all`, for a file whose text is already known.
     pub(crate) fn parse_all(path: &Path, text: &str) -> Result<Vec<Self>, Mistake> {
         let documents =
             yaml::parse(text).map_err(|(line, message)| Mistake::new(path, line, message))?;
@@ -71,7 +72,7 @@ impl Document {
         self.expand(self.tree.clone())
     }
 
-    /// The same for a part of the tree, whose keys lie where they do in the whole.
+    /// Expands a part of the tree. Its keys must have the same paths as in the whole tree.
     pub(super) fn expand(&self, mut tree: Value) -> Result<Value, Vec<Mistake>> {
         let errors =
             expand::expand(&mut tree, &mut |_, reference| expand::look_up(reference, &self.folder));
@@ -79,12 +80,12 @@ impl Document {
     }
 
     pub(super) fn locate(&self, error: &ConfigError) -> Mistake {
-        // In `{ password:secret }` or `{ password: se,cret }`, YAML takes the secret for a key.
+        // In `{ password:secret }` or `{ password: se,cret }`, YAML parses the secret as a key.
         let key = error.path().iter().try_fold(&self.outline, |outline, key| outline.child(key));
         let is_bare = key.is_some_and(|key| key.is_bare);
         let within = key.and_then(|key| Some(key.block_line? + error.line_in_value()?));
         let line = within.unwrap_or_else(|| self.outline.line_of(error.path())).max(1);
-        // A mistake within an expression quotes a part of it, which may have been a secret.
+        // An error inside an expression quotes a part of it, which may come from a secret.
         let is_expanded = self
             .tree
             .pointer(&format!("/{}", error.path().join("/")))
@@ -101,7 +102,8 @@ impl Document {
         Mistake { keys: error.path().to_vec(), ..Mistake::new(&self.path, Some(line), error) }
     }
 
-    /// Finds a connector's mistake: in the section `name`, or in a key of `errors` that it was given.
+    /// Locates a connector's error. It is in the section `name`, unless it is about one of the
+    /// `errors.dead_letter_*` keys.
     pub(super) fn locate_below(&self, name: &str, error: ConfigError) -> Mistake {
         match error.path() {
             [key] if key.starts_with("errors.dead_letter_") => {

@@ -5,19 +5,20 @@ use std::path::Path;
 use serde_json::Value;
 use shardgate_api::config::ConfigError;
 
-/// The most that the references of one tree may stand for together.
+/// Limit on the total size of all expanded references in one tree.
 const MAX_BYTES: usize = 4 << 20;
 
-/// Each may read a file.
+/// The count is limited because each reference may read a file.
 const MAX_REFERENCES: usize = 2000;
 
 /// Looks up an environment variable.
 type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
 
-/// Is given the keys that lead to a value and the inside of one of its `${...}`.
+/// Returns the value of a reference. Its arguments are the path of the key and the text inside
+/// `${...}`.
 type Resolver<'a> = &'a mut dyn FnMut(&[String], &str) -> Result<String, String>;
 
-/// Replaces every reference in `tree`, and returns what could not be. A result is never expanded again.
+/// Replaces every reference in `tree`, and returns the errors. A result is never expanded again.
 pub(crate) fn expand(tree: &mut Value, resolver: Resolver<'_>) -> Vec<ConfigError> {
     let (mut errors, mut bytes, mut count) = (Vec::new(), 0, 0);
     each_text(tree, &mut Vec::new(), &mut |path, text| {
@@ -43,7 +44,7 @@ pub(crate) fn expand(tree: &mut Value, resolver: Resolver<'_>) -> Vec<ConfigErro
     errors
 }
 
-/// Visits every scalar below `path`, with the keys that lead to it.
+/// Visits every string in `tree` with its path, which starts with `path`.
 pub(crate) fn each_text(
     tree: &mut Value,
     path: &mut Vec<String>,
@@ -84,11 +85,11 @@ fn expand_text(
     Ok(expanded + text)
 }
 
-/// The inside of a `${...}`.
+/// The parsed text inside a `${...}`.
 pub(crate) enum Reference<'a> {
-    /// Its name, and its default.
+    /// The variable's name and its default.
     Variable(&'a str, Option<&'a str>),
-    /// Its path, and the key of one of its `KEY=VALUE` lines.
+    /// The file's path, and optionally the key of one of its `KEY=VALUE` lines.
     File(&'a str, Option<&'a str>),
 }
 
@@ -111,7 +112,7 @@ impl<'a> Reference<'a> {
     }
 }
 
-/// What a reference stands for in this process. Relative paths start at `folder`.
+/// Resolves a reference from this process's environment and files. Paths are relative to `folder`.
 pub(crate) fn look_up(reference: &str, folder: &Path) -> Result<String, String> {
     resolve(reference, &|name| std::env::var(name).ok(), folder)
 }

@@ -1,4 +1,4 @@
-//! What a pipeline reads and writes, as digests. They are stored, so their input must not change.
+//! Digests of what a pipeline reads and writes. They are stored, so their input must not change.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -12,14 +12,14 @@ const ROUTING_KEYS: [&str; 4] = ["topic", "topic_format", "regex", "replacement"
 
 #[derive(Clone)]
 pub(crate) struct Identity {
-    /// One for each stream, topic or path that the source names.
+    /// One digest for each stream, topic or path that the source names.
     pub sources: BTreeSet<String>,
     pub sink: String,
-    /// Covers all names on which the workers of a cluster must agree.
+    /// A digest of all expanded names on which the workers of a cluster must agree.
     pub expansion: String,
 }
 
-/// A source or a sink.
+/// The type and the location of a source or a sink.
 struct End {
     kind: &'static str,
     names: Vec<String>,
@@ -27,8 +27,8 @@ struct End {
 }
 
 impl Identity {
-    /// `tree` is the pipeline as it is written. `source` and `sink` are its sections with variables
-    /// and connections filled in.
+    /// `tree` is the unexpanded pipeline. `source` and `sink` are its sections with variables
+    /// expanded and connections merged in.
     pub(super) fn new(
         tree: &Value,
         expanded: &Value,
@@ -38,7 +38,7 @@ impl Identity {
         registry: &Registry,
     ) -> Self {
         let mut source = End::new(Role::Source, source, &tree["source"], registry);
-        // A local path counts as it is written, and also with its links and `..` resolved.
+        // A local path is recorded twice: as written, and with its links and `..` resolved.
         if !source.is_shared {
             let resolved = source.names.iter().flat_map(|name| folder.join(name).canonicalize());
             let resolved: Vec<_> = resolved.map(|path| path.to_string_lossy().into()).collect();
@@ -82,7 +82,8 @@ impl End {
     }
 }
 
-/// A list may be written with commas, and its items may be maps with the same keys.
+/// Collects the names under `keys`. A list may be a comma-separated string, and its items may be
+/// maps with the same keys.
 fn add_names(value: &Value, keys: &[&str], names: &mut Vec<String>) {
     match value {
         Value::Object(map) => {

@@ -1,4 +1,4 @@
-//! The keys that name a Kafka, wherever they stand.
+//! The keys of a Kafka connection, which several sections of the files accept.
 
 use regex_lite::Regex;
 use schemars::JsonSchema;
@@ -14,20 +14,21 @@ use super::{Mistake, WorkerFile};
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct KafkaKeys {
-    /// The brokers to connect to first.
+    /// The bootstrap brokers.
     brokers: Brokers,
-    /// `true`, or the files for a private CA or mutual TLS. Default: off, except with `aws_msk_iam`.
+    /// Enables TLS: `true`, or a map with the files for a private CA or mutual TLS. Default: off,
+    /// except with `aws_msk_iam`.
     tls: Option<Tls>,
-    /// How to log in with SASL.
+    /// SASL authentication.
     auth: Option<Auth>,
-    /// Passed to librdkafka. Those that would break a guarantee are refused.
+    /// Extra librdkafka properties.
     #[serde(default)]
     properties: Properties,
 }
 
 const KAFKA_KEYS: [&str; 4] = ["brokers", "tls", "auth", "properties"];
 
-/// Those keys of a section that say how to reach Kafka.
+/// Selects the Kafka connection keys of a section.
 fn kafka_keys(section: &Value) -> Value {
     KAFKA_KEYS.into_iter().filter_map(|key| Some((key, section.get(key)?.clone()))).collect()
 }
@@ -37,7 +38,8 @@ pub(crate) fn connect(keys: &Value) -> Result<Connection, ConfigError> {
     Connection::new(brokers, tls, auth, properties)
 }
 
-/// The checked keys of the section `name`, which is nothing but a Kafka's keys or a `connection`.
+/// Validates and returns the keys of the section `name`, which may hold only Kafka connection keys
+/// and `connection`.
 pub(super) fn resolve(
     name: &'static str,
     own: &Value,
@@ -46,7 +48,7 @@ pub(super) fn resolve(
 ) -> Result<Value, Mistake> {
     let section = Section::new(name, own, document, worker)?;
     let mut keys = kafka_keys(&section.keys);
-    // An unknown key is a mistake here, but in a connection it may be meant for a sink.
+    // An unknown key in the section is an error. One in a named connection may be meant for a sink.
     for (key, value) in
         own.as_object().into_iter().flatten().filter(|(key, _)| *key != "connection")
     {
@@ -55,7 +57,7 @@ pub(super) fn resolve(
     connect(&keys).map(|_| keys).map_err(|error| section.locate(error))
 }
 
-/// The Kafkas of the sink, the checkpoints and the source of `pipeline`, which is expanded.
+/// The Kafka connections of the sink, the checkpoints and the source of the expanded `pipeline`.
 pub(super) fn named_by(pipeline: &Value, document: &Document, worker: &WorkerFile) -> Vec<Value> {
     let sections = ["sink", "checkpoints", "source"].into_iter().filter_map(|name| {
         let keys = Section::new(name, &pipeline[name], document, worker).ok()?.keys;
@@ -65,13 +67,13 @@ pub(super) fn named_by(pipeline: &Value, document: &Document, worker: &WorkerFil
     sections.collect()
 }
 
-/// Whether an item of `transforms` looks as if it sets records' topics.
+/// Whether an item of `transforms` appears to set the topic of records.
 pub(crate) fn may_route(step: &Value) -> bool {
     step.get("topic").is_some()
         || step["type"].as_str().is_some_and(|name| name.to_lowercase().ends_with("router"))
 }
 
-/// Refuses a pipeline that would read its own output, as far as that shows in its keys.
+/// Refuses a pipeline that would read its own output, as far as its keys reveal that.
 pub(super) fn check_no_loop(
     pipeline: &Value,
     document: &Document,

@@ -1,4 +1,4 @@
-//! A pipeline file's own keys.
+//! The top-level keys of a pipeline file.
 
 use std::time::Duration;
 
@@ -12,60 +12,67 @@ use shardgate_runtime::Pipeline;
 
 use super::check_name;
 
-/// With its margin, this stays within the brokers' default limit on a transaction's time.
+/// Even with its safety margin, this stays within the brokers' default transaction timeout limit.
 const MAX_TRANSACTION: Duration = Duration::from_secs(600);
 
-/// A separate sink keeps no transaction open.
+/// The limit for a sink that does not hold the checkpoints, and so keeps no transaction open.
 const MAX_COMMIT_INTERVAL: Duration = Duration::from_hours(24);
 
 /// One source, its transforms, and one sink.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Keys {
-    /// Up to 100 letters, digits, `_`, `.` or `-`. Checkpoints are stored under it.
+    /// The pipeline's name: up to 100 letters, digits, `_`, `.` or `-`. Checkpoints are stored
+    /// under this name.
     #[schemars(extend("examples" = ["orders"]))]
     pub name: String,
-    /// Its former name, whose offsets and state it takes over when it first runs.
+    /// The pipeline's former name. On its first run, the pipeline takes over the offsets and state
+    /// stored under that name.
     pub renamed_from: Option<String>,
-    /// A lower one never replaces a higher one, so that a rolling deploy does not flap.
+    /// The version number of this definition. A lower revision never replaces a higher one, so a
+    /// rolling deploy does not flap.
     #[serde(default)]
     pub revision: u64,
-    /// It applies when the pipeline is created, and when this key changes.
+    /// The desired state. It is applied when the pipeline is created, and whenever this key
+    /// changes.
     #[serde(default)]
     pub state: State,
-    /// 1 to 256. Each task has a share of the splits and its own transactions. It may be changed at any time. Default: 1.
+    /// The number of tasks, from 1 to 256. Each task has a share of the splits and its own
+    /// transactions. The number may be changed at any time. Default: 1.
     pub tasks: Option<u32>,
     /// Where records come from: a `type`, and its keys.
     pub source: Value,
-    /// What happens to each record: a list, each with a `type`, its keys, and optionally `id` and `when`.
+    /// The transforms to apply to each record, in order. Each item has a `type`, its keys, and
+    /// optionally `id` and `when`.
     #[serde(default)]
     pub transforms: Vec<Value>,
-    /// The most memory for the transforms' state in each task. Default: 256MiB.
+    /// The memory limit for the transforms' state in each task. Default: 256MiB.
     pub state_limit: Option<ByteSize>,
-    /// Former transforms whose stored state may be deleted.
+    /// Removed transforms whose stored state may be deleted.
     #[serde(default)]
     pub discard_state: Vec<String>,
     /// Where records go: a `type`, and its keys.
     pub sink: Value,
-    /// The least that the sink must offer. Default: what it does.
+    /// The weakest delivery guarantee to accept. A sink that offers less is refused. Default: the
+    /// sink's own guarantee.
     delivery: Option<Delivery>,
-    /// Where checkpoints go if the sink cannot hold them. Default: the worker's Kafka.
+    /// Where to store the checkpoints if the sink cannot hold them. Default: the worker's Kafka.
     #[serde(rename = "checkpoints")]
     #[schemars(with = "Option<Value>")]
     _checkpoints: Option<IgnoredAny>,
     /// When output is committed.
     #[serde(default)]
     pub commit: Commit,
-    /// What becomes of a record that cannot be delivered. Default: it stops its task.
+    /// What happens to a record that cannot be delivered. Default: the record stops its task.
     #[serde(default)]
     pub errors: Errors,
-    /// Samples for `shardgate test`.
+    /// Test cases for `shardgate test`.
     #[serde(rename = "tests")]
     #[schemars(with = "Option<Vec<Value>>")]
     _tests: Option<IgnoredAny>,
 }
 
-/// What a pipeline should be doing.
+/// The desired state of a pipeline.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum State {
@@ -78,18 +85,19 @@ pub(crate) enum State {
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Commit {
-    /// How long a transaction stays open: at most 10m, or 24h where the sink does not hold the checkpoints. Default: the sink's.
+    /// How long a transaction stays open: at most 10m, or 24h if the sink does not hold the
+    /// checkpoints. Default: the sink's.
     pub interval: Option<Interval>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Errors {
-    /// Where such records are set aside, if the checkpoints are in Kafka.
+    /// The topic for dead letters, if the checkpoints are in Kafka.
     pub dead_letter_topic: Option<String>,
-    /// The same, if they are in PostgreSQL.
+    /// The table for dead letters, if the checkpoints are in PostgreSQL.
     pub dead_letter_table: Option<String>,
-    /// The same, if they are in a folder.
+    /// The path for dead letters, if the checkpoints are in a folder.
     pub dead_letter_path: Option<String>,
     /// A task stops when more than this share of recent records is rejected. Default: 100%.
     #[schemars(with = "Option<String>")]
@@ -104,7 +112,7 @@ impl Errors {
     }
 }
 
-/// From 0 to 1.
+/// A number from 0 to 1, written as a percentage.
 #[derive(Deserialize)]
 #[serde(try_from = "String")]
 pub(super) struct Share(pub f64);

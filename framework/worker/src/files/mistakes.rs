@@ -1,7 +1,8 @@
-//! Finds all mistakes of a document, although each part of a build stops at its first.
+//! Errors in config files, and the search for all errors of a document.
 //!
-//! It takes out the keys that were wrong, puts in those that were missing, and builds again. What
-//! only follows from that is not reported.
+//! Each part of a build stops at its first error. To find the others, [`find_all`] removes the
+//! invalid keys, adds placeholders for the missing keys, and builds again. Errors that only result
+//! from those changes are not reported.
 
 use serde_json::Value;
 
@@ -10,7 +11,7 @@ use super::document::Document;
 
 const MOST_ROUNDS: usize = 50;
 
-/// Without one of these, all else in its section would seem wrong.
+/// These keys are never removed, because everything else in their section would then look wrong.
 const KEPT: [&str; 4] = ["source", "sink", "type", "connection"];
 
 pub(super) fn find_all<T>(
@@ -39,7 +40,7 @@ pub(super) fn find_all<T>(
 struct Trial {
     document: Document,
     added: Vec<Vec<String>>,
-    /// The keys that were taken out, and those that they may have been meant to be.
+    /// The keys that were removed, and the keys that were suggested in their place.
     gone: Vec<String>,
 }
 
@@ -62,7 +63,8 @@ impl Trial {
                 && words.any(|word| self.gone.iter().any(|key| key == word))
     }
 
-    /// `None` if it cannot.
+    /// Changes the document so that the next build gets past `diagnostic`. Returns `None` if that
+    /// is not possible.
     fn get_round(&mut self, mistake: &Mistake) -> Option<()> {
         if mistake.file != self.document.path
             || self.added.iter().any(|path| mistake.keys.starts_with(path))
@@ -70,7 +72,7 @@ impl Trial {
             return None;
         }
         if let Some(key) = missing_key(mistake) {
-            // It passes for a name and an address.
+            // This placeholder is valid both as a name and as an address.
             self.at(&mistake.keys)?.as_object_mut()?.insert(key.into(), "x".into());
             self.added.push([&mistake.keys[..], &[key.into()]].concat());
             return Some(());

@@ -1,4 +1,4 @@
-//! Reads pipeline files and the worker file.
+//! Loads and validates pipeline files and the worker file.
 
 pub(crate) mod document;
 pub(crate) mod expand;
@@ -39,18 +39,18 @@ pub(crate) use self::transforms::MAX_STEPS;
 pub(crate) use self::watch::Watch;
 pub(crate) use self::worker::{Listen, OnRemoved, WorkerFile};
 
-/// Something wrong with a file.
+/// An error in a config file or a stored definition, with its location.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Mistake {
     pub file: PathBuf,
     pub line: Option<usize>,
-    /// The keys that lead to it.
+    /// The path of the key that has the error.
     pub keys: Vec<String>,
     pub message: String,
 }
 
 impl Mistake {
-    /// A mistake in a definition that is in no file.
+    /// An error in a definition that does not come from a file.
     pub(crate) fn at(keys: Vec<String>, message: impl fmt::Display) -> Self {
         Self::of(&ConfigError::new(message).moved_to(keys))
     }
@@ -76,7 +76,7 @@ pub(crate) struct Loaded {
     pub pipelines: Vec<PipelineFile>,
 }
 
-/// Loads everything, or nothing: one wrong file keeps all from running.
+/// Loads the worker file and all pipelines. One invalid file fails the whole load.
 pub(crate) fn load(
     paths: &[PathBuf],
     config: Option<&Path>,
@@ -88,7 +88,7 @@ pub(crate) fn load(
     shardgate_kafka::limit_connections_per_second(worker.kafka_connections_per_second);
     if worker.kafka.is_none() {
         let mut found = Vec::<Value>::new();
-        // The files' mistakes are reported below.
+        // Errors in the files are reported by the second pass below.
         let _ = build_each(paths, config, |document| {
             for keys in kafka::named_by(&pipeline::expanded(document)?, document, &worker) {
                 found.extend(
@@ -117,7 +117,7 @@ fn same_name(document: &Document, other: &Path) -> Vec<Mistake> {
     document.locate_all([ConfigError::new(message).under("name")])
 }
 
-/// The one that was given, or else a `worker.yaml` in one of the folders or beside one of the files.
+/// Returns `given`, or else a `worker.yaml` in one of the folders or next to one of the files.
 fn worker_file(paths: &[PathBuf], given: Option<&Path>) -> Option<PathBuf> {
     let found = || {
         paths
@@ -145,7 +145,7 @@ pub(crate) fn load_samples(
     })
 }
 
-/// Builds something from every document at `paths`, or returns the mistakes of all.
+/// Calls `build` for every document at `paths`. Returns all results, or all errors.
 fn build_each<T>(
     paths: &[PathBuf],
     config: Option<&Path>,
@@ -167,12 +167,13 @@ fn build_each<T>(
             }
         }
     }
-    // A connection's mistake comes once for each pipeline that names it.
+    // An error in a named connection is reported once for each pipeline that uses the connection.
     mistakes.dedup();
     if mistakes.is_empty() { Ok(built) } else { Err(mistakes) }
 }
 
-/// The file itself, or a folder's pipeline files: those that are neither hidden nor the worker file.
+/// Returns `path` if it is a file, or else the folder's pipeline files. Hidden files and the worker
+/// file are left out.
 fn files_at(path: &Path, config: Option<&Path>) -> Result<Vec<PathBuf>, Mistake> {
     if !path.is_dir() {
         return Ok((config != Some(path)).then(|| path.to_owned()).into_iter().collect());

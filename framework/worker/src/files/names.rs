@@ -1,11 +1,11 @@
-//! What can be a name, and the worker file's `names`.
+//! Validation of names, and the worker file's `names` section.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::Names;
 use shardgate_api::config::{ConfigError, Template};
 
-/// Refuses what cannot be part of a topic's name.
+/// Refuses a name that cannot be part of a topic's name.
 pub(crate) fn check_name(name: &str) -> Result<(), ConfigError> {
     let is_legal = |c: char| c.is_ascii_alphanumeric() || "_.-".contains(c);
     if (1..=100).contains(&name.len()) && name.chars().all(is_legal) {
@@ -17,15 +17,19 @@ pub(crate) fn check_name(name: &str) -> Result<(), ConfigError> {
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct NameKeys {
-    /// It must hold `{pipeline}` once, and may hold `{cluster}`. A new name starts anew. Default: `{cluster}.{pipeline}.checkpoints`.
+    /// The name of each pipeline's checkpoint topic. It must contain `{pipeline}` once, and may
+    /// contain `{cluster}`. Checkpoints are not carried over to a new name.
+    /// Default: `{cluster}.{pipeline}.checkpoints`.
     checkpoint_topic: Option<Template>,
-    /// The same rules apply. Default: `{cluster}.{pipeline}.tasks`.
+    /// The name of each pipeline's tasks topic. It must contain `{pipeline}` once, and may contain
+    /// `{cluster}`. Default: `{cluster}.{pipeline}.tasks`.
     tasks_topic: Option<Template>,
-    /// The topic of definitions. Default: `CLUSTER.pipelines`.
+    /// The topic that stores pipeline definitions. Default: `CLUSTER.pipelines`.
     pipelines_topic: Option<String>,
-    /// The topic in which workers say what they do. Default: `CLUSTER.status`.
+    /// The topic in which workers publish their status. Default: `CLUSTER.status`.
     status_topic: Option<String>,
-    /// What precedes a pipeline's name in its ids. Once that has run it cannot change, since the old ids could not be fenced. Default: `CLUSTER.`.
+    /// The text before a pipeline's name in its transactional ids. It cannot change once the
+    /// pipeline has run, because the old ids could not be fenced. Default: `CLUSTER.`.
     transactional_id_prefix: Option<String>,
     /// The workers' consumer group. No offsets are committed to it. Default: `CLUSTER`.
     group: Option<String>,
@@ -80,7 +84,8 @@ fn could_collide(names: &Names) -> bool {
         || fits(&names.status_topic)
 }
 
-/// What precedes and follows `{pipeline}`. Without it, pipelines would share their checkpoints.
+/// The prefix and the suffix around `{pipeline}`. The placeholder is required, because pipelines
+/// would otherwise share their checkpoints.
 fn around_pipeline(template: &Template, cluster: &str) -> Result<(String, String), ConfigError> {
     let rendered = template.render(&[("pipeline", "\0"), ("cluster", cluster)])?;
     match rendered.split_once('\0') {

@@ -1,5 +1,6 @@
-//! Finds what `serde_yaml`'s values lose: each key's line, and each scalar as it was written.
-//! It runs first, so it also refuses a file that would be costly to expand.
+//! Records what `serde_yaml`'s values lose: each key's line, and each scalar as it was written.
+//!
+//! This pass runs first, so it also refuses a file that would be too costly to expand.
 
 use std::collections::BTreeMap;
 
@@ -7,11 +8,11 @@ use saphyr_parser::{Event, Parser, ScalarStyle, Span, StrInput};
 
 const MAX_DEPTH: usize = 32;
 
-/// Counted with aliases expanded.
+/// Limit on the estimated size of a file, with its aliases expanded.
 const MAX_EXPANDED_BYTES: usize = 4 << 20;
 const NODE_BYTES: usize = 32;
 
-/// A syntax error or an exceeded limit, and its line.
+/// The line and the message of a syntax error or an exceeded limit.
 pub(super) type Refusal = (Option<usize>, String);
 
 /// A key's line, its value's text if that is a scalar, and the keys below it.
@@ -19,15 +20,15 @@ pub(super) type Refusal = (Option<usize>, String);
 pub(super) struct Outline {
     pub line: usize,
     pub text: Option<String>,
-    /// Whether the key stands without a value between `{` and `}`.
+    /// Whether the key has no value and stands between `{` and `}`.
     pub is_bare: bool,
     /// Whether the value is a scalar without quotes.
     pub is_plain: bool,
-    /// Where the value begins, if it follows a `|` and so keeps its lines.
+    /// The first line of the value, if it is a `|` block, which keeps its line breaks.
     pub block_line: Option<usize>,
     children: BTreeMap<String, Outline>,
     weight: usize,
-    /// How many levels lie below it.
+    /// The number of levels below this node.
     height: usize,
 }
 
@@ -60,7 +61,7 @@ impl Outline {
         })
     }
 
-    /// The line of the last key of `path` that exists.
+    /// The line of the deepest key of `path` that exists.
     pub(super) fn line_of(&self, path: &[String]) -> usize {
         match path.split_first().and_then(|(key, rest)| Some((self.child(key)?, rest))) {
             Some((child, rest)) => child.line_of(rest),
@@ -103,7 +104,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// Reads one value, or the end of the list or map that would have held it.
+    /// Reads one value. Returns `None` at the end of the enclosing list or map.
     fn node(&mut self, depth: usize) -> Result<Option<Outline>, Refusal> {
         let (event, span) = self.event()?;
         let line = span.start.line();
@@ -143,7 +144,7 @@ impl<'a> Reader<'a> {
                         "a key must be a single value; quote values that hold `{`".into(),
                     ))?;
                     let value = self.node(depth + 1)?.unwrap_or_default();
-                    // Only a map in braces has a character of its own to begin with.
+                    // The start event has a non-empty span only for a map in braces.
                     let is_bare =
                         !span.is_empty() && matches!(value.text.as_deref(), Some("" | "~"));
                     let value = Outline { line: key.line, is_bare, ..value };

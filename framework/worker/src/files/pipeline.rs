@@ -1,4 +1,4 @@
-//! Makes the pipeline that a document describes.
+//! Builds the pipeline that a document describes.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -15,7 +15,8 @@ use super::section::Section;
 use super::{Identity, Mistake, WorkerFile, samples, store, transforms};
 use crate::history;
 
-/// It must fit a message, twice if it came through the API.
+/// A definition must fit into one Kafka message. A definition from the API is stored in that
+/// message twice: as a flat config and as a tree.
 const MAX_STORED_BYTES: usize = 256 << 10;
 
 const DEFAULT_STATE_LIMIT: usize = 256 << 20;
@@ -23,20 +24,20 @@ const DEFAULT_STATE_LIMIT: usize = 256 << 20;
 pub(crate) struct PipelineFile {
     pub path: PathBuf,
     pub folder: PathBuf,
-    /// Without its `tests`, and with `${...}` as it was written.
+    /// The definition without its `tests`, and with `${...}` not expanded.
     pub tree: Value,
     pub revision: u64,
     pub state: State,
     pub is_from_api: bool,
-    /// It has no history until [`history::Sources::attach`] gives it one.
+    /// The pipeline has no history until [`history::Sources::attach`] adds one.
     pub pipeline: Pipeline,
     pub identity: Identity,
-    /// Where the history is kept beside the checkpoints, if the worker has no Kafka.
+    /// The part of the checkpoint store that holds the history, if the worker has no Kafka.
     pub history_store: Option<Arc<dyn CheckpointStore>>,
 }
 
 impl PipelineFile {
-    /// Builds a definition that is in no file.
+    /// Builds a definition that does not come from a file.
     pub(crate) fn from_tree(
         tree: Value,
         folder: &Path,
@@ -103,7 +104,7 @@ impl PipelineFile {
                 "a pipeline may take up to 256KiB as JSON, without its `tests`",
             ));
         }
-        // Workers must agree on these two, whatever their own variables say.
+        // Store these two keys expanded: workers must agree on them even if their variables differ.
         if let Some(tasks) = keys.tasks {
             tree["tasks"] = tasks.to_string().into();
         }
@@ -170,8 +171,8 @@ pub(super) fn expanded(document: &Document) -> Result<Value, Vec<Mistake>> {
     document.expand(without(&document.tree, &["tests"]))
 }
 
-/// Identifies a definition, whatever its layout and key order. `${...}` is not expanded, so workers
-/// with their own addresses or credentials agree. Part of the stored format.
+/// Identifies a definition, regardless of its layout and key order. `${...}` is not expanded, so
+/// workers with different addresses or credentials get the same digest. Part of the stored format.
 pub(crate) fn digest(unexpanded: &Value) -> String {
     let mut definition = without(unexpanded, &["state", "tests"]);
     definition.sort_all_objects();

@@ -1,4 +1,4 @@
-//! A pipeline file's `tests`: sample records, and what its transforms should make of them.
+//! A pipeline file's `tests`: input records, and the output expected from the transforms.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -38,14 +38,15 @@ pub(crate) enum Input {
     Wait(Duration),
 }
 
-/// The parts of a record that a test names. An inner `None` is a null.
+/// The parts of a record that a test specifies. An outer `None` is unspecified, and an inner `None`
+/// is a null.
 pub(crate) struct Sample {
     pub key: Option<Option<Bytes>>,
     pub value: Option<Option<Bytes>>,
     pub headers: BTreeMap<String, Option<String>>,
     pub topic: Option<String>,
     pub timestamp: Option<i64>,
-    /// A part of the reason for which it is a dead letter.
+    /// A substring of the reason for which the record is rejected.
     pub rejected: Option<String>,
 }
 
@@ -78,7 +79,7 @@ fn is_present<'de, D: Deserializer<'de>>(value: D) -> Result<bool, D::Error> {
 }
 
 impl Samples {
-    /// Leaves source and sink alone, so that their variables and files need not exist.
+    /// Does not build the source and the sink, so their variables and files need not exist.
     pub(super) fn build(document: &Document, registry: &Registry) -> Result<Self, Vec<Mistake>> {
         let tree = &document.tree;
         let part = |key| tree.get(key).cloned().unwrap_or_default();
@@ -101,7 +102,7 @@ impl Samples {
     }
 }
 
-/// Samples are data, so `${...}` in them stays as it is.
+/// Test records are data, so `${...}` in them is not expanded.
 pub(super) fn read_tests(document: &Document) -> Result<Vec<Test>, ConfigError> {
     let tests = Node { value: &document.tree, outline: Some(&document.outline) }.child("tests");
     let keys: Vec<TestKeys> = config::parse(tests.value).map_err(|error| error.under("tests"))?;
@@ -169,7 +170,7 @@ impl RecordKeys {
     }
 }
 
-/// A value of the tree with its outline, which alone knows `1` from `"1"`.
+/// A value of the tree with its outline. Only the outline can tell `1` from `"1"`.
 #[derive(Clone, Copy)]
 struct Node<'a> {
     value: &'a Value,
@@ -200,7 +201,7 @@ impl Node<'_> {
         items.collect()
     }
 
-    /// Text stands for itself, and a map or list for its JSON.
+    /// A string gives its own bytes. A map or a list gives its JSON.
     fn bytes(self) -> Option<Bytes> {
         match self.value {
             Value::Null => None,

@@ -1,4 +1,4 @@
-//! The files' keys as JSON Schema, from the structs that read them.
+//! Generates the JSON Schemas of the config files from the structs that parse them.
 
 use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
@@ -25,7 +25,7 @@ fn connection() -> Value {
     text_key("One of the worker file's `connections`, whose keys are merged in.")
 }
 
-/// Makes `key` a map of a Kafka's keys, none of them required.
+/// Turns the schema `key` into a map of Kafka connection keys, all of them optional.
 fn name_a_kafka(key: &mut Value) {
     key["type"] = "object".into();
     key["additionalProperties"] = false.into();
@@ -33,7 +33,7 @@ fn name_a_kafka(key: &mut Value) {
     key["properties"]["connection"] = connection();
 }
 
-/// Without the keys of its source, its sink and its transforms.
+/// The schema of a pipeline file, without the keys of specific sources, sinks and transforms.
 pub(crate) fn of_pipeline() -> Value {
     let mut schema = of::<Keys>();
     let checkpoints = &mut schema["properties"]["checkpoints"];
@@ -71,11 +71,11 @@ pub(crate) fn for_editors(registry: &Registry, is_worker: bool) -> Value {
     schema
 }
 
-/// A map whose `type` is one of `role`, with that type's keys and those in `more`.
+/// The schema of a map that has a `type` of `role`, that type's keys, and the keys in `more`.
 fn section(registry: &Registry, role: Role, more: &Value) -> Value {
     let names: Vec<_> =
         registry.types().filter(|(each, _)| *each == role).map(|(_, name)| name).collect();
-    // As Kafka Connect spells it.
+    // Kafka Connect spells type names in CamelCase.
     let camel = |name: &str| {
         name.split('_')
             .filter_map(|word| Some(word.get(..1)?.to_uppercase() + &word[1..]))
@@ -92,7 +92,7 @@ fn section(registry: &Registry, role: Role, more: &Value) -> Value {
         if let Some(Value::Array(mut required)) =
             keys.as_object_mut().and_then(|keys| keys.remove("required"))
         {
-            // Those may come from the worker file.
+            // The brokers may come from the worker file.
             required.retain(|key| key != "brokers");
             keys["anyOf"] = json!([{ "required": required }, { "required": ["connection"] }]);
         }
@@ -104,8 +104,8 @@ fn section(registry: &Registry, role: Role, more: &Value) -> Value {
     json!({ "type": "object", "required": ["type"], "properties": { "type": kind }, "allOf": cases.collect::<Value>() })
 }
 
-/// Allows what the files' parser does: `${...}` for any single value, a number for text, text for a
-/// list, and an empty section.
+/// Widens a schema to what the parser accepts: `${...}` for any scalar, a number for a string, a
+/// string for a list, and an empty section.
 fn loosen(schema: &mut Value) {
     let Some(keywords) = schema.as_object_mut() else { return };
     keywords.retain(|keyword, _| !["$schema", "title", "format"].contains(&keyword.as_str()));

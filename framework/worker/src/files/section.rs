@@ -1,5 +1,6 @@
-//! A pipeline's source or sink, with the keys of the connection that it names merged in. One of the
-//! type `kafka` that names neither a connection nor brokers gets the cluster's own Kafka.
+//! Merges a named connection into a section of a pipeline, such as its source or sink.
+//!
+//! A section of type `kafka` that names neither a connection nor brokers uses the cluster's Kafka.
 
 use serde_json::Value;
 use shardgate_api::config::ConfigError;
@@ -8,18 +9,19 @@ use super::document::Document;
 use super::{Mistake, WorkerFile};
 
 pub(super) struct Section<'a> {
-    /// What the connector is built from.
+    /// The merged keys, from which the connector is built.
     pub keys: Value,
     name: &'static str,
     own: &'a Value,
     document: &'a Document,
-    /// The connection's name and keys, and the file that has them.
+    /// The connection's name, its keys, and the document that defines it.
     connection: Option<(&'a str, &'a Value, &'a Document)>,
 }
 
 impl<'a> Section<'a> {
-    /// `own` is the expanded section `name` of `document`. Its keys win over the connection's, each
-    /// as a whole, so that two kinds of `auth` never mix. Only `properties` merge one by one.
+    /// `own` is the expanded section `name` of `document`. Each of its keys replaces the
+    /// connection's key as a whole, so that two kinds of `auth` never mix. Only `properties` are
+    /// merged one by one.
     pub(super) fn new(
         name: &'static str,
         own: &'a Value,
@@ -59,7 +61,8 @@ impl<'a> Section<'a> {
         Ok(section)
     }
 
-    /// Finds a mistake of the connector's in the file that holds its key.
+    /// Locates a connector's error in the file that sets the key: the pipeline file or the worker
+    /// file.
     pub(super) fn locate(&self, error: ConfigError) -> Mistake {
         let depth = if error.path().first().is_some_and(|key| key == "properties") { 2 } else { 1 };
         let is_in = |keys: &Value| {
@@ -78,7 +81,8 @@ pub(crate) fn is_kafka(section: &Value) -> bool {
     section["type"].as_str().is_some_and(|name| name.eq_ignore_ascii_case("kafka"))
 }
 
-/// Lets the relative paths under `tls` and `auth` start at their file's folder, as `${file:}` does.
+/// Resolves the relative paths under `tls` and `auth` against the document's folder, as `${file:}`
+/// does.
 fn anchor_files(keys: &mut Value, document: &Document) {
     for group in ["tls", "auth"] {
         for (key, value) in keys.get_mut(group).and_then(Value::as_object_mut).into_iter().flatten()

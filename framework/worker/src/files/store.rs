@@ -1,4 +1,4 @@
-//! Where a pipeline's checkpoints and dead letters go.
+//! Chooses and builds a pipeline's checkpoint store, which also holds its dead letters.
 
 use std::sync::Arc;
 
@@ -17,11 +17,11 @@ use super::{Mistake, WorkerFile};
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct FolderKeys {
-    /// In place of a Kafka: a local folder.
+    /// A local folder to use instead of Kafka.
     path: String,
 }
 
-/// Whether a `checkpoints` section says anything.
+/// Whether a `checkpoints` section is present and not empty.
 fn is_given(checkpoints: &Value) -> bool {
     !checkpoints.is_null() && checkpoints.as_object().is_none_or(|keys| !keys.is_empty())
 }
@@ -36,7 +36,7 @@ pub(super) fn build(
 ) -> Result<Arc<dyn CheckpointStore>, Mistake> {
     let own = &pipeline["checkpoints"];
     let locate = |error: ConfigError| document.locate_below("checkpoints", error);
-    // Such a store's transactions are short, however long the sink's interval is.
+    // A separate store's transactions are short, however long the sink's commit interval is.
     let mut context = context.clone();
     context.commit_interval = None;
     let store: Arc<dyn CheckpointStore> = match sink {
@@ -67,8 +67,11 @@ pub(super) fn build(
     check_letters(&*store, &context).map_err(locate).map(|()| store)
 }
 
-/// A Kafka that only other files name is never used, since editing those would move the checkpoints.
-/// A pipeline from the API has its definition in the cluster's Kafka, so the two move together.
+/// The Kafka for checkpoints when the pipeline has no `checkpoints` section.
+///
+/// A Kafka that only other pipeline files name is never used, because editing those files would
+/// move the checkpoints. A pipeline from the API is the exception: its definition is in the
+/// cluster's Kafka too, so both would move together.
 fn default_kafka(
     pipeline: &Value,
     document: &Document,

@@ -1,4 +1,4 @@
-//! A pipeline's `transforms`.
+//! Builds the steps of a pipeline's `transforms` list.
 
 use std::sync::Arc;
 
@@ -10,10 +10,10 @@ use shardgate_runtime::{Condition, Step};
 
 use super::check_name;
 
-/// A record that is divided at each step goes one call deeper.
+/// Bounds the stack depth: each step that splits a record adds one level of calls.
 pub(crate) const MAX_STEPS: usize = 64;
 
-/// Makes the steps, or returns the mistake of each item that has one.
+/// Builds the steps, or returns the first error of each invalid item.
 pub(super) fn build(
     items: &[Value],
     registry: &Registry,
@@ -64,7 +64,7 @@ fn step(
         }
         Some(id) => check_name(&id).map(|()| id).map_err(|error| error.under("id"))?,
         None if !is_taken(kind) => kind.into(),
-        // A number would give it another's state as soon as the list is reordered.
+        // With a numbered id, reordering the list would give it another transform's state.
         None if transform.is_stateful() => {
             return Err(ConfigError::new(format!(
                 "state is stored by `id`, and two transforms have the id `{kind}`. Give the one \

@@ -1,7 +1,8 @@
-//! Reads the pipeline files again and again.
+//! Polls the pipeline files for changes.
 //!
-//! It compares their text, since times and events say little behind a ConfigMap's symlinks. A text
-//! counts once it was seen twice in a row, so that a file is not taken while it is being written.
+//! It compares the files' contents, because modification times and file events are unreliable
+//! behind a ConfigMap's symlinks. A change counts only after two polls in a row have seen the same
+//! contents, so that a half-written file is not loaded.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -11,23 +12,24 @@ use shardgate_api::Registry;
 use super::document::Document;
 use super::{Mistake, PipelineFile, WorkerFile, files_at, same_name, text};
 
-/// Each file's text, or why it cannot be had.
+/// Each file's text, or the reason why it cannot be read.
 type Texts = BTreeMap<PathBuf, Result<String, String>>;
 
 pub(crate) struct Watch {
-    /// Each with whether it is a folder.
+    /// The watched paths, each with whether it is a folder.
     paths: Vec<(PathBuf, bool)>,
     seen: Texts,
     /// The last good version of each file: its text, if known, and the names of its pipelines.
     good: BTreeMap<PathBuf, (Option<String>, BTreeSet<String>)>,
 }
 
-/// What a look has found.
+/// The result of one poll.
 #[derive(Default)]
 pub(crate) struct Findings {
     /// The pipelines of the files that have changed.
     pub changed: Vec<PipelineFile>,
-    /// All pipelines, each with the first mistake that keeps its file's edit from counting.
+    /// The names of all pipelines. If the latest edit of a pipeline's file was refused, the value
+    /// is its first error.
     pub present: BTreeMap<String, Option<String>>,
     pub mistakes: Vec<Mistake>,
 }
@@ -42,7 +44,7 @@ impl Watch {
         Self { paths, seen: Texts::new(), good }
     }
 
-    /// `None` while the files are changing.
+    /// Returns `None` while the files are still changing.
     pub(crate) fn look(&mut self, worker: &WorkerFile, registry: &Registry) -> Option<Findings> {
         let (texts, mut findings) = (self.read(worker), Findings::default());
         if std::mem::replace(&mut self.seen, texts) != self.seen {
@@ -80,7 +82,8 @@ impl Watch {
         Some(findings)
     }
 
-    /// A folder that cannot be listed, as when its volume is gone, stands for its files.
+    /// If a folder cannot be listed, for example because its volume is gone, one error for the
+    /// folder takes the place of its files.
     fn read(&self, worker: &WorkerFile) -> Texts {
         let mut texts = Texts::new();
         for (path, is_folder) in &self.paths {
@@ -113,7 +116,7 @@ impl Watch {
             })?;
             let name = &new.pipeline.name;
             let elsewhere = self.good.iter().find(|(other, (good, names))| {
-                // A file that has changed too may have given the name up.
+                // If the other file has changed too, it may no longer use the name.
                 let is_current = self
                     .seen
                     .get(*other)

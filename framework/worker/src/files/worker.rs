@@ -1,4 +1,4 @@
-//! The worker file.
+//! The keys of the worker file, and their validation.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -17,42 +17,47 @@ use super::document::Document;
 use super::names::NameKeys;
 use super::{Mistake, check_name, kafka, mistakes};
 
-/// What all pipelines of a worker share.
+/// The settings that all pipelines of a worker share.
 #[derive(Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct WorkerFile {
-    /// Up to 100 letters, digits, `_` or `-`. It prefixes the cluster's topics, its group and its transactional ids, so checkpoints are stored under it.
+    /// The cluster's name: up to 100 letters, digits, `_` or `-`. It is the prefix of the cluster's
+    /// topics, consumer group and transactional ids, so checkpoints are stored under it.
     pub cluster: String,
     /// The Kafka that holds the cluster's own topics. Default: the first that a pipeline names, if any.
-    // Once the file is checked, these are the keys of a connection.
+    // After validation, this holds the resolved keys of a Kafka connection.
     pub kafka: Option<Value>,
-    /// Named sets of keys. `connection: NAME` in a source or a sink merges one in.
-    // Each is a map, once the file is checked.
+    /// Named sets of keys. A source or a sink merges one in with `connection: NAME`.
+    // After validation, each value is a map.
     pub connections: BTreeMap<String, Value>,
     /// The REST API and the status page.
     pub api: Api,
-    /// A second port.
+    /// A second port, for metrics and health checks only.
     pub metrics: Endpoint,
-    /// For records in flight across all pipelines, at least 16MiB. Default: 256MiB.
+    /// The memory limit for records in flight across all pipelines, at least 16MiB.
+    /// Default: 256MiB.
     pub memory_limit: ByteSize,
-    /// How long a silent worker keeps its tasks, from 1s to 5m. Brokers refuse less than their
-    /// `group.min.session.timeout.ms`, which is 6s unless it was set. Default: 10s.
+    /// How long an unresponsive worker keeps its tasks, from 1s to 5m. Brokers refuse a value below
+    /// their `group.min.session.timeout.ms`, which is 6s by default. Default: 10s.
     pub session_timeout: Interval,
-    /// How long a stop may take. Default: 25s.
+    /// How long a graceful shutdown may take. Default: 25s.
     pub shutdown_timeout: Interval,
-    /// With `false`, a missing topic is named and awaited. Topics' settings are still checked where we may read them.
+    /// Whether to create missing topics. With `false`, the worker logs the name of a missing topic
+    /// and waits for it. Topic settings are still checked if the worker may read them.
     pub create_topics: bool,
     /// How the topics of checkpoints, definitions, statuses and tasks are created. Existing topics are not changed.
     pub internal_topics: InternalTopics,
     /// How many connections this worker may open to one Kafka cluster each second, from 1 to 10000. Default: 50.
     pub kafka_connections_per_second: u32,
-    /// Other names for the cluster's own topics and ids. No two topics' names may be able to coincide.
+    /// Custom names for the cluster's own topics and ids. Names that could give two topics the same
+    /// name are refused.
     names: NameKeys,
     /// The folder in which the worker records that pipelines have run. Default: `.shardgate` beside each pipeline's file.
     pub history_path: Option<PathBuf>,
-    /// What becomes of a pipeline whose file is gone.
+    /// What happens to a pipeline whose file was removed.
     pub on_removed: OnRemoved,
-    /// Where the file has no `kafka`: those that the pipelines named at the start, each once.
+    /// If the file has no `kafka`: the distinct Kafka connections that the pipelines named at
+    /// startup.
     #[serde(skip)]
     pub kafkas_of_pipelines: Vec<Value>,
     #[serde(skip)]
@@ -62,7 +67,7 @@ pub(crate) struct WorkerFile {
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Endpoint {
-    /// An address such as `0.0.0.0:9464`, with only `/metrics`, `/healthz` and `/readyz`.
+    /// An address such as `0.0.0.0:9464` that serves only `/metrics`, `/healthz` and `/readyz`.
     /// `--metrics-listen` and `SHARDGATE_METRICS_LISTEN` override it.
     pub listen: Option<Listen>,
 }
@@ -70,17 +75,21 @@ pub(crate) struct Endpoint {
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Api {
-    /// Its address. `--listen` and `SHARDGATE_LISTEN` override it. Default: `127.0.0.1:8083`.
+    /// The address to listen on. `--listen` and `SHARDGATE_LISTEN` override it.
+    /// Default: `127.0.0.1:8083`.
     pub listen: Option<Listen>,
-    /// What callers must send. It is needed beyond loopback. Default: the variable `SHARDGATE_API_TOKEN`.
+    /// The token that clients must send. It is required unless the API listens on loopback or
+    /// `insecure` is set. Default: the variable `SHARDGATE_API_TOKEN`.
     pub token: Option<Secret>,
-    /// Lets it listen beyond loopback without a token.
+    /// Allows the API to listen on an address other than loopback without a token.
     pub insecure: bool,
-    /// The variables that a config from the API may use. `APP_*` stands for all with that prefix.
+    /// The environment variables that a config from the API may use. `APP_*` allows all variables
+    /// with that prefix.
     pub allowed_variables: Vec<String>,
-    /// The same for files and folders.
+    /// The files that a config from the API may read. A folder allows all files in it.
     pub allowed_files: Vec<PathBuf>,
-    /// The folders in which it may read and write: for `file` connectors, `file://` URLs, spools, checkpoints and dead letters.
+    /// The folders in which a pipeline from the API may read and write: for `file` connectors,
+    /// `file://` URLs, spools, checkpoints and dead letters.
     pub allowed_folders: Vec<PathBuf>,
 }
 
@@ -144,7 +153,7 @@ impl WorkerFile {
         Ok(file)
     }
 
-    /// The connection's name and keys, and the file that has them.
+    /// Returns the connection's name, its keys, and the document that defines it.
     pub(super) fn connection(&self, name: &str) -> Result<(&str, &Value, &Document), ConfigError> {
         let known: Vec<_> = self.connections.keys().map(String::as_str).collect();
         match (self.connections.get_key_value(name), &self.document) {
@@ -161,7 +170,7 @@ impl WorkerFile {
         self.kafka.as_ref().or(self.kafkas_of_pipelines.first())
     }
 
-    /// Where its relative paths start.
+    /// The base folder for relative paths in the worker file.
     pub(crate) fn folder(&self) -> &Path {
         self.document.as_ref().map_or(Path::new(""), |document| &document.folder)
     }
@@ -170,7 +179,7 @@ impl WorkerFile {
         self.document.as_ref().map(|document| &*document.path)
     }
 
-    /// With `${...}` as it was written.
+    /// The file's content, with `${...}` not expanded.
     pub(crate) fn tree(&self) -> &Value {
         self.document.as_ref().map_or(&Value::Null, |document| &document.tree)
     }
@@ -180,7 +189,8 @@ impl WorkerFile {
     }
 
     fn check(self) -> Result<Self, ConfigError> {
-        // Without a dot in it, the cluster's name ends at the first dot of every name made from it.
+        // Dots are refused so that, in every derived name, the cluster's name ends at the first
+        // dot.
         if check_name(&self.cluster).is_err() || self.cluster.contains('.') {
             return Err(
                 ConfigError::new("expected 1 to 100 letters, digits, `_` or `-`").under("cluster")

@@ -1,4 +1,5 @@
-//! Parses YAML into a tree whose scalars are all text. The only module that uses `serde_yaml`.
+//! Parses YAML into a tree whose scalars are all strings. This is the only module that uses
+//! `serde_yaml`.
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -6,7 +7,7 @@ use serde_yaml::Value as Yaml;
 
 use super::outline::{Outline, Refusal};
 
-/// Each document of `text` that is not empty, with its outline.
+/// Returns each non-empty document of `text`, with its outline.
 pub(super) fn parse(text: &str) -> Result<Vec<(Value, Outline)>, Refusal> {
     let refusal = |error: serde_yaml::Error| {
         (error.location().map(|at| at.line()), format!("invalid YAML: {error}"))

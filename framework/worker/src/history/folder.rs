@@ -1,4 +1,4 @@
-//! The history in a local folder, with a JSON file for each entry.
+//! Stores the history in a local folder, with one JSON file for each entry.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -24,7 +24,7 @@ pub(super) fn read(folder: &Path) -> Vec<Run> {
         .collect()
 }
 
-/// The file is replaced whole or not at all. It keeps the epochs that other processes have stored.
+/// Replaces the entry's file atomically. Higher epochs that another process has stored are kept.
 pub(super) fn write(folder: &Path, run: &Run) -> io::Result<()> {
     let file = folder.join(format!("{}.{}.{}.json", run.cluster, run.name, run.store_digest()));
     let unfinished = file.with_extension(format!("{}.part", std::process::id()));

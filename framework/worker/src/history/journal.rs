@@ -1,4 +1,4 @@
-//! What one process knows of the history, and has yet to store.
+//! This process's cache of the history, and the changes that it has not stored yet.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -12,11 +12,12 @@ use crate::cluster::lock;
 
 #[derive(Default)]
 pub(crate) struct Journal {
-    /// Each folder as it was when it was first needed.
+    /// The entries of each history folder, read once when the folder is first needed.
     folders: Mutex<BTreeMap<PathBuf, Vec<Run>>>,
-    /// The runs of this worker, by name and store.
+    /// The runs of this worker, by pipeline name and store.
     own: Mutex<BTreeMap<(String, String), OwnRun>>,
-    /// Held while files are written. It has the folders whose failure was logged.
+    /// Locked while files are written. Lists the folders for which a write error was already
+    /// logged.
     writing: tokio::sync::Mutex<Vec<PathBuf>>,
 }
 
@@ -32,7 +33,7 @@ fn key(run: &Run) -> (String, String) {
 }
 
 impl Journal {
-    /// The entries in `folder` and those of this worker, as far as they are `wanted`.
+    /// The entries in `folder` and this worker's own entries, filtered by `wanted`.
     pub(super) fn runs(&self, folder: Option<&Path>, wanted: impl Fn(&Run) -> bool) -> Vec<Run> {
         let (mut folders, own) = (lock(&self.folders), lock(&self.own));
         let stored =
@@ -63,7 +64,7 @@ impl Journal {
         }
     }
 
-    /// Stores the epochs that have risen since the last call. Cancel safe.
+    /// Stores the epochs that have increased since the last call. Cancel safe.
     pub(crate) async fn flush(&self, cluster: Option<&dyn ClusterView>) {
         let mut reported = self.writing.lock().await;
         let changed: Vec<_> = lock(&self.own)
@@ -96,7 +97,8 @@ impl Journal {
     }
 }
 
-/// With a Kafka the folder is only a second copy, and is often read-only.
+/// Failures are logged only if the worker has no Kafka. With a Kafka, the folder is only a second
+/// copy, and is often read-only.
 async fn write_file(own: OwnRun, has_kafka: bool, reported: &mut Vec<PathBuf>) {
     let Some(path) = own.folder else { return };
     let target = path.clone();

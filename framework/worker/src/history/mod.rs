@@ -1,8 +1,9 @@
-//! Records that pipelines have run, and how far they have committed, apart from their checkpoints.
+//! The history: a record, outside the checkpoints, of which pipelines have run and how far they
+//! have committed.
 //!
-//! Entries are kept in every place that the worker has: the cluster's topics, a local folder, and
-//! without a Kafka also beside the checkpoints. An entry counts if any place has it, so a pipeline is
-//! recognised also after it has changed from one kind of store to another.
+//! Entries are written to every place that the worker has: the cluster's topics, a local folder,
+//! and (only without a Kafka) the checkpoint store. An entry counts if any of these places has it.
+//! So a pipeline is still recognised after it has moved to another kind of checkpoint store.
 
 mod folder;
 mod journal;
@@ -24,30 +25,31 @@ use crate::cluster::catalog::{Catalog, Manager};
 use crate::cluster::lock;
 use crate::files::{Identity, PipelineFile, State, WorkerFile};
 
-/// Beside a pipeline's file, unless the worker file has `history_path`.
+/// Created next to a pipeline's file, unless the worker file sets `history_path`.
 const DEFAULT_FOLDER: &str = ".shardgate";
 
-/// The cluster's topics, as a worker or a command follows them.
+/// Access to the cluster's topics, for a worker or a command.
 pub(crate) trait ClusterView: Send + Sync {
     fn catalog(&self) -> &Catalog;
 
     fn board(&self) -> &Board;
 
-    /// Otherwise the two are only in memory.
+    /// If false, the catalog and the status store exist only in memory.
     fn has_kafka(&self) -> bool;
 }
 
-/// What the histories of all pipelines in one process share.
+/// The places from which all pipelines in one process read their history.
 #[derive(Clone)]
 pub(crate) struct Sources {
     pub journal: Arc<Journal>,
     pub cluster: Option<Arc<dyn ClusterView>>,
-    /// Whether this process's own files have a pipeline of this name that is not stopped.
+    /// Whether this process's own files define a pipeline with this name that is not stopped.
     pub has_file: Arc<dyn Fn(&str) -> bool + Send + Sync>,
 }
 
 impl Sources {
-    /// The pipeline of `file`, with its history. `arguments` name it to `shardgate offsets`.
+    /// Returns the pipeline of `file` with its history attached. `arguments` select that pipeline
+    /// in a `shardgate offsets` command.
     pub(crate) fn attach(
         &self,
         file: PipelineFile,
@@ -103,7 +105,7 @@ struct PipelineHistory {
 }
 
 impl PipelineHistory {
-    /// The entries of the pipeline `name`, or of all.
+    /// The entries of the pipeline `name`, or of all pipelines if it is `None`.
     async fn runs(&self, name: Option<&str>) -> Result<Vec<Run>> {
         let read_store = async || {
             let store = lock(&self.store).clone();
@@ -123,7 +125,8 @@ impl PipelineHistory {
         Ok(runs)
     }
 
-    /// Whether the output of `run` is where ours goes, so that our checkpoints must not be behind it.
+    /// Whether `run` wrote to the same output as this pipeline. If so, this pipeline's checkpoints
+    /// must not be behind that run.
     fn shares_output_with(&self, run: &Run) -> bool {
         run.cluster == self.now.cluster
             && (run.store == self.now.store || run.has_ends_of(&self.now))
@@ -134,7 +137,8 @@ impl PipelineHistory {
 impl History for PipelineHistory {
     async fn recall(&self) -> Result<Past> {
         let (runs, mut newest) = (self.runs(Some(&self.now.name)).await?, self.now.clone());
-        // Entries with epochs leave out the sources, so another entry of their store must tell.
+        // Entries with epochs omit their sources. They are matched through another entry for the
+        // same store.
         let related = runs.iter().filter(|run| self.shares_output_with(run));
         let stores: Vec<_> = related.map(|run| (&run.cluster, &run.store)).collect();
         for run in runs.iter().filter(|run| stores.contains(&(&run.cluster, &run.store))) {
@@ -152,7 +156,7 @@ impl History for PipelineHistory {
             |name: &String| runs.iter().any(|run| run.renamed_from.as_ref() == Some(name));
         let gone = runs.iter().map(|run| &run.name);
         let gone = gone.filter(|name| **name != self.now.name && !self.runs_beside(name));
-        // Each name of a pipeline that was renamed and back has a successor.
+        // If a pipeline was renamed and then renamed back, each of its names has a successor.
         let has_live_successor = |name: &String| {
             runs.iter()
                 .any(|run| run.renamed_from.as_ref() == Some(name) && self.runs_beside(&run.name))
@@ -163,7 +167,8 @@ impl History for PipelineHistory {
             .cloned())
     }
 
-    /// In a rolling deploy, some workers have the old name and some the new. That is not side by side.
+    /// During a rolling deploy, some workers have the old name and some have the new name. That
+    /// does not count as two pipelines running side by side.
     fn runs_beside(&self, name: &str) -> bool {
         let known = self.sources.cluster.as_ref();
         let Some((cluster, definition)) =
@@ -182,7 +187,7 @@ impl History for PipelineHistory {
     async fn record_run(&self) -> Result<()> {
         let mut run = self.now.clone();
         let known = self.runs(Some(&run.name)).await?;
-        // The chain of names must outlast the removal of the key.
+        // Keep the chain of former names even after `renamed_from` is removed from the file.
         if run.renamed_from.is_none() {
             let same = known.iter().filter(|earlier| earlier.store == run.store);
             run.renamed_from = same.filter_map(|earlier| earlier.renamed_from.clone()).next();

@@ -6,30 +6,30 @@ use serde::{Deserialize, Serialize};
 
 use crate::files::short_digest;
 
-/// Says that a pipeline has run with a store. Part of the stored format.
+/// Records that a pipeline has run with a checkpoint store. Part of the stored format.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Run {
     pub cluster: String,
     pub name: String,
-    /// Where its checkpoints are, in words.
+    /// A human-readable location of the checkpoint store.
     pub store: String,
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub sources: BTreeSet<String>,
     pub sink: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub renamed_from: Option<String>,
-    /// By task: an epoch that it has committed.
+    /// For each task, an epoch that the task is known to have committed.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub epochs: BTreeMap<u32, u64>,
 }
 
 impl Run {
-    /// With its cluster and name, this tells it from other entries.
+    /// Identifies the entry, together with `cluster` and `name`.
     pub(crate) fn store_digest(&self) -> String {
         short_digest(&self.store.as_str().into())
     }
 
-    /// Whether it is a run of the pipeline that `now` describes, perhaps with another store.
+    /// Whether this is a run of the pipeline that `now` describes, possibly with another store.
     pub(super) fn is_of(&self, now: &Self) -> bool {
         let is_same_work = if self.cluster == now.cluster {
             self.store == now.store || !self.sources.is_disjoint(&now.sources)
@@ -39,7 +39,7 @@ impl Run {
         self.name == now.name && is_same_work
     }
 
-    /// Whether the two read a stream in common, and write to the same place.
+    /// Whether both runs read a common stream and write to the same destination.
     pub(super) fn has_ends_of(&self, other: &Self) -> bool {
         self.sink == other.sink && !self.sources.is_disjoint(&other.sources)
     }

@@ -1,5 +1,7 @@
-//! The history beside the checkpoints, under a pipeline name of its own. It is for workers without a
-//! Kafka, whose local folder may be read-only or may not outlast their container.
+//! Stores the history in the checkpoint store, under a reserved pipeline name.
+//!
+//! Workers without a Kafka need this, because their local folder may be read-only or may be lost
+//! with their container.
 
 use shardgate_api::{CheckpointStore, Claim, Entry, Holder, LogEvent, Result};
 use tokio::sync::Mutex;
@@ -7,12 +9,12 @@ use tokio::sync::Mutex;
 use super::Run;
 use crate::cluster::entries::{decode, encode, key};
 
-/// A pipeline that has this name too is not disturbed: it ignores these keys, and no task is fenced.
+/// A real pipeline with this name is not disturbed: it ignores these keys, and no task is fenced.
 pub(crate) const PIPELINE_NAME: &str = "_history";
 
 const KIND: &str = "_run";
 
-/// The pipelines of one worker would otherwise fence each other.
+/// Serializes access. The pipelines of one worker would otherwise fence each other.
 static ONE_AT_A_TIME: Mutex<()> = Mutex::const_new(());
 
 pub(super) async fn read(store: &dyn CheckpointStore) -> Result<Vec<Run>> {
@@ -28,7 +30,7 @@ pub(super) async fn read(store: &dyn CheckpointStore) -> Result<Vec<Run>> {
     Ok(runs)
 }
 
-/// The pipeline's own store must be set up.
+/// The pipeline's own store must already be set up.
 pub(super) async fn write(store: &dyn CheckpointStore, run: &Run) -> Result<()> {
     let _alone = ONE_AT_A_TIME.lock().await;
     store.set_up().await?;

@@ -1,11 +1,12 @@
-//! Kafka Connect's `key.converter` and `value.converter`, as `decode` and `encode` transforms.
+//! Translates Kafka Connect's `key.converter` and `value.converter` to `decode` and `encode`
+//! transforms.
 
 use super::Config;
 
-/// A config's key, the place below a transform that it sets, and the value.
+/// A key of the flat config, the path within the transform that it sets, and the value.
 pub(super) type Setting = (String, String, String);
 
-/// A config's key, and what is wrong with it.
+/// A key of the flat config and its error message.
 pub(super) type Refusal = (String, &'static str);
 
 const CLASSES: [(&str, &str, Option<&str>); 6] = [
@@ -17,7 +18,7 @@ const CLASSES: [(&str, &str, Option<&str>); 6] = [
     ("io.confluent.connect.json", "JsonSchemaConverter", Some("json_schema")),
 ];
 
-/// They tune Connect's own data model and its caches, which records never pass through here.
+/// These options tune Kafka Connect's own data model and caches, which Shardgate does not have.
 const IGNORED: [&str; 11] = [
     "basic.auth.credentials.source",
     "bearer.auth.credentials.source",
@@ -38,7 +39,8 @@ pub(super) fn is_converter_key(key: &str) -> bool {
     })
 }
 
-/// The transform that the converter of `part` stands for. `None` if records keep their bytes.
+/// The settings of the transform that replaces the converter of `part` (key or value). `None` if
+/// the bytes pass through unchanged.
 pub(super) fn transform(
     config: &Config,
     part: &str,

@@ -1,4 +1,5 @@
-//! Between a pipeline's tree and Kafka Connect's flat config, with Connect's own spellings.
+//! Converts between a pipeline's tree and Kafka Connect's flat config, including Connect's own key
+//! names.
 
 mod converters;
 mod steps;
@@ -16,7 +17,8 @@ pub(crate) type Config = BTreeMap<String, String>;
 
 const MAX_DEPTH: usize = 16;
 
-/// The keys of a pipeline file. With `connector.class`, any other is one of the connector's.
+/// The top-level keys of a pipeline file. With `connector.class`, any other key belongs to that
+/// connector.
 const SECTIONS: [&str; 13] = [
     "name",
     "renamed_from",
@@ -33,10 +35,11 @@ const SECTIONS: [&str; 13] = [
     "transforms",
 ];
 
-/// Below these, a dot is part of a key.
+/// Below these keys, a dot is part of a key's name and does not mean nesting.
 const MAPS: [&str; 4] = ["properties", "topic_config", "headers", "columns"];
 
-/// Connect's, and without effect here: every fault is retried and logged, and letters have their headers.
+/// Kafka Connect's keys that have no effect here: failures are always retried and logged, and dead
+/// letters always have context headers.
 const IGNORED: [&str; 7] = [
     "errors.retry.timeout",
     "errors.retry.delay.max.ms",
@@ -49,12 +52,12 @@ const IGNORED: [&str; 7] = [
 
 const DEAD_LETTERS: &str = "errors.deadletterqueue.topic.name";
 
-/// A tree that is being made from a config.
+/// A pipeline's tree, built from a flat config.
 pub(crate) struct Unflattened {
     pub tree: Value,
-    /// The config's key for each place in the tree.
+    /// For each path in the tree, the flat key that set it.
     keys: BTreeMap<Vec<String>, String>,
-    /// Each with the config's key.
+    /// Pairs of a flat key and an error message.
     pub mistakes: Vec<(String, String)>,
 }
 
@@ -130,7 +133,7 @@ impl Unflattened {
         this
     }
 
-    /// A mistake in the tree, as the config's key and a message.
+    /// Converts an error in the tree to a flat key and a message.
     pub(crate) fn locate(&self, mistake: &Mistake) -> (String, String) {
         let place = mistake.keys.join(".");
         let message = mistake
@@ -166,7 +169,8 @@ impl Unflattened {
         self.keys.insert(place, key.to_owned());
     }
 
-    /// The class is one side. The other is Kafka, unless the config names a type for it.
+    /// `connector.class` sets the type of the source or the sink. The other side is Kafka, unless
+    /// the config gives its type.
     fn set_class(
         &mut self,
         class: &str,
@@ -226,7 +230,7 @@ fn split(mut key: &str) -> Vec<String> {
     parts.into_iter().chain([key]).map(str::to_owned).collect()
 }
 
-/// A map whose keys count up from 0 is a list.
+/// Converts each map whose keys count up from 0 to a list.
 fn make_lists(tree: &mut Value) {
     let Value::Object(keys) = tree else { return };
     keys.values_mut().for_each(make_lists);
@@ -237,7 +241,7 @@ fn make_lists(tree: &mut Value) {
     }
 }
 
-/// A file's pipeline as a config.
+/// Converts a pipeline's tree to a flat config.
 pub(crate) fn flatten(tree: &Value, registry: &Registry) -> Config {
     let (mut tree, mut config) = (tree.clone(), Config::new());
     let (mut aliases, mut transforms) = (Vec::<String>::new(), Map::new());
@@ -267,7 +271,7 @@ pub(crate) fn flatten(tree: &Value, registry: &Registry) -> Config {
     config
 }
 
-/// To Connect, what writes to Kafka is a source.
+/// The connector type in Kafka Connect's terms: a pipeline that writes to Kafka is a source.
 pub(crate) fn kind(tree: &Value) -> &'static str {
     if is_kafka(&tree["sink"]) || tree["sink"].get("type").is_none() { "source" } else { "sink" }
 }

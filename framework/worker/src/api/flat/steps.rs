@@ -1,4 +1,4 @@
-//! The transforms, predicates and converters of a flat config.
+//! Translates the transforms, predicates and converters of a flat config to the `transforms` list.
 
 use shardgate_api::{Registry, Role};
 
@@ -8,7 +8,8 @@ use crate::api::plugins;
 use crate::files::MAX_STEPS;
 
 impl Unflattened {
-    /// As in Connect, a source's converters follow its transforms, and a sink's precede them.
+    /// As in Kafka Connect, a source's converters run after its transforms, and a sink's run before
+    /// them.
     pub(super) fn set_steps(&mut self, config: &Config, is_source: bool, registry: &Registry) {
         let listed = config.get("transforms").map_or("", String::as_str).split(',');
         let aliases: Vec<_> = listed.map(str::trim).filter(|alias| !alias.is_empty()).collect();
@@ -33,7 +34,8 @@ impl Unflattened {
     fn set_converter(&mut self, index: usize, settings: &[Setting]) {
         for (key, place, value) in settings {
             let place = split(&format!("transforms.{index}.{place}"));
-            // A mistake can lie in the transform or its registry as a whole.
+            // An error can refer to the whole transform or its whole registry, so map those paths
+            // too.
             self.keys.extend((2..place.len()).map(|depth| (place[..depth].to_vec(), key.clone())));
             self.set(key, place, value);
         }
@@ -70,7 +72,7 @@ impl Unflattened {
         }
     }
 
-    /// Sets the keys below `prefix` as those of the transform or predicate at `place`.
+    /// Copies the flat keys below `prefix` to the transform or predicate at `place`.
     fn set_plugin(
         &mut self,
         config: &Config,
@@ -107,7 +109,7 @@ impl Unflattened {
             } else {
                 &joined
             };
-            // In these two, Connect has placeholders of its own.
+            // Kafka Connect has its own `${...}` placeholders in these two keys, so escape them.
             let is_verbatim =
                 ["topic_format", "replacement"].contains(&option) && !value.contains("$${");
             self.set(

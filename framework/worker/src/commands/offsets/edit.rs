@@ -1,4 +1,4 @@
-//! `shardgate offsets reset`, `accept` and `skip`, and what every edit goes through.
+//! `shardgate offsets reset`, `accept` and `skip`, and the steps that all edits of offsets share.
 
 use std::sync::Arc;
 
@@ -17,7 +17,7 @@ use crate::terminal::{contents, one_line, print, remark};
 pub(crate) struct Change {
     #[command(flatten)]
     pub which: Which,
-    /// Says what would be done, and does nothing.
+    /// Prints what would be done, and changes nothing.
     #[arg(long)]
     dry_run: bool,
 }
@@ -26,7 +26,8 @@ pub(crate) struct Change {
 pub(crate) struct Reset {
     #[command(flatten)]
     change: Change,
-    /// What the source's `start` takes, such as `trim_horizon`, `latest`, a time or `2h ago`; or `start` for the file's own.
+    /// Any value of the source's `start` key, such as `trim_horizon`, `latest`, a time or `2h ago`;
+    /// or `start` for the value in the file.
     #[arg(long, value_name = "START")]
     to: String,
 }
@@ -35,19 +36,21 @@ pub(crate) struct Reset {
 pub(crate) struct Skip {
     #[command(flatten)]
     change: Change,
-    /// The shard, partition or file. It may be left out if only one has unread records.
+    /// The shard, partition or file. Optional if only one has unread records.
     #[arg(long, value_name = "NAME", visible_alias = "split")]
     shard: Option<String>,
-    /// Its stream or topic, if the pipeline has several.
+    /// The shard's stream or topic, if the pipeline has several.
     #[arg(long, value_name = "NAME")]
     stream: Option<String>,
-    /// Skips only if this is the next record, as a failed task's status names it. Then a second run skips nothing.
+    /// Skips only if this is the next record, so that a second run skips nothing. A failed task's
+    /// status gives the value.
     #[arg(long, value_name = "RECORD")]
     record: Option<String>,
 }
 
 impl Change {
-    /// Carries out `edit`, and prints `result` or, after one of `verbs`, `summary`.
+    /// Applies `edit`. Then prints `result` as JSON, or a verb followed by `summary`. `verbs` holds
+    /// the verb for a real run and the verb for a dry run.
     pub(super) async fn apply(
         &self,
         subject: &Subject<'_>,
@@ -60,7 +63,8 @@ impl Change {
         let pipeline =
             if self.dry_run { subject.observer()? } else { subject.actor(visitor.clone())? };
         let name = &pipeline.name;
-        // Fencing makes an edit safe in any case. But a worker would undo the halt that it rests on.
+        // Fencing makes an edit safe in any case. But a running worker would undo the halt that the
+        // edit relies on.
         let is_running = match visitor {
             Some(visitor) => visitor.finds_running(name).await,
             None => false,
@@ -69,7 +73,7 @@ impl Change {
         if is_running && !self.dry_run {
             return Err(Error::fail(running));
         }
-        // What is refused creates no topic.
+        // Validate first, so that a refused edit creates no topic.
         persist(|| pipeline.try_out(edit)).await?;
         if !self.dry_run {
             let authority: StillWanted = Box::new(|| Box::pin(async { Ok(()) }));

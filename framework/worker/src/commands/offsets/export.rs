@@ -1,4 +1,4 @@
-//! `shardgate offsets export`.
+//! `shardgate offsets export`: prints a pipeline's offsets as a KCL lease table or as JSON.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -17,13 +17,14 @@ use crate::terminal::{print, remark};
 pub(crate) struct Options {
     #[command(flatten)]
     which: Which,
-    /// [default: kcl for a Kinesis source, else json]
+    /// The output format [default: kcl for a Kinesis source, else json].
     #[arg(long, value_enum)]
     format: Option<Format>,
-    /// Only this stream.
+    /// Exports only this stream.
     #[arg(long, value_name = "NAME")]
     stream: Option<String>,
-    /// Writes a multi-stream table, with this `creationEpoch` [default for several streams: each one's time of creation].
+    /// Writes a multi-stream table, with this `creationEpoch` [default for several streams: each
+    /// stream's creation time].
     #[arg(long, value_name = "NUMBER")]
     epoch: Option<u64>,
 }
@@ -68,7 +69,8 @@ pub(super) async fn run(options: &Options, registry: &Registry) -> Result<()> {
             "the transforms' state is not exported, nor any records that they hold back",
         );
     }
-    // What has expired cannot be imported, and a KCL application needs no lease for it.
+    // Leave out expired splits. They cannot be imported, and a KCL application needs no lease for
+    // them.
     let streams: BTreeSet<_> = all
         .iter()
         .filter(|standing| standing.is_listed)

@@ -1,4 +1,4 @@
-//! `shardgate offsets import`.
+//! `shardgate offsets import`: sets a pipeline's offsets from a KCL lease table or from JSON.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -25,10 +25,11 @@ pub(crate) struct Options {
     /// The file of offsets.
     #[arg(long, value_name = "FILE")]
     from: PathBuf,
-    /// [default: what the file looks like]
+    /// The file's format [default: detected from its content].
     #[arg(long, value_enum)]
     format: Option<Format>,
-    /// For a KCL table: its stream, if the pipeline has several; or the one to take from a multi-stream table.
+    /// For a KCL table: the table's stream if the pipeline has several, or the stream to take from
+    /// a multi-stream table.
     #[arg(long, value_name = "NAME")]
     stream: Option<String>,
     /// For KCL leases that are still at AT_TIMESTAMP or LATEST: the time from which the application reads them.
@@ -82,7 +83,7 @@ pub(super) async fn run(options: &Options, registry: &Registry) -> Result<()> {
     };
     let Import { offsets, starts, warnings } = read.map_err(|why| refused(&why))?;
     for (stream, start) in &starts {
-        // Only opening a split tells whether the source can read a start.
+        // The only way to validate a start position is to open a split at it.
         if let Some(split) = listing.iter().find(|split| *split.id.stream == **stream) {
             let opened = pipeline
                 .source
@@ -126,11 +127,11 @@ pub(super) async fn run(options: &Options, registry: &Registry) -> Result<()> {
     options.change.apply(&subject, &edit, result, ["imported", "would import"], &summary).await
 }
 
-/// What a file says.
+/// The offsets that were read from a file.
 #[derive(Default)]
 pub(crate) struct Import {
     pub offsets: Vec<Offset>,
-    /// By stream.
+    /// The start position of each stream.
     pub starts: BTreeMap<String, Value>,
     pub warnings: Vec<String>,
 }
@@ -158,7 +159,7 @@ fn read_json(pipeline: &Pipeline, file: &Value, listing: &[Split]) -> Result<Imp
             .filter(|named| is_of_stream(pipeline, &splits[0].id, &named.stream));
         let named: BTreeSet<_> = named.map(|named| &named.name).collect();
         let listed: BTreeSet<_> = splits.iter().map(|split| &split.id.name).collect();
-        // A child follows its parents in any case.
+        // A child of a listed parent may be left out, because it is read after its parents anyway.
         let is_left_out = |split: &&&Split| {
             !named.contains(&split.id.name)
                 && !split.parents.iter().any(|parent| listed.contains(parent))

@@ -1,10 +1,11 @@
-//! A KCL lease table as `aws dynamodb scan` prints it, to and from the Kinesis source's offsets. No I/O.
+//! Converts between a KCL lease table, as `aws dynamodb scan` prints it, and the Kinesis source's
+//! offsets. This module does no I/O.
 //!
-//! The KCL deletes the lease of a shard once its children have begun, and makes a child's lease only
-//! when it is due. So a shard without a lease has ended if a descendant has begun, and is unread if an
-//! ancestor has one. An application that starts AT_TIMESTAMP makes leases for the shards that were
-//! open at that time, and never reads their ancestors. Any other shard without a lease is a hole,
-//! which only a partial scan or another stream's table leaves.
+//! The KCL deletes a shard's lease once its children have begun, and creates a child's lease only
+//! when the child is due. So a shard without a lease has ended if a descendant has begun, and is
+//! unread if an ancestor has a lease. An application that starts AT_TIMESTAMP creates leases for
+//! the shards that were open at that time, and never reads their ancestors. Any other shard without
+//! a lease is an error: the scan is partial, or the table belongs to another stream.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -27,7 +28,7 @@ pub(super) fn suits(pipeline: &Pipeline) -> bool {
     pipeline.source.end_offset()["sequence_number"] == "SHARD_END"
 }
 
-/// The account, the name and the time of creation in a stream's identity.
+/// Splits a stream's identity into its account, its name and its creation time.
 fn parts(identity: &str) -> [&str; 3] {
     let (arn, created) = identity.rsplit_once('@').unwrap_or_default();
     [arn.split(':').nth(4).unwrap_or_default(), arn.rsplit('/').next().unwrap_or_default(), created]
@@ -35,7 +36,7 @@ fn parts(identity: &str) -> [&str; 3] {
 
 struct Lease<'a> {
     item: &'a Value,
-    /// The account and the name, in a multi-stream table.
+    /// The stream's account and name, in a multi-stream table.
     stream: Option<[&'a str; 2]>,
     shard: &'a str,
     checkpoint: &'a str,
@@ -60,7 +61,8 @@ impl<'a> Lease<'a> {
         }
     }
 
-    /// Shard ids repeat from stream to stream, but seldom with the same keys and parents.
+    /// Whether the lease has the hash range and the parents of `split`. Shard ids repeat across
+    /// streams, but rarely with the same range and parents.
     fn fits(&self, split: &Split) -> bool {
         let bounds = split
             .range
@@ -93,7 +95,7 @@ impl<'a> Lease<'a> {
     }
 }
 
-/// With `is_narrowed`, leases of streams that `listing` lacks are left out.
+/// Reads a lease table. If `is_narrowed`, leases of streams that are not in `listing` are ignored.
 pub(crate) fn read(
     file: &Value,
     listing: &[Split],
@@ -176,7 +178,7 @@ fn read_stream(
                     "the lease of {name} has other hash keys or parents than that shard, so the table is another stream's"
                 ));
             }
-            // Ids rise, so only an older one can have expired.
+            // Shard ids increase, so only a shard with a lower id than the newest can have expired.
             None if lease.checkpoint == "SHARD_END"
                 && name.starts_with("shardId-")
                 && shards.keys().next_back() > Some(name) => {}
@@ -250,7 +252,7 @@ fn has_pending(lease: Option<&Lease<'_>>) -> bool {
     })
 }
 
-/// All that one or more steps of `next` lead to.
+/// All shards that are reachable from `from` in one or more steps of `next`.
 fn reach<'a>(
     from: impl Iterator<Item = &'a str>,
     next: impl Fn(&str) -> Vec<&'a str>,
@@ -262,7 +264,7 @@ fn reach<'a>(
     reached
 }
 
-/// The table, and what the application must be told beside it.
+/// Returns the lease table, and warnings about settings that the KCL application needs.
 pub(super) fn write(
     all: &[SplitStatus],
     epoch: Option<u64>,
@@ -300,7 +302,7 @@ pub(super) fn write(
             "leaseCounter": { "N": "0" },
             "ownerSwitchesSinceCheckpoint": { "N": "0" },
         });
-        // DynamoDB takes no empty set.
+        // DynamoDB does not accept an empty set.
         if !parents.is_empty() {
             item["parentShardId"] = json!({ "SS": parents });
         }

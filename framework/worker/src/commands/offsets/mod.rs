@@ -1,4 +1,4 @@
-//! `shardgate offsets`.
+//! `shardgate offsets`: shows, edits, exports and imports a pipeline's offsets.
 
 mod edit;
 mod export;
@@ -18,17 +18,18 @@ use crate::offsets::persist;
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
-    /// Shows the tree of shards, with each one's position and lag.
+    /// Shows the tree of shards, with each shard's position and lag.
     Show(Which),
     /// Deletes all offsets and the transforms' state, so that the pipeline starts over.
     Reset(edit::Reset),
-    /// Lets a pipeline go on from offsets that have gone back in time, as after a restore.
+    /// Lets a pipeline continue from offsets that have gone back in time, as after a restore.
     Accept(edit::Change),
     /// Drops the next record of one shard, after printing it.
     Skip(edit::Skip),
     /// Prints the offsets, for a KCL application or for `import`.
     Export(export::Options),
-    /// Gives a pipeline that has no offsets those of a KCL application, or those of an export.
+    /// Imports the offsets of a KCL application or of an export into a pipeline that has no
+    /// offsets.
     Import(import::Options),
 }
 
@@ -36,7 +37,7 @@ pub(crate) enum Command {
 enum Format {
     /// A KCL lease table, as `aws dynamodb scan` prints it.
     Kcl,
-    /// As in the REST API.
+    /// The JSON format of the REST API.
     Json,
 }
 
@@ -68,7 +69,8 @@ async fn peek(
     found.unwrap_or(Err(Error::retry("the source has not come to a record in 30s")))
 }
 
-/// Whether `name` is the stream of `split`, or its first label, or its ARN.
+/// Whether `name` identifies the stream of `split`: by its full identity, its ARN or its first
+/// label.
 fn is_of_stream(pipeline: &Pipeline, split: &SplitId, name: &str) -> bool {
     *split.stream == *name
         || split.stream.rsplit_once('@').is_some_and(|(arn, _)| arn == name)

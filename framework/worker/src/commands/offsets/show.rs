@@ -1,4 +1,4 @@
-//! `shardgate offsets show`.
+//! `shardgate offsets show`: prints each split's state, position and lag.
 
 use std::collections::BTreeMap;
 
@@ -14,14 +14,14 @@ use crate::terminal::{one_line, print, remark, table};
 
 const PEEKS_AT_ONCE: usize = 64;
 
-/// Deeper generations are not indented further.
+/// Splits that are deeper in the tree than this are not indented further.
 const DEEPEST: usize = 8;
 
-/// What the source says of a split that is being read.
+/// The next unread record of a split, according to the source.
 #[derive(Default)]
 struct Outlook {
     next_record: Option<String>,
-    /// The age of that record, or zero without one.
+    /// The age of that record, or zero if there is no unread record.
     lag_seconds: Option<i64>,
     error: Option<String>,
 }
@@ -81,7 +81,7 @@ async fn look_ahead(pipeline: &Pipeline, standing: &SplitStatus, budget: &Budget
     }
 }
 
-/// The splits of one stream, each below its first parent.
+/// Formats the splits of one stream as a table, with each split below its first parent.
 fn tree(pipeline: &Pipeline, rows: &[(&SplitStatus, Outlook)]) -> String {
     let is_known =
         |name: &&str| rows.binary_search_by(|(other, _)| (*other.split.name).cmp(name)).is_ok();
@@ -89,7 +89,7 @@ fn tree(pipeline: &Pipeline, rows: &[(&SplitStatus, Outlook)]) -> String {
     for row in rows {
         below.entry(row.0.parents.iter().map(|name| &**name).find(is_known)).or_default().push(row);
     }
-    // Numbers, such as partitions', sort by their length first.
+    // Sort by length first, so that numeric names such as partitions are in numeric order.
     below.values_mut().for_each(|rows| {
         rows.sort_by_key(|row| std::cmp::Reverse((row.0.split.name.len(), &row.0.split.name)))
     });
