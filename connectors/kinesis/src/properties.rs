@@ -2,13 +2,17 @@
 
 use bytes::Bytes;
 
-use crate::aggregate::{Unpacked, unpack};
+use crate::kpl::aggregate::{Unpacked, unpack};
 
 /// The keys and values, if `data` is a valid aggregate.
 pub fn unpacked(data: &Bytes) -> Option<Vec<(Bytes, Bytes)>> {
     let Unpacked::Aggregate(aggregate) = unpack(data, &(0..=u128::MAX / 2)) else { return None };
-    let (strays, records): (_, Vec<_>) = (aggregate.strays, aggregate.collect());
-    assert_eq!(records.iter().filter(|record| !record.in_range).count() as u64, strays);
+    let (out_of_range_records, records): (_, Vec<_>) =
+        (aggregate.out_of_range_records, aggregate.collect());
+    assert_eq!(
+        records.iter().filter(|record| !record.in_range).count() as u64,
+        out_of_range_records
+    );
     assert!(records.iter().zip(0..).all(|(record, index)| record.index == index));
     Some(records.into_iter().map(|record| (record.key, record.data)).collect())
 }

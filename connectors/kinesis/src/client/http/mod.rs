@@ -1,0 +1,112 @@
+//! The HTTP clients. They let records into memory only when the budget has room.
+//!
+//! The size of a page or an event is known only from its head. Reserving the largest possible one
+//! for every shard would let a few idle ones use up the budget, so the body waits in its connection.
+
+mod clock;
+mod event_stream;
+mod http1;
+mod http2_pool;
+mod proxy;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use aws_smithy_runtime_api::client::http::{
+    HttpConnector, HttpConnectorFuture, SharedHttpClient, SharedHttpConnector, http_client_fn,
+};
+use aws_smithy_runtime_api::client::orchestrator::{HttpRequest, HttpResponse};
+use aws_smithy_runtime_api::client::result::ConnectorError;
+use aws_smithy_types::body::SdkBody;
+use bytes::Bytes;
+use hyper_rustls::builderstates::WantsProtocols1;
+use hyper_rustls::{ConfigBuilderExt, HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::client::legacy::connect::HttpConnector as Tcp;
+use rustls::{ClientConfig, RootCertStore};
+use shardgate_api::{Budget, Error, Reservation, Result};
+
+pub(crate) use self::event_stream::{Events, Subscriber};
+pub(crate) use self::http1::Http1Client;
+pub(crate) use self::http2_pool::Http2Pool;
+use self::proxy::{Dialer, Proxies};
+
+/// A response's head, and each piece of its body, must come within this time. An idle subscription
+/// has an event every five seconds.
+pub(crate) const READ_TIMEOUT: Duration = Duration::from_secs(15);
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
+
+/// 10 MiB in base64, and 10,000 records' keys and sequence numbers.
+const MAX_PAGE_BYTES: usize = 20 << 20;
+const MAX_BODY_BYTES: usize = 2 * MAX_PAGE_BYTES;
+
+type Connector = HttpsConnector<Dialer>;
+
+/// One client for calls with a single answer, and one for subscriptions.
+pub(crate) fn clients() -> Result<(Http1Client, Http2Pool)> {
+    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+    let tls = ClientConfig::builder_with_provider(provider);
+    let tls = tls.with_safe_default_protocol_versions().map_err(Error::fail)?;
+    // A machine without CA certificates can still use a plain endpoint.
+    let tls = tls
+        .clone()
+        .with_native_roots()
+        .unwrap_or_else(|_| tls.with_root_certificates(RootCertStore::empty()))
+        .with_no_client_auth();
+    let https = || -> HttpsConnectorBuilder<WantsProtocols1> {
+        HttpsConnectorBuilder::new().with_tls_config(tls.clone()).https_or_http()
+    };
+
+    let mut tcp = Tcp::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
+    let dialer = Dialer {
+        proxies: Arc::new(Proxies::new(|name| std::env::var(name).ok())),
+        to_proxy: https().enable_http1().wrap_connector(tcp.clone()),
+        direct: tcp,
+    };
+    Ok((
+        Http1Client::new(https().enable_http1().wrap_connector(dialer.clone())),
+        Http2Pool::new(https().enable_http2().wrap_connector(dialer)),
+    ))
+}
+
+pub(crate) fn sdk_http_client(connector: impl HttpConnector + 'static) -> SharedHttpClient {
+    let connector = SharedHttpConnector::new(connector);
+    http_client_fn(move |_, _| connector.clone())
+}
+
+/// A client that sends nothing, and gives this answer.
+pub(crate) fn answering(response: http::Response<Bytes>) -> SharedHttpClient {
+    #[derive(Debug)]
+    struct Answering(http::Response<Bytes>);
+
+    impl HttpConnector for Answering {
+        fn call(&self, _: HttpRequest) -> HttpConnectorFuture {
+            HttpConnectorFuture::ready(for_sdk(self.0.clone()))
+        }
+    }
+    sdk_http_client(Answering(response))
+}
+
+fn for_sdk(response: http::Response<Bytes>) -> Result<HttpResponse, ConnectorError> {
+    response.map(SdkBody::from).try_into().map_err(io_error)
+}
+
+/// Waits for room for a body of `length` bytes, which is in memory together with its records.
+async fn reserve_for_body(budget: &Budget, length: usize) -> Reservation {
+    budget.reserve(2 * length).await
+}
+
+fn io_error(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> ConnectorError {
+    ConnectorError::io(error.into())
+}
+
+fn timed_out(_: tokio::time::error::Elapsed) -> ConnectorError {
+    ConnectorError::timeout(format!("no answer for {READ_TIMEOUT:?}").into())
+}
+
+fn too_large() -> ConnectorError {
+    ConnectorError::other("the response is larger than any that Kinesis sends".into(), None)
+}

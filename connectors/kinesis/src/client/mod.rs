@@ -1,0 +1,13 @@
+//! The Kinesis client that the source and the sink share.
+//!
+//! [`service::ServiceClient`] holds the connections for one region, endpoint and role.
+//! [`stream::StreamClient`] makes the calls for one stream through it.
+
+pub(crate) mod access;
+pub(crate) mod arn;
+pub(crate) mod error;
+pub(crate) mod http;
+mod pattern;
+pub(crate) mod response;
+pub(crate) mod service;
+pub(crate) mod stream;

@@ -1,0 +1,83 @@
+//! The SDK's client and its connections, shared by the streams that are reached in the same way.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use aws_sdk_kinesis::Client;
+use aws_sdk_kinesis::config::retry::RetryConfig;
+use aws_sdk_kinesis::config::timeout::TimeoutConfig;
+use aws_sdk_kinesis::config::{Builder, StalledStreamProtectionConfig};
+use shardgate_api::Result;
+use shardgate_aws::Access;
+use tokio::sync::{Mutex, Semaphore, SemaphorePermit};
+use tokio::time::sleep;
+
+use crate::client::http::{self, Http1Client, Http2Pool};
+
+/// Bounds new connections, and the buffers of responses that wait for the budget.
+const MAX_CONCURRENT_CALLS: usize = 64;
+
+/// Each second, an account may describe 20 streams and register 5 consumers, and it may have 5
+/// CREATING at once. We are not its only user.
+const DESCRIBE_INTERVAL: Duration = Duration::from_millis(100);
+const REGISTER_INTERVAL: Duration = Duration::from_millis(250);
+const MAX_CREATING_CONSUMERS: usize = 4;
+
+pub(crate) struct ServiceClient {
+    pub sdk: Client,
+    /// The HTTP client under `sdk`.
+    pub http1: Http1Client,
+    pub subscriptions: Arc<Http2Pool>,
+    /// The endpoint or the region, for messages.
+    pub location: String,
+    pub call_permits: Semaphore,
+    describing: Mutex<()>,
+    registering: Mutex<()>,
+    creating: Semaphore,
+}
+
+impl ServiceClient {
+    pub(crate) async fn connect(access: &Access) -> Result<Self> {
+        let (aws, endpoint) = (access.load().await?, access.endpoint.as_deref());
+        let mut builder = Builder::from(&aws);
+        if let Some(endpoint) = endpoint {
+            builder = builder.endpoint_url(endpoint);
+        }
+        Self::new(builder, endpoint.or(aws.region().map(AsRef::as_ref)).unwrap_or_default().into())
+    }
+
+    pub(crate) fn new(builder: Builder, location: String) -> Result<Self> {
+        let (http1, subscriptions) = http::clients()?;
+        let builder = builder
+            .http_client(http::sdk_http_client(http1.clone()))
+            // Hidden retries would spend a shard's five calls a second.
+            .retry_config(RetryConfig::disabled())
+            // A call may wait long for the budget. The HTTP clients time what they should.
+            .timeout_config(TimeoutConfig::disabled())
+            .stalled_stream_protection(StalledStreamProtectionConfig::disabled());
+        Ok(Self {
+            sdk: Client::from_conf(builder.build()),
+            http1,
+            subscriptions: Arc::new(subscriptions),
+            location,
+            call_permits: Semaphore::new(MAX_CONCURRENT_CALLS),
+            describing: Mutex::new(()),
+            registering: Mutex::new(()),
+            creating: Semaphore::new(MAX_CREATING_CONSUMERS),
+        })
+    }
+
+    /// Waits until DescribeStreamSummary may be called.
+    pub(crate) async fn wait_to_describe(&self) {
+        let _guard = self.describing.lock().await;
+        sleep(DESCRIBE_INTERVAL).await;
+    }
+
+    /// Waits until a consumer may be registered. Keep the result until that one is ACTIVE.
+    pub(crate) async fn wait_to_register(&self) -> Option<SemaphorePermit<'_>> {
+        let creating = self.creating.acquire().await.ok();
+        let _guard = self.registering.lock().await;
+        sleep(REGISTER_INTERVAL).await;
+        creating
+    }
+}

@@ -1,0 +1,88 @@
+//! The `kinesis` sink and its configuration. It writes with PutRecords, at least once.
+
+mod preflight;
+mod writer;
+
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use shardgate_api::config::{ByteSize, ConfigError};
+use shardgate_api::{
+    Checklist, Context, Location, Need, Result, Sink, SinkConfig, Writer, WriterId, async_trait,
+};
+use shardgate_aws::{Access, AssumeRole};
+use tokio::sync::OnceCell;
+
+use crate::client::access::resolve_access;
+use crate::client::service::ServiceClient;
+use crate::client::stream::StreamClient;
+use crate::sink::writer::KinesisWriter;
+
+/// Writes to an Amazon Kinesis data stream, at least once. Credentials come from the AWS chain.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct KinesisSinkConfig {
+    /// The stream's name or ARN.
+    #[schemars(extend("examples" = ["outgoing"]))]
+    stream: String,
+    /// Default: the ARN's region, else the AWS chain's.
+    region: Option<String>,
+    /// A URL to call in place of AWS.
+    endpoint: Option<String>,
+    /// A role to write as.
+    assume_role: Option<AssumeRole>,
+    /// The most that the stream takes for a record's key and value, up to 10MiB. Default: 1MiB.
+    max_record_size: Option<ByteSize>,
+}
+
+impl SinkConfig for KinesisSinkConfig {
+    const TYPE: &'static str = "kinesis";
+    const LOCATION: Location = Location::Shared(&["stream"]);
+
+    fn build(self, _: &Context) -> Result<impl Sink, ConfigError> {
+        let Self { stream, region, endpoint, assume_role, max_record_size } = self;
+        let max_record_bytes = max_record_size.map_or(1 << 20, |size| size.0);
+        if !(1 << 10..=10 << 20).contains(&max_record_bytes) {
+            return Err(ConfigError::new("must be from 1KiB to 10MiB").under("max_record_size"));
+        }
+        let own = Access { region, endpoint, assume_role };
+        let access = resolve_access(&stream, own, &Access::default())?;
+        Ok(KinesisSink { stream, access, max_record_bytes, service: OnceCell::new() })
+    }
+}
+
+struct KinesisSink {
+    stream: String,
+    access: Access,
+    max_record_bytes: usize,
+    service: OnceCell<Arc<ServiceClient>>,
+}
+
+#[async_trait]
+impl Sink for KinesisSink {
+    async fn open(&self, _: WriterId) -> Result<Box<dyn Writer>> {
+        let connect = || async { ServiceClient::connect(&self.access).await.map(Arc::new) };
+        let service = Arc::clone(self.service.get_or_try_init(connect).await?);
+        Ok(Box::new(KinesisWriter {
+            service,
+            stream: self.stream.clone(),
+            max_record_bytes: self.max_record_bytes,
+        }))
+    }
+
+    async fn check(&self, list: &mut Checklist) {
+        let put = async {
+            let client = StreamClient::new(
+                Arc::new(ServiceClient::connect(&self.access).await?),
+                &self.stream,
+            );
+            preflight::try_putting(&client, &self.stream).await
+        };
+        list.tried(format!("write to the stream {}", self.stream), put.await);
+    }
+
+    fn needs(&self) -> Vec<Need> {
+        preflight::needs(&self.stream, &self.access)
+    }
+}

@@ -1,0 +1,186 @@
+//! The `kinesis` sink: PutRecords, at least once.
+//!
+//! G2: the entries of a call fail one by one and are stored in any order. So each key has at most
+//! one record under way, and its next follows only once that is acknowledged.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use aws_sdk_kinesis::primitives::Blob;
+use aws_sdk_kinesis::types::PutRecordsRequestEntry;
+use futures_util::future::join_all;
+use shardgate_api::{Error, Progress, Record, Result, Writer, Written, async_trait};
+use tokio::time::{Instant, sleep};
+
+use crate::client::arn::Arn;
+use crate::client::error::{CallError, Cause};
+use crate::client::service::ServiceClient;
+
+const MAX_CALL_RECORDS: usize = 500;
+
+/// Half of what the service takes, so that a call ends in time on a slow link. One record may be larger.
+const MAX_CALL_BYTES: usize = 5 << 20;
+const MAX_CONCURRENT_CALLS: usize = 4;
+const MAX_KEY_CHARACTERS: usize = 256;
+
+/// The pause after a failure doubles between these. A shard's limits are by the second.
+const MIN_BACKOFF: Duration = Duration::from_millis(50);
+const MAX_BACKOFF: Duration = Duration::from_secs(1);
+
+/// When nothing was stored for this long, the task starts over, which makes the cause known.
+const GIVE_UP_AFTER: Duration = Duration::from_secs(20);
+
+pub(super) struct KinesisWriter {
+    pub service: Arc<ServiceClient>,
+    pub stream: String,
+    pub max_record_bytes: usize,
+}
+
+/// One key's values that are not acknowledged. There is at least one.
+struct KeyQueue<'a> {
+    key: String,
+    values: VecDeque<&'a [u8]>,
+}
+
+impl KinesisWriter {
+    /// The record's partition key and data, or why Kinesis cannot take it.
+    fn entry<'a>(&self, record: &'a Record) -> Result<(String, &'a [u8]), String> {
+        let value = record.value.as_deref();
+        let value = value
+            .ok_or("it is a tombstone, which Kinesis cannot store. Drop those with a `filter`")?;
+        let key = match record.key.as_deref().filter(|key| !key.is_empty()).map(str::from_utf8) {
+            None => format!("{:016x}", fastrand::u64(..)),
+            Some(Ok(key)) if key.chars().count() <= MAX_KEY_CHARACTERS => key.to_owned(),
+            Some(_) => {
+                return Err(format!(
+                    "Kinesis takes only text of up to {MAX_KEY_CHARACTERS} characters as a key"
+                ));
+            }
+        };
+        match key.len() + value.len() {
+            size if size > self.max_record_bytes => Err(format!(
+                "its key and value have {size} bytes, and `max_record_size` is {}",
+                self.max_record_bytes
+            )),
+            _ => Ok((key, value)),
+        }
+    }
+
+    async fn send(&self, mut queues: VecDeque<KeyQueue<'_>>) -> Result<()> {
+        let (mut last_stored, mut pause) = (Instant::now(), Duration::ZERO);
+        while !queues.is_empty() {
+            let calls =
+                std::iter::repeat_with(|| take_call(&mut queues)).take(MAX_CONCURRENT_CALLS);
+            let calls: Vec<_> = calls.filter(|call| !call.is_empty()).collect();
+            let responses = join_all(calls.iter().map(|call| self.put(call))).await;
+            let mut failure = None;
+            for (call, response) in calls.into_iter().zip(responses) {
+                let (stored, error) = response?;
+                failure = failure.or(error);
+                for (index, mut queue) in call.into_iter().enumerate() {
+                    if stored.get(index) == Some(&true) {
+                        queue.values.pop_front();
+                        last_stored = Instant::now();
+                        Progress::current().report();
+                    }
+                    if !queue.values.is_empty() {
+                        queues.push_back(queue);
+                    }
+                }
+            }
+            match failure {
+                Some(error) if last_stored.elapsed() > GIVE_UP_AFTER => {
+                    return Err(Error::retry(error));
+                }
+                Some(_) => {
+                    pause = (pause * 2).clamp(MIN_BACKOFF, MAX_BACKOFF);
+                    sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+                }
+                None => pause = Duration::ZERO,
+            }
+        }
+        Ok(())
+    }
+
+    /// Puts the first value of each line. Returns which were stored, and why others were not.
+    async fn put(&self, queues: &[KeyQueue<'_>]) -> Result<(Vec<bool>, Option<String>)> {
+        let entry = |queue: &KeyQueue<'_>| {
+            let entry = PutRecordsRequestEntry::builder().partition_key(&queue.key);
+            entry.data(Blob::new(queue.values[0].to_vec())).build().map_err(Error::fail)
+        };
+        let call = self.service.sdk.put_records();
+        let call = call.set_records(Some(queues.iter().map(entry).collect::<Result<_>>()?));
+        let is_arn = Arn::parse(&self.stream).is_some();
+        let call =
+            if is_arn { call.stream_arn(&self.stream) } else { call.stream_name(&self.stream) };
+        let target = format!("the stream {} at {}", self.stream, self.service.location);
+        match call.send().await.map_err(|error| CallError::new("PutRecords", &target, &error)) {
+            Ok(response) if response.records.len() == queues.len() => {
+                let stored = response
+                    .records
+                    .iter()
+                    .map(|each| each.error_code.is_none() && each.sequence_number.is_some());
+                let stored: Vec<_> = stored.collect();
+                let refused = response.records.iter().find(|each| each.error_code.is_some());
+                let failure = stored.contains(&false).then(|| match refused {
+                    Some(entry) => {
+                        let code = entry.error_code().unwrap_or_default();
+                        // The entry's own message names a shard, so it would differ each time.
+                        CallError::refused("PutRecords", &target, code, "records were refused")
+                            .to_string()
+                    }
+                    None => format!("{target} refuses records without a reason"),
+                });
+                Ok((stored, failure))
+            }
+            Ok(_) => Err(Error::retry(format!("{target} answers for other records than were put"))),
+            Err(error) if error.is_throttling() || error.cause == Cause::Other => {
+                Ok((Vec::new(), Some(error.to_string())))
+            }
+            Err(error) if error.cause == Cause::InvalidArgument => {
+                Err(error.advise("Check that `max_record_size` is not above the stream's").into())
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+}
+
+fn take_call<'a>(queues: &mut VecDeque<KeyQueue<'a>>) -> Vec<KeyQueue<'a>> {
+    let (mut call, mut bytes) = (Vec::new(), 0);
+    while let Some(queue) = queues.pop_front_if(|queue| {
+        bytes += queue.key.len() + queue.values[0].len();
+        call.is_empty() || call.len() < MAX_CALL_RECORDS && bytes <= MAX_CALL_BYTES
+    }) {
+        call.push(queue);
+    }
+    call
+}
+
+#[async_trait]
+impl Writer for KinesisWriter {
+    async fn write(&mut self, records: &[Record]) -> Result<Written> {
+        let (mut queues, mut indexes, mut written) =
+            (VecDeque::new(), HashMap::new(), Written::All);
+        for (index, record) in records.iter().enumerate() {
+            match self.entry(record) {
+                Ok((key, value)) => {
+                    let slot = indexes.entry(key).or_insert_with_key(|key: &String| {
+                        queues.push_back(KeyQueue { key: key.clone(), values: VecDeque::new() });
+                        queues.len() - 1
+                    });
+                    queues[*slot].values.push_back(value);
+                }
+                Err(reason) => {
+                    written = Written::Until(index, reason);
+                    break;
+                }
+            }
+        }
+        self.send(queues).await.map(|()| written)
+    }
+
+    async fn flush(&mut self) -> Result<()> {
+        Ok(())
+    }
+}
