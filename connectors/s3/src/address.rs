@@ -1,4 +1,4 @@
-//! Where the sink writes: a bucket's prefix or a local folder.
+//! Parses the sink's URL, which names a bucket and prefix or a local folder.
 
 use std::path::PathBuf;
 
@@ -12,7 +12,7 @@ use crate::layout::check_part;
 const LONGEST_PREFIX: usize = 300;
 
 pub(crate) struct Address {
-    /// Without a last `/`.
+    /// The URL, without a trailing `/`.
     pub url: String,
     pub kind: Kind,
 }
@@ -37,7 +37,7 @@ impl Address {
         Ok(Self { url: url.to_owned(), kind })
     }
 
-    /// The folder, if it is no bucket.
+    /// Returns the local folder, or `None` for a bucket.
     pub(crate) fn folder(&self) -> Option<&std::path::Path> {
         match &self.kind {
             Kind::Local(folder) => Some(folder),

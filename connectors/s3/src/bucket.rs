@@ -1,4 +1,4 @@
-//! A bucket's prefix or a local folder, and the calls on it. Names are relative to it.
+//! The storage operations on a bucket or a local folder. Names are relative to the sink's URL.
 
 use std::io;
 use std::path::PathBuf;
@@ -15,8 +15,8 @@ use crate::address::{Address, Kind};
 use crate::client::Client;
 use crate::failure::{self, Action};
 
-/// Beside an object that is uploaded in parts lies one with this suffix and the upload's id. A
-/// listing shows no unfinished uploads, and S3 would bill for them for ever.
+/// The suffix of the marker object that records a multipart upload and its id. Unfinished uploads
+/// do not appear in a listing, and S3 would bill for them forever.
 const UPLOAD_SUFFIX: &str = ".upload";
 
 pub(crate) struct Bucket {
@@ -30,7 +30,7 @@ enum Backend {
     Local(LocalFileSystem, PathBuf),
 }
 
-/// An object on its way in parts.
+/// A multipart upload in progress.
 pub(crate) enum Upload<'a> {
     S3 { store: &'a AmazonS3, path: Path, id: String, parts: Vec<PartId> },
     Local(Box<dyn MultipartUpload>),
@@ -74,16 +74,16 @@ impl Bucket {
         Error::retry(format!("cannot {} {}: {cause}", action.verb(), self.url))
     }
 
-    /// Fails unless the place exists and may be listed.
+    /// Fails unless the bucket or folder exists and can be listed.
     pub(crate) async fn check(&self, folder: &str) -> Result<()> {
         let listed = self.store().list_with_delimiter(Some(&self.path(folder)?)).await;
         listed.map(drop).map_err(|error| self.failed(Action::List, &error))
     }
 
-    /// Tries each right on `name`, which must not exist, and makes no object.
+    /// Tests the permissions on `name`, which must not exist, without creating an object.
     ///
-    /// It begins an upload, which tries the bucket's policy and `kms:GenerateDataKey`, and sends one
-    /// part, which tries the checksum and `kms:Decrypt`.
+    /// Starting an upload tests the bucket's policy and `kms:GenerateDataKey`. Sending one part
+    /// tests the checksum and `kms:Decrypt`.
     pub(crate) async fn try_rights(&self, name: &str) -> Result<()> {
         let (Backend::S3(client), path) = (&self.backend, self.path(name)?) else { return Ok(()) };
         self.found(Action::Read, client.store.head(&path).await)?;
@@ -136,11 +136,12 @@ impl Bucket {
         }
     }
 
-    /// Moves an object, unless that was done. Returns false if it is in neither place.
+    /// Moves an object, unless it was already moved. Returns false if neither `from` nor `to`
+    /// exists.
     pub(crate) async fn publish(&self, from: &str, to: &str) -> Result<bool> {
         let (from, to) = (self.path(from)?, self.path(to)?);
         let is_published = async || self.found(Action::Read, self.store().head(&to).await);
-        // A second copy would be a second version, and a second notification.
+        // Copying again would create a second object version and a second event notification.
         if is_published().await? {
             return self.delete(&from).await.map(|()| true);
         }
@@ -164,7 +165,7 @@ impl Bucket {
         self.found(Action::Delete, self.store().delete(path).await).map(drop)
     }
 
-    /// Deletes those subfolders of `folder` whose names are numbers below `bound`.
+    /// Deletes the subfolders of `folder` whose names are numbers below `bound`.
     pub(crate) async fn discard(&self, folder: &str, bound: u64) -> Result<()> {
         let (path, failed) = (self.path(folder)?, |error| self.failed(Action::List, &error));
         let subfolders =
@@ -174,7 +175,8 @@ impl Bucket {
             subfolders.iter().filter(|each| number(each).is_some_and(|number| number < bound))
         {
             match &self.backend {
-                // Its listings leave out files that are half written.
+                // Remove the folder directly, because the local store's listings omit half-written
+                // files.
                 Backend::Local(_, root) => remove(root.join(subfolder.as_ref())).await?,
                 Backend::S3(client) => {
                     let objects: Vec<_> =
@@ -190,7 +192,7 @@ impl Bucket {
         Ok(())
     }
 
-    /// Aborts the upload that `marker` stands for, if it is one.
+    /// Aborts the upload that `marker` records. Does nothing if the object is not an upload marker.
     async fn abort(&self, client: &Client, marker: &Path) -> Result<()> {
         let Some(name) = marker.as_ref().strip_suffix(UPLOAD_SUFFIX) else { return Ok(()) };
         let abort = async {

@@ -1,4 +1,4 @@
-//! Makes the S3 client.
+//! Builds the S3 client.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -26,7 +26,7 @@ pub(crate) struct ClientSettings {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Checksum {
-    /// SHA-256, which is computed for the signature in any case.
+    /// SHA-256, which the request signature needs anyway.
     #[default]
     Sha256,
     /// No checksum, for an S3-compatible server that refuses the header.
@@ -41,10 +41,10 @@ impl ClientSettings {
 
 pub(crate) struct Client {
     pub store: AmazonS3,
-    /// Where the bucket is called.
+    /// The URL that requests for the bucket are sent to.
     pub url: String,
-    /// `object_store` sends the encryption headers with an abort too. S3 defines them only for
-    /// requests that create an object, and refuses them on others.
+    /// The client for aborting uploads. `object_store` sends the encryption headers with an abort
+    /// too, but S3 accepts them only on requests that create an object.
     store_without_encryption: AmazonS3,
 }
 

@@ -1,4 +1,4 @@
-//! The keys of an `s3` sink.
+//! The config keys of the `s3` sink.
 
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
@@ -19,42 +19,42 @@ use crate::encryption::Encryption;
 use crate::layout::Layout;
 use crate::sink::S3Sink;
 
-/// An object is published by one copy, which S3 limits to 5 GB and we to two minutes.
+/// The valid values of `roll.size`. An object is published by a single copy request. S3 limits a
+/// copy to 5 GB, and this sink limits it to two minutes.
 const SIZES: RangeInclusive<usize> = 1 << 10..=2 << 30;
 const AGES: RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_hours(24);
 
-/// Writes objects to S3 or files to a local folder, exactly once. Credentials come from the AWS chain.
+/// Writes objects to S3 or files to a local folder, exactly once. Credentials come from the default AWS provider chain.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct S3SinkConfig {
     /// `s3://BUCKET/PREFIX` or `file:///FOLDER`.
     #[schemars(extend("examples" = ["s3://my-bucket/orders"]))]
     url: String,
-    /// The bucket's region. Default: the AWS chain's.
+    /// The bucket's region. Default: the region from the AWS provider chain.
     region: Option<String>,
-    /// A URL to call in place of AWS.
+    /// The URL of an endpoint to use instead of the AWS default.
     endpoint: Option<String>,
-    /// A role to write as.
+    /// An IAM role to assume for writing.
     assume_role: Option<AssumeRole>,
-    /// The server-side encryption to ask for. Default: none is asked for, so the bucket's default applies.
+    /// The server-side encryption to request. Default: none is requested, so the bucket's default applies.
     encryption: Option<Encryption>,
     /// The checksum that is sent with each write. Object Lock needs one. Default: `sha256`.
     checksum: Option<Checksum>,
-    /// What objects hold. Default: `jsonl`.
+    /// The format of the objects. Default: `jsonl`.
     #[serde(default)]
     format: Format,
-    /// For `format: parquet`: the schema that gives the columns.
+    /// For `format: parquet`: the schema that defines the columns.
     #[cfg(feature = "parquet")]
     parquet: Option<ParquetConfig>,
-    /// How objects are compressed. Default: `snappy` for Parquet, and else `none`.
+    /// How objects are compressed. Default: `snappy` for Parquet, otherwise `none`.
     compression: Option<Compression>,
-    /// The folder below `url` that a record goes to. It may hold `{topic}`, and of the record's
-    /// time in UTC `{date}`, `{year}`, `{month}`, `{day}`, `{hour}` and `{minute}`. Default: `{topic}/{date}`.
+    /// The folder below `url` that a record goes to. It may contain `{topic}`, and these parts of the record's time in UTC: `{date}`, `{year}`, `{month}`, `{day}`, `{hour}` and `{minute}`. Default: `{topic}/{date}`.
     path: Option<Template>,
-    /// When a task's objects are finished. That is a commit.
+    /// When a task finishes its open objects. Each roll is a commit.
     #[serde(default)]
     roll: Roll,
-    /// Where records wait until then.
+    /// The local disk buffer in which records wait for the next commit.
     #[serde(default)]
     spool: Spool,
 }
@@ -62,18 +62,18 @@ pub struct S3SinkConfig {
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Roll {
-    /// When one object has this many bytes before compression, up to 2GiB. Default: 128MiB.
+    /// Roll when one object has this many bytes before compression, up to 2GiB. Default: 128MiB.
     size: Option<ByteSize>,
-    /// When the first record has waited this long, up to 24h. Default: 5m.
+    /// Roll when the first record has waited this long, up to 24h. Default: 5m.
     age: Option<Interval>,
 }
 
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Spool {
-    /// A local folder. Default: the system's for temporary files.
+    /// A local folder. Default: the system's temporary folder.
     path: Option<String>,
-    /// A task commits when it has this many bytes there. Default: 1GiB, or `roll.size` if that is more.
+    /// A task commits when its spool holds this many bytes. Default: 1GiB, or `roll.size` if that is more.
     limit: Option<ByteSize>,
 }
 

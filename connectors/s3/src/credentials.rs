@@ -1,4 +1,4 @@
-//! Lends the AWS chain's credentials to `object_store`.
+//! Supplies credentials from the AWS provider chain to `object_store`.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -9,7 +9,7 @@ use object_store::aws::AwsCredential;
 use shardgate_api::async_trait;
 use tokio::sync::Mutex;
 
-/// They are asked for again this long before they expire, and at least this often.
+/// Credentials are refreshed this long before they expire, and at least this often.
 const MARGIN: Duration = Duration::from_mins(5);
 
 #[derive(Debug)]

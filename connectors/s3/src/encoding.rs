@@ -1,4 +1,4 @@
-//! How records become an object's bytes: as lines, or as the rows of a Parquet file.
+//! Encodes records into an object's bytes, as lines or as the rows of a Parquet file.
 
 use std::io::{self, Read};
 use std::time::Instant;
@@ -9,7 +9,7 @@ use shardgate_api::{Record, Result};
 #[cfg(feature = "parquet")]
 use shardgate_formats::parquet::{self, Parquet, ParquetFile, Rows, Table};
 
-/// About what a compressor takes for a small object.
+/// The approximate memory of a compressor for a small object.
 const COMPRESSOR_BYTES: usize = 512 << 10;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
@@ -18,7 +18,7 @@ pub(crate) enum Format {
     /// A line for each value, which must be JSON.
     #[default]
     Jsonl,
-    /// A line with each value's bytes, whatever they are.
+    /// A line with each value's bytes, unchanged.
     Raw,
     /// A line for each record: a JSON object with topic, timestamp, key, value and headers.
     Envelope,
@@ -30,13 +30,13 @@ pub(crate) enum Format {
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Compression {
-    /// Not at all.
+    /// No compression.
     None,
-    /// With gzip.
+    /// gzip.
     Gzip,
-    /// With Zstandard.
+    /// Zstandard.
     Zstd,
-    /// With Snappy. Only for Parquet.
+    /// Snappy. Only for Parquet.
     Snappy,
 }
 
@@ -48,7 +48,8 @@ pub(crate) enum Encoding {
 }
 
 impl Encoding {
-    /// The most that encoding one record takes. For Parquet it is parsed, converted and laid out in columns.
+    /// The maximum memory for encoding one record. Parquet needs three copies: parsed, converted
+    /// and laid out in columns.
     pub(crate) fn record_memory(&self) -> usize {
         match self {
             Self::Lines(_) => 0,
@@ -58,14 +59,14 @@ impl Encoding {
     }
 }
 
-/// One writer's.
+/// The encoding state of one writer.
 pub(crate) enum Encoder {
     Lines(shardgate_lines::Format),
     #[cfg(feature = "parquet")]
     Parquet(Rows),
 }
 
-/// What the records of one object have in common.
+/// The format that all records of one object share.
 #[derive(Clone)]
 pub(crate) enum Content {
     Lines(shardgate_lines::Format),
@@ -82,7 +83,7 @@ impl Encoder {
         }
     }
 
-    /// Replaces `out` with what is spooled for a record. The inner error rejects it.
+    /// Replaces `out` with the bytes to spool for `record`. The inner error rejects the record.
     #[cfg_attr(not(feature = "parquet"), allow(unused_variables))]
     pub(crate) async fn write(
         &mut self,
@@ -100,7 +101,8 @@ impl Encoder {
 }
 
 impl Content {
-    /// Differs between those that exist at one time and cannot share an object.
+    /// Records can share an object only if their ids are equal. An id is unique only among the
+    /// contents that exist at the same time.
     pub(crate) fn id(&self) -> usize {
         match self {
             Self::Lines(_) => 0,
@@ -119,7 +121,7 @@ impl Content {
         }
     }
 
-    /// About what [`pack`](Self::pack) takes for so many spooled bytes.
+    /// The approximate memory that [`pack`](Self::pack) needs for `bytes` spooled bytes.
     #[cfg_attr(not(feature = "parquet"), allow(unused_variables))]
     pub(crate) fn packing_memory(&self, bytes: u64) -> usize {
         match self {
@@ -131,7 +133,7 @@ impl Content {
         }
     }
 
-    /// The object that so many `spooled` bytes make.
+    /// Returns a reader of the finished object. `spooled` must yield exactly `bytes` bytes.
     pub(crate) fn pack(
         &self,
         spooled: impl Read + Send + 'static,
@@ -144,7 +146,7 @@ impl Content {
             }
             (Self::Lines(_), Compression::Zstd) => {
                 let mut encoder = zstd::stream::read::Encoder::new(spooled, 0)?;
-                // It takes less memory for a small object.
+                // Knowing the size lets the encoder use less memory for a small object.
                 encoder.set_pledged_src_size(Some(bytes))?;
                 encoder.include_checksum(true)?;
                 Box::new(encoder)

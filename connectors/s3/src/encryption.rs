@@ -1,4 +1,4 @@
-//! The `encryption` key: the server-side encryption that each new object asks for.
+//! The `encryption` key, which sets the server-side encryption of each new object.
 
 use object_store::aws::AmazonS3Builder;
 use schemars::JsonSchema;
@@ -7,7 +7,7 @@ use shardgate_api::config::ConfigError;
 use shardgate_api::{Error, Need, NeedKind, Result};
 use shardgate_aws::{Access, allow, partition};
 
-/// Writing needs the first. Uploading in parts and copying need the second too.
+/// Every write needs the first action. Multipart uploads and copies also need the second.
 const KMS_ACTIONS: [&str; 2] = ["kms:GenerateDataKey", "kms:Decrypt"];
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -25,12 +25,12 @@ pub(crate) struct Encryption {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 enum Kind {
-    /// With a KMS key.
+    /// Encrypt with a KMS key.
     #[default]
     SseKms,
-    /// In two layers, with a KMS key.
+    /// Encrypt in two layers with a KMS key.
     DsseKms,
-    /// With keys that S3 manages.
+    /// Encrypt with keys that S3 manages.
     SseS3,
 }
 
@@ -75,11 +75,11 @@ impl Encryption {
         })
     }
 
-    /// The permissions on the key. The key that AWS manages needs none.
+    /// The permissions that the sink needs on the KMS key. The key that AWS manages needs none.
     pub(crate) fn needs(&self, access: &Access) -> Vec<Need> {
         let Some(id) = &self.kms_key_id else { return Vec::new() };
         if id.starts_with("alias/") || id.contains(":alias/") {
-            // An alias in a policy's `Resource` does not stand for its key.
+            // An alias in a policy's `Resource` grants nothing on the key behind it.
             return vec![Need::new(
                 NeedKind::Other,
                 format!("the KMS key behind {id}"),

@@ -4,10 +4,10 @@ use aws_types::SdkConfig;
 use shardgate_api::{Error, Result};
 use shardgate_aws::{configured_endpoint, dns_suffix, partition};
 
-/// The URL below which the bucket's objects are. `endpoint` is the sink's key of that name.
+/// Returns the base URL of the bucket's objects. `endpoint` is the sink's config key.
 ///
-/// An endpoint that the user has set is taken as it is, whatever the settings for FIPS and
-/// dual-stack. The bucket then goes into the path, which every S3-compatible server accepts.
+/// A configured endpoint is used unchanged, regardless of the FIPS and dual-stack settings. The
+/// bucket then goes into the path, which every S3-compatible server accepts.
 pub(crate) async fn bucket_url(
     bucket: &str,
     endpoint: Option<&str>,
@@ -39,7 +39,8 @@ pub(crate) async fn bucket_url(
     }
 }
 
-/// Whether the name can begin a host name. S3's certificates do not cover names with further dots.
+/// Whether the bucket's name can be the first label of a host name. S3's certificates do not cover
+/// bucket names with dots.
 fn is_host_label(bucket: &str) -> bool {
     let is_legal = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
     bucket.len() <= 63
@@ -62,7 +63,7 @@ mod tests {
             .build()
     }
 
-    /// The URLs are those that botocore 1.45 makes of the same settings.
+    /// The expected URLs are those that botocore 1.45 produces for the same settings.
     #[tokio::test]
     async fn the_url_is_that_of_aws_s_own_sdk() {
         for (bucket, region, options, url) in [

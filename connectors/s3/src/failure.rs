@@ -41,10 +41,11 @@ impl Action {
     }
 }
 
-/// The cause of `error`, with advice where there is any. `url` is where the bucket was called.
+/// Describes the cause of `error`, with advice if there is any. `url` is where the request was
+/// sent.
 ///
-/// An answer's body can quote the request with its session token, so only its code and the first
-/// line of its message are kept.
+/// A response body can quote the request with its session token, so only the error code and the
+/// first line of the message are kept.
 pub(crate) fn describe(action: Action, error: &object_store::Error, url: &str) -> String {
     let text = error.to_string();
     let field = |name| text.split_once(&format!("<{name}>"))?.1.split(['<', '\n']).next();
@@ -54,7 +55,7 @@ pub(crate) fn describe(action: Action, error: &object_store::Error, url: &str) -
             let message = field("Message").unwrap_or_default().trim_end_matches('.');
             (format!("{code}: {message}"), advice(action, code, message))
         }
-        // The answer to a HEAD request has no body.
+        // The response to a HEAD request has no body.
         None if matches!(error, object_store::Error::PermissionDenied { .. }) => {
             ("403 Forbidden".into(), advice(action, "AccessDenied", ""))
         }

@@ -1,11 +1,13 @@
-//! The folder that a record goes to. A topic stays one part of it, whatever it holds.
+//! Chooses the folder that a record goes to. A topic is escaped, so it always stays within one path
+//! segment.
 
 use std::fmt::Write;
 
 use jiff::Timestamp;
 use shardgate_api::config::{self, ConfigError, Template};
 
-/// Most file systems take 255 bytes for a name, and S3 1,024 for a key with its prefix.
+/// Most file systems allow 255 bytes for a name. S3 allows 1,024 bytes for a key, including its
+/// prefix.
 const LONGEST_PART: usize = 255;
 const LONGEST_PATH: usize = 500;
 
@@ -26,7 +28,8 @@ impl Layout {
         layout.folder("topic", 0).map(|_| layout)
     }
 
-    /// It is empty or ends in `/`. The time is in milliseconds, and only its minute counts.
+    /// Returns the record's folder, which is empty or ends in `/`. `time` is in milliseconds, and
+    /// only its minute matters.
     pub(crate) fn folder(&self, topic: &str, time: i64) -> Result<String, ConfigError> {
         let time = Timestamp::from_millisecond(time).map_err(|_| {
             ConfigError::new("its timestamp is out of range. A timestamp counts milliseconds")
@@ -69,7 +72,8 @@ pub(crate) fn check_part(part: &str) -> Result<(), ConfigError> {
     Ok(())
 }
 
-/// As in a URL, so that no two topics become one. A first `_` or `.` would hide the folder.
+/// Percent-encodes a topic, so that different topics get different folders. A leading `_` or `.` is
+/// encoded too, because it would hide the folder.
 fn escape(topic: &str) -> String {
     let mut escaped = String::new();
     for (index, byte) in topic.bytes().enumerate() {

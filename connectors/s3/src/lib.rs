@@ -1,7 +1,8 @@
-//! The `s3` sink: exactly once into a bucket or a local folder.
+//! The `s3` sink, which writes exactly once to a bucket or a local folder.
 //!
-//! Records wait in a spool on disk. At a commit, each path's become an object under `_shardgate/`,
-//! which is moved to its place once the checkpoint names it.
+//! Records wait in a spool on disk. At a commit, the records of each folder are uploaded as a
+//! staged object under `_shardgate/`. Once the committed checkpoint names that object, it is moved
+//! to its final path.
 
 mod address;
 mod bucket;

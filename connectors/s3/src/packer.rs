@@ -1,4 +1,4 @@
-//! Reads an object's records from the spool, packs them, and cuts that into parts.
+//! Reads an object's records from the spool, packs them, and splits the result into upload parts.
 
 use std::fs::File;
 use std::io::{self, Cursor, Read};
@@ -9,7 +9,8 @@ use std::sync::Arc;
 use crate::encoding::Compression;
 use crate::spool::Open;
 
-/// S3 wants at least 5 MiB in each part but the last, and some of its kin want them equal.
+/// S3 requires at least 5 MiB in each part but the last. Some S3-compatible servers also require
+/// parts of equal size.
 pub(crate) const PART_BYTES: u64 = 8 << 20;
 
 struct Pieces {
@@ -30,7 +31,7 @@ impl Read for Pieces {
     }
 }
 
-/// All of its calls block.
+/// Produces the parts of one object. All of its methods block.
 pub(crate) struct Packer {
     packed: Box<dyn Read + Send>,
     size_hint: usize,
@@ -44,7 +45,7 @@ impl Packer {
         Ok(Self { packed, size_hint: object.bytes.min(PART_BYTES) as usize })
     }
 
-    /// The last part is the first that is shorter than [`PART_BYTES`], and may be empty.
+    /// Returns the next part. A part shorter than [`PART_BYTES`] is the last, and may be empty.
     pub(crate) fn next_part(&mut self) -> io::Result<Vec<u8>> {
         let mut part = Vec::with_capacity(self.size_hint);
         (&mut self.packed).take(PART_BYTES).read_to_end(&mut part).map(|_| part)

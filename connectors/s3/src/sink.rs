@@ -1,4 +1,5 @@
-//! Publishes what is committed, and deletes what never was.
+//! The sink, which publishes committed objects and deletes staged objects that were never
+//! committed.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,10 +19,10 @@ use crate::writer::S3Writer;
 
 pub(crate) const CALLS_AT_ONCE: usize = 16;
 
-/// For the parts and compressors of all tasks together.
+/// The memory budget for the upload parts and compressors of all tasks together.
 const UPLOAD_BYTES: usize = 24 << 20;
 
-/// One committed object. Part of the stored format.
+/// Identifies one committed object. This is part of the stored format.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Token {
@@ -50,7 +51,7 @@ impl S3Sink {
         self.bucket.get_or_try_init(connect).await
     }
 
-    /// It has a subfolder for each epoch.
+    /// The folder of a task's staged objects. It has a subfolder for each epoch.
     fn hiding_place(&self, task: u32) -> String {
         format!("_shardgate/{}.{}/{task}", self.settings.cluster, self.settings.pipeline)
     }

@@ -1,5 +1,7 @@
-//! The lines of a task's open objects, in one file without a name: a crash leaves nothing of it,
-//! and a thousand objects take one descriptor and no compressor.
+//! Buffers the records of a task's open objects in one unnamed temporary file.
+//!
+//! A crash leaves no file behind. A thousand open objects need only one file descriptor and no
+//! compressor.
 
 use std::fs::File;
 use std::io;
@@ -12,17 +14,17 @@ use shardgate_api::{Error, Result};
 
 use crate::encoding::Content;
 
-/// The lines of all objects together stay in memory up to this size.
+/// The records of all objects stay in memory until they reach this total size.
 pub(crate) const BUFFER_BYTES: usize = 4 << 20;
 
-/// Each piece takes memory too.
+/// Limits the number of file ranges, because each range takes memory.
 const MOST_PIECES: usize = 500_000;
 
 pub(crate) struct Open {
     pub folder: String,
     pub content: Content,
     pub bytes: u64,
-    /// Its lines: first these pieces of the file, then the buffer.
+    /// The object's records are in these ranges of the file, followed by the buffer.
     pub pieces: Vec<Range<u64>>,
     pub buffer: Vec<u8>,
 }
@@ -89,7 +91,7 @@ impl Spool {
         self.largest = self.largest.max(object.bytes);
     }
 
-    /// Whether an object has `size` bytes, or all together have `limit`.
+    /// Whether one object has reached `size` bytes, or all objects together have reached `limit`.
     pub(crate) fn is_full(&self, size: u64, limit: u64) -> bool {
         self.largest >= size
             || self.length + self.buffered as u64 >= limit
@@ -116,7 +118,8 @@ impl Spool {
         .await
     }
 
-    /// Ends the objects. Their pieces are there until [`clear`](Self::clear).
+    /// Removes and returns the open objects. Their file ranges stay valid until
+    /// [`clear`](Self::clear).
     pub(crate) fn take(&mut self) -> Vec<Open> {
         std::mem::take(&mut self.objects)
     }

@@ -1,4 +1,4 @@
-//! Sorts a task's records into open objects, and uploads those out of sight.
+//! The writer, which groups a task's records into objects and uploads them to the staging folder.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -23,7 +23,8 @@ use crate::spool::{Open, Spool, on_disk};
 const MOST_OBJECTS: usize = 10_000;
 const MOST_SHORTCUTS: usize = 20_000;
 
-/// How long one part of an upload may take. The client ends a request and its retries before that.
+/// How long one part of an upload may take. The client's own timeout for a request and its retries
+/// is shorter.
 const PART_DEADLINE: Duration = Duration::from_mins(3);
 
 pub(crate) struct S3Writer {
@@ -31,13 +32,15 @@ pub(crate) struct S3Writer {
     task: u32,
     spool: Spool,
     encoder: Encoder,
-    /// When the records that follow a rejected one were first offered.
+    /// When the current records were first passed to `write`. The time is kept for the records that
+    /// follow a rejected one.
     offered_at: Option<Instant>,
     /// The index of the object for each folder and [`Content::id`].
     objects: HashMap<(String, usize), usize>,
-    /// The same by topic and minute.
+    /// A cache of the same indexes by topic, minute and content id.
     shortcuts: HashMap<(Arc<str>, i64, usize), usize>,
-    /// The time in the last names. It only rises, so that they sort in the order of their commits.
+    /// The timestamp in the latest object names. It only increases, so that names sort in commit
+    /// order.
     last_time: i64,
 }
 
@@ -79,7 +82,7 @@ impl S3Writer {
         if self.shortcuts.len() >= MOST_SHORTCUTS {
             self.shortcuts.clear();
         }
-        // A topic can be long where the path does not hold it.
+        // Do not cache long topics. A topic's length is unchecked if the path does not contain it.
         self.shortcuts.extend((shortcut.0.len() < 256).then_some((shortcut, index)));
         Ok(index)
     }
@@ -115,7 +118,7 @@ impl Writer for S3Writer {
         self.last_time = Timestamp::now().as_millisecond().max(self.last_time + 1);
         let time = Timestamp::from_millisecond(self.last_time).map_err(Error::fail)?;
         let Settings { pipeline, compression, .. } = &*self.uploader.settings;
-        // No name may come twice, also where clocks go back or checkpoints were lost.
+        // A name must never repeat, even if the clock goes back or checkpoints were lost.
         let stem = format!(
             "{}-{pipeline}-{}-{:08x}",
             time.strftime("%Y%m%dT%H%M%S%.3fZ"),
@@ -143,12 +146,13 @@ impl Uploader {
         let Self { settings, budget, hiding_place, .. } = self;
         let token = Token {
             url: settings.address.url.clone(),
-            // Some readers, such as DuckDB, find files below `_shardgate/` by their extension.
+            // Remove the extension, because readers such as DuckDB would otherwise find the files
+            // below `_shardgate/`.
             hidden: format!("{hiding_place}/{}", name.replace('.', "_")),
             object: format!("{}{name}", object.folder),
         };
         let packing = object.content.packing_memory(object.bytes);
-        // The uploads that hold the budget have deadlines of their own, so this wait ends.
+        // This wait always ends, because the uploads that hold the budget have their own deadlines.
         let memory = budget.reserve(object.bytes.min(PART_BYTES) as usize + packing);
         let _memory = without_deadline(memory).await;
         let sent = with_deadline(PART_DEADLINE, self.send(file, object, &token)).await;

@@ -1,6 +1,6 @@
 //! Rewrites a parsed pattern so that its classes, word boundaries and case folding are ASCII.
 //!
-//! Turning Unicode off in the parser would not do: `.` and `[^a]` would then match single bytes.
+//! Turning Unicode off in the parser would be wrong: `.` and `[^a]` would then match single bytes.
 
 use std::mem::replace;
 

@@ -1,10 +1,10 @@
 //! Regular expressions whose searches count their work and stop at a limit.
 //!
-//! `regex-syntax` or [`oniguruma`] parses a pattern, and `regex-automata` compiles it. The search is ours,
-//! because no engine of the `regex` family can be interrupted or reports how much it has done.
-//! The count depends only on the pattern and the text, so a retry gives the same result.
+//! `regex-syntax` or [`oniguruma`] parses a pattern, and `regex-automata` compiles it. This crate
+//! implements the search, because no engine of the `regex` family can be interrupted or reports its
+//! work. The count depends only on the pattern and the text, so a retry gives the same result.
 //!
-//! Only the built-in transforms use this crate. Nothing in it is promised to others.
+//! This crate is internal to the built-in transforms and formats. It is not a stable API.
 
 mod ascii;
 pub mod oniguruma;
@@ -23,17 +23,19 @@ use regex_syntax::hir::translate::TranslatorBuilder;
 use self::search::StartBytes;
 pub use self::search::{Captures, OutOfSteps, Searcher};
 
-/// The most memory that a compiled expression may take.
+/// The maximum memory of a compiled expression.
 pub const MAX_COMPILED_BYTES: usize = 4 << 20;
 
-/// A search can hold the position of every group in every state. This keeps that under 32 MiB.
+/// A search can hold the position of every group in every state. This limit keeps that memory under
+/// 32 MiB.
 const MAX_STATES_TIMES_GROUPS: usize = 1 << 20;
 
-/// The compiler recurses for each level.
+/// Limits nesting, because the compiler recurses once for each level.
 const MAX_NESTING: u32 = 100;
 
 thread_local! {
-    /// Kept because its tables take longer to allocate than a short pattern takes to compile.
+    /// The compiler is reused, because allocating its tables takes longer than compiling a short
+    /// pattern.
     static COMPILER: Compiler = {
         let mut compiler = Compiler::new();
         compiler.configure(NFA::config().nfa_size_limit(Some(MAX_COMPILED_BYTES)));
@@ -53,9 +55,9 @@ pub struct Flags {
 /// Why a pattern cannot be compiled.
 #[derive(Debug)]
 pub enum PatternError {
-    /// The text does not quote the pattern, which can come from a record.
+    /// A syntax error. The message never quotes the pattern, which can come from a record.
     Syntax(String),
-    /// Names a construct that the original engine may accept, and that this one does not.
+    /// The name of a construct that the original engine may accept, but this engine does not.
     Unsupported(&'static str),
     TooLarge,
 }

@@ -55,7 +55,8 @@ impl StartBytes {
     }
 }
 
-/// The states at which a match ends or reads its first byte, behind the assertions that `may_hold`.
+/// The states at which a match ends or reads its first byte. Only assertions for which `may_hold`
+/// is true are followed.
 pub(crate) fn first_states(nfa: &NFA, may_hold: fn(Look) -> bool) -> impl Iterator<Item = &State> {
     let mut seen = vec![false; nfa.states().len()];
     let mut pending = vec![nfa.start_anchored()];
@@ -85,7 +86,7 @@ pub(crate) fn after_byte(state: &State, byte: u8) -> Option<StateID> {
     }
 }
 
-/// The paths that have reached one position of the text, the preferred one first.
+/// The paths that have reached one position of the text, in order of preference.
 #[derive(Default)]
 struct Paths {
     states: Vec<StateID>,
@@ -137,7 +138,7 @@ impl Expander<'_> {
         }
     }
 
-    /// Returns the preferred next state, and leaves the others pending.
+    /// Returns the preferred next state, and adds the others to the pending stack.
     fn visit(&mut self, id: StateID, at: usize, paths: &mut Paths) -> Option<StateID> {
         self.visits += 1;
         if std::mem::replace(&mut self.reached[id.as_usize()], self.round) == self.round {
@@ -193,7 +194,7 @@ pub struct Searcher<'a> {
     current: Paths,
     following: Paths,
     previous_end: Option<usize>,
-    /// Whether a path that matches no text fails. It needs the positions of groups.
+    /// Whether empty matches are refused. This requires the positions of groups.
     pub(crate) skips_empty: bool,
 }
 
@@ -204,7 +205,7 @@ impl<'a> Searcher<'a> {
         searcher
     }
 
-    /// Makes a searcher that stops as soon as it knows that there is a match.
+    /// Creates a searcher that stops as soon as it knows that a match exists.
     pub(crate) fn without_groups(regex: &'a Regex, text: &'a str) -> Self {
         let expander = Expander {
             nfa: &regex.nfa,
@@ -269,7 +270,7 @@ impl<'a> Searcher<'a> {
                     (nfa.state(*id), &current.positions[index * width..][..width]);
                 if matches!(state, State::Match { .. }) && !(*skips_empty && positions[0] == at) {
                     positions.clone_into(found.get_or_insert_default());
-                    // The remaining paths are less preferred than this match.
+                    // The remaining paths have lower priority than this match.
                     break;
                 }
                 if let Some(next) = bytes.get(at).and_then(|byte| after_byte(state, *byte)) {

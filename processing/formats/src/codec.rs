@@ -1,4 +1,7 @@
-//! A compiled schema of any format.
+//! The [`Codec`] trait, which converts between one schema's binary form and JSON.
+//!
+//! Each format has a submodule that implements the trait. The other submodules hold what the
+//! formats share.
 
 use std::fmt;
 
@@ -10,7 +13,7 @@ use shardgate_api::{Bytes, Payload};
 use crate::misfit::Fit;
 use crate::shape::Shape;
 
-/// One schema's text may have this size, and so may a registry's answer.
+/// The maximum size of one schema's text, and of a response from the registry.
 pub(crate) const MAX_SCHEMA_BYTES: usize = 4 << 20;
 
 const COMPILER_STACK: usize = 64 << 20;
@@ -22,7 +25,7 @@ pub(crate) enum Format {
     Avro,
     /// Protocol Buffers.
     Protobuf,
-    /// JSON that a JSON Schema checks.
+    /// JSON that is validated against a JSON Schema.
     JsonSchema,
     /// The `schema` and `payload` envelope of Kafka Connect's JsonConverter.
     ConnectJson,
@@ -34,34 +37,35 @@ impl fmt::Display for Format {
     }
 }
 
-/// A schema, and all that it refers to.
+/// The text of a schema, and the texts of all schemas that it references.
 pub(crate) struct Sources {
     pub format: Format,
     pub text: String,
-    /// Names and texts, each after those that it refers to.
+    /// The name and text of each referenced schema. A schema comes after its own dependencies.
     pub references: Vec<(String, String)>,
 }
 
-/// What a schema is compiled for.
+/// Settings that affect how a schema is compiled and applied.
 #[derive(Clone, Default)]
 pub(crate) struct Usage {
-    /// The Protobuf message, where no record names one.
+    /// The Protobuf message type to use when a record does not name one.
     pub message: Option<String>,
     pub ignores_unknown: bool,
     pub is_framed: bool,
-    /// Whether a record that does not fit a subject's latest version tries those before it.
+    /// Whether earlier versions of a subject are tried when a record does not match the latest.
     pub tries_earlier: bool,
 }
 
+/// A compiled schema of any format.
 pub(crate) trait Codec: Send + Sync {
-    /// `body` is what follows the schema's id.
+    /// Decodes `body`, which is the record without its schema id.
     fn decode(&self, body: &Bytes) -> Fit<Payload>;
 
     fn encode(&self, json: &Json, out: &mut Vec<u8>) -> Fit;
 
     fn shape(&self) -> Result<Shape, String>;
 
-    /// Whether its JSON may give a time as the number that is stored.
+    /// Whether JSON input may give a time as the stored number, as well as in text form.
     fn takes_counts(&self) -> bool {
         false
     }
@@ -72,7 +76,8 @@ impl Sources {
         self.text.len() + self.references.iter().map(|(_, text)| text.len()).sum::<usize>()
     }
 
-    /// On a thread of its own, since the parsers recurse, and a panic in one is the schema's fault.
+    /// Compiles the schema on a separate thread. The parsers are recursive and need a large stack,
+    /// and a panic in a parser is reported as a malformed schema.
     pub(crate) fn compile(&self, usage: &Usage) -> Result<Box<dyn Codec>, String> {
         std::thread::scope(|scope| {
             let compiler = std::thread::Builder::new().stack_size(COMPILER_STACK);

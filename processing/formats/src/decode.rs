@@ -1,4 +1,4 @@
-//! `decode`: from a format to plain JSON.
+//! The `decode` transform, which converts a serialized key or value to plain JSON.
 
 use std::sync::Arc;
 
@@ -114,7 +114,7 @@ impl Transform for Decode {
         *payload = decoded.map_err(|setback| setback.into_error(self.part, scope))?;
         if self.is_envelope && *payload.json()? == Json::Null {
             *self.part.of(record) = None;
-        // A key that is text has no quotes.
+        // A string key is written without JSON quotes.
         } else if self.part == Part::Key
             && let Json::String(text) = payload.json()?
         {

@@ -1,4 +1,4 @@
-//! `encode`: from plain JSON to a format.
+//! The `encode` transform, which serializes a JSON key or value with a schema.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -86,7 +86,8 @@ struct Encode {
     schemas: Schemas,
 }
 
-/// A key is mostly text without quotes, so `17` may be meant as either. The likelier comes first.
+/// Returns the possible interpretations of a key, the more likely one first. Keys are usually
+/// unquoted text, so `17` may be a string or a number.
 fn readings(key: &mut Payload) -> Result<(Json, Option<Json>)> {
     let text =
         Text::try_from(key.bytes()?.clone()).map_err(|_| Error::reject("the key is not UTF-8"))?;

@@ -1,4 +1,5 @@
-//! The envelope of Kafka Connect's JsonConverter, in which each record brings its own schema.
+//! The codec for the envelope of Kafka Connect's JsonConverter, in which each record carries its
+//! own schema.
 
 use shardgate_api::json::{Json, Object, Text};
 use shardgate_api::{Bytes, Payload};
@@ -9,7 +10,7 @@ use crate::scalar::time::Unit;
 use crate::scalar::{Raw, Scalar, decimal, is_past_floats};
 use crate::shape::Shape;
 
-/// About what one type takes in a schema that is made up.
+/// The approximate size of one type in an inferred schema.
 const SCHEMA_BYTES: usize = 512;
 
 pub(crate) struct Envelope;
@@ -26,7 +27,7 @@ impl Codec for Envelope {
     }
 
     fn encode(&self, json: &Json, out: &mut Vec<u8>) -> Fit {
-        // First, since it refuses what is nested too deeply to walk.
+        // Serialize first, because this rejects JSON that is nested too deeply to traverse.
         let payload = json.to_bytes()?;
         let mut guess = Guess::Unknown;
         guess.widen(json, &mut Meter::default())?;
@@ -40,7 +41,7 @@ impl Codec for Envelope {
     }
 }
 
-/// Gives Connect's logical types their JSON form.
+/// Converts values of Connect's logical types to their JSON form.
 fn plain(schema: &Json, value: &Json, meter: &mut Meter) -> Fit<Json> {
     let text = |key| schema.get(key).and_then(Json::as_str).unwrap_or_default();
     let part = |key| schema.get(key).unwrap_or(&Json::Null);
@@ -60,7 +61,7 @@ fn plain(schema: &Json, value: &Json, meter: &mut Meter) -> Fit<Json> {
         (_, Json::Array(items)) => {
             let each = items.iter().enumerate().map(|(index, item)| {
                 let item = match (text("type"), item) {
-                    // A map whose keys are no strings is a list of pairs.
+                    // Connect writes a map with non-string keys as a list of pairs.
                     ("map", Json::Array(pair)) if pair.len() == 2 => {
                         plain(part("keys"), &pair[0], meter).and_then(|key| {
                             Ok(vec![key, plain(part("values"), &pair[1], meter)?].into())
@@ -74,7 +75,8 @@ fn plain(schema: &Json, value: &Json, meter: &mut Meter) -> Fit<Json> {
         }
         (_, Json::Object(fields)) => {
             let declared = if let Json::Array(all) = part("fields") { &all[..] } else { &[] };
-            // Each object pays for its schema, so that long lists of both are no way to stall a task.
+            // Charge each object for the size of its schema. Otherwise a record with many objects
+            // and a long list of fields could stall the task.
             let named = |each: &Json| match each.get("field") {
                 Some(Json::String(name)) => Some((name.clone(), each.clone())),
                 _ => None,
@@ -93,7 +95,7 @@ fn plain(schema: &Json, value: &Json, meter: &mut Meter) -> Fit<Json> {
     }
 }
 
-/// The Connect type that takes all values seen in one place.
+/// The narrowest Connect type that covers all values seen at one position.
 enum Guess {
     Unknown,
     Named(&'static str),

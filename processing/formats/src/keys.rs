@@ -1,4 +1,4 @@
-//! The keys that say where a schema comes from. `decode`, `encode` and Parquet each have some of them.
+//! Validates the schema keys of `decode`, `encode` and Parquet, and builds [`Schemas`] from them.
 
 use std::fs::File;
 use std::io::Read;
@@ -17,28 +17,28 @@ use crate::schemas::{Part, Schemas, is_subject};
 
 pub(crate) const MOST_REFERENCES: usize = 100;
 
-/// What becomes of a field that the schema lacks.
+/// What to do with a field that is not in the schema.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum OnUnknownField {
-    /// Its record is rejected.
+    /// Reject the record.
     #[default]
     Reject,
-    /// It is left out.
+    /// Drop the field.
     Ignore,
 }
 
-/// A schema that the given one uses.
+/// Another schema that the configured schema references.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct ReferenceKeys {
-    /// What it is called there: an Avro type's full name, an import's path, or a `$ref`. Default: `file` or `subject`.
+    /// The name that the reference uses: an Avro type's full name, an import path, or a `$ref`. Default: `file` or `subject`.
     name: Option<String>,
-    /// Without a registry: its file.
+    /// Without a registry: the file of the referenced schema.
     file: Option<String>,
-    /// With one: its subject.
+    /// With a registry: the subject of the referenced schema.
     subject: Option<String>,
-    /// With one: its version.
+    /// With a registry: the version of the referenced schema.
     version: Option<u32>,
 }
 
@@ -137,7 +137,8 @@ impl Keys {
         Ok(Schemas::Registry(Arc::new(Cache::new(connection, self.format, choice, usage)), subject))
     }
 
-    /// Refuses keys that would have no effect. The schema's own is `key`.
+    /// Rejects keys that would have no effect. `key` is the key that gave the schema: `schema` or
+    /// `schema_file`.
     fn check(&self, key: &str, has_schema: bool) -> Result<(), ConfigError> {
         let (schema, registry) = ((key, has_schema), ("registry", self.registry.is_some()));
         let (message, version) =
@@ -221,7 +222,8 @@ impl Keys {
         })
     }
 
-    /// An import that `references` does not name is looked for beside the schema's file.
+    /// Loads the Protobuf imports that `references` does not list from the folder of the schema
+    /// file.
     fn add_imports(&self, sources: &mut Sources, context: &Context) -> Result<(), String> {
         #[cfg(feature = "protobuf")]
         if sources.format == Format::Protobuf {
@@ -268,7 +270,7 @@ fn format_of(file: &str) -> Option<Format> {
 pub(crate) fn read_file(given: &str, context: &Context) -> Result<String, ConfigError> {
     let (path, mut bytes) = (context.file(given)?, Vec::new());
     let unreadable = |error| ConfigError::new(format!("cannot be read: {error}"));
-    // Opening a pipe would wait for ever.
+    // Opening a named pipe could block forever.
     if !path.metadata().map_err(unreadable)?.is_file() {
         return Err(ConfigError::new("is not a plain file"));
     }

@@ -1,11 +1,13 @@
-//! The `decode` and `encode` transforms, and the `s3` sink's Parquet. `docs/formats.md` describes
-//! them for users.
+//! The `decode` and `encode` transforms, and a Parquet writer for sinks. `docs/formats.md`
+//! describes them for users.
 //!
-//! Schemas are parsed by the formats' own crates. Records are read and written here, straight from
-//! and to [`Json`](shardgate_api::json::Json), so that every fault names its field and every claim
-//! of a length is weighed before memory is taken for it.
+//! The supported API is [`register`] and, with the feature `parquet`, the `parquet` module.
+//!
+//! Each format's own crate parses its schemas. This crate reads and writes the records itself,
+//! directly from and to [`Json`](shardgate_api::json::Json). That way every error names its field,
+//! and every length in the input is checked before memory is allocated for it.
 
-// The formats share their parts, and a build without one of them leaves some unused.
+// The formats share code, and a build without one of them leaves some of that code unused.
 #![cfg_attr(
     not(all(
         feature = "avro",

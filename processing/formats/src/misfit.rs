@@ -1,4 +1,4 @@
-//! Why a record and a schema do not go together, and the limits on one record.
+//! The error for a record that does not match its schema or exceeds a limit.
 
 use std::borrow::Cow;
 use std::fmt::{self, Write};
@@ -6,30 +6,30 @@ use std::fmt::{self, Write};
 use shardgate_api::json::Json;
 use shardgate_api::work;
 
-/// The limits of [`Json`].
+/// The same limits as those of [`Json`].
 const MAX_DEPTH: usize = 128;
 pub(crate) const MAX_BYTES: usize = 32 << 20;
 
-/// About what an item of a list, a field and either container take beside their text.
+/// The approximate memory of a list item, a field and a container, excluding their text.
 pub(crate) const ITEM_BYTES: usize = size_of::<Json>();
 pub(crate) const FIELD_BYTES: usize = ITEM_BYTES + 56;
 const CONTAINER_BYTES: usize = 96;
 
-/// A longer name or path is cut off in a message.
+/// Longer names and paths are truncated in messages.
 const SHOWN_CHARS: usize = 80;
 const SHOWN_STEPS: usize = 12;
 
 pub(crate) type Fit<T = ()> = Result<T, Misfit>;
 
-/// It names fields and never quotes a value.
+/// Why a record cannot be encoded or decoded. The message names the field and never quotes a value.
 #[derive(Debug)]
 pub(crate) struct Misfit(Box<Details>);
 
 #[derive(Debug)]
 struct Details {
-    /// Innermost first.
+    /// The path to the field, innermost step first.
     path: Vec<Step>,
-    /// Follows "the field `a.b`".
+    /// The rest of a sentence that begins with "the field `a.b`".
     fault: Cow<'static, str>,
     is_limit: bool,
 }
@@ -71,12 +71,12 @@ impl Misfit {
         self
     }
 
-    /// How far into the value it lies.
+    /// The nesting depth of the field that caused the error.
     pub(crate) fn depth(&self) -> usize {
         self.0.path.len()
     }
 
-    /// Whether no other schema, and no other branch of a union, is worth trying.
+    /// Whether the error is final, so that no other schema or union branch should be tried.
     pub(crate) fn is_limit(&self) -> bool {
         self.0.is_limit
     }
@@ -107,7 +107,7 @@ impl fmt::Display for Misfit {
     }
 }
 
-/// Counts what one record has taken, before it is taken.
+/// Counts the memory of one record before that memory is allocated.
 #[derive(Default)]
 pub(crate) struct Meter {
     bytes: usize,
@@ -119,7 +119,8 @@ impl Meter {
         if self.bytes > MAX_BYTES { Err(too_large()) } else { Ok(()) }
     }
 
-    /// Counts the text of a single value, which is at most a few times as long as its input.
+    /// Counts the text of a scalar after it was built. That is safe, because the text is at most a
+    /// few times as long as its input.
     pub(crate) fn take_text(&mut self, json: Json) -> Fit<Json> {
         let text = match &json {
             Json::Number(number) => number.as_written(),
@@ -128,7 +129,7 @@ impl Meter {
         self.take(text.map_or(0, str::len)).map(|()| json)
     }
 
-    /// Counts a container that lies in `depth` others, and returns the depth of its contents.
+    /// Counts a container at nesting level `depth`, and returns the level of its contents.
     pub(crate) fn enter(&mut self, depth: usize) -> Fit<usize> {
         self.take(CONTAINER_BYTES).and_then(|()| deeper(depth))
     }

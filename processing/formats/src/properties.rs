@@ -1,4 +1,4 @@
-//! What must hold of a framed record, whatever its bytes.
+//! Properties that must hold for any framed record, for the fuzz tests.
 
 use shardgate_api::Bytes;
 use shardgate_api::json::Json;
@@ -7,12 +7,13 @@ use crate::codec::{Codec, Format, Sources, Usage};
 use crate::parquet::{Table, row};
 use crate::wire::{frame, unframe};
 
-/// Stands for a registry. A schema's id is its index.
+/// A stand-in for a registry. A schema's id is its index.
 #[derive(Default)]
 pub struct Known(Vec<(Box<dyn Codec>, Table)>);
 
 impl Known {
-    /// `format` is spelled as in a pipeline file, and `reference` is a name and a text.
+    /// Adds a schema. `format` is spelled as in a pipeline file, and `reference` is a name and a
+    /// schema text.
     pub fn add(
         &mut self,
         format: &str,
@@ -40,11 +41,13 @@ impl Known {
         Some((id, Json::parse(payload.bytes().ok()?).unwrap()))
     }
 
-    /// What is decoded is JSON. If that can be encoded, another round changes nothing.
+    /// Checks that decoding yields valid JSON. If that JSON can be encoded, a second round trip
+    /// must give the same bytes.
     pub fn check(&self, input: &[u8]) -> bool {
         let Some((id, json)) = self.decode(Bytes::copy_from_slice(input)) else { return false };
         let _ = row::write(&self.0[id as usize].1, &json, &mut Vec::new());
-        // It may be another message of the schema's file, or have a longer decimal than is declared.
+        // Encoding can fail: the input may be another message type of the schema file, or have a
+        // longer decimal than the schema declares.
         let Some(encoded) = self.encode(id, &json) else { return true };
         let (_, again) = self.decode(encoded.clone().into()).expect("we read what we write");
         assert_eq!(self.encode(id, &again), Some(encoded), "{json} became {again}");

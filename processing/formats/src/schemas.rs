@@ -1,4 +1,4 @@
-//! Finds the schema for a record: the one that was given, or one from the registry.
+//! Finds the schema for a record, either in the config or in the registry.
 
 use std::fmt;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use crate::codec::Codec;
 use crate::misfit::Fit;
 use crate::registry::{Answer, Cache, Question};
 
-/// The part of a record that a transform works on.
+/// The part of the record that the transform applies to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Part {
@@ -24,7 +24,8 @@ pub(crate) enum Part {
 
 impl Part {
     /// Removes the header in which Confluent's serializers can name the part's schema. Their
-    /// deserializers prefer it to the id in the bytes, so it must not outlast those.
+    /// deserializers prefer the header to the id in the bytes, so a stale header would mislead
+    /// them.
     pub(crate) fn remove_schema_header(self, record: &mut Record<Payload>) {
         let name = if self == Self::Key { "__key_schema_id" } else { "__value_schema_id" };
         record.headers.retain(|header| &*header.name != name);
@@ -43,15 +44,15 @@ impl fmt::Display for Part {
 
 pub(crate) enum Schemas {
     Local(Arc<dyn Codec>),
-    /// With the subject that a topic is written under.
+    /// The registry's cache, and the template that makes a subject from a topic.
     Registry(Arc<Cache>, Template),
 }
 
-/// Why a record cannot go on.
+/// Why a record could not be converted.
 pub(crate) enum Setback {
-    /// Follows "the value".
+    /// The record is rejected. The text is the rest of a sentence that begins with "the value".
     Rejected(String),
-    /// It must be tried again after this.
+    /// The record must be tried again once this fetch has completed.
     Wait(Fetch),
 }
 
@@ -65,7 +66,8 @@ impl Setback {
 }
 
 impl Schemas {
-    /// Tries the registry, if there is one, and the subject of `topic`, if that is known.
+    /// Returns a preflight check of the registry, if there is one. The check includes the subject
+    /// of `topic`, if the topic is known.
     pub(crate) fn check(&self, topic: Option<&str>) -> Option<Fetch> {
         let Self::Registry(cache, subject) = self else { return None };
         let subject =
@@ -74,7 +76,8 @@ impl Schemas {
         Some(Box::pin(async move { cache.check(subject).await }))
     }
 
-    /// Calls `work` with the id, if there is one, and the schema that `topic` is written with.
+    /// Calls `work` with the schema for `topic`, and with the schema's id if it comes from a
+    /// registry.
     pub(crate) fn for_topic<T>(
         &self,
         topic: &str,

@@ -1,18 +1,18 @@
-//! What a schema says of its records' JSON, as far as columns can hold it.
+//! A format-independent description of a schema's JSON, from which Parquet columns are derived.
 
 use shardgate_api::json::{Json, Text};
 
 use crate::scalar::Scalar;
 
-/// What lies deeper is kept as JSON.
+/// Values that are nested more deeply are stored as JSON text.
 const MAX_DEPTH: usize = 32;
 const MOST_SLOTS: usize = 2000;
 
 pub(crate) enum Shape {
     Scalar(Scalar),
-    /// An enum's symbol, or a number that has none.
+    /// An enum symbol, or an enum number that has no symbol.
     Symbol,
-    /// A union of several types, a type within itself, or one without fields.
+    /// Stored as JSON text: a union of several types, a recursive type, or a type without fields.
     Json,
     List(Box<Slot>),
     Map(Box<Slot>),
@@ -31,7 +31,7 @@ impl Slot {
     }
 }
 
-/// Keeps the unfolding of a schema finite. `T` tells its types apart.
+/// Keeps the expansion of a recursive or very large schema finite. `T` identifies a type.
 pub(crate) struct Unfolding<T> {
     within: Vec<T>,
     slots: usize,
@@ -42,7 +42,8 @@ impl<T: PartialEq> Unfolding<T> {
         Self { within: Vec::new(), slots: 0 }
     }
 
-    /// The shape that `unfold` gives to the type `id`, unless that lies within itself.
+    /// Returns the shape that `expand` gives to the type `id`, or [`Shape::Json`] if the type is
+    /// recursive.
     pub(crate) fn enter(
         &mut self,
         id: T,

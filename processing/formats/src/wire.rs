@@ -1,10 +1,11 @@
-//! Varints, lengths, and the frame that Confluent's serializers put before a record.
+//! Reads and writes varints, lengths, and the frame that Confluent's serializers put before a
+//! record.
 
 use shardgate_api::Bytes;
 
 use crate::misfit::{Fit, Misfit};
 
-/// What is left of a record.
+/// The unread bytes of a record.
 #[derive(Clone, Copy)]
 pub(crate) struct Input<'a>(pub &'a [u8]);
 
@@ -35,7 +36,7 @@ impl<'a> Input<'a> {
         self.varint().map(unzigzag)
     }
 
-    /// A length or an index.
+    /// Reads a length or an index.
     pub(crate) fn size(&mut self) -> Fit<usize> {
         self.zigzag()?.try_into().map_err(|_| Misfit::new("has a negative length or index"))
     }
@@ -61,7 +62,7 @@ pub(crate) fn put_zigzag(value: i64, out: &mut Vec<u8>) {
     put_varint((value << 1 ^ value >> 63).cast_unsigned(), out);
 }
 
-/// The schema's id, and what follows it.
+/// Splits a framed record into its schema id and its body.
 pub(crate) fn unframe(bytes: &Bytes) -> Result<(u32, Bytes), String> {
     let hint = match **bytes {
         [0, a @ ..0x80, b, c, d, ..] => {

@@ -1,7 +1,7 @@
-//! `batch`: joins the records of one key into one.
+//! The `batch` transform, which joins records with the same key into one record.
 //!
-//! An open batch is a head entry with a timer, and one entry for each value, so that a commit
-//! stores only what was added. Their layout is part of the stored format.
+//! The state of an open batch is a head entry with a timer, plus one entry for each value. A commit
+//! therefore stores only the values that were added. This layout is part of the stored format.
 
 use std::time::Duration;
 
@@ -17,20 +17,20 @@ use shardgate_api::{
 use crate::digest::digest;
 use crate::parts::Record;
 
-/// The most that one entry of state takes. A larger value is a batch by itself.
+/// The maximum size of one state entry. A larger value is sent as a batch of its own.
 const MAX_HELD_BYTES: usize = 512 << 10;
 const MAX_SIZE: usize = 8 << 20;
 const MAX_COUNT: usize = 10_000;
 
-/// Joins records that have the same key and topic. A batch is sent at the first limit it reaches.
+/// Joins records that have the same key and topic. A batch is sent as soon as it reaches any limit.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct BatchConfig {
-    /// The most records in a batch. Default: 100.
+    /// The maximum number of records in a batch. Default: 100.
     max_count: Option<usize>,
-    /// The largest value of a batch of several records. Default: 512KiB.
+    /// The maximum size of the joined value. A larger record is sent alone. Default: 512KiB.
     max_size: Option<ByteSize>,
-    /// The longest that a batch stays open. Default: 1s.
+    /// The maximum time that a batch stays open. Default: 1s.
     max_wait: Option<Interval>,
     /// How the values are joined.
     #[serde(default)]
@@ -46,7 +46,7 @@ enum Format {
 }
 
 impl Format {
-    /// What precedes the first value, and what follows each value but the last, and the last.
+    /// Returns the prefix, the separator between values, and the terminator.
     fn punctuation(self) -> (&'static [u8], u8, u8) {
         match self {
             Self::JsonArray => (b"[", b',', b']'),
@@ -75,7 +75,7 @@ impl Format {
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Head {
-    /// In base64.
+    /// The records' key, in base64.
     key: Option<String>,
     topic: Option<String>,
     partition: Option<i32>,
@@ -109,7 +109,7 @@ impl Head {
         Ok(Some((serde_json::from_slice(head).map_err(|_| damaged())?, timer)))
     }
 
-    /// Emits the values that are held and then `last`, and removes the batch's entries.
+    /// Emits the stored values followed by `last`, and removes the batch's state entries.
     fn send(self, name: &str, last: Option<&[u8]>, scope: &mut dyn Scope) -> Result<()> {
         let (opening, between, closing) = self.format.punctuation();
         let mut value = opening.to_vec();

@@ -1,4 +1,4 @@
-//! `dedupe`: drops a record whose identity was seen a short while ago.
+//! The `dedupe` transform, which drops a record whose identity was seen recently.
 
 use std::time::Duration;
 
@@ -12,13 +12,13 @@ use crate::digest::digest;
 use crate::jq::Program;
 use crate::parts::Record;
 
-/// Drops repeats within a split and its descendants.
+/// Drops duplicates within a split and its descendants.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct DedupeConfig {
     /// A jq expression that yields the record's identity, such as `.event_id`.
     by: String,
-    /// How long after its first record an identity is remembered, by the source's timestamps.
+    /// How long an identity is remembered after its first record, measured by the source's timestamps.
     ttl: Interval,
 }
 
@@ -45,7 +45,8 @@ impl Transform for Dedupe {
         }
         let identity = self.by.at_most_one(record)?.unwrap_or_default();
         if has_null(&identity) {
-            // Taking null for an identity would drop all such records but the first.
+            // If null counted as an identity, all records without one would be dropped except the
+            // first.
             return Err(Error::reject(
                 "`by` yields a null. To let such records pass, add a `when`",
             ));

@@ -1,4 +1,4 @@
-//! Short state keys for data of any length. Part of the stored format.
+//! Hashes data of any length into a short state key. The hash is part of the stored format.
 
 use sha2::{Digest, Sha256};
 

@@ -1,6 +1,6 @@
 //! Reads and sets the parts of a record as JSON.
 //!
-//! A value is JSON. Keys and headers are mostly plain text, so a string there has no quotes.
+//! A value is JSON. Keys and headers are usually plain text, so their strings have no quotes.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use shardgate_api::{Bytes, Error, Header, Payload, Result};
 
 pub(crate) type Record = shardgate_api::Record<Payload>;
 
-/// The part of a record that a transform works on.
+/// The part of the record that the transform applies to.
 #[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Part {
@@ -21,7 +21,8 @@ pub(crate) enum Part {
 }
 
 impl Part {
-    /// The part, or null if it is missing. A key is an object if it holds one, and else its text.
+    /// Returns the part, or null if it is missing. A key is an object if it holds a JSON object,
+    /// and otherwise a string.
     pub(crate) fn get(self, record: &mut Record) -> Result<Json> {
         match (self, &mut record.key, &mut record.value) {
             (Self::Value, _, Some(value)) => value.json().cloned(),
@@ -54,7 +55,7 @@ impl Part {
         Error::reject(format!("the {part} is {}, and must be a JSON object", found.kind()))
     }
 
-    /// Changes the part if it is an object, and leaves a null alone.
+    /// Changes the part if it is an object. A null is left unchanged.
     pub(crate) fn edit(
         self,
         record: &mut Record,
@@ -66,7 +67,7 @@ impl Part {
         Ok(())
     }
 
-    /// Sets the part. Null removes it, which makes a tombstone of a value.
+    /// Sets the part. Null removes the part, so a null value makes a tombstone.
     pub(crate) fn set(self, record: &mut Record, json: Json) {
         let part = match self {
             Self::Key => &mut record.key,
@@ -86,7 +87,7 @@ pub(crate) fn text(bytes: Bytes) -> Result<Text> {
         .map_err(|error| Error::reject(format!("invalid UTF-8 at byte {}", error.valid_up_to())))
 }
 
-/// A string's own text, the JSON of anything else, and nothing for null.
+/// Returns a string without quotes, any other value as JSON, and `None` for null.
 pub(crate) fn unquoted(json: &Json) -> Result<Option<Bytes>> {
     match json {
         Json::Null => Ok(None),
@@ -99,7 +100,7 @@ pub(crate) fn header(name: &Arc<str>, value: &Json) -> Result<Header> {
     Ok(Header::new(Arc::clone(name), unquoted(value)?))
 }
 
-/// A record like `record`, with another value.
+/// Returns a copy of `record` with a different value.
 pub(crate) fn sibling(record: &Record, value: Option<Payload>) -> Record {
     let mut sibling = Record::new(record.key.clone(), value);
     sibling.headers.clone_from(&record.headers);

@@ -1,4 +1,4 @@
-//! A command other than `run`, and what it prints.
+//! Runs a command other than `run`, and captures its output.
 
 use std::fs::{self, File};
 use std::process::Command;
@@ -28,7 +28,7 @@ impl Running {
         Self { process: Process::start(command.stdout(stdout).stderr(stderr)), folder }
     }
 
-    /// What it has written to `stdout` or `stderr` so far.
+    /// Returns what the command has written so far to `stdout` or `stderr`.
     pub fn text(&self, name: &str) -> String {
         fs::read_to_string(self.folder.path().join(name)).unwrap()
     }
@@ -55,7 +55,7 @@ impl Printed {
         self
     }
 
-    /// Expects success.
+    /// Expects success, and parses stdout as JSON.
     #[track_caller]
     pub fn json(self) -> Value {
         serde_json::from_str(&self.expect(0, &[]).stdout).unwrap()

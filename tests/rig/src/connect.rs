@@ -14,7 +14,7 @@ pub struct Connect {
 }
 
 impl Connect {
-    /// One with the connector `OneRecord`.
+    /// Starts a worker that has the connector `OneRecord`.
     pub fn start(kafka: &Kafka, folder: &Path) -> Self {
         let jars = format!("{}/connect/*", required_env("SHARDGATE_SERVERS"));
         let source = concat!(env!("CARGO_MANIFEST_DIR"), "/../servers/OneRecord.java");
@@ -32,7 +32,8 @@ impl Connect {
         Self::launch(java, &kafka.brokers, folder, "OneRecord", &settings)
     }
 
-    /// The class path of `java` holds Connect, the source `connector` and `folder`.
+    /// Starts a worker. The class path of `java` must contain Connect, the source `connector` and
+    /// `folder`.
     pub fn launch(
         mut java: Command,
         brokers: &str,

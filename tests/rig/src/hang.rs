@@ -5,7 +5,7 @@ use std::sync::mpsc;
 
 use crate::Process;
 
-/// The threads go on when this is dropped, which must be before their process ends.
+/// The threads resume when this guard is dropped. Drop it before their process ends.
 pub struct Hang {
     _release: mpsc::Sender<()>,
 }
@@ -14,7 +14,7 @@ impl Process {
     /// Stops the main thread of the Kafka client that each thread named `owner` was started with.
     pub fn hang_kafka_clients(&self, owner: &str) -> Hang {
         let (mut newest, mut victims) = (None, Vec::new());
-        // Threads are listed in the order of their starts.
+        // Threads are listed in the order in which they started.
         for thread in fs::read_dir(format!("/proc/{}/task", self.id())).unwrap().flatten() {
             match fs::read_to_string(thread.path().join("comm")).unwrap_or_default().trim_end() {
                 "rdk:main" => newest = thread.file_name().to_string_lossy().parse().ok(),
@@ -43,7 +43,7 @@ impl Process {
 impl Hang {
     fn of(victims: Vec<libc::pid_t>) -> Self {
         let ((stopped, has_stopped), (release, released)) = (mpsc::channel(), mpsc::channel());
-        // They stay stopped for as long as the thread lives that traces them.
+        // The threads stay stopped as long as this tracing thread lives.
         std::thread::spawn(move || {
             victims.into_iter().for_each(stop);
             stopped.send(()).unwrap();

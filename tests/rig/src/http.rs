@@ -1,4 +1,4 @@
-//! Plain HTTP, with nothing between the test and the bytes.
+//! A minimal HTTP client, which gives a test control over the exact bytes.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -15,13 +15,13 @@ pub struct Reply {
 }
 
 impl Reply {
-    /// Null if the body is not JSON.
+    /// Parses the body. Returns null if the body is not JSON.
     pub fn json(&self) -> Value {
         serde_json::from_str(&self.text).unwrap_or_default()
     }
 }
 
-/// Each of `headers` is a whole line, and comes before the usual ones.
+/// Sends a request. Each item of `headers` is a whole line, and is sent before the default headers.
 pub fn request(address: &str, method: &str, path: &str, headers: &[&str], body: &str) -> Reply {
     let mut socket = TcpStream::connect(address).unwrap();
     socket.set_read_timeout(Some(PATIENCE)).unwrap();
@@ -30,7 +30,7 @@ pub fn request(address: &str, method: &str, path: &str, headers: &[&str], body: 
         "Host: {address}\r\nContent-Type: application/json\r\nContent-Length: {}",
         body.len()
     );
-    // A server may answer, and hang up, before it has read all.
+    // A server may respond and close the connection before it has read the whole request.
     let _ = socket.write_all(
         format!("{method} {path} HTTP/1.0\r\n{headers}{usual}\r\n\r\n{body}").as_bytes(),
     );

@@ -1,4 +1,4 @@
-//! A real Kafka, and plain clients of it.
+//! A real Kafka broker, and plain clients for it.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -52,14 +52,14 @@ pub enum Isolation {
 pub struct Message {
     pub key: String,
     pub value: String,
-    /// The value as it is stored, for one that is not text.
+    /// The raw value, for messages that are not text.
     pub bytes: Vec<u8>,
     pub partition: i32,
     pub offset: i64,
     pub timestamp: i64,
     /// Whether the key and the value are null rather than empty.
     pub nulls: (bool, bool),
-    /// Each as `NAME=VALUE`.
+    /// The headers, each as `NAME=VALUE`.
     pub headers: Vec<String>,
 }
 
@@ -78,18 +78,19 @@ impl Kafka {
         kafka
     }
 
-    /// A broker for one test, which may stop it. It is not started yet. In a setting, `{brokers}`
-    /// stands for its address.
+    /// Creates a broker for one test, without starting it. The test may stop this broker. In a
+    /// setting, `{brokers}` is replaced by the broker's address.
     pub fn own(settings: &[&str]) -> Self {
         Self::with_controller(free_port(), settings)
     }
 
-    /// One that is started, and a proxy that it tells its clients to keep using.
+    /// Starts a broker and a proxy. The broker advertises the proxy's address to its clients.
     pub fn behind_proxy() -> (Self, Proxy) {
         Self::behind_proxy_with(&[])
     }
 
-    /// The same with more settings. The proxy leads to the listener `PROXIED`.
+    /// Like [`behind_proxy`](Self::behind_proxy), with more settings. The proxy forwards to the
+    /// listener `PROXIED`.
     pub fn behind_proxy_with(settings: &[&str]) -> (Self, Proxy) {
         let backend = format!("127.0.0.1:{}", free_port());
         let proxy = Proxy::for_kafka(&backend);
@@ -121,7 +122,7 @@ impl Kafka {
         brokers
     }
 
-    /// As [`own`](Self::own), for a broker that others must find.
+    /// Like [`own`](Self::own), with a fixed controller port that other brokers can connect to.
     pub fn with_controller(controller_port: u16, settings: &[&str]) -> Self {
         let (folder, port) = (TempDir::new().unwrap(), free_port());
         let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../servers/kafka"));
@@ -142,7 +143,7 @@ impl Kafka {
         self.wait_until_up();
     }
 
-    /// Starts it without waiting.
+    /// Starts the broker without waiting for it.
     pub fn launch(&mut self) {
         let own = self.own.as_mut().unwrap();
         own.process = Some(Process::start(&mut own.command));
@@ -167,7 +168,7 @@ impl Kafka {
         wait_until("Kafka is up", || self.live_brokers() == 1);
     }
 
-    /// How many brokers this one lists. It is 0 if this one does not answer.
+    /// Returns how many brokers this broker lists, or 0 if it does not respond.
     pub fn live_brokers(&self) -> usize {
         let metadata = self.admin().inner().fetch_metadata(None, Duration::from_secs(2));
         metadata.map_or(0, |metadata| metadata.brokers().len())
@@ -241,7 +242,7 @@ impl Kafka {
         count
     }
 
-    /// How many offsets of the topic lie before its open transactions: records and markers.
+    /// Counts the topic's offsets before its open transactions, including both records and markers.
     pub fn committed_offsets(&self, topic: &str, partitions: i32) -> usize {
         let probe: BaseConsumer = self.config().create().unwrap();
         (0..partitions)
@@ -249,7 +250,8 @@ impl Kafka {
             .sum()
     }
 
-    /// The compression codec of the first batch in the shared broker's own file for the topic.
+    /// Returns the compression codec of the topic's first batch, read from the shared broker's log
+    /// file.
     pub fn stored_codec(&self, topic: &str) -> &'static str {
         const ATTRIBUTES_END: usize = 22;
         let folder = required_env("SHARDGATE_KAFKA_DATA");
@@ -262,7 +264,7 @@ impl Kafka {
         self.send([BaseRecord::to(topic).key(key).payload(value)]);
     }
 
-    /// Writes these, in order, outside any transaction.
+    /// Writes the records in order, outside any transaction.
     pub fn send<'a, K, V>(&self, records: impl IntoIterator<Item = BaseRecord<'a, K, V>>)
     where
         K: ToBytes + ?Sized + 'a,
@@ -271,7 +273,7 @@ impl Kafka {
         self.send_with(&[], records);
     }
 
-    /// The same with a producer that has these properties.
+    /// Like [`send`](Self::send), with extra producer properties.
     pub fn send_with<'a, K, V>(
         &self,
         properties: &[(&str, &str)],
@@ -298,7 +300,7 @@ impl Kafka {
         }
     }
 
-    /// Writes one message in a transaction, and leaves that open.
+    /// Writes one message in a transaction, and leaves the transaction open.
     pub fn open_transaction(&self, id: &str, topic: &str, key: &str, value: &str) -> BaseProducer {
         let mut config = self.config();
         let producer: BaseProducer = config
@@ -313,7 +315,7 @@ impl Kafka {
         producer
     }
 
-    /// Waits until the broker has let a transactional id expire, which leaves a tombstone.
+    /// Waits until the broker has expired a transactional id, which writes a tombstone.
     pub fn wait_until_forgotten(&self, id: &str) {
         let mut states = self.tail("__transaction_state", Isolation::Uncommitted);
         let end = states.end_offsets()[0];
@@ -340,7 +342,7 @@ impl Kafka {
         }
     }
 
-    /// What a consumer can see of a topic now.
+    /// Returns the messages that a consumer can see in the topic now.
     pub fn read(&self, topic: &str, isolation: Isolation) -> Vec<Message> {
         let mut tail = self.tail(topic, isolation);
         wait_until("the topic's end is reached", || {
@@ -350,7 +352,7 @@ impl Kafka {
         tail.messages
     }
 
-    /// The values that [`read`](Self::read) finds, as they are stored.
+    /// Returns the raw values of the messages that [`read`](Self::read) finds.
     pub fn read_bytes(&self, topic: &str, isolation: Isolation) -> Vec<Vec<u8>> {
         self.read(topic, isolation).into_iter().map(|message| message.bytes).collect()
     }
@@ -372,7 +374,8 @@ impl Kafka {
     }
 }
 
-/// It reads all `partitions` of the topic, reports their ends, and joins no group.
+/// Creates a consumer that reads all `partitions` of the topic, reports their ends, and joins no
+/// group.
 pub fn consumer_from_start(
     mut config: ClientConfig,
     topic: &str,
@@ -407,7 +410,7 @@ pub struct Tail {
 }
 
 impl Tail {
-    /// Takes in what has arrived, and returns all messages so far.
+    /// Receives the messages that have arrived, and returns all messages so far.
     pub fn poll(&mut self) -> &[Message] {
         let text =
             |bytes: Option<&[u8]>| String::from_utf8_lossy(bytes.unwrap_or_default()).into_owned();
@@ -432,7 +435,7 @@ impl Tail {
         &self.messages
     }
 
-    /// Where each partition ends now, under this tail's isolation.
+    /// Returns each partition's current end offset, at this tail's isolation level.
     pub fn end_offsets(&self) -> Vec<i64> {
         let end = |partition| {
             self.consumer.fetch_watermarks(&self.topic, partition as i32, PATIENCE).unwrap().1

@@ -4,7 +4,8 @@ use std::fs;
 
 use crate::Kafka;
 
-/// Whose topic rules a broker enforces. Every broker starts with those of MSK Serverless.
+/// The managed service whose topic rules a broker enforces. Every broker starts with the rules of
+/// MSK Serverless.
 #[derive(Clone, Copy)]
 pub enum Service {
     MskExpress,
@@ -13,7 +14,7 @@ pub enum Service {
 }
 
 impl Kafka {
-    /// Only for a broker of the test's own.
+    /// Changes the rules. Use this only on the test's own broker.
     pub fn set_service(&self, service: Service) {
         let name = match service {
             Service::MskExpress => "msk-express",
@@ -23,7 +24,7 @@ impl Kafka {
         self.set_rule("service", Some(name));
     }
 
-    /// Only for a broker of the test's own: throttles the creation of topics.
+    /// Throttles topic creation. Use this only on the test's own broker.
     pub fn limit_topic_requests(&self, per_second: u32) {
         self.set_rule("requests-per-second", Some(&per_second.to_string()));
     }
@@ -33,7 +34,8 @@ impl Kafka {
         self.set_rule(&format!("exempt-{topic}"), Some(""));
     }
 
-    /// Refuses to create this one topic, as a cluster does whose partition quota is used up.
+    /// Makes the broker refuse to create this topic, as if the cluster's partition quota were used
+    /// up.
     pub fn set_quota_used_up(&self, topic: &str, is_used_up: bool) {
         self.set_rule(&format!("no-quota-for-{topic}"), is_used_up.then_some(""));
     }

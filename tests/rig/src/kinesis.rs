@@ -1,4 +1,4 @@
-//! `kinesis-local`, a Kinesis by other authors, and a plain SDK client.
+//! `kinesis-local`, a third-party Kinesis emulator, and a plain SDK client.
 
 use std::net::TcpStream;
 use std::process::{Command, Stdio};
@@ -35,7 +35,7 @@ impl KinesisLocal {
     }
 }
 
-/// A client that looks nowhere but at `endpoint`.
+/// Creates a client that contacts only `endpoint`.
 pub fn kinesis_client(endpoint: &str) -> Client {
     let config = Config::builder()
         .behavior_version(BehaviorVersion::latest())

@@ -1,4 +1,4 @@
-//! What was written, to compare with what arrived.
+//! Records what a test wrote, to compare it with what arrived.
 
 use std::collections::BTreeMap;
 
@@ -15,7 +15,7 @@ impl Ledger {
         self.count
     }
 
-    /// Makes up a value that no other record has, and expects it under `key`.
+    /// Generates a unique value, and expects it to arrive under `key`.
     pub fn next(&mut self, key: &str) -> String {
         let value = format!("{key}#{}", self.count);
         self.expect(key, &value);
@@ -27,7 +27,8 @@ impl Ledger {
         self.count += 1;
     }
 
-    /// Nothing is lost, repeated, foreign, in two partitions or out of order within its key.
+    /// Asserts that no record is lost, duplicated or unexpected, and that each key's records are in
+    /// order and in one partition.
     #[track_caller]
     pub fn assert_matches(&self, messages: &[Message]) {
         self.compare(messages.iter().map(|message| (&*message.key, &*message.value)));
@@ -41,7 +42,8 @@ impl Ledger {
         }
     }
 
-    /// The same for values of [`next`](Self::next) without their keys.
+    /// Like [`assert_matches`](Self::assert_matches), for values from [`next`](Self::next) that
+    /// arrived without their keys.
     #[track_caller]
     pub fn assert_values(&self, values: &[String]) {
         self.compare(values.iter().map(|value| (value.split('#').next().unwrap(), &**value)));

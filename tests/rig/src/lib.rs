@@ -1,5 +1,5 @@
-//! Starts workers and servers, and looks at them as a user would. It shares no code with the
-//! product, and panics when something is not as expected.
+//! Starts workers and servers for tests, and observes them as a user would. The rig shares no code
+//! with the product, and panics on anything unexpected.
 
 mod command;
 mod connect;
@@ -50,7 +50,8 @@ pub use tap::Tap;
 pub use tls::{TlsFront, self_signed};
 pub use worker::Worker;
 
-/// Long enough for a loaded machine. No test passes by waiting this out.
+/// The timeout of every wait. It is long enough for a loaded machine, and no passing test reaches
+/// it.
 const PATIENCE: Duration = Duration::from_secs(90);
 
 /// Waits until `condition` holds.
@@ -63,7 +64,7 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     }
 }
 
-/// Sets its flag when it is dropped, which ends the threads of a scope also in a panic.
+/// Sets its flag when dropped, so that scoped threads stop even if the test panics.
 pub struct Stop<'a>(pub &'a AtomicBool);
 
 impl Drop for Stop<'_> {
@@ -72,7 +73,7 @@ impl Drop for Stop<'_> {
     }
 }
 
-/// Runs `future` to its end.
+/// Runs `future` to completion.
 pub fn block_on<T>(future: impl Future<Output = T>) -> T {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(future)
 }

@@ -1,4 +1,4 @@
-//! An OAuth token endpoint, whose tokens Kafka's unsecured validator takes.
+//! An OAuth token endpoint whose tokens Kafka's unsecured validator accepts.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};

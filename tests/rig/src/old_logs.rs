@@ -1,4 +1,4 @@
-//! Makes a topic's log as long as days of commits would, in seconds.
+//! Quickly builds a topic's log that is as long as days of commits would make it.
 
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
@@ -10,7 +10,8 @@ use rdkafka::producer::BaseRecord;
 
 use crate::Kafka;
 
-/// Where a batch has these fields. Its checksum covers none of the first three.
+/// The byte positions of fields in a record batch. The batch's checksum does not cover the first
+/// three.
 const BASE_OFFSET: Range<usize> = 0..8;
 const LENGTH: Range<usize> = 8..12;
 const LEADER_EPOCH: Range<usize> = 12..16;
@@ -22,7 +23,7 @@ const IS_CONTROL_BATCH: u8 = 0x20;
 const MARKERS_PER_SEGMENT: u64 = 13_000_000;
 const MARKERS_PER_INDEX_ENTRY: u64 = 256;
 
-/// A file of the producers' state: its version, its checksum, and a count of zero.
+/// An empty producer state file: the version, the checksum, and a count of zero.
 const NO_PRODUCERS: [u8; 10] = [0, 1, 0x48, 0x67, 0x4b, 0xc7, 0, 0, 0, 0];
 
 /// Keeps a broker from compacting anything for 100 days.
@@ -34,14 +35,15 @@ pub fn commits_in(age: Duration, tasks: u64) -> u64 {
 }
 
 impl Kafka {
-    /// A started broker for one test that never compacts, as a managed one may not for days.
+    /// Starts a broker for one test that never compacts. A managed broker may also not compact for
+    /// days.
     pub fn without_compaction() -> Self {
         let mut kafka = Self::own(&[NO_COMPACTION]);
         kafka.start();
         kafka
     }
 
-    /// Writes enough records that every worker skips to make a snapshot of the topic due.
+    /// Writes enough filler records, which workers skip, to make a snapshot of the topic due.
     pub fn lengthen(&self, topic: &str) {
         let filler = || BaseRecord::to(topic).key(r#"["claim","filler"]"#).payload("{}");
         self.send(std::iter::repeat_with(filler).take(80_000));
@@ -54,8 +56,9 @@ impl Kafka {
         self.start();
     }
 
-    /// Repeats the last commit marker of the topic's first partition `count` times. The broker must have
-    /// been killed, with no transaction open. At its next start it has no need to read the markers.
+    /// Repeats the last commit marker of the topic's first partition `count` times. The broker must
+    /// have been killed with no transaction open. The broker does not need to read the markers at
+    /// its next start.
     pub fn append_markers(&self, topic: &str, count: u64) {
         let data = self.folder().join("data");
         let folder = data.join(format!("{topic}-0"));
@@ -63,7 +66,8 @@ impl Kafka {
         let segment =
             files.filter(|path| path.extension().is_some_and(|end| end == "log")).max().unwrap();
         let (marker, first) = last_marker_and_end(&fs::read(&segment).unwrap());
-        // The kill has left their unused ends full of zeros. An empty index is valid.
+        // Killing the broker left zeros in the unused ends of the index files. An empty index is
+        // valid.
         for index in ["index", "timeindex"] {
             File::create(segment.with_extension(index)).unwrap();
         }
@@ -122,7 +126,7 @@ fn write_segment(folder: &Path, marker: &[u8], offsets: Range<u64>) {
     log.flush().and(index.flush()).unwrap();
 }
 
-/// Says that each partition is on disk up to its last segment.
+/// Returns recovery points which say that each partition is flushed up to its last segment.
 fn recovery_points(data: &Path) -> String {
     let mut lines = Vec::new();
     for folder in fs::read_dir(data).unwrap().flatten().filter(|entry| entry.path().is_dir()) {

@@ -1,4 +1,4 @@
-//! A real PostgreSQL for one test, seen through `psql`.
+//! A real PostgreSQL server for one test, queried through `psql`.
 
 use std::fs::{self, File};
 use std::os::unix::fs::{PermissionsExt, chown};
@@ -12,11 +12,11 @@ use tempfile::TempDir;
 use crate::process::free_port;
 use crate::{Process, wait_until};
 
-/// It refuses to run as root.
+/// The user that the server runs as if the test is root. PostgreSQL refuses to run as root.
 const NOBODY: u32 = 65534;
 
 pub struct Postgres {
-    /// The superuser's. It needs no password.
+    /// The superuser's connection URL, which needs no password.
     pub url: String,
     pub port: u16,
     settings: Vec<String>,
@@ -70,7 +70,7 @@ impl Postgres {
         command
     }
 
-    /// Writes a file in its data folder that only it can read.
+    /// Writes a file in the data folder that only the server can read.
     pub fn write(&self, name: &str, content: &[u8]) -> PathBuf {
         let path = self.folder.path().join("data").join(name);
         fs::write(&path, content).unwrap();
@@ -92,7 +92,8 @@ impl Postgres {
         wait_until("PostgreSQL is up", || self.psql("SELECT").output().unwrap().status.success());
     }
 
-    /// Ends all of its processes at once. The next start recovers from the log.
+    /// Kills all of the server's processes at once. The next start recovers from the write-ahead
+    /// log.
     pub fn crash(&mut self) {
         if let Some(mut process) = self.process.take() {
             process.signal(Signal::QUIT);
@@ -156,7 +157,7 @@ impl Postgres {
         String::from_utf8(output.stdout).unwrap().lines().map(Into::into).collect()
     }
 
-    /// Zero while there is no such table.
+    /// Counts the rows. Returns zero if the table does not exist yet.
     pub fn count(&self, from: &str) -> usize {
         let output = self.psql(&format!("SELECT count(*) FROM {from}")).output().unwrap();
         String::from_utf8_lossy(&output.stdout).trim().parse().unwrap_or(0)

@@ -15,7 +15,7 @@ use crate::wait_until;
 pub struct Process(Child);
 
 impl Process {
-    /// Starts `command` with no AWS set-up but static credentials.
+    /// Starts `command` with static AWS credentials and no other AWS configuration.
     pub fn start(command: &mut Command) -> Self {
         for (name, _) in
             std::env::vars().filter(|(name, _)| name.starts_with("AWS_") || name == "RUST_LOG")
@@ -63,12 +63,12 @@ impl Process {
         self.0.wait().unwrap()
     }
 
-    /// The most memory that it has had resident, in MiB. Linux only.
+    /// The peak resident memory, in MiB. Linux only.
     pub fn peak_memory(&self) -> f64 {
         self.mebibytes("VmHWM:")
     }
 
-    /// What it has resident now, in MiB. Linux only.
+    /// The current resident memory, in MiB. Linux only.
     pub fn memory(&self) -> f64 {
         self.mebibytes("VmRSS:")
     }
@@ -102,7 +102,7 @@ impl Process {
         Duration::from_millis(10) * ticks
     }
 
-    /// The time of those of its living threads whose names are `wanted`. Linux only.
+    /// The CPU time of the running threads whose names match `wanted`. Linux only.
     pub fn cpu_time_of_threads(&self, wanted: impl Fn(&str) -> bool) -> Duration {
         let threads = std::fs::read_dir(format!("/proc/{}/task", self.0.id())).unwrap().flatten();
         let nanos = |thread: std::fs::DirEntry| {
@@ -113,7 +113,8 @@ impl Process {
         Duration::from_nanos(threads.filter_map(nanos).sum())
     }
 
-    /// What `path` is to this process, which may have mounts of its own. Linux only.
+    /// Returns a path to `path` as this process sees it, since the process may have its own mounts.
+    /// Linux only.
     pub fn sees(&self, path: &Path) -> PathBuf {
         format!("/proc/{}/root{}", self.0.id(), path.display()).into()
     }
@@ -137,7 +138,8 @@ impl Drop for Process {
     }
 }
 
-/// A port for a server that cannot pick its own. It lies below those that the system gives out.
+/// Returns a free port for a server that cannot pick its own. The port is below the system's
+/// ephemeral range.
 pub fn free_port() -> u16 {
     static NEXT: LazyLock<AtomicU16> =
         LazyLock::new(|| AtomicU16::new(fastrand::u16(21_000..31_000)));

@@ -1,4 +1,4 @@
-//! A loopback proxy that stands for a network, and can be made a bad one.
+//! A loopback TCP proxy that can inject network faults and record what its clients send.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
@@ -7,33 +7,35 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
-/// The key of Kafka's request to end a transaction.
+/// The API key of Kafka's EndTxn request.
 pub const END_TXN: u8 = 26;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Link {
     #[default]
     Clear,
-    /// Each piece takes this long.
+    /// Each chunk of data is delayed by this long.
     Slow(Duration),
-    /// Nothing passes. What was sent arrives later, also if its sender has given up by then.
+    /// No data passes. Data that was sent arrives later, even if its sender has given up by then.
     Stalled,
-    /// Requests arrive and replies do not. Such a connection is cut once the link changes.
+    /// Requests arrive, but responses do not. Such a connection is cut once the link changes.
     Deaf,
-    /// Each connection is cut as it carries this text, either way. An empty one is in everything.
+    /// Cuts each connection that carries this text, in either direction. An empty text matches
+    /// everything.
     CutAt(&'static str),
 }
 
-/// What becomes of a request that is kept.
+/// What happens to a request that [`Proxy::keep_next`] captures.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Keep {
-    /// Its connection is cut, so that the client sends another.
+    /// The request is withheld and its connection is cut, so the client sends the request again.
     Original,
-    /// It also passes, and the client cannot know. TCP never does this.
+    /// The request passes, and the proxy keeps a copy that the client cannot know about. TCP never
+    /// does this.
     Copy,
 }
 
-/// Serves until the process ends.
+/// Forwards connections to a backend until the process ends.
 #[derive(Clone)]
 pub struct Proxy {
     pub address: String,
@@ -62,7 +64,7 @@ impl Proxy {
         Self::listen(backend, false)
     }
 
-    /// One that knows where each of Kafka's requests ends.
+    /// Starts a proxy that splits the clients' data into Kafka requests.
     pub fn for_kafka(backend: &str) -> Self {
         Self::listen(backend, true)
     }
@@ -89,7 +91,7 @@ impl Proxy {
         self.shared.changed.notify_all();
     }
 
-    /// Leads new connections elsewhere, as when a name is moved to another server.
+    /// Sends new connections to another backend, as if a DNS name had moved to another server.
     pub fn redirect(&self, backend: &str) {
         *self.shared.backend.lock().unwrap() = backend.into();
     }
@@ -99,12 +101,13 @@ impl Proxy {
         self.shared.state.lock().unwrap().connection_times.clone()
     }
 
-    /// How much the backend has sent so far.
+    /// The number of bytes that the backend has sent so far.
     pub fn reply_bytes(&self) -> usize {
         self.shared.state.lock().unwrap().reply_bytes
     }
 
-    /// Waits until `condition` holds, however long that takes while the backend keeps sending much.
+    /// Waits until `condition` holds. The timeout restarts each time the backend has sent another
+    /// 50 MiB.
     #[track_caller]
     pub fn wait_while_replies_flow(&self, mut condition: impl FnMut() -> bool) {
         while !condition() {
@@ -121,7 +124,7 @@ impl Proxy {
         state.clients.values().for_each(|client| drop(client.shutdown(Shutdown::Both)));
     }
 
-    /// Keeps the next request to Kafka with this key.
+    /// Captures the next Kafka request with this API key.
     pub fn keep_next(&self, key: u8, keep: Keep) {
         self.shared.state.lock().unwrap().wanted = Some((key, keep));
     }
@@ -130,7 +133,8 @@ impl Proxy {
         self.shared.state.lock().unwrap().kept.is_some()
     }
 
-    /// Lets the request that was kept arrive, if there is one. Returns the broker's answer, if it gives one.
+    /// Delivers the captured request, if there is one. Returns the broker's response, if the broker
+    /// sends one.
     pub fn release(&self) -> Option<Vec<u8>> {
         let request = {
             let state = &mut *self.shared.state.lock().unwrap();
@@ -155,7 +159,7 @@ impl Shared {
         self.state.lock().unwrap().clients.insert(number, Arc::clone(&client));
         let carry = |from: &TcpStream, to: &TcpStream, is_reply| {
             let _ = self.carry(from, to, is_reply);
-            // The other direction ends with it.
+            // Close the other direction too.
             to.shutdown(Shutdown::Both)
         };
         let _ = thread::scope(|scope| {
@@ -206,7 +210,7 @@ impl Shared {
     }
 }
 
-/// With the four bytes of its length.
+/// Reads one Kafka frame, including its four length bytes.
 fn read_frame(mut from: &TcpStream) -> io::Result<Vec<u8>> {
     let mut length = [0; 4];
     from.read_exact(&mut length)?;

@@ -1,4 +1,4 @@
-//! Apicurio Registry, behind a front that counts a worker's requests and can fail them.
+//! Apicurio Registry, behind an HTTP front that counts a worker's requests and can fail them.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -13,36 +13,37 @@ use crate::{Process, Reply, request, required_env, wait_until};
 
 const API: &str = "/apis/ccompat/v6";
 
-/// What the front does with a request.
+/// How the front handles a request.
 #[derive(Clone, Copy, Default)]
 pub enum Mood {
     #[default]
     Willing,
-    /// It hangs up.
+    /// Closes the connection.
     Down,
-    /// It never answers.
+    /// Never responds.
     Silent,
-    /// It answers with this status and body.
+    /// Responds with this status and body.
     Refusing(u16, &'static str),
-    /// It passes only requests with this `Authorization`.
+    /// Forwards only requests with this `Authorization` header.
     Guarded(&'static str),
 }
 
-/// Tests that run at one time share a server, so each needs subjects of its own.
+/// A schema registry. Concurrent tests share one server, so each test needs its own subjects.
 pub struct Registry {
-    /// The front's.
+    /// The URL of the front.
     pub url: String,
-    /// One that is always willing, and whose requests are not counted.
+    /// A URL that always works, and whose requests are not counted.
     pub direct_url: String,
     state: State,
     server: Arc<Server>,
 }
 
-/// A front's mood, and how many requests it has had.
+/// A front's mode, and the number of requests that it has received.
 type State = Arc<Mutex<(Mood, usize)>>;
 
 struct Server {
-    /// Locked for each request: its embedded database deadlocks on registrations that overlap.
+    /// Locked for each request, because Apicurio's embedded database deadlocks on concurrent
+    /// registrations.
     address: Mutex<String>,
     _process: Process,
 }
@@ -74,7 +75,7 @@ impl Server {
         request(&self.address.lock().unwrap(), method, path, &[], body)
     }
 
-    /// Returns its URL.
+    /// Starts a front, and returns its URL.
     fn front(self: &Arc<Self>, state: State) -> String {
         let (listener, server) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::downgrade(self));
         let url = format!("http://{}{API}", listener.local_addr().unwrap());
@@ -101,7 +102,7 @@ impl Registry {
         self.state.lock().unwrap().0 = mood;
     }
 
-    /// How many the front has had.
+    /// The number of requests that the front has received.
     pub fn requests(&self) -> usize {
         self.state.lock().unwrap().1
     }

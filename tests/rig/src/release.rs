@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-/// Builds it if need be. It creates topics only on brokers that allow every topic setting.
+/// Returns the binary's path, and builds the binary if necessary. That release can create topics
+/// only on brokers that allow every topic setting.
 pub fn release_program() -> PathBuf {
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../servers/build-release");
     let output = Command::new(script).stderr(Stdio::inherit()).output().unwrap();

@@ -1,4 +1,5 @@
-//! One pipeline, at first between a fake Kinesis and a real Kafka.
+//! The fixture for one pipeline. By default, the pipeline reads a fake Kinesis and writes to a real
+//! Kafka.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -23,10 +24,10 @@ pub struct Rig {
     pub name: String,
     /// The cluster's name. Each test has its own, since a cluster's workers share their pipelines.
     pub cluster: String,
-    /// Whether workers join one group. If not, each believes that it has all tasks, and none
-    /// waits for the session of one that was killed.
+    /// Whether workers join one group. If not, each worker believes that it owns all tasks, and
+    /// does not wait for a killed worker's session to expire.
     pub shares_tasks: bool,
-    /// What workers are given in place of a file with `pipeline`.
+    /// The paths to pass to workers instead of a file made from `pipeline`.
     pub paths: Option<Vec<PathBuf>>,
     /// The binary of the next worker to start.
     pub program: PathBuf,
@@ -40,11 +41,12 @@ pub struct Checkpoint {
     pub stage: String,
     pub position: Value,
     pub value: Value,
-    /// Counts the gaps that transaction markers leave. With one task, it numbers the transactions.
+    /// The number of offset gaps that transaction markers left before this checkpoint. With one
+    /// task, this numbers the transactions.
     pub transaction: usize,
 }
 
-/// What the gated worker does with a commit, in place of making it at once.
+/// A fault that the gated worker injects instead of committing normally.
 #[derive(Clone, Copy, Debug)]
 pub enum Gate {
     /// Holds each commit that has records.
@@ -94,7 +96,7 @@ impl Rig {
         self.start_with(&[])
     }
 
-    /// Starts a worker with a tiny file system of its own at `mount`. Linux only.
+    /// Starts a worker with its own small file system at `mount`. Linux only.
     pub fn start_with_disk(&mut self, mount: &Path, size: &str) -> Worker {
         fs::create_dir_all(mount).unwrap();
         let script = format!("mount -t tmpfs -o size={size} none \"$0\" && exec \"$@\"");
@@ -112,7 +114,7 @@ impl Rig {
         self.start_after(Command::new("sh"), &format!("ulimit -Sn {files}"))
     }
 
-    /// Starts a worker that believes itself in a container with this memory limit. Linux only.
+    /// Starts a worker that sees a container memory limit of this size. Linux only.
     pub fn start_in_container(&mut self, mebibytes: usize) -> Worker {
         let mut shell = Command::new("unshare");
         shell.args(["--map-root-user", "--mount", "sh"]);
@@ -135,7 +137,7 @@ impl Rig {
         self.launch(Command::new(&self.program).envs(environment.iter().copied()))
     }
 
-    /// Starts a worker that obeys [`Gate`]s. It differs from the real one in nothing else.
+    /// Starts a worker that obeys [`Gate`]s. It is otherwise identical to the real worker.
     pub fn start_gated(&mut self) -> Worker {
         let program = self.program.with_file_name("examples/gated-worker");
         self.launch(Command::new(program).env("GATES", self.folder.path()))
@@ -167,7 +169,7 @@ impl Rig {
         self.launch_tool(&mut Command::new(&self.program), command, flags)
     }
 
-    /// The same with a program that obeys [`Gate`]s.
+    /// Like [`start_tool`](Self::start_tool), with a program that obeys [`Gate`]s.
     pub fn start_gated_tool(&self, command: &str, flags: &[&str]) -> Running {
         let program = self.program.with_file_name("examples/gated-worker");
         self.launch_tool(Command::new(program).env("GATES", self.folder.path()), command, flags)
@@ -204,8 +206,8 @@ impl Rig {
         json!({ "connector.class": "kinesis", "source.stream": STREAM, "source.endpoint": self.kinesis.endpoint(), "topic": self.name })
     }
 
-    /// Lets workers run `count` copies of the pipeline in its place, all into its topic. Each reads a
-    /// new stream of one shard, and those have the indexes from 1 on. Returns the copies' names.
+    /// Replaces the pipeline with `count` copies that all write to its topic. Each copy reads a new
+    /// stream with one shard, and the streams' indexes start at 1. Returns the copies' names.
     pub fn copy_pipeline(&mut self, count: usize) -> Vec<String> {
         let names: Vec<_> = (0..count).map(|index| format!("p{index}")).collect();
         let documents = names.iter().map(|name| {
@@ -256,7 +258,7 @@ impl Rig {
         topic
     }
 
-    /// As [`put`](Self::put), into a topic.
+    /// Like [`put`](Self::put), but writes to a Kafka topic.
     pub fn produce(&mut self, kafka: &Kafka, topic: &str, count: usize) {
         let keys = (0..count).map(|index| format!("key-{}", index % 50));
         let records: Vec<_> = keys.map(|key| (self.ledger.next(&key), key)).collect();
@@ -281,17 +283,17 @@ impl Rig {
         }
     }
 
-    /// Sets these keys of the source. A null removes one.
+    /// Sets these keys of the source. A null removes a key.
     pub fn source(&mut self, keys: Value) {
         merge(&mut self.pipeline["source"], keys);
     }
 
-    /// The same for the sink.
+    /// Sets these keys of the sink. A null removes a key.
     pub fn sink(&mut self, keys: Value) {
         merge(&mut self.pipeline["sink"], keys);
     }
 
-    /// Puts one aggregate with a record for each of `keys`, in the shard of the first.
+    /// Puts one aggregate with a record for each of `keys`, in the shard of the first key.
     pub fn put_aggregate(&mut self, keys: &[impl AsRef<str>]) -> String {
         let records: Vec<_> =
             keys.iter().map(|key| (key, self.ledger.next(key.as_ref()))).collect();

@@ -1,5 +1,7 @@
-//! moto's S3 for one test, with the rules of `tests/servers/strict_moto.py`. It keeps objects only in memory, so what goes down and comes back is a
-//! front that workers connect to.
+//! moto's S3 for one test, with the rules of `tests/servers/strict_moto.py`.
+//!
+//! moto keeps objects only in memory. So an outage is simulated by a proxy that workers connect to,
+//! and moto itself keeps running.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -10,7 +12,7 @@ use serde_json::{Value, json};
 use crate::process::free_port;
 use crate::{Link, Process, Proxy, Reply, request, required_env, wait_until};
 
-/// moto checks that there is one, and no more.
+/// moto checks only that this header is present.
 const LOGIN: &str = "Authorization: AWS4-HMAC-SHA256 Credential=fake/20260101/us-east-1/s3/aws4_request, \
                      SignedHeaders=host, Signature=0";
 
@@ -21,7 +23,7 @@ pub struct S3 {
 }
 
 impl S3 {
-    /// With the bucket `lake`.
+    /// Starts a server with the bucket `lake`.
     pub fn start() -> Self {
         let port = free_port();
         let address = format!("127.0.0.1:{port}");
@@ -39,7 +41,7 @@ impl S3 {
         s3
     }
 
-    /// A sink's section.
+    /// Returns the `sink` section of a pipeline that writes to this server.
     pub fn sink(&self, url: &str) -> Value {
         json!({ "type": "s3", "url": url, "endpoint": self.endpoint() })
     }
@@ -54,7 +56,8 @@ impl S3 {
         self.call("PUT", "/_rules", &rules.to_string());
     }
 
-    /// Cuts each connection as it carries `text`, either way. With an empty one, the server is down.
+    /// Cuts each connection that carries `text`, in either direction. An empty text makes the
+    /// server unreachable.
     pub fn cut(&self, text: Option<&'static str>) {
         self.front.set(text.map_or(Link::Clear, Link::CutAt));
     }
@@ -66,7 +69,7 @@ impl S3 {
         reply
     }
 
-    /// The keys in the answer to a listing of `lake`, such as `versions` or `uploads`.
+    /// Returns the keys in a listing of `lake`, such as `versions` or `uploads`.
     pub fn list(&self, query: &str) -> Vec<String> {
         let listing = self.call("GET", &format!("/lake?max-keys=1000000&{query}"), "").text;
         listing.split("<Key>").skip(1).map(|rest| rest.split('<').next().unwrap().into()).collect()
@@ -77,7 +80,7 @@ impl S3 {
         self.list("").into_iter().filter(|key| is_hidden(key)).collect()
     }
 
-    /// The others, in order.
+    /// The objects that a query engine reads, in order.
     pub fn visible(&self) -> Vec<String> {
         self.list("").into_iter().filter(|key| !is_hidden(key)).collect()
     }
@@ -95,8 +98,8 @@ impl S3 {
     }
 }
 
-/// A connection alone proves nothing. A process that another test is starting can still hold the
-/// socket with which `free_port` tried the port.
+/// Checks that moto responds. A successful connection is not enough: a process that another test is
+/// starting can still hold the socket with which `free_port` tested the port.
 fn answers(address: &str) -> std::io::Result<()> {
     let mut socket = TcpStream::connect(address)?;
     socket.write_all(b"PUT /_rules HTTP/1.0\r\nContent-Length: 2\r\n\r\n{}")?;

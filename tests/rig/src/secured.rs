@@ -1,4 +1,4 @@
-//! A real Kafka as production secures it: TLS, SASL and ACLs.
+//! A real Kafka with production security: TLS, SASL and ACLs.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -9,7 +9,7 @@ use tempfile::TempDir;
 use crate::Kafka;
 use crate::process::free_port;
 
-/// That of every user, and of the client's key.
+/// The password of every user, and of the client's private key.
 pub const PASSWORD: &str = "hunter2";
 
 /// The addresses of a broker's secured listeners. The user `admin` may do anything, and so may the
@@ -19,7 +19,7 @@ pub struct Secured {
     pub mutual_tls: String,
     pub sasl_tls: String,
     pub sasl_plaintext: String,
-    /// TLS and OAUTHBEARER alone. It asks for a new login every two seconds.
+    /// TLS with only OAUTHBEARER. This listener requires a new login every two seconds.
     pub oauth: String,
     plain: String,
     folder: TempDir,

@@ -1,4 +1,4 @@
-//! TLS in front of a plain server.
+//! A TLS terminator in front of a plain server.
 
 use std::net::TcpStream;
 use std::path::{Path, PathBuf};
@@ -31,7 +31,7 @@ impl TlsFront {
     }
 }
 
-/// A new key, and its certificate for 127.0.0.1 and this common name, in PEM.
+/// Returns a new key and its certificate for 127.0.0.1 and this common name, as PEM.
 pub fn self_signed(name: &str) -> Vec<u8> {
     let arguments = format!(
         "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout - -subj /CN={name} \

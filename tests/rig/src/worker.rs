@@ -35,7 +35,7 @@ impl Worker {
         fs::read_to_string(self.log.with_extension("out")).unwrap()
     }
 
-    /// Waits for a log line that holds `text`, and returns it.
+    /// Waits for a log line that contains `text`, and returns the line.
     #[track_caller]
     pub fn wait_for_log(&self, text: &str) -> Value {
         let mut found = None;
@@ -50,13 +50,13 @@ impl Worker {
         found.unwrap()
     }
 
-    /// Waits for a logged error that holds `text`, and returns it.
+    /// Waits for a logged error that contains `text`, and returns the error.
     #[track_caller]
     pub fn wait_for_error(&self, text: &str) -> String {
         self.wait_for_log(text)["error"].as_str().unwrap().to_owned()
     }
 
-    /// Waits until a task has failed for good, and returns the error.
+    /// Waits until a task has failed permanently, and returns the error.
     #[track_caller]
     pub fn wait_for_failure(&self) -> String {
         let error = self.wait_for_log("\"level\":\"ERROR\"")["error"].as_str().unwrap().to_owned();
@@ -82,7 +82,7 @@ impl Worker {
         (reply.code, reply.text)
     }
 
-    /// The status and body of a call to the API. Null stands for no body, both ways.
+    /// Calls the REST API, and returns the status and body. Null means no body, in both directions.
     pub fn call(&self, method: &str, path: &str, body: &Value) -> (u16, Value) {
         let body = if body.is_null() { String::new() } else { body.to_string() };
         let reply = request(&self.address, method, path, &[], &body);
@@ -107,18 +107,18 @@ impl Worker {
         all.iter().map(|task| task["worker_id"].as_str().unwrap().to_owned()).collect()
     }
 
-    /// What a status calls this worker.
+    /// The id of this worker in status responses.
     pub fn id(&self) -> String {
         self.wait_for_log("\"listening\"")["worker_id"].as_str().unwrap().to_owned()
     }
 
-    /// The sum of all series of `shardgate_NAME`. There must be one.
+    /// The sum of all series of `shardgate_NAME`. At least one series must exist.
     #[track_caller]
     pub fn metric(&self, name: &str) -> f64 {
         self.metric_where(name, "pipeline=")
     }
 
-    /// The sum of the series of `shardgate_NAME` whose labels hold `label`.
+    /// The sum of the series of `shardgate_NAME` whose labels contain `label`.
     #[track_caller]
     pub fn metric_where(&self, name: &str, label: &str) -> f64 {
         let (page, prefix) = (self.get("/metrics").1, format!("shardgate_{name}{{"));
@@ -126,7 +126,7 @@ impl Worker {
         let values = series.map(|line| line.rsplit_once(' ').unwrap().1.parse::<f64>().unwrap());
         values
             .reduce(|sum, value| sum + value)
-            // A lag that is not known yet equals no number.
+            // A lag that is not known yet becomes NaN, which equals no number.
             .or(name.ends_with("lag_seconds").then_some(f64::NAN))
             .unwrap_or_else(|| panic!("no metric {name} with {label}"))
     }

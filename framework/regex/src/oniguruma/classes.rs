@@ -1,4 +1,4 @@
-//! Oniguruma's sets of characters, and its case folding.
+//! Oniguruma's character classes and case folding.
 
 use std::sync::LazyLock;
 
@@ -27,7 +27,7 @@ const POSIX: [(&str, &str); 14] = [
 static POSIX_SETS: LazyLock<[ClassUnicode; 14]> =
     LazyLock::new(|| POSIX.map(|(_, definition)| parse(definition)));
 
-/// Outside brackets, `\w` and `\b` also take these numerals of Latin-1 for word characters.
+/// Outside brackets, `\w` and `\b` also treat these Latin-1 numerals as word characters.
 static WORD: LazyLock<ClassUnicode> =
     LazyLock::new(|| parse(r"[\p{Alphabetic}\p{M}\p{Nd}\p{Pc}²³¹¼½¾]"));
 
@@ -37,7 +37,7 @@ static CASED: LazyLock<ClassUnicode> = LazyLock::new(|| parse(r"\p{Cased}"));
 static NEAR_ASCII: LazyLock<ClassUnicode> =
     LazyLock::new(|| parse(r"[\x00-\x7Fßẞſ\u{212A}\u{FB00}-\u{FB06}]"));
 
-/// In order, each character that folds to several, with those.
+/// The characters that fold to several characters, sorted, each with its folded form.
 static LIGATURES: LazyLock<Vec<(char, String)>> = LazyLock::new(|| {
     let cased = CASED.iter().flat_map(|range| range.start()..=range.end());
     cased
@@ -93,12 +93,12 @@ pub(super) fn add_other_cases(set: &mut ClassUnicode) -> usize {
     count
 }
 
-/// The form that all cases of `c` share.
+/// The case-folded form of `c`.
 pub(super) fn folded(c: char) -> impl Iterator<Item = char> {
     c.to_lowercase().flat_map(char::to_uppercase).flat_map(char::to_lowercase)
 }
 
-/// The runs of letters that characters of `set` stand for, such as `ss` for `ß`.
+/// Returns the multi-letter foldings of the characters in `set`, such as `ss` for `ß`.
 pub(super) fn spellings(set: &ClassUnicode, alphabet: Alphabet) -> Vec<&'static str> {
     let mut found = Vec::new();
     if !set.is_ascii() {
@@ -112,7 +112,7 @@ pub(super) fn spellings(set: &ClassUnicode, alphabet: Alphabet) -> Vec<&'static 
     found
 }
 
-/// In order, the characters that stand for a run of the folded `letters`.
+/// Returns the sorted characters whose multi-letter folding occurs in `letters`.
 pub(super) fn ligatures_in(letters: &str) -> Vec<char> {
     if letters.is_empty() {
         return Vec::new();

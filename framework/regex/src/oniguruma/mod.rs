@@ -1,6 +1,7 @@
-//! Regular expressions as jq reads them: Oniguruma, with its Perl syntax.
+//! Regular expressions in jq's dialect, which is Oniguruma with its Perl syntax.
 //!
-//! A search finds what Oniguruma finds. Where it cannot, the pattern or the search is refused.
+//! A search finds the same matches as Oniguruma. If that cannot be guaranteed, the pattern or the
+//! search is refused.
 
 mod classes;
 mod parser;
@@ -22,7 +23,8 @@ pub enum Alphabet {
 #[derive(Debug, PartialEq, Eq)]
 pub enum SearchError {
     OutOfSteps,
-    /// Oniguruma may find other matches in this text. Names the construct, and quotes nothing.
+    /// Oniguruma might find different matches in this text. The string names the construct, and
+    /// quotes neither the pattern nor the text.
     Unsupported(&'static str),
 }
 
@@ -37,8 +39,8 @@ pub struct Pattern {
     regex: Regex,
     /// The name of each group, from group 1 on. Names may repeat.
     names: Vec<Option<String>>,
-    /// Whether a loop's body can match nothing. A backtracking search leaves such a loop at
-    /// another point than ours, so the two agree only on whether there is a match.
+    /// Whether a loop's body can match the empty string. A backtracking search leaves such a loop
+    /// at a different point than our search, so the two agree only on whether there is a match.
     has_empty_loop: bool,
     /// The characters that match a run of the pattern's letters, as `ß` matches `ss`.
     ligatures: Vec<char>,
@@ -46,7 +48,7 @@ pub struct Pattern {
 }
 
 impl Pattern {
-    /// The result may search only texts in `alphabet`.
+    /// Compiles a pattern. The result may be used only on texts in `alphabet`.
     pub fn new(pattern: &str, flags: Flags, alphabet: Alphabet) -> Result<Self, PatternError> {
         let parsed = parser::parse(pattern, flags, alphabet)?;
         let regex = Regex { assertions: Some(holds), ..Regex::compile(&parsed.hir)? };
@@ -84,7 +86,7 @@ impl Pattern {
         Ok(self.regex.is_match(text, steps)?)
     }
 
-    /// With `skips_empty`, the search backtracks from a match that is empty.
+    /// Iterates over the matches. With `skips_empty`, the search backtracks from an empty match.
     pub fn matches<'a>(&'a self, text: &'a str, skips_empty: bool) -> Matches<'a> {
         let mut searcher = Searcher::new(&self.regex, text);
         searcher.skips_empty = skips_empty;
@@ -104,8 +106,8 @@ impl Pattern {
         Ok(())
     }
 
-    /// Whether a match may begin at `byte`, inside a character. Oniguruma takes such a byte for
-    /// the character with that number, whose UTF-8 is 0xC2 and then the byte.
+    /// Whether a match may begin at `byte`, in the middle of a character. Oniguruma treats such a
+    /// byte as the code point with that number, whose UTF-8 is 0xC2 followed by the byte.
     fn may_begin_inside(&self, byte: u8) -> bool {
         let nfa = &self.regex.nfa;
         let may_hold = |look| matches!(look, Look::WordUnicode | Look::WordUnicodeNegate);
@@ -131,7 +133,7 @@ impl Matches<'_> {
         if self.from == 0 {
             self.pattern.check_ligatures(self.text, steps)?;
         }
-        // After an empty match jq moves on by one byte, which can lead into a character.
+        // After an empty match, jq advances by one byte, which can land inside a character.
         while self.from < self.text.len() && !self.text.is_char_boundary(self.from) {
             *steps = steps.checked_sub(1 + self.pattern.state_count() / 8).ok_or(OutOfSteps)?;
             if self.pattern.may_begin_inside(self.text.as_bytes()[self.from]) {
@@ -153,7 +155,8 @@ impl Matches<'_> {
     }
 }
 
-/// The automaton has no names for Oniguruma's `$` and `^`, so the parser uses the CRLF ones.
+/// Whether an assertion holds. The automaton has no assertions for Oniguruma's `$` and `^`, so the
+/// parser represents them by the CRLF assertions.
 fn holds(look: Look, text: &str, at: usize) -> bool {
     let Some((before, after)) = text.split_at_checked(at) else { return false };
     let is_word = |c: Option<char>| c.is_some_and(classes::is_word);

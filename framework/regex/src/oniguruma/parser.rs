@@ -1,4 +1,5 @@
-//! Reads Oniguruma's Perl syntax. `regex-syntax` gives many of its constructs another meaning.
+//! Parses Oniguruma's Perl syntax. `regex-syntax` cannot be used, because it gives many constructs
+//! a different meaning.
 
 use regex_syntax::hir::{Capture, Class, ClassUnicode, Hir, HirKind, Look, Repetition};
 
@@ -20,7 +21,7 @@ pub(super) struct Parsed {
     pub names: Vec<Option<String>>,
     pub has_empty_loop: bool,
     pub class_work: usize,
-    /// The literal characters whose case is ignored, folded and in order.
+    /// The case-insensitive literal characters of the pattern, folded and in order.
     pub caseless_letters: String,
 }
 
@@ -50,10 +51,11 @@ struct Node {
     shape: Shape,
 }
 
-/// What matters to a quantifier after a node.
+/// The kind of a node, which decides whether a quantifier may follow it.
 #[derive(Clone, Copy, PartialEq)]
 enum Shape {
-    /// An assertion, or alternatives of which one is an assertion. Oniguruma cannot repeat it.
+    /// An assertion, or an alternation with an assertion as a branch. Oniguruma cannot repeat
+    /// these.
     Assertion,
     Dot,
     Other,
@@ -160,7 +162,7 @@ impl Parser<'_> {
         }
     }
 
-    /// Returns `None` for a change of flags.
+    /// Parses one atom. Returns `None` if the atom only changes flags.
     fn atom(&mut self) -> Result<Option<Node>> {
         if self.quantifier()?.is_some() {
             return Err(Unsupported("a quantifier that follows nothing, or another quantifier"));
@@ -211,7 +213,7 @@ impl Parser<'_> {
             return Err(Unsupported("a group that is repeated zero times"));
         }
         if atom.can_be_empty && max.is_none_or(|max| max > 1) {
-            // Oniguruma stops at the first empty round, even if the minimum is not reached.
+            // Oniguruma stops at the first empty repetition, even if the minimum is not reached.
             if min > 1 && !properties.look_set().is_empty() {
                 return Err(Unsupported("a counted group that can be empty and holds an anchor"));
             }
@@ -221,7 +223,7 @@ impl Parser<'_> {
         Ok(Node { hir, can_be_empty: atom.can_be_empty || min == 0, shape: Shape::Other })
     }
 
-    /// A `{` that begins no interval is a literal.
+    /// Parses a quantifier. A `{` that does not begin an interval is a literal.
     fn quantifier(&mut self) -> Result<Option<(u32, Option<u32>)>> {
         for (sign, bounds) in [("*", (0, None)), ("+", (1, None)), ("?", (0, Some(1)))] {
             if self.eat(sign) {
@@ -415,9 +417,11 @@ impl Parser<'_> {
         self.with_spellings(set)
     }
 
-    /// Matches a character of `set`, or else the letters that one stands for, as `ß` does for `ss`.
+    /// Matches a character of `set`, or that character's multi-letter folding, such as `ss` for
+    /// `ß`.
     fn with_spellings(&mut self, set: ClassUnicode) -> Result<Node> {
-        // An endless loop over the set matches those letters one by one, if the set has them.
+        // An unbounded loop over the set already matches those letters one by one, if the set
+        // contains them.
         let is_looped = self.rest.starts_with(['*', '+']);
         let mut branches = Vec::new();
         for spelling in classes::spellings(&set, self.alphabet) {

@@ -1,4 +1,4 @@
-//! Avro.
+//! The Avro codec, and the table of types that its reader and writer share.
 
 mod read;
 mod schema;
@@ -20,14 +20,15 @@ pub(crate) struct Avro {
     types: Vec<Type>,
     root: Id,
     ignores_unknown: bool,
-    /// In a frame, Confluent's serializers give no length to a record that is only `bytes`.
+    /// Whether a record is plain bytes without a length prefix. Confluent's serializers write a
+    /// framed record that way if its whole schema is `bytes`.
     is_bare: bool,
 }
 
 enum Type {
     Null,
     Scalar(Scalar, Stored),
-    /// A decimal that holds its own scale.
+    /// A decimal whose scale is stored with each value.
     BigDecimal,
     Enum(Vec<Text>),
     Array(Id),
@@ -38,7 +39,7 @@ enum Type {
 
 struct Union {
     branches: Vec<Id>,
-    /// Their indexes, in the order in which a value tries them.
+    /// The indexes of the branches, in the order in which the writer tries them.
     order: Vec<usize>,
     names: Vec<String>,
 }
@@ -57,7 +58,7 @@ enum Stored {
 struct Field {
     name: Text,
     id: Id,
-    /// In the JSON form that a record would give it.
+    /// The default value, in the same JSON form as a record's value.
     default: Option<Json>,
 }
 

@@ -107,7 +107,8 @@ impl<'a> Reader<'a> {
         self.meter.take_text(scalar.to_json(raw)?)
     }
 
-    /// The number of items in the next block. Items can have no bytes, so only memory bounds it.
+    /// Reads the number of items in the next block. An item can take zero bytes of input, so only
+    /// the memory limit bounds this number.
     fn block(&mut self, item_bytes: usize) -> Fit<usize> {
         let count = self.input.zigzag()?;
         if count < 0 {

@@ -19,15 +19,16 @@ use crate::scalar::{Raw, Scalar};
 
 const HIDDEN_DEFAULT: &str = "_shardgate_default";
 
-/// The types, and the one that a record has.
+/// Returns the table of types and the id of the root type.
 pub(super) fn parse(sources: &Sources) -> Result<(Vec<Type>, Id), String> {
-    // Each can be set once in a process.
+    // Each validator can be set only once per process, so later calls fail harmlessly.
     let _ = validator::set_schema_name_validator(Box::new(AnyName));
     let _ = validator::set_schema_namespace_validator(Box::new(AnyName));
     let _ = validator::set_record_field_name_validator(Box::new(AnyName));
     let _ = validator::set_enum_symbol_name_validator(Box::new(AnyName));
 
-    // As the fields of one record, the texts are read in order and share their names.
+    // Wrap the schemas as the fields of one record. The parser then reads them in order, and each
+    // schema can use the names that earlier ones define.
     let texts = sources.references.iter().map(|(_, text)| text).chain([&sources.text]);
     let fields = texts.enumerate().map(|(index, text)| {
         let mut schema: Value = serde_json::from_str(text)
@@ -58,8 +59,8 @@ pub(super) fn parse(sources: &Sources) -> Result<(Vec<Type>, Id), String> {
     Ok((types, root.ok_or("it defines no type")?))
 }
 
-/// Leaves the parser only what decides how records are stored. It is stricter about the rest than
-/// Java is, and registries hold whatever Java takes, such as defaults that do not fit their fields.
+/// Removes everything that does not affect the binary encoding. The parser is stricter than Java's,
+/// and registries hold whatever Java accepts, such as defaults of the wrong type.
 fn simplify(schema: &mut Value) {
     match schema {
         Value::Object(keys) => {
@@ -78,7 +79,8 @@ fn simplify(schema: &mut Value) {
     }
 }
 
-/// A registry takes any name, such as a server's name with hyphens for a namespace.
+/// Accepts every name, as a registry does. For example, a namespace may be a server's name with
+/// hyphens.
 struct AnyName;
 
 impl SchemaNameValidator for AnyName {
@@ -109,7 +111,7 @@ impl EnumSymbolNameValidator for AnyName {
 struct Table<'a> {
     types: Vec<Type>,
     named: HashMap<&'a Name, Id>,
-    /// Each with its record and the index of its field.
+    /// Each default value, with the id of its record type and the index of its field.
     defaults: Vec<(Id, usize, &'a Value)>,
 }
 
@@ -123,7 +125,8 @@ impl<'a> Table<'a> {
                 .ok_or_else(|| format!("the type {name} is not defined"));
         }
         let id = self.types.len();
-        // A record may hold itself, and a union must then know what it is.
+        // Add a placeholder first. A record type can be recursive, and a union inside it must know
+        // that the branch is a record.
         self.types.push(Type::Record(Vec::new()));
         self.named.extend(schema.name().map(|name| (name, id)));
         self.types[id] = match schema {
@@ -206,7 +209,7 @@ impl<'a> Table<'a> {
     }
 }
 
-/// What Avro's JSON encoding calls a branch of a union.
+/// The name of a union's branch in Avro's JSON encoding.
 fn branch_name(schema: &Schema, branch: &Type) -> String {
     let name = if let Schema::Ref { name } = schema { Some(name) } else { schema.name() };
     let unnamed = match branch {
@@ -224,7 +227,8 @@ fn branch_name(schema: &Schema, branch: &Type) -> String {
     name.map_or(unnamed.into(), ToString::to_string)
 }
 
-/// The branches that give a value back as it was written come first.
+/// The order in which a union's branches are tried. Branches that preserve a value exactly come
+/// first.
 fn rank(branch: &Type) -> u8 {
     match branch {
         Type::Null | Type::Enum(_) | Type::Record(_) | Type::Array(_) | Type::Union(_) => 0,
@@ -238,7 +242,8 @@ fn rank(branch: &Type) -> u8 {
     }
 }
 
-/// A default is written as its type is stored: bytes as one character each, and a time as its count.
+/// Converts a default value to its JSON form. A schema gives defaults in their stored form: bytes
+/// as one character each, and a time as a number.
 fn plain(types: &[Type], id: Id, value: &Value) -> Option<Json> {
     let fields = |id_of: &dyn Fn(&str) -> Option<Id>| {
         let each = |(name, value): (&String, _)| {

@@ -9,7 +9,8 @@ use crate::scalar::decimal::{self, Digits, MOST_DIGITS};
 use crate::scalar::{Raw, Scalar};
 use crate::wire::put_zigzag;
 
-/// Unions within unions multiply the attempts. The largest JSON has a quarter as many values.
+/// Limits the attempts to match union branches, which multiply when unions are nested. The largest
+/// JSON document has a quarter as many values.
 const MOST_STEPS: usize = 4_000_000;
 const BYTES_PER_STEP: usize = 256;
 
@@ -18,7 +19,7 @@ pub(super) fn whole(avro: &Avro, json: &Json, out: &mut Vec<u8>) -> Fit {
     Writer { avro, out, steps: 0, leeway }.value(avro.root, json, 0)
 }
 
-/// How an object may differ from its record. Each allows what those before it do.
+/// How far an object may differ from its record type. Each level includes the levels before it.
 #[derive(Clone, Copy, PartialEq)]
 enum Leeway {
     None,
@@ -115,7 +116,7 @@ impl Writer<'_> {
     fn record(&mut self, fields: &[Field], object: &Object, depth: usize) -> Fit {
         let mut found = 0;
         for field in fields {
-            // Fields mostly come in the order of their schema.
+            // Fast path: fields usually come in the order of the schema.
             let next = object.at(found).filter(|(name, _)| **name == field.name);
             let given = next.map(|(_, value)| value).or_else(|| object.get(&field.name));
             found += usize::from(given.is_some());
@@ -135,7 +136,8 @@ impl Writer<'_> {
         unknown.map_or(Ok(()), |(name, _)| Err(Misfit::unknown(name)))
     }
 
-    /// A value that fits no branch as it is may be `{NAME: VALUE}`, as in Avro's JSON encoding.
+    /// Writes a union. A value that matches no branch directly may name one as `{NAME: VALUE}`, as
+    /// in Avro's JSON encoding.
     fn union_or_named_branch(&mut self, union: &Union, json: &Json, depth: usize) -> Fit {
         let named = match json {
             Json::Object(object) if object.len() == 1 && union.branches.len() > 1 => object.at(0),
@@ -145,7 +147,8 @@ impl Writer<'_> {
             Some((union.names.iter().position(|own| **own == **name)?, value))
         });
         let Some((index, value)) = named else { return self.union(union, json, depth) };
-        // With all leeway, such an object would fit any record whose fields have defaults.
+        // At full tolerance, `{NAME: VALUE}` would match any record type whose fields have
+        // defaults.
         let leeway = self.leeway;
         self.leeway = if leeway == Leeway::None { leeway } else { Leeway::MissingFields };
         let written = self.union(union, json, depth);
@@ -157,7 +160,8 @@ impl Writer<'_> {
         self.value(union.branches[index], value, deeper(depth)?)
     }
 
-    /// Fails if `json`, which fits the branch `chosen`, would mean something else in another branch that it fits.
+    /// Fails if `json` also matches a branch other than `chosen`, and would have a different
+    /// meaning there.
     fn check_unambiguous(
         &mut self,
         union: &Union,
@@ -168,7 +172,7 @@ impl Writer<'_> {
         let (types, end) = (&self.avro.types, self.out.len());
         let is_rival = |other: &Type| match (&types[union.branches[chosen]], other) {
             (Type::Record(_), Type::Record(_)) => true,
-            // `decode` gives these as strings too.
+            // `decode` also represents these types as strings.
             (Type::Scalar(..), Type::Scalar(scalar, _)) => {
                 matches!(json, Json::String(_))
                     && (scalar.is_time()
@@ -188,7 +192,7 @@ impl Writer<'_> {
                 Err(_) => {}
                 Ok(()) => {
                     let [one, other] = [chosen, other].map(|index| &union.names[index]);
-                    // As a limit, it keeps an enclosing union from trying its other branches.
+                    // A limit error stops an enclosing union from trying its other branches.
                     return Err(Misfit::limit(format!(
                         "is ambiguous: it fits both {one} and {other} of its union. Name the branch, as in {{\"{one}\": VALUE}}"
                     )));

@@ -1,7 +1,7 @@
-//! Bounds the steps and the memory of one run of the validator.
+//! Limits the steps and the memory of one run of the validator.
 //!
-//! The validator cannot be interrupted, and `not` or `anyOf` would take a failure for an answer.
-//! So a run that is over its budget is unwound, without the panic hook.
+//! The validator cannot be interrupted, and `not` or `anyOf` would treat an error as an ordinary
+//! mismatch. So a run that exceeds its budget is stopped by unwinding, without the panic hook.
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -17,12 +17,13 @@ const MAX_EXPLANATION_BYTES: usize = 16 << 20;
 /// Reading this many bytes of text counts as one step.
 const BYTES_PER_STEP: usize = 32;
 
-/// What one schema and record cost beyond the fixed prices.
+/// The costs that depend on the schema and the record.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Prices {
-    /// Steps for every [`BYTES_PER_STEP`] bytes of a name, which `patternProperties` may search.
+    /// The steps for every [`BYTES_PER_STEP`] bytes of a field name, which `patternProperties` may
+    /// search.
     pub name_steps: usize,
-    /// The most memory that one error takes. `None` for a run that builds no errors.
+    /// The maximum memory of one error. `None` for a run that builds no errors.
     pub error_bytes: Option<usize>,
 }
 
@@ -51,7 +52,7 @@ pub(super) fn steps(count: usize) {
     STEPS.set(STEPS.get().checked_sub(count).unwrap_or_else(|| stop()));
 }
 
-/// Lets `search` use the steps that are left, and stops the run if it fails.
+/// Runs `search` with the remaining steps, and stops the run if the search fails.
 pub(super) fn search<T, E>(search: impl FnOnce(&mut usize) -> Result<T, E>) -> T {
     let mut left = STEPS.get();
     let found = search(&mut left);
@@ -64,7 +65,7 @@ pub(super) fn scan_steps(text: &str) -> usize {
     1 + text.len() / BYTES_PER_STEP
 }
 
-/// Counts a field's name. An error about unexpected fields holds a copy of it.
+/// Charges for a field name. An error about unexpected fields holds a copy of the name.
 pub(super) fn name(name: &str) {
     steps(1 + name.len().saturating_mul(1 + PRICES.get().name_steps) / BYTES_PER_STEP);
     explanation(size_of::<String>() + name.len());
@@ -74,14 +75,14 @@ pub(super) fn error() {
     explanation(PRICES.get().error_bytes.unwrap_or(0));
 }
 
-/// Counts memory that errors may hold.
+/// Charges for memory that errors may hold.
 pub(super) fn explanation(bytes: usize) {
     if PRICES.get().error_bytes.is_some() {
         BYTES.set(BYTES.get().checked_sub(bytes).unwrap_or_else(|| stop()));
     }
 }
 
-/// About the memory of a copy of `value`.
+/// Estimates the memory of a copy of `value`.
 pub(super) fn size(value: &Value) -> usize {
     size_of::<Value>()
         + match value {
@@ -94,7 +95,7 @@ pub(super) fn size(value: &Value) -> usize {
         }
 }
 
-/// Counts going through all of `value`.
+/// Charges for traversing all of `value`.
 pub(super) fn walk(value: &Value) {
     steps(size(value) / BYTES_PER_STEP);
 }

@@ -1,4 +1,4 @@
-//! The record as the validator sees it. Every look at a value is charged to the [`budget`].
+//! A view of the record that charges each access by the validator to the [`budget`].
 
 use std::borrow::Cow;
 use std::hash::{BuildHasher, RandomState};
@@ -11,10 +11,11 @@ use serde_json::{Map, Number, Value, map};
 
 use super::budget;
 
-/// The validator remembers a result for each identity, so this bounds the memory of those results.
+/// The cost of asking for a node's identity. The validator caches a result for each identity, so
+/// this cost limits the memory of that cache.
 const REMEMBER_STEPS: usize = 24;
 
-/// `multipleOf` can calculate with fractions.
+/// The cost of reading a number. `multipleOf` may need arithmetic on fractions.
 const NUMBER_STEPS: usize = 2;
 
 pub(super) struct CountedJson;
@@ -92,7 +93,7 @@ impl<'a> Node<'a, CountedJson> for Counted<'a, Value> {
         cmp::equal(self.0, expected)
     }
 
-    /// The validator asks for this once for each error that it builds. It copies only text.
+    /// The validator calls this once for each error that it builds. Only strings are copied.
     fn to_value(&self) -> Cow<'a, Value> {
         budget::error();
         budget::explanation(self.0.as_str().map_or(0, str::len));
@@ -145,8 +146,8 @@ impl<'a> Array<'a, CountedJson> for Counted<'a, Vec<Value>> {
         self.0.iter().map(|item| Counted(Counted(item).look()))
     }
 
-    /// The validator's own check hashes numbers as floats. Large integers then collide, and a
-    /// record could make it compare every pair of items.
+    /// Replaces the validator's own check, which hashes numbers as floats. Large integers collide
+    /// there, so a record could force a comparison of every pair of items.
     fn is_unique(&self) -> bool {
         let hasher = RandomState::new();
         self.0.iter().for_each(budget::walk);

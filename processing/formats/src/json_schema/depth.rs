@@ -1,6 +1,7 @@
-//! Bounds the stack that checking a record takes.
+//! Limits the stack that validating a record uses.
 //!
-//! The validator calls itself for each subschema that applies to a value, on each level of the record.
+//! The validator recurses once for each subschema that applies to a value, at each nesting level of
+//! the record.
 
 use std::collections::{HashMap, HashSet};
 
@@ -8,16 +9,17 @@ use serde_json::Value;
 
 use super::References;
 
-/// Levels of a record, times the subschemas that can apply within one another to one value.
+/// The maximum recursion depth: the record's nesting levels, times the longest chain of nested
+/// subschemas that applies to one value.
 const MOST_CALLS: usize = 512;
 
-/// How many levels a record may have.
+/// Returns the maximum nesting depth of a record for this schema.
 pub(super) fn most_levels(root: &Value, references: &References) -> Result<usize, String> {
     let mut chains = Chains { references, lengths: HashMap::new(), unfollowed: HashSet::new() };
     let mut documents = references.0.iter().map(|(_, schema)| schema).chain([root]);
     let longest =
         documents.try_fold(1, |most, each| Some(chains.longest_in(each, each)?.max(most)));
-    // A reference by a name could lead to the start of any chain.
+    // References by name are not followed, so assume that each leads to the longest chain.
     let calls = longest.map(|longest| longest * (1 + chains.unfollowed.len()));
     calls.map(|calls| MOST_CALLS / calls).filter(|levels| *levels > 1).ok_or_else(|| {
         format!(
@@ -45,7 +47,8 @@ impl<'a> Chains<'a> {
             .try_fold(own, |most, each| Some(self.longest_in(each, document)?.max(most)))
     }
 
-    /// `None` for one that is too long, as a circle is.
+    /// Returns the length of the longest chain from `schema`, or `None` if the chain is too long or
+    /// cyclic.
     fn length(&mut self, schema: &'a Value, document: &'a Value, before: usize) -> Option<usize> {
         if let Some(length) = self.lengths.get(&(schema as *const _)) {
             return Some(*length);

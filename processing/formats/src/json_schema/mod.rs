@@ -1,4 +1,4 @@
-//! JSON Schema. A record is only checked, and its JSON stays as it is.
+//! The JSON Schema codec. It validates a record and leaves the JSON unchanged.
 
 mod budget;
 mod counted;
@@ -49,7 +49,8 @@ impl References {
         self.0.iter().filter(is_meant).max_by_key(|(name, _)| name.len()).map(|(_, schema)| schema)
     }
 
-    /// What a `$ref` in `document` leads to, and its document. Only pointers are followed.
+    /// Returns the target of a `$ref` in `document`, and the document that contains the target.
+    /// Only JSON pointers are followed.
     fn follow<'a>(&'a self, target: &str, document: &'a Value) -> Option<(&'a Value, &'a Value)> {
         let (address, pointer) = target.split_once('#').unwrap_or((target, ""));
         let document = if address.is_empty() { document } else { self.find(address)? };
@@ -87,7 +88,7 @@ impl Checked {
                 PatternOptions::fancy_regex().backtrack_limit(pattern::NAME_BACKTRACKS),
             )
             .with_content_media_type("application/json", is_json);
-        // As Confluent's registry assumes.
+        // Default to the draft that Confluent's registry assumes.
         let options =
             if root.get("$schema").is_none() { options.with_draft(Draft::Draft7) } else { options };
         let validator = options.build(&root).map_err(|error| shortened(&error))?;
@@ -124,7 +125,7 @@ impl Checked {
         })
     }
 
-    /// `schema` lies in `document`.
+    /// Returns the shape of `schema`, which is a part of `document`.
     fn shape_of(
         &self,
         schema: &Value,
@@ -193,7 +194,7 @@ impl Codec for Checked {
     }
 
     fn encode(&self, json: &Json, out: &mut Vec<u8>) -> Fit {
-        // First, since it refuses what is nested too deeply to walk.
+        // Serialize first, because this rejects JSON that is nested too deeply to traverse.
         out.extend_from_slice(&json.to_bytes()?);
         self.check(json)
     }
@@ -218,7 +219,7 @@ fn is_json(text: &str) -> bool {
     serde_json::from_str::<IgnoredAny>(text).is_ok()
 }
 
-/// The shape of what fits two schemas.
+/// The shape of values that match both schemas.
 fn both(first: Shape, second: Shape) -> Shape {
     match (first, second) {
         (Shape::Struct(mut fields), Shape::Struct(more)) => {
@@ -240,7 +241,7 @@ fn shortened(error: &dyn std::fmt::Display) -> String {
     error.to_string().chars().filter(|each| !each.is_control()).take(SHOWN_CHARS).collect()
 }
 
-/// `None` if it has more `levels`.
+/// Returns `None` if `json` is nested more than `levels` deep.
 fn to_value(json: &Json, levels: usize) -> Option<Value> {
     let inner = |json| to_value(json, levels.checked_sub(1)?);
     Some(match json {

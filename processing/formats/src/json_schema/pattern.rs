@@ -11,11 +11,11 @@ use shardgate_regex::Regex;
 use super::budget;
 use super::counted::{Counted, CountedJson};
 
-/// How often a pattern of `patternProperties` may backtrack in one name.
+/// How many times a pattern of `patternProperties` may backtrack in one field name.
 pub(super) const NAME_BACKTRACKS: usize = 1000;
 
-/// `fancy-regex` does not report how often it has backtracked. So a search is tried with each of
-/// these limits in turn, and is charged for the whole of each limit that it needs.
+/// `fancy-regex` does not report how often it backtracked. So a search is tried with each of these
+/// limits in order, and each attempt is charged its full limit.
 const BACKTRACK_LIMITS: [usize; 6] = [8, 64, 512, 4096, 65_536, 1_000_000];
 
 struct Pattern {
@@ -33,7 +33,7 @@ struct Backtracking {
     translated: String,
     /// Whether the work between two backtracks is bounded by the pattern, whatever the text.
     is_linear: bool,
-    /// Whether it can scan the text once for each character without backtracking.
+    /// Whether the search can rescan the text once for each character without backtracking.
     rescans: bool,
     by_limit: [OnceLock<Option<fancy_regex::Regex>>; BACKTRACK_LIMITS.len()],
 }
@@ -55,7 +55,8 @@ pub(super) fn compile<'a>(
     Ok(Box::new(Pattern { source: source.to_owned(), engine }))
 }
 
-/// For a pattern that the validator runs itself: how many times it may look at each byte.
+/// Returns how many times a search may read each byte, for a pattern that the validator runs
+/// itself.
 pub(super) fn worst_case_steps(pattern: &str) -> usize {
     let translated = jsonschema_regex::to_rust_regex(pattern).ok();
     let regex = translated.and_then(|translated| Regex::unicode(&translated).ok());
@@ -109,7 +110,7 @@ fn is_linear(pattern: &Expr) -> bool {
     let is_character = |part: &Expr| matches!(part, Expr::Any { .. } | Expr::Delegate { .. });
     match pattern {
         Expr::Concat(parts) => match &parts[..] {
-            // Nothing can fail after a last `+` or `*`, so it scans only once.
+            // Nothing can fail after a final `+` or `*`, so that loop scans only once.
             [rest @ .., Expr::Repeat { child, lo: 0 | 1, .. }] if is_character(child) => {
                 rest.iter().all(|part| never_scans(part, false))
             }
@@ -119,8 +120,9 @@ fn is_linear(pattern: &Expr) -> bool {
     }
 }
 
-/// `fancy-regex` runs a loop itself, and counts its backtracking, only if the loop holds a
-/// look-around. It hands any other loop to an engine that scans without being counted.
+/// Whether `part` has no uncounted scan. `fancy-regex` runs a loop itself, and counts its
+/// backtracking, only if the loop contains a look-around. Other loops go to an engine whose work is
+/// not counted.
 fn never_scans(part: &Expr, is_in_look_around: bool) -> bool {
     match part {
         Expr::Empty | Expr::Assertion(_) => true,
@@ -131,7 +133,7 @@ fn never_scans(part: &Expr, is_in_look_around: bool) -> bool {
         Expr::Group(inner) => never_scans(inner, is_in_look_around),
         Expr::LookAround(inner, _) => never_scans(inner, true),
         Expr::Repeat { child, lo, hi, .. } => {
-            // The rounds that a loop must make leave nothing to backtrack to.
+            // A loop's mandatory repetitions create no backtracking points.
             let is_counted = *lo <= 1
                 && !is_in_look_around
                 && part.has_descendant(|inner| matches!(inner, Expr::LookAround(..)));

@@ -1,12 +1,11 @@
-//! Works out from a schema and a record what the [`budget`](super::budget) charges for the work
-//! that it cannot observe.
+//! Estimates the cost of validator work that the [`budget`](super::budget) cannot observe directly.
 
 use serde_json::Value;
 
 use super::budget::{Prices, size};
 use super::pattern::worst_case_steps;
 
-/// An error without its paths, and without what it quotes of the schema.
+/// The size of one error, excluding its paths and the parts of the schema that it quotes.
 const ERROR_BYTES: usize = 512;
 
 /// An error about one of these keywords holds a copy of the keyword's value.
@@ -44,12 +43,12 @@ impl SchemaPrices {
         }
     }
 
-    /// For a run that only decides whether a record is valid.
+    /// The costs of a run that only decides whether a record is valid.
     pub(super) fn to_decide(&self) -> Prices {
         Prices { name_steps: self.name_steps, error_bytes: None }
     }
 
-    /// For a run that finds the rule that `record` breaks.
+    /// The costs of a run that finds the rule that `record` breaks.
     pub(super) fn to_explain(&self, record: &Value) -> Prices {
         let error_bytes = ERROR_BYTES + self.quoted_bytes + self.path_bytes + longest_path(record);
         Prices { name_steps: self.name_steps, error_bytes: Some(error_bytes) }

@@ -1,4 +1,4 @@
-//! The columns that a schema makes.
+//! Derives the Parquet columns from a schema.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -14,10 +14,13 @@ use crate::scalar::Scalar;
 use crate::scalar::time::Unit;
 use crate::shape::{Shape, Slot};
 
-/// Engines read no wider decimal.
+/// Query engines cannot read decimals of a higher precision.
 const MOST_PRECISION: usize = 38;
 
-/// The columns of one schema.
+/// The Parquet columns of one schema. [`Rows::write`](super::Rows::write) returns the table of each
+/// row.
+///
+/// Rows can share a file if their tables are the same `Arc`.
 pub struct Table {
     pub(super) root: Node,
     pub(super) schema: TypePtr,
@@ -25,7 +28,7 @@ pub struct Table {
     pub(super) options: Options,
 }
 
-/// A [`Slot`] that knows its columns.
+/// A [`Slot`] with the range of columns that store it.
 pub(super) struct Node {
     pub kind: Kind,
     pub is_optional: bool,
@@ -38,11 +41,11 @@ pub(super) enum Kind {
     String,
     /// A time or a UUID, as a string.
     Text(Scalar),
-    /// A string, or a number's digits.
+    /// An enum symbol, or the digits of an enum number that has no symbol.
     Symbol,
     Json,
     List(Box<Node>),
-    /// The keys have the column before those of the values.
+    /// A map. The key column comes directly before the value columns.
     Map(Box<Node>),
     Struct(Vec<(Text, Node)>),
 }
@@ -132,7 +135,7 @@ fn build(name: &str, slot: Slot, options: Options, next: &mut u16) -> Result<(No
     Ok((Node { kind, is_optional, default, columns: first..*next }, Arc::new(column)))
 }
 
-/// Whether Spark 3 reads Parquet's own type for it.
+/// Whether Spark 3 can read the native Parquet type of `scalar`.
 fn is_portable(scalar: Scalar) -> bool {
     !matches!(
         scalar,
@@ -145,7 +148,7 @@ fn is_portable(scalar: Scalar) -> bool {
 
 const WIDE: usize = MOST_PRECISION + 1;
 
-/// With the length of a value, if the column fixes that.
+/// Returns the physical type, the length of a value if that is fixed, and the logical type.
 fn storage(scalar: Scalar) -> (Physical, usize, Option<LogicalType>) {
     let unit = |unit| match unit {
         Unit::Millis => TimeUnit::MILLIS,

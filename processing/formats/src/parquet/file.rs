@@ -1,4 +1,4 @@
-//! Reads rows, and yields the bytes of their Parquet file.
+//! Converts buffered rows into the bytes of a Parquet file.
 
 use std::collections::VecDeque;
 use std::io::{self, BufRead, BufReader, Read};
@@ -16,13 +16,16 @@ use super::columns::Table;
 use super::row::SLICE_BYTES;
 use crate::wire::Input;
 
-/// A row group ends when its rows, and the slices of their strings, take this much memory.
+/// The memory limit of a row group. A group ends when its rows and the slices of their strings take
+/// this many bytes.
 pub const GROUP_BYTES: usize = 8 << 20;
 
-/// All of its calls block.
+/// A Parquet file that is produced as it is [read](Read), one row group at a time.
+///
+/// Reading blocks, so do it on a blocking thread.
 pub struct ParquetFile<R> {
     rows: BufReader<R>,
-    /// What it has written and was not read yet.
+    /// The writer's queue holds the output that the caller has not read yet.
     writer: SerializedFileWriter<VecDeque<u8>>,
     is_finished: bool,
 }
@@ -32,14 +35,16 @@ pub struct ParquetFile<R> {
 struct Chunk {
     definitions: Vec<i16>,
     repetitions: Vec<i16>,
-    /// The values of a fixed size, one after another.
+    /// The fixed-size values, concatenated.
     numbers: Vec<u8>,
     slices: Vec<ByteArray>,
 }
 
 impl<R: Read> ParquetFile<R> {
+    /// Starts a file with the columns of `table`. `rows` must yield the concatenated rows that
+    /// [`Rows::write`](super::Rows::write) made for that table.
     pub fn new(table: &Table, rows: R, compression: Compression) -> io::Result<Self> {
-        // Indexes of pages would stay in memory until the file's end.
+        // Page indexes are disabled, because they would stay in memory until the end of the file.
         let properties = WriterProperties::builder()
             .set_compression(compression)
             .set_statistics_enabled(EnabledStatistics::Chunk)

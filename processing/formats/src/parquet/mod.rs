@@ -26,7 +26,7 @@ use crate::schemas::{Schemas, Setback};
 
 const MOST_TABLES: usize = 100;
 
-/// The schema that gives the columns.
+/// The schema that defines the Parquet columns.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ParquetConfig {
@@ -61,14 +61,14 @@ pub struct ParquetConfig {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum ColumnTypes {
-    /// Strings, which every engine reads.
+    /// Strings, which every query engine can read.
     #[default]
     Portable,
-    /// Parquet's own types, which Spark 3 cannot read.
+    /// Parquet's native types, which Spark 3 cannot read.
     Native,
 }
 
-/// How values become columns.
+/// Settings for converting values to columns.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Options {
     pub types: ColumnTypes,
@@ -76,7 +76,7 @@ pub(crate) struct Options {
     pub ignores_unknown: bool,
 }
 
-/// What all writers of a sink share.
+/// The validated Parquet settings of a sink. Clones are cheap and share one schema cache.
 #[derive(Clone)]
 pub struct Parquet {
     schemas: Arc<Schemas>,
@@ -84,7 +84,10 @@ pub struct Parquet {
 }
 
 impl Parquet {
-    /// Tries the registry, if there is one. A transform may change the topic, so its subject is not asked for.
+    /// Adds a preflight check of the schema registry to `list`, if a registry is configured.
+    ///
+    /// A subject that depends on the topic is not checked, because a transform may change the
+    /// topic.
     pub async fn check(&self, list: &mut Checklist) {
         if let Some(fetch) = self.schemas.check(None) {
             list.tried("ask the schema registry", fetch.await);
@@ -93,6 +96,7 @@ impl Parquet {
 }
 
 impl ParquetConfig {
+    /// Validates the config, and compiles the schema if it is local. This makes no network calls.
     pub fn build(self, context: &Context) -> Result<Parquet, ConfigError> {
         let Self {
             format,
@@ -135,20 +139,28 @@ impl ParquetConfig {
     }
 }
 
-/// Makes one writer's rows.
+/// Converts records to rows. Each writer of a sink has its own.
 pub struct Rows {
     parquet: Parquet,
-    /// By the schema's id. Past `MOST_TABLES`, only those of open objects are kept.
+    /// The tables by schema id. Above `MAX_TABLES`, only the tables that the caller still holds are
+    /// kept.
     tables: HashMap<Option<u32>, Arc<Table>>,
 }
 
 impl Rows {
+    /// Creates a converter with the sink's settings.
     pub fn new(parquet: Parquet) -> Self {
         Self { parquet, tables: HashMap::new() }
     }
 
-    /// Replaces `row` with that of a record which was read by `read_at`, and returns its table. The
-    /// inner error rejects the record.
+    /// Replaces the contents of `row` with the row for `record`, and returns the row's table.
+    ///
+    /// `read_at` must be no earlier than the time when the record was read from the source. A
+    /// cached registry response that is older than `read_at` is fetched again before it can reject
+    /// the record.
+    ///
+    /// The inner error is the reason to reject this record. The outer error is not the record's
+    /// fault: the registry failed, or the schema cannot be used.
     pub async fn write(
         &mut self,
         record: &Record,

@@ -1,7 +1,8 @@
-//! Cuts a record into the entries of its columns.
+//! Splits a record into one row of column entries.
 //!
-//! A row is its length and its entries. An entry is its column, its definition and repetition
-//! levels, and its value unless that is null. Rows never outlive the process, so this is no stored format.
+//! A row is its length followed by its entries. An entry is a column index, the definition and
+//! repetition levels, and the value unless it is null. Rows never outlive the process, so this
+//! layout is not a stored format.
 
 use parquet::basic::Type as Physical;
 use shardgate_api::json::{Json, Object, Text};
@@ -11,7 +12,8 @@ use super::columns::{Kind, Node, Table};
 use crate::misfit::{Fit, Meter, Misfit};
 use crate::scalar::{Raw, Scalar, decimal, time};
 
-/// What an entry takes in a row group beside the bytes of its value: its levels, or those and a slice.
+/// The memory of an entry in a row group, excluding its value: the levels alone, or the levels and
+/// a slice.
 pub(super) const ENTRY_BYTES: usize = 4;
 pub(super) const SLICE_BYTES: usize = 32;
 
@@ -34,7 +36,7 @@ pub(crate) fn write(table: &Table, json: &Json, out: &mut Vec<u8>) -> Fit {
 struct Levels {
     definition: u8,
     repetition: u8,
-    /// How many lists and maps lie around it.
+    /// The number of enclosing lists and maps.
     lists: u8,
 }
 

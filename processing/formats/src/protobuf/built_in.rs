@@ -1,9 +1,9 @@
-//! The imports that Confluent's serializers take for granted, and register no reference for.
+//! The imports that Confluent's serializers treat as built in, and never register as references.
 
 pub(super) fn text(name: &str) -> Option<String> {
     let (folder, file) = name.strip_suffix(".proto")?.rsplit_once('/')?;
     let body = match (folder, file) {
-        // It has only options.
+        // This file defines only options.
         ("confluent", "meta") => "",
         ("confluent/types", "decimal") => r#"import public "confluent/type/decimal.proto";"#,
         ("confluent/type", "decimal") => {

@@ -29,18 +29,20 @@ fn built_in(name: &str) -> Result<File, Error> {
     }
 }
 
-/// Serializers register a compiled file in base64, and some registries hand it back that way.
+/// Parses a compiled descriptor in base64. Serializers register schemas in that form, and some
+/// registries return them unchanged.
 fn compiled(text: &str) -> Option<File> {
     let bytes = base64_simd::STANDARD.decode_to_vec(text.trim()).ok()?;
     File::decode_file_descriptor_proto(&bytes[..]).ok()
 }
 
-/// Whether the entries of maps are written out as messages.
+/// Whether the schema declares its map entries as explicit messages.
 pub(super) fn declares_entries(text: &str) -> bool {
     text.contains("map_entry") || compiled(text).is_some()
 }
 
-/// Keeps only what bears on records. The values of other options could nest without limit.
+/// Parses a file, and keeps only the options that affect records. The values of other options could
+/// be nested without limit.
 fn parse(name: &str, text: &str) -> Result<File, Error> {
     let file = compiled(text).map_or_else(|| File::from_source(name, text), Ok)?;
     let mut file = file.file_descriptor_proto().clone();
@@ -73,7 +75,7 @@ fn trim(options: &mut Vec<UninterpretedOption>) {
     });
 }
 
-/// The debug form has the line and the column.
+/// Formats the error with `Debug`, which includes the line and the column.
 fn explain(error: Error) -> String {
     format!("{error:?}").replace(&format!("{ROOT}:"), "line ")
 }
@@ -89,7 +91,8 @@ pub(super) fn file(sources: &Sources) -> Result<FileDescriptor, String> {
         return Err(format!("the map entry {} must have the fields 1 and 2", entry.name()));
     }
     let mut file = pool.get_file_by_name(ROOT).ok_or("it is empty")?;
-    // As in Confluent's serializers, a file without messages stands for the one that it imports publicly.
+    // As in Confluent's serializers, a file without messages is replaced by the file that it
+    // imports publicly.
     while file.messages().len() == 0 {
         let Some(imported) = file.public_dependencies().next() else { break };
         file = imported;
@@ -97,7 +100,7 @@ pub(super) fn file(sources: &Sources) -> Result<FileDescriptor, String> {
     Ok(file)
 }
 
-/// The files that `text` imports, but for those that are built in.
+/// Returns the files that `text` imports, except the built-in ones.
 pub(crate) fn imports(text: &str) -> Result<Vec<String>, String> {
     let mut names = parse(ROOT, text).map_err(explain)?.file_descriptor_proto().dependency.clone();
     names.retain(|name| built_in(name).is_err());

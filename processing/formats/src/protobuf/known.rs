@@ -1,4 +1,4 @@
-//! The messages that stand for a single value, and so have its JSON form.
+//! Well-known message types, such as `Timestamp`, whose JSON form is a single value.
 
 use jiff::SignedDuration;
 use jiff::civil::Date;
@@ -23,9 +23,9 @@ pub(super) enum Known {
     Date,
     TimeOfDay,
     Decimal,
-    /// It has only this field.
+    /// A message whose only field has this name.
     Wrapper(&'static str),
-    /// Any JSON.
+    /// Any JSON value.
     Value,
 }
 
@@ -47,7 +47,8 @@ impl Known {
         })
     }
 
-    /// One that has no such form, like a date without a year, stays an object.
+    /// Converts the message's fields to a single value. A message without such a form, like a date
+    /// without a year, stays an object.
     pub(super) fn collapse(self, fields: Object) -> Json {
         let int = |name| match fields.get(name) {
             Some(Json::Number(number)) => number.as_i64(),

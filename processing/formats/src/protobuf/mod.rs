@@ -1,4 +1,5 @@
-//! Protocol Buffers. In a frame, a list of indexes names the record's message within its file.
+//! The Protocol Buffers codec. A framed record starts with a list of indexes, which selects its
+//! message type within the schema file.
 
 mod built_in;
 mod compile;
@@ -23,15 +24,16 @@ const FIXED64: u64 = 1;
 const SIZED: u64 = 2;
 const FIXED32: u64 = 5;
 
-/// No schema nests its messages so deeply.
+/// The maximum length of the index list. No real schema nests its messages this deeply.
 const MOST_INDEXES: usize = 128;
 
 pub(crate) struct Protobuf {
     file: FileDescriptor,
-    /// The one that is written, and that a record without a frame is.
+    /// The message type for encoding, and for decoding records without a frame.
     message: MessageDescriptor,
     is_framed: bool,
-    /// As in Confluent's Java serializer, indexes count only the messages that the text declares.
+    /// Whether map entries count in the indexes. As in Confluent's Java serializer, only messages
+    /// that the schema text declares are counted.
     counts_entries: bool,
     ignores_unknown: bool,
 }
@@ -59,12 +61,13 @@ impl Protobuf {
         })
     }
 
-    /// Python's serializer always counts the entries of maps, so the other way is tried too.
+    /// Reads the index list and returns the message type that it selects. Python's serializer
+    /// always counts map entries, so both ways of counting are tried.
     fn named_by(&self, input: &mut Input<'_>) -> Fit<MessageDescriptor> {
         let count = input.size()?;
         let indexes =
             (0..count.min(MOST_INDEXES)).map(|_| input.size()).collect::<Fit<Vec<_>>>()?;
-        // An empty list stands for the first message.
+        // An empty list means the first message.
         let (first, rest) = indexes.split_first().unwrap_or((&0, &[]));
         let find = |counts_entries| {
             let outermost = self.file.messages().nth(*first)?;
@@ -78,7 +81,7 @@ impl Protobuf {
             .ok_or_else(|| Misfit::new("has message indexes that name no message of its schema"))
     }
 
-    /// The outermost first.
+    /// Returns the index list of `message`, outermost index first.
     fn indexes(&self, message: &MessageDescriptor) -> Vec<usize> {
         let (mut indexes, index) = match message.parent_message() {
             Some(parent) => (

@@ -19,7 +19,8 @@ pub(super) fn whole(
     Reader { meter: Meter::default(), ignores_unknown }.message(message, &[input], 0)
 }
 
-/// What a field is that a record does not set. `None` if being unset says something.
+/// Returns the value of a field that the record does not set, or `None` if the field's absence is
+/// significant.
 pub(super) fn when_unset(field: &FieldDescriptor) -> Fit<Option<Json>> {
     let has_default = field.field_descriptor_proto().default_value.is_some();
     if field.supports_presence() && (!has_default || field.containing_oneof().is_some()) {
@@ -45,7 +46,7 @@ fn default(field: &FieldDescriptor) -> Fit<Json> {
     to_json(&field.kind(), raw)
 }
 
-/// An enum's number that has no name stays a number.
+/// An enum number that has no name stays a number.
 fn to_json(kind: &Kind, raw: Raw<'_>) -> Fit<Json> {
     if let (Kind::Enum(symbols), Raw::Int(number)) = (kind, &raw)
         && let Some(symbol) = symbols.get_value(*number as i32)
@@ -60,10 +61,10 @@ fn sized<'a>(input: &mut Input<'a>) -> Fit<Input<'a>> {
     input.take(length).map(Input)
 }
 
-/// What a message has said of one field so far.
+/// The data read so far for one field of a message.
 enum Seen<'a> {
     One(Json),
-    /// A message that comes several times is merged.
+    /// The occurrences of a message field, which Protobuf merges.
     Parts(Vec<Input<'a>>),
     Items(Vec<Json>),
     Entries(Object),

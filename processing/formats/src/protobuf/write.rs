@@ -1,5 +1,5 @@
-//! Writes Protobuf's wire format as its own libraries do: in the order of the numbers, and without
-//! what goes without saying. A key thus keeps its partition.
+//! Writes Protobuf's wire format as the official libraries do: in field number order, and without
+//! implicit defaults. An encoded key therefore keeps its partition.
 
 use protox::prost_reflect::{FieldDescriptor, Kind, MessageDescriptor};
 use shardgate_api::json::{Json, Number, Object};
@@ -127,7 +127,7 @@ impl Writer<'_> {
         if self.out.len() > MAX_BYTES {
             return Err(too_large());
         }
-        // Protobuf's own JSON puts large numbers in quotes.
+        // Protobuf's JSON mapping writes large numbers as strings.
         let number = match (kind, json) {
             (Kind::Message(message), _) => {
                 return self.sized(|this| this.message(message, json, depth));
@@ -168,7 +168,7 @@ impl Writer<'_> {
         put_varint(u64::from(number) << 3 | wire, self.out);
     }
 
-    /// Puts its length before what `write` writes.
+    /// Calls `write`, and prefixes its output with the length.
     fn sized(&mut self, write: impl FnOnce(&mut Self) -> Fit) -> Fit {
         let start = self.out.len();
         write(self)?;
@@ -179,7 +179,7 @@ impl Writer<'_> {
     }
 }
 
-/// For any other, null is the same as leaving it out.
+/// Whether null is a real value for this field. For other fields, null means unset.
 fn takes_null(field: &FieldDescriptor) -> bool {
     !field.is_list() && field.kind().as_message().and_then(Known::of) == Some(Known::Value)
 }

@@ -1,7 +1,8 @@
-//! What the registry has answered, and when it was asked.
+//! Caches the registry's responses, with the time of each request.
 //!
-//! G6: an answer may reject a record only if it was asked for after the record was read. Otherwise
-//! the record's writer could have registered a schema since. One request serves all records read before it.
+//! A cached response may reject a record only if it was requested after the record was read.
+//! Otherwise the record's producer could have registered a schema in between. One request serves
+//! all records that were read before it.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -17,27 +18,28 @@ use super::{Connection, Given};
 use crate::codec::{Codec, Format, Usage};
 use crate::shape::Shape;
 
-/// Follows each request that has brought nothing new, so that bad records cause 20 a second at most.
+/// The pause after a request that returned nothing new. Bad records therefore cause at most 20
+/// requests a second.
 const PAUSE: Duration = Duration::from_millis(50);
 
-/// A subject's latest version is looked up this often, even if every record fits.
+/// A subject's latest version is looked up this often, even if every record matches the cached one.
 const REFRESH: Duration = Duration::from_secs(60);
 
-/// A registry's other nodes learn of a new schema a moment after the one that took it.
+/// How long to wait for a new schema to reach all nodes of the registry.
 const GRACE: Duration = Duration::from_secs(1);
 
 const MOST_EARLIER: usize = 10;
 
-/// Past either, the older half of the answers is forgotten.
+/// If the cache exceeds either limit, the older half of its entries is evicted.
 const MOST_ANSWERS: usize = 4000;
 const MOST_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Question {
-    /// A schema's id, and the subject of the records that have it. Each context of a registry has ids of
-    /// its own, and the subject tells which is meant.
+    /// A schema id, and the subject of the records that use it. Each registry context has its own
+    /// ids, and the subject selects the context.
     Id(u32, Option<Arc<str>>),
-    /// The schema to write a subject's records with.
+    /// A subject, to find the schema that its records are encoded with.
     Subject(Arc<str>),
 }
 
@@ -49,9 +51,9 @@ pub(crate) enum Choice {
 
 #[derive(Clone)]
 pub(crate) struct Answer {
-    /// The schema's id and codec, or why a record that needs it is rejected.
+    /// The schema's id and codec, or the reason to reject a record that needs this schema.
     pub found: Result<(u32, Arc<dyn Codec>), Arc<str>>,
-    /// The versions before it, the newest first, if [`Usage::tries_earlier`].
+    /// The earlier versions, newest first. Empty unless [`Usage::tries_earlier`] is set.
     pub earlier: Arc<[(u32, Arc<dyn Codec>)]>,
     asked_at: Instant,
     refresh_at: Option<Instant>,
@@ -59,7 +61,7 @@ pub(crate) struct Answer {
 }
 
 impl Answer {
-    /// Whether the registry could say something else by now, of a record that was read at this time.
+    /// Whether the registry might now respond differently for a record that was read at `read_at`.
     pub(crate) fn may_be_stale(&self, read_at: Instant) -> bool {
         self.asked_at < read_at && (self.found.is_err() || self.refresh_at.is_some())
     }
@@ -75,9 +77,10 @@ pub(crate) struct Cache {
     choice: Choice,
     usage: Usage,
     answers: RwLock<HashMap<Question, Answer, foldhash::fast::RandomState>>,
-    /// One question is asked at a time, and not before this.
+    /// The earliest time of the next request. The lock allows one request at a time.
     turn: Mutex<Instant>,
-    /// From then on, an answer that seems new may not be.
+    /// Whether entries were ever evicted. If so, a cache miss no longer proves that a schema is
+    /// new.
     has_forgotten: AtomicBool,
 }
 
@@ -103,8 +106,8 @@ impl Cache {
         self.answers.read().unwrap_or_else(PoisonError::into_inner).get(question).cloned()
     }
 
-    /// Makes sure of an answer that is good for a record read at this time. Without `is_needed`, an
-    /// old answer will do if the registry fails.
+    /// Ensures that the cache has an entry that is fresh enough for a record read at `read_at`.
+    /// Unless `is_needed` is set, the old entry is kept if the registry fails.
     pub(crate) async fn ask(
         &self,
         question: Question,
@@ -145,7 +148,7 @@ impl Cache {
         Ok(())
     }
 
-    /// Registers nothing.
+    /// Checks that the registry responds, without registering any schema.
     pub(crate) async fn check(&self, subject: Option<String>) -> Result<()> {
         match subject.filter(|_| !matches!(self.choice, Choice::Given { may_register: true, .. })) {
             Some(subject) => {
@@ -242,7 +245,8 @@ impl Cache {
         let is_heavy = answers.values().map(|answer| answer.bytes).sum::<usize>() > MOST_BYTES;
         if is_heavy || answers.len() >= MOST_ANSWERS {
             self.has_forgotten.store(true, Relaxed);
-            // A flood of unknown ids pushes out its own kind first.
+            // Evict failed lookups first, so that a flood of unknown ids cannot push out real
+            // schemas. If the cache is over its byte limit, evict schemas first.
             let rank = |answer: &Answer| (answer.found.is_ok() != is_heavy, answer.asked_at);
             let mut ranks: Vec<_> = answers.values().map(rank).collect();
             ranks.sort();

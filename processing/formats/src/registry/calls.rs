@@ -1,4 +1,4 @@
-//! The registry's routes.
+//! The calls to the registry's REST API.
 
 use std::fmt;
 
@@ -41,7 +41,7 @@ impl fmt::Display for Version {
     }
 }
 
-/// A schema that another one uses under `name`.
+/// A schema that another schema references as `name`.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Reference {
     pub name: String,
@@ -49,7 +49,7 @@ pub(crate) struct Reference {
     pub version: i64,
 }
 
-/// A schema as the registry has it, or is to have it.
+/// A schema in the form that the registry stores.
 #[derive(Clone)]
 pub(crate) struct Given {
     pub format: Format,
@@ -57,14 +57,14 @@ pub(crate) struct Given {
     pub references: Vec<Reference>,
 }
 
-/// The `:.CONTEXT:` that a subject begins with, if it is qualified.
+/// Returns the `:.CONTEXT:` prefix of a qualified subject.
 fn context_of(subject: &str) -> Option<&str> {
     let length = subject.strip_prefix(":.")?.find(':')?;
     Some(&subject[..length + 3])
 }
 
 impl Given {
-    /// A reference without a context is in that of the schema that has it.
+    /// A reference without a context inherits the context of the schema that contains it.
     pub(super) fn in_context_of(mut self, subject: &str) -> Self {
         let unqualified =
             self.references.iter_mut().filter(|each| context_of(&each.subject).is_none());
@@ -97,14 +97,15 @@ impl Stored {
 }
 
 impl Connection {
-    /// `None` if the registry says that there is none.
+    /// Fetches a schema by id. Returns `None` if the registry reports that the id is unknown.
     pub(super) async fn by_id(&self, id: u32, subject: Option<&str>) -> Result<Option<Given>> {
         let (number, action) = (id.to_string(), format!("give the schema with the id {id}"));
         let query = subject.map(|subject| {
             form_urlencoded::Serializer::new(String::new()).append_pair("subject", subject).finish()
         });
         let mut reply = self.call(&["schemas", "ids", &number], query.as_deref(), None).await?;
-        // The topic's name is only a guess at the subject, which some registries insist on, or we may not read.
+        // The subject is only a guess from the topic's name. Some registries refuse a wrong
+        // subject, and we may lack permission to read it.
         if [403, 404].contains(&reply.status)
             && subject.is_some_and(|subject| context_of(subject).is_none())
         {
@@ -119,7 +120,7 @@ impl Connection {
         };
         let asked = subject.filter(|subject| context_of(subject).is_some());
         if owner.is_none() && asked.is_none() && query.is_some() && !given.references.is_empty() {
-            // Older registries do not say in which context they have found the id.
+            // Older registries do not report the context in which they found the id.
             let uses =
                 self.call(&["schemas", "ids", &number, "versions"], query.as_deref(), None).await?;
             owner = uses.body[0]["subject"].as_str().map(str::to_owned);
@@ -131,7 +132,7 @@ impl Connection {
         self.version(subject, &version.to_string(), None).await
     }
 
-    /// The newest first.
+    /// Lists the versions of a subject, newest first.
     pub(super) async fn versions(&self, subject: &str) -> Result<Vec<Version>> {
         let reply = self.call(&["subjects", subject, "versions"], None, None).await?;
         let mut numbers = Vec::<u32>::deserialize(&reply.body)
@@ -155,7 +156,8 @@ impl Connection {
             })
     }
 
-    /// The id of `given` in `subject`. It is looked up first, which needs no right to write.
+    /// Returns the id of `given` in `subject`. The schema is looked up before it is registered,
+    /// because a lookup needs no write permission.
     pub(super) async fn id_of(
         &self,
         subject: &str,
@@ -180,12 +182,12 @@ impl Connection {
         id.ok_or_else(|| reply.refusal(&format!("{action} the schema in the subject {subject:?}")))
     }
 
-    /// Fetches all that `given` refers to, and what that does.
+    /// Fetches all schemas that `given` references, directly or indirectly.
     pub(super) async fn complete(&self, given: Given) -> Result<Sources> {
         let mut sources =
             Sources { format: given.format, text: given.text, references: Vec::new() };
         let (mut seen, mut bytes) = (Vec::new(), sources.text.len());
-        // Each open schema, with the references that it has yet to follow.
+        // A stack of unfinished schemas, each with the references that remain to be fetched.
         let mut open = vec![(None, given.references.into_iter())];
         while let Some((_, rest)) = open.last_mut() {
             let Some(reference) = rest.find(|reference| !seen.contains(reference)) else {
@@ -193,7 +195,7 @@ impl Connection {
                 continue;
             };
             let version = u32::try_from(reference.version).map_or(Version::Latest, Version::Pinned);
-            // Old records still need what has been deleted since.
+            // Include deleted versions, because old records still need them.
             let query = (version != Version::Latest).then_some("deleted=true");
             let (_, found) = self.version(&reference.subject, &version.to_string(), query).await?;
             bytes += found.text.len();

@@ -1,4 +1,4 @@
-//! The `registry` key, and one request.
+//! The `registry` config key, and the HTTP client that sends requests to the registry.
 
 use std::error::Error as _;
 use std::sync::OnceLock;
@@ -27,9 +27,9 @@ pub(crate) struct RegistryKeys(Shorthand<String, Keys>);
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Keys {
-    /// Where Confluent's API is. Several, separated by commas, stand in for one another.
+    /// The URL of a registry with Confluent's API. Separate several URLs with commas for failover.
     url: String,
-    /// How to log in.
+    /// The credentials for the registry.
     auth: Option<Auth>,
     /// Certificates for an `https` URL.
     #[serde(default)]
@@ -39,16 +39,16 @@ struct Keys {
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Auth {
-    /// Default: whichever the other keys are for.
+    /// The authentication method. Default: inferred from the other keys.
     #[serde(rename = "type")]
     kind: Option<Kind>,
-    /// For `basic`.
+    /// The user name, for `basic`.
     username: Option<String>,
-    /// For `basic`.
+    /// The password, for `basic`.
     password: Option<Secret>,
-    /// For `basic`: both in one, as `USERNAME:PASSWORD`.
+    /// The user name and password together as `USERNAME:PASSWORD`, for `basic`.
     credentials: Option<Secret>,
-    /// For `bearer`.
+    /// The token, for `bearer`.
     token: Option<Secret>,
 }
 
@@ -64,9 +64,9 @@ enum Kind {
 struct Tls {
     /// The certificates to trust, as PEM. Default: the system's.
     ca_file: Option<String>,
-    /// Our certificate and its chain, as PEM, for mutual TLS.
+    /// The client certificate and its chain, as PEM, for mutual TLS.
     cert_file: Option<String>,
-    /// Its private key, as PEM and not encrypted.
+    /// The client certificate's private key, as unencrypted PEM.
     key_file: Option<String>,
 }
 
@@ -97,18 +97,18 @@ impl Auth {
 
 pub(crate) struct Connection {
     urls: Vec<Url>,
-    /// The one that answered last.
+    /// The index of the URL that responded last.
     current: AtomicUsize,
     login: Option<Login>,
     roots: Option<Vec<Certificate>>,
     identity: Option<Identity>,
-    /// Made when first needed, since it reads the system's certificates.
+    /// Created on first use, because creating a client reads the system's certificates.
     client: OnceLock<Client>,
 }
 
 pub(super) struct Reply {
     pub status: u16,
-    /// Null unless it is JSON.
+    /// The response body, or null if the body is not JSON.
     pub body: Value,
     /// The registry's host and port.
     pub from: String,
@@ -138,8 +138,8 @@ impl Connection {
         Ok(Self { urls, current: 0.into(), login, roots, identity, client: OnceLock::new() })
     }
 
-    /// Each of `path` stays one part of the URL. Fails only if no registry has an answer,
-    /// and says that something is unknown only if none knows it.
+    /// Sends a request, with each item of `path` as one URL segment. The call fails only if no node
+    /// gives a usable response. It reports a schema as unknown only if no node knows it.
     pub(super) async fn call(
         &self,
         path: &[&str],
@@ -206,7 +206,7 @@ impl Connection {
         if let Some(client) = self.client.get() {
             return Ok(client);
         }
-        // Requests are rare, so no connection is kept.
+        // Requests are rare, so idle connections are not kept.
         let mut builder =
             Client::builder().redirect(Policy::none()).no_proxy().pool_max_idle_per_host(0);
         if self.roots.is_some() || self.urls.iter().all(|url| url.scheme() == "http") {
@@ -249,16 +249,18 @@ impl Tls {
 }
 
 impl Reply {
-    /// Whether the registry itself says that it has no such thing. A bare 404 may be a wrong URL.
+    /// Whether the registry itself reports that the item does not exist. A bare 404 may mean a
+    /// wrong URL.
     pub(super) fn is_unknown(&self) -> bool {
         self.status == 404 && self.body["error_code"].as_u64().is_some_and(|code| code / 100 == 404)
     }
 
-    /// Every refusal is retried, since none is the fault of a record.
+    /// Converts a refusal to an error. The error is always retried, because no refusal is a
+    /// record's fault.
     pub(super) fn refusal(&self, action: &str) -> Error {
         let message = self.body["message"].as_str().unwrap_or_default();
         let cause: String = match self.status {
-            // The message could quote what was sent.
+            // Do not show the registry's message, which could quote the credentials.
             401 | 403 => "check `registry.auth` and its rights".into(),
             ..300 => "its answer is not that of Confluent's API; check the URL's path".into(),
             300..500 if message.is_empty() || self.status == 404 && !self.is_unknown() => {
@@ -273,7 +275,8 @@ impl Reply {
     }
 }
 
-/// The innermost cause says the most, and the URL can hold a password.
+/// Describes the innermost cause. It is the most specific, and the outer error contains the URL,
+/// which can hold a password.
 fn explain(error: reqwest::Error) -> String {
     if error.is_timeout() {
         return format!("it has not answered within {} s", TIMEOUT.as_secs());

@@ -1,4 +1,4 @@
-//! A schema registry that speaks Confluent's API.
+//! A caching client for schema registries that implement Confluent's API.
 
 mod cache;
 mod calls;

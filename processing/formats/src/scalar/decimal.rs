@@ -1,11 +1,11 @@
-//! Decimals, between JSON numbers and two's complement with a scale. No digit is ever lost.
+//! Converts decimals between JSON numbers and two's complement with a scale, without losing digits.
 
 use num_bigint::{BigInt, Sign};
 use shardgate_api::json::Json;
 
 use crate::misfit::{Fit, Misfit};
 
-/// Converting takes time by the square of the length.
+/// Limits a decimal's length, because conversion takes quadratic time.
 pub(crate) const MOST_DIGITS: usize = 1000;
 const MOST_BYTES: usize = 416;
 
@@ -13,7 +13,7 @@ fn too_long() -> Misfit {
     Misfit::new(format!("is a decimal of more than {MOST_DIGITS} digits"))
 }
 
-/// Has as many digits after the point as `scale` says.
+/// Formats a decimal with exactly `scale` digits after the point.
 pub(crate) fn show(unscaled: &[u8], scale: i64) -> Fit<Json> {
     if unscaled.len() > MOST_BYTES || scale.unsigned_abs() > MOST_DIGITS as u64 {
         return Err(too_long());
@@ -31,7 +31,7 @@ pub(crate) fn show(unscaled: &[u8], scale: i64) -> Fit<Json> {
     }))
 }
 
-/// The same number in exactly `length` bytes.
+/// Sign-extends a number to exactly `length` bytes.
 pub(crate) fn widened(unscaled: &[u8], length: usize) -> Fit<Vec<u8>> {
     let more = length.checked_sub(unscaled.len());
     let more = more.ok_or_else(|| Misfit::new(format!("does not fit into {length} bytes")))?;
@@ -39,17 +39,17 @@ pub(crate) fn widened(unscaled: &[u8], length: usize) -> Fit<Vec<u8>> {
     Ok(std::iter::repeat_n(fill, more).chain(unscaled.iter().copied()).collect())
 }
 
-/// A number as it was written.
+/// A decimal number, parsed without rounding.
 pub(crate) struct Digits {
     is_negative: bool,
-    /// Without leading zeros.
+    /// The digits, without leading zeros.
     digits: String,
-    /// How many of them follow the point.
+    /// How many of the digits follow the decimal point.
     pub scale: i64,
 }
 
 impl Digits {
-    /// From a number, or from a string as money is often sent.
+    /// Parses a JSON number or a string. Amounts of money are often sent as strings.
     pub(crate) fn of(json: &Json) -> Fit<Self> {
         let parsed = match json {
             Json::Number(number) => Self::parse(&number.to_string()),
@@ -72,7 +72,7 @@ impl Digits {
         })
     }
 
-    /// With its sign, and `scale` digits after a point that is not written.
+    /// Returns the sign and the digits, with `scale` digits after an implied decimal point.
     fn rescaled(&self, precision: usize, scale: i64) -> Fit<String> {
         let significant = self.digits.trim_end_matches('0');
         if significant.is_empty() {
@@ -94,7 +94,7 @@ impl Digits {
         self.rescaled(38, 0).ok()?.parse().ok()
     }
 
-    /// In as few bytes as will do.
+    /// Returns the unscaled value in as few bytes as possible.
     pub(crate) fn unscaled(&self, precision: usize, scale: i64) -> Fit<Vec<u8>> {
         if scale.unsigned_abs() > MOST_DIGITS as u64 {
             return Err(too_long());

@@ -1,4 +1,4 @@
-//! The one JSON form of each kind of single value, whichever format stores it.
+//! Scalar types and their JSON form, which is the same for every format.
 
 pub(crate) mod decimal;
 pub(crate) mod time;
@@ -21,7 +21,7 @@ pub(crate) enum Scalar {
     Float,
     Double,
     String,
-    /// With its length, if that is fixed.
+    /// Bytes, with their length if it is fixed.
     Bytes(Option<usize>),
     Decimal {
         precision: usize,
@@ -39,7 +39,7 @@ pub(crate) enum Scalar {
 /// A value as the formats store it.
 pub(crate) enum Raw<'a> {
     Bool(bool),
-    /// Also the bits of a `Uint64`.
+    /// An integer. A `Uint64` is stored here as its bit pattern.
     Int(i64),
     Float(f32),
     Double(f64),
@@ -50,7 +50,7 @@ impl Scalar {
     pub(crate) fn to_json(self, raw: Raw<'_>) -> Fit<Json> {
         Ok(match (self, raw) {
             (_, Raw::Bool(flag)) => flag.into(),
-            // Its shortest digits, which the wider type then keeps.
+            // Convert through the shortest decimal text, so that widening adds no spurious digits.
             (_, Raw::Float(float)) => double(float.to_string().parse().unwrap_or(f64::NAN)),
             (_, Raw::Double(float)) => double(float),
             (Self::Uint64, Raw::Int(bits @ ..0)) => written(&bits.cast_unsigned().to_string()),
@@ -69,13 +69,14 @@ impl Scalar {
         })
     }
 
-    /// Refuses whatever it would have to round or cut, but for the digits of a float.
+    /// Converts JSON to the stored form. Fails if the value would be rounded or truncated, except
+    /// that a float may lose digits.
     pub(crate) fn to_raw(self, json: &Json) -> Fit<Raw<'_>> {
         let owned = |bytes: Vec<u8>| Raw::Bytes(bytes.into());
         Ok(match (self, json) {
             (Self::String, Json::String(text)) => Raw::Bytes(text.as_str().as_bytes().into()),
             (Self::Bool, Json::Bool(flag)) => Raw::Bool(*flag),
-            // Its count may be in another unit than this type's.
+            // A decoded time may be counted in a different unit than this type uses.
             (_, Json::Number(number))
                 if self.is_time()
                     && let Some((count, kind)) = number.as_time() =>
@@ -169,12 +170,12 @@ fn double(float: f64) -> Json {
     }
 }
 
-/// `text` is a number in JSON's syntax.
+/// Makes a number from `text`, which must be in JSON's number syntax.
 fn written(text: &str) -> Json {
     Number::parse(text).map_or(Json::Null, Json::from)
 }
 
-/// Whether it is written as a whole number, which a double would round.
+/// Whether the number is written as an integer that a double would round.
 pub(crate) fn is_past_floats(number: &Number) -> bool {
     let text = number.to_string();
     !text.contains(['.', 'e', 'E']) && format!("{:.0}", number.as_f64()) != text
@@ -184,7 +185,8 @@ pub(crate) fn not_utf8() -> Misfit {
     Misfit::new("is not UTF-8")
 }
 
-/// In either alphabet, and with or without padding. Spaces and spare bits are refused, or most prose would pass.
+/// Decodes either base64 alphabet, with or without padding. Spaces and leftover bits are refused,
+/// because most prose would otherwise pass as base64.
 fn base64(text: &str) -> Option<Vec<u8>> {
     use base64_simd::{STANDARD, STANDARD_NO_PAD, URL_SAFE, URL_SAFE_NO_PAD};
     [STANDARD, STANDARD_NO_PAD, URL_SAFE, URL_SAFE_NO_PAD]
@@ -192,7 +194,7 @@ fn base64(text: &str) -> Option<Vec<u8>> {
         .find_map(|alphabet| alphabet.decode_to_vec(text).ok())
 }
 
-/// `1.0` and `1e3` are whole too.
+/// Converts a whole number. `1.0` and `1e3` count as whole numbers.
 fn whole<T: TryFrom<i128>>(number: &Number, size: &str) -> Fit<T> {
     let wide = match number.as_i64() {
         Some(whole) => Some(whole.into()),

@@ -1,4 +1,4 @@
-//! Dates and times, between ISO 8601 and counts since 1970 or midnight.
+//! Converts dates and times between ISO 8601 and counts since 1970 or since midnight.
 
 use jiff::civil::{DateTime, Time, datetime};
 use jiff::fmt::temporal::Pieces;
@@ -7,8 +7,8 @@ use jiff::{SignedDuration, Span};
 use super::Scalar;
 use crate::misfit::{Fit, Misfit};
 
-/// Times are counted as civil ones, since a `Timestamp` ends a day before 9999-12-31, which many
-/// tables use for "never".
+/// Times are computed as civil times, because the range of `Timestamp` ends a day before
+/// 9999-12-31. Many tables use that date for "never".
 const EPOCH: DateTime = datetime(1970, 1, 1, 0, 0, 0, 0);
 const SECOND: i128 = 1_000_000_000;
 const DAY: i128 = 86_400 * SECOND;
@@ -20,7 +20,7 @@ pub(crate) enum Unit {
     Nanos,
 }
 
-/// What one count is in nanoseconds, and its name.
+/// Returns the length of the type's unit in nanoseconds, and the unit's name.
 fn step(scalar: Scalar) -> Option<(i128, &'static str)> {
     match scalar {
         Scalar::Date => Some((DAY, "days")),
@@ -35,7 +35,8 @@ fn step(scalar: Scalar) -> Option<(i128, &'static str)> {
     }
 }
 
-/// `None` for what is no time, or none in the years 1 to 9999.
+/// Formats a time. Returns `None` if `scalar` is not a time type, or the time is outside the years
+/// 1 to 9999.
 pub(crate) fn show(scalar: Scalar, count: i64) -> Option<String> {
     show_nanos(scalar, i128::from(count) * step(scalar)?.0)
 }
@@ -61,7 +62,7 @@ pub(crate) fn read(scalar: Scalar, text: &str) -> Fit<i64> {
         .map_err(|_| Misfit::new(format!("is too far from 1970 to count in {unit}")))
 }
 
-/// The text of a time, without the digits that are finer than `scalar` counts.
+/// Removes the digits of a time that are finer than the unit of `scalar`.
 pub(crate) fn truncate(scalar: Scalar, text: &str) -> Option<String> {
     let (nanos, (step, _)) = (read_nanos(scalar, text).ok()?, step(scalar)?);
     show_nanos(scalar, nanos - nanos.rem_euclid(step))

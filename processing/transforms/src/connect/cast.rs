@@ -1,4 +1,5 @@
-//! `cast`. It gives Kafka Connect's result, but rejects a value that Connect would change into another.
+//! The `cast` transform. It gives the same result as Kafka Connect, but rejects a value that
+//! Connect would silently corrupt.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -15,10 +16,10 @@ use crate::parts::{Part, Record};
 pub(super) struct CastConfig {
     /// Items such as `price:float64`, or one type for the whole value.
     spec: Vec<String>,
-    /// The part that it works on. Default: `value`.
+    /// The part of the record to transform. Default: `value`.
     #[serde(default)]
     apply_to: Part,
-    /// Accepted as in Kafka Connect, and without effect.
+    /// Accepted for compatibility with Kafka Connect. It has no effect.
     #[serde(rename = "replace_null_with_default")]
     _defaults: Option<bool>,
 }
@@ -38,7 +39,8 @@ enum Type {
 
 struct Cast {
     part: Part,
-    /// One without a field is for the whole, and stands alone.
+    /// The fields and their types. An item without a field casts the whole value, and must be the
+    /// only item.
     casts: Vec<(Option<String>, Type)>,
 }
 
@@ -101,7 +103,7 @@ impl Type {
     /// A cast to an integer drops the fraction.
     fn of_number(self, number: &Number) -> Option<Json> {
         let float = number.as_f64();
-        // From here on a float skips integers, so it no longer says which one was meant.
+        // Larger floats cannot represent every integer, so the intended integer is unknown.
         let is_exact = float.abs() < 2_f64.powi(f64::MANTISSA_DIGITS as i32);
         let whole = number.as_i64().or(is_exact.then_some(float as i64));
         match self {
@@ -110,7 +112,7 @@ impl Type {
             Self::Int32 => whole.filter(|whole| i32::try_from(*whole).is_ok()).map(Json::from),
             Self::Int64 => whole.map(Json::from),
             Self::Boolean => (float == 0.0 || float.abs() >= 1.0).then(|| (float != 0.0).into()),
-            // By way of its shortest text, so that 0.1 stays 0.1.
+            // Convert through the shortest decimal text, so that 0.1 stays 0.1.
             Self::Float32 => finite((float as f32).to_string().parse().ok()?),
             Self::Float64 | Self::String => finite(float),
         }

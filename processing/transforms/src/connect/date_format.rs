@@ -1,4 +1,5 @@
-//! The patterns of Java's `SimpleDateFormat`, in English and in UTC, by way of jiff's `strftime`.
+//! Implements the patterns of Java's `SimpleDateFormat` with jiff's `strftime`, in English and in
+//! UTC.
 
 use jiff::Timestamp;
 use jiff::fmt::strtime::{self, BrokenDownTime};
@@ -47,7 +48,8 @@ impl DateFormat {
         time.map_err(|_| Error::reject("the time is out of range"))
     }
 
-    /// As in Java, what follows the pattern is ignored, and what it lacks is that of the epoch.
+    /// Parses a time. As in Java, text after the pattern is ignored, and missing fields default to
+    /// those of the Unix epoch.
     pub(super) fn read(&self, text: &str) -> Result<i64> {
         let mismatch = || Error::reject("the string is no time in the form of `format`");
         let (mut pieces, mut text) = (self.reading.split(ZONE), text.to_owned());
@@ -63,10 +65,11 @@ impl DateFormat {
     }
 }
 
-/// Stands for a time zone in a pattern for reading. jiff reads only one of its spellings at a time.
+/// A placeholder for the time zone in a parsing pattern. Each jiff directive parses only one
+/// spelling of a zone.
 const ZONE: &str = "\0";
 
-/// The directive that writes a run of `count` times `letter`, and the one that reads it.
+/// Returns the formatting and parsing directives for `letter` repeated `count` times.
 fn directives(letter: char, count: usize) -> Option<(&'static str, &'static str)> {
     let both = match (letter, count) {
         ('X', 1..=3) => return Some(("Z", ZONE)),
@@ -98,7 +101,8 @@ fn directives(letter: char, count: usize) -> Option<(&'static str, &'static str)
     Some((both, both))
 }
 
-/// The offset that `text` begins with, as `+hhmm`, and its length in `text`.
+/// Parses the offset at the start of `text`. Returns the offset as `+hhmm`, and its length in
+/// `text`.
 fn zone(text: &str) -> Option<(String, usize)> {
     let name =
         ["UTC", "GMT", "Z"].into_iter().find(|name| text.starts_with(name)).unwrap_or_default();

@@ -1,4 +1,4 @@
-//! `insert_field`, `mask_field` and `replace_field`.
+//! The `insert_field`, `mask_field` and `replace_field` transforms.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -17,7 +17,7 @@ use crate::parts::{Part, Record};
 pub(super) struct InsertField {
     /// The field for the topic.
     topic_field: Option<String>,
-    /// The field for the partition, if the record has one yet.
+    /// The field for the partition, if the record already has one.
     partition_field: Option<String>,
     /// The field for the source's offset: for Kinesis, the sequence number.
     offset_field: Option<String>,
@@ -25,12 +25,12 @@ pub(super) struct InsertField {
     timestamp_field: Option<String>,
     /// The field for `static_value`.
     static_field: Option<String>,
-    /// Fixed text.
+    /// The text to put in `static_field`.
     static_value: Option<String>,
-    /// The part that it works on. Default: `value`.
+    /// The part of the record to transform. Default: `value`.
     #[serde(default)]
     apply_to: Part,
-    /// Accepted as in Kafka Connect, and without effect.
+    /// Accepted for compatibility with Kafka Connect. It has no effect.
     #[serde(rename = "replace_null_with_default")]
     _defaults: Option<bool>,
 }
@@ -81,7 +81,7 @@ impl Transform for InsertField {
             if let Some(name) = name
                 && let Some(value) = value()
             {
-                // With a schema, these marks make the field required or optional.
+                // In Connect, these suffixes mark a schema's field as required or optional.
                 object.insert(name.strip_suffix(['!', '?']).unwrap_or(name), value);
             }
         }
@@ -90,7 +90,8 @@ impl Transform for InsertField {
     }
 }
 
-/// In Connect a dot is part of a name. Whoever takes it for a path must not leak what they meant to hide.
+/// Rejects the record if `field` looks like a path into it. In Connect, a dot is part of the name.
+/// A user who meant a path would otherwise leak the field that they wanted to hide.
 fn refuse_path(object: &Object, field: &str) -> Result<()> {
     match field.split_once('.').and_then(|(outer, _)| object.get(outer)) {
         Some(Json::Object(_) | Json::Array(_)) if object.get(field).is_none() => {
@@ -106,14 +107,14 @@ fn refuse_path(object: &Object, field: &str) -> Result<()> {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct MaskField {
-    /// The fields.
+    /// The fields to mask.
     fields: Vec<String>,
-    /// What to put in place of a string or a number.
+    /// The value that replaces a string or a number.
     replacement: Option<String>,
-    /// The part that it works on. Default: `value`.
+    /// The part of the record to transform. Default: `value`.
     #[serde(default)]
     apply_to: Part,
-    /// Accepted as in Kafka Connect, and without effect.
+    /// Accepted for compatibility with Kafka Connect. It has no effect.
     #[serde(rename = "replace_null_with_default")]
     _defaults: Option<bool>,
 }
@@ -176,16 +177,16 @@ pub(super) struct ReplaceFieldConfig {
     /// If set, only these fields are kept.
     #[serde(default)]
     include: Vec<String>,
-    /// These fields are dropped, also if they are in `include`.
+    /// These fields are dropped, even if they are in `include`.
     #[serde(default)]
     exclude: Vec<String>,
-    /// Items such as `old:new`.
+    /// The fields to rename, as items such as `old:new`.
     #[serde(default)]
     renames: Vec<String>,
-    /// The part that it works on. Default: `value`.
+    /// The part of the record to transform. Default: `value`.
     #[serde(default)]
     apply_to: Part,
-    /// Accepted as in Kafka Connect, and without effect.
+    /// Accepted for compatibility with Kafka Connect. It has no effect.
     #[serde(rename = "replace_null_with_default")]
     _defaults: Option<bool>,
 }

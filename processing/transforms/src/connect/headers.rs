@@ -1,4 +1,4 @@
-//! `insert_header`, `drop_headers` and `header_from`.
+//! The `insert_header`, `drop_headers` and `header_from` transforms.
 
 use std::sync::Arc;
 
@@ -15,9 +15,9 @@ use crate::parts::{Part, Record, header};
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct InsertHeader {
-    /// Its name.
+    /// The header's name.
     header: Arc<str>,
-    /// Its value.
+    /// The header's value.
     value_literal: String,
 }
 
@@ -42,7 +42,7 @@ impl Transform for InsertHeader {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct DropHeaders {
-    /// Their names.
+    /// The names of the headers to remove.
     headers: Vec<String>,
 }
 
@@ -65,16 +65,16 @@ impl Transform for DropHeaders {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct HeaderFrom {
-    /// The fields.
+    /// The fields to copy or move.
     fields: Vec<String>,
-    /// A header's name for each field.
+    /// The header name for each field, in the same order.
     headers: Vec<String>,
-    /// What becomes of the fields.
+    /// Whether the fields are copied or moved.
     operation: Operation,
-    /// The part that it works on. Default: `value`.
+    /// The part of the record to transform. Default: `value`.
     #[serde(default)]
     apply_to: Part,
-    /// Accepted as in Kafka Connect, and without effect.
+    /// Accepted for compatibility with Kafka Connect. It has no effect.
     #[serde(rename = "replace_null_with_default")]
     _defaults: Option<bool>,
 }

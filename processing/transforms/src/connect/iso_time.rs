@@ -1,4 +1,5 @@
-//! Reads the text that `decode` makes of a date or a time, which Kafka Connect would hold as a logical type.
+//! Parses the ISO 8601 text that `decode` produces for dates and times. Kafka Connect would hold
+//! these values as logical types.
 
 use jiff::civil::{Date, DateTime, Time};
 use jiff::fmt::temporal::Pieces;
@@ -7,9 +8,11 @@ use shardgate_api::TimeKind;
 const EPOCH: DateTime = Date::constant(1970, 1, 1).at(0, 0, 0, 0);
 pub(super) const NANOS_PER_MILLI: i128 = 1_000_000;
 
-/// What the text is, and its nanoseconds since 1970 or since midnight. Text without an offset is in UTC.
+/// Returns the kind of time, and its nanoseconds since 1970 or since midnight. Text without an
+/// offset is in UTC.
 pub(super) fn read(text: &str) -> Option<(TimeKind, i128)> {
-    // The parser also takes ISO 8601's forms without separators, which any number could be.
+    // Require separators. The parser also accepts ISO 8601 without them, which a plain number could
+    // match.
     match text.as_bytes() {
         [_, _, b':', ..] if !text.contains(['+', '-']) => {
             let time: Time = text.parse().ok()?;
@@ -29,7 +32,8 @@ pub(super) fn read(text: &str) -> Option<(TimeKind, i128)> {
     }
 }
 
-/// The number that Connect stores for the text: days for a date, and else milliseconds. `None` for a finer time.
+/// Returns the number that Connect stores for the text: days for a date, otherwise milliseconds.
+/// Returns `None` if the time is finer than a millisecond.
 pub(super) fn as_count(text: &str) -> Option<i64> {
     let (kind, nanos) = read(text)?;
     let step = if kind == TimeKind::Date { 86_400_000 * NANOS_PER_MILLI } else { NANOS_PER_MILLI };

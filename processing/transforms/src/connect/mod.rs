@@ -1,7 +1,8 @@
-//! Kafka Connect's transforms and predicates, as they treat JSON without a schema.
+//! Kafka Connect's transforms and predicates, with the behaviour that they have for schemaless
+//! JSON.
 //!
-//! `tests/e2e/connect` compares them with the real classes. `replace_null_with_default` is taken
-//! wherever Connect takes it, and has no effect: only a schema has defaults.
+//! `tests/e2e/connect` compares them with the real classes. `replace_null_with_default` is accepted
+//! wherever Connect accepts it. It has no effect, because only a schema has defaults.
 
 mod cast;
 mod date_format;

@@ -1,4 +1,4 @@
-//! `topic_name_matches`, `has_header_key` and `record_is_tombstone`.
+//! The `topic_name_matches`, `has_header_key` and `record_is_tombstone` predicates.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -9,7 +9,7 @@ use shardgate_regex::Regex;
 use super::regex::{limited, whole_match};
 use crate::parts::Record;
 
-/// Holds if the whole name of the record's topic matches.
+/// True if the pattern matches the whole name of the record's topic.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct TopicNameMatchesConfig {
@@ -34,11 +34,11 @@ impl Predicate for TopicNameMatches {
     }
 }
 
-/// Holds if the record has a header of this name.
+/// True if the record has a header with this name.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct HasHeaderKey {
-    /// The name.
+    /// The header's name.
     name: String,
 }
 
@@ -56,7 +56,7 @@ impl Predicate for HasHeaderKey {
     }
 }
 
-/// Holds if the record has no value.
+/// True if the record has no value.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct RecordIsTombstone {}

@@ -4,7 +4,8 @@ use shardgate_api::config::ConfigError;
 use shardgate_api::{Error, Result, work};
 use shardgate_regex::{Flags, OutOfSteps, Regex};
 
-/// An earlier transform can make a topic's name of any part of the record, so it can be long.
+/// Limits a search. An earlier transform can build the topic's name from record data, so the name
+/// can be long.
 const MAX_STEPS: usize = 1_000_000;
 
 /// Compiles `pattern` to match only a whole text, as Java's `matches` does.

@@ -1,4 +1,4 @@
-//! What decides where a record goes: `regex_router`, `timestamp_router` and `filter`.
+//! The transforms that decide where a record goes: `regex_router`, `timestamp_router` and `filter`.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -10,7 +10,7 @@ use super::date_format::DateFormat;
 use super::regex::{limited, regex, whole_match};
 use crate::parts::Record;
 
-/// Drops every record that its `when` holds for.
+/// Drops every record for which the `when` condition is true.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Filter {}
@@ -29,7 +29,7 @@ impl Transform for Filter {
     }
 }
 
-/// Renames a topic whose whole name matches.
+/// Renames the record's topic if `regex` matches the whole name.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct RegexRouterConfig {
@@ -57,7 +57,8 @@ impl TransformConfig for RegexRouterConfig {
     }
 }
 
-/// In Java, `$1_x` is group 1 and then `_x`, and a backslash quotes the next character.
+/// Converts a replacement from Java's syntax. There, `$1_x` is group 1 followed by `_x`, and a
+/// backslash escapes the next character.
 fn from_java(replacement: &str, regex: &Regex) -> Option<String> {
     let (mut converted, mut chars) = (String::new(), replacement.chars().peekable());
     while let Some(next) = chars.next() {
@@ -102,7 +103,7 @@ impl Transform for RegexRouter {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct TimestampRouterConfig {
-    /// Default: `{topic}-{timestamp}`.
+    /// The template of the new topic name. Default: `{topic}-{timestamp}`.
     topic_format: Option<String>,
     /// A pattern of Java's `SimpleDateFormat`. Default: `yyyyMMdd`.
     timestamp_format: Option<String>,

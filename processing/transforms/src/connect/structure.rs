@@ -1,4 +1,4 @@
-//! `extract_field`, `hoist_field`, `flatten` and `value_to_key`.
+//! The `extract_field`, `hoist_field`, `flatten` and `value_to_key` transforms.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -9,22 +9,23 @@ use shardgate_api::{Context, Error, Result, Scope, Transform, TransformConfig, V
 use super::require_items;
 use crate::parts::{Part, Record};
 
-/// Each flattened name repeats those above it, so they can take far more than the record did.
+/// Limits the total size of flattened names. Each repeats the names of its parents, so together
+/// they can be far larger than the record.
 const MAX_NAME_BYTES: usize = 16 << 20;
 
 /// Replaces the value with one of its fields.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct ExtractFieldConfig {
-    /// The field.
+    /// The field to extract.
     field: String,
-    /// With `v2`, dots in `field` lead into objects, and backticks quote a name that has one. Default: `v1`.
+    /// With `v2`, `field` is a path with dots, and backticks quote a name that contains a dot. Default: `v1`.
     #[serde(default)]
     field_syntax_version: Syntax,
-    /// The part that it works on. Default: `value`.
+    /// The part of the record to transform. Default: `value`.
     #[serde(default)]
     apply_to: Part,
-    /// Accepted as in Kafka Connect, and without effect.
+    /// Accepted for compatibility with Kafka Connect. It has no effect.
     #[serde(rename = "replace_null_with_default")]
     _defaults: Option<bool>,
 }
@@ -55,7 +56,8 @@ impl TransformConfig for ExtractFieldConfig {
     }
 }
 
-/// A backtick closes a name only before a dot or the end, and not after a backslash.
+/// Splits a `v2` path. A backtick closes a name only before a dot or at the end, and never after a
+/// backslash.
 fn dotted(mut path: &str) -> Option<Vec<String>> {
     let mut names = Vec::new();
     loop {
@@ -83,7 +85,8 @@ impl Transform for ExtractField {
         let Some(object) = self.part.object(record)? else { return Ok(Verdict::Keep) };
         let field = self.path.iter().try_fold(Json::from(object), |json, name| match json {
             Json::Null => Ok(Json::Null),
-            // Connect gives null, which would make a tombstone of a record with a misspelt field.
+            // Connect returns null here, so a misspelled field would turn every record into a
+            // tombstone.
             Json::Object(fields) => fields
                 .get(name)
                 .cloned()
@@ -99,9 +102,9 @@ impl Transform for ExtractField {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct HoistField {
-    /// The object's one field.
+    /// The name of the new object's only field.
     field: String,
-    /// The part that it works on. Default: `value`.
+    /// The part of the record to transform. Default: `value`.
     #[serde(default)]
     apply_to: Part,
 }
@@ -123,13 +126,13 @@ impl Transform for HoistField {
     }
 }
 
-/// Moves the fields of nested objects to the top.
+/// Moves the fields of nested objects to the top level.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Flatten {
-    /// What joins the names. Default: a dot.
+    /// The separator between the parts of a flattened name. Default: a dot.
     delimiter: Option<String>,
-    /// The part that it works on. Default: `value`.
+    /// The part of the record to transform. Default: `value`.
     #[serde(default)]
     apply_to: Part,
 }
@@ -178,13 +181,13 @@ impl Transform for Flatten {
     }
 }
 
-/// Makes the key an object with some of the value's fields.
+/// Sets the key to an object with some of the value's fields.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct ValueToKey {
-    /// The fields.
+    /// The fields to copy into the key.
     fields: Vec<String>,
-    /// Accepted as in Kafka Connect, and without effect.
+    /// Accepted for compatibility with Kafka Connect. It has no effect.
     #[serde(rename = "replace_null_with_default")]
     _defaults: Option<bool>,
 }

@@ -1,4 +1,4 @@
-//! `timestamp_converter`.
+//! The `timestamp_converter` transform.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -16,20 +16,20 @@ const DAY: i64 = 86_400_000;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct TimestampConverterConfig {
-    /// The field. Default: the whole value.
+    /// The field to convert. Default: the whole value.
     #[serde(default)]
     field: String,
-    /// What to convert to.
+    /// The type to convert to.
     target_type: Target,
-    /// A pattern of Java's `SimpleDateFormat`, for text that is read or written. Text in ISO 8601 needs none.
+    /// A pattern of Java's `SimpleDateFormat`, for parsing or formatting text. Parsing ISO 8601 needs no pattern.
     format: Option<String>,
-    /// The unit of a number that is read, or written as `unix`. Default: `milliseconds`.
+    /// The unit of a numeric input, and of `unix` output. Default: `milliseconds`.
     #[serde(default)]
     unix_precision: Precision,
-    /// The part that it works on. Default: `value`.
+    /// The part of the record to transform. Default: `value`.
     #[serde(default)]
     apply_to: Part,
-    /// Accepted as in Kafka Connect, and without effect.
+    /// Accepted for compatibility with Kafka Connect. It has no effect.
     #[serde(rename = "replace_null_with_default")]
     _defaults: Option<bool>,
 }

@@ -1,4 +1,5 @@
-//! `cloudwatch_logs`: a record for each log event that a subscription filter has sent.
+//! The `cloudwatch_logs` transform, which emits a record for each log event from a subscription
+//! filter.
 
 use std::sync::Arc;
 
@@ -15,7 +16,7 @@ use crate::parts::{Record, header, sibling};
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct CloudWatchLogs {
-    /// What each record's value is. Default: `event`.
+    /// The value of each output record. Default: `event`.
     #[serde(default)]
     value: Value,
     /// A value that decompresses to more than this is rejected. Default: 16MiB.
@@ -32,7 +33,7 @@ enum Value {
     Message,
 }
 
-/// The fields that all events of a record share, and their headers.
+/// The fields that all events of a record have in common, each with its header name.
 const SHARED: [(&str, &str); 3] = [
     ("owner", "cloudwatch.owner"),
     ("logGroup", "cloudwatch.log_group"),

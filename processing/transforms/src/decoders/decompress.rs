@@ -1,4 +1,4 @@
-//! `decompress`: gzip and zstd, up to a size.
+//! The `decompress` transform, which expands gzip and zstd up to a size limit.
 
 use std::io::{self, Read};
 
@@ -14,18 +14,18 @@ use crate::parts::Record;
 const DEFAULT_MAX_SIZE: usize = 16 << 20;
 const MAX_SIZE: usize = 30 << 20;
 
-/// A zstd frame says how much memory its reader must set aside. This is 32 MiB.
+/// Limits the window to 32 MiB. A zstd frame declares how much memory its reader must allocate.
 const MAX_WINDOW_LOG: u32 = 25;
 
 /// Decompresses the value.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Decompress {
-    /// Default: whichever the value's first bytes show.
+    /// The compression format. Default: detected from the value's first bytes.
     format: Option<Format>,
-    /// A value that grows past this is rejected. Default: 16MiB.
+    /// A value that decompresses to more than this is rejected. Default: 16MiB.
     max_size: Option<ByteSize>,
-    /// Lets a value pass that is not compressed, in place of rejecting it.
+    /// Passes an uncompressed value through unchanged, instead of rejecting it.
     #[serde(default)]
     pass_uncompressed: bool,
 }
@@ -53,7 +53,7 @@ impl Format {
         }
     }
 
-    /// Reads every member or frame of `bytes`, but no further than `max_size`.
+    /// Decompresses every gzip member or zstd frame in `bytes`, and fails above `max_size`.
     pub(super) fn decompress(self, bytes: &[u8], max_size: Option<ByteSize>) -> Result<Bytes> {
         let max_size = max_size.map_or(DEFAULT_MAX_SIZE, |size| size.0);
         let mut plain = Vec::with_capacity((bytes.len() * 4).min(max_size));

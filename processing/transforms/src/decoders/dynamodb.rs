@@ -1,4 +1,5 @@
-//! `dynamodb`: a table's change as plain JSON, under the item's key.
+//! The `dynamodb` transform, which converts a change event to plain JSON with the item's key as the
+//! record's key.
 
 use base64_simd::STANDARD as BASE64;
 use schemars::JsonSchema;
@@ -9,17 +10,17 @@ use shardgate_api::{Context, Error, Result, Scope, Transform, TransformConfig, V
 
 use crate::parts::{Part, Record, header};
 
-/// A time from here on counts microseconds.
+/// A timestamp of at least this value is in microseconds.
 const FIRST_IN_MICROS: f64 = 1e14;
 
 /// Reads the changes that DynamoDB puts into a Kinesis stream.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct DynamoDb {
-    /// What each record's value is. Default: `change`.
+    /// The value of each output record. Default: `change`.
     #[serde(default)]
     value: Value,
-    /// Makes a tombstone of a `REMOVE`.
+    /// Turns each `REMOVE` event into a tombstone.
     #[serde(default)]
     tombstones: bool,
 }
@@ -27,10 +28,10 @@ pub(super) struct DynamoDb {
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 enum Value {
-    /// The event, with the item before and after it.
+    /// The event, with the item before and after the change.
     #[default]
     Change,
-    /// The item after the change, or before it if it was removed.
+    /// The item after the change. For a removal, the item before the change.
     Item,
 }
 
@@ -51,7 +52,7 @@ impl Transform for DynamoDb {
         let event = Json::from(Part::Value.required_object(record)?);
         let field = |name| event.get(name).cloned().unwrap_or_default();
         let change = event.get("dynamodb").ok_or_else(|| lacks("`dynamodb`"))?;
-        // Only a record of DynamoDB Streams, which someone has passed on, has a sequence number of its own.
+        // Only an event that was forwarded from DynamoDB Streams has its own sequence number.
         let route =
             if change.get("SequenceNumber").is_some() { Route::Streams } else { Route::Kinesis };
         let image = |name| change.get(name).map_or(Ok(Json::Null), |image| route.item(image));
@@ -100,7 +101,8 @@ impl Transform for DynamoDb {
     }
 }
 
-/// DynamoDB promises no order, and compaction needs one item's key to be the same bytes each time.
+/// Sorts the key's attributes. DynamoDB guarantees no order, and compaction needs the same key
+/// bytes for every change of an item.
 fn sorted(keys: &Object) -> Object {
     let mut fields: Vec<_> =
         keys.iter().map(|(name, value)| (name.clone(), value.clone())).collect();
@@ -108,8 +110,9 @@ fn sorted(keys: &Object) -> Object {
     fields.into_iter().collect()
 }
 
-/// A table's setting makes it milliseconds or microseconds, and DynamoDB Streams has seconds. For
-/// any time from 1973 to 5138, its size tells which.
+/// Converts an event's time to milliseconds. A table's setting selects milliseconds or
+/// microseconds, and DynamoDB Streams uses seconds. The magnitude identifies the unit for any time
+/// from 1973 to 5138.
 fn millis(time: &Json) -> Option<i64> {
     let Json::Number(time) = time else { return None };
     let time = time.as_f64();
@@ -128,10 +131,10 @@ fn micros(time: &Json) -> Option<i64> {
     time.as_i64().filter(|time| *time as f64 >= FIRST_IN_MICROS)
 }
 
-/// How a change has left DynamoDB.
+/// The service through which the change left DynamoDB.
 #[derive(Clone, Copy)]
 enum Route {
-    /// Binary values are in base64 twice.
+    /// Kinesis, where binary values are base64-encoded twice.
     Kinesis,
     Streams,
 }
@@ -171,7 +174,7 @@ impl Route {
         }
     }
 
-    /// The value in base64, once.
+    /// Returns the value with a single layer of base64.
     fn binary(self, value: &Json) -> Result<Json> {
         let text = value.as_str().ok_or_else(untyped)?;
         if matches!(self, Self::Streams) {

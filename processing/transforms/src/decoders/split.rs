@@ -1,4 +1,5 @@
-//! `split`: a record for each line, each item of a JSON array, or each of several JSON values.
+//! The `split` transform, which emits a record for each line, array item or concatenated JSON
+//! value.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -9,11 +10,11 @@ use shardgate_api::{Context, Error, Result, Scope, Transform, TransformConfig, V
 
 use crate::parts::{Record, sibling};
 
-/// Splits the value. Each piece has the record's key, headers and timestamp.
+/// Splits the value into several records. Each keeps the original key, headers and timestamp.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Split {
-    /// What the value consists of. Default: `lines`.
+    /// How the value is divided. Default: `lines`.
     #[serde(default)]
     format: Format,
 }

@@ -1,4 +1,5 @@
-//! jq's operators. Integers are exact up to 64 bits; beyond that, and with fractions, floats are used.
+//! jq's arithmetic operators. Integers are exact up to 64 bits. Larger numbers and fractions use
+//! floats.
 
 use std::ops::{Add, Div, Mul, Neg, Rem, Sub};
 
@@ -150,7 +151,7 @@ impl Rem for Val {
 impl Neg for Val {
     type Output = ValR;
 
-    /// A negative literal is a negated one, and keeps its digits too.
+    /// A negative literal is parsed as a negation, so negation must preserve the digits.
     fn neg(self) -> ValR {
         let Json::Number(number) = &self.0 else { return Err(Error::typ(self, "a number")) };
         let flipped = number.as_written().and_then(|text| {

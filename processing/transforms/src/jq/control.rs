@@ -1,4 +1,4 @@
-//! The functions that `rewrite` puts into `try`, `reduce` and `foreach`.
+//! The internal functions that `rewrite` inserts into `try`, `reduce` and `foreach`.
 
 use jaq_core::box_iter::box_once;
 use jaq_core::native::{Fun, bome, v};
@@ -41,8 +41,9 @@ pub(super) fn functions() -> [Fun<Metered>; 6] {
 const NOT_A_PATH: &str = "invalid path expression: `path`, `del`, `pick` and the left side of an \
     assignment take only parts of the input, not computed values, variables or loops";
 
-/// jq accepts some computed values as paths, and reports the others only after the `try` around
-/// them has ended. So the expression must not catch jaq's error, which has no kind but its text.
+/// Stops the run on jaq's "invalid path expression" error, so that the expression cannot catch it.
+/// jq accepts some computed values as paths, and reports the others only after the enclosing `try`
+/// has ended. jaq's error can be recognized only by its text.
 pub(super) fn refuse_non_path(exception: Exn<'_, Val>) -> Exn<'_, Val> {
     match exception.get_err() {
         Ok(error) if error.to_string().starts_with("invalid path expression") => {
@@ -53,13 +54,14 @@ pub(super) fn refuse_non_path(exception: Exn<'_, Val>) -> Exn<'_, Val> {
     }
 }
 
-/// jq's `try` catches a `break`, and jaq's cannot.
+/// Stops the run on a `break`. jq's `try` catches a `break`, but jaq's cannot.
 fn refuse_break(exception: Exn<'_, Val>) -> Exn<'_, Val> {
     let error = exception.get_err();
     error.unwrap_or_else(|_| meter::stop("a `break` out of `try` or `?` is not supported")).into()
 }
 
-/// From the second initial value on, jq runs the source of a `reduce` on null.
+/// Stops the run on a second initial value, for which jq would run the source of the `reduce` on
+/// null.
 fn at_most_one(outputs: ValXs<'_, Val>) -> ValXs<'_, Val> {
     Box::new(outputs.enumerate().map(|(index, output)| {
         if index > 0 && output.is_ok() {
@@ -69,8 +71,8 @@ fn at_most_one(outputs: ValXs<'_, Val>) -> ValXs<'_, Val> {
     }))
 }
 
-/// The state is an array. Its first item is null, or an array of the error that ended the last
-/// update. The outputs of that update follow.
+/// Runs one update of a `foreach`. The state is an array. Its first item is null, or an array with
+/// the error that ended the last update. The outputs of that update follow.
 fn foreach_step(mut call: Cv<'_, Metered>) -> ValX<'_, Val> {
     let (update, context) = call.0.pop_fun();
     let current = call.1.items()?[1..].last().cloned().unwrap_or_default();

@@ -1,10 +1,10 @@
-//! Decodes text as jq does: which input it accepts, and what it makes of invalid Unicode.
+//! Decodes base64, URIs and code points as jq does, including its handling of invalid input.
 
 use super::meter;
 use super::value::{Error, Val, ValR, float};
 use shardgate_api::json::Json;
 
-/// Ignores all from the first `=` on, and spare bits.
+/// Like jq, this ignores leftover bits and everything from the first `=` on.
 pub(super) fn decode_base64(text: &Val) -> ValR {
     let text = text.text()?;
     meter::scan(text.len() * 4);
@@ -32,7 +32,8 @@ pub(super) fn decode_base64(text: &Val) -> ValR {
     Ok(replace_invalid(&bytes).into())
 }
 
-/// jq replaces the whole sequence that a byte announces, where Rust replaces each invalid byte.
+/// Replaces invalid UTF-8. jq replaces the whole sequence that a leading byte announces, whereas
+/// Rust replaces each invalid byte.
 fn replace_invalid(mut bytes: &[u8]) -> String {
     let mut text = String::with_capacity(bytes.len());
     while let Some(chunk) = bytes.utf8_chunks().next() {

@@ -1,5 +1,5 @@
-# These definitions follow jaq's, and hide those of the same name. A name with `_` in front is a
-# helper, a function written in Rust, or a way to reach the definition that the next one hides.
+# These definitions are loaded after jaq's, and shadow those with the same name. A name that starts
+# with `_` is a helper, a function written in Rust, or an alias of a shadowed definition.
 
 def _array: if isarray then . else error("cannot use a value of type \(type) as an array") end;
 def _number: if isnumber then . else error("cannot use a value of type \(type) as a number") end;
@@ -36,13 +36,13 @@ def gamma: lgamma;
 def nearbyint: rint;
 def isnormal: isnumber and (isnan or isinfinite | not) and fabs >= 2.2250738585072014e-308;
 
-# Dates. jaq's errors of parsing can quote the text.
+# Dates. jaq's parse errors are replaced, because they can quote the record.
 def _strptime($format): strptime($format);
 def strptime($format): try _strptime($format) catch error("a value is no date in the given format");
 def _fromdate: fromdateiso8601;
 def fromdateiso8601: try _fromdate catch error("a value is no date such as 2026-01-31T08:00:00Z");
 def fromdate: fromdateiso8601;
-# A field past its range carries over, so adding to the day or the month works.
+# An out-of-range field carries over, so adding to the day or the month works.
 def _mktime: mktime;
 def mktime:
   (_array | .[:6] | map(_number)) as $fields
@@ -115,7 +115,7 @@ def from_entries:
     . + {($entry | .key // .Key // .name // .Name): ($entry | if has("value") then .value else .Value end)});
 def with_entries(change): to_entries | map(change) | from_entries;
 
-# Regular expressions. The order of the bindings is that of jq's loops over the arguments.
+# Regular expressions. The bindings are in the order in which jq loops over the arguments.
 def _pattern: if isarray then .[0] end;
 def _flags: if isarray then .[1] else null end;
 def test(pattern; flags): flags as $flags | _test(pattern; $flags);

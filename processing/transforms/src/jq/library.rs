@@ -1,5 +1,7 @@
-//! The functions that an expression can call: jaq's, less those that reach outside the record,
-//! and those that jaq leaves to the type of its values.
+//! The functions that an expression can call.
+//!
+//! These are jaq's functions, except those that access anything outside the record. This module
+//! adds the functions that jaq leaves to the value type, and replaces those that differ from jq.
 
 use std::cmp::Ordering;
 use std::sync::LazyLock;
@@ -16,7 +18,8 @@ use super::rewrite::rewrite;
 use super::value::{Error, Val, ValR, compare, float};
 use super::{control, formats, math, meter, paths, regex, update};
 
-/// They read the environment or the time zone, write to the log, or end the process.
+/// Functions that are removed because they read the environment or the time zone, write to the log,
+/// or end the process.
 const OUTSIDE: [&str; 9] = [
     "env",
     "localtime",
@@ -29,7 +32,7 @@ const OUTSIDE: [&str; 9] = [
     "halt_error",
 ];
 
-/// jaq's definitions and functions that give way to ours.
+/// jaq's definitions and functions that ours replace.
 const REPLACED: [&str; 23] = [
     "type",
     "nan",
@@ -56,7 +59,7 @@ const REPLACED: [&str; 23] = [
     "split_matches",
 ];
 
-/// The functions of two numbers. jq loops over their second argument first.
+/// The functions that take two numbers. jq loops over their second argument first.
 const BINARY: [&str; 17] = [
     "atan2",
     "copysign",
@@ -92,7 +95,7 @@ impl DataT for Metered {
     type Data<'a> = Terms<'a>;
 }
 
-/// jaq asks for these before each term that it runs, which is where steps are counted.
+/// The compiled terms. jaq requests them before it runs each term, so steps are counted here.
 #[derive(Clone)]
 pub(super) struct Terms<'a>(pub &'a Lut<Metered>);
 
@@ -142,7 +145,7 @@ pub(super) fn functions() -> impl Iterator<Item = Fun<Metered>> {
         ("_refuse_count", v(0), |_| meter::stop("a count that is not a number is not supported")),
     ];
     let ours = ours.into_iter().chain(math::functions()).chain(regex::functions());
-    // Of two functions with one name, the first counts.
+    // If two functions have the same name, the first one is used.
     ours.map(run::<Metered>).chain(update::functions()).chain(control::functions()).chain(jaq)
 }
 
@@ -217,7 +220,7 @@ fn has(container: Val, key: Val) -> ValR {
     }))
 }
 
-/// To jq, `true` and `false` are two types.
+/// jq treats `true` and `false` as two different types here.
 fn contains_same_type(whole: Val, part: Val) -> ValR {
     match (&whole.0, &part.0) {
         (Json::Bool(left), Json::Bool(right)) if left == right => Ok(true.into()),
@@ -262,7 +265,8 @@ fn indices(whole: Val, part: Val) -> ValR {
     }
 }
 
-/// The place of `target`, or -1 less the place at which it would be inserted.
+/// Returns the index of `target`. If it is missing, returns -1 minus the index at which it would be
+/// inserted.
 fn binary_search(sorted: Val, target: Val) -> ValR {
     let items = sorted.items()?;
     let (mut start, mut end) = (0, items.len());

@@ -1,5 +1,5 @@
-//! The common functions of numbers, from the system's C library as in jq. jaq's own versions
-//! differ from those in the last digit.
+//! The common math functions. They use the system's C library as jq does, because jaq's versions
+//! differ in the last digit.
 
 use jaq_core::RunPtr;
 use jaq_core::native::{Filter, bome, unary, v};

@@ -1,7 +1,7 @@
-//! Bounds the steps, memory and stack of one run of an expression.
+//! Limits the steps, memory and stack of one run of an expression.
 //!
-//! jaq cannot be interrupted, and an error could be caught by the expression's own `try`. So a run
-//! that is over a limit is unwound, without the panic hook.
+//! jaq cannot be interrupted, and the expression's own `try` could catch an error. So a run that
+//! exceeds a limit is stopped by unwinding, without the panic hook.
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -15,7 +15,7 @@ const MAX_BYTES: usize = 64 << 20;
 /// Half of a thread's stack.
 const MAX_STACK: usize = 1 << 20;
 
-/// What an item of an array takes, and a field of an object.
+/// The memory of an array item and of an object field, in bytes.
 pub(super) const ITEM: usize = 48;
 pub(super) const FIELD: usize = 104;
 
@@ -36,7 +36,7 @@ pub(super) fn metered<T>(run: impl FnOnce() -> Result<T>) -> Result<T> {
     work::spend_on_bytes(MAX_BYTES - BYTES.get());
     outcome.unwrap_or_else(|cause| match cause.downcast::<Exceeded>() {
         Ok(exceeded) => Err(Error::reject(exceeded.0)),
-        // Some inputs make jaq panic. A run changes nothing, so only this record need suffer.
+        // Some inputs make jaq panic. A run has no side effects, so only this record is rejected.
         Err(_) => Err(Error::reject("the interpreter crashed on this record")),
     })
 }
@@ -56,7 +56,7 @@ pub(super) fn steps(count: usize) {
     }
 }
 
-/// Lets the search of a regular expression use the steps that the run has left.
+/// Runs a regex search with the steps that the run has left.
 pub(super) fn search<T>(search: impl FnOnce(&mut usize) -> Result<T, SearchError>) -> T {
     let mut left = STEPS.get();
     let found = search(&mut left);
@@ -71,18 +71,18 @@ pub(super) fn search<T>(search: impl FnOnce(&mut usize) -> Result<T, SearchError
     })
 }
 
-/// Counts going through `bytes` of text.
+/// Charges for scanning `bytes` bytes of text.
 pub(super) fn scan(bytes: usize) {
     steps(bytes / 64);
 }
 
-/// Counts memory for the rest of the run, also if it is freed before.
+/// Charges for memory until the end of the run, even if it is freed earlier.
 pub(super) fn allocate(bytes: usize) {
     borrow(bytes);
     BYTES.set(BYTES.get() - bytes);
 }
 
-/// Checks that there is room for memory that is freed at once.
+/// Checks that a short-lived allocation fits, without charging for it.
 pub(super) fn borrow(bytes: usize) {
     if bytes > BYTES.get() {
         stop("it builds more than 64MiB of values");

@@ -1,12 +1,12 @@
-//! `jq`, as a transform and as a condition.
+//! The `jq` transform and the `jq` predicate.
 //!
-//! jaq interprets the language, on the API's own JSON (`value`, `arithmetic`, `paths`) and with the
-//! functions of `library`, `formats`, `math` and `regex`. Where jaq's language differs from jq's, `syntax`
-//! and `rewrite` change the expression to call `update` and `control`. `meter` bounds what one run
-//! may take.
+//! jaq interprets the language. `value` lets jaq work on the API's own JSON type, and `library`
+//! supplies the functions. `syntax` parses an expression, and rewrites the parts that jaq would
+//! evaluate differently from jq. `program` compiles and runs the result, within the limits of
+//! `meter`.
 //!
-//! An expression gives jq's answer or an error. What jq can do and we cannot ends the run with
-//! `meter::stop`, because a `try` would turn an ordinary error into another answer.
+//! An expression gives either the same result as jq or an error. An unsupported construct ends the
+//! run with `meter::stop`, because a `try` could turn an ordinary error into a different result.
 
 mod arithmetic;
 mod control;
@@ -39,11 +39,11 @@ use shardgate_api::{
 pub(crate) use self::program::Program;
 use crate::parts::{Part, Record, header, sibling, unquoted};
 
-/// Sets parts of a record with jq expressions. Each sees the record as it came.
+/// Sets parts of a record with jq expressions. Every expression sees the original record.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct JqConfig {
-    /// The new value. No output drops the record, several make a record each, null is a tombstone.
+    /// The new value. No output drops the record, several outputs make one record each, and null makes a tombstone.
     #[serde(default, deserialize_with = "written")]
     value: Option<String>,
     /// Writes a string from `value` without quotes.
@@ -52,7 +52,7 @@ pub(crate) struct JqConfig {
     /// The new key.
     #[serde(default, deserialize_with = "written")]
     key: Option<String>,
-    /// Headers to set: an expression for each name, or one that yields an object. Null removes one.
+    /// The headers to set: an expression for each name, or one expression that yields an object. Null removes a header.
     headers: Option<Shorthand<String, BTreeMap<String, Option<String>>>>,
     /// Runs every expression on tombstones too, with `.` as null.
     #[serde(default)]
@@ -65,7 +65,8 @@ pub(crate) struct JqConfig {
     timestamp: Option<String>,
 }
 
-/// To YAML, `key: null` is a key without a value.
+/// Refuses a YAML null. YAML reads `key: null` as a key without a value, not as the jq expression
+/// `null`.
 fn written<'de, D: Deserializer<'de>>(code: D) -> Result<Option<String>, D::Error> {
     let missing = || {
         serde::de::Error::custom(r#"needs an expression; for jq's null, write "null" in quotes"#)
@@ -78,7 +79,8 @@ struct Jq {
     value: Option<Program>,
     raw_output: bool,
     key: Option<Program>,
-    /// One without a name yields an object.
+    /// The header names and their expressions. An expression without a name yields an object of
+    /// headers.
     headers: Vec<(Option<String>, Program)>,
     topic: Option<Program>,
     timestamp: Option<Program>,
@@ -123,7 +125,8 @@ impl TransformConfig for JqConfig {
 
 impl Transform for Jq {
     fn apply(&self, record: &mut Record, scope: &mut dyn Scope) -> Result<Verdict> {
-        // Nearly any expression would make a value of a tombstone, or drop it, and so undo a deletion.
+        // Tombstones are skipped by default. Nearly any expression would give a tombstone a value
+        // or drop it, and so undo a deletion.
         let value =
             self.value.as_ref().filter(|_| record.value.is_some() || self.run_on_tombstones);
         let mut values = value.map(|value| value.all(record)).transpose()?;
@@ -199,7 +202,8 @@ impl Jq {
 
 fn millis(time: &Json) -> Option<i64> {
     match time {
-        // Seconds would make a time before 1973, and retention would soon delete the record.
+        // Refuse a time before 1973. It is probably in seconds, and retention would soon delete the
+        // record.
         Json::Number(number) => Some(number.as_f64())
             .filter(|n| n.abs() < 1e18 && !(0.0..1e11).contains(n))
             .map(|n| n as i64),
@@ -212,8 +216,7 @@ fn wrong(key: &str, found: &Json, expected: &str) -> Error {
     Error::reject(format!("`{key}` yields {}, and must yield {expected}", found.kind()))
 }
 
-/// Holds if the expression yields anything but `false` and null. One that reads the value never
-/// holds for a tombstone.
+/// True if the expression yields anything but `false` and null. An expression that reads the value is never true for a tombstone.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct ConditionConfig {

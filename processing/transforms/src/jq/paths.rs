@@ -1,4 +1,4 @@
-//! Reading, updating and deleting what lies inside a value.
+//! Reads, updates and deletes the fields, items and slices of a value.
 
 use std::mem::take;
 
@@ -13,14 +13,14 @@ use shardgate_api::json::{Json, Number, Object};
 use super::meter::{self, FIELD, ITEM};
 use super::value::{Error, Val, ValR, compare, float, is_true, own_array, own_object};
 
-/// The place that `index` names among `length` items. It may lie past the end.
+/// Resolves `index` in an array of `length` items. The result may be past the end.
 fn place(index: &Number, length: usize) -> Option<usize> {
     let index = float(index).trunc();
     let place = if index < 0.0 { index + length as f64 } else { index };
     (place >= 0.0).then_some(place as usize)
 }
 
-/// A fraction widens the slice at either end.
+/// Resolves the bounds of a slice. A fractional bound is rounded outwards.
 fn span(range: &Range<&Val>, length: usize) -> Result<std::ops::Range<usize>, Error> {
     let end = |end: Option<&Val>, default, round: fn(f64) -> f64| match end.map(|end| &end.0) {
         None | Some(Json::Null) => Ok(default),
@@ -35,7 +35,7 @@ fn span(range: &Range<&Val>, length: usize) -> Result<std::ops::Range<usize>, Er
     Ok(start..end(range.end, length, f64::ceil)?.max(start))
 }
 
-/// In a path, a slice is an object.
+/// Returns the bounds of a slice, which a path represents as an object.
 fn ends(slice: &Object) -> Option<(Val, Val)> {
     Some((Val(slice.get("start")?.clone()), Val(slice.get("end")?.clone())))
 }
@@ -60,7 +60,7 @@ pub(super) fn is_single(key: &Json) -> bool {
     }
 }
 
-/// The places at which the items of `run` follow each other in `whole`.
+/// Returns the indexes at which `run` occurs as a subsequence of adjacent items in `whole`.
 pub(super) fn places_of(run: &[Json], whole: &[Json]) -> Val {
     let is_at = |place: &usize| {
         let here = whole.get(*place..place + run.len()).filter(|here| !here.is_empty());
@@ -253,8 +253,8 @@ fn change<E: From<Error>>(
     }
 }
 
-/// Deletes all `paths` at once, so that no deletion shifts another's place. One that leads nowhere
-/// changes nothing.
+/// Deletes all `paths` at once, so that one deletion does not shift the index of another. A path
+/// that does not exist is ignored.
 pub(super) fn delete(value: Val, mut paths: Vec<&[Json]>) -> ValR {
     paths.sort_by(|left, right| {
         let mut orders = left.iter().zip(*right).map(|(left, right)| compare(left, right));
@@ -267,7 +267,7 @@ pub(super) fn delete(value: Val, mut paths: Vec<&[Json]>) -> ValR {
     }
 }
 
-/// The `paths` have more than `depth` keys, and the first `depth` of them lead to `value`.
+/// Each of the `paths` has more than `depth` keys, and its first `depth` keys lead to `value`.
 fn delete_sorted(mut value: Val, paths: &[&[Json]], depth: usize) -> ValR {
     meter::step();
     let mut keys = Vec::new();
@@ -282,7 +282,7 @@ fn delete_sorted(mut value: Val, paths: &[&[Json]], depth: usize) -> ValR {
     if keys.is_empty() { Ok(value) } else { delete_keys(value, &keys) }
 }
 
-/// The `keys` are in order.
+/// The `keys` must be sorted.
 fn delete_keys(value: Val, keys: &[&Json]) -> ValR {
     let mismatch = |key: &Json| Err(Error::index(value.clone(), Val(key.clone())));
     match &value.0 {
@@ -302,7 +302,7 @@ fn delete_keys(value: Val, keys: &[&Json]) -> ValR {
             let mut is_kept = vec![true; items.len()];
             for key in keys {
                 let span = match key {
-                    // jq counts this from the end, where it names no item.
+                    // jq counts such an index from the end, where it selects no item.
                     Json::Number(index) if float(index) < 0.0 && float(index) > -1.0 => continue,
                     Json::Number(index) => match place(index, items.len()) {
                         Some(at) if at < items.len() => at..at + 1,

@@ -1,4 +1,5 @@
-//! Compiles the regular expressions of jq, which may be known only when a record reaches them.
+//! Compiles and caches jq's regular expressions. A pattern can come from a record, so this can
+//! happen at run time.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -13,16 +14,17 @@ use super::value::Error;
 
 const MAX_GROUPS: usize = 100;
 
-/// What parsing takes for each byte of a pattern, before its size is checked.
+/// The memory that parsing uses for each byte of a pattern, before the compiled size is checked.
 const PARSED_BYTES: usize = 1024;
 
-/// What each byte of an invalid pattern may have cost before the error showed.
+/// The steps charged for each byte of an invalid pattern.
 const INVALID_STEPS: usize = 48;
 
-/// What it costs to find out that a pattern is too large.
+/// The steps charged for a pattern that turns out to be too large.
 const TOO_LARGE_STEPS: usize = MAX_COMPILED_BYTES / 16;
 
-/// Each thread keeps up to this many patterns, with up to this many states and bytes together.
+/// The limits of each thread's cache: the number of patterns, and the sum of their states and
+/// bytes.
 const CACHED_PATTERNS: usize = 64;
 const CACHED_SIZE: usize = 64_000;
 
@@ -37,7 +39,7 @@ thread_local! {
     static CACHE: RefCell<VecDeque<Cached>> = const { RefCell::new(VecDeque::new()) };
 }
 
-/// The meaning of a function's flags.
+/// The parsed flags of a regex function.
 pub(super) struct Options {
     pub flags: Flags,
     pub is_global: bool,
@@ -63,7 +65,8 @@ impl Options {
     }
 }
 
-/// A cached pattern is charged like a new one, so that no result depends on earlier records.
+/// Compiles a pattern. A cached pattern is charged like a new one, so that no result depends on
+/// earlier records.
 pub(super) fn compile(
     source: &str,
     flags: Flags,
@@ -82,7 +85,8 @@ pub(super) fn compile(
     Ok(pattern)
 }
 
-/// An expression can catch only the errors that jq has too. Any other would change its answer.
+/// Returns a catchable error only if jq would fail too. Any other error stops the run, because
+/// catching it would give a different result than jq.
 pub(super) fn fail(error: PatternError) -> Error {
     match error {
         PatternError::Syntax(_) => return Error::str(describe(&error)),
@@ -117,7 +121,7 @@ fn cached(source: &str, flags: Flags, alphabet: Alphabet) -> Result<Rc<Pattern>,
     })
 }
 
-/// Finds a call whose pattern and flags are written out and not supported. Returns the function's
+/// Finds a call with a literal pattern and flags that are not supported. Returns the function's
 /// name and the reason. `hidden` lists the functions that the expression defines itself.
 pub(super) fn find_unsupported<'s>(
     term: &mut Term<'s>,

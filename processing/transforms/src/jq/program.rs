@@ -1,4 +1,4 @@
-//! One compiled expression, and how it is run on a record.
+//! Compiles a jq expression and runs it on a record.
 
 use std::fmt::Display;
 
@@ -20,7 +20,8 @@ use crate::parts::{self, Part, Record};
 
 const MAX_CODE_BYTES: usize = 16 << 10;
 
-/// jaq's compiler recurses once or more for each byte of code at worst.
+/// The compiler's stack size. In the worst case, jaq's compiler recurses at least once for each
+/// byte of code.
 const COMPILER_STACK: usize = 256 << 20;
 
 const MAX_MESSAGE_BYTES: usize = 300;
@@ -46,17 +47,17 @@ const VARIABLES: [Variable; 5] = [
 ];
 
 pub(crate) struct Program {
-    /// The key that holds it.
+    /// The config key that holds the expression.
     name: String,
     filter: Filter<Metered>,
-    /// Only what it reads is worked out, so one that ignores the value takes any bytes.
+    /// Whether the expression reads `.`. If not, the value is never parsed and may be any bytes.
     reads_value: bool,
     is_assignment: bool,
     variables: Vec<Variable>,
 }
 
 impl Program {
-    /// Compiles the `code` that the key `name` holds.
+    /// Compiles `code`, which is the value of the config key `name`.
     pub(crate) fn compile(name: &str, code: &str) -> Result<Self, ConfigError> {
         let compiled = match code.len() {
             0..=MAX_CODE_BYTES => std::thread::scope(|scope| {
@@ -74,7 +75,7 @@ impl Program {
         let variables: Vec<_> =
             VARIABLES.into_iter().filter(|(name, _)| mentions(code, name)).collect();
         let arena = Arena::default();
-        // This reports the errors of syntax, at their places in the code as it was written.
+        // This load reports syntax errors at their positions in the original code.
         let modules = Loader::new([]).load(&arena, File { code, path: () });
         let modules = modules.map_err(|errors| match errors.first().map(|(_, error)| error) {
             Some(load::Error::Lex(errors)) if let Some((what, at)) = errors.first() => {
@@ -95,7 +96,8 @@ impl Program {
         }
         let (is_assignment, reads_value) = (is_assignment(&term), reads_input(&term));
         rewrite(&mut term);
-        // The loader takes a tree only as a definition. The first name hides it from itself.
+        // The loader accepts a syntax tree only as a definition. The name `!main` keeps the
+        // expression from calling itself.
         let main = [("!main", term), ("main", Term::Call("!main", Vec::new()))];
         let main = main.map(|(name, body)| Def { name, args: Vec::new(), body });
         let loader = Loader::new(library::definitions().into_iter().chain(main));
@@ -120,12 +122,12 @@ impl Program {
         Ok(Self { name: "when".into(), ..self })
     }
 
-    /// False if it reads the value, and the record has none.
+    /// Returns false if the expression reads the value and the record is a tombstone.
     pub(crate) fn applies_to(&self, record: &Record) -> bool {
         record.value.is_some() || !self.reads_value
     }
 
-    /// Its outputs. All of them together are within the limits of one JSON value.
+    /// Returns all outputs. Together they must stay within the limits of one JSON value.
     pub(super) fn all(&self, record: &mut Record) -> Result<Vec<Json>> {
         let input = if self.reads_value { Part::Value.get(record)? } else { Json::Null };
         let variables = self.variables.iter().map(|(_, read)| read(record).map(Val));
@@ -176,7 +178,7 @@ fn mentions(code: &str, variable: &str) -> bool {
     code.split(variable).skip(1).any(|after| !after.starts_with(goes_on))
 }
 
-/// `at` is a slice of `code`.
+/// Makes an error that points at `at`, which must be a slice of `code`.
 fn mistake(code: &str, at: &str, what: impl Display) -> ConfigError {
     let offset = at.as_ptr().addr().wrapping_sub(code.as_ptr().addr());
     let end = code.trim_end();
@@ -206,7 +208,7 @@ fn no_files() -> ConfigError {
     ConfigError::new("an expression cannot import or include files")
 }
 
-/// `.a = .b // 1` is `(.a = .b) // 1`.
+/// Whether `term` assigns. Note that `.a = .b // 1` means `(.a = .b) // 1`.
 fn is_assignment(term: &Term<&str>) -> bool {
     match term {
         Term::BinOp(left, BinaryOp::Alt, right) => is_assignment(left) || is_assignment(right),
@@ -214,7 +216,7 @@ fn is_assignment(term: &Term<&str>) -> bool {
     }
 }
 
-/// Whether `term` may look at `.`. In doubt it does.
+/// Whether `term` may read `.`. Returns true when in doubt.
 fn reads_input(term: &Term<&str>) -> bool {
     match term {
         Term::Num(_) | Term::Var(_) | Term::Arr(None) => false,

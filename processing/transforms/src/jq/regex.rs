@@ -1,4 +1,4 @@
-//! jq's functions of regular expressions, on a search whose steps are counted.
+//! jq's regex functions, built on a search that counts its steps.
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -16,7 +16,7 @@ use super::meter::{self, ITEM};
 use super::patterns::{self, Options};
 use super::value::{Error, Val, ValR};
 
-/// The last two arguments of each are the pattern and the flags.
+/// The last two arguments of each function are the pattern and the flags.
 pub(super) fn functions() -> [Filter<RunPtr<Metered>>; 6] {
     let filter_and_two_values = [Bind::Fun(()), Bind::Var(()), Bind::Var(())].into();
     [
@@ -31,7 +31,7 @@ pub(super) fn functions() -> [Filter<RunPtr<Metered>>; 6] {
     ]
 }
 
-/// `describe` also gets the number of characters before the match.
+/// Calls `describe` with each match and the number of characters before that match.
 fn for_each_match(
     mut call: Cv<'_, Metered>,
     describe: fn(&Search, &Captures, usize) -> ValR,
@@ -48,8 +48,8 @@ fn for_each_match(
     described.collect()
 }
 
-/// The n-th result is made of the n-th output of the replacement for each match. As in jq, a match
-/// without such an output takes the text before it along.
+/// The n-th result uses the n-th output of the replacement for each match. As in jq, if a match has
+/// no n-th output, the text before that match is dropped too.
 fn replace(mut call: Cv<'_, Metered>) -> ValX<'_, Vec<Val>, Val> {
     let search = Search::new(&mut call)?;
     let (replacement, context) = call.0.pop_fun();
@@ -81,7 +81,7 @@ fn replace(mut call: Cv<'_, Metered>) -> ValX<'_, Vec<Val>, Val> {
 }
 
 struct Search {
-    /// A string.
+    /// The string to search.
     subject: Val,
     pattern: Rc<Pattern>,
     options: Options,
@@ -119,7 +119,7 @@ impl Search {
             .take(if self.options.is_global { usize::MAX } else { 1 })
     }
 
-    /// The text around the matches.
+    /// Returns the pieces of text between the matches.
     fn split(&self) -> ValR {
         let mut start = 0;
         let end = self.text().len();
@@ -144,7 +144,7 @@ impl Search {
                 ("string", self.part(group)),
                 ("name", name.map_or_else(Val::default, |name| name.to_owned().into())),
             ];
-            // jq lists the fields of an empty group in another order.
+            // jq lists the fields of an empty group in a different order.
             if length == 0 {
                 fields.swap(1, 2);
             }

@@ -1,8 +1,8 @@
 //! Rewrites a syntax tree so that jaq evaluates it as jq would.
 //!
-//! The two differ in updates, and wherever an operand has no output or several. The names with a
-//! `!` cannot be written in an expression, so no definition hides them. `control` and `update`
-//! implement those functions.
+//! jaq and jq differ in updates, and wherever an operand has no output or several. The rewritten
+//! tree calls internal functions from `control` and `update`. Their names contain a `!`, which an
+//! expression cannot spell, so a user's definition cannot shadow them.
 
 use std::mem::{replace, take};
 
@@ -13,7 +13,7 @@ use jaq_core::path::{Opt, Part, Path};
 
 use super::tree::{Term, binary, bind, call, for_each_child, pipe};
 
-/// Each use is next to its binding, so nested terms can share these names.
+/// Nested terms can share these variable names, because each use directly follows its binding.
 const FIRST: &str = "$!first";
 const SECOND: &str = "$!second";
 
@@ -77,7 +77,7 @@ fn is_plain(term: &Term<'_>) -> bool {
     }
 }
 
-/// Whether `places` is like `.a[].b`: none of its places holds another, and no error is ignored.
+/// Whether `places` is like `.a[].b`: no selected value contains another, and no error is ignored.
 fn is_direct(places: &Term<'_>) -> bool {
     let Term::Path(start, path) = places else { return false };
     matches!(**start, Term::Id)
@@ -107,13 +107,14 @@ fn operation<'s>(left: Term<'s>, operator: BinaryOp<&'s str>, right: Term<'s>) -
         {
             bind(right, FIRST, binary(left, operator, Term::Var(FIRST)))
         }
-        // As a path, jaq's `//` would keep the paths of the left side's nulls.
+        // In a path expression, jaq's `//` would keep the paths of the left side's nulls.
         BinaryOp::Alt if !is_plain(&left) => {
             let nothing = Some(Box::new(bind(call("!empty", []), FIRST, Term::Id)));
             let if_true = Term::IfThenElse(vec![(Term::Id, Term::Id)], nothing);
             binary(pipe(left, if_true), BinaryOp::Alt, right)
         }
-        // These give each place one new value, so jaq's faster update in place agrees with jq.
+        // These operators give each path one new value, so jaq's faster in-place update agrees with
+        // jq.
         BinaryOp::Assign | BinaryOp::UpdateMath(_) | BinaryOp::UpdateAlt if is_direct(&left) => {
             binary(left, operator, right)
         }
@@ -140,7 +141,7 @@ fn update<'s>(places: Term<'s>, change: Term<'s>) -> Term<'s> {
     }
 }
 
-/// A string is the sum of its parts, so jq loops over the last one first.
+/// An interpolated string is the sum of its parts, so jq loops over the last part first.
 fn string<'s>(format: Option<&'s str>, parts: Vec<StrPart<&'s str, Term<'s>>>) -> Term<'s> {
     let terms = parts.iter().filter(|part| matches!(part, StrPart::Term(_))).count();
     if terms < 2 || parts.iter().all(is_plain_part) {
@@ -172,7 +173,7 @@ fn object<'s>(mut fields: Vec<(Term<'s>, Option<Term<'s>>)>) -> Term<'s> {
     whole.unwrap_or(Term::Obj(Vec::new()))
 }
 
-/// jq loops over an index first, and then over what it indexes.
+/// jq loops over the index first, and then over the indexed value.
 fn index<'s>(target: Term<'s>, (mut part, optional): (Part<Term<'s>>, Opt)) -> Term<'s> {
     let is_index = matches!(part, Part::Index(_));
     let indexes: Vec<_> = match &mut part {
@@ -195,9 +196,11 @@ fn index<'s>(target: Term<'s>, (mut part, optional): (Part<Term<'s>>, Opt)) -> T
     bindings.into_iter().rfold(indexed, |body, (index, name)| bind(index, name, body))
 }
 
-/// In jq the next state is the update's last output, or null. jaq would go on from each output.
+/// Rewrites `reduce` and `foreach`. In jq, the next state is the update's last output, or null. jaq
+/// would continue from every output.
 ///
-/// As a path, a loop follows other rules in jq. Each start below is no path, which refuses that.
+/// In a path expression, jq's loops follow different rules. The initial values built below are not
+/// paths, so that use is refused.
 fn fold(kind: &str, arguments: &mut Vec<Term<'_>>) {
     let [start, update, extract @ ..] = &mut arguments[..] else { return };
     if kind == "reduce" {

@@ -1,7 +1,8 @@
-//! Parses an expression with jq's precedence.
+//! Parses an expression with jq's operator precedence.
 //!
-//! jaq's parser differs in two places. It binds `%` tighter than `*` and `/`, and it binds `//`
-//! tighter than the assignments. Its tree shows no parentheses, so they are marked in the tokens.
+//! jaq's parser differs in two ways. It binds `%` tighter than `*` and `/`, and it binds `//`
+//! tighter than the assignments. Its tree does not record parentheses, so they are marked in the
+//! tokens before parsing.
 
 use std::mem::take;
 
@@ -44,7 +45,7 @@ fn mark_parentheses(tokens: &mut [Token<&str>]) {
     }
 }
 
-/// The operators whose precedence among each other differs.
+/// A group of operators whose relative precedence differs between jaq and jq.
 #[derive(Clone, Copy, PartialEq)]
 enum Family {
     Product,

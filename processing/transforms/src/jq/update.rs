@@ -1,6 +1,7 @@
-//! Updates as jq makes them: first find the paths in the original value, then change each in turn.
+//! Updates a value as jq does: first find the paths in the original value, then change each path.
 //!
-//! jaq changes a value while it looks for the places, so one change could move or hide the next.
+//! jaq changes a value while it is still finding paths, so one change could move or hide the next
+//! path.
 
 use jaq_core::box_iter::box_once;
 use jaq_core::native::{Fun, bome, unary, v};
@@ -63,14 +64,15 @@ fn each_path(mut call: Cv<'_, Metered>) -> ValXs<'_, Vec<Json>, Val> {
     }))
 }
 
-/// The paths up to the first error, and that error. Once all are found, nothing else refers to the
+/// Collects the paths up to the first error, and that error. Afterwards nothing else refers to the
 /// input, so it can be changed in place.
 fn all_paths(call: Cv<'_, Metered>) -> (Vec<Vec<Json>>, Option<Exn<'_, Val>>) {
     let (mut all, mut bytes) = (Vec::new(), 0);
     for path in each_path(call) {
         match path {
             Ok(path) => {
-                // Nested updates hold their lists at the same time, so long lists count in full.
+                // Nested updates hold their path lists at the same time, so long lists are charged
+                // in full.
                 bytes += (path.len() + 1) * ITEM;
                 if bytes > 4096 {
                     meter::allocate(std::mem::take(&mut bytes));
@@ -92,14 +94,16 @@ fn assign(mut call: Cv<'_, Metered>) -> ValX<'_, Val> {
     failure.map_or(Ok(value), Err)
 }
 
-/// Each place gets the first output of the change. Places without one are deleted at the end.
+/// Sets each path to the first output of the update. Paths without an output are deleted at the
+/// end.
 fn update(mut call: Cv<'_, Metered>) -> ValX<'_, Val> {
     let ((change, context), mut value) = (call.0.pop_fun(), call.1.clone());
     let (all, failure) = all_paths(call);
     let mut deleted = Vec::new();
     for (index, path) in all.iter().enumerate() {
         let old = paths::get(value.clone(), path)?;
-        // No later path reads the last place. Emptying it saves `.a += [1]` a copy of the array.
+        // No later path reads the last path's value. Taking the value out saves `.a += [1]` from
+        // copying the array.
         let is_container = matches!(old.0, Json::Array(_) | Json::Object(_));
         let is_alone = index + 1 == all.len() && deleted.is_empty();
         if is_alone && is_container && path.iter().all(paths::is_single) {
@@ -121,7 +125,7 @@ fn delete_paths(value: Val, all: Val) -> ValR {
     paths::delete(value, all)
 }
 
-/// An array takes all outputs for an item, and an object the first for a field.
+/// An array keeps all outputs for each item. An object keeps the first output for each field.
 fn walk<'a>(value: Val, change: &dyn Fn(Val) -> ValXs<'a, Val>) -> ValXs<'a, Val> {
     meter::step();
     let inner = |item| walk(item, change);

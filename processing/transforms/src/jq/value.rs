@@ -1,4 +1,4 @@
-//! The API's JSON as a jaq value: how one is made, ordered and shown.
+//! The API's JSON as a jaq value, with its conversions, ordering and formatting.
 
 use std::cmp::Ordering;
 use std::fmt;
@@ -14,20 +14,20 @@ pub(super) struct Val(pub Json);
 pub(super) type Error = jaq_core::Error<Val>;
 pub(super) type ValR = Result<Val, Error>;
 
-/// From here on, floats skip integers.
+/// Above this value, floats cannot represent every integer.
 const EXACT: f64 = (1_u64 << 53) as f64;
 
 pub(super) fn is_true(json: &Json) -> bool {
     !matches!(json, Json::Null | Json::Bool(false))
 }
 
-/// The array, ready to be changed. Counts the copy that this may take.
+/// Returns the array for mutation, and charges for the copy that this may need.
 pub(super) fn own_array(array: &mut Array) -> &mut Vec<Json> {
     meter::allocate(if array.is_shared() { array.len() * ITEM } else { 0 });
     array
 }
 
-/// The same for an object.
+/// Returns the object for mutation, and charges for the copy that this may need.
 pub(super) fn own_object(object: &mut Object) -> &mut Object {
     meter::allocate(if object.is_shared() { object.len() * FIELD } else { 0 });
     object
@@ -54,7 +54,7 @@ impl Val {
     }
 }
 
-/// jaq builds its errors from this, and those must not quote a record.
+/// jaq builds its error messages with this, so the output must not quote record data.
 impl fmt::Display for Val {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.0.kind())
@@ -79,7 +79,7 @@ impl From<usize> for Val {
     }
 }
 
-/// jq knows one kind of number, so 1.5 * 2 is 3.
+/// jq has only one number type, so 1.5 * 2 is 3.
 impl From<f64> for Val {
     fn from(float: f64) -> Self {
         let is_whole = float.fract() == 0.0 && float.abs() <= EXACT;
@@ -193,7 +193,8 @@ pub(super) fn compare(left: &Json, right: &Json) -> Ordering {
     }
 }
 
-/// Integers of any length compare exactly: ids differ in digits that a float does not have.
+/// Compares integers of any length exactly, because ids can differ in digits that a float would
+/// lose.
 fn compare_numbers(left: &Number, right: &Number) -> Ordering {
     if let (Some(left), Some(right)) = (left.as_i64(), right.as_i64()) {
         return left.cmp(&right);
@@ -216,7 +217,7 @@ fn compare_numbers(left: &Number, right: &Number) -> Ordering {
     }
 }
 
-/// A number can have millions of digits.
+/// Converts to a float, and charges for the length. A number can have millions of digits.
 pub(super) fn float(number: &Number) -> f64 {
     meter::scan(number.as_written().map_or(0, str::len));
     number.as_f64()

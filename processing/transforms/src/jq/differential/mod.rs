@@ -20,10 +20,11 @@ const DEFAULT_SEEDS: u64 = 20;
 const EXPRESSIONS_PER_BATCH: usize = 100;
 const INPUTS_PER_BATCH: usize = 12;
 
-/// Of the runs that jq finishes without an error, we may refuse this share.
+/// The share of runs that we may refuse although jq finishes them without an error.
 const MAX_REFUSED_PERCENT: usize = 5;
 
-/// Stands for an error, after the outputs before it. The texts of errors differ on purpose.
+/// The marker that follows a run's outputs if the run fails. Error messages are not compared,
+/// because ours differ on purpose.
 const FAILED: &str = r#""failed""#;
 
 struct Kind {
@@ -115,7 +116,7 @@ fn compare_batch(jq: &str, kind: &Kind, seed: u64, tally: &mut Tally) {
     }
 }
 
-/// One line for each expression on the first input, then for each on the second, and so on.
+/// Returns one line for each expression on the first input, then for each on the second, and so on.
 fn ask_jq(jq: &str, expressions: &[String], inputs: &[String]) -> Vec<String> {
     // jq limits the size of a function, so each expression gets its own.
     let calls: Vec<_> = expressions.iter().map(|code| format!("(def one: {code}; one)")).collect();
@@ -123,7 +124,7 @@ fn ask_jq(jq: &str, expressions: &[String], inputs: &[String]) -> Vec<String> {
     command.args(["--compact-output", &calls.join(",\n")]);
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut process = command.spawn().unwrap();
-    // The inputs fit into the pipe. If jq has ended already, its status says why.
+    // The inputs fit into the pipe's buffer. If jq has already exited, its status gives the reason.
     let _ = process.stdin.take().unwrap().write_all(inputs.join("\n").as_bytes());
     let output = process.wait_with_output().unwrap();
     assert!(
@@ -143,7 +144,7 @@ fn run(program: &Program, input: &str) -> Result<Json, String> {
     Ok(Json::parse(&outputs[0].to_string().into()).unwrap())
 }
 
-/// The order of keys counts, and the spelling of numbers does not.
+/// Compares two values. The order of keys matters, but the spelling of numbers does not.
 fn is_same(left: &Json, right: &Json) -> bool {
     match (left, right) {
         (Json::Number(left), Json::Number(right)) => left.as_f64() == right.as_f64(),
@@ -158,7 +159,7 @@ fn is_same(left: &Json, right: &Json) -> bool {
     }
 }
 
-/// Picks one of the `choices`, which ` ¦ ` or a line break separates.
+/// Picks one of the `choices`, which are separated by ` ¦ ` or by line breaks.
 fn pick(random: &mut Rng, choices: &'static str) -> &'static str {
     let choices: Vec<_> = choices.lines().flat_map(|line| line.trim().split(" ¦ ")).collect();
     choices[random.usize(..choices.len())]

@@ -1,4 +1,4 @@
-//! Generates calls of the functions of regular expressions, and texts to search.
+//! Generates calls of jq's regex functions, and texts to search.
 
 use fastrand::Rng;
 use shardgate_api::json::Json;
@@ -15,7 +15,7 @@ const RARE_ATOMS: &str = r"ß ¦ ss ¦ ſ ¦ İ ¦ ı ¦ \< ¦ \> ¦ \- ¦ \_ ¦
 
 const ASSERTIONS: &str = r"^ ¦ ^ ¦ $ ¦ $ ¦ \A ¦ \z ¦ \Z ¦ \b ¦ \b ¦ \B ¦ (?i) ¦ (?-i) ¦ (?m) ¦ (?s) ¦ (?x) ¦ (?m)^ ¦ (?m)$ ¦ ()";
 
-/// We refuse these, or they are invalid.
+/// Constructs that are unsupported or invalid.
 const FOREIGN: &str = r"\h ¦ \v ¦ \R ¦ \K ¦ \p{L} ¦ a++ ¦ a** ¦ (?=a) ¦ (?>a) ¦ (?P<n>a) ¦ (?U)a ¦ (a)\1 ¦ ( ¦ ) ¦ [a ¦ [b-a]";
 
 const QUANTIFIERS: &str =
