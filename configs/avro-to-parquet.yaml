@@ -1,4 +1,4 @@
-# Writes an Avro topic to S3 as Parquet, with the columns of its subject's latest schema.
+# Writes an Avro topic to S3 as Parquet. The columns come from the subject's latest schema.
 name: orders-lake
 source:
   type: kafka

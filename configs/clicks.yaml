@@ -1,11 +1,11 @@
-# A busy stream that the KPL writes to, read from two hours back by four tasks.
+# Reads a busy stream of KPL aggregates with four tasks, starting two hours ago.
 name: clicks
 tasks: ${CLICK_TASKS:-4}
 source:
   type: kinesis
   stream: arn:aws:kinesis:eu-west-1:123456789012:stream/clicks
   start: 2h ago
-  # Right for the KPL from 0.15.11 only: see docs/kinesis.md.
+  # Use this only with KPL 0.15.11 or later: see docs/kinesis.md.
   out_of_range: drop_record
 sink:
   type: kafka

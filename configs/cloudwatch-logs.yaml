@@ -1,4 +1,4 @@
-# CloudWatch Logs subscriptions into a topic for each log group: /aws/lambda/checkout goes to
+# Sends CloudWatch Logs events to one topic per log group. For example, /aws/lambda/checkout goes to
 # logs.aws-lambda-checkout.
 name: cloudwatch-logs
 source:
@@ -8,7 +8,7 @@ transforms:
   - type: cloudwatch_logs
   - type: jq
     key: .logStream
-    # Kafka takes `.` and `_` for the same character, so neither is kept.
+    # In Kafka's topic names `.` and `_` collide, so both are replaced.
     topic: '"logs." + (.logGroup | ltrimstr("/") | gsub("[^A-Za-z0-9]"; "-"))[:200]'
 sink:
   type: kafka
@@ -40,7 +40,7 @@ tests:
           timestamp: 1769846400000
           message: started
       - timestamp: 2026-01-31T08:00:00.25Z
-  - name: a control message is dropped, and gzip that is cut off is set aside
+  - name: a control message is dropped, and truncated gzip is rejected
     input:
       - value: { messageType: CONTROL_MESSAGE }
       - value_base64: H4sIAAAAAAAAA6tW

@@ -1,6 +1,7 @@
-# A DynamoDB table as a compacted topic: each item under its key, and a tombstone when it is deleted.
+# Mirrors a DynamoDB table into a compacted topic. Each item is written under its key, and a deleted
+# item becomes a tombstone.
 #
-# DynamoDB can put a change into Kinesis twice, and out of order. `dedupe` drops the repeats. Where
+# DynamoDB can put a change into Kinesis twice, or out of order. `dedupe` drops the duplicates. If
 # the order matters, compare the records' timestamps, which are the times of the changes.
 name: dynamodb-changes
 source:

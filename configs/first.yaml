@@ -1,4 +1,4 @@
-# Needs no server: shardgate run configs/first.yaml
+# Prints generated records, and needs no server: shardgate run configs/first.yaml
 name: first
 source: { type: generate, rate: 2 }
 transforms:

@@ -1,7 +1,7 @@
-# Takes personal data out of sign-ups before they reach Kafka.
+# Removes personal data from sign-ups before they reach Kafka.
 #
-# A dead letter holds the record as it came, unmasked. So this pipeline has no dead-letter topic,
-# and a record that cannot be masked stops its task.
+# A record that is rejected before it is masked would be stored unmasked as a dead letter. So this
+# pipeline has no dead-letter topic, and a record that cannot be masked stops its task.
 name: masking
 source:
   type: kinesis
@@ -16,7 +16,7 @@ transforms:
     when: .card.number != null
     value: .card.number |= "****" + (tostring | .[-4:])
   # The same address gives the same pseudonym, so that records can still be joined. Anyone who
-  # knows the salt can test a guess, so keep it secret. It may hold letters and digits.
+  # knows the salt can test a guess, so keep it secret. The salt may contain letters and digits.
   - type: jq
     when: .email != null
     value: |

@@ -1,4 +1,4 @@
-# The main job: one Kinesis stream into one Kafka topic.
+# The common case: copies one Kinesis stream into one Kafka topic.
 name: orders
 source:
   type: kinesis

@@ -1,5 +1,5 @@
-# Fan-out from streams in two accounts into Amazon MSK, with a topic for each stream.
-# It needs the connection `msk` of worker/worker.yaml.
+# Reads streams in two AWS accounts with enhanced fan-out, and writes each to its own topic in MSK.
+# The connection `msk` is defined in worker/worker.yaml.
 name: payments
 tasks: 2
 source:

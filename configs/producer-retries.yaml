@@ -1,4 +1,4 @@
-# A producer that retries a PutRecords call can put a record twice. This drops the second.
+# A producer that retries a PutRecords call can put a record twice. This drops the duplicate.
 name: producer-retries
 source:
   type: kinesis
@@ -25,7 +25,7 @@ tests:
     output:
       - value: { event_id: a, try: 1 }
       - value: { event_id: a, try: 3 }
-  - name: a record without an id is set aside
+  - name: a record without an id is rejected
     input:
       - value: { try: 1 }
     output:

@@ -1,4 +1,4 @@
-# A quiet stream into Confluent Cloud. Have the API key and its secret in the two variables.
+# Copies a quiet stream into Confluent Cloud. Set KAFKA_API_KEY and KAFKA_API_SECRET first.
 name: sensors
 source:
   type: kinesis

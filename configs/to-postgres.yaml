@@ -1,4 +1,4 @@
-# Keeps a table equal to a compacted topic, and takes over from the consumer group that did so before.
+# Mirrors a compacted topic into a table. It starts at the offsets of the consumer group it replaces.
 name: customers
 source:
   type: kafka

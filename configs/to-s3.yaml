@@ -1,4 +1,4 @@
-# Archives topics by the hour, for a query engine.
+# Archives topics to S3, partitioned by date and hour for a query engine.
 name: archive
 tasks: 2
 source:

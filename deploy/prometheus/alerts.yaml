@@ -1,4 +1,4 @@
-# docs/runbook.md has an entry for each.
+# docs/runbook.md has an entry for each alert.
 groups:
   - name: shardgate
     rules:
@@ -7,7 +7,7 @@ groups:
         for: 1m
         labels: { severity: critical }
         annotations:
-          summary: 'Task {{ $labels.task }} of {{ $labels.pipeline }} has failed. `shardgate status` has the cause.'
+          summary: 'Task {{ $labels.task }} of {{ $labels.pipeline }} has failed. `shardgate status` shows the cause.'
       - alert: ShardgateTasksUnassigned
         expr: max by (pipeline) (shardgate_tasks) > (sum by (pipeline) (shardgate_task_state) or 0 * max by (pipeline) (shardgate_tasks))
         for: 5m
@@ -25,7 +25,7 @@ groups:
         for: 0m
         labels: { severity: critical }
         annotations:
-          summary: '{{ $labels.pipeline }} went on past records that may have expired unread.'
+          summary: '{{ $labels.pipeline }} skipped records that may have expired unread.'
       - alert: ShardgateLagging
         expr: max by (pipeline) (shardgate_lag_seconds) > 300
         for: 10m
@@ -37,28 +37,28 @@ groups:
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: 'The tasks of {{ $labels.pipeline }} keep starting over.'
+          summary: 'The tasks of {{ $labels.pipeline }} keep restarting.'
       - alert: ShardgateDeadLetters
         expr: sum by (pipeline) (increase(shardgate_dead_letters_total[15m])) > 0
         for: 0m
         labels: { severity: warning }
         annotations:
-          summary: '{{ $labels.pipeline }} has set records aside.'
+          summary: '{{ $labels.pipeline }} has sent records to its dead-letter queue.'
       - alert: ShardgateFileIsWrong
         expr: max(shardgate_file_errors) > 0
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: 'An edit of a pipeline file is wrong, and its last good version still runs.'
+          summary: 'An edited pipeline file has errors. Its last good version is still running.'
       - alert: ShardgateFileIsGone
         expr: max by (pipeline) (shardgate_pipeline_state{state="removed"}) == 1
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: 'No worker has the file of {{ $labels.pipeline }}, so it has stopped. Put the file back, or delete the pipeline.'
+          summary: 'No worker has the file of {{ $labels.pipeline }}, so the pipeline has stopped. Put the file back, or delete the pipeline.'
       - alert: ShardgateNoWorker
         expr: absent(shardgate_file_errors)
         for: 5m
         labels: { severity: critical }
         annotations:
-          summary: 'No worker is being scraped.'
+          summary: 'Prometheus cannot scrape any worker.'
