@@ -1,4 +1,4 @@
-//! The wait between attempts.
+//! Exponential backoff between attempts.
 
 use std::time::Duration;
 
@@ -7,11 +7,11 @@ use tokio::time::Instant;
 
 const LONGEST: Duration = Duration::from_secs(5);
 
-/// A failure this long after the last wait is a new one, and waits briefly again. One success is
-/// not enough: two workers that fence each other would then never leave each other time to work.
-const FORGIVEN_AFTER: Duration = Duration::from_secs(60);
+/// The delay returns to its minimum after this long without a failure. A single success does not reset
+/// it, because two workers that fence each other would then never leave each other time to work.
+const RESET_AFTER: Duration = Duration::from_secs(60);
 
-/// Doubles from 100 ms to 5 s, plus up to as much again at random.
+/// A delay that doubles from 100 ms to 5 s, plus a random jitter of up to the same amount.
 pub struct Backoff {
     delays: ExponentialBackoff,
     last: Instant,
@@ -29,9 +29,9 @@ impl Default for Backoff {
 }
 
 impl Backoff {
-    /// The next wait.
+    /// The delay before the next attempt.
     pub fn next_delay(&mut self) -> Duration {
-        if self.last.elapsed() > FORGIVEN_AFTER {
+        if self.last.elapsed() > RESET_AFTER {
             *self = Self::default();
         }
         // Whole milliseconds read better in the log.

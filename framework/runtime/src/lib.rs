@@ -1,66 +1,46 @@
 //! Runs a pipeline: any source into any sink, in order, and exactly once where the sink allows.
 //!
-//! To check the guarantees, read the files that do no I/O: `cycle` (what a commit holds), `lineage`
-//! (when a split may be read), `chain` (what a record does to output and state), `heritage` (when
-//! a parent's state may go) and `stored` (the format). `task` drives them, `destination` orders the
-//! steps of a commit, `generation` changes a pipeline safely, and `runner` is the one recovery path.
+//! Start with `protocol/mod.rs`, which explains and implements exactly-once delivery.
 //!
-//! Only the worker uses this crate. Nothing in it is promised to others.
+//! | Module | Job |
+//! |---|---|
+//! | `protocol` | Recovery and commits, the order of splits, and safe changes to a pipeline |
+//! | `task` | Runs a task: reads its splits, buffers their output, and drives the protocol |
+//! | `transform` | Runs records through the transforms, and makes dead letters |
+//! | `state` | The transforms' state: in memory, loading it, and deleting it |
+//! | `checkpoint` | The stored format, and loading it |
+//! | `admin` | What operators run: offset edits, replays of dead letters, tests of transforms |
+//! | `status` | Task status, lag and metrics |
+//! | `deadlines` | A deadline for every call to a sink or a store |
+//!
+//! Only the worker uses this crate. Its API can change in any release.
 
+mod admin;
 mod backoff;
-mod cells;
-mod chain;
-mod conveyor;
-mod cores;
-mod cycle;
+mod checkpoint;
 mod deadlines;
-mod destination;
-mod discovery;
-mod generation;
-mod herald;
-mod heritage;
-mod history;
-mod hold;
-mod lag;
-mod lane;
-mod letters;
-mod lineage;
-mod memory_need;
-mod moves;
-mod offsets;
-mod output;
 mod pipeline;
-mod recall;
-mod rehearsal;
-mod rejections;
-mod rename;
-mod repeats;
-mod replay;
-mod runner;
-mod snapshot;
-mod standing;
-mod starts;
+mod protocol;
 mod state;
-mod state_loader;
 mod status;
-mod step;
-mod stored;
 mod task;
+mod transform;
 
+pub use admin::dlq_replay::{
+    DeadLetterState, Letters, ReplayEvent, ReplayOptions, Replayed, origin_of,
+};
+pub use admin::offsets::{Edit, Offset, Place};
+pub use admin::split_status::{Activity, SplitStatus};
+pub use admin::transform_test::TransformTest;
+pub use backoff::Backoff;
 #[cfg(feature = "unstable-fuzzing")]
 #[doc(hidden)]
-pub mod properties;
-
-pub use backoff::Backoff;
-pub use generation::StillWanted;
-pub use history::{History, NoHistory, Past};
-pub use hold::Memory;
-pub use memory_need::{PipelineMemory, worker_memory};
-pub use offsets::{Edit, Offset, Place};
+pub use checkpoint::properties;
 pub use pipeline::Pipeline;
-pub use rehearsal::TransformTest;
-pub use replay::{DeadLetterState, Letters, ReplayEvent, ReplayOptions, Replayed, origin_of};
-pub use runner::Runner;
-pub use standing::{Activity, SplitStatus};
-pub use status::{FailedRecord, TaskState, TaskStatus, record_gauges, register_metrics};
-pub use step::{Condition, Step};
+pub use protocol::generation::StillWanted;
+pub use protocol::history::{History, NoHistory, Past};
+pub use status::memory_formula::{PipelineMemory, worker_memory};
+pub use status::task::{FailedRecord, TaskState, TaskStatus, record_gauges, register_metrics};
+pub use task::buffer::Memory;
+pub use task::runner::Runner;
+pub use transform::step::{Condition, Step};

@@ -7,20 +7,20 @@ use shardgate_api::{
     AnySink, AnySource, CheckpointStore, Error, ErrorKind, Result, SplitId, Timestamp,
 };
 
-use crate::stored::{Generation, MAX_TASKS};
+use crate::checkpoint::format::{Generation, MAX_TASKS};
 use crate::{History, Step};
 
 /// A pipeline, ready to run.
 pub struct Pipeline {
-    /// Its name.
+    /// The name from its definition.
     pub name: String,
-    /// A digest of its definition. Another one makes a new generation.
+    /// A digest of the definition. A different digest starts a new generation.
     pub definition: String,
-    /// A digest of what this worker's variables make of the names that are read and written.
+    /// A digest of the stream, topic and table names, with this worker's variables expanded.
     pub expansion: String,
     /// The same pipeline under the name that it was renamed from.
     pub former: Option<Box<Self>>,
-    /// What is known of its runs, apart from its checkpoints.
+    /// The record of its earlier runs, which is kept apart from the checkpoints.
     pub history: Arc<dyn History>,
     /// The number of tasks, from 1 to [`Self::MAX_TASKS`].
     pub tasks: u32,
@@ -28,7 +28,7 @@ pub struct Pipeline {
     pub commit_interval: Duration,
     /// Where records come from.
     pub source: AnySource,
-    /// What happens to them, in order.
+    /// The transforms, in order.
     pub transforms: Arc<[Step]>,
     /// The most memory that the transforms' state may take in one task.
     pub state_limit: usize,
@@ -42,7 +42,7 @@ pub struct Pipeline {
     pub sink: AnySink,
     /// Where checkpoints and dead letters go. A transactional sink must be its own store.
     pub store: Arc<dyn CheckpointStore>,
-    /// The wall clock of timers and pinned starts. A simulation has its own.
+    /// The wall clock for timers and resolved starts. The simulation replaces it.
     pub clock: fn() -> Timestamp,
 }
 
@@ -50,7 +50,7 @@ impl Pipeline {
     /// The most tasks that a pipeline may have.
     pub const MAX_TASKS: u32 = MAX_TASKS;
 
-    /// What people know `split` by.
+    /// The labels that name `split` in metrics and messages.
     pub fn labels(&self, split: &SplitId) -> Vec<(&'static str, String)> {
         self.source.label_names().iter().copied().zip(self.source.label_values(split)).collect()
     }
@@ -61,7 +61,7 @@ impl Pipeline {
         first_label.map_or_else(|| Arc::clone(&split.stream), Arc::from)
     }
 
-    /// The topic of those records of `split` that name none. The sink makes it ready.
+    /// The default topic for the records of `split`. The sink creates it if necessary.
     pub async fn topic_for(&self, split: &SplitId) -> Result<Arc<str>> {
         let labels = self.labels(split);
         let chosen = match &self.sink {
@@ -71,15 +71,15 @@ impl Pipeline {
         Ok(chosen.unwrap_or_else(|| self.source_name(split)))
     }
 
-    /// The time at which a start is pinned. A source gets it as a "read through" time, and may give a
-    /// meaning to the digits below a millisecond, so it has none.
+    /// The current time for a resolved start, in whole milliseconds. A source receives it as a "read
+    /// through" time, and may give its own meaning to finer digits.
     pub(crate) fn pin_time(&self) -> Timestamp {
         let now = (self.clock)();
         Timestamp::from_millisecond(now.as_millisecond()).unwrap_or(now)
     }
 
-    /// How many steps are of the same type as this one, if there are several.
-    pub(crate) fn namesakes(&self, step: usize) -> Option<usize> {
+    /// How many steps have the same type as `step`. `None` if it is the only one.
+    pub(crate) fn count_of_same_type(&self, step: usize) -> Option<usize> {
         let kind = self.transforms[step].kind;
         Some(self.transforms.iter().filter(|other| other.kind == kind).count())
             .filter(|count| *count > 1)

@@ -15,7 +15,7 @@ use tokio::time::timeout;
 
 use super::{Timed, note_unfinished_check};
 
-/// Closing only spares others a wait. The next claim aborts whatever stays open.
+/// Closing only saves others some waiting, because the next claim aborts whatever stays open.
 const CLOSE_DEADLINE: Duration = Duration::from_secs(5);
 
 #[async_trait]
