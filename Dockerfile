@@ -3,10 +3,12 @@ ARG BUILD_IMAGE=rust:1.95-bookworm
 FROM ${BUILD_IMAGE} AS build
 WORKDIR /src
 COPY . .
-RUN cargo build --release --locked
+# The caches keep downloaded and compiled dependencies from one build to the next.
+RUN --mount=type=cache,target=/usr/local/cargo/registry --mount=type=cache,target=/src/target \
+    cargo build --release --locked && cp target/release/shardgate /shardgate
 # The image is the program, the libraries that it links, and the CA certificates.
 RUN mkdir -p /out/usr/local/bin /out/etc/shardgate /empty \
-    && strip -o /out/usr/local/bin/shardgate target/release/shardgate \
+    && strip -o /out/usr/local/bin/shardgate /shardgate \
     && ldd /out/usr/local/bin/shardgate | grep -o '/[^ ]*' | xargs cp --parents --dereference -t /out \
     && cp --parents /etc/ssl/certs/ca-certificates.crt /out \
     && echo 'shardgate:x:65532:65532::/nonexistent:/nonexistent' >/out/etc/passwd
