@@ -4,6 +4,9 @@ use std::fmt;
 
 use aws_runtime::retries::classifiers::THROTTLING_ERRORS;
 use aws_sdk_kinesis::error::{ProvideErrorMetadata, SdkError};
+use bytes::Bytes;
+use http::Response;
+use serde_json::Value;
 use shardgate_api::Error;
 use shardgate_aws::explain;
 
@@ -13,6 +16,7 @@ pub(crate) enum Cause {
     /// A rate limit too, except that RegisterStreamConsumer also reports a full quota this way.
     LimitExceeded,
     ExpiredIterator,
+    /// The pagination token of ListShards has expired.
     ExpiredToken,
     NotFound,
     InUse,
@@ -24,6 +28,35 @@ pub(crate) enum Cause {
     DryRun,
     /// Transport, the service's own failures, credentials and the state of a KMS key.
     Other,
+}
+
+/// The code and the message of an error response in the AWS JSON protocol.
+#[derive(Debug)]
+pub(crate) struct ErrorResponse {
+    pub code: String,
+    pub message: String,
+}
+
+impl ErrorResponse {
+    /// Returns `None` for a response without an error code, such as a proxy's error page.
+    pub(crate) fn parse(response: &Response<Bytes>) -> Option<Self> {
+        let body: Value = match &response.body()[..] {
+            [] => Value::Null,
+            json => serde_json::from_slice(json).ok()?,
+        };
+        let field = |names: &[&str]| names.iter().find_map(|name| body[name].as_str());
+        let header = response.headers().get("x-amzn-errortype").and_then(|code| code.to_str().ok());
+        // The full form is `NAMESPACE#CODE:URL`.
+        let code = header.or_else(|| field(&["code", "__type"]))?;
+        let code = code.split_once(':').map_or(code, |(code, _)| code);
+        let code = code.split_once('#').map_or(code, |(_, code)| code);
+        let message = field(&["message", "Message", "errorMessage"]).unwrap_or_default();
+        Some(Self { code: code.to_owned(), message: message.to_owned() })
+    }
+
+    pub(crate) fn has_expired_credentials(&self) -> bool {
+        matches!(&*self.code, "ExpiredToken" | "ExpiredTokenException")
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -5,9 +5,11 @@
 
 pub(crate) mod access;
 pub(crate) mod arn;
+mod credentials;
+mod endpoint;
 pub(crate) mod error;
 pub(crate) mod http;
-mod pattern;
 pub(crate) mod response;
 pub(crate) mod service;
+mod signer;
 pub(crate) mod stream;

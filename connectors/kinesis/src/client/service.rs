@@ -7,12 +7,17 @@ use aws_sdk_kinesis::Client;
 use aws_sdk_kinesis::config::retry::RetryConfig;
 use aws_sdk_kinesis::config::timeout::TimeoutConfig;
 use aws_sdk_kinesis::config::{Builder, StalledStreamProtectionConfig};
-use shardgate_api::Result;
+use aws_sdk_kinesis::error::BoxError;
+use aws_types::SdkConfig;
+use shardgate_api::{Error, Result};
 use shardgate_aws::Access;
 use tokio::sync::{Mutex, Semaphore, SemaphorePermit};
 use tokio::time::sleep;
 
+use crate::client::credentials::CredentialCache;
+use crate::client::endpoint::{EndpointResolver, configured_override};
 use crate::client::http::{self, Http1Client, Http2Pool};
+use crate::client::signer::Signer;
 
 /// Bounds new connections, and the buffers of responses that wait for the budget.
 const MAX_CONCURRENT_CALLS: usize = 64;
@@ -24,7 +29,11 @@ const REGISTER_INTERVAL: Duration = Duration::from_millis(250);
 const MAX_CREATING_CONSUMERS: usize = 4;
 
 pub(crate) struct ServiceClient {
+    /// Makes every call except GetRecords, which uses the next three fields.
     pub sdk: Client,
+    pub credentials: CredentialCache,
+    pub endpoints: EndpointResolver,
+    pub signer: Signer,
     /// The HTTP client under `sdk`.
     pub http1: Http1Client,
     pub subscriptions: Arc<Http2Pool>,
@@ -38,16 +47,19 @@ pub(crate) struct ServiceClient {
 
 impl ServiceClient {
     pub(crate) async fn connect(access: &Access) -> Result<Self> {
-        let (aws, endpoint) = (access.load().await?, access.endpoint.as_deref());
-        let mut builder = Builder::from(&aws);
-        if let Some(endpoint) = endpoint {
-            builder = builder.endpoint_url(endpoint);
-        }
-        Self::new(builder, endpoint.or(aws.region().map(AsRef::as_ref)).unwrap_or_default().into())
+        Self::new(&access.load().await?, access.endpoint.as_deref()).map_err(Error::fail)
     }
 
-    pub(crate) fn new(builder: Builder, location: String) -> Result<Self> {
+    /// `endpoint` overrides any endpoint that the environment or the profile sets.
+    pub(crate) fn new(aws: &SdkConfig, endpoint: Option<&str>) -> Result<Self, BoxError> {
+        let location = endpoint.or(aws.region().map(AsRef::as_ref)).unwrap_or_default().to_owned();
+        let endpoint = match endpoint {
+            Some(endpoint) => Some(endpoint.to_owned()),
+            None => configured_override(aws)?,
+        };
         let (http1, subscriptions) = http::clients()?;
+        let mut builder = Builder::from(aws);
+        builder.set_endpoint_url(endpoint.clone());
         let builder = builder
             .http_client(http::sdk_http_client(http1.clone()))
             // Hidden retries would spend a shard's five calls a second.
@@ -57,6 +69,9 @@ impl ServiceClient {
             .stalled_stream_protection(StalledStreamProtectionConfig::disabled());
         Ok(Self {
             sdk: Client::from_conf(builder.build()),
+            credentials: CredentialCache::new(aws)?,
+            endpoints: EndpointResolver::new(aws, endpoint),
+            signer: Signer::new(aws)?,
             http1,
             subscriptions: Arc::new(subscriptions),
             location,

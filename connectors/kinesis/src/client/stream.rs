@@ -3,23 +3,22 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use aws_sdk_kinesis::config::{self, Config};
-use aws_sdk_kinesis::operation::get_records::GetRecordsOutput;
+use aws_sdk_kinesis::config::{Config, Credentials};
+use aws_sdk_kinesis::error::BoxError;
 use aws_sdk_kinesis::primitives::DateTime;
 use aws_sdk_kinesis::types::{
     ConsumerDescription, Shard, ShardIteratorType, StartingPosition, StreamDescriptionSummary,
 };
-use bytes::Bytes;
-use serde_json::json;
+use aws_smithy_runtime_api::client::identity::Identity;
 use shardgate_api::{Budget, Reservation};
 use shardgate_aws::explain;
 
 use crate::client::arn::ConsumerId;
-use crate::client::error::{CallError, Cause};
-use crate::client::http::{Events, Subscriber, answering, sdk_http_client};
-use crate::client::pattern::{Pattern, Tracer};
+use crate::client::error::{CallError, Cause, ErrorResponse};
+use crate::client::http::{Events, Subscriber, sdk_http_client};
 use crate::client::response::RecordsResponse;
 use crate::client::service::ServiceClient;
+use crate::client::signer::{Endpoint, GetRecords};
 use crate::position::Position;
 
 /// A listing's token lasts five minutes, so it expires only if we were frozen.
@@ -33,7 +32,12 @@ pub(crate) struct StreamClient {
     arn: Option<String>,
     /// The stream and where it is looked for, for messages.
     pub target: String,
-    pattern: Mutex<Option<Arc<Pattern>>>,
+    endpoint: Mutex<Option<CachedEndpoint>>,
+}
+
+struct CachedEndpoint {
+    account_id: Option<String>,
+    endpoint: Arc<Endpoint>,
 }
 
 impl StreamClient {
@@ -45,7 +49,7 @@ impl StreamClient {
             arn: is_arn.then(|| stream.to_owned()),
             target: format!("the stream {stream} in {}", service.location),
             service,
-            pattern: Mutex::default(),
+            endpoint: Mutex::default(),
         }
     }
 
@@ -121,13 +125,14 @@ impl StreamClient {
         const CALL: &str = "GetRecords";
         let _permit = self.service.call_permits.acquire().await;
         let failed = |detail: &str| CallError::failed(CALL, &self.target, detail);
-        let known = self.known_pattern().clone().filter(|pattern| pattern.is_fresh());
-        let pattern = match known {
-            Some(pattern) => pattern,
-            None => Box::pin(self.new_pattern()).await?,
-        };
-        let request = pattern.request(self.records_body(iterator, limit));
+        let identity = self.service.credentials.get().await;
+        let identity = identity.map_err(|error| failed(&explain(&*error)))?;
+        let endpoint = self.endpoint(&identity).await.map_err(|error| failed(&explain(&*error)))?;
+        let call = GetRecords { shard_iterator: iterator, limit, stream_arn: self.arn.as_deref() };
+        let time = self.service.signer.signing_time(self.service.http1.clock.skew());
+        let request = self.service.signer.sign(&call, &endpoint, &identity, time);
         let request = request.map_err(|error| failed(&explain(&*error)))?;
+
         let fetched = self.service.http1.fetch(request, budget).await;
         let (response, reservation, waited) = fetched.map_err(|error| failed(&explain(&error)))?;
         if response.status().is_success() {
@@ -135,57 +140,35 @@ impl StreamClient {
                 RecordsResponse::decode(response.body()).map_err(|detail| failed(&detail))?;
             return Ok((page, reservation, waited));
         }
-        if self.known_pattern().as_ref().is_none_or(|known| !Arc::ptr_eq(known, &pattern))
-            && String::from_utf8_lossy(response.body()).contains("ExpiredToken")
-        {
-            // The SDK would blame the credentials that it has by now.
-            return Err(failed("ExpiredTokenException: the credentials are being renewed"));
-        }
-        let error = match Box::pin(self.read_by_sdk(response)).await {
-            Err(error) => error,
-            Ok(_) => self.incomplete(CALL),
+        let Some(error) = ErrorResponse::parse(&response) else {
+            return Err(failed(&format!("HTTP status {}", response.status())));
         };
-        if !error.is_throttling() {
-            // The SDK has now learnt whatever the error says of the credentials or the clock.
-            *self.known_pattern() = None;
+        if error.has_expired_credentials() {
+            self.service.credentials.invalidate(&identity);
         }
-        Err(error)
+        Err(CallError::refused(CALL, &self.target, &error.code, &error.message))
     }
 
-    fn records_body(&self, iterator: &str, limit: usize) -> Vec<u8> {
-        let mut body = json!({ "ShardIterator": iterator, "Limit": limit });
-        if let Some(arn) = &self.arn {
-            body["StreamARN"] = json!(arn);
+    /// The endpoint for GetRecords. It is resolved again only when the credentials' account changes.
+    async fn endpoint(&self, identity: &Identity) -> Result<Arc<Endpoint>, BoxError> {
+        let account_id =
+            identity.data::<Credentials>().and_then(Credentials::account_id).map(|id| id.as_str());
+        if let Some(cached) = &*self.cached_endpoint()
+            && cached.account_id.as_deref() == account_id
+        {
+            return Ok(Arc::clone(&cached.endpoint));
         }
-        serde_json::to_vec(&body).expect("memory takes every write")
+        let uri = Box::pin(self.service.endpoints.resolve(self.arn.as_deref(), account_id)).await?;
+        let endpoint = Arc::new(Endpoint::from(uri));
+        *self.cached_endpoint() = Some(CachedEndpoint {
+            account_id: account_id.map(str::to_owned),
+            endpoint: Arc::clone(&endpoint),
+        });
+        Ok(endpoint)
     }
 
-    fn known_pattern(&self) -> MutexGuard<'_, Option<Arc<Pattern>>> {
-        self.pattern.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    async fn new_pattern(&self) -> Result<Arc<Pattern>, CallError> {
-        let tracer = Tracer::default();
-        let stopped = self.rehearse(Config::builder().push_auth_scheme(tracer.clone())).await;
-        match tracer.pattern() {
-            Some(pattern) => Ok(Arc::clone(self.known_pattern().insert(pattern))),
-            None => Err(stopped.err().unwrap_or_else(|| self.incomplete("GetRecords"))),
-        }
-    }
-
-    /// What the SDK makes of an answer to GetRecords.
-    pub(crate) async fn read_by_sdk(
-        &self,
-        response: http::Response<Bytes>,
-    ) -> Result<GetRecordsOutput, CallError> {
-        self.rehearse(Config::builder().http_client(answering(response))).await
-    }
-
-    /// A GetRecords by the SDK, which `changes` keep from being sent.
-    async fn rehearse(&self, changes: config::Builder) -> Result<GetRecordsOutput, CallError> {
-        let call = self.service.sdk.get_records().shard_iterator("none").limit(1);
-        let call = call.set_stream_arn(self.arn.clone()).customize().config_override(changes);
-        call.send().await.map_err(|error| CallError::new("GetRecords", &self.target, &error))
+    fn cached_endpoint(&self) -> MutexGuard<'_, Option<CachedEndpoint>> {
+        self.endpoint.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) async fn subscribe(

@@ -1,12 +1,15 @@
 //! The service's time, as the `Date` headers of its answers tell it.
 
+use std::sync::atomic::{AtomicI64, Ordering};
 use std::sync::{Mutex, PoisonError};
 
 use http::HeaderMap;
-use http::header::DATE;
+use http::header::{AGE, DATE};
 use jiff::fmt::rfc2822::DateTimeParser;
 use jiff::{SignedDuration, Timestamp};
 use tokio::time::Instant;
+
+use super::READ_TIMEOUT;
 
 /// A `Date` has whole seconds, and its answer takes time to arrive.
 const TOLERANCE: SignedDuration = SignedDuration::from_mins(1);
@@ -20,7 +23,10 @@ struct Observation {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct ServiceClock(Mutex<Option<Observation>>);
+pub(crate) struct ServiceClock {
+    last: Mutex<Option<Observation>>,
+    skew_millis: AtomicI64,
+}
 
 impl ServiceClock {
     /// Notes the answer to a request that was `sent` then.
@@ -28,13 +34,23 @@ impl ServiceClock {
         let date = headers.get(DATE).map(|date| DateTimeParser::new().parse_timestamp(date));
         if let Some(Ok(date)) = date {
             let observation = Observation { date, sent, received: Instant::now() };
-            *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(observation);
+            *self.last.lock().unwrap_or_else(PoisonError::into_inner) = Some(observation);
+            // `Date` is stale if a cache served the response, or if the process was frozen meanwhile.
+            if !headers.contains_key(AGE) && sent.elapsed() <= READ_TIMEOUT {
+                let skew = date.as_millisecond() - Timestamp::now().as_millisecond();
+                self.skew_millis.store(skew, Ordering::Relaxed);
+            }
         }
+    }
+
+    /// How far the service's clock is ahead of the local one, for signatures. Zero before any response.
+    pub(crate) fn skew(&self) -> SignedDuration {
+        SignedDuration::from_millis(self.skew_millis.load(Ordering::Relaxed))
     }
 
     /// The earliest and the latest time that the service's clock can show at `instant`.
     fn bounds(&self, instant: Instant) -> Option<(Timestamp, Timestamp)> {
-        let last = *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let last = *self.last.lock().unwrap_or_else(PoisonError::into_inner);
         let Observation { date, sent, received } = last?;
         let shifted = |since: Instant| {
             date.checked_add(instant - since).ok()?.checked_sub(since - instant).ok()

@@ -13,9 +13,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aws_smithy_runtime_api::client::http::{
-    HttpConnector, HttpConnectorFuture, SharedHttpClient, SharedHttpConnector, http_client_fn,
+    HttpConnector, SharedHttpClient, SharedHttpConnector, http_client_fn,
 };
-use aws_smithy_runtime_api::client::orchestrator::{HttpRequest, HttpResponse};
+use aws_smithy_runtime_api::client::orchestrator::HttpResponse;
 use aws_smithy_runtime_api::client::result::ConnectorError;
 use aws_smithy_types::body::SdkBody;
 use bytes::Bytes;
@@ -23,7 +23,7 @@ use hyper_rustls::builderstates::WantsProtocols1;
 use hyper_rustls::{ConfigBuilderExt, HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::connect::HttpConnector as Tcp;
 use rustls::{ClientConfig, RootCertStore};
-use shardgate_api::{Budget, Error, Reservation, Result};
+use shardgate_api::{Budget, Reservation};
 
 pub(crate) use self::event_stream::{Events, Subscriber};
 pub(crate) use self::http1::Http1Client;
@@ -43,10 +43,10 @@ const MAX_BODY_BYTES: usize = 2 * MAX_PAGE_BYTES;
 type Connector = HttpsConnector<Dialer>;
 
 /// One client for calls with a single answer, and one for subscriptions.
-pub(crate) fn clients() -> Result<(Http1Client, Http2Pool)> {
+pub(crate) fn clients() -> Result<(Http1Client, Http2Pool), rustls::Error> {
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
     let tls = ClientConfig::builder_with_provider(provider);
-    let tls = tls.with_safe_default_protocol_versions().map_err(Error::fail)?;
+    let tls = tls.with_safe_default_protocol_versions()?;
     // A machine without CA certificates can still use a plain endpoint.
     let tls = tls
         .clone()
@@ -75,19 +75,6 @@ pub(crate) fn clients() -> Result<(Http1Client, Http2Pool)> {
 pub(crate) fn sdk_http_client(connector: impl HttpConnector + 'static) -> SharedHttpClient {
     let connector = SharedHttpConnector::new(connector);
     http_client_fn(move |_, _| connector.clone())
-}
-
-/// A client that sends nothing, and gives this answer.
-pub(crate) fn answering(response: http::Response<Bytes>) -> SharedHttpClient {
-    #[derive(Debug)]
-    struct Answering(http::Response<Bytes>);
-
-    impl HttpConnector for Answering {
-        fn call(&self, _: HttpRequest) -> HttpConnectorFuture {
-            HttpConnectorFuture::ready(for_sdk(self.0.clone()))
-        }
-    }
-    sdk_http_client(Answering(response))
 }
 
 fn for_sdk(response: http::Response<Bytes>) -> Result<HttpResponse, ConnectorError> {

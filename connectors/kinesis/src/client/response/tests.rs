@@ -2,7 +2,7 @@ use aws_sdk_kinesis::operation::get_records::GetRecordsOutput;
 use fastrand::Rng;
 
 use super::*;
-use crate::client::stream::tests::client;
+use crate::client::stream::tests::{offline_client, parse_with_sdk};
 
 /// JSON text, with any character escaped now and then.
 fn string(text: &str, random: &mut Rng) -> String {
@@ -88,10 +88,11 @@ fn from_sdk(output: GetRecordsOutput) -> RecordsResponse {
 
 #[tokio::test]
 async fn any_page_is_decoded_as_the_sdk_decodes_it() {
-    let client = client("orders");
+    let client = offline_client();
     for seed in 0..500 {
         let page = page(&mut Rng::with_seed(seed));
-        let theirs = client.read_by_sdk(http::Response::new(page.clone().into())).await.unwrap();
+        let theirs =
+            parse_with_sdk(&client, http::Response::new(page.clone().into())).await.unwrap();
         assert_eq!(RecordsResponse::decode(page.as_bytes()), Ok(from_sdk(theirs)), "seed {seed}");
     }
 }
