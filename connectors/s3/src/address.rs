@@ -9,7 +9,7 @@ use shardgate_aws::{allow, partition};
 use crate::client::ClientSettings;
 use crate::layout::check_part;
 
-const LONGEST_PREFIX: usize = 300;
+const MAX_PREFIX_BYTES: usize = 300;
 
 pub(crate) struct Address {
     /// The URL, without a trailing `/`.
@@ -76,8 +76,8 @@ impl Address {
                 "a local folder takes no `region`, `endpoint`, `assume_role`, `encryption` or `checksum`",
             )),
             "file" if rest.starts_with(['/', '.']) => context.path(rest).map(Kind::Local),
-            "s3" | "s3a" if prefix.len() > LONGEST_PREFIX => {
-                Err(ConfigError::new(format!("the prefix may have up to {LONGEST_PREFIX} bytes")))
+            "s3" | "s3a" if prefix.len() > MAX_PREFIX_BYTES => {
+                Err(ConfigError::new(format!("the prefix may have up to {MAX_PREFIX_BYTES} bytes")))
             }
             "s3" | "s3a" if is_bucket => {
                 prefix.split_terminator('/').try_for_each(check_part)?;

@@ -84,7 +84,7 @@ impl Bucket {
     ///
     /// Starting an upload tests the bucket's policy and `kms:GenerateDataKey`. Sending one part
     /// tests the checksum and `kms:Decrypt`.
-    pub(crate) async fn try_rights(&self, name: &str) -> Result<()> {
+    pub(crate) async fn check_permissions(&self, name: &str) -> Result<()> {
         let (Backend::S3(client), path) = (&self.backend, self.path(name)?) else { return Ok(()) };
         self.found(Action::Read, client.store.head(&path).await)?;
         let failed = |error| self.failed(Action::Write, &error);

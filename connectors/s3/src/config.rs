@@ -111,7 +111,7 @@ impl SinkConfig for S3SinkConfig {
         {
             return wrong(
                 ["roll", "age"],
-                "objects roll at commits, so this is `commit.interval`; remove one",
+                "objects roll at commits, so this is the same setting as `commit.interval`; remove one",
             );
         }
         if spool_limit < 1 << 20 {

@@ -8,8 +8,8 @@ use shardgate_api::config::{self, ConfigError, Template};
 
 /// Most file systems allow 255 bytes for a name. S3 allows 1,024 bytes for a key, including its
 /// prefix.
-const LONGEST_PART: usize = 255;
-const LONGEST_PATH: usize = 500;
+const MAX_PART_BYTES: usize = 255;
+const MAX_PATH_BYTES: usize = 500;
 
 const TIME_PARTS: [(&str, &str); 6] = [
     ("date", "%F"),
@@ -47,9 +47,9 @@ impl Layout {
             }
             folder.extend([part, "/"]);
         }
-        if folder.len() > LONGEST_PATH {
+        if folder.len() > MAX_PATH_BYTES {
             return Err(ConfigError::new(format!(
-                "the path would be longer than {LONGEST_PATH} bytes"
+                "the path would be longer than {MAX_PATH_BYTES} bytes"
             )));
         }
         Ok(folder)
@@ -57,9 +57,9 @@ impl Layout {
 }
 
 pub(crate) fn check_part(part: &str) -> Result<(), ConfigError> {
-    if part.len() > LONGEST_PART {
+    if part.len() > MAX_PART_BYTES {
         return Err(ConfigError::new(format!(
-            "a folder's name would be longer than {LONGEST_PART} bytes"
+            "a folder's name would be longer than {MAX_PART_BYTES} bytes"
         )));
     }
     if ["", ".", ".."].contains(&part)

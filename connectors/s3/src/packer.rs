@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use crate::encoding::Compression;
-use crate::spool::Open;
+use crate::spool::OpenObject;
 
 /// S3 requires at least 5 MiB in each part but the last. Some S3-compatible servers also require
 /// parts of equal size.
@@ -38,7 +38,11 @@ pub(crate) struct Packer {
 }
 
 impl Packer {
-    pub(crate) fn new(file: Arc<File>, object: Open, compression: Compression) -> io::Result<Self> {
+    pub(crate) fn new(
+        file: Arc<File>,
+        object: OpenObject,
+        compression: Compression,
+    ) -> io::Result<Self> {
         let pieces = Pieces { file, current: 0..0, rest: object.pieces.into_iter() };
         let spooled = pieces.chain(Cursor::new(object.buffer));
         let packed = object.content.pack(spooled, object.bytes, compression)?;

@@ -17,7 +17,7 @@ use crate::config::Settings;
 use crate::spool::BUFFER_BYTES;
 use crate::writer::S3Writer;
 
-pub(crate) const CALLS_AT_ONCE: usize = 16;
+pub(crate) const MAX_CONCURRENT_CALLS: usize = 16;
 
 /// The memory budget for the upload parts and compressors of all tasks together.
 const UPLOAD_BYTES: usize = 24 << 20;
@@ -52,7 +52,7 @@ impl S3Sink {
     }
 
     /// The folder of a task's staged objects. It has a subfolder for each epoch.
-    fn hiding_place(&self, task: u32) -> String {
+    fn staging_folder(&self, task: u32) -> String {
         format!("_shardgate/{}.{}/{task}", self.settings.cluster, self.settings.pipeline)
     }
 
@@ -82,7 +82,7 @@ impl S3Sink {
 #[async_trait]
 impl Sink for S3Sink {
     async fn open(&self, id: WriterId) -> Result<Box<dyn Writer>> {
-        let (bucket, place) = (self.bucket().await?, self.hiding_place(id.task));
+        let (bucket, place) = (self.bucket().await?, self.staging_folder(id.task));
         bucket.check(&place).await?;
         let (settings, place) = (Arc::clone(&self.settings), format!("{place}/{}", id.epoch));
         Ok(Box::new(
@@ -105,7 +105,7 @@ impl Sink for S3Sink {
 
     async fn publish(&self, tokens: &[Value]) -> Result<()> {
         let moves: Vec<_> = tokens.iter().map(|token| self.publish_one(token)).collect();
-        stream::iter(moves).buffer_unordered(CALLS_AT_ONCE).try_collect().await
+        stream::iter(moves).buffer_unordered(MAX_CONCURRENT_CALLS).try_collect().await
     }
 
     async fn check(&self, list: &mut Checklist) {
@@ -113,15 +113,15 @@ impl Sink for S3Sink {
         if let Some(folder) = address.folder() {
             shardgate_lines::try_writing(folder, list);
         } else {
-            let place = self.hiding_place(0);
+            let place = self.staging_folder(0);
             let write = async {
                 self.bucket().await?.check(&place).await?;
-                self.bucket().await?.try_rights(&format!("{place}/check")).await
+                self.bucket().await?.check_permissions(&format!("{place}/check")).await
             };
             if list.tried(format!("list, read and write {}", address.url), write.await).is_some() {
                 list.warn(
                     "s3:DeleteObject was not tried",
-                    "in a versioned bucket that would leave a marker",
+                    "in a versioned bucket, trying it would leave a delete marker",
                 );
             }
         }
@@ -137,6 +137,6 @@ impl Sink for S3Sink {
     }
 
     async fn discard_before(&self, id: WriterId) -> Result<()> {
-        self.bucket().await?.discard(&self.hiding_place(id.task), id.epoch).await
+        self.bucket().await?.discard(&self.staging_folder(id.task), id.epoch).await
     }
 }

@@ -18,9 +18,9 @@ use crate::encoding::Content;
 pub(crate) const BUFFER_BYTES: usize = 4 << 20;
 
 /// Limits the number of file ranges, because each range takes memory.
-const MOST_PIECES: usize = 500_000;
+const MAX_PIECES: usize = 500_000;
 
-pub(crate) struct Open {
+pub(crate) struct OpenObject {
     pub folder: String,
     pub content: Content,
     pub bytes: u64,
@@ -32,7 +32,7 @@ pub(crate) struct Open {
 pub(crate) struct Spool {
     pub file: Arc<File>,
     folder: Arc<Path>,
-    objects: Vec<Open>,
+    objects: Vec<OpenObject>,
     length: u64,
     buffered: usize,
     pieces: usize,
@@ -72,7 +72,7 @@ impl Spool {
 
     /// Returns the new object's index.
     pub(crate) fn add(&mut self, folder: String, content: Content) -> usize {
-        self.objects.push(Open {
+        self.objects.push(OpenObject {
             folder,
             content,
             bytes: 0,
@@ -95,7 +95,7 @@ impl Spool {
     pub(crate) fn is_full(&self, size: u64, limit: u64) -> bool {
         self.largest >= size
             || self.length + self.buffered as u64 >= limit
-            || self.pieces >= MOST_PIECES
+            || self.pieces >= MAX_PIECES
     }
 
     /// Moves the buffers to the file, if they have grown large.
@@ -120,7 +120,7 @@ impl Spool {
 
     /// Removes and returns the open objects. Their file ranges stay valid until
     /// [`clear`](Self::clear).
-    pub(crate) fn take(&mut self) -> Vec<Open> {
+    pub(crate) fn take(&mut self) -> Vec<OpenObject> {
         std::mem::take(&mut self.objects)
     }
 

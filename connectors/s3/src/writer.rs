@@ -16,12 +16,12 @@ use crate::bucket::Bucket;
 use crate::config::Settings;
 use crate::encoding::{Content, Encoder};
 use crate::packer::{PART_BYTES, Packer};
-use crate::sink::{CALLS_AT_ONCE, Token};
-use crate::spool::{Open, Spool, on_disk};
+use crate::sink::{MAX_CONCURRENT_CALLS, Token};
+use crate::spool::{OpenObject, Spool, on_disk};
 
 /// A task commits when it has this many objects open.
-const MOST_OBJECTS: usize = 10_000;
-const MOST_SHORTCUTS: usize = 20_000;
+const MAX_OBJECTS: usize = 10_000;
+const MAX_CACHED_INDEXES: usize = 20_000;
 
 /// How long one part of an upload may take. The client's own timeout for a request and its retries
 /// is shorter.
@@ -38,7 +38,7 @@ pub(crate) struct S3Writer {
     /// The index of the object for each folder and [`Content::id`].
     objects: HashMap<(String, usize), usize>,
     /// A cache of the same indexes by topic, minute and content id.
-    shortcuts: HashMap<(Arc<str>, i64, usize), usize>,
+    index_cache: HashMap<(Arc<str>, i64, usize), usize>,
     /// The timestamp in the latest object names. It only increases, so that names sort in commit
     /// order.
     last_time: i64,
@@ -48,7 +48,7 @@ struct Uploader {
     settings: Arc<Settings>,
     bucket: Arc<Bucket>,
     budget: Budget,
-    hiding_place: String,
+    staging_folder: String,
 }
 
 impl S3Writer {
@@ -57,33 +57,41 @@ impl S3Writer {
         bucket: Arc<Bucket>,
         budget: Budget,
         task: u32,
-        hiding_place: String,
+        staging_folder: String,
     ) -> Result<Self> {
         let spool = Spool::new(&settings.spool_folder).await?;
-        let (offered_at, objects, shortcuts) = Default::default();
         let encoder = Encoder::new(settings.encoding.clone());
-        let uploader = Uploader { settings, bucket, budget, hiding_place };
-        Ok(Self { uploader, task, spool, encoder, offered_at, objects, shortcuts, last_time: 0 })
+        let uploader = Uploader { settings, bucket, budget, staging_folder };
+        Ok(Self {
+            uploader,
+            task,
+            spool,
+            encoder,
+            offered_at: None,
+            objects: HashMap::new(),
+            index_cache: HashMap::new(),
+            last_time: 0,
+        })
     }
 
     fn object_for(&mut self, record: &Record, content: Content, now: i64) -> Result<usize, String> {
         let (topic, time) =
             (record.topic.clone().unwrap_or_default(), record.timestamp.unwrap_or(now));
-        let shortcut = (topic, time.div_euclid(60_000), content.id());
-        if let Some(index) = self.shortcuts.get(&shortcut) {
+        let cache_key = (topic, time.div_euclid(60_000), content.id());
+        if let Some(index) = self.index_cache.get(&cache_key) {
             return Ok(*index);
         }
-        let folder = self.uploader.settings.layout.folder(&shortcut.0, time);
+        let folder = self.uploader.settings.layout.folder(&cache_key.0, time);
         let folder = folder.map_err(|error| format!("it has no usable path: {error}"))?;
         let index = *self
             .objects
             .entry((folder, content.id()))
             .or_insert_with_key(|(folder, _)| self.spool.add(folder.clone(), content));
-        if self.shortcuts.len() >= MOST_SHORTCUTS {
-            self.shortcuts.clear();
+        if self.index_cache.len() >= MAX_CACHED_INDEXES {
+            self.index_cache.clear();
         }
         // Do not cache long topics. A topic's length is unchecked if the path does not contain it.
-        self.shortcuts.extend((shortcut.0.len() < 256).then_some((shortcut, index)));
+        self.index_cache.extend((cache_key.0.len() < 256).then_some((cache_key, index)));
         Ok(index)
     }
 }
@@ -114,7 +122,7 @@ impl Writer for S3Writer {
     }
 
     async fn prepare(&mut self) -> Result<Vec<Value>> {
-        (self.objects, self.shortcuts) = Default::default();
+        (self.objects, self.index_cache) = Default::default();
         self.last_time = Timestamp::now().as_millisecond().max(self.last_time + 1);
         let time = Timestamp::from_millisecond(self.last_time).map_err(Error::fail)?;
         let Settings { pipeline, compression, .. } = &*self.uploader.settings;
@@ -130,25 +138,26 @@ impl Writer for S3Writer {
             self.uploader.upload(Arc::clone(&self.spool.file), object, name)
         });
         let uploads: Vec<_> = uploads.collect();
-        let tokens = stream::iter(uploads).buffer_unordered(CALLS_AT_ONCE).try_collect().await?;
+        let tokens =
+            stream::iter(uploads).buffer_unordered(MAX_CONCURRENT_CALLS).try_collect().await?;
         self.spool.clear().await.map(|()| tokens)
     }
 
     fn wants_commit(&self) -> bool {
         let settings = &self.uploader.settings;
-        self.objects.len() >= MOST_OBJECTS
+        self.objects.len() >= MAX_OBJECTS
             || self.spool.is_full(settings.roll_size, settings.spool_limit)
     }
 }
 
 impl Uploader {
-    async fn upload(&self, file: Arc<File>, object: Open, name: String) -> Result<Value> {
-        let Self { settings, budget, hiding_place, .. } = self;
+    async fn upload(&self, file: Arc<File>, object: OpenObject, name: String) -> Result<Value> {
+        let Self { settings, budget, staging_folder, .. } = self;
         let token = Token {
             url: settings.address.url.clone(),
             // Remove the extension, because readers such as DuckDB would otherwise find the files
             // below `_shardgate/`.
-            hidden: format!("{hiding_place}/{}", name.replace('.', "_")),
+            hidden: format!("{staging_folder}/{}", name.replace('.', "_")),
             object: format!("{}{name}", object.folder),
         };
         let packing = object.content.packing_memory(object.bytes);
@@ -165,7 +174,7 @@ impl Uploader {
         serde_json::to_value(token).map_err(Error::fail)
     }
 
-    async fn send(&self, file: Arc<File>, object: Open, token: &Token) -> Result<()> {
+    async fn send(&self, file: Arc<File>, object: OpenObject, token: &Token) -> Result<()> {
         let Self { settings, bucket, .. } = self;
         let next = |mut packer: Packer| {
             on_disk(&settings.spool_folder, move || Ok((packer.next_part()?, packer)))

@@ -18,34 +18,20 @@
     allow(dead_code, unused_variables)
 )]
 
-#[cfg(feature = "avro")]
-mod avro;
 mod codec;
-mod decode;
-mod encode;
-mod envelope;
-#[cfg(feature = "json-schema")]
-mod json_schema;
-mod keys;
-mod misfit;
 #[cfg(feature = "parquet")]
-#[doc(hidden)]
 pub mod parquet;
 #[cfg(feature = "unstable-fuzzing")]
 #[doc(hidden)]
 pub mod properties;
-#[cfg(feature = "protobuf")]
-mod protobuf;
 mod registry;
-mod scalar;
-mod schemas;
-mod shape;
-mod wire;
+mod schema;
+mod transform;
 
 use shardgate_api::Registry;
 
 /// Adds `decode` and `encode` to `registry`.
 #[must_use]
 pub fn register(registry: Registry) -> Registry {
-    registry.transform::<decode::DecodeConfig>().transform::<encode::EncodeConfig>()
+    registry.transform::<transform::DecodeConfig>().transform::<transform::EncodeConfig>()
 }

@@ -3,9 +3,9 @@
 use shardgate_api::Bytes;
 use shardgate_api::json::Json;
 
-use crate::codec::{Codec, Format, Sources, Usage};
+use crate::codec::wire::{frame, unframe};
+use crate::codec::{Codec, CodecOptions, Format, Sources};
 use crate::parquet::{Table, row};
-use crate::wire::{frame, unframe};
 
 /// A stand-in for a registry. A schema's id is its index.
 #[derive(Default)]
@@ -23,7 +23,11 @@ impl Known {
     ) {
         let format: Format = serde_json::from_value(format.into()).unwrap();
         let references = vec![(reference.0.into(), reference.1.into())];
-        let usage = Usage { message: message.map(Into::into), is_framed: true, ..Usage::default() };
+        let usage = CodecOptions {
+            message: message.map(Into::into),
+            is_framed: true,
+            ..CodecOptions::default()
+        };
         let codec = Sources { format, text: text.into(), references }.compile(&usage).unwrap();
         let table = Table::new(&*codec, Default::default()).unwrap();
         self.0.push((codec, table));
@@ -49,7 +53,8 @@ impl Known {
         // Encoding can fail: the input may be another message type of the schema file, or have a
         // longer decimal than the schema declares.
         let Some(encoded) = self.encode(id, &json) else { return true };
-        let (_, again) = self.decode(encoded.clone().into()).expect("we read what we write");
+        let (_, again) =
+            self.decode(encoded.clone().into()).expect("an encoded record must decode");
         assert_eq!(self.encode(id, &again), Some(encoded), "{json} became {again}");
         true
     }

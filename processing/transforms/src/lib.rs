@@ -1,21 +1,18 @@
 //! The built-in transforms and predicates. `docs/transforms.md` describes them for users.
 
-mod batch;
 mod connect;
 mod decoders;
-mod dedupe;
-mod digest;
 mod jq;
 mod parts;
+mod stateful;
 
 use shardgate_api::Registry;
 
 /// Adds every transform and predicate of this crate to `registry`.
 #[must_use]
 pub fn register(registry: Registry) -> Registry {
-    decoders::register(connect::register(registry))
+    let registry = decoders::register(connect::register(registry))
         .transform::<jq::JqConfig>()
-        .predicate::<jq::ConditionConfig>()
-        .transform::<dedupe::DedupeConfig>()
-        .transform::<batch::BatchConfig>()
+        .predicate::<jq::ConditionConfig>();
+    stateful::register(registry)
 }

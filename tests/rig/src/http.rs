@@ -5,7 +5,7 @@ use std::net::TcpStream;
 
 use serde_json::Value;
 
-use crate::PATIENCE;
+use crate::WAIT_TIMEOUT;
 
 pub struct Reply {
     pub code: u16,
@@ -24,7 +24,7 @@ impl Reply {
 /// Sends a request. Each item of `headers` is a whole line, and is sent before the default headers.
 pub fn request(address: &str, method: &str, path: &str, headers: &[&str], body: &str) -> Reply {
     let mut socket = TcpStream::connect(address).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(WAIT_TIMEOUT)).unwrap();
     let headers: String = headers.iter().map(|line| format!("{line}\r\n")).collect();
     let usual = format!(
         "Host: {address}\r\nContent-Type: application/json\r\nContent-Length: {}",
@@ -37,7 +37,7 @@ pub fn request(address: &str, method: &str, path: &str, headers: &[&str], body: 
     let mut response = Vec::new();
     let read = socket.read_to_end(&mut response);
     let head_end = response.windows(4).position(|end| end == b"\r\n\r\n");
-    let body = response.split_off(head_end.unwrap_or_else(|| panic!("no answer: {read:?}")) + 4);
+    let body = response.split_off(head_end.unwrap_or_else(|| panic!("no response: {read:?}")) + 4);
     let (head, text) =
         (String::from_utf8(response).unwrap(), String::from_utf8_lossy(&body).into());
     Reply { code: head[9..12].parse().unwrap(), head: head.to_lowercase(), text, body }

@@ -18,7 +18,7 @@ use rdkafka::{ClientConfig, Message as _, Offset, TopicPartitionList};
 use tempfile::TempDir;
 
 use crate::process::free_port;
-use crate::{PATIENCE, Process, Proxy, block_on, required_env, wait_until};
+use crate::{Process, Proxy, WAIT_TIMEOUT, block_on, required_env, wait_until};
 
 pub struct Kafka {
     pub brokers: String,
@@ -176,7 +176,7 @@ impl Kafka {
 
     /// How many replicas the topic's first partition has.
     pub fn replicas(&self, topic: &str) -> usize {
-        let metadata = self.admin().inner().fetch_metadata(Some(topic), PATIENCE).unwrap();
+        let metadata = self.admin().inner().fetch_metadata(Some(topic), WAIT_TIMEOUT).unwrap();
         metadata.topics()[0].partitions()[0].replicas().len()
     }
 
@@ -225,7 +225,7 @@ impl Kafka {
     }
 
     pub fn topics(&self) -> Vec<String> {
-        let metadata = self.admin().inner().fetch_metadata(None, PATIENCE).unwrap();
+        let metadata = self.admin().inner().fetch_metadata(None, WAIT_TIMEOUT).unwrap();
         metadata.topics().iter().map(|topic| topic.name().to_owned()).collect()
     }
 
@@ -235,7 +235,7 @@ impl Kafka {
             self.config().set("allow.auto.create.topics", "false").create().unwrap();
         let mut count = 0;
         wait_until(&format!("the topic {topic} exists"), || {
-            let metadata = probe.client().fetch_metadata(Some(topic), PATIENCE);
+            let metadata = probe.client().fetch_metadata(Some(topic), WAIT_TIMEOUT);
             count = metadata.map_or(0, |metadata| metadata.topics()[0].partitions().len());
             count > 0
         });
@@ -246,7 +246,9 @@ impl Kafka {
     pub fn committed_offsets(&self, topic: &str, partitions: i32) -> usize {
         let probe: BaseConsumer = self.config().create().unwrap();
         (0..partitions)
-            .map(|partition| probe.fetch_watermarks(topic, partition, PATIENCE).unwrap().1 as usize)
+            .map(|partition| {
+                probe.fetch_watermarks(topic, partition, WAIT_TIMEOUT).unwrap().1 as usize
+            })
             .sum()
     }
 
@@ -308,10 +310,10 @@ impl Kafka {
             .set("transaction.timeout.ms", "600000")
             .create()
             .unwrap();
-        producer.init_transactions(PATIENCE).unwrap();
+        producer.init_transactions(WAIT_TIMEOUT).unwrap();
         producer.begin_transaction().unwrap();
         producer.send(BaseRecord::to(topic).key(key).payload(value)).unwrap();
-        producer.flush(PATIENCE).unwrap();
+        producer.flush(WAIT_TIMEOUT).unwrap();
         producer
     }
 
@@ -438,7 +440,7 @@ impl Tail {
     /// Returns each partition's current end offset, at this tail's isolation level.
     pub fn end_offsets(&self) -> Vec<i64> {
         let end = |partition| {
-            self.consumer.fetch_watermarks(&self.topic, partition as i32, PATIENCE).unwrap().1
+            self.consumer.fetch_watermarks(&self.topic, partition as i32, WAIT_TIMEOUT).unwrap().1
         };
         (0..self.partitions).map(end).collect()
     }

@@ -21,7 +21,6 @@ mod release;
 mod rig;
 mod s3;
 mod secured;
-mod tap;
 mod tls;
 mod worker;
 
@@ -40,24 +39,23 @@ pub use oauth::{TokenEndpoint, unsecured_token};
 pub use old_logs::{NO_COMPACTION, commits_in};
 pub use postgres::Postgres;
 pub use process::{Process, free_port};
-pub use proxy::{END_TXN, Keep, Link, Proxy};
+pub use proxy::{END_TXN, Keep, Link, Proxy, Tap};
 pub use registry::{Mood, Registry};
 pub use release::release_program;
 pub use rig::{Checkpoint, Gate, Rig};
 pub use s3::S3;
 pub use secured::{Acl, PASSWORD, Secured};
-pub use tap::Tap;
 pub use tls::{TlsFront, self_signed};
 pub use worker::Worker;
 
 /// The timeout of every wait. It is long enough for a loaded machine, and no passing test reaches
 /// it.
-const PATIENCE: Duration = Duration::from_secs(90);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(90);
 
 /// Waits until `condition` holds.
 #[track_caller]
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + WAIT_TIMEOUT;
     while !condition() {
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(20));

@@ -39,12 +39,28 @@ pub enum Keep {
 #[derive(Clone)]
 pub struct Proxy {
     pub address: String,
-    shared: Arc<Shared>,
+    forwarder: Arc<Forwarder>,
 }
 
-struct Shared {
+/// A [`Proxy`] that records what its clients send.
+pub struct Tap {
+    pub address: String,
+    proxy: Proxy,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    Plain,
+    /// Forwards the clients' data one Kafka request at a time.
+    Kafka,
+    /// Keeps a copy of the clients' data.
+    Recording,
+}
+
+/// Moves the data of all connections. The proxy's threads share it.
+struct Forwarder {
     backend: Mutex<String>,
-    is_kafka: bool,
+    mode: Mode,
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -57,53 +73,58 @@ struct State {
     kept: Option<Vec<u8>>,
     connection_times: Vec<Instant>,
     reply_bytes: usize,
+    /// What each client has sent, by connection number. Only for [`Mode::Recording`].
+    sent: BTreeMap<usize, Vec<u8>>,
 }
 
 impl Proxy {
     pub fn start(backend: &str) -> Self {
-        Self::listen(backend, false)
+        Self::listen(backend, Mode::Plain)
     }
 
     /// Starts a proxy that splits the clients' data into Kafka requests.
     pub fn for_kafka(backend: &str) -> Self {
-        Self::listen(backend, true)
+        Self::listen(backend, Mode::Kafka)
     }
 
-    fn listen(backend: &str, is_kafka: bool) -> Self {
+    fn listen(backend: &str, mode: Mode) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let (state, changed) = Default::default();
-        let shared =
-            Arc::new(Shared { backend: Mutex::new(backend.into()), is_kafka, state, changed });
+        let forwarder = Arc::new(Forwarder {
+            backend: Mutex::new(backend.into()),
+            mode,
+            state: Mutex::default(),
+            changed: Condvar::new(),
+        });
         let address = listener.local_addr().unwrap().to_string();
-        let proxy = Self { address, shared: Arc::clone(&shared) };
+        let proxy = Self { address, forwarder: Arc::clone(&forwarder) };
         thread::spawn(move || {
             for (number, client) in listener.incoming().flatten().enumerate() {
-                shared.state.lock().unwrap().connection_times.push(Instant::now());
-                let shared = Arc::clone(&shared);
-                thread::spawn(move || shared.serve(number, client.into()));
+                forwarder.state.lock().unwrap().connection_times.push(Instant::now());
+                let forwarder = Arc::clone(&forwarder);
+                thread::spawn(move || forwarder.serve(number, client.into()));
             }
         });
         proxy
     }
 
     pub fn set(&self, link: Link) {
-        self.shared.state.lock().unwrap().link = link;
-        self.shared.changed.notify_all();
+        self.forwarder.state.lock().unwrap().link = link;
+        self.forwarder.changed.notify_all();
     }
 
     /// Sends new connections to another backend, as if a DNS name had moved to another server.
     pub fn redirect(&self, backend: &str) {
-        *self.shared.backend.lock().unwrap() = backend.into();
+        *self.forwarder.backend.lock().unwrap() = backend.into();
     }
 
     /// When each connection so far was opened.
     pub fn connection_times(&self) -> Vec<Instant> {
-        self.shared.state.lock().unwrap().connection_times.clone()
+        self.forwarder.state.lock().unwrap().connection_times.clone()
     }
 
     /// The number of bytes that the backend has sent so far.
     pub fn reply_bytes(&self) -> usize {
-        self.shared.state.lock().unwrap().reply_bytes
+        self.forwarder.state.lock().unwrap().reply_bytes
     }
 
     /// Waits until `condition` holds. The timeout restarts each time the backend has sent another
@@ -120,34 +141,48 @@ impl Proxy {
 
     /// Cuts the connections that are open now.
     pub fn cut(&self) {
-        let state = self.shared.state.lock().unwrap();
+        let state = self.forwarder.state.lock().unwrap();
         state.clients.values().for_each(|client| drop(client.shutdown(Shutdown::Both)));
     }
 
     /// Captures the next Kafka request with this API key.
     pub fn keep_next(&self, key: u8, keep: Keep) {
-        self.shared.state.lock().unwrap().wanted = Some((key, keep));
+        self.forwarder.state.lock().unwrap().wanted = Some((key, keep));
     }
 
     pub fn has_kept(&self) -> bool {
-        self.shared.state.lock().unwrap().kept.is_some()
+        self.forwarder.state.lock().unwrap().kept.is_some()
     }
 
     /// Delivers the captured request, if there is one. Returns the broker's response, if the broker
     /// sends one.
     pub fn release(&self) -> Option<Vec<u8>> {
         let request = {
-            let state = &mut *self.shared.state.lock().unwrap();
+            let state = &mut *self.forwarder.state.lock().unwrap();
             state.wanted = None;
             state.kept.take()?
         };
-        let mut server = self.shared.connect().ok()?;
+        let mut server = self.forwarder.connect().ok()?;
         server.set_read_timeout(Some(Duration::from_secs(5))).ok()?;
         server.write_all(&request).and_then(|()| read_frame(&server)).ok()
     }
 }
 
-impl Shared {
+impl Tap {
+    /// Forwards to the loopback address `backend`, until the process ends.
+    pub fn start(backend: &str) -> Self {
+        let proxy = Proxy::listen(backend, Mode::Recording);
+        Self { address: proxy.address.clone(), proxy }
+    }
+
+    /// What each connection has sent so far.
+    pub fn sent(&self) -> Vec<String> {
+        let state = self.proxy.forwarder.state.lock().unwrap();
+        state.sent.values().map(|bytes| String::from_utf8_lossy(bytes).into_owned()).collect()
+    }
+}
+
+impl Forwarder {
     fn connect(&self) -> io::Result<TcpStream> {
         let backend = self.backend.lock().unwrap().clone();
         TcpStream::connect(backend)
@@ -158,7 +193,7 @@ impl Shared {
         client.set_nodelay(true).and(server.set_nodelay(true))?;
         self.state.lock().unwrap().clients.insert(number, Arc::clone(&client));
         let carry = |from: &TcpStream, to: &TcpStream, is_reply| {
-            let _ = self.carry(from, to, is_reply);
+            let _ = self.carry(number, from, to, is_reply);
             // Close the other direction too.
             to.shutdown(Shutdown::Both)
         };
@@ -170,29 +205,38 @@ impl Shared {
         Ok(())
     }
 
-    fn carry(&self, mut from: &TcpStream, mut to: &TcpStream, is_reply: bool) -> io::Result<()> {
-        let (is_request_to_kafka, mut piece) = (self.is_kafka && !is_reply, Vec::new());
+    fn carry(
+        &self,
+        number: usize,
+        mut from: &TcpStream,
+        mut to: &TcpStream,
+        is_reply: bool,
+    ) -> io::Result<()> {
+        let (is_request_to_kafka, mut chunk) = (self.mode == Mode::Kafka && !is_reply, Vec::new());
         let mut buffer = vec![0; 64 << 10];
         loop {
             if is_request_to_kafka {
-                piece = read_frame(from)?;
+                chunk = read_frame(from)?;
             } else {
                 let length = from.read(&mut buffer)?;
-                buffer[..length].clone_into(&mut piece);
+                buffer[..length].clone_into(&mut chunk);
             }
             let state = self.state.lock().unwrap();
             let mut state = self.changed.wait_while(state, |s| s.link == Link::Stalled).unwrap();
-            state.reply_bytes += if is_reply { piece.len() } else { 0 };
-            let is_wanted = |(key, _): &mut _| is_request_to_kafka && piece.get(5) == Some(key);
+            state.reply_bytes += if is_reply { chunk.len() } else { 0 };
+            if self.mode == Mode::Recording && !is_reply {
+                state.sent.entry(number).or_default().extend_from_slice(&chunk);
+            }
+            let is_wanted = |(key, _): &mut _| is_request_to_kafka && chunk.get(5) == Some(key);
             if let Some((_, keep)) = state.wanted.take_if(is_wanted) {
-                state.kept = Some(piece.clone());
+                state.kept = Some(chunk.clone());
                 if keep == Keep::Original {
                     return Ok(());
                 }
             }
             match state.link {
-                _ if piece.is_empty() => return Ok(()),
-                Link::CutAt(text) if String::from_utf8_lossy(&piece).contains(text) => {
+                _ if chunk.is_empty() => return Ok(()),
+                Link::CutAt(text) if String::from_utf8_lossy(&chunk).contains(text) => {
                     return Ok(());
                 }
                 Link::Deaf if is_reply => {
@@ -205,7 +249,7 @@ impl Shared {
                 }
                 _ => drop(state),
             }
-            to.write_all(&piece)?;
+            to.write_all(&chunk)?;
         }
     }
 }

@@ -10,12 +10,12 @@ use shardgate_api::json::{Json, Text};
 
 use super::{ColumnTypes, Options};
 use crate::codec::Codec;
-use crate::scalar::Scalar;
-use crate::scalar::time::Unit;
-use crate::shape::{Shape, Slot};
+use crate::codec::scalar::Scalar;
+use crate::codec::scalar::time::Unit;
+use crate::codec::shape::{Shape, Slot};
 
 /// Query engines cannot read decimals of a higher precision.
-const MOST_PRECISION: usize = 38;
+const MAX_PRECISION: usize = 38;
 
 /// The Parquet columns of one schema. [`Rows::write`](super::Rows::write) returns the table of each
 /// row.
@@ -24,7 +24,7 @@ const MOST_PRECISION: usize = 38;
 pub struct Table {
     pub(super) root: Node,
     pub(super) schema: TypePtr,
-    pub(super) takes_counts: bool,
+    pub(super) accepts_numeric_times: bool,
     pub(super) options: Options,
 }
 
@@ -60,7 +60,7 @@ impl Table {
         let schema =
             Type::group_type_builder("schema").with_fields(group.get_fields().to_vec()).build();
         let schema = Arc::new(schema.map_err(|error| error.to_string())?);
-        Ok(Self { root, schema, takes_counts: codec.takes_counts(), options })
+        Ok(Self { root, schema, accepts_numeric_times: codec.accepts_numeric_times(), options })
     }
 }
 
@@ -146,7 +146,7 @@ fn is_portable(scalar: Scalar) -> bool {
     )
 }
 
-const WIDE: usize = MOST_PRECISION + 1;
+const WIDE: usize = MAX_PRECISION + 1;
 
 /// Returns the physical type, the length of a value if that is fixed, and the logical type.
 fn storage(scalar: Scalar) -> (Physical, usize, Option<LogicalType>) {

@@ -14,7 +14,7 @@ use shardgate_api::Bytes;
 
 use super::columns::Table;
 use super::row::SLICE_BYTES;
-use crate::wire::Input;
+use crate::codec::wire::Input;
 
 /// The memory limit of a row group. A group ends when its rows and the slices of their strings take
 /// this many bytes.

@@ -1,7 +1,31 @@
-//! Parquet, for the `s3` sink. Nothing here is promised to other crates.
+//! Writes records as Parquet files. This module is a supported API for sinks outside this project.
 //!
-//! A record is checked and cut into its columns' values as it comes, and waits as such a row in the
-//! sink's spool. At a commit, an object's rows are sorted into columns, one row group at a time.
+//! The built-in `s3` sink uses only these steps:
+//!
+//! 1. Put a [`ParquetConfig`] in the sink's config, and [build](ParquetConfig::build) it into a
+//!    [`Parquet`]. Call [`Parquet::check`] from the sink's preflight check.
+//! 2. Give each writer its own [`Rows`]. [`Rows::write`] validates a record, converts it to a row
+//!    of bytes, and returns the row's [`Table`].
+//! 3. Buffer the rows of each table, in memory or on disk. The bytes are opaque, and only the
+//!    process that made them may read them.
+//! 4. At a commit, pass each table's rows to a [`ParquetFile`], and read the file from that. It
+//!    holds one row group of about [`GROUP_BYTES`] at a time.
+//!
+//! ```
+//! use std::io::{self, Read};
+//!
+//! use shardgate_formats::parquet::{Compression, ParquetFile, Table};
+//!
+//! /// `rows` are the concatenated rows for which `Rows::write` returned `table`.
+//! fn to_file(table: &Table, rows: &[u8]) -> io::Result<Vec<u8>> {
+//!     let mut file = Vec::new();
+//!     ParquetFile::new(table, rows, Compression::SNAPPY)?.read_to_end(&mut file)?;
+//!     Ok(file)
+//! }
+//! ```
+//!
+//! Enable the feature `parquet`, and `avro`, `protobuf` or `json-schema` for each kind of schema
+//! that the sink should accept. [`Compression`] is re-exported from the `parquet` crate.
 
 mod columns;
 mod file;
@@ -13,49 +37,43 @@ use std::time::Instant;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use shardgate_api::config::{ConfigError, Template};
+use shardgate_api::config::ConfigError;
 use shardgate_api::json::Json;
 use shardgate_api::{Checklist, Context, Error, Record, Result};
 
 pub use self::columns::Table;
 pub use self::file::{Compression, GROUP_BYTES, ParquetFile};
-use crate::codec::{Codec, Format};
-use crate::keys::{Keys, OnUnknownField, ReferenceKeys};
-use crate::registry::{RegistryKeys, Version};
-use crate::schemas::{Schemas, Setback};
+use crate::codec::Codec;
+use crate::schema::{ConvertError, OnUnknownField, SchemaKeys, Schemas, schema_config};
 
-const MOST_TABLES: usize = 100;
+const MAX_TABLES: usize = 100;
 
-/// The schema that defines the Parquet columns.
-#[derive(Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct ParquetConfig {
-    /// What the schema is written in. Default: what the registry says, or the ending of `schema_file`.
-    format: Option<Format>,
-    /// The schema's file.
-    schema_file: Option<String>,
-    /// The same, as text.
-    schema: Option<String>,
-    /// The schemas that it uses.
-    #[serde(default)]
-    references: Vec<ReferenceKeys>,
-    /// A schema registry to take it from instead.
-    registry: Option<RegistryKeys>,
-    /// The subject there. Default: `{topic}-value`.
-    subject: Option<Template>,
-    /// Its version. Default: `latest`.
-    version: Option<Version>,
-    /// The Protobuf message. Default: the schema's first.
-    message: Option<String>,
-    /// What becomes of a field that has no column. Default: `reject`.
-    #[serde(default)]
-    on_unknown_field: OnUnknownField,
-    /// The column types of times of day, nanosecond timestamps and UUIDs. Default: `portable`.
-    #[serde(default)]
-    types: ColumnTypes,
-    /// Whether a time that is finer than its column is cut short. Default: it is rejected.
-    #[serde(default)]
-    truncate_times: bool,
+schema_config! {
+    /// The schema that defines the Parquet columns.
+    #[derive(Debug, Deserialize, JsonSchema)]
+    #[serde(deny_unknown_fields)]
+    pub struct ParquetConfig {
+        format,
+        /// The file with the schema.
+        schema_file,
+        schema,
+        references,
+        /// A schema registry to take the schema from, instead of `schema_file` or `schema`.
+        registry,
+        /// The subject in the registry. Default: `{topic}-value`.
+        subject,
+        version,
+        message,
+        /// What to do with a field that has no column. Default: `reject`.
+        on_unknown_field,
+    } with {
+        /// The column types of times of day, nanosecond timestamps and UUIDs. Default: `portable`.
+        #[serde(default)]
+        types: ColumnTypes,
+        /// Whether to truncate a time that is more precise than its column. Default: the record is rejected.
+        #[serde(default)]
+        truncate_times: bool,
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
@@ -98,42 +116,21 @@ impl Parquet {
 impl ParquetConfig {
     /// Validates the config, and compiles the schema if it is local. This makes no network calls.
     pub fn build(self, context: &Context) -> Result<Parquet, ConfigError> {
-        let Self {
-            format,
-            schema_file,
-            schema,
-            references,
-            registry,
-            subject,
-            version,
-            message,
-            on_unknown_field,
-            types,
-            truncate_times,
-        } = self;
-        let ignores_unknown = on_unknown_field == OnUnknownField::Ignore;
-        let options = Options { types, truncates_times: truncate_times, ignores_unknown };
-        if registry.is_some() && (schema.is_some() || schema_file.is_some()) {
+        let options = Options {
+            types: self.types,
+            truncates_times: self.truncate_times,
+            ignores_unknown: self.on_unknown_field == OnUnknownField::Ignore,
+        };
+        let keys = SchemaKeys { tries_earlier: true, ..self.into_schema_keys() };
+        if keys.registry.is_some() && (keys.schema.is_some() || keys.schema_file.is_some()) {
             return Err(ConfigError::new("cannot be combined with a given schema; remove one")
                 .under("registry"));
         }
-        let keys = Keys {
-            format,
-            registry,
-            subject,
-            version,
-            schema,
-            schema_file,
-            references,
-            message,
-            on_unknown_field,
-            tries_earlier: true,
-            ..Keys::default()
-        };
         let schemas = keys.build(context)?;
         if let Schemas::Local(codec) = &schemas {
-            Table::new(&**codec, options)
-                .map_err(|why| ConfigError::new(format!("the schema makes no Parquet: {why}")))?;
+            Table::new(&**codec, options).map_err(|why| {
+                ConfigError::new(format!("the schema cannot be mapped to Parquet columns: {why}"))
+            })?;
         }
         Ok(Parquet { schemas: schemas.into(), options })
     }
@@ -176,7 +173,7 @@ impl Rows {
             }
             None => {
                 return Ok(Err(
-                    "it is a tombstone, which has no row. Drop those with a `filter`".into()
+                    "it is a tombstone, which has no row. Drop tombstones with a `filter`".into(),
                 ));
             }
         };
@@ -193,8 +190,8 @@ impl Rows {
             );
             match written {
                 Ok(table) => return table.map(Ok),
-                Err(Setback::Rejected(why)) => return Ok(Err(format!("its value {why}"))),
-                Err(Setback::Wait(fetch)) => fetch.await?,
+                Err(ConvertError::Rejected(why)) => return Ok(Err(format!("its value {why}"))),
+                Err(ConvertError::Wait(fetch)) => fetch.await?,
             }
         }
     }
@@ -205,11 +202,11 @@ impl Rows {
         }
         let table = Table::new(codec, self.parquet.options).map_err(|why| {
             Error::fail(format!(
-                "the schema with the id {} makes no Parquet: {why}",
+                "the schema with the id {} cannot be mapped to Parquet columns: {why}",
                 id.unwrap_or_default()
             ))
         })?;
-        if self.tables.len() >= MOST_TABLES {
+        if self.tables.len() >= MAX_TABLES {
             self.tables.retain(|_, table| Arc::strong_count(table) > 1);
         }
         Ok(Arc::clone(self.tables.entry(id).or_insert(table.into())))

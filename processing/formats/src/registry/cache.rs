@@ -14,9 +14,9 @@ use tokio::sync::Mutex;
 use tokio::time::sleep_until;
 use tracing::warn;
 
-use super::{Connection, Given};
-use crate::codec::{Codec, Format, Usage};
-use crate::shape::Shape;
+use super::{Connection, RegistrySchema};
+use crate::codec::shape::Shape;
+use crate::codec::{Codec, CodecOptions, Format};
 
 /// The pause after a request that returned nothing new. Bad records therefore cause at most 20
 /// requests a second.
@@ -28,14 +28,14 @@ const REFRESH: Duration = Duration::from_secs(60);
 /// How long to wait for a new schema to reach all nodes of the registry.
 const GRACE: Duration = Duration::from_secs(1);
 
-const MOST_EARLIER: usize = 10;
+const MAX_EARLIER_VERSIONS: usize = 10;
 
 /// If the cache exceeds either limit, the older half of its entries is evicted.
-const MOST_ANSWERS: usize = 4000;
-const MOST_BYTES: usize = 16 << 20;
+const MAX_ENTRIES: usize = 4000;
+const MAX_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Question {
+pub(crate) enum Lookup {
     /// A schema id, and the subject of the records that use it. Each registry context has its own
     /// ids, and the subject selects the context.
     Id(u32, Option<Arc<str>>),
@@ -46,21 +46,21 @@ pub(crate) enum Question {
 /// How a subject's schema is chosen.
 pub(crate) enum Choice {
     Version(super::Version),
-    Given { schema: Given, may_register: bool },
+    Given { schema: RegistrySchema, may_register: bool },
 }
 
 #[derive(Clone)]
-pub(crate) struct Answer {
+pub(crate) struct CacheEntry {
     /// The schema's id and codec, or the reason to reject a record that needs this schema.
     pub found: Result<(u32, Arc<dyn Codec>), Arc<str>>,
-    /// The earlier versions, newest first. Empty unless [`Usage::tries_earlier`] is set.
+    /// The earlier versions, newest first. Empty unless [`CodecOptions::tries_earlier`] is set.
     pub earlier: Arc<[(u32, Arc<dyn Codec>)]>,
     asked_at: Instant,
     refresh_at: Option<Instant>,
     bytes: usize,
 }
 
-impl Answer {
+impl CacheEntry {
     /// Whether the registry might now respond differently for a record that was read at `read_at`.
     pub(crate) fn may_be_stale(&self, read_at: Instant) -> bool {
         self.asked_at < read_at && (self.found.is_err() || self.refresh_at.is_some())
@@ -75,13 +75,13 @@ pub(crate) struct Cache {
     connection: Connection,
     format: Option<Format>,
     choice: Choice,
-    usage: Usage,
-    answers: RwLock<HashMap<Question, Answer, foldhash::fast::RandomState>>,
+    usage: CodecOptions,
+    entries: RwLock<HashMap<Lookup, CacheEntry, foldhash::fast::RandomState>>,
     /// The earliest time of the next request. The lock allows one request at a time.
-    turn: Mutex<Instant>,
+    next_request_at: Mutex<Instant>,
     /// Whether entries were ever evicted. If so, a cache miss no longer proves that a schema is
     /// new.
-    has_forgotten: AtomicBool,
+    has_evicted: AtomicBool,
 }
 
 impl Cache {
@@ -89,57 +89,58 @@ impl Cache {
         connection: Connection,
         format: Option<Format>,
         choice: Choice,
-        usage: Usage,
+        usage: CodecOptions,
     ) -> Self {
         Self {
             connection,
             format,
             choice,
             usage,
-            answers: RwLock::default(),
-            turn: Instant::now().into(),
-            has_forgotten: false.into(),
+            entries: RwLock::default(),
+            next_request_at: Instant::now().into(),
+            has_evicted: false.into(),
         }
     }
 
-    pub(crate) fn get(&self, question: &Question) -> Option<Answer> {
-        self.answers.read().unwrap_or_else(PoisonError::into_inner).get(question).cloned()
+    pub(crate) fn get(&self, lookup: &Lookup) -> Option<CacheEntry> {
+        self.entries.read().unwrap_or_else(PoisonError::into_inner).get(lookup).cloned()
     }
 
     /// Ensures that the cache has an entry that is fresh enough for a record read at `read_at`.
     /// Unless `is_needed` is set, the old entry is kept if the registry fails.
-    pub(crate) async fn ask(
+    pub(crate) async fn refresh(
         &self,
-        question: Question,
+        lookup: Lookup,
         read_at: Instant,
         is_needed: bool,
     ) -> Result<()> {
-        let mut next = self.turn.lock().await;
-        let old = self.get(&question);
-        let is_good = |old: &Answer| {
+        let mut next = self.next_request_at.lock().await;
+        let old = self.get(&lookup);
+        let is_good = |old: &CacheEntry| {
             if is_needed { !old.may_be_stale(read_at) } else { !old.is_due(read_at) }
         };
         if old.as_ref().is_some_and(is_good) {
             return Ok(());
         }
         sleep_until((*next).into()).await;
-        let mut fetched = self.fetch(&question, old.as_ref(), &mut next).await;
-        let is_early = |answer: &Answer| answer.found.is_err() && answer.asked_at < read_at + GRACE;
+        let mut fetched = self.fetch(&lookup, old.as_ref(), &mut next).await;
+        let is_early =
+            |entry: &CacheEntry| entry.found.is_err() && entry.asked_at < read_at + GRACE;
         if old.is_none() && fetched.as_ref().is_ok_and(is_early) {
             sleep_until((read_at + GRACE).max(*next).into()).await;
-            fetched = self.fetch(&question, None, &mut next).await;
+            fetched = self.fetch(&lookup, None, &mut next).await;
         }
         match fetched {
-            Ok(answer) => {
-                if old.is_none() && answer.found.is_ok() && !self.has_forgotten.load(Relaxed) {
-                    *next = answer.asked_at;
+            Ok(entry) => {
+                if old.is_none() && entry.found.is_ok() && !self.has_evicted.load(Relaxed) {
+                    *next = entry.asked_at;
                 }
-                self.keep(question, answer);
+                self.insert(lookup, entry);
             }
             Err(error) if !is_needed && old.is_some() && error.kind() == ErrorKind::Retry => {
-                warn!(%error, "cannot look for newer schemas; keeping the last");
-                let mut answers = self.answers.write().unwrap_or_else(PoisonError::into_inner);
-                for due in answers.values_mut().flat_map(|answer| &mut answer.refresh_at) {
+                warn!(%error, "cannot look for newer schemas; keeping the cached ones");
+                let mut entries = self.entries.write().unwrap_or_else(PoisonError::into_inner);
+                for due in entries.values_mut().flat_map(|entry| &mut entry.refresh_at) {
                     *due = Instant::now() + REFRESH;
                 }
             }
@@ -152,10 +153,9 @@ impl Cache {
     pub(crate) async fn check(&self, subject: Option<String>) -> Result<()> {
         match subject.filter(|_| !matches!(self.choice, Choice::Given { may_register: true, .. })) {
             Some(subject) => {
-                let answer = self
-                    .fetch(&Question::Subject(subject.into()), None, &mut Instant::now())
-                    .await?;
-                answer.found.map(drop).map_err(Error::fail)
+                let entry =
+                    self.fetch(&Lookup::Subject(subject.into()), None, &mut Instant::now()).await?;
+                entry.found.map(drop).map_err(Error::fail)
             }
             None => self.connection.by_id(1, None).await.map(drop),
         }
@@ -163,21 +163,21 @@ impl Cache {
 
     async fn fetch(
         &self,
-        question: &Question,
-        old: Option<&Answer>,
+        lookup: &Lookup,
+        old: Option<&CacheEntry>,
         next: &mut Instant,
-    ) -> Result<Answer> {
+    ) -> Result<CacheEntry> {
         let asked_at = Instant::now();
         *next = asked_at + PAUSE;
-        let rejection = |why: String| Answer {
+        let rejection = |why: String| CacheEntry {
             found: Err(why.into()),
             earlier: Arc::default(),
             asked_at,
             refresh_at: None,
             bytes: 0,
         };
-        let (id, given) = match (question, &self.choice) {
-            (Question::Id(id, subject), _) => {
+        let (id, given) = match (lookup, &self.choice) {
+            (Lookup::Id(id, subject), _) => {
                 match self.connection.by_id(*id, subject.as_deref()).await? {
                     Some(given) => (*id, given),
                     None => {
@@ -187,30 +187,30 @@ impl Cache {
                     }
                 }
             }
-            (Question::Subject(subject), Choice::Version(version)) => {
+            (Lookup::Subject(subject), Choice::Version(version)) => {
                 self.connection.by_subject(subject, *version).await?
             }
-            (Question::Subject(subject), Choice::Given { schema, may_register }) => {
+            (Lookup::Subject(subject), Choice::Given { schema, may_register }) => {
                 let id = self.connection.id_of(subject, schema, *may_register).await?;
                 (id, schema.clone().in_context_of(subject))
             }
         };
         if let Some(wanted) = self.format.filter(|wanted| *wanted != given.format) {
             let is = format!("is `{}`, and `format` is `{wanted}`", given.format);
-            return match question {
-                Question::Id(..) => Ok(rejection(format!("has the schema id {id}, which {is}"))),
-                Question::Subject(subject) => {
+            return match lookup {
+                Lookup::Id(..) => Ok(rejection(format!("has the schema id {id}, which {is}"))),
+                Lookup::Subject(subject) => {
                     Err(Error::fail(format!("the subject {subject:?} {is}")))
                 }
             };
         }
         let can_change = matches!(
-            (question, &self.choice),
-            (Question::Subject(_), Choice::Version(super::Version::Latest))
+            (lookup, &self.choice),
+            (Lookup::Subject(_), Choice::Version(super::Version::Latest))
         );
         let refresh_at = can_change.then(|| asked_at + REFRESH);
         if let Some(old) = old.filter(|old| matches!(old.found, Ok((known, _)) if known == id)) {
-            return Ok(Answer { asked_at, refresh_at, ..old.clone() });
+            return Ok(CacheEntry { asked_at, refresh_at, ..old.clone() });
         }
         let sources = self.connection.complete(given).await?;
         let codec = sources.compile(&self.usage);
@@ -218,15 +218,15 @@ impl Cache {
             Error::fail(format!("the schema with the id {id} cannot be used: {why}"))
         })?;
         let (mut earlier, mut bytes) = (Vec::new(), sources.bytes());
-        if let Question::Subject(subject) = question
+        if let Lookup::Subject(subject) = lookup
             && can_change
             && self.usage.tries_earlier
         {
             for version in
-                self.connection.versions(subject).await?.into_iter().take(1 + MOST_EARLIER)
+                self.connection.versions(subject).await?.into_iter().take(1 + MAX_EARLIER_VERSIONS)
             {
                 let (other, given) = self.connection.by_subject(subject, version).await?;
-                if other == id || bytes > MOST_BYTES / 2 {
+                if other == id || bytes > MAX_BYTES / 2 {
                     continue;
                 }
                 let sources = self.connection.complete(given).await?;
@@ -237,21 +237,21 @@ impl Cache {
             }
         }
         let found = Ok((id, codec.into()));
-        Ok(Answer { found, earlier: earlier.into(), asked_at, refresh_at, bytes })
+        Ok(CacheEntry { found, earlier: earlier.into(), asked_at, refresh_at, bytes })
     }
 
-    fn keep(&self, question: Question, answer: Answer) {
-        let mut answers = self.answers.write().unwrap_or_else(PoisonError::into_inner);
-        let is_heavy = answers.values().map(|answer| answer.bytes).sum::<usize>() > MOST_BYTES;
-        if is_heavy || answers.len() >= MOST_ANSWERS {
-            self.has_forgotten.store(true, Relaxed);
+    fn insert(&self, lookup: Lookup, entry: CacheEntry) {
+        let mut entries = self.entries.write().unwrap_or_else(PoisonError::into_inner);
+        let is_heavy = entries.values().map(|entry| entry.bytes).sum::<usize>() > MAX_BYTES;
+        if is_heavy || entries.len() >= MAX_ENTRIES {
+            self.has_evicted.store(true, Relaxed);
             // Evict failed lookups first, so that a flood of unknown ids cannot push out real
             // schemas. If the cache is over its byte limit, evict schemas first.
-            let rank = |answer: &Answer| (answer.found.is_ok() != is_heavy, answer.asked_at);
-            let mut ranks: Vec<_> = answers.values().map(rank).collect();
+            let rank = |entry: &CacheEntry| (entry.found.is_ok() != is_heavy, entry.asked_at);
+            let mut ranks: Vec<_> = entries.values().map(rank).collect();
             ranks.sort();
-            answers.retain(|_, answer| rank(answer) > ranks[ranks.len() / 2]);
+            entries.retain(|_, entry| rank(entry) > ranks[ranks.len() / 2]);
         }
-        answers.insert(question, answer);
+        entries.insert(lookup, entry);
     }
 }

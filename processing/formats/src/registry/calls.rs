@@ -9,7 +9,7 @@ use shardgate_api::{Error, Result};
 
 use super::Connection;
 use crate::codec::{Format, MAX_SCHEMA_BYTES, Sources};
-use crate::keys::MOST_REFERENCES;
+use crate::schema::MAX_REFERENCES;
 
 /// `latest`, or a number from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
@@ -51,7 +51,7 @@ pub(crate) struct Reference {
 
 /// A schema in the form that the registry stores.
 #[derive(Clone)]
-pub(crate) struct Given {
+pub(crate) struct RegistrySchema {
     pub format: Format,
     pub text: String,
     pub references: Vec<Reference>,
@@ -63,7 +63,7 @@ fn context_of(subject: &str) -> Option<&str> {
     Some(&subject[..length + 3])
 }
 
-impl Given {
+impl RegistrySchema {
     /// A reference without a context inherits the context of the schema that contains it.
     pub(super) fn in_context_of(mut self, subject: &str) -> Self {
         let unqualified =
@@ -89,17 +89,25 @@ const TYPES: [(Format, &str); 3] =
     [(Format::Avro, "AVRO"), (Format::Protobuf, "PROTOBUF"), (Format::JsonSchema, "JSON")];
 
 impl Stored {
-    fn given(self) -> Option<Given> {
+    fn given(self) -> Option<RegistrySchema> {
         let name = self.schema_type.as_deref().unwrap_or("AVRO");
         let (format, _) = TYPES.into_iter().find(|(_, known)| *known == name)?;
-        Some(Given { format, text: self.schema, references: self.references.unwrap_or_default() })
+        Some(RegistrySchema {
+            format,
+            text: self.schema,
+            references: self.references.unwrap_or_default(),
+        })
     }
 }
 
 impl Connection {
     /// Fetches a schema by id. Returns `None` if the registry reports that the id is unknown.
-    pub(super) async fn by_id(&self, id: u32, subject: Option<&str>) -> Result<Option<Given>> {
-        let (number, action) = (id.to_string(), format!("give the schema with the id {id}"));
+    pub(super) async fn by_id(
+        &self,
+        id: u32,
+        subject: Option<&str>,
+    ) -> Result<Option<RegistrySchema>> {
+        let (number, action) = (id.to_string(), format!("return the schema with the id {id}"));
         let query = subject.map(|subject| {
             form_urlencoded::Serializer::new(String::new()).append_pair("subject", subject).finish()
         });
@@ -128,7 +136,11 @@ impl Connection {
         Ok(Some(given.in_context_of(asked.or(owner.as_deref()).unwrap_or_default())))
     }
 
-    pub(super) async fn by_subject(&self, subject: &str, version: Version) -> Result<(u32, Given)> {
+    pub(super) async fn by_subject(
+        &self,
+        subject: &str,
+        version: Version,
+    ) -> Result<(u32, RegistrySchema)> {
         self.version(subject, &version.to_string(), None).await
     }
 
@@ -146,13 +158,13 @@ impl Connection {
         subject: &str,
         version: &str,
         query: Option<&str>,
-    ) -> Result<(u32, Given)> {
+    ) -> Result<(u32, RegistrySchema)> {
         let reply = self.call(&["subjects", subject, "versions", version], query, None).await?;
         let stored = Stored::deserialize(&reply.body).ok().filter(|_| reply.status == 200);
         stored
             .and_then(|stored| Some((stored.id?, stored.given()?.in_context_of(subject))))
             .ok_or_else(|| {
-                reply.refusal(&format!("give version {version} of the subject {subject:?}"))
+                reply.refusal(&format!("return version {version} of the subject {subject:?}"))
             })
     }
 
@@ -161,7 +173,7 @@ impl Connection {
     pub(super) async fn id_of(
         &self,
         subject: &str,
-        given: &Given,
+        given: &RegistrySchema,
         may_register: bool,
     ) -> Result<u32> {
         let name = TYPES.iter().find(|(format, _)| *format == given.format).map(|(_, name)| name);
@@ -183,7 +195,7 @@ impl Connection {
     }
 
     /// Fetches all schemas that `given` references, directly or indirectly.
-    pub(super) async fn complete(&self, given: Given) -> Result<Sources> {
+    pub(super) async fn complete(&self, given: RegistrySchema) -> Result<Sources> {
         let mut sources =
             Sources { format: given.format, text: given.text, references: Vec::new() };
         let (mut seen, mut bytes) = (Vec::new(), sources.text.len());
@@ -199,9 +211,9 @@ impl Connection {
             let query = (version != Version::Latest).then_some("deleted=true");
             let (_, found) = self.version(&reference.subject, &version.to_string(), query).await?;
             bytes += found.text.len();
-            if seen.len() == MOST_REFERENCES || bytes > MAX_SCHEMA_BYTES {
+            if seen.len() == MAX_REFERENCES || bytes > MAX_SCHEMA_BYTES {
                 return Err(Error::fail(format!(
-                    "a schema may have {MOST_REFERENCES} references, and {}MiB with them",
+                    "a schema may have {MAX_REFERENCES} references, and {}MiB with them",
                     MAX_SCHEMA_BYTES >> 20
                 )));
             }

@@ -196,7 +196,7 @@ impl Connection {
         while let Some(piece) = response.chunk().await.map_err(explain)? {
             body.extend_from_slice(&piece);
             if body.len() > MAX_SCHEMA_BYTES {
-                return Err(format!("its answer is larger than {}MiB", MAX_SCHEMA_BYTES >> 20));
+                return Err(format!("its response is larger than {}MiB", MAX_SCHEMA_BYTES >> 20));
             }
         }
         Ok((response.status().as_u16(), serde_json::from_slice(&body).unwrap_or_default()))
@@ -226,7 +226,7 @@ impl Tls {
         context: &Context,
     ) -> Result<(Option<Vec<Certificate>>, Option<Identity>), ConfigError> {
         let read = |key: &str, file: &str| {
-            crate::keys::read_file(file, context).map_err(|error| error.under(key))
+            crate::schema::read_file(file, context).map_err(|error| error.under(key))
         };
         let roots = self.ca_file.map(|file| {
             let all = Certificate::from_pem_bundle(read("ca_file", &file)?.as_bytes());
@@ -261,8 +261,8 @@ impl Reply {
         let message = self.body["message"].as_str().unwrap_or_default();
         let cause: String = match self.status {
             // Do not show the registry's message, which could quote the credentials.
-            401 | 403 => "check `registry.auth` and its rights".into(),
-            ..300 => "its answer is not that of Confluent's API; check the URL's path".into(),
+            401 | 403 => "check `registry.auth` and its permissions".into(),
+            ..300 => "its response is not that of Confluent's API; check the URL's path".into(),
             300..500 if message.is_empty() || self.status == 404 && !self.is_unknown() => {
                 "check the URL's path".into()
             }

@@ -4,6 +4,6 @@ mod cache;
 mod calls;
 mod connection;
 
-pub(crate) use self::cache::{Answer, Cache, Choice, Question};
-pub(crate) use self::calls::{Given, Reference, Version};
+pub(crate) use self::cache::{Cache, CacheEntry, Choice, Lookup};
+pub(crate) use self::calls::{Reference, RegistrySchema, Version};
 pub(crate) use self::connection::{Connection, RegistryKeys};

@@ -51,7 +51,7 @@ impl DateFormat {
     /// Parses a time. As in Java, text after the pattern is ignored, and missing fields default to
     /// those of the Unix epoch.
     pub(super) fn read(&self, text: &str) -> Result<i64> {
-        let mismatch = || Error::reject("the string is no time in the form of `format`");
+        let mismatch = || Error::reject("the string is not a time that matches `format`");
         let (mut pieces, mut text) = (self.reading.split(ZONE), text.to_owned());
         let mut pattern = pieces.next().unwrap_or_default().to_owned();
         for after in pieces {

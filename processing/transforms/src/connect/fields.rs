@@ -159,7 +159,7 @@ impl Transform for MaskField {
             let old = object.get(field).unwrap_or(&Json::Null);
             let masked = self.mask(old).ok_or_else(|| {
                 Error::reject(format!(
-                    "`{field}` is {}, which `replacement` cannot stand for",
+                    "`{field}` is {}, and `replacement` cannot be converted to that type",
                     old.kind()
                 ))
             })?;

@@ -51,7 +51,8 @@ impl TransformConfig for RegexRouterConfig {
     fn build(self, _: &Context) -> Result<impl Transform, ConfigError> {
         let first = regex("regex", &self.regex)?;
         let replacement = from_java(&self.replacement, &first).ok_or_else(|| {
-            ConfigError::new("a `$` names no group of `regex`").under("replacement")
+            ConfigError::new("a `$` refers to a group that `regex` does not have")
+                .under("replacement")
         })?;
         Ok(RegexRouter { whole: whole_match("regex", &self.regex)?, first, replacement })
     }

@@ -34,7 +34,7 @@ enum Value {
 }
 
 /// The fields that all events of a record have in common, each with its header name.
-const SHARED: [(&str, &str); 3] = [
+const COMMON_FIELDS: [(&str, &str); 3] = [
     ("owner", "cloudwatch.owner"),
     ("logGroup", "cloudwatch.log_group"),
     ("logStream", "cloudwatch.log_stream"),
@@ -65,7 +65,7 @@ impl Transform for CloudWatchLogs {
             _ => return Err(lacks("a known `messageType`")),
         }
         let mut shared = Object::default();
-        for (field, name) in SHARED {
+        for (field, name) in COMMON_FIELDS {
             let text = delivery.get(field).filter(|text| text.as_str().is_some());
             let text = text.ok_or_else(|| lacks(&format!("`{field}`")))?;
             record.headers.push(header(&Arc::from(name), text)?);

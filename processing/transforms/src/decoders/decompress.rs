@@ -67,7 +67,7 @@ impl Format {
             }),
         };
         work::spend_on_bytes(plain.len());
-        let fault = match length {
+        let reason = match length {
             Ok(length) if length <= max_size => return Ok(plain.into()),
             Ok(_) => format!("holds more than `max_size` ({max_size} bytes)"),
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => "is cut off".into(),
@@ -76,7 +76,7 @@ impl Format {
             }
             Err(error) => format!("cannot be read: {error}"),
         };
-        Err(Error::reject(format!("the {} data {fault}", self.name())))
+        Err(Error::reject(format!("the {} data {reason}", self.name())))
     }
 }
 

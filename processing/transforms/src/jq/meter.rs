@@ -16,8 +16,8 @@ const MAX_BYTES: usize = 64 << 20;
 const MAX_STACK: usize = 1 << 20;
 
 /// The memory of an array item and of an object field, in bytes.
-pub(super) const ITEM: usize = 48;
-pub(super) const FIELD: usize = 104;
+pub(super) const ITEM_BYTES: usize = 48;
+pub(super) const FIELD_BYTES: usize = 104;
 
 thread_local! {
     static STEPS: Cell<usize> = const { Cell::new(0) };
@@ -44,7 +44,7 @@ pub(super) fn metered<T>(run: impl FnOnce() -> Result<T>) -> Result<T> {
 pub(super) fn step() {
     steps(1);
     if stack_pointer().abs_diff(STACK_BASE.get()) > MAX_STACK {
-        stop("it recurses too deeply, or spells out too long a list");
+        stop("it recurses too deeply, or has a list literal that is too long");
     }
 }
 

@@ -8,20 +8,10 @@
 //! An expression gives either the same result as jq or an error. An unsupported construct ends the
 //! run with `meter::stop`, because a `try` could turn an ordinary error into a different result.
 
-mod arithmetic;
-mod control;
-mod formats;
 mod library;
-mod math;
 mod meter;
-mod paths;
-mod patterns;
 mod program;
-mod regex;
-mod rewrite;
 mod syntax;
-mod tree;
-mod update;
 mod value;
 
 use std::collections::BTreeMap;
@@ -44,13 +34,13 @@ use crate::parts::{Part, Record, header, sibling, unquoted};
 #[serde(deny_unknown_fields)]
 pub(crate) struct JqConfig {
     /// The new value. No output drops the record, several outputs make one record each, and null makes a tombstone.
-    #[serde(default, deserialize_with = "written")]
+    #[serde(default, deserialize_with = "non_null_expression")]
     value: Option<String>,
     /// Writes a string from `value` without quotes.
     #[serde(default)]
     raw_output: bool,
     /// The new key.
-    #[serde(default, deserialize_with = "written")]
+    #[serde(default, deserialize_with = "non_null_expression")]
     key: Option<String>,
     /// The headers to set: an expression for each name, or one expression that yields an object. Null removes a header.
     headers: Option<Shorthand<String, BTreeMap<String, Option<String>>>>,
@@ -58,16 +48,16 @@ pub(crate) struct JqConfig {
     #[serde(default)]
     run_on_tombstones: bool,
     /// The new topic.
-    #[serde(default, deserialize_with = "written")]
+    #[serde(default, deserialize_with = "non_null_expression")]
     topic: Option<String>,
     /// The new timestamp: milliseconds since the Unix epoch, or RFC 3339 text.
-    #[serde(default, deserialize_with = "written")]
+    #[serde(default, deserialize_with = "non_null_expression")]
     timestamp: Option<String>,
 }
 
 /// Refuses a YAML null. YAML reads `key: null` as a key without a value, not as the jq expression
 /// `null`.
-fn written<'de, D: Deserializer<'de>>(code: D) -> Result<Option<String>, D::Error> {
+fn non_null_expression<'de, D: Deserializer<'de>>(code: D) -> Result<Option<String>, D::Error> {
     let missing = || {
         serde::de::Error::custom(r#"needs an expression; for jq's null, write "null" in quotes"#)
     };
@@ -171,7 +161,7 @@ impl Jq {
                 (_, None) => {}
                 (Some(name), Some(value)) => headers.insert(name.as_str(), value),
                 (None, Some(Json::Object(all))) => headers = all,
-                (None, Some(other)) => return Err(wrong("headers", &other, "an object")),
+                (None, Some(other)) => return Err(wrong_type("headers", &other, "an object")),
             }
         }
         let (key, topic, timestamp) =
@@ -182,12 +172,13 @@ impl Jq {
         }
         if let Some(topic) = topic {
             record.topic =
-                Some(topic.as_str().ok_or_else(|| wrong("topic", &topic, "a string"))?.into());
+                Some(topic.as_str().ok_or_else(|| wrong_type("topic", &topic, "a string"))?.into());
         }
         if let Some(timestamp) = timestamp {
             let expected = "milliseconds (not seconds), or a time such as 2026-01-31T08:00:00Z";
-            record.timestamp =
-                Some(millis(&timestamp).ok_or_else(|| wrong("timestamp", &timestamp, expected))?);
+            record.timestamp = Some(
+                millis(&timestamp).ok_or_else(|| wrong_type("timestamp", &timestamp, expected))?,
+            );
         }
         record.headers.retain(|header| headers.get(&header.name).is_none());
         for (name, value) in headers.iter().filter(|(_, value)| **value != Json::Null) {
@@ -212,7 +203,7 @@ fn millis(time: &Json) -> Option<i64> {
     }
 }
 
-fn wrong(key: &str, found: &Json, expected: &str) -> Error {
+fn wrong_type(key: &str, found: &Json, expected: &str) -> Error {
     Error::reject(format!("`{key}` yields {}, and must yield {expected}", found.kind()))
 }
 

@@ -12,10 +12,10 @@ use shardgate_api::config::ConfigError;
 use shardgate_api::json::Json;
 use shardgate_api::{Error, Payload, Result};
 
-use super::library::{self, Metered, Terms};
-use super::rewrite::rewrite;
-use super::value::Val;
-use super::{meter, patterns, syntax};
+use crate::jq::library::{self, Metered, Terms, patterns};
+use crate::jq::syntax::rewrite::rewrite;
+use crate::jq::value::Val;
+use crate::jq::{meter, syntax};
 use crate::parts::{self, Part, Record};
 
 const MAX_CODE_BYTES: usize = 16 << 10;
@@ -79,9 +79,9 @@ impl Program {
         let modules = Loader::new([]).load(&arena, File { code, path: () });
         let modules = modules.map_err(|errors| match errors.first().map(|(_, error)| error) {
             Some(load::Error::Lex(errors)) if let Some((what, at)) = errors.first() => {
-                mistake(code, at, format_args!("expected {}", what.as_str()))
+                error_at(code, at, format_args!("expected {}", what.as_str()))
             }
-            Some(load::Error::Parse(errors)) if let Some((what, at)) = errors.first() => mistake(
+            Some(load::Error::Parse(errors)) if let Some((what, at)) = errors.first() => error_at(
                 code,
                 at,
                 format_args!("expected {}", what.as_str().replace("nothing", "the end")),
@@ -92,7 +92,7 @@ impl Program {
         let failed = || ConfigError::new("the expression cannot be compiled");
         let mut term = syntax::parse(code).ok_or_else(failed)?;
         if let Some((name, reason)) = patterns::find_unsupported(&mut term, &mut Vec::new()) {
-            return Err(mistake(code, name, reason));
+            return Err(error_at(code, name, reason));
         }
         let (is_assignment, reads_value) = (is_assignment(&term), reads_input(&term));
         rewrite(&mut term);
@@ -106,7 +106,7 @@ impl Program {
         let compiler = compiler.with_global_vars(variables.iter().map(|(name, _)| *name));
         let filter = compiler.compile(modules).map_err(|errors| {
             match errors.first().and_then(|(_, errors)| errors.first()) {
-                Some((name, what)) => mistake(code, name, undefined(name, what)),
+                Some((name, what)) => error_at(code, name, undefined(name, what)),
                 None => failed(),
             }
         })?;
@@ -116,7 +116,7 @@ impl Program {
     pub(super) fn into_condition(self) -> Result<Self, ConfigError> {
         if self.is_assignment {
             return Err(ConfigError::new(
-                "`=` assigns, and so would always hold; compare with `==`",
+                "`=` assigns, so the condition would always be true; compare with `==`",
             ));
         }
         Ok(Self { name: "when".into(), ..self })
@@ -152,7 +152,7 @@ impl Program {
         let mut outputs = self.all(record)?;
         if outputs.len() > 1 {
             return Err(Error::reject(format!(
-                "`{}` yields several values, and may yield one",
+                "`{}` yields several values, but may yield only one",
                 self.name
             )));
         }
@@ -179,7 +179,7 @@ fn mentions(code: &str, variable: &str) -> bool {
 }
 
 /// Makes an error that points at `at`, which must be a slice of `code`.
-fn mistake(code: &str, at: &str, what: impl Display) -> ConfigError {
+fn error_at(code: &str, at: &str, what: impl Display) -> ConfigError {
     let offset = at.as_ptr().addr().wrapping_sub(code.as_ptr().addr());
     let end = code.trim_end();
     let before = end.get(..offset).unwrap_or(end);

@@ -1,0 +1,68 @@
+//! A format-independent description of a schema's JSON, from which Parquet columns are derived.
+
+use shardgate_api::json::{Json, Text};
+
+use crate::codec::scalar::Scalar;
+
+/// Values that are nested more deeply are stored as JSON text.
+const MAX_DEPTH: usize = 32;
+const MAX_SLOTS: usize = 2000;
+
+pub(crate) enum Shape {
+    Scalar(Scalar),
+    /// An enum symbol, or an enum number that has no symbol.
+    Symbol,
+    /// Stored as JSON text: a union of several types, a recursive type, or a type without fields.
+    Json,
+    List(Box<Slot>),
+    Map(Box<Slot>),
+    Struct(Vec<(Text, Slot)>),
+}
+
+pub(crate) struct Slot {
+    pub shape: Shape,
+    pub is_optional: bool,
+    pub default: Option<Json>,
+}
+
+impl Slot {
+    pub(crate) fn new(shape: Shape, is_optional: bool) -> Self {
+        Self { shape, is_optional, default: None }
+    }
+}
+
+/// Keeps the expansion of a recursive or very large schema finite. `T` identifies a type.
+pub(crate) struct Expansion<T> {
+    within: Vec<T>,
+    slots: usize,
+}
+
+impl<T: PartialEq> Expansion<T> {
+    pub(crate) fn new() -> Self {
+        Self { within: Vec::new(), slots: 0 }
+    }
+
+    /// Returns the shape that `expand` gives to the type `id`, or [`Shape::Json`] if the type is
+    /// recursive.
+    pub(crate) fn enter(
+        &mut self,
+        id: T,
+        expand: impl FnOnce(&mut Self) -> Result<Shape, String>,
+    ) -> Result<Shape, String> {
+        self.slots += 1;
+        if self.slots > MAX_SLOTS {
+            return Err(format!("it has more than {MAX_SLOTS} fields, counting nested ones"));
+        }
+        if self.within.len() == MAX_DEPTH || self.within.contains(&id) {
+            return Ok(Shape::Json);
+        }
+        self.within.push(id);
+        let shape = expand(self)?;
+        self.within.pop();
+        Ok(if matches!(&shape, Shape::Struct(fields) if fields.is_empty()) {
+            Shape::Json
+        } else {
+            shape
+        })
+    }
+}

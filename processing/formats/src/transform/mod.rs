@@ -1,0 +1,7 @@
+//! The `decode` and `encode` transforms.
+
+mod decode;
+mod encode;
+
+pub(crate) use self::decode::DecodeConfig;
+pub(crate) use self::encode::EncodeConfig;
