@@ -1,4 +1,4 @@
-//! The `kafka` sink: a Kafka checkpoint store, and the topics that its records go to.
+//! The `kafka` sink: its config keys, and a Kafka checkpoint store that also writes the records.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,16 +11,14 @@ use shardgate_api::{
     Checklist, CheckpointStore, Claim, Context, Error, Holder, LetterPlace, LetterReader, Location,
     Need, Record, Result, TransactionalSink, TransactionalSinkConfig, async_trait,
 };
-use shardgate_kafka::{
-    Auth, Brokers, Connection, DEFAULT_MAX_MESSAGE_BYTES, KafkaStore, Output, Properties, Tls,
-    TopicSpec,
-};
+use shardgate_kafka::{Auth, Brokers, Connection, KafkaStore, Properties, SinkTopics, Tls};
 
 /// Writes to a Kafka topic, exactly once for consumers with `isolation.level=read_committed`.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct KafkaSinkConfig {
-    /// `HOST:PORT` addresses, as a list or with commas. A `connection`, or the worker file's `kafka`, can give them.
+    /// `HOST:PORT` addresses, as a list or separated by commas. They can also come from a
+    /// `connection`, or from the worker file's `kafka`.
     #[schemars(extend("examples" = ["${KAFKA_BROKERS:-127.0.0.1:9092}"]))]
     brokers: Brokers,
     /// `true`, or the files for a private CA or mutual TLS. Default: off, except with `aws_msk_iam`.
@@ -34,12 +32,14 @@ pub struct KafkaSinkConfig {
     partitions: Option<i32>,
     /// Replicas of the topic, if it is created. Default: 3, or fewer if the cluster is smaller.
     replication_factor: Option<i16>,
-    /// Settings of the topic, if it is created. Default: a `max.message.bytes` that takes the source's largest record.
+    /// Settings of the topic, if it is created. Default: a `max.message.bytes` that fits the
+    /// source's largest record.
     #[serde(default)]
     topic_config: BTreeMap<String, String>,
-    /// The topic's `max.message.bytes`, for clusters where we may not read it. Default: 1048588.
+    /// The topic's `max.message.bytes`, for clusters where Shardgate may not read that setting.
+    /// Default: 1048588.
     max_message_bytes: Option<ByteSize>,
-    /// Passed to librdkafka. Those that would break a guarantee are refused.
+    /// Properties for librdkafka. Properties that would break a guarantee are refused.
     #[serde(default)]
     properties: Properties,
 }
@@ -57,20 +57,26 @@ impl TransactionalSinkConfig for KafkaSinkConfig {
                 return Err(ConfigError::new("must be from 1 to 100000").under(key));
             }
         }
-        let assumed_limit = self.max_message_bytes.map_or(DEFAULT_MAX_MESSAGE_BYTES, |size| size.0);
-        if !(1024..=1_000_000_000).contains(&assumed_limit) {
+        let max_message_bytes = self.max_message_bytes.map(|size| size.0);
+        if max_message_bytes.is_some_and(|bytes| !(1024..=1_000_000_000).contains(&bytes)) {
             return Err(ConfigError::new("must be from 1KiB to 1GB").under("max_message_bytes"));
         }
         let connection = Connection::new(self.brokers, self.tls, self.auth, self.properties)?;
-        let spec = TopicSpec::for_records(self.partitions, replication_factor, self.topic_config);
-        let blanks: Vec<_> = context.label_names.iter().map(|name| (*name, "*")).collect();
-        let mut prefix = self.topic.render(&blanks).unwrap_or_default();
+        let wildcards: Vec<_> = context.label_names.iter().map(|name| (*name, "*")).collect();
+        let mut prefix = self.topic.render(&wildcards).unwrap_or_default();
         prefix.truncate(prefix.find('*').unwrap_or(0));
-        let output =
-            Output { topic: self.topic.as_fixed().map(Arc::from), prefix, spec, assumed_limit };
+        let output = SinkTopics {
+            topic: self.topic.as_fixed().map(Arc::from),
+            prefix,
+            partitions: self.partitions,
+            replication_factor,
+            topic_config: self.topic_config,
+            max_message_bytes,
+        };
         let store = KafkaStore::new(connection, context, Some(output))?;
         let sink = KafkaSink { store, template: self.topic };
-        // A source that is wrong itself has no labels to check against.
+        // If the source's config is invalid, there are no label names to check the template
+        // against.
         if sink.template.as_fixed().is_some() || !context.label_names.is_empty() {
             let labels: Vec<_> = context.label_names.iter().map(|name| (*name, "x")).collect();
             sink.render(&labels).map_err(|error| error.under("topic"))?;
@@ -85,7 +91,7 @@ struct KafkaSink {
 }
 
 impl KafkaSink {
-    /// The topic of the split with these labels.
+    /// Returns the topic for a split with these labels.
     fn render(&self, labels: &[(&str, impl AsRef<str>)]) -> Result<String, ConfigError> {
         let topic = self.template.render(labels)?;
         self.store.check_topic(&topic).map(|()| topic)
@@ -99,12 +105,14 @@ impl TransactionalSink for KafkaSink {
     }
 
     async fn topic_for(&self, labels: &[(&str, String)]) -> Result<Option<Arc<str>>> {
-        let unusable = |error| Error::fail(format!("`sink.topic` yields no usable name: {error}"));
+        let unusable = |error| {
+            Error::fail(format!("`sink.topic` does not yield a usable topic name: {error}"))
+        };
         let topic = self.render(labels).map_err(unusable)?.into();
         self.store.prepare_topic(&topic).await.map(|()| Some(topic))
     }
 
-    /// Each partition fails over by itself.
+    /// Each partition fails over independently, so records and checkpoints can go back separately.
     fn is_restored_as_a_whole(&self) -> bool {
         false
     }

@@ -1,7 +1,8 @@
-//! The store's tables, and the blocking calls on them.
+//! The SQLite database of one pipeline. All calls here block.
 //!
-//! G1: a claim raises its holder's epoch, and so does each commit, but only from the value that its
-//! writer last gave it. A copy that is put back has an earlier epoch, so no running writer commits there.
+//! G1: a claim raises its holder's epoch. Each commit raises the epoch too, but only if the epoch
+//! still has the value that this writer last set. A restored backup has an earlier epoch, so a
+//! running writer cannot commit to it.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -13,20 +14,21 @@ use rusqlite::TransactionBehavior::Immediate;
 use rusqlite::{Connection, ErrorCode, params};
 use shardgate_api::{Entry, Error, Holder, Result};
 
-use crate::outbox;
+use crate::dead_letter_files;
 
 const SCHEMA: &str = include_str!("../schema-1.sql");
 
 const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// An epoch rises by a random step up to this, so that it does not meet an old value again after a restore.
-const LONGEST_STEP: i64 = 1 << 24;
+/// An epoch rises by a random step up to this size, so that it does not repeat an old value after a
+/// restore.
+const MAX_EPOCH_STEP: i64 = 1 << 24;
 
 /// A connection, and the device and inode of its file.
 pub(crate) struct Database(Connection, Option<(u64, u64)>);
 
-fn step() -> i64 {
-    fastrand::i64(1..=LONGEST_STEP)
+fn epoch_step() -> i64 {
+    fastrand::i64(1..=MAX_EPOCH_STEP)
 }
 
 fn identity_of(file: &Path) -> Option<(u64, u64)> {
@@ -47,12 +49,13 @@ fn failed(error: rusqlite::Error) -> Error {
 
 impl Database {
     pub(crate) fn open(file: &Path) -> Result<Self> {
-        outbox::create_folder(file.parent().unwrap_or(file))?;
+        dead_letter_files::create_folder(file.parent().unwrap_or(file))?;
         let mut connection = Connection::open(file).map_err(failed)?;
         let mut set_up = || {
             connection.busy_timeout(LOCK_TIMEOUT)?;
-            // Without a write-ahead log, the file alone holds every commit, and so does a copy of it.
-            // The change is refused while a worker of the last release has the file open.
+            // Without a write-ahead log, the database file alone holds every commit, so a copy of
+            // that file is complete. SQLite refuses the change while a worker of the previous
+            // release has the file open.
             match connection.execute_batch("PRAGMA journal_mode = DELETE") {
                 Err(error) if error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy) => {}
                 changed => changed?,
@@ -74,21 +77,24 @@ impl Database {
         }
     }
 
-    /// Whether `file` is still the one that is open. Commits to a file that was replaced would be lost.
+    /// Whether the path `file` still refers to the open file. Commits to a replaced file would be
+    /// lost.
     pub(crate) fn is_at(&self, file: &Path) -> bool {
         identity_of(file) == self.1
     }
 
-    /// Returns the holder's new epoch.
+    /// Fences `holder` by raising its epoch. Returns the new epoch.
     pub(crate) fn fence(&mut self, holder: Holder) -> Result<i64> {
         let raise = "INSERT INTO epochs VALUES (?, ?) ON CONFLICT DO UPDATE SET epoch = epoch + excluded.epoch RETURNING epoch";
         let transaction = self.0.transaction_with_behavior(Immediate).map_err(failed)?;
         let epoch =
-            transaction.query_row(raise, params![holder.to_string(), step()], |row| row.get(0));
+            transaction
+                .query_row(raise, params![holder.to_string(), epoch_step()], |row| row.get(0));
         epoch.and_then(|epoch| transaction.commit().map(|()| epoch)).map_err(failed)
     }
 
-    /// `letters` are a file and its lines. Returns the holder's new epoch.
+    /// Commits `entries`, unless `holder` no longer has `epoch`. `letters` is the path and content
+    /// of a dead-letter file, which goes into the table `outbox`. Returns the holder's new epoch.
     pub(crate) fn commit(
         &mut self,
         holder: Holder,
@@ -96,7 +102,7 @@ impl Database {
         entries: &[Entry],
         letters: Option<(&Path, &[u8])>,
     ) -> Result<i64> {
-        let next = epoch.saturating_add(step());
+        let next = epoch.saturating_add(epoch_step());
         let mut commit = || {
             let transaction = self.0.transaction_with_behavior(Immediate)?;
             let advance = "UPDATE epochs SET epoch = ? WHERE holder = ? AND epoch = ?";
@@ -129,9 +135,10 @@ impl Database {
         commit().map_err(failed)?.then_some(next).ok_or_else(fenced)
     }
 
-    /// Writes the committed letters to their files. The lock keeps two from doing so at once.
-    /// They go to `folder` if there is one, since the setting may have been mended since their commit.
-    pub(crate) fn send_letters(&mut self, folder: Option<&Path>) -> Result<()> {
+    /// Moves committed dead letters from the table `outbox` to their files. The database lock keeps
+    /// two workers from doing this at once. If `folder` is set it replaces the stored folder,
+    /// because the user may have fixed the setting since the commit.
+    pub(crate) fn write_dead_letters(&mut self, folder: Option<&Path>) -> Result<()> {
         let transaction = self.0.transaction_with_behavior(Immediate).map_err(failed)?;
         let files =
             transaction.prepare("DELETE FROM outbox RETURNING file, lines").and_then(|mut take| {
@@ -141,7 +148,7 @@ impl Database {
         for (file, lines) in files.map_err(failed)? {
             let file = Path::new(OsStr::from_bytes(&file));
             let moved = folder.zip(file.file_name()).map(|(folder, name)| folder.join(name));
-            outbox::write(moved.as_deref().unwrap_or(file), &lines)?;
+            dead_letter_files::write(moved.as_deref().unwrap_or(file), &lines)?;
         }
         transaction.commit().map_err(failed)
     }

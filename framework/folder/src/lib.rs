@@ -1,9 +1,11 @@
-//! Checkpoints in a local folder: one SQLite database for each pipeline. It fences workers on the
-//! same machine. Network file systems do not give SQLite the locks that it needs.
+//! A checkpoint store in a local folder, with one SQLite database for each pipeline.
+//!
+//! The store fences workers on the same machine. Network file systems do not provide the locks that
+//! SQLite needs.
 
 mod database;
-mod letters;
-mod outbox;
+mod dead_letter_files;
+mod dead_letter_reader;
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -17,13 +19,13 @@ use tokio::sync::watch;
 
 use self::database::Database;
 
-/// One pipeline's store.
-pub struct FolderStore(Arc<Shared>);
+/// The checkpoint store of one pipeline.
+pub struct FolderStore(Arc<StoreState>);
 
-struct Shared {
+struct StoreState {
     file: PathBuf,
     pipeline: String,
-    /// The names that its dead letters can carry.
+    /// The pipeline names that this pipeline's dead letters can carry.
     letter_owners: Vec<String>,
     letters: Option<PathBuf>,
     database: Mutex<Option<Database>>,
@@ -31,11 +33,12 @@ struct Shared {
 }
 
 impl FolderStore {
-    /// Touches nothing. `path` is the value of the key of that name.
+    /// Creates the store without touching the file system. `path` is the value of the config key
+    /// `path`.
     pub fn new(path: &str, context: &Context) -> Result<Self, ConfigError> {
         let folder = context.path(path).map_err(|error| error.under("path"))?;
         let letters = context.dead_letter_path.as_deref().map(|path| context.path(path));
-        Ok(Self(Arc::new(Shared {
+        Ok(Self(Arc::new(StoreState {
             file: folder.join(format!("{}.{}.sqlite", context.cluster, context.pipeline)),
             pipeline: context.pipeline.clone(),
             letter_owners: context.letter_owners(),
@@ -46,12 +49,12 @@ impl FolderStore {
     }
 }
 
-impl Shared {
+impl StoreState {
     fn folders(&self) -> impl Iterator<Item = &Path> {
         self.file.parent().into_iter().chain(self.letters.as_deref())
     }
 
-    /// Runs `work` on a thread that may block. It goes on if this is cancelled.
+    /// Runs `work` on a blocking thread. `work` continues even if this future is dropped.
     async fn run<T: Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(&mut Database, &Self) -> Result<T> + Send + 'static,
@@ -73,21 +76,23 @@ impl Shared {
 #[async_trait]
 impl CheckpointStore for FolderStore {
     async fn set_up(&self) -> Result<()> {
-        self.0.run(|_, this| this.letters.as_deref().map_or(Ok(()), outbox::create_folder)).await
+        self.0
+            .run(|_, this| this.letters.as_deref().map_or(Ok(()), dead_letter_files::create_folder))
+            .await
     }
 
     async fn claim(&self, holder: Holder) -> Result<Claim> {
-        let claim = move |database: &mut Database, this: &Shared| {
+        let claim = move |database: &mut Database, this: &StoreState| {
             let epoch = database.fence(holder)?;
             if matches!(holder, Holder::Task(_) | Holder::Replay) {
-                database.send_letters(this.letters.as_deref())?;
+                database.write_dead_letters(this.letters.as_deref())?;
             }
             Ok(epoch)
         };
-        let (epoch, shared) = (self.0.run(claim).await?, Arc::clone(&self.0));
-        let log = TableLog::new(Arc::new(Self(Arc::clone(&shared))), shared.commits.subscribe());
+        let (epoch, state) = (self.0.run(claim).await?, Arc::clone(&self.0));
+        let log = TableLog::new(Arc::new(Self(Arc::clone(&state))), state.commits.subscribe());
         Ok(Claim::new(
-            Box::new(Pending { shared, holder, epoch, letters: Vec::new() }),
+            Box::new(FolderTransaction { state, holder, epoch, letters: Vec::new() }),
             Box::new(log),
         ))
     }
@@ -111,7 +116,7 @@ impl CheckpointStore for FolderStore {
     async fn letters(&self) -> Result<Box<dyn LetterReader>> {
         let folder =
             self.0.letters.as_ref().ok_or(Error::fail("the pipeline has no dead-letter path"))?;
-        Ok(Box::new(letters::Letters::open(folder, &self.0.letter_owners)?))
+        Ok(Box::new(dead_letter_reader::DeadLetterReader::open(folder, &self.0.letter_owners)?))
     }
 
     async fn check(&self, list: &mut Checklist) {
@@ -137,16 +142,17 @@ impl EntryTable for FolderStore {
     }
 }
 
-/// Nothing is locked before the commit, so a worker that is frozen seldom holds up another.
-struct Pending {
-    shared: Arc<Shared>,
+/// Buffers dead letters until the commit. The database is locked only during the commit, so a
+/// frozen worker rarely blocks another worker.
+struct FolderTransaction {
+    state: Arc<StoreState>,
     holder: Holder,
     epoch: i64,
     letters: Vec<u8>,
 }
 
 #[async_trait]
-impl Transaction for Pending {
+impl Transaction for FolderTransaction {
     async fn set_aside(&mut self, letters: Vec<DeadLetter>) -> Result<()> {
         letters.iter().for_each(|letter| shardgate_lines::write_letter(letter, &mut self.letters));
         Ok(())
@@ -154,9 +160,9 @@ impl Transaction for Pending {
 
     async fn commit(&mut self, checkpoint: Vec<Entry>) -> Result<()> {
         let (holder, epoch, lines) = (self.holder, self.epoch, std::mem::take(&mut self.letters));
-        let commit = move |database: &mut Database, this: &Shared| {
+        let commit = move |database: &mut Database, this: &StoreState| {
             let folder = this.letters.as_ref().filter(|_| !lines.is_empty());
-            let file = folder.map(|folder| folder.join(outbox::name(&this.pipeline)));
+            let file = folder.map(|folder| folder.join(dead_letter_files::name(&this.pipeline)));
             let epoch = database.commit(
                 holder,
                 epoch,
@@ -165,11 +171,11 @@ impl Transaction for Pending {
             )?;
             this.commits.send_replace(());
             if file.is_some() {
-                database.send_letters(this.letters.as_deref())?;
+                database.write_dead_letters(this.letters.as_deref())?;
             }
             Ok(epoch)
         };
-        self.epoch = self.shared.run(commit).await?;
+        self.epoch = self.state.run(commit).await?;
         Ok(())
     }
 }

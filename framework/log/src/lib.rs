@@ -1,12 +1,12 @@
 //! Loads and follows checkpoints that are stored in one partition of a compacted log.
 //!
-//! - `partition` has the traits through which the log is reached. Kafka and the simulation implement them.
+//! - `partition` has the traits that read and write the log. Kafka and the simulation implement them.
 //! - `snapshot` keeps a load short, whatever the log's age and whether or not it has been compacted.
 //! - `pass` reads the log once, from its newest snapshot.
 //! - `view` keeps the newest entries of one pass, for all tasks of a worker that start together.
 //! - `replay` streams a pass of its own, for the entries that are too many to keep.
 //!
-//! Only the Kafka crate and the simulation use this crate. Nothing in it is promised to others.
+//! Only `shardgate-kafka` and the simulation use this crate. Its API can change in any release.
 
 mod partition;
 mod pass;
@@ -25,11 +25,12 @@ pub use self::snapshot::Snapshotter;
 pub use self::view::{PointerRepeater, Views};
 
 /// Keys with this prefix belong to the log itself. The runtime never sees them.
-const OWN_KEY_PREFIX: &str = r#"["claim","#;
+const INTERNAL_KEY_PREFIX: &str = r#"["claim","#;
 
-/// The record that `holder` commits to learn up to which offset it must load.
+/// The record that `holder` commits when it claims. The holder must load up to this record's
+/// offset.
 pub fn claim_record(holder: Holder) -> Entry {
-    let key = format!(r#"{OWN_KEY_PREFIX}"{holder}"]"#);
+    let key = format!(r#"{INTERNAL_KEY_PREFIX}"{holder}"]"#);
     Entry::new(key.into_bytes(), Some(br#"{"version":1}"#.to_vec()))
 }
 
@@ -38,7 +39,8 @@ pub fn claim_record(holder: Holder) -> Entry {
 pub struct Settings {
     /// No snapshot is written until the log has grown by about this many offsets since the last.
     pub snapshot_interval: u64,
-    /// A commit repeats the pointer to the newest snapshot once it is this many offsets from the end.
+    /// A commit repeats the pointer to the newest snapshot once the last pointer is this many
+    /// offsets from the end of the log.
     pub pointer_interval: i64,
     /// The wall clock.
     pub clock: fn() -> Timestamp,
@@ -50,19 +52,20 @@ impl Default for Settings {
     }
 }
 
-/// What all readers and writers of one log in one worker share.
+/// The state that a worker's readers and writers of one log share.
 struct Log {
     partition: Arc<dyn Partition>,
     settings: Settings,
     /// The ids of the snapshots that have turned out to be unusable.
     unusable: Mutex<BTreeSet<u64>>,
-    /// How many attempts in a row to write a snapshot have failed.
+    /// The number of consecutive failed attempts to write a snapshot.
     failed_snapshots: AtomicU32,
 }
 
-/// The offset up to which a replay must read, once `entry` at `offset` has been yielded.
+/// Returns the offset that a replay must reach, after `entry` at `offset` has been yielded.
 fn target_after(target: i64, offset: i64, entry: &Entry) -> i64 {
-    // Compaction removes a tombstone without leaving anything after it, so a tombstone is no target.
+    // Compaction can remove a tombstone and leave no record after it. A replay could then never
+    // reach that offset, so a tombstone is not used as a target.
     if entry.value.is_some() { target.max(offset) } else { target }
 }
 

@@ -1,4 +1,4 @@
-//! One pass over the log: the newest snapshot, and then every record that follows it.
+//! Reads the log once: the newest snapshot, and then every record after it.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -11,24 +11,26 @@ use tracing::Instrument;
 use crate::snapshot::{Pointer, ReadError, SnapshotReader, find_pointer};
 use crate::{Log, Reader, Run, Selection, Start, lock};
 
-/// A commit that is under way holds readers up for a moment. Only a longer wait counts as blocked.
+/// A commit in progress blocks readers briefly. Only a longer wait than this counts as blocked.
 const BLOCKED_AFTER: Duration = Duration::from_millis(500);
 
-/// A reader that is neither blocked nor moving for this long has lost its broker.
-const SILENT_AFTER: Duration = Duration::from_secs(15);
+/// A reader that is not blocked and makes no progress for this long has lost its broker.
+const STALLED_AFTER: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Copy, Default)]
 enum Status {
-    /// It waits for its turn to connect.
+    /// The reader is waiting to connect.
     #[default]
     Starting,
-    /// It last got further at this time.
+    /// The reader last made progress at this time.
     Moving(Instant),
-    /// Since this time it is at the log's visible end, which may be an open transaction.
+    /// The reader has been at the log's visible end since this time. That end may be an open
+    /// transaction.
     AtEnd(Instant),
 }
 
-/// What a pass is doing. It can go through millions of commit markers without finding a record.
+/// Tracks whether a pass makes progress. A pass can skip millions of commit markers without finding
+/// a record.
 #[derive(Default)]
 pub(crate) struct Activity(Mutex<Status>);
 
@@ -36,25 +38,25 @@ impl Activity {
     pub(crate) fn is_advancing(&self) -> bool {
         match *lock(&self.0) {
             Status::Starting => true,
-            Status::Moving(at) => at.elapsed() < SILENT_AFTER,
+            Status::Moving(at) => at.elapsed() < STALLED_AFTER,
             Status::AtEnd(since) => since.elapsed() < BLOCKED_AFTER,
         }
     }
 
-    /// Whether the reader has lost its broker. A new reader may do better.
-    pub(crate) fn is_silent(&self) -> bool {
-        matches!(*lock(&self.0), Status::Moving(at) if at.elapsed() >= SILENT_AFTER)
+    /// Whether the reader has lost its broker, so that a new reader should be tried.
+    pub(crate) fn is_stalled(&self) -> bool {
+        matches!(*lock(&self.0), Status::Moving(at) if at.elapsed() >= STALLED_AFTER)
     }
 }
 
 /// A reader that keeps an [`Activity`] up to date.
-struct Watched {
+struct MonitoredReader {
     reader: Box<dyn Reader>,
     activity: Arc<Activity>,
 }
 
 #[async_trait]
-impl Reader for Watched {
+impl Reader for MonitoredReader {
     fn seek(&mut self, start: Start, selection: Selection) {
         let mut status = lock(&self.activity.0);
         if !matches!(*status, Status::Starting) {
@@ -72,14 +74,14 @@ impl Reader for Watched {
 }
 
 /// Which snapshot a pass begins with.
-pub(crate) enum Origin {
-    /// The newest that the log's end points to, if any.
+pub(crate) enum SnapshotChoice {
+    /// Search the end of the log for a pointer to the newest snapshot.
     Search,
-    /// This one, or none.
+    /// Use this snapshot. `None` reads the whole log.
     Known(Option<Pointer>),
 }
 
-/// The pass ends when this is dropped.
+/// A pass that runs in a background task. Dropping this value stops the task.
 pub(crate) struct Pass {
     runs: mpsc::Receiver<Result<Run>>,
     pub activity: Arc<Activity>,
@@ -90,12 +92,14 @@ impl Pass {
     pub(crate) fn start(
         log: Arc<Log>,
         length: i64,
-        origin: Origin,
+        choice: SnapshotChoice,
         filter: Option<EntryFilter>,
     ) -> Self {
         let ((sender, runs), activity) = (mpsc::channel(2), Arc::<Activity>::default());
-        let reader =
-            Watched { reader: log.partition.reader(length), activity: Arc::clone(&activity) };
+        let reader = MonitoredReader {
+            reader: log.partition.reader(length),
+            activity: Arc::clone(&activity),
+        };
         let driver = Driver {
             log,
             reader,
@@ -108,7 +112,7 @@ impl Pass {
             tokio::select! {
                 biased;
                 () = sender.closed() => {}
-                Err(error) = driver.run(length, origin) => {
+                Err(error) = driver.run(length, choice) => {
                     let _ = sender.send(Err(error)).await;
                 }
             }
@@ -117,7 +121,7 @@ impl Pass {
         Self { runs, activity }
     }
 
-    /// Cancel safe.
+    /// Waits for the next run. Cancel safe.
     pub(crate) async fn next(&mut self) -> Result<Run> {
         let ended = || Err(Error::retry("the checkpoint reader has ended"));
         self.runs.recv().await.unwrap_or_else(ended)
@@ -126,7 +130,7 @@ impl Pass {
 
 struct Driver {
     log: Arc<Log>,
-    reader: Watched,
+    reader: MonitoredReader,
     filter: Option<EntryFilter>,
     runs: mpsc::Sender<Result<Run>>,
     has_sent: bool,
@@ -134,10 +138,10 @@ struct Driver {
 }
 
 impl Driver {
-    async fn run(mut self, length: i64, origin: Origin) -> Result<()> {
-        let pointer = match origin {
-            Origin::Search => find_pointer(&self.log, &mut self.reader, length).await?,
-            Origin::Known(pointer) => pointer,
+    async fn run(mut self, length: i64, choice: SnapshotChoice) -> Result<()> {
+        let pointer = match choice {
+            SnapshotChoice::Search => find_pointer(&self.log, &mut self.reader, length).await?,
+            SnapshotChoice::Known(pointer) => pointer,
         };
         let mut start = Start::Beginning;
         if let Some(pointer) = pointer {
@@ -150,7 +154,8 @@ impl Driver {
         self.reader.seek(start, Selection::Entries(self.filter));
         loop {
             let run = self.reader.next().await?;
-            // G1: a pass that was this slow, as in a frozen process, may have missed tombstones.
+            // G1: a pass that took this long, for example in a frozen process, may have missed
+            // tombstones.
             if self.snapshot_expires_at.is_some_and(|time| (self.log.settings.clock)() >= time) {
                 return Err(Error::retry(
                     "the snapshot of the checkpoints has expired while they were read",
@@ -163,7 +168,8 @@ impl Driver {
         }
     }
 
-    /// With a filter, the entries are few. They are then sent only once the snapshot has proved to be whole.
+    /// Sends the snapshot's entries. With a filter there are few entries, so they are held back
+    /// until the whole snapshot has been verified.
     async fn send_snapshot(&mut self, pointer: &Pointer) -> Result<(), ReadError> {
         let (log, filter) = (Arc::clone(&self.log), self.filter);
         let mut snapshot = SnapshotReader::open(&log, &mut self.reader, pointer).await?;
@@ -185,7 +191,7 @@ impl Driver {
 
     async fn send(&mut self, run: Run) {
         self.has_sent = true;
-        // Without a receiver, this future is about to be dropped.
+        // If the receiver is gone, this future is about to be dropped.
         let _ = self.runs.send(Ok(run)).await;
     }
 }

@@ -1,4 +1,4 @@
-//! A log that streams every entry, and keeps none.
+//! A `CheckpointLog` that streams every entry without keeping any in memory.
 
 use std::iter::Peekable;
 use std::sync::Arc;
@@ -6,14 +6,14 @@ use std::sync::Arc;
 use shardgate_api::{CheckpointLog, Entry, LogEvent, Result, async_trait};
 
 use crate::Log;
-use crate::pass::{Origin, Pass};
+use crate::pass::{Pass, SnapshotChoice};
 use crate::snapshot::Pointer;
 
 pub(crate) struct Replay {
     log: Arc<Log>,
     snapshot: Option<Pointer>,
-    /// The offset of a committed record. Loading ends there and nowhere earlier: the partition's
-    /// apparent end may be another task's open transaction, with commits behind it.
+    /// The offset of a committed record. Loading must not end before it, because the partition's
+    /// visible end may be another task's open transaction with later commits after it.
     target: i64,
     is_loaded: bool,
     /// Started by the first read.
@@ -45,8 +45,8 @@ impl CheckpointLog for Replay {
                 return Ok(LogEvent::Entry(entry));
             }
             let pass = self.pass.get_or_insert_with(|| {
-                let origin = Origin::Known(self.snapshot.clone());
-                Pass::start(Arc::clone(&self.log), self.target, origin, None)
+                let choice = SnapshotChoice::Known(self.snapshot.clone());
+                Pass::start(Arc::clone(&self.log), self.target, choice, None)
             });
             let run = pass.next().await?;
             self.target = self.target.max(run.snapshot_anchor);

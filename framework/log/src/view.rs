@@ -1,11 +1,11 @@
-//! The newest entry of each key of the log, kept current by one pass.
+//! An in-memory view of the newest entry of each key, which one pass over the log keeps current.
 //!
-//! The tasks of a worker that start together share a view, so the log is read once and not once
-//! for each task. Each task walks through the view with a cursor of its own.
+//! A worker's tasks that start together share a view, so the log is read once instead of once per
+//! task. Each task reads the view through its own cursor.
 //!
-//! G1: a cursor is loaded only when the reader has passed the task's own claim, and the cursor has
-//! then yielded every entry of the view. So it has seen all that was committed before the claim,
-//! whenever the view was started.
+//! G1: a cursor reports that it is loaded only after the pass has gone past the task's own claim,
+//! and the cursor has then yielded every entry of the view. So the task has seen everything that
+//! was committed before its claim, no matter when the view was started.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
@@ -19,29 +19,31 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, interval_at};
 use tracing::Instrument;
 
-use crate::pass::{Activity, Origin, Pass};
+use crate::pass::{Activity, Pass, SnapshotChoice};
 use crate::replay::Replay;
 use crate::{Partition, Run, Settings, Snapshotter, lock};
 
-/// A view takes new cursors until this long after its first load, and never once it is older than
-/// `MAX_AGE`. A reader that has fallen far behind can miss deletions, because Kafka drops tombstones
-/// after `delete.retention.ms`. So a later recovery reads the log anew.
+/// A view accepts new cursors for this long after its first load, and never once it is older than
+/// `MAX_AGE`. A reader that has fallen far behind can miss deletions, because Kafka drops
+/// tombstones after `delete.retention.ms`. So a later recovery reads the log again.
 const OPEN_AFTER_LOAD: Duration = Duration::from_secs(60);
 const MAX_AGE: Duration = Duration::from_secs(3600);
 
-/// How often a view looks whether it still has a cursor. It outlasts the gap between two claims.
+/// How often a view checks whether it still has a cursor. This is longer than the gap between two
+/// claims.
 const IDLE_CHECK: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 struct Contents {
-    /// The newest entry of each key, by offset. Deletions stay, for cursors that have yet to see them.
+    /// The newest entry of each key, by offset. Deletions are kept for cursors that have not seen
+    /// them.
     entries: BTreeMap<i64, Entry>,
     offsets: HashMap<Vec<u8>, i64>,
     /// The offset after the last record that was read.
     end: i64,
-    /// The offset as of which the snapshot was taken that the view began with, or 0.
+    /// The anchor offset of the snapshot that the view started from, or 0.
     snapshot_anchor: i64,
-    /// Whether entries that all cursors have passed were dropped, so that no new cursor may join.
+    /// Whether entries that all cursors had read were dropped. No new cursor may join after that.
     is_trimmed: bool,
     /// Why the view is no longer kept current.
     failure: Option<Error>,
@@ -74,10 +76,10 @@ impl Contents {
     }
 }
 
-/// What a cursor needs of a view.
+/// Cursors share a view only if their scopes are the same.
 #[derive(Clone)]
 struct Scope {
-    /// A topic that was deleted and created again has another id. Without an id, no view is shared.
+    /// A recreated topic has a new id. If the id is unknown, the view is not shared.
     topic_id: Option<String>,
     filter: Option<EntryFilter>,
 }
@@ -94,11 +96,12 @@ struct View {
     contents: Mutex<Contents>,
     changed: Notify,
     activity: Arc<Activity>,
-    /// These are wall-clock times, which also count the time for which the machine was suspended.
+    /// `started` and `first_loaded` use the wall clock, which keeps running while the machine is
+    /// suspended.
     started: Timestamp,
     first_loaded: OnceLock<Timestamp>,
     snapshots: Arc<Snapshotter>,
-    /// Whether a task has loaded from it. Commands that only look at the log write no snapshot.
+    /// Whether a task has loaded from this view. Commands that only read the log write no snapshot.
     serves_task: AtomicBool,
 }
 
@@ -112,19 +115,20 @@ impl View {
             |since: &Timestamp, limit| self.now().duration_since(*since).unsigned_abs() < limit;
         is_within(&self.started, MAX_AGE)
             && self.first_loaded.get().is_none_or(|at| is_within(at, OPEN_AFTER_LOAD))
-            && !self.activity.is_silent()
+            && !self.activity.is_stalled()
             && !contents.is_trimmed
             && contents.failure.is_none()
     }
 
-    fn add_cursor(self: &Arc<Self>, contents: &mut Contents) -> Joined {
+    fn add_cursor(self: &Arc<Self>, contents: &mut Contents) -> CursorHandle {
         let next_offset = Arc::new(AtomicI64::new(i64::MIN));
         contents.cursors.push(Arc::downgrade(&next_offset));
-        Joined { view: Arc::clone(self), next_offset }
+        CursorHandle { view: Arc::clone(self), next_offset }
     }
 
-    /// Ends a view that has no cursor. A view that takes no new ones drops what all have passed.
-    fn tidy(&self) {
+    /// Ends the view if it has no cursor. If the view accepts no new cursors, drops the entries
+    /// that all cursors have read.
+    fn clean_up(&self) {
         let contents = &mut *lock(&self.contents);
         contents.cursors.retain(|cursor| cursor.strong_count() > 0);
         let offsets = contents.cursors.iter().filter_map(Weak::upgrade);
@@ -141,10 +145,10 @@ impl View {
         while lock(&self.contents).failure.is_none() {
             tokio::select! {
                 biased;
-                _ = checks.tick() => self.tidy(),
+                _ = checks.tick() => self.clean_up(),
                 run = pass.next() => match run {
                     Ok(run) => {
-                        self.snapshots.note(&run);
+                        self.snapshots.observe(&run);
                         lock(&self.contents).apply(run);
                     }
                     Err(error) => lock(&self.contents).failure = Some(error),
@@ -162,21 +166,22 @@ impl View {
     }
 }
 
-/// Hands out the logs of one pipeline's checkpoints, and writes their snapshots.
+/// Opens the `CheckpointLog`s of one pipeline, and writes the log's snapshots.
 #[derive(Clone)]
 pub struct Views {
-    /// Each view gets a fork. So a snapshot that is being written outlasts the restarts of tasks.
+    /// Each view gets a fork of this snapshotter, so a snapshot in progress survives task restarts.
     snapshots: Arc<Snapshotter>,
     newest: Arc<Mutex<Weak<View>>>,
 }
 
 impl Views {
-    /// Connects to nothing.
+    /// Creates the value without connecting.
     pub fn new(partition: Arc<dyn Partition>, settings: Settings) -> Self {
         Self { snapshots: Arc::new(Snapshotter::new(partition, settings)), newest: Arc::default() }
     }
 
-    /// The log of a holder whose claim is committed at the offset `claim`, and what its commits need.
+    /// Opens the log for a holder whose claim was committed at the offset `claim`. Also returns the
+    /// repeater that the holder must apply to each commit.
     pub async fn open(
         &self,
         holder: Holder,
@@ -195,12 +200,12 @@ impl Views {
         (Box::new(cursor), repeater)
     }
 
-    /// Makes later loads read the log anew.
+    /// Makes later loads start a new view.
     pub fn forget(&self) {
         *lock(&self.newest) = Weak::new();
     }
 
-    fn join(&self, scope: &Scope, length: i64) -> Joined {
+    fn join(&self, scope: &Scope, length: i64) -> CursorHandle {
         let mut newest = lock(&self.newest);
         if let Some(view) = newest.upgrade().filter(|view| view.scope.is_same_as(scope)) {
             let contents = &mut *lock(&view.contents);
@@ -209,7 +214,7 @@ impl Views {
             }
         }
         let log = &self.snapshots.log;
-        let pass = Pass::start(Arc::clone(log), length, Origin::Search, scope.filter);
+        let pass = Pass::start(Arc::clone(log), length, SnapshotChoice::Search, scope.filter);
         let view = Arc::new(View {
             scope: scope.clone(),
             contents: Mutex::default(),
@@ -234,7 +239,7 @@ impl Views {
 pub struct PointerRepeater(Arc<OnceLock<Arc<Snapshotter>>>);
 
 impl PointerRepeater {
-    /// Now and then, adds the pointer to the entries of a commit.
+    /// Adds the pointer to a commit's entries, if it is due to be repeated.
     pub fn add_to(&self, entries: &mut Vec<Entry>) {
         let pointer = self.0.get().and_then(|snapshots| snapshots.pointer_to_repeat(entries.len()));
         entries.extend(pointer.map(|(key, value)| Entry::new(key.into_bytes(), value)));
@@ -242,7 +247,7 @@ impl PointerRepeater {
 }
 
 #[derive(Clone)]
-struct Joined {
+struct CursorHandle {
     view: Arc<View>,
     next_offset: Arc<AtomicI64>,
 }
@@ -253,22 +258,25 @@ struct Cursor {
     is_task: bool,
     repeater: PointerRepeater,
     /// Set by the first read.
-    joined: Option<Joined>,
+    joined: Option<CursorHandle>,
     /// The offset of the claim, and later of the newest entry yielded.
     target: i64,
     is_loaded: bool,
 }
 
 impl Cursor {
-    fn try_next(&mut self, Joined { view, next_offset }: &Joined) -> Result<Option<LogEvent>> {
+    fn try_next(
+        &mut self,
+        CursorHandle { view, next_offset }: &CursorHandle,
+    ) -> Result<Option<LogEvent>> {
         let contents = lock(&view.contents);
         if let Some(error) = &contents.failure {
             return Err(error.clone());
         }
-        // The topic's apparent end may be another task's open transaction, with commits
-        // behind it. If compaction has removed the claim, a newer one lies further on.
+        // The topic's visible end may be another task's open transaction, with later commits after
+        // it. If compaction has removed the claim, a newer claim lies further on.
         let has_passed_claim = self.is_loaded || contents.end > self.target;
-        // While the pass moves, most entries are about to be replaced, so none is yielded.
+        // While the pass is advancing, most entries are about to be replaced, so yield none yet.
         if !has_passed_claim && view.activity.is_advancing() {
             return Ok(None);
         }
@@ -283,7 +291,8 @@ impl Cursor {
             return Ok(None);
         }
         self.is_loaded = true;
-        // A replay that cannot use the snapshot must still pass the entries that came from it.
+        // A replay that cannot use the snapshot must still read past the entries that the snapshot
+        // held.
         self.target = self.target.max(contents.snapshot_anchor);
         view.first_loaded.get_or_init(|| view.now());
         self.repeater.0.get_or_init(|| Arc::clone(&view.snapshots));
@@ -312,7 +321,7 @@ impl CheckpointLog for Cursor {
     }
 
     fn is_advancing(&self) -> bool {
-        self.joined.as_ref().is_some_and(|Joined { view, next_offset }| {
+        self.joined.as_ref().is_some_and(|CursorHandle { view, next_offset }| {
             let unread = next_offset.load(Ordering::Relaxed)..;
             view.activity.is_advancing()
                 || lock(&view.contents).entries.range(unread).next().is_some()
@@ -330,7 +339,8 @@ mod tests {
     use super::*;
     use crate::{Appender, Reader, Selection, Start};
 
-    /// A topic with one entry, whose key is the topic's id. Its readers do not notice that it is created again.
+    /// A topic with one entry, whose key is the topic's id. Its readers do not notice when it is
+    /// recreated.
     struct Topic(Mutex<&'static str>);
 
     struct OneRun(Option<Run>);

@@ -1,4 +1,4 @@
-//! The keys of a `kafka` source.
+//! The config keys of the `kafka` source, and their validation.
 
 use std::collections::BTreeSet;
 
@@ -11,13 +11,14 @@ use shardgate_kafka::{Auth, Brokers, Connection, Properties, Tls, check_topic_na
 
 use super::KafkaSource;
 
-const MOST_TOPICS: usize = 1000;
+const MAX_TOPICS: usize = 1000;
 
 /// Reads the committed records of Kafka topics.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct KafkaSourceConfig {
-    /// `HOST:PORT` addresses, as a list or with commas. A `connection`, or the worker file's `kafka`, can give them.
+    /// `HOST:PORT` addresses, as a list or separated by commas. They can also come from a
+    /// `connection`, or from the worker file's `kafka`.
     #[schemars(extend("examples" = ["${KAFKA_BROKERS:-127.0.0.1:9092}"]))]
     brokers: Brokers,
     /// `true`, or the files for a private CA or mutual TLS. Default: off, except with `aws_msk_iam`.
@@ -27,18 +28,19 @@ pub struct KafkaSourceConfig {
     /// The topics' names, up to 1,000.
     #[schemars(extend("examples" = [["incoming"]]))]
     topics: Option<Vec<String>>,
-    /// In place of `topics`: a regular expression that a topic's whole name must match.
+    /// Instead of `topics`: a regular expression that a topic's whole name must match.
     pattern: Option<String>,
-    /// Where a pipeline that has never read a topic starts: `earliest`, `latest`, a time such as
-    /// `2026-01-31T08:00:00Z` or `2h ago`, `group_offsets` to go on where `group_id` has stopped,
-    /// or `stored` to refuse to run without checkpoints. Default: `earliest`.
+    /// Where to start a topic that the pipeline has never read: `earliest`, `latest`, a time such
+    /// as `2026-01-31T08:00:00Z` or `2h ago`, `group_offsets` to continue from the offsets of
+    /// `group_id`, or `stored` to refuse to run without checkpoints. Default: `earliest`.
     start: Option<StartSetting>,
-    /// The consumer group to which positions are copied, for lag tools. Offsets that others have stored there are left alone. Default: `CLUSTER.PIPELINE`.
+    /// The consumer group to which positions are copied, for lag monitoring tools. Offsets that
+    /// other programs have committed there are not overwritten. Default: `CLUSTER.PIPELINE`.
     group_id: Option<String>,
-    /// What happens when records were deleted unread. Default: `fail`.
+    /// What happens when records were deleted before they were read. Default: `fail`.
     #[serde(default)]
     on_data_loss: OnDataLoss,
-    /// Passed to librdkafka. Those that would break a guarantee are refused.
+    /// Properties for librdkafka. Properties that would break a guarantee are refused.
     #[serde(default)]
     properties: Properties,
 }
@@ -87,7 +89,7 @@ pub(super) enum OnDataLoss {
     /// The task stops.
     #[default]
     Fail,
-    /// A warning is logged, and reading goes on with the oldest record that is left.
+    /// A warning is logged, and reading continues at the oldest remaining record.
     Continue,
 }
 
@@ -100,17 +102,18 @@ pub(super) struct Settings {
     pub connection: Connection,
     pub selection: Selection,
     pub start: StartSetting,
-    /// Whether a `group_id` is given without a `start`.
-    pub may_mean_takeover: bool,
+    /// Whether `group_id` is set and `start` is not. The user may then expect to resume from the
+    /// group.
+    pub has_group_without_start: bool,
     pub group: String,
-    /// Whether the group may be another program's, because the file names it.
+    /// Whether the pipeline file sets `group_id`. Such a group may belong to another program.
     pub is_group_named: bool,
     pub on_data_loss: OnDataLoss,
     pub context: Context,
 }
 
 impl Settings {
-    /// Whether the source reads the topic `name`, if that exists.
+    /// Whether `topics` or `pattern` selects the topic `name`. The topic need not exist.
     pub(super) fn selects(&self, name: &str) -> bool {
         match &self.selection {
             Selection::Named(names) => names.contains(name),
@@ -129,21 +132,21 @@ impl SourceConfig for KafkaSourceConfig {
     const LOCATION: Location = Location::Shared(&["topics", "pattern"]);
 
     fn build(self, context: &Context) -> Result<impl Source, ConfigError> {
-        let wrong = |key, message| Err(ConfigError::new(message).under(key));
+        let invalid = |key, message| Err(ConfigError::new(message).under(key));
         let is_group_named = self.group_id.is_some();
-        let may_mean_takeover = is_group_named && self.start.is_none();
+        let has_group_without_start = is_group_named && self.start.is_none();
         let group = match self.group_id {
             Some(group) if group == context.names.group => {
-                return wrong("group_id", "this is the workers' own group; choose another");
+                return invalid("group_id", "this is the workers' own group; choose another");
             }
             Some(group)
                 if group.is_empty() || group.len() > 249 || group.contains(char::is_control) =>
             {
-                return wrong("group_id", "expected 1 to 249 printable characters");
+                return invalid("group_id", "expected 1 to 249 printable characters");
             }
             Some(group) => group,
             None if self.start == Some(StartSetting::GroupOffsets) => {
-                return wrong("start", "`group_offsets` needs the `group_id` to take over from");
+                return invalid("start", "`group_offsets` needs the `group_id` to take over from");
             }
             None => format!("{}.{}", context.cluster, context.pipeline),
         };
@@ -151,7 +154,7 @@ impl SourceConfig for KafkaSourceConfig {
             selection: selection(self.topics, self.pattern)?,
             connection: Connection::new(self.brokers, self.tls, self.auth, self.properties)?,
             start: self.start.unwrap_or_default(),
-            may_mean_takeover,
+            has_group_without_start,
             is_group_named,
             on_data_loss: self.on_data_loss,
             context: context.clone(),
@@ -164,12 +167,12 @@ fn selection(
     topics: Option<Vec<String>>,
     pattern: Option<String>,
 ) -> Result<Selection, ConfigError> {
-    let wrong = |key, message: &str| Err(ConfigError::new(message).under(key));
+    let invalid = |key, message: &str| Err(ConfigError::new(message).under(key));
     match (topics, pattern) {
         (None, None) => Err(ConfigError::new("needs `topics` or `pattern`; add one")),
-        (Some(_), Some(_)) => wrong("pattern", "does not go with `topics`; remove one"),
-        (Some(topics), None) if !(1..=MOST_TOPICS).contains(&topics.len()) => {
-            wrong("topics", &format!("needs 1 to {MOST_TOPICS} names"))
+        (Some(_), Some(_)) => invalid("pattern", "does not go with `topics`; remove one"),
+        (Some(topics), None) if !(1..=MAX_TOPICS).contains(&topics.len()) => {
+            invalid("topics", &format!("needs 1 to {MAX_TOPICS} names"))
         }
         (Some(topics), None) => {
             topics
@@ -181,7 +184,9 @@ fn selection(
         (None, Some(pattern)) => {
             match Regex::new(&pattern).and_then(|_| Regex::new(&format!("^(?:{pattern})$"))) {
                 Ok(regex) => Ok(Selection::Matching(regex)),
-                Err(error) => wrong("pattern", &format!("expected a regular expression: {error}")),
+                Err(error) => {
+                    invalid("pattern", &format!("expected a regular expression: {error}"))
+                }
             }
         }
     }

@@ -1,8 +1,8 @@
-//! Decides how many bytes a consumer asks for in one fetch. It does no I/O.
+//! Decides how many bytes a consumer requests in one fetch. This module does no I/O.
 //!
-//! Brokers count compressed bytes, and librdkafka expands a whole response at once. So the size
-//! starts small, and grows only while responses are full and are seen to expand little. A broker
-//! sends at least one batch, however small the size.
+//! Brokers apply the fetch size to compressed bytes, and librdkafka decompresses a whole response
+//! at once. So the size starts small, and grows only while responses are full and expand little. A
+//! broker always sends at least one batch, however small the size is.
 
 use std::time::{Duration, Instant};
 
@@ -14,8 +14,9 @@ const TARGET_BYTES: usize = 2 << 20;
 
 const GROWTH: usize = 4;
 
-/// How long the highest expansion counts. Partitions differ, and not every response has them all.
-const EXPANSION_COUNTS_FOR: Duration = Duration::from_secs(30);
+/// How long the highest expansion ratio is remembered. Partitions compress differently, and a
+/// response does not always include all of them.
+const EXPANSION_TTL: Duration = Duration::from_secs(30);
 
 pub(super) struct FetchSize {
     bytes: usize,
@@ -35,12 +36,13 @@ impl FetchSize {
         self.bytes
     }
 
-    /// Since the last call, responses of `received` bytes have arrived, and messages that take
-    /// `expanded` bytes of memory have been queued.
+    /// Updates the size. Since the last call, `received` bytes of responses have arrived, and
+    /// messages that take `expanded` bytes of memory have been queued.
     pub(super) fn observe(&mut self, received: usize, expanded: usize, now: Instant) {
-        // A response is counted before it is expanded, so the messages may be of the previous interval.
+        // A response is counted before it is decompressed, so the messages may come from a response
+        // of the previous interval.
         let source = received + std::mem::replace(&mut self.received_before, received);
-        self.expansion.take_if(|(_, seen)| now - *seen > EXPANSION_COUNTS_FOR);
+        self.expansion.take_if(|(_, seen)| now - *seen > EXPANSION_TTL);
         if let Some(ratio) = expanded.checked_div(source)
             && self.expansion.is_none_or(|(highest, _)| ratio >= highest)
         {
@@ -50,7 +52,8 @@ impl FetchSize {
         let wanted = if received.min(expanded) >= self.bytes {
             self.bytes.saturating_mul(GROWTH)
         } else if expanded < self.bytes / GROWTH {
-            // What follows a quiet time may compress better than what came before.
+            // Shrink while idle, because the next records may compress better than the earlier
+            // ones.
             self.bytes / 2
         } else {
             self.bytes
@@ -64,7 +67,7 @@ impl FetchSize {
 mod tests {
     use super::*;
 
-    /// Fetches five full responses in each of 20 intervals. Returns the largest, once expanded.
+    /// Fetches five full responses in each of 20 intervals. Returns the largest decompressed size.
     fn catch_up(size: &mut FetchSize, ratio: usize, now: Instant) -> usize {
         let interval = |_| {
             let response = size.bytes();
@@ -93,7 +96,7 @@ mod tests {
         let (mut size, start) = (FetchSize::new(2 << 20), Instant::now());
         catch_up(&mut size, 1000, start);
         assert!(catch_up(&mut size, 1, start) < 8 << 10);
-        let later = start + 2 * EXPANSION_COUNTS_FOR;
+        let later = start + 2 * EXPANSION_TTL;
         assert_eq!(catch_up(&mut size, 1, later), 2 << 20);
         (0..20).for_each(|_| size.observe(40_000, 0, later));
         assert_eq!(size.bytes(), MIN_BYTES);

@@ -1,4 +1,4 @@
-//! A task's one consumer, on a thread of its own. It hands each partition's messages to its reader.
+//! Runs a task's consumer on its own thread, and passes each partition's messages to its reader.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
@@ -9,42 +9,41 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::BorrowedMessage;
 use rdkafka::{Message, Offset};
 use shardgate_api::{Budget, Error, Reader, Reservation, Result, Timestamp};
-use shardgate_kafka::native::fetching;
-use shardgate_kafka::{
-    Acl, AnyClient, Consumer, classify, heals_by_itself, no_thread, watch_for_hang,
-};
+use shardgate_kafka::{Acl, Consumer, ConsumerExt, classify, is_transient, watch_for_hang};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
-use super::fairness::{Fairness, Standing, Turn};
+use super::fairness::{Fairness, PartitionProgress, PriorityWindow};
+use super::fetch_tuner::FetchTuner;
+use super::metadata::{Listing, MetadataClient, TopicPartition, partition_list};
 use super::partition::{Delivery, Partition, PartitionReader};
 use super::position::Position;
-use super::survey::{Listing, Place, Survey, list};
-use super::throttle::Throttle;
 
-/// How often the partitions' ends are looked up, which tells whether they are caught up.
-pub(super) const SURVEY_INTERVAL: Duration = Duration::from_secs(2);
+/// How often the end offsets are looked up. They show whether a partition is caught up.
+pub(super) const END_LOOKUP_INTERVAL: Duration = Duration::from_secs(2);
 
-/// A topic's id is checked at every so many surveys.
-const SURVEYS_PER_LISTING: u32 = 5;
+/// Topic ids are checked once in this many lookups of the end offsets.
+const END_LOOKUPS_PER_LISTING: u32 = 5;
 
-/// The messages that are taken from the consumer at a time. Behind slow readers, a quiet
+/// How many bytes of messages are taken from the consumer at a time. When readers are slow, a quiet
 /// partition's record waits until a page of this size has been read.
 const PAGE_BYTES: usize = 256 << 10;
 
-/// Pages that wait for their readers. More would only fill the worker's budget behind a slow sink.
+/// The limit on pages that wait for their readers. With a slow sink, more pages would only fill the
+/// worker's memory budget.
 const AHEAD_BYTES: usize = 8 << 20;
 
 const POLL: Duration = Duration::from_millis(100);
 
-/// The same while partitions are suspended, so that they return promptly.
-const POLL_IN_TURN: Duration = Duration::from_millis(10);
+/// The poll timeout while partitions are suspended. It is short so that they resume promptly.
+const POLL_IN_WINDOW: Duration = Duration::from_millis(10);
 
-/// How often the fetch size is adjusted, and partitions that wait are looked for.
+/// How often the fetch size is adjusted and starved partitions are looked for.
 const REVIEW_INTERVAL: Duration = Duration::from_millis(100);
 
-/// What the consumer fetches ahead comes on top of the budget, so it is far below librdkafka's default.
+/// The memory budget does not cover prefetched messages, so these limits are far below librdkafka's
+/// defaults.
 const DEFAULTS: [(&str, &str); 5] = [
     ("queued.max.messages.kbytes", "1024"),
     ("queued.min.messages", "10000"),
@@ -54,30 +53,31 @@ const DEFAULTS: [(&str, &str); 5] = [
 ];
 
 enum Command {
-    Read(Place, i64, Box<Partition>),
-    Ends(Vec<(Place, i64)>, Timestamp),
+    Read(TopicPartition, i64, Box<Partition>),
+    Ends(Vec<(TopicPartition, i64)>, Timestamp),
     Listed(Listing),
 }
 
-/// Its readers keep it alive.
+/// The handle to a task's consumer thread. Each partition reader holds a reference to it.
 pub(super) struct Fetcher {
     commands: mpsc::UnboundedSender<Command>,
-    /// All that it was ever given, each with whether its reader is still there.
-    places: Mutex<BTreeMap<Place, mpsc::WeakUnboundedSender<Delivery>>>,
-    surveyor: JoinHandle<()>,
+    /// Every partition that this fetcher was ever given, with a weak sender that shows whether the
+    /// partition's reader still exists.
+    topic_partitions: Mutex<BTreeMap<TopicPartition, mpsc::WeakUnboundedSender<Delivery>>>,
+    end_lookup: JoinHandle<()>,
     watchdog: JoinHandle<Option<()>>,
     hang: OnceLock<Error>,
-    _purse: Arc<Purse>,
+    _budget_handle: Arc<BudgetHandle>,
 }
 
-/// What the thread has of the worker's budget. The thread holds it only between calls to the
-/// consumer, so it is given back also if one of those hangs.
-struct Purse {
+/// The consumer thread's reservation in the worker's memory budget. The thread holds this handle
+/// only between calls to the consumer, so the reservation is released even if such a call hangs.
+struct BudgetHandle {
     budget: Budget,
     page: Mutex<Option<Reservation>>,
 }
 
-impl Purse {
+impl BudgetHandle {
     fn swap(&self, page: Option<Reservation>) -> Option<Reservation> {
         std::mem::replace(&mut self.page.lock().unwrap_or_else(PoisonError::into_inner), page)
     }
@@ -85,31 +85,31 @@ impl Purse {
 
 impl Drop for Fetcher {
     fn drop(&mut self) {
-        self.surveyor.abort();
+        self.end_lookup.abort();
         self.watchdog.abort();
     }
 }
 
 impl Fetcher {
-    pub(super) async fn start(survey: Arc<Survey>, budget: Budget) -> Result<Arc<Self>> {
-        let settings = &survey.settings;
+    pub(super) async fn start(metadata: Arc<MetadataClient>, budget: Budget) -> Result<Arc<Self>> {
+        let settings = &metadata.settings;
         let fixed = [("group.id", &*settings.group), ("isolation.level", "read_committed")];
         let consumer = Arc::new(settings.connection.consumer(&DEFAULTS, &fixed).await?);
         let watched = Arc::downgrade(&consumer);
         let ((commands, queue), runtime) = (mpsc::unbounded_channel(), Handle::current());
-        let owned_purse = Arc::new(Purse { budget, page: Mutex::default() });
-        let purse = Arc::downgrade(&owned_purse);
+        let owned_handle = Arc::new(BudgetHandle { budget, page: Mutex::default() });
+        let budget_handle = Arc::downgrade(&owned_handle);
         let serve = move || {
-            let mut thread = Thread {
+            let mut thread = FetchLoop {
                 consumer: &consumer,
                 partitions: BTreeMap::new(),
                 queue,
-                purse,
+                budget_handle,
                 ahead: Budget::new(AHEAD_BYTES),
                 runtime,
-                throttle: Throttle::new(&consumer),
+                fetch_tuner: FetchTuner::new(&consumer),
                 fairness: Fairness::default(),
-                turn: None,
+                window: None,
                 reviewed: Instant::now(),
             };
             if let Err(error) = thread.serve() {
@@ -119,104 +119,115 @@ impl Fetcher {
                 }
             }
         };
-        std::thread::Builder::new().name("kafka-source".into()).spawn(serve).map_err(no_thread)?;
+        std::thread::Builder::new().name("kafka-source".into()).spawn(serve).map_err(|error| {
+            Error::retry(format!("cannot start a thread for a Kafka client: {error}"))
+        })?;
         Ok(Arc::new_cyclic(|this| Self {
             commands,
-            places: Mutex::default(),
-            surveyor: tokio::spawn(keep_surveying(Weak::clone(this), survey)),
+            topic_partitions: Mutex::default(),
+            end_lookup: tokio::spawn(keep_looking_up_ends(Weak::clone(this), metadata)),
             watchdog: tokio::spawn(report_hang(Weak::clone(this), watched)),
             hang: OnceLock::new(),
-            _purse: owned_purse,
+            _budget_handle: owned_handle,
         }))
     }
 
-    /// It reads a partition only once. What librdkafka remembers of an earlier reader could
-    /// otherwise pass for the position of a later one.
-    pub(super) fn can_take(&self, place: &Place) -> bool {
+    /// Whether this fetcher can read the partition. A fetcher reads each partition only once,
+    /// because the position that librdkafka remembers for an earlier reader could be mistaken for a
+    /// later reader's.
+    pub(super) fn can_take(&self, topic_partition: &TopicPartition) -> bool {
         !self.commands.is_closed()
             && self.hang.get().is_none()
-            && !self.places().contains_key(place)
+            && !self.topic_partitions().contains_key(topic_partition)
     }
 
     pub(super) fn read(
         self: Arc<Self>,
-        place: Place,
+        topic_partition: TopicPartition,
         topic_id: Option<String>,
         offset: i64,
         trusts_timestamps: bool,
     ) -> Box<dyn Reader<Position>> {
         let (reader, deliveries) = mpsc::unbounded_channel();
-        self.places().insert(place.clone(), reader.downgrade());
+        self.topic_partitions().insert(topic_partition.clone(), reader.downgrade());
         if let Some(error) = self.hang.get() {
             let _ = reader.send(Err(error.clone()));
         }
         let partition = Box::new(Partition::new(topic_id, offset, trusts_timestamps, reader));
-        let _ = self.commands.send(Command::Read(place, offset, partition));
+        let _ = self.commands.send(Command::Read(topic_partition, offset, partition));
         Box::new(PartitionReader { deliveries, reservation: None, _fetcher: self })
     }
 
-    fn places(&self) -> MutexGuard<'_, BTreeMap<Place, mpsc::WeakUnboundedSender<Delivery>>> {
-        self.places.lock().unwrap_or_else(PoisonError::into_inner)
+    fn topic_partitions(
+        &self,
+    ) -> MutexGuard<'_, BTreeMap<TopicPartition, mpsc::WeakUnboundedSender<Delivery>>> {
+        self.topic_partitions.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-/// Fails each reader, so that it is opened again on another fetcher.
+/// Fails every reader when the consumer hangs, so that the runtime reopens them on a new fetcher.
 async fn report_hang(fetcher: Weak<Fetcher>, consumer: Weak<Consumer>) -> Option<()> {
     let (error, fetcher) = (watch_for_hang(consumer).await?, fetcher.upgrade()?);
     let error = fetcher.hang.get_or_init(|| error);
-    for reader in fetcher.places().values().filter_map(|reader| reader.upgrade()) {
+    for reader in fetcher.topic_partitions().values().filter_map(|reader| reader.upgrade()) {
         let _ = reader.send(Err(error.clone()));
     }
     Some(())
 }
 
-/// Its errors are left to the runtime's own listings to report. They show as lag.
-async fn keep_surveying(fetcher: Weak<Fetcher>, survey: Arc<Survey>) {
+/// Looks up the end offsets periodically. Errors are ignored here: they show as lag, and the
+/// runtime reports them when it lists the splits.
+async fn keep_looking_up_ends(fetcher: Weak<Fetcher>, metadata: Arc<MetadataClient>) {
     let send = |command| fetcher.upgrade().map(|fetcher| fetcher.commands.send(command).is_ok());
-    for round in (0..SURVEYS_PER_LISTING).cycle().skip(1) {
-        tokio::time::sleep(SURVEY_INTERVAL).await;
-        let Some(places) = fetcher.upgrade().map(|fetcher| {
-            let places = fetcher.places();
-            let read = places.iter().filter(|(_, reader)| reader.strong_count() > 0);
-            read.map(|(place, _)| place.clone()).collect::<Vec<_>>()
+    for round in (0..END_LOOKUPS_PER_LISTING).cycle().skip(1) {
+        tokio::time::sleep(END_LOOKUP_INTERVAL).await;
+        let Some(topic_partitions) = fetcher.upgrade().map(|fetcher| {
+            let topic_partitions = fetcher.topic_partitions();
+            let read = topic_partitions.iter().filter(|(_, reader)| reader.strong_count() > 0);
+            read.map(|(topic_partition, _)| topic_partition.clone()).collect::<Vec<_>>()
         }) else {
             return;
         };
         let at = Timestamp::now();
-        let ends = survey.offsets(&places, Offset::End).await;
+        let ends = metadata.offsets(&topic_partitions, Offset::End).await;
         if (round == 0 || ends.is_err())
-            && let Ok(listing) = survey.listing().await
+            && let Ok(listing) = metadata.listing().await
         {
             send(Command::Listed(listing));
         }
-        let ends = places.into_iter().zip(ends.unwrap_or_default());
-        send(Command::Ends(ends.filter_map(|(place, end)| Some((place, end?))).collect(), at));
+        let ends = topic_partitions.into_iter().zip(ends.unwrap_or_default());
+        send(Command::Ends(
+            ends.filter_map(|(topic_partition, end)| Some((topic_partition, end?))).collect(),
+            at,
+        ));
     }
 }
 
-struct Thread<'a> {
+struct FetchLoop<'a> {
     consumer: &'a Consumer,
     partitions: BTreeMap<Arc<str>, BTreeMap<i32, Partition>>,
     queue: mpsc::UnboundedReceiver<Command>,
-    purse: Weak<Purse>,
+    budget_handle: Weak<BudgetHandle>,
     ahead: Budget,
     runtime: Handle,
-    throttle: Throttle<'a>,
+    fetch_tuner: FetchTuner<'a>,
     fairness: Fairness,
-    turn: Option<Turn>,
+    window: Option<PriorityWindow>,
     reviewed: Instant,
 }
 
-impl<'a> Thread<'a> {
-    /// After an error each reader is opened again, which finds out whether records are lost.
+impl<'a> FetchLoop<'a> {
+    /// Runs until the fetcher is dropped. After an error the runtime reopens each reader, which
+    /// checks whether records were lost.
     fn serve(&mut self) -> Result<()> {
         while !self.queue.is_closed() {
             while let Ok(command) = self.queue.try_recv() {
-                self.obey(command)?;
+                self.handle_command(command)?;
             }
             self.consumer.renew_token();
-            // No command may come between: the consumer's position is already past `next`.
-            let mut next = self.poll(if self.turn.is_some() { POLL_IN_TURN } else { POLL })?;
+            // No command may run until `next` is handled, because the consumer's position is
+            // already past it.
+            let mut next = self.poll(if self.window.is_some() { POLL_IN_WINDOW } else { POLL })?;
             let is_queue_empty = next.is_none();
             while let Some(first) = next {
                 next = self.page(first)?;
@@ -226,90 +237,107 @@ impl<'a> Thread<'a> {
         Ok(())
     }
 
-    /// Adjusts the fetch size, and begins or ends a turn. Every polled message must have been taken.
+    /// Adjusts the fetch size, and starts or ends a priority window. Call this only after every
+    /// polled message has been passed to its partition.
     fn review(&mut self, is_queue_empty: bool) -> Result<()> {
         let (now, partitions) = (Instant::now(), &self.partitions);
-        let next = |(topic, number): &Place| Some(partitions.get(topic)?.get(number)?.next());
+        let next =
+            |(topic, number): &TopicPartition| Some(partitions.get(topic)?.get(number)?.next());
         if self
-            .turn
+            .window
             .as_ref()
-            .is_some_and(|turn| self.fairness.ends(turn, is_queue_empty, next, now))
+            .is_some_and(|window| self.fairness.ends(window, is_queue_empty, next, now))
         {
             self.reviewed = now;
-            return self.end_turn();
+            return self.end_window();
         }
         if now - self.reviewed < REVIEW_INTERVAL {
             return Ok(());
         }
         self.reviewed = now;
-        let has_polled = self.throttle.adjust(now);
-        if self.turn.is_some() {
+        let has_polled = self.fetch_tuner.adjust(now);
+        if self.window.is_some() {
             return Ok(());
         }
-        self.throttle.restore_wait();
+        self.fetch_tuner.restore_wait();
         if has_polled {
-            self.note_positions()?;
-            self.turn = self.fairness.review(self.standings(), now);
+            self.update_positions()?;
+            self.window = self.fairness.review(self.progress(), now);
         }
-        let Some(turn) = &self.turn else { return Ok(()) };
-        self.throttle.shorten_wait();
-        // Not `pause`, after which librdkafka would choose the offset to resume from.
-        let suspended = list(turn.suspended.iter().map(|place| (place, Offset::Invalid)));
+        let Some(window) = &self.window else { return Ok(()) };
+        self.fetch_tuner.shorten_wait();
+        // Unassign instead of `pause`, because after a pause librdkafka chooses the offset to
+        // resume from.
+        let suspended = partition_list(
+            window.suspended.iter().map(|topic_partition| (topic_partition, Offset::Invalid)),
+        );
         self.consumer.incremental_unassign(&suspended).map_err(|error| self.explain(&error))
     }
 
-    /// Assigns the suspended partitions again, each right after the last message that it has taken.
-    fn end_turn(&mut self) -> Result<()> {
-        let Some(turn) = self.turn.take() else { return Ok(()) };
-        let resumed = list(turn.suspended.iter().filter_map(|place| {
-            Some((place, Offset::Offset(self.partition(&place.0, place.1)?.next())))
+    /// Assigns the suspended partitions again, each right after the last message that it received.
+    fn end_window(&mut self) -> Result<()> {
+        let Some(window) = self.window.take() else { return Ok(()) };
+        let resumed = partition_list(window.suspended.iter().filter_map(|topic_partition| {
+            Some((
+                topic_partition,
+                Offset::Offset(self.partition(&topic_partition.0, topic_partition.1)?.next()),
+            ))
         }));
         self.consumer.incremental_assign(&resumed).map_err(|error| self.explain(&error))
     }
 
-    fn standings(&self) -> Vec<Standing> {
-        let mut standings = Vec::new();
+    fn progress(&self) -> Vec<PartitionProgress> {
+        let mut progress = Vec::new();
         for (topic, partitions) in &self.partitions {
             for (&number, partition) in partitions {
-                if let Some(end) = fetching::known_end(self.consumer, topic, number) {
-                    let place = (Arc::clone(topic), number);
-                    standings.push(Standing { place, next: partition.next(), end });
+                if let Some(end) = self.consumer.known_end(topic, number) {
+                    let topic_partition = (Arc::clone(topic), number);
+                    progress.push(PartitionProgress {
+                        topic_partition,
+                        next: partition.next(),
+                        end,
+                    });
                 }
             }
         }
-        standings
+        progress
     }
 
     /// Moves each partition past the transaction markers that the consumer has skipped.
-    fn note_positions(&mut self) -> Result<()> {
+    fn update_positions(&mut self) -> Result<()> {
         let positions = self.consumer.position().map_err(|error| self.explain(&error))?;
         for position in positions.elements() {
             if let Some(partition) = self.partition(position.topic(), position.partition()) {
-                partition.passed(position.offset().to_raw());
+                partition.advance_to(position.offset().to_raw());
             }
         }
         Ok(())
     }
 
-    fn obey(&mut self, command: Command) -> Result<()> {
+    fn handle_command(&mut self, command: Command) -> Result<()> {
         match command {
-            Command::Read(place, offset, mut partition) => {
+            Command::Read(topic_partition, offset, mut partition) => {
                 partition.send(None);
-                let assigned =
-                    self.consumer.incremental_assign(&list([(&place, Offset::Offset(offset))]));
-                self.partitions.entry(place.0).or_default().insert(place.1, *partition);
+                let assigned = self.consumer.incremental_assign(&partition_list([(
+                    &topic_partition,
+                    Offset::Offset(offset),
+                )]));
+                self.partitions
+                    .entry(topic_partition.0)
+                    .or_default()
+                    .insert(topic_partition.1, *partition);
                 assigned.map_err(|error| self.explain(&error))
             }
             Command::Ends(ends, at) => {
-                self.note_positions()?;
+                self.update_positions()?;
                 for ((topic, number), end) in ends {
                     if let Some(partition) = self.partition(&topic, number) {
-                        partition.surveyed(end, at);
+                        partition.observe_end(end, at);
                     }
                 }
-                self.let_go(|_, partition| partition.reader.is_closed())
+                self.remove_partitions(|_, partition| partition.reader.is_closed())
             }
-            Command::Listed(listing) => self.let_go(|topic, partition| {
+            Command::Listed(listing) => self.remove_partitions(|topic, partition| {
                 let is_same = listing.get(topic).is_some_and(|now| now.id == partition.topic_id);
                 if !is_same {
                     let _ = partition.reader.send(Err(Error::retry("the topic was deleted")));
@@ -319,29 +347,32 @@ impl<'a> Thread<'a> {
         }
     }
 
-    fn let_go(&mut self, is_over: impl Fn(&str, &Partition) -> bool) -> Result<()> {
+    fn remove_partitions(&mut self, is_over: impl Fn(&str, &Partition) -> bool) -> Result<()> {
         let mut gone = Vec::new();
         for (topic, partitions) in &mut self.partitions {
             let over = partitions.extract_if(.., |_, partition| is_over(topic, partition));
             gone.extend(over.map(|(number, _)| (Arc::clone(topic), number)));
         }
         // A suspended partition is not assigned.
-        gone.retain(|place| !self.turn.as_ref().is_some_and(|turn| turn.suspended.contains(place)));
+        gone.retain(|topic_partition| {
+            !self.window.as_ref().is_some_and(|window| window.suspended.contains(topic_partition))
+        });
         if gone.is_empty() {
             return Ok(());
         }
-        let gone = list(gone.iter().map(|place| (place, Offset::Invalid)));
+        let gone =
+            partition_list(gone.iter().map(|topic_partition| (topic_partition, Offset::Invalid)));
         self.consumer.incremental_unassign(&gone).map_err(|error| self.explain(&error))
     }
 
-    /// Takes `first` and what waits behind it. The budget is asked only now, so that an idle task has none of it.
-    /// Returns a message that is too large to join this page.
+    /// Collects a page of `first` and the messages queued behind it. Memory is reserved only now,
+    /// so an idle task holds none. Returns the next message if it is too large for this page.
     fn page(&mut self, first: BorrowedMessage<'a>) -> Result<Option<BorrowedMessage<'a>>> {
         let size = |message: &BorrowedMessage<'_>| message.key_len() + message.payload_len();
         let wanted = 2 * (PAGE_BYTES + size(&first));
         let ahead = self.runtime.block_on(self.ahead.reserve(wanted));
-        if let Some(purse) = self.purse.upgrade() {
-            purse.swap(Some(self.runtime.block_on(purse.budget.reserve(wanted))));
+        if let Some(budget_handle) = self.budget_handle.upgrade() {
+            budget_handle.swap(Some(self.runtime.block_on(budget_handle.budget.reserve(wanted))));
         }
         let (mut next, mut bytes, mut touched) = (Some(first), 0, BTreeSet::new());
         let mut messages = 0;
@@ -360,9 +391,11 @@ impl<'a> Thread<'a> {
                 next = self.poll(Duration::ZERO)?;
             }
         }
-        self.throttle.note_polled(messages, bytes);
-        // Without the purse there are no readers.
-        let Some(held) = self.purse.upgrade().and_then(|purse| purse.swap(None)) else {
+        self.fetch_tuner.record_polled(messages, bytes);
+        // The handle is gone only when all readers are gone.
+        let Some(held) =
+            self.budget_handle.upgrade().and_then(|budget_handle| budget_handle.swap(None))
+        else {
             return Ok(None);
         };
         let mut reservation = [ahead, held];
@@ -382,18 +415,18 @@ impl<'a> Thread<'a> {
 
     fn poll(&self, timeout: Duration) -> Result<Option<BorrowedMessage<'a>>> {
         match self.consumer.poll(timeout).transpose() {
-            // A topic that is gone for good shows in the next listing.
+            // The next listing detects a topic that was really deleted.
             Err(KafkaError::MessageConsumption(
                 Code::UnknownTopicOrPartition | Code::UnknownPartition | Code::UnknownTopic,
             )) => Ok(None),
-            Err(error) if heals_by_itself(&error) => Ok(None),
+            Err(error) if is_transient(&error) => Ok(None),
             polled => polled.map_err(|error| self.explain(&error)),
         }
     }
 
     fn explain(&self, error: &KafkaError) -> Error {
         if error.rdkafka_error_code() == Some(Code::AutoOffsetReset) {
-            return Error::retry("a position lies outside its partition");
+            return Error::retry("a position is outside its partition's offset range");
         }
         let needs: Vec<_> = self.partitions.keys().map(|topic| Acl::Topic("Read", topic)).collect();
         classify("fetch records", error, &needs)

@@ -1,14 +1,16 @@
-//! The `kafka` source. A split is a partition. It joins no group: the runtime says which task reads what.
+//! The `kafka` source. Each partition is a split.
+//!
+//! The source joins no consumer group, because the runtime assigns splits to tasks.
 
 mod config;
 mod fairness;
 mod fetch_size;
+mod fetch_tuner;
 mod fetcher;
+mod metadata;
 mod partition;
 mod position;
 mod starts;
-mod survey;
-mod throttle;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
@@ -19,24 +21,24 @@ use shardgate_api::{
     Checklist, Destination, Error, Need, Origin, Reader, Result, Resume, Source, Split, SplitId,
     Start, async_trait,
 };
-use shardgate_kafka::{RECORD_OVERHEAD, Use};
+use shardgate_kafka::Use;
 use tokio::sync::Mutex;
 use tracing::warn;
 
 pub use self::config::KafkaSourceConfig;
 use self::config::{OnDataLoss, Selection, Settings};
 use self::fetcher::Fetcher;
+use self::metadata::{Listing, MetadataClient, TopicPartition};
 use self::position::{Position, placement};
-use self::survey::{Listing, Place, Survey};
 
-/// A consumer's queue, and one expanded response from each of three brokers.
+/// A consumer's memory: its queue, and one decompressed response from each of three brokers.
 const CONSUMER_BYTES: usize = 16 << 20;
 
 const DATA_LOSS: &str = "shardgate_kafka_data_loss_total";
 
 struct KafkaSource {
-    survey: Arc<Survey>,
-    /// By task.
+    metadata: Arc<MetadataClient>,
+    /// The current fetcher of each task, by task number.
     fetchers: Mutex<BTreeMap<u32, Weak<Fetcher>>>,
 }
 
@@ -44,7 +46,7 @@ fn missing(topic: &str) -> Error {
     Error::retry(format!("the topic {topic} does not exist, or the ACL Read on it is missing"))
 }
 
-/// What all names that an anchored pattern matches begin with.
+/// Returns a prefix of every name that the anchored `pattern` matches.
 fn prefix_of(pattern: &str) -> String {
     let pattern = pattern.trim_start_matches("^(?:").replace(r"\.", "\0");
     let plain =
@@ -54,19 +56,23 @@ fn prefix_of(pattern: &str) -> String {
     pattern[..length].replace('\0', ".")
 }
 
-fn place(split: &SplitId) -> Result<Place> {
-    let partition = split.name.parse().map_err(|_| Error::fail("this is no partition's name"))?;
+fn topic_partition(split: &SplitId) -> Result<TopicPartition> {
+    let partition = split
+        .name
+        .parse()
+        .map_err(|_| Error::fail("the split's name is not a partition number"))?;
     Ok((Arc::clone(&split.stream), partition))
 }
 
 impl KafkaSource {
     fn new(settings: Settings) -> Self {
-        Self { survey: Arc::new(Survey::new(settings)), fetchers: Mutex::default() }
+        Self { metadata: Arc::new(MetadataClient::new(settings)), fetchers: Mutex::default() }
     }
 
-    /// `matching` are the topics that a pattern is known to match.
+    /// Lists the Kafka resources that the source uses. `matching` has the topics that `pattern` is
+    /// known to match.
     fn uses(&self, matching: Vec<String>) -> Vec<Use> {
-        let topics = match &self.survey.settings.selection {
+        let topics = match &self.metadata.settings.selection {
             Selection::Named(names) => names.iter().cloned().collect(),
             Selection::Matching(_) if !matching.is_empty() => matching,
             Selection::Matching(pattern) => vec![format!("{}*", prefix_of(pattern.as_str()))],
@@ -74,13 +80,13 @@ impl KafkaSource {
         topics
             .into_iter()
             .map(Use::SourceTopic)
-            .chain([Use::Group(self.survey.settings.group.clone())])
+            .chain([Use::Group(self.metadata.settings.group.clone())])
             .collect()
     }
 
     async fn listing(&self) -> Result<Listing> {
-        let listing = self.survey.listing().await?;
-        if let Selection::Named(names) = &self.survey.settings.selection
+        let listing = self.metadata.listing().await?;
+        if let Selection::Named(names) = &self.metadata.settings.selection
             && let Some(name) = names.iter().find(|name| !listing.contains_key(name.as_str()))
         {
             return Err(missing(name));
@@ -88,18 +94,19 @@ impl KafkaSource {
         Ok(listing)
     }
 
-    /// The offset to read from, after checking that nothing before it is lost.
+    /// Returns the offset to read from, and applies `on_data_loss` if unread records were lost.
     async fn first_offset(
         &self,
-        place: &Place,
+        topic_partition: &TopicPartition,
         wanted: Option<i64>,
         is_same_topic: bool,
     ) -> Result<i64> {
-        let edge = async |which| {
-            let offsets = self.survey.offsets(std::slice::from_ref(place), which).await?;
+        let look_up = async |which| {
+            let offsets =
+                self.metadata.offsets(std::slice::from_ref(topic_partition), which).await?;
             offsets[0].ok_or_else(|| Error::retry("the partition has no offsets yet"))
         };
-        let (oldest, end) = tokio::try_join!(edge(Offset::Beginning), edge(Offset::End))?;
+        let (oldest, end) = tokio::try_join!(look_up(Offset::Beginning), look_up(Offset::End))?;
         let loss = match wanted {
             _ if !is_same_topic => {
                 "the topic was deleted and created again, or is another cluster's".to_owned()
@@ -110,18 +117,23 @@ impl KafkaSource {
             }
             Some(wanted) if wanted > end => {
                 format!(
-                    "the position {wanted} lies beyond the end, {end}, so the partition was cut short"
+                    "the position {wanted} is beyond the end offset {end}, so the partition was cut short"
                 )
             }
             Some(wanted) => return Ok(wanted),
         };
-        let settings = &self.survey.settings;
+        let settings = &self.metadata.settings;
         if settings.on_data_loss == OnDataLoss::Fail {
             return Err(Error::fail(format!(
-                "{loss}. To go on with the oldest record that is left, set `on_data_loss: continue`"
+                "{loss}. To continue at the oldest remaining record, set `on_data_loss: continue`"
             )));
         }
-        warn!(topic = &*place.0, partition = place.1, loss, "going on with the oldest record");
+        warn!(
+            topic = &*topic_partition.0,
+            partition = topic_partition.1,
+            loss,
+            "continuing at the oldest remaining record"
+        );
         counter!(DATA_LOSS, "pipeline" => settings.context.pipeline.clone()).increment(1);
         Ok(oldest)
     }
@@ -131,12 +143,12 @@ impl KafkaSource {
 impl Source for KafkaSource {
     type Position = Position;
 
-    async fn starts(&self, pinned: &[&str]) -> Result<Vec<Start<Position>>> {
-        starts::pin(&self.survey, &self.listing().await?, pinned).await
+    async fn starts(&self, resolved: &[&str]) -> Result<Vec<Start<Position>>> {
+        starts::resolve(&self.metadata, &self.listing().await?, resolved).await
     }
 
     async fn splits(&self) -> Result<Vec<Split>> {
-        counter!(DATA_LOSS, "pipeline" => self.survey.settings.context.pipeline.clone())
+        counter!(DATA_LOSS, "pipeline" => self.metadata.settings.context.pipeline.clone())
             .increment(0);
         let listing = self.listing().await?;
         let splits = listing.iter().flat_map(|(name, topic)| {
@@ -153,25 +165,35 @@ impl Source for KafkaSource {
         split: &SplitId,
         resume: Resume<Position>,
     ) -> Result<Box<dyn Reader<Position>>> {
-        let (place, listing) = (place(split)?, self.survey.listing().await?);
-        let topic = listing.get(&place.0).ok_or_else(|| missing(&place.0))?;
-        if place.1 >= topic.partitions {
-            // The topic was created again with fewer, and the others report that.
-            return Ok(Box::new(partition::Absent(Arc::clone(&self.survey), place)));
+        let (topic_partition, listing) = (topic_partition(split)?, self.metadata.listing().await?);
+        let topic = listing.get(&topic_partition.0).ok_or_else(|| missing(&topic_partition.0))?;
+        if topic_partition.1 >= topic.partitions {
+            // The topic was recreated with fewer partitions. The remaining partitions report the
+            // data loss.
+            return Ok(Box::new(partition::MissingPartitionReader(
+                Arc::clone(&self.metadata),
+                topic_partition,
+            )));
         }
-        let (wanted, read_id) = resume.position.map(|at| at.of(place.1)).unwrap_or_default();
+        let (wanted, read_id) =
+            resume.position.map(|at| at.of(topic_partition.1)).unwrap_or_default();
         let wanted = wanted.map(|next| (next - i64::from(resume.repeats_last)).max(0));
         let is_same_topic = read_id.is_none() || topic.id.is_none() || read_id == topic.id;
-        let offset = self.first_offset(&place, wanted, is_same_topic).await?;
+        let offset = self.first_offset(&topic_partition, wanted, is_same_topic).await?;
 
         let mut fetchers = self.fetchers.lock().await;
         let fetcher = fetchers.get(&resume.task).and_then(Weak::upgrade);
-        let fetcher = match fetcher.filter(|fetcher| fetcher.can_take(&place)) {
+        let fetcher = match fetcher.filter(|fetcher| fetcher.can_take(&topic_partition)) {
             Some(fetcher) => fetcher,
-            None => Fetcher::start(Arc::clone(&self.survey), resume.budget).await?,
+            None => Fetcher::start(Arc::clone(&self.metadata), resume.budget).await?,
         };
         fetchers.insert(resume.task, Arc::downgrade(&fetcher));
-        Ok(fetcher.read(place, topic.id.clone(), offset, !self.survey.settings.context.is_observer))
+        Ok(fetcher.read(
+            topic_partition,
+            topic.id.clone(),
+            offset,
+            !self.metadata.settings.context.is_observer,
+        ))
     }
 
     fn position_after(&self, origin: &Origin) -> Result<Position> {
@@ -184,24 +206,26 @@ impl Source for KafkaSource {
     }
 
     async fn committed(&self, positions: Vec<(SplitId, Position)>) -> Result<()> {
-        let listing = self.survey.listing().await?;
+        let listing = self.metadata.listing().await?;
         let offsets = positions.into_iter().filter_map(|(split, position)| {
-            let place = place(&split).ok()?;
-            let offset = position.of(place.1).0?;
-            (place.1 < listing.get(&place.0)?.partitions).then_some((place, offset))
+            let topic_partition = topic_partition(&split).ok()?;
+            let offset = position.of(topic_partition.1).0?;
+            (topic_partition.1 < listing.get(&topic_partition.0)?.partitions)
+                .then_some((topic_partition, offset))
         });
         match offsets.collect::<Vec<_>>() {
             offsets if offsets.is_empty() => Ok(()),
-            offsets => self.survey.mirror(offsets).await,
+            offsets => self.metadata.copy_to_group(offsets).await,
         }
     }
 
     async fn reads(&self, destination: Destination<'_>) -> Result<bool> {
-        let settings = &self.survey.settings;
+        let settings = &self.metadata.settings;
         match destination {
             Destination::Topic { cluster_id, name } if settings.selects(name) => {
-                // This fails while the source's brokers are away, so no id below is missing for that reason.
-                self.survey.listing().await?;
+                // This fails while the source's brokers are unreachable, so an outage is not
+                // mistaken below for a cluster without an id.
+                self.metadata.listing().await?;
                 Ok(settings.connection.cluster_id().await.is_some_and(|own| own == cluster_id))
             }
             _ => Ok(false),
@@ -216,9 +240,8 @@ impl Source for KafkaSource {
     }
 
     async fn max_record_bytes(&self) -> Result<Option<usize>> {
-        let topics = self.survey.listing().await?.keys().map(|name| name.to_string()).collect();
-        let limit = self.survey.settings.connection.highest_size_limit(topics).await?;
-        Ok(limit.map(|limit| limit.saturating_sub(RECORD_OVERHEAD)))
+        let topics = self.metadata.listing().await?.keys().map(|name| name.to_string()).collect();
+        self.metadata.settings.connection.max_record_bytes(topics).await
     }
 
     fn task_memory(&self) -> usize {
@@ -226,13 +249,13 @@ impl Source for KafkaSource {
     }
 
     async fn check(&self, list: &mut Checklist) {
-        let listed = self.survey.listing().await.unwrap_or_default();
+        let listed = self.metadata.listing().await.unwrap_or_default();
         let matching = listed.keys().map(|topic| topic.to_string()).collect();
-        self.survey.settings.connection.check(&self.uses(matching), false, list).await;
+        self.metadata.settings.connection.check(&self.uses(matching), false, list).await;
     }
 
     fn needs(&self) -> Vec<Need> {
-        self.survey.settings.connection.needs(&self.uses(Vec::new()), false)
+        self.metadata.settings.connection.needs(&self.uses(Vec::new()), false)
     }
 
     fn label_names(&self) -> &'static [&'static str] {

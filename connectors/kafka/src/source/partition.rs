@@ -1,4 +1,4 @@
-//! One partition: its messages as batches, and the reader that takes those.
+//! Turns one partition's messages into batches, and passes them to the partition's reader.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,45 +10,50 @@ use shardgate_api::{
     Batch, Bytes, Error, Header, Origin, Reader, Record, Rejected, Reservation, Result, Timestamp,
     async_trait,
 };
-use shardgate_kafka::native;
+use shardgate_kafka::message_headers;
 use tokio::sync::mpsc;
 
-use super::fetcher::{Fetcher, SURVEY_INTERVAL};
+use super::fetcher::{END_LOOKUP_INTERVAL, Fetcher};
+use super::metadata::{MetadataClient, TopicPartition};
 use super::position::Position;
-use super::survey::{Place, Survey};
 
-const ABSENT_INTERVAL: Duration = Duration::from_secs(10);
+const MISSING_PARTITION_INTERVAL: Duration = Duration::from_secs(10);
 
-/// A batch, the shares of the budgets that it and the others of its page have, and a clone of `unread`.
+/// A batch, the memory reservations that it shares with the other batches of its page, and a clone
+/// of `Partition::unread`, which counts the batches that the reader has not received yet.
 pub(super) type Delivery = Result<(Batch<Position>, Option<Arc<[Reservation; 2]>>, Arc<()>)>;
 
-/// A position must name its topic's id, so an origin has that too: `OFFSET` or `OFFSET@ID`.
+/// Returns the position after a record. A position includes the topic id, so a record's origin
+/// includes it too: `OFFSET` or `OFFSET@ID`.
 pub(super) fn position_after(origin: &Origin) -> Result<Position> {
     let text = String::from_utf8_lossy(&origin.offset);
     let (offset, id) = text.split_once('@').map_or((&*text, None), |(at, id)| (at, Some(id)));
-    let offset: i64 = offset.parse().map_err(|_| Error::fail("a record's origin is no offset"))?;
+    let offset: i64 =
+        offset.parse().map_err(|_| Error::fail("a record's origin is not an offset"))?;
     Ok(Position::At { offset: offset + 1, topic_id: id.map(str::to_owned) })
 }
 
-/// The fetcher's side.
+/// The state of one partition on the consumer thread.
 pub(super) struct Partition {
     pub topic_id: Option<String>,
     pub reader: mpsc::UnboundedSender<Delivery>,
     unread: Arc<()>,
-    /// The offset after all that was taken.
+    /// The offset after the last message that was taken or skipped.
     next: i64,
-    /// The same for what was sent, if anything was.
+    /// The value of `next` when the last batch was sent, if there was one.
     sent: Option<i64>,
     records: Vec<Record>,
     rejected: Option<Rejected>,
-    /// What the records' parts are cut from, and how much was allocated for them.
+    /// The buffer that keys, values and headers are copied into, and the bytes allocated for this
+    /// batch.
     buffer: BytesMut,
     retained: usize,
-    /// Where the partition ended at some time, until that is reached.
-    goal: Option<(i64, Timestamp)>,
+    /// An end offset and the time of its lookup. It is kept until the partition reaches that
+    /// offset.
+    known_end: Option<(i64, Timestamp)>,
     caught_up: Option<Timestamp>,
-    /// Whether records' timestamps count as progress. They are good enough for lag, but a replay must
-    /// know that it has seen every record, and the producers' clocks may be ahead.
+    /// Whether record timestamps count as progress. They are good enough for lag. A replay must be
+    /// sure that it has seen every record, though, and the producers' clocks may be ahead.
     trusts_timestamps: bool,
 }
 
@@ -59,19 +64,18 @@ impl Partition {
         trusts_timestamps: bool,
         reader: mpsc::UnboundedSender<Delivery>,
     ) -> Self {
-        let (sent, records, rejected, buffer, retained, goal, caught_up) = Default::default();
         Self {
             topic_id,
             reader,
             unread: Arc::default(),
             next,
-            sent,
-            records,
-            rejected,
-            buffer,
-            retained,
-            goal,
-            caught_up,
+            sent: None,
+            records: Vec::new(),
+            rejected: None,
+            buffer: BytesMut::new(),
+            retained: 0,
+            known_end: None,
+            caught_up: None,
             trusts_timestamps,
         }
     }
@@ -81,8 +85,9 @@ impl Partition {
         self.next
     }
 
-    /// The consumer has passed transaction markers or aborted records up to `position`.
-    pub(super) fn passed(&mut self, position: Option<i64>) {
+    /// Records that the consumer has skipped transaction markers or aborted records up to
+    /// `position`.
+    pub(super) fn advance_to(&mut self, position: Option<i64>) {
         self.next = self.next.max(position.unwrap_or(0));
     }
 
@@ -90,18 +95,18 @@ impl Partition {
         !self.records.is_empty()
     }
 
-    /// Whether nothing more may be taken before the next send.
+    /// Whether the batch must be sent before another message is taken.
     pub(super) fn is_closed(&self) -> bool {
         self.rejected.is_some()
     }
 
-    /// Copies a message. Returns the memory that this took.
+    /// Copies a message into the current batch. Returns the bytes of memory that the copy took.
     pub(super) fn take(&mut self, message: &BorrowedMessage<'_>) -> usize {
         if message.offset() < self.next {
             return 0;
         }
         self.next = message.offset() + 1;
-        let (headers, before) = (native::headers(message), self.retained);
+        let (headers, before) = (message_headers(message), self.retained);
         let mut digits = itoa::Buffer::new();
         let (offset, id) =
             (digits.format(message.offset()), self.topic_id.as_deref().unwrap_or(""));
@@ -113,7 +118,7 @@ impl Partition {
             + 1
             + id.len();
         if self.buffer.capacity() < size {
-            // Growing by halves wastes little on a partition with one record or with thousands.
+            // Growing by 50% wastes little memory, whether a batch has one record or thousands.
             self.buffer = BytesMut::with_capacity(size.max(self.retained / 2));
             self.retained += self.buffer.capacity();
         }
@@ -145,34 +150,35 @@ impl Partition {
         if is_intact {
             self.records.push(record);
         } else {
-            let reason = "its headers cannot be read, or the name of one is not UTF-8";
+            let reason = "its headers cannot be read, or a header's name is not UTF-8";
             self.rejected = Some(Rejected::new(record, reason));
         }
         self.retained - before + slots + names
     }
 
-    /// The partition ended at `end` at the time `at`.
-    pub(super) fn surveyed(&mut self, end: i64, at: Timestamp) {
-        if self.goal.is_none_or(|(goal, _)| goal <= self.next) || end <= self.next {
-            self.note_goal();
-            self.goal = Some((end, at));
+    /// Records that the partition's end offset was `end` at the time `at`.
+    pub(super) fn observe_end(&mut self, end: i64, at: Timestamp) {
+        if self.known_end.is_none_or(|(known_end, _)| known_end <= self.next) || end <= self.next {
+            self.check_caught_up();
+            self.known_end = Some((end, at));
         }
-        // Such a batch has no reservation, so they must not pile up before a sink that is stuck.
+        // An empty batch has no reservation, so empty batches must not pile up when the sink is
+        // stuck.
         if Arc::strong_count(&self.unread) == 1 {
             self.send(None);
         }
     }
 
-    fn note_goal(&mut self) {
-        if let Some((_, at)) = self.goal.take_if(|(goal, _)| *goal <= self.next) {
+    fn check_caught_up(&mut self) {
+        if let Some((_, at)) = self.known_end.take_if(|(known_end, _)| *known_end <= self.next) {
             self.caught_up = Some(at);
         }
     }
 
-    /// Sends what was taken, and the position. The first call sends that even if nothing was, so
-    /// that a later loss of records is noticed.
+    /// Sends the current batch and the position. The first call sends the position even without
+    /// records, so that a later loss of records is detected.
     pub(super) fn send(&mut self, reservation: Option<Arc<[Reservation; 2]>>) {
-        self.note_goal();
+        self.check_caught_up();
         let mut batch = Batch::empty();
         (batch.records, batch.rejected) = (std::mem::take(&mut self.records), self.rejected.take());
         (batch.retained, self.buffer) = (std::mem::take(&mut self.retained), BytesMut::new());
@@ -183,12 +189,12 @@ impl Partition {
         let last = batch.records.last().filter(|_| self.trusts_timestamps);
         let written = last.and_then(|last| Timestamp::from_millisecond(last.timestamp?).ok());
         batch.read_through = self.caught_up.max(written.map(|time| time.min(Timestamp::now())));
-        batch.idle_for = 2 * SURVEY_INTERVAL;
+        batch.idle_for = 2 * END_LOOKUP_INTERVAL;
         let _ = self.reader.send(Ok((batch, reservation, Arc::clone(&self.unread))));
     }
 }
 
-/// The runtime's side.
+/// The reader through which the runtime receives one partition's batches.
 pub(super) struct PartitionReader {
     pub deliveries: mpsc::UnboundedReceiver<Delivery>,
     pub reservation: Option<Arc<[Reservation; 2]>>,
@@ -206,19 +212,19 @@ impl Reader<Position> for PartitionReader {
     }
 }
 
-/// Reads a partition that its topic no longer has.
-pub(super) struct Absent(pub Arc<Survey>, pub Place);
+/// Yields empty batches for a partition that its topic no longer has.
+pub(super) struct MissingPartitionReader(pub Arc<MetadataClient>, pub TopicPartition);
 
 #[async_trait]
-impl Reader<Position> for Absent {
+impl Reader<Position> for MissingPartitionReader {
     async fn next(&mut self) -> Result<Batch<Position>> {
-        let Self(survey, (topic, partition)) = self;
-        tokio::time::sleep(ABSENT_INTERVAL).await;
-        if survey.listing().await?.get(topic).is_some_and(|topic| *partition < topic.partitions) {
+        let Self(metadata, (topic, partition)) = self;
+        tokio::time::sleep(MISSING_PARTITION_INTERVAL).await;
+        if metadata.listing().await?.get(topic).is_some_and(|topic| *partition < topic.partitions) {
             return Err(Error::retry("the partition exists again"));
         }
         let mut batch = Batch::empty();
-        (batch.read_through, batch.idle_for) = (Some(Timestamp::now()), ABSENT_INTERVAL);
+        (batch.read_through, batch.idle_for) = (Some(Timestamp::now()), MISSING_PARTITION_INTERVAL);
         Ok(batch)
     }
 }

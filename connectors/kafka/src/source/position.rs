@@ -1,4 +1,4 @@
-//! Where to resume a partition. Part of the stored format.
+//! The position at which a partition resumes. This type is part of the stored format.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,14 +6,15 @@ use serde::{Deserialize, Serialize};
 #[serde(untagged, deny_unknown_fields, expecting = r#"expected {"offset": NUMBER}"#)]
 pub(super) enum Position {
     At {
-        /// That of the next record, as in a consumer group.
+        /// The offset of the next record, as in a consumer group.
         #[serde(alias = "kafka_offset")]
         offset: i64,
-        /// A topic that is created again has its old name and offsets, but another id.
+        /// A recreated topic reuses its name and offsets, but has a new id.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         topic_id: Option<String>,
     },
-    /// A topic's start: by partition. One that has none is read from its beginning.
+    /// A topic's start offsets, by partition. A partition without an offset is read from its
+    /// beginning.
     Start {
         offsets: Vec<Option<i64>>,
         #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -33,7 +34,8 @@ impl Position {
     }
 }
 
-/// Reversing the number's bits halves the gaps on the ring as partitions are added.
+/// Places a partition on the ring that is divided among tasks. The partition number's bits are
+/// reversed, so that added partitions halve the gaps on the ring.
 pub(super) fn placement(topic: &str, partition: i32) -> u32 {
     (partition as u32).reverse_bits().wrapping_add(crc32fast::hash(topic.as_bytes()))
 }

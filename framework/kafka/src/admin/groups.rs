@@ -1,4 +1,4 @@
-//! Asks about consumer groups.
+//! Describes consumer groups.
 
 use std::time::{Duration, Instant};
 
@@ -7,51 +7,52 @@ use shardgate_api::Result;
 
 use super::{AdminClient, TIMEOUT};
 use crate::Connection;
-use crate::errors::{Acl, classify};
-use crate::native::{self, GroupDescription};
+use crate::client::errors::{Acl, classify};
+use crate::client::ffi::{self, GroupDescription};
 
 /// How long a cluster that has never had a consumer group may take to create its coordinators.
 const COORDINATOR_DEADLINE: Duration = Duration::from_secs(30);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
 impl Connection {
-    /// Whether the group has members, of either protocol.
+    /// Whether the group has members, under either consumer group protocol.
     pub async fn group_has_members(&self, group: &str) -> Result<bool> {
         Ok(self.describe_group(group).await?.has_members)
     }
 
-    /// The group need not exist.
+    /// Describes a group, which need not exist.
     pub(crate) async fn describe_group(&self, group: &str) -> Result<GroupDescription> {
         let name = group.to_owned();
-        let ask = move |admin: &AdminClient, _: &[i32]| {
-            // The first question makes a new cluster create its coordinators. librdkafka does not
-            // ask again by itself, so that question times out.
+        let call = move |admin: &AdminClient, _: &[i32]| {
+            // The first request makes a new cluster create its coordinators. librdkafka does not
+            // retry by itself, so that request times out.
             let (deadline, mut timeout) = (Instant::now() + COORDINATOR_DEADLINE, TIMEOUT / 10);
             loop {
-                let refusal = match native::describe_group(admin, &name, timeout) {
+                let error = match ffi::describe_group(admin, &name, timeout) {
                     Ok(group) => return Ok(group),
-                    Err(refusal) => refusal,
+                    Err(error) => error,
                 };
-                match refusal.code {
+                match error.code {
                     Code::GroupIdNotFound => return Ok(GroupDescription::default()),
                     Code::NotCoordinator
                     | Code::CoordinatorNotAvailable
                     | Code::CoordinatorLoadInProgress
                     | Code::OperationTimedOut => {}
-                    _ => return Err(refusal),
+                    _ => return Err(error),
                 }
                 if Instant::now() > deadline {
-                    // This also has the admin client replaced, which may still be looking for the coordinator.
+                    // This error also replaces the admin client, which may still be looking for the
+                    // coordinator.
                     return Err(Code::OperationTimedOut.into());
                 }
                 timeout = TIMEOUT.min(timeout * 2);
                 std::thread::sleep(RETRY_PAUSE);
             }
         };
-        self.ask(ask).await?.map_err(|refusal| {
+        self.call_admin(call).await?.map_err(|error| {
             classify(
                 format_args!("describe the group {group}"),
-                &refusal.into(),
+                &error.into(),
                 &[Acl::Group(group)],
             )
         })

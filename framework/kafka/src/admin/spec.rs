@@ -1,16 +1,16 @@
-//! How a topic is to be created.
+//! The settings with which each kind of topic is created.
 
 use std::collections::BTreeMap;
 
 use shardgate_api::InternalTopics;
 
-use crate::size::MAX_MESSAGE_BYTES;
+use crate::producer::record_size::MAX_MESSAGE_BYTES;
 
 /// The highest `max.message.bytes` on MSK Serverless and on Confluent Cloud's shared clusters.
 const MANAGED_SIZE_LIMIT: usize = 8 << 20;
 
-/// Only closed segments are compacted, so small segments save disk space. Nothing
-/// depends on these settings, and managed services refuse them.
+/// Optional settings for compacted topics. Only closed segments are compacted, so small segments
+/// save disk space. Nothing depends on these settings, and managed services refuse them.
 const TUNING: [(&str, &str); 4] = [
     ("segment.bytes", "8388608"),
     ("segment.ms", "3600000"),
@@ -20,7 +20,7 @@ const TUNING: [(&str, &str); 4] = [
 
 type Config = BTreeMap<String, String>;
 
-/// What a topic is for. It decides which keys of the user's files shape the topic.
+/// What a topic is used for. The purpose decides which config keys apply to the topic.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) enum Purpose {
     #[default]
@@ -40,17 +40,17 @@ pub struct TopicSpec {
     pub(crate) partitions: Option<i32>,
     /// Default: 3, or fewer in a smaller cluster.
     pub(crate) replication_factor: Option<i32>,
-    /// The settings without which it is not created.
+    /// The required settings. The topic is never created without them.
     pub(crate) config: Config,
     /// The size of the largest record that the source allows, if that is known.
     pub(crate) max_record_bytes: Option<usize>,
-    /// The `max.message.bytes` to ask for, unless `config` has one.
+    /// The `max.message.bytes` to request, unless `config` sets that key.
     pub(crate) wanted_limit: Option<usize>,
 }
 
 impl TopicSpec {
-    /// How a sink creates the topics of its records.
-    pub fn for_records(
+    /// The spec for a sink's record topics. The caller fills in the name.
+    pub(crate) fn for_records(
         partitions: Option<i32>,
         replication_factor: Option<i32>,
         config: Config,
@@ -58,7 +58,7 @@ impl TopicSpec {
         Self { partitions, replication_factor, config, ..Self::default() }
     }
 
-    /// One partition that keeps the newest value of each key for good.
+    /// A topic with one partition, which keeps the newest value of each key forever.
     pub fn compacted(name: &str, settings: &InternalTopics) -> Self {
         let mut spec = Self::internal(name, Purpose::Compacted, 1, settings);
         spec.config.insert("cleanup.policy".into(), "compact".into());
@@ -68,7 +68,7 @@ impl TopicSpec {
     /// An empty topic with a partition for each of a pipeline's tasks.
     pub fn for_tasks(name: &str, tasks: u32, settings: &InternalTopics) -> Self {
         let mut spec = Self::internal(name, Purpose::Tasks, tasks as i32, settings);
-        // Managed services allow few compacted partitions.
+        // Managed services allow only a few compacted partitions.
         spec.config.remove("cleanup.policy");
         spec
     }
@@ -84,7 +84,8 @@ impl TopicSpec {
         }
     }
 
-    /// The settings to create it with, best first. Each is tried if the cluster refuses the one before.
+    /// Returns the configs to try, best first. The next is tried if the cluster refuses the
+    /// previous one.
     pub(super) fn configs(&self, with_tuning: bool) -> Vec<Config> {
         let mut optional = Vec::<Config>::new();
         if self.purpose == Purpose::Compacted && with_tuning {
@@ -101,7 +102,7 @@ impl TopicSpec {
         optional
     }
 
-    /// What the user can change if the cluster refuses the topic.
+    /// The advice for the error message when the cluster refuses the topic.
     pub(super) fn advice(&self) -> &'static str {
         match self.purpose {
             Purpose::Records => {
@@ -119,7 +120,7 @@ impl TopicSpec {
         }
     }
 
-    /// What the user can do if the cluster's quota of partitions is used up.
+    /// The advice for the error message when the cluster's partition quota is used up.
     pub(super) fn quota_advice(&self) -> &'static str {
         match self.purpose {
             Purpose::Records => "delete unused topics, or lower `sink.partitions`",

@@ -1,4 +1,4 @@
-//! Looks topics up, and makes sure that they exist.
+//! Describes topics, and creates those that are missing.
 
 use std::time::Duration;
 
@@ -11,43 +11,43 @@ use tracing::warn;
 use super::creation::DEFAULT_REPLICAS;
 use super::{AdminClient, TIMEOUT, TopicSpec};
 use crate::Connection;
-use crate::errors::{Acl, classify};
-use crate::native::topics::{Description, Settings};
-use crate::native::{self, Refusal};
-use crate::size::{DEFAULT_MAX_MESSAGE_BYTES, MAX_MESSAGE_BYTES};
+use crate::client::errors::{Acl, classify};
+use crate::client::ffi::topics::{Settings, TopicDescription};
+use crate::client::ffi::{self, AdminError};
+use crate::producer::record_size::{DEFAULT_MAX_MESSAGE_BYTES, MAX_MESSAGE_BYTES, RECORD_OVERHEAD};
 
-/// How often to look whether a change to a topic has reached the broker that we ask.
-const LOOK_INTERVAL: Duration = Duration::from_millis(50);
+/// How often to check whether a topic change has reached the broker that serves the admin requests.
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-/// What the cluster says when asked about a topic.
+/// The result of looking up a topic, which may not exist.
 #[derive(Default)]
-pub(crate) struct Presence {
+pub(crate) struct TopicInfo {
     pub exists: bool,
     pub partitions: usize,
-    /// Its id, if the brokers have such ids.
+    /// The topic id, if the brokers support topic ids.
     pub id: Option<String>,
-    /// Whether it has fewer replicas than it would get by default.
+    /// Whether the topic has fewer replicas than Shardgate would give it by default.
     pub has_few_replicas: bool,
-    /// The operations that we may do on it, if the broker tells them.
-    pub rights: Option<Vec<String>>,
+    /// The operations that the client may perform on the topic, if the broker reports them.
+    pub permissions: Option<Vec<String>>,
 }
 
-/// The settings of an existing topic that matter to us.
+/// The settings of an existing topic that Shardgate depends on.
 #[derive(Clone, Debug)]
 pub(crate) struct TopicSettings {
-    /// Its `max.message.bytes`.
+    /// The topic's `max.message.bytes`.
     pub max_message_bytes: usize,
-    /// The `max.message.bytes` of a topic that sets none.
+    /// The `max.message.bytes` that the brokers apply to a topic that does not set it.
     pub default_max_message_bytes: Option<usize>,
-    /// Its `cleanup.policy`.
+    /// The topic's `cleanup.policy`.
     pub cleanup_policy: String,
-    /// How many milliseconds a record's timestamp may lie in the future.
+    /// How far a record's timestamp may be in the future, in milliseconds.
     pub max_millis_ahead: i64,
-    /// How many milliseconds it may lie in the past.
+    /// How far a record's timestamp may be in the past, in milliseconds.
     pub max_millis_behind: i64,
-    /// The age of a record's own timestamp at which the record is deleted, if it ever is.
+    /// `retention.ms`, if the topic deletes records by the timestamps that the producer gave them.
     pub retention_millis: Option<i64>,
-    /// Its `delete.retention.ms`.
+    /// The topic's `delete.retention.ms`.
     pub tombstone_retention: Option<Duration>,
 }
 
@@ -56,8 +56,8 @@ impl TopicSettings {
         let value = |name: &str| settings.get(name).map(|setting| setting.value.as_str());
         let size = settings.get(MAX_MESSAGE_BYTES)?;
         let policy = value("cleanup.policy")?;
-        let goes_by_record = value("message.timestamp.type") != Some("LogAppendTime");
-        let millis = |name| value(name).filter(|_| goes_by_record)?.parse::<i64>().ok();
+        let uses_create_time = value("message.timestamp.type") != Some("LogAppendTime");
+        let millis = |name| value(name).filter(|_| uses_create_time)?.parse::<i64>().ok();
         // Brokers before 3.6 have only one limit for both directions.
         let limit = |name| {
             let limits = [name, "message.timestamp.difference.max.ms"].map(millis);
@@ -81,10 +81,10 @@ impl TopicSettings {
 impl Connection {
     /// Whether the topic exists.
     pub async fn has_topic(&self, topic: &str) -> Result<bool> {
-        Ok(self.presence(topic, "Read").await?.exists)
+        Ok(self.topic_info(topic, "Read").await?.exists)
     }
 
-    /// The names of all topics that we may describe.
+    /// Returns the names of all topics that the client may describe.
     pub async fn topic_names(&self) -> Result<Vec<String>> {
         let list = |admin: &AdminClient, _: &[i32]| {
             let metadata = admin.client().fetch_metadata(None, TIMEOUT);
@@ -92,104 +92,118 @@ impl Connection {
                 metadata.map_err(|error| error.rdkafka_error_code().unwrap_or(Code::Unknown))?;
             Ok(metadata.topics().iter().map(|topic| topic.name().to_owned()).collect())
         };
-        self.ask(list).await?.map_err(|refusal| self.failed("list the topics", refusal))
+        self.call_admin(list).await?.map_err(|error| self.failed("list the topics", error))
     }
 
-    /// Describes those of `topics` that exist and that we may describe.
-    pub async fn describe_topics(&self, topics: Vec<String>) -> Result<Vec<(String, Description)>> {
+    /// Describes `topics`. Topics that are missing, or that the client may not describe, are left
+    /// out.
+    pub async fn describe_topics(
+        &self,
+        topics: Vec<String>,
+    ) -> Result<Vec<(String, TopicDescription)>> {
         if topics.is_empty() {
             return Ok(Vec::new());
         }
         let describe = move |admin: &AdminClient, brokers: &[i32]| {
-            let answers = native::topics::describe(admin, &topics, false, brokers[0], TIMEOUT)?;
+            let responses = ffi::topics::describe(admin, &topics, false, brokers[0], TIMEOUT)?;
             let mut found = Vec::new();
-            for (name, answer) in topics.into_iter().zip(answers) {
-                match answer {
+            for (name, response) in topics.into_iter().zip(responses) {
+                match response {
                     Ok(description) if description.partitions == 0 => {}
                     Ok(description) => found.push((name, description)),
-                    Err(refusal) if is_missing(&refusal) || is_not_allowed(&refusal) => {}
-                    Err(refusal) => return Err(refusal),
+                    Err(error) if is_missing(&error) || is_not_allowed(&error) => {}
+                    Err(error) => return Err(error),
                 }
             }
             Ok(found)
         };
-        self.ask(describe).await?.map_err(|refusal| self.failed("describe the topics", refusal))
+        self.call_admin(describe).await?.map_err(|error| self.failed("describe the topics", error))
     }
 
-    /// The highest `max.message.bytes` among `topics`. Kafka's default stands in for one that we may not read.
-    pub async fn highest_size_limit(&self, topics: Vec<String>) -> Result<Option<usize>> {
+    /// Returns the size of the largest key and value that a record in any of `topics` can have.
+    /// Returns `None` if `topics` is empty.
+    pub async fn max_record_bytes(&self, topics: Vec<String>) -> Result<Option<usize>> {
+        let limit = self.highest_size_limit(topics).await?;
+        Ok(limit.map(|limit| limit.saturating_sub(RECORD_OVERHEAD)))
+    }
+
+    /// Returns the highest `max.message.bytes` among `topics`. Kafka's default is assumed for a
+    /// topic whose settings the client may not read.
+    async fn highest_size_limit(&self, topics: Vec<String>) -> Result<Option<usize>> {
         if topics.is_empty() {
             return Ok(None);
         }
-        let ask = move |admin: &AdminClient, brokers: &[i32]| {
-            native::topics::topic_settings(admin, &topics, brokers[0], TIMEOUT)
+        let call = move |admin: &AdminClient, brokers: &[i32]| {
+            ffi::topics::topic_settings(admin, &topics, brokers[0], TIMEOUT)
         };
-        let limit = |answer: native::Answer<Settings>| {
-            let settings = answer.ok().as_ref().and_then(TopicSettings::read);
+        let limit = |response: ffi::AdminResult<Settings>| {
+            let settings = response.ok().as_ref().and_then(TopicSettings::read);
             settings.map_or(DEFAULT_MAX_MESSAGE_BYTES, |settings| settings.max_message_bytes)
         };
-        match self.ask(ask).await? {
-            Ok(answers) => Ok(answers.into_iter().map(limit).max()),
-            Err(refusal) if is_not_allowed(&refusal) => Ok(Some(DEFAULT_MAX_MESSAGE_BYTES)),
-            Err(refusal) => Err(self.failed("read the topics' settings", refusal)),
+        match self.call_admin(call).await? {
+            Ok(responses) => Ok(responses.into_iter().map(limit).max()),
+            Err(error) if is_not_allowed(&error) => Ok(Some(DEFAULT_MAX_MESSAGE_BYTES)),
+            Err(error) => Err(self.failed("read the topics' settings", error)),
         }
     }
 
-    /// `needs` is the operation to ask for if the topic is denied. Describe comes with any other.
-    pub(crate) async fn presence(&self, topic: &str, needs: &'static str) -> Result<Presence> {
+    /// Looks up a topic. If access is denied, the error asks for the ACL operation `needs`, because
+    /// any operation implies Describe.
+    pub(crate) async fn topic_info(&self, topic: &str, needs: &'static str) -> Result<TopicInfo> {
         let topics = [topic.to_owned()];
         let look = move |admin: &AdminClient, brokers: &[i32]| {
-            let mut answers = native::topics::describe(admin, &topics, true, brokers[0], TIMEOUT)?;
-            let found = answers.pop().ok_or(Code::UnknownTopicOrPartition)??;
+            let mut responses = ffi::topics::describe(admin, &topics, true, brokers[0], TIMEOUT)?;
+            let found = responses.pop().ok_or(Code::UnknownTopicOrPartition)??;
             let usual = brokers.len().min(DEFAULT_REPLICAS as usize);
-            Ok(Presence {
+            Ok(TopicInfo {
                 exists: true,
                 partitions: found.partitions,
                 id: found.id,
                 has_few_replicas: found.replicas.is_some_and(|replicas| replicas < usual),
-                rights: found.rights,
+                permissions: found.permissions,
             })
         };
-        match self.ask(look).await? {
-            Err(refusal) if is_missing(&refusal) => Ok(Presence::default()),
-            answer => answer.map_err(|refusal| {
+        match self.call_admin(look).await? {
+            Err(error) if is_missing(&error) => Ok(TopicInfo::default()),
+            response => response.map_err(|error| {
                 let needs = [Acl::Topic(needs, topic)];
-                classify(format_args!("look up the topic {topic}"), &refusal.into(), &needs)
+                classify(format_args!("look up the topic {topic}"), &error.into(), &needs)
             }),
         }
     }
 
-    /// The settings of a topic that exists, unless we may not read them.
+    /// Returns the settings of an existing topic, or `None` if the client may not read them.
     pub(crate) async fn topic_settings(&self, topic: &str) -> Result<Option<TopicSettings>> {
         let deadline = Instant::now() + TIMEOUT;
         loop {
             let topics = [topic.to_owned()];
-            let ask = move |admin: &AdminClient, brokers: &[i32]| {
-                let mut all = native::topics::topic_settings(admin, &topics, brokers[0], TIMEOUT)?;
+            let call = move |admin: &AdminClient, brokers: &[i32]| {
+                let mut all = ffi::topics::topic_settings(admin, &topics, brokers[0], TIMEOUT)?;
                 all.pop().ok_or(Code::UnknownTopicOrPartition)?
             };
-            match self.ask(ask).await? {
+            match self.call_admin(call).await? {
                 Ok(settings) => return Ok(TopicSettings::read(&settings)),
-                Err(refusal) if is_not_allowed(&refusal) => return Ok(None),
-                // This broker has yet to hear of a new topic.
-                Err(refusal) if is_missing(&refusal) && Instant::now() < deadline => {
-                    sleep(LOOK_INTERVAL).await;
+                Err(error) if is_not_allowed(&error) => return Ok(None),
+                // This broker does not know about the new topic yet.
+                Err(error) if is_missing(&error) && Instant::now() < deadline => {
+                    sleep(POLL_INTERVAL).await;
                 }
-                Err(refusal) => {
-                    return Err(self.failed(&format!("describe the topic {topic}"), refusal));
+                Err(error) => {
+                    return Err(self.failed(&format!("describe the topic {topic}"), error));
                 }
             }
         }
     }
 
-    /// Creates the topic unless it exists. Returns its settings, unless we may not read them.
+    /// Creates the topic if it is missing. Returns its settings, or `None` if the client may not
+    /// read them.
     pub(crate) async fn ensure_topic(
         &self,
         spec: &TopicSpec,
         may_create: bool,
     ) -> Result<Option<TopicSettings>> {
-        let presence = self.presence(&spec.name, "Write").await?;
-        if !presence.exists && !may_create {
+        let info = self.topic_info(&spec.name, "Write").await?;
+        if !info.exists && !may_create {
             let policy = spec.config.get("cleanup.policy");
             return Err(Error::retry(format!(
                 "the topic {} does not exist, and `create_topics` is false. Create it{}",
@@ -197,19 +211,20 @@ impl Connection {
                 policy.map(|policy| format!(" with cleanup.policy={policy}")).unwrap_or_default()
             )));
         }
-        if !presence.exists {
+        if !info.exists {
             self.create_topic(spec).await?;
             self.wait_for_partitions(&spec.name, 1).await?;
-        } else if presence.has_few_replicas && spec.replication_factor.is_none() {
+        } else if info.has_few_replicas && spec.replication_factor.is_none() {
             warn!(
                 topic = spec.name,
-                "the topic has few replicas, so a lost disk can lose or repeat records; add some"
+                "the topic has few replicas, so a lost disk can lose or repeat records; add replicas"
             );
         }
         self.topic_settings(&spec.name).await
     }
 
-    /// The same for a [compacted](TopicSpec::compacted) topic. Returns its `max.message.bytes`, if known.
+    /// Creates a [compacted](TopicSpec::compacted) topic if it is missing, and checks its cleanup
+    /// policy. Returns its `max.message.bytes`, if that is known.
     pub(crate) async fn ensure_compacted(
         &self,
         spec: &TopicSpec,
@@ -236,18 +251,18 @@ impl Connection {
     /// Makes sure that a [tasks topic](TopicSpec::for_tasks) exists, with a partition for each task.
     pub(crate) async fn ensure_partitions(&self, spec: &TopicSpec, may_create: bool) -> Result<()> {
         let (name, count) = (&spec.name, spec.partitions.unwrap_or(1) as usize);
-        let presence = self.presence(name, "Describe").await?;
-        if presence.partitions >= count {
+        let info = self.topic_info(name, "Describe").await?;
+        if info.partitions >= count {
             return Ok(());
         }
         if !may_create {
             return Err(Error::retry(format!(
                 "the topic {name} needs {count} or more partitions, one for each task, and \
                  `create_topics` is false. It has {}",
-                presence.partitions
+                info.partitions
             )));
         }
-        if presence.exists {
+        if info.exists {
             self.add_partitions(spec, count).await?;
         } else {
             self.create_topic(spec).await?;
@@ -257,30 +272,30 @@ impl Connection {
 
     async fn wait_for_partitions(&self, topic: &str, count: usize) -> Result<()> {
         let deadline = Instant::now() + TIMEOUT;
-        while self.presence(topic, "Describe").await?.partitions < count {
+        while self.topic_info(topic, "Describe").await?.partitions < count {
             if Instant::now() > deadline {
                 return Err(Error::retry(format!(
                     "the topic {topic} does not have its {count} partitions yet"
                 )));
             }
-            sleep(LOOK_INTERVAL).await;
+            sleep(POLL_INTERVAL).await;
         }
         Ok(())
     }
 
-    fn failed(&self, action: &str, refusal: Refusal) -> Error {
-        classify(format_args!("{action} at {}", self.brokers()), &refusal.into(), &[])
+    fn failed(&self, action: &str, error: AdminError) -> Error {
+        classify(format_args!("{action} at {}", self.brokers()), &error.into(), &[])
     }
 }
 
-/// A topic that is being created can be without a leader for a moment.
-fn is_missing(refusal: &Refusal) -> bool {
-    matches!(refusal.code, Code::UnknownTopicOrPartition | Code::LeaderNotAvailable)
+/// A topic that is being created can briefly have no leader, and still counts as missing.
+fn is_missing(error: &AdminError) -> bool {
+    matches!(error.code, Code::UnknownTopicOrPartition | Code::LeaderNotAvailable)
 }
 
-fn is_not_allowed(refusal: &Refusal) -> bool {
+fn is_not_allowed(error: &AdminError) -> bool {
     matches!(
-        refusal.code,
+        error.code,
         Code::TopicAuthorizationFailed
             | Code::ClusterAuthorizationFailed
             | Code::UnsupportedFeature

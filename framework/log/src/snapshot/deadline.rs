@@ -1,4 +1,4 @@
-//! A deadline for the reads that no task watches.
+//! Adds a deadline to reads that no task's deadline covers.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use shardgate_api::{Error, Result, async_trait, with_deadline};
 
 use crate::{Reader, Run, Selection, Start};
 
-/// Longer than an abandoned transaction blocks the log under default settings.
+/// Longer than the time for which an abandoned transaction blocks the log under default settings.
 const READ_DEADLINE: Duration = Duration::from_secs(120);
 
 pub(super) struct WithDeadline(pub Box<dyn Reader>);

@@ -1,4 +1,4 @@
-//! The records of a snapshot, as `docs/stored-format.md` describes them.
+//! Encodes and decodes snapshot records. `docs/stored-format.md` describes the format.
 
 use std::io::Write as _;
 
@@ -9,7 +9,7 @@ use crate::Write;
 
 const VERSION: u64 = 2;
 
-/// These keys are spelled like claims, so that workers of format 1 skip them.
+/// Snapshot keys start like claim keys, so that workers of format 1 skip them.
 const KEY_PREFIX: &str = r#"["claim","snapshot""#;
 const POINTER_KEY: &str = r#"["claim","snapshot"]"#;
 
@@ -35,7 +35,7 @@ pub(super) fn is_chunk(record: &Entry) -> bool {
     matches!(record.key[..], [.., b'0'..=b'9', b']']) && record.value.is_some()
 }
 
-/// The marker and the anchor.
+/// Returns the marker, and then the anchor: a tombstone with the marker's key.
 pub(super) fn anchor_records(id: u64) -> Vec<Write> {
     let marker = format!(r#"{{"version":{VERSION}}}"#).into_bytes();
     vec![(anchor_key(id), Some(marker)), (anchor_key(id), None)]
@@ -45,19 +45,19 @@ pub(super) fn chunk_key(id: u64, index: u64) -> String {
     format!("{KEY_PREFIX},{id},{index}]")
 }
 
-/// Says that a snapshot is complete, and where it is.
+/// The record that marks a snapshot as complete, and says where it is.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Pointer {
     version: u64,
     pub id: u64,
     /// The anchor's offset.
     pub anchor: i64,
-    /// In Unix milliseconds, just before the anchor was written.
+    /// The time just before the anchor was written, in Unix milliseconds.
     pub time: i64,
     pub chunks: u64,
     pub entries: u64,
     pub bytes: u64,
-    /// The CRC-32 of `time` and of the stream that the chunks are cut from.
+    /// The CRC-32 of `time` and of the byte stream that is split into chunks.
     pub checksum: u32,
     /// The offset at which this pointer was read. Every chunk lies before it.
     #[serde(skip)]
@@ -72,7 +72,7 @@ impl Pointer {
         Self { version: VERSION, id, anchor, time, chunks, entries, bytes, checksum, offset }
     }
 
-    /// `None` for any other record, and for a pointer that is damaged or of a later format.
+    /// Returns `None` if the record is not a pointer, is damaged, or has a later format.
     pub(super) fn decode(offset: i64, record: &Entry) -> Option<Self> {
         let value = record.value.as_ref().filter(|_| is_pointer_key(&record.key))?;
         let pointer = Self { offset, ..serde_json::from_slice(value).ok()? };
@@ -83,7 +83,7 @@ impl Pointer {
         (POINTER_KEY.into(), Some(serde_json::to_vec(self).expect("all fields are numbers")))
     }
 
-    /// Counts `part` of the stream as the next chunk. Returns the line that the chunk begins with.
+    /// Adds `part` of the stream to the totals. Returns the checksum line that starts its chunk.
     fn add_part(&mut self, part: &[u8]) -> String {
         let mut checksum = crc32fast::Hasher::new_with_initial(self.checksum);
         checksum.update(part);
@@ -93,12 +93,12 @@ impl Pointer {
         format!("{:08x}\n", self.checksum)
     }
 
-    /// The next chunk, which holds `part` of the stream.
+    /// Encodes `part` of the stream as the next chunk.
     pub(super) fn encode_chunk(&mut self, part: &[u8]) -> Vec<u8> {
         [self.add_part(part).as_bytes(), part].concat()
     }
 
-    /// The part of the stream that the next chunk holds, unless it is damaged.
+    /// Decodes the next chunk into its part of the stream. Returns `None` if the chunk is damaged.
     pub(super) fn decode_chunk<'a>(&mut self, chunk: &'a [u8]) -> Option<&'a [u8]> {
         let (checksum, part) = chunk.split_at_checked(CHECKSUM_LINE_BYTES)?;
         (self.add_part(part).as_bytes() == checksum).then_some(part)
@@ -109,7 +109,7 @@ fn first_checksum(time: i64) -> u32 {
     crc32fast::hash(time.to_string().as_bytes())
 }
 
-/// Appends an entry to the stream of bytes that the chunks are cut from.
+/// Appends an entry to the byte stream that is split into chunks.
 pub(super) fn encode_entry(key: &[u8], value: &[u8], stream: &mut Vec<u8>) {
     write!(stream, "{} {} ", key.len(), value.len()).expect("a vector takes every write");
     stream.extend_from_slice(key);
@@ -117,7 +117,8 @@ pub(super) fn encode_entry(key: &[u8], value: &[u8], stream: &mut Vec<u8>) {
     stream.push(b'\n');
 }
 
-/// Takes the first key and value from `stream`. Takes nothing if it does not begin with a whole entry.
+/// Removes the first key and value from `stream`. Leaves `stream` unchanged if that entry is
+/// incomplete.
 pub(super) fn decode_entry<'a>(stream: &mut &'a [u8]) -> Option<(&'a [u8], &'a [u8])> {
     let mut parts = stream.splitn(3, |byte| *byte == b' ');
     let mut length = || str::from_utf8(parts.next()?).ok()?.parse::<usize>().ok();

@@ -10,11 +10,12 @@ use super::format::{Pointer, anchor_key, chunk_key, decode_entry};
 use super::time_to_read;
 use crate::{Log, Reader, Selection, Start, lock};
 
-/// How far back the pointer is looked for, in pointer intervals. The first is enough unless workers
-/// of format 1, which repeat no pointer, have written the log's end.
+/// How far back to search for the pointer, in pointer intervals. The first window is enough unless
+/// workers of format 1, which do not repeat the pointer, wrote the end of the log.
 const SEARCH_WINDOWS: [i64; 3] = [4, 64, 1024];
 
-/// Stands in for a tombstone retention that we may not read. Under a shorter one, the anchor is soon gone too.
+/// The tombstone retention to assume if the client may not read the setting. With a shorter
+/// retention, the anchor soon disappears too.
 const SHORTEST_LIKELY_RETENTION: Duration = Duration::from_secs(3600);
 
 /// Looks for the newest snapshot's pointer near the end of a log of about `length` offsets.
@@ -24,7 +25,7 @@ pub(crate) async fn find_pointer(
     length: i64,
 ) -> Result<Option<Pointer>> {
     let windows = SEARCH_WINDOWS.map(|intervals| intervals * log.settings.pointer_interval);
-    // A shorter log is read as quickly as it is searched.
+    // Reading a shorter log in full is as fast as searching it.
     for window in windows.into_iter().filter(|window| 2 * window < length) {
         reader.seek(Start::BeforeEnd(window), Selection::Snapshots);
         let mut pointers = Vec::new();
@@ -53,13 +54,13 @@ impl Log {
 
 /// Why a snapshot was not read.
 pub(crate) enum ReadError {
-    /// This worker will not try it again.
+    /// The snapshot cannot be used, and this worker will not try it again.
     Unusable,
     Other(Error),
 }
 
 impl ReadError {
-    /// `None` stands for an unusable snapshot.
+    /// Turns [`Self::Unusable`] into `Ok(None)`.
     pub(super) fn unless_unusable<T>(result: Result<T, Self>) -> Result<Option<T>> {
         match result {
             Ok(value) => Ok(Some(value)),
@@ -90,17 +91,18 @@ impl From<ReadError> for Error {
 pub(crate) struct SnapshotReader<'a> {
     log: &'a Log,
     pointer: &'a Pointer,
-    /// What a pointer to the chunks so far would say.
+    /// The running totals and checksum of the chunks that were read so far.
     read: Pointer,
-    /// The snapshot records that were fetched and not looked at yet.
+    /// The snapshot records that were fetched but not processed yet.
     records: VecDeque<(i64, Entry)>,
     /// The offset after the last record that was fetched.
     end: i64,
-    /// The last chunk, after what the chunk before it had of an unfinished entry.
+    /// The last chunk, preceded by any incomplete entry from the chunk before it.
     stream: Vec<u8>,
-    /// How much of `stream` is whole entries.
+    /// How many bytes of `stream` are complete entries.
     decoded: usize,
-    /// If compaction has come to the anchor: when the tombstones after it may begin to go.
+    /// The earliest time at which tombstones after the anchor may be removed. It is set only if
+    /// compaction has reached the anchor.
     pub expires_at: Option<Timestamp>,
 }
 
@@ -141,7 +143,7 @@ impl<'a> SnapshotReader<'a> {
             topic = log.partition.name(),
             "the topic was compacted or copied after its last snapshot; reading all of it"
         );
-        Err(this.give_up())
+        Err(this.mark_unusable())
     }
 
     async fn is_young(&mut self) -> Result<bool> {
@@ -154,7 +156,8 @@ impl<'a> SnapshotReader<'a> {
         Ok(age < retention - time_to_read(retention))
     }
 
-    /// The keys and values that the next chunk completes. `None` says that the snapshot was whole.
+    /// Returns the keys and values that the next chunk completes. `None` means that the snapshot
+    /// has ended and its checksum is correct.
     pub(crate) async fn next_chunk(
         &mut self,
         reader: &mut dyn Reader,
@@ -202,10 +205,10 @@ impl<'a> SnapshotReader<'a> {
             topic = self.log.partition.name(),
             "a snapshot cannot be used; reading the whole topic"
         );
-        self.give_up()
+        self.mark_unusable()
     }
 
-    fn give_up(&self) -> ReadError {
+    fn mark_unusable(&self) -> ReadError {
         lock(&self.log.unusable).insert(self.pointer.id);
         ReadError::Unusable
     }

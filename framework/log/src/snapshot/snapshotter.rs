@@ -1,4 +1,4 @@
-//! Keeps a log's snapshots current, on behalf of one reader that follows the log.
+//! Writes a log's snapshots in the background, for one reader that follows the log.
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
@@ -14,20 +14,21 @@ use super::write::write_snapshot;
 use super::{Pointer, ReadError, SnapshotReader, find_pointer};
 use crate::{Log, Partition, Run, Settings, Write, lock};
 
-/// The wait after a failed snapshot doubles from this, up to about 20 minutes.
+/// The delay after a failed snapshot starts at this value, and doubles up to about 20 minutes.
 const FIRST_RETRY: Duration = Duration::from_secs(10);
-const MOST_DOUBLINGS: u32 = 7;
+const MAX_DOUBLINGS: u32 = 7;
 
-/// Learns of snapshots from the records that it is shown, and writes the next when that is due.
+/// Tracks snapshots in the records that it observes, and writes the next snapshot when it is due.
 pub struct Snapshotter {
     pub(crate) log: Arc<Log>,
     schedule: Mutex<Schedule>,
-    /// Writes at most one snapshot at a time. It ends when its last snapshotter is dropped.
+    /// The task that writes a snapshot. All forks share it, so only one runs at a time. It is
+    /// aborted when the last fork is dropped.
     job: Arc<Mutex<JoinSet<()>>>,
 }
 
 impl Snapshotter {
-    /// Connects to nothing.
+    /// Creates a snapshotter without connecting.
     pub fn new(partition: Arc<dyn Partition>, settings: Settings) -> Self {
         let log = Arc::new(Log {
             partition,
@@ -44,8 +45,8 @@ impl Snapshotter {
         Self { log: Arc::clone(&self.log), schedule, job: Arc::clone(&self.job) }
     }
 
-    /// The entries of the newest usable snapshot in a log of about `length` offsets, and the offset
-    /// from which the log must be read after them.
+    /// Reads the newest usable snapshot in a log of about `length` offsets. Returns its entries,
+    /// and the offset from which to read the rest of the log.
     pub async fn read_newest(&self, length: i64) -> Result<Option<(Vec<Entry>, i64)>> {
         let reader = &mut super::WithDeadline(self.log.partition.reader(length));
         let Some(pointer) = find_pointer(&self.log, reader, length).await? else { return Ok(None) };
@@ -64,9 +65,9 @@ impl Snapshotter {
         ReadError::unless_unusable(read.await.map(|entries| (entries, pointer.anchor)))
     }
 
-    /// Takes in the next records of the log.
-    pub fn note(&self, run: &Run) {
-        lock(&self.schedule).note(run, |pointer| self.log.may_use(pointer), Instant::now());
+    /// Updates the schedule with the next records of the log.
+    pub fn observe(&self, run: &Run) {
+        lock(&self.schedule).observe(run, |pointer| self.log.may_use(pointer), Instant::now());
     }
 
     /// Forgets the records so far, because the log was deleted and created again.
@@ -78,12 +79,14 @@ impl Snapshotter {
         lock(&self.schedule).newest().cloned()
     }
 
-    /// The pointer to write after `count` other records, if it would else be too far from the log's end.
+    /// Returns the pointer to write after `count` other records, if the last pointer would
+    /// otherwise be too far from the end of the log.
     pub fn pointer_to_repeat(&self, count: usize) -> Option<Write> {
         lock(&self.schedule).pointer_to_repeat(count).map(Pointer::encode)
     }
 
-    /// Begins to write a snapshot in the background, if one is due. `filter` is that of the loads.
+    /// Starts to write a snapshot in the background, if one is due. `filter` is the filter that
+    /// loads use.
     pub fn start_if_due(&self, filter: Option<EntryFilter>) {
         let mut schedule = lock(&self.schedule);
         if !schedule.is_due(Instant::now()) {
@@ -94,16 +97,16 @@ impl Snapshotter {
         if !job.is_empty() {
             return;
         }
-        schedule.note_under_way(Instant::now());
+        schedule.mark_in_progress(Instant::now());
         let (log, base) = (Arc::clone(&self.log), schedule.newest().cloned());
         let write = async move {
             let Err(error) = write_snapshot(&log, base, filter).await else {
                 return log.failed_snapshots.store(0, Ordering::Relaxed);
             };
             let failures = log.failed_snapshots.fetch_add(1, Ordering::Relaxed);
-            let retry_in = FIRST_RETRY * 2_u32.pow(failures.min(MOST_DOUBLINGS));
+            let retry_in = FIRST_RETRY * 2_u32.pow(failures.min(MAX_DOUBLINGS));
             warn!(topic = log.partition.name(), %error, ?retry_in, "cannot store a snapshot; starts take longer until an attempt succeeds");
-            // No other attempt begins while this job lasts.
+            // Sleeping inside the job keeps other attempts from starting.
             sleep(retry_in).await;
         };
         job.spawn(write.in_current_span());

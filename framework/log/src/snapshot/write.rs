@@ -1,4 +1,4 @@
-//! Writes a snapshot, from the last one and the records after it.
+//! Writes a new snapshot from the previous snapshot and the records after it.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -14,10 +14,10 @@ use crate::{Appender, Log, Reader, Selection, Start};
 
 const CHUNK_BYTES: usize = 256 << 10;
 
-/// Kafka's default. It stands in where we may not read the topic's own setting.
+/// Kafka's default, which is assumed if the client may not read the topic's setting.
 const DEFAULT_TOMBSTONE_RETENTION: Duration = Duration::from_secs(24 * 3600);
 
-/// Writes a snapshot of the log as it is now. `filter` is that of the loads.
+/// Writes a snapshot of the log as it is now. `filter` is the filter that loads use.
 pub(crate) async fn write_snapshot(
     log: &Log,
     base: Option<Pointer>,
@@ -25,14 +25,14 @@ pub(crate) async fn write_snapshot(
 ) -> Result<()> {
     let retention = log.partition.tombstone_retention().await?;
     let mut appender = log.partition.appender().await?;
-    // JSON readers keep 53 bits of a number.
+    // Many JSON parsers keep only 53 bits of a number.
     let (id, began) = (fastrand::u64(..1 << 53), (log.settings.clock)());
     let anchor = appender.append(anchor_records(id)).await?;
     let reader = &mut WithDeadline(log.partition.reader(anchor));
 
     let base = usable(log, reader, base).await?;
     let (changes, old_records) = read_changes(reader, base.as_ref(), anchor, filter).await?;
-    // G1: a slower pass, as in a process that was frozen, may have missed tombstones.
+    // G1: a pass that took too long, for example in a frozen process, may have missed tombstones.
     let took = (log.settings.clock)().duration_since(began).unsigned_abs();
     if took > time_to_read(retention.unwrap_or(DEFAULT_TOMBSTONE_RETENTION)) {
         return Err(Error::retry(
@@ -40,7 +40,7 @@ pub(crate) async fn write_snapshot(
         ));
     }
 
-    let mut output = Output {
+    let mut output = ChunkWriter {
         pointer: Pointer::new(id, anchor, began.as_millisecond()),
         chunk_bytes: CHUNK_BYTES.min(appender.max_value_bytes() / 2).max(1),
         stream: Vec::new(),
@@ -55,13 +55,13 @@ pub(crate) async fn write_snapshot(
     Ok(())
 }
 
-/// Writes all chunks: what is left of `base`, and then the `changes`.
+/// Writes all chunks: the unchanged entries of `base`, and then the `changes`.
 async fn copy_entries(
     log: &Log,
     reader: &mut dyn Reader,
     base: Option<&Pointer>,
     changes: &Changes,
-    output: &mut Output,
+    output: &mut ChunkWriter,
 ) -> Result<()> {
     let mut has_foreign = changes.has_foreign;
     if let Some(base) = base {
@@ -79,8 +79,9 @@ async fn copy_entries(
     for (key, value) in changes.values() {
         output.add(key, value).await?;
     }
-    copy_cells(reader, changes, output.pointer.anchor, output).await?;
-    // Foreign records are left out. But a log that holds nothing else must not look like a new one.
+    copy_slots(reader, changes, output.pointer.anchor, output).await?;
+    // Other programs' records are left out. But a log that holds only such records must not look
+    // like a new log, so an empty entry represents them.
     if has_foreign && output.pointer.entries == 0 {
         output.add(b"", b"").await?;
     }
@@ -97,7 +98,8 @@ async fn usable(
     ReadError::unless_unusable(opened.map(|()| base))
 }
 
-/// Reads from `base` up to `anchor`. Also returns the keys that earlier snapshots have left there.
+/// Reads the changes from `base` up to `anchor`. Also returns the keys of earlier snapshots'
+/// records in that range, so that they can be deleted.
 async fn read_changes(
     reader: &mut dyn Reader,
     base: Option<&Pointer>,
@@ -128,15 +130,16 @@ async fn read_changes(
     Ok((changes, old_records))
 }
 
-/// Reads the log a second time, for the values that `changes` has not kept. A value that compaction
-/// has removed meanwhile was replaced after the anchor, where a load finds the replacement.
-async fn copy_cells(
+/// Reads the log a second time, for the values that `changes` did not keep. If compaction has
+/// removed such a value meanwhile, a record after the anchor replaced it, and a load reads that
+/// record.
+async fn copy_slots(
     reader: &mut dyn Reader,
     changes: &Changes,
     anchor: i64,
-    output: &mut Output,
+    output: &mut ChunkWriter,
 ) -> Result<()> {
-    let Some(mut end) = changes.first_cell_offset() else { return Ok(()) };
+    let Some(mut end) = changes.first_slot_offset() else { return Ok(()) };
     reader.seek(Start::Offset(end), Selection::Entries(None));
     while end <= anchor {
         let run = reader.next().await?;
@@ -144,7 +147,7 @@ async fn copy_cells(
         for (offset, Entry { key, value, .. }) in run.entries {
             if let Some(value) = value
                 && offset < anchor
-                && changes.is_newest_of_cell(offset, &key)
+                && changes.is_newest_of_slot(offset, &key)
             {
                 output.add(&key, &value).await?;
             }
@@ -153,16 +156,16 @@ async fn copy_cells(
     Ok(())
 }
 
-/// Cuts entries into chunks, and writes those.
-struct Output {
+/// Splits a stream of entries into chunks, and writes the chunks.
+struct ChunkWriter {
     appender: Box<dyn Appender>,
     pointer: Pointer,
     chunk_bytes: usize,
-    /// What is not in a chunk yet.
+    /// The bytes that are not in a chunk yet.
     stream: Vec<u8>,
 }
 
-impl Output {
+impl ChunkWriter {
     async fn add(&mut self, key: &[u8], value: &[u8]) -> Result<()> {
         encode_entry(key, value, &mut self.stream);
         self.pointer.entries += 1;
@@ -178,14 +181,16 @@ impl Output {
         let key = chunk_key(self.pointer.id, self.pointer.chunks);
         let chunk = self.pointer.encode_chunk(&part);
         let write = vec![(key, Some(chunk))];
-        // One change of the leader should not undo minutes of work. A reader skips a chunk that comes twice.
+        // Retry once, so that a leader change does not waste minutes of work. Readers skip a
+        // duplicate chunk.
         match self.appender.append(write.clone()).await {
             Ok(_) => Ok(()),
             Err(_) => self.appender.append(write).await.map(drop),
         }
     }
 
-    /// Deletes the chunks so far. If that fails too, the next complete snapshot deletes them.
+    /// Deletes the chunks that were written so far. If that fails too, the next complete snapshot
+    /// deletes them.
     async fn abandon(mut self) {
         let Pointer { id, chunks, .. } = self.pointer;
         let deletions = (0..chunks).map(|index| (chunk_key(id, index), None));

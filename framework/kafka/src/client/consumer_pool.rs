@@ -1,0 +1,112 @@
+//! A pool of consumers for checkpoint topics. Pipelines that start together share a consumer,
+//! because each consumer opens three connections.
+//!
+//! A consumer reads each topic only once in its lifetime. So a reader never sees records, offsets
+//! or leader epochs that an earlier reader of the same topic left in the consumer.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use shardgate_api::{Error, Result};
+use tokio::sync::{Mutex, SetOnce};
+
+use crate::client::builder::ClientBuilder;
+use crate::client::watchdog::watch_for_hang;
+use crate::client::{Consumer, Detached};
+
+/// A consumer accepts more topics for this long. It remembers every topic until it is dropped.
+const OPEN_FOR: Duration = Duration::from_secs(60);
+
+/// A longer log gets its own consumer, so that its fetches never wait behind fetches of idle
+/// topics.
+const MAX_SHARED_LOG_OFFSETS: i64 = 10_000;
+
+/// A topic that is added to a shared consumer waits up to this long for the fetch in progress.
+const SHARED_FETCH_WAIT_MS: &str = "100";
+
+/// A consumer to which one reader may assign one topic.
+pub(crate) struct LogConsumer {
+    pub consumer: Detached<Arc<Consumer>>,
+    /// Set when the consumer hangs.
+    pub hang: Arc<SetOnce<Error>>,
+}
+
+struct OpenConsumer {
+    consumer: Weak<Consumer>,
+    hang: Arc<SetOnce<Error>>,
+    created: Instant,
+    /// Every topic that the consumer has been used for.
+    topics: BTreeSet<Arc<str>>,
+}
+
+#[derive(Default)]
+pub(crate) struct ConsumerPool(Mutex<Vec<OpenConsumer>>);
+
+impl ConsumerPool {
+    /// Returns a consumer for a reader of `topic`, which has about `length` offsets. `new_builder`
+    /// is awaited only if no open consumer can be shared. librdkafka requires a `group` even for a
+    /// consumer that joins none and commits nothing.
+    pub(crate) async fn get(
+        &self,
+        topic: &Arc<str>,
+        length: i64,
+        group: &str,
+        new_builder: impl Future<Output = Result<ClientBuilder>>,
+    ) -> Result<LogConsumer> {
+        if length > MAX_SHARED_LOG_OFFSETS {
+            return create(new_builder.await?, group);
+        }
+        let open = &self.0;
+        if let Some(found) = find(&mut *open.lock().await, topic) {
+            return Ok(found);
+        }
+        let mut builder = new_builder.await?;
+        let mut open = open.lock().await;
+        // Another reader may have created a consumer while this reader waited for the rate limit.
+        if let Some(found) = find(&mut open, topic) {
+            return Ok(found);
+        }
+        builder.config.set("fetch.wait.max.ms", SHARED_FETCH_WAIT_MS);
+        let new = create(builder, group)?;
+        open.push(OpenConsumer {
+            consumer: Arc::downgrade(&new.consumer),
+            hang: Arc::clone(&new.hang),
+            created: Instant::now(),
+            topics: [Arc::clone(topic)].into(),
+        });
+        Ok(new)
+    }
+}
+
+fn find(open: &mut Vec<OpenConsumer>, topic: &Arc<str>) -> Option<LogConsumer> {
+    open.retain(|each| {
+        each.consumer.strong_count() > 0
+            && each.created.elapsed() < OPEN_FOR
+            && !each.hang.initialized()
+    });
+    open.iter_mut().filter(|each| !each.topics.contains(topic)).find_map(|each| {
+        let consumer = Detached::new(each.consumer.upgrade()?);
+        each.topics.insert(Arc::clone(topic));
+        Some(LogConsumer { consumer, hang: Arc::clone(&each.hang) })
+    })
+}
+
+fn create(mut builder: ClientBuilder, group: &str) -> Result<LogConsumer> {
+    builder
+        .config
+        .set("group.id", group)
+        .set("isolation.level", "read_committed")
+        .set("enable.auto.commit", "false")
+        .set("auto.offset.reset", "error")
+        .set("enable.partition.eof", "true")
+        .set("queued.max.messages.kbytes", "512")
+        .set("queued.min.messages", "1000")
+        .set("fetch.queue.backoff.ms", "2")
+        .set("fetch.error.backoff.ms", "50");
+    let consumer: Arc<Consumer> = Arc::new(builder.create(true)?);
+    let hang = Arc::new(SetOnce::new());
+    let (watched, alarm) = (Arc::downgrade(&consumer), Arc::clone(&hang));
+    tokio::spawn(async move { alarm.set(watch_for_hang(watched).await?).ok() });
+    Ok(LogConsumer { consumer: Detached::new(consumer), hang })
+}

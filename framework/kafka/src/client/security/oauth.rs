@@ -1,0 +1,84 @@
+//! Fetches tokens with the OAuth client credentials grant.
+
+use std::time::{Duration, SystemTime};
+
+use reqwest::redirect::Policy;
+use reqwest::{Client, Url};
+use serde_json::Value;
+use shardgate_api::config::ConfigError;
+use shardgate_aws::explain;
+
+use super::token::{MAX_TOKEN_BYTES, Token};
+
+pub(super) struct Endpoint {
+    url: Url,
+    client_id: String,
+    client_secret: String,
+    scope: Option<String>,
+}
+
+impl Endpoint {
+    pub(super) fn new(
+        url: &str,
+        client_id: String,
+        client_secret: String,
+        scope: Option<String>,
+    ) -> Result<Self, ConfigError> {
+        let is_usable =
+            |url: &Url| matches!(url.scheme(), "http" | "https") && !url.authority().contains('@');
+        match Url::parse(url).ok().filter(is_usable) {
+            Some(url) => Ok(Self { url, client_id, client_secret, scope }),
+            None => {
+                let expected =
+                    "expected a URL such as `https://login.example/token`, without a password";
+                Err(ConfigError::new(expected).under("token_endpoint"))
+            }
+        }
+    }
+
+    pub(super) async fn fetch(&self) -> Result<Token, String> {
+        let failed = |error: reqwest::Error| explain(&error.without_url());
+        let mut form = vec![("grant_type", "client_credentials")];
+        form.extend(self.scope.as_deref().map(|scope| ("scope", scope)));
+        let asked_at = SystemTime::now();
+        let client =
+            Client::builder().redirect(Policy::none()).no_proxy().build().map_err(failed)?;
+        let request = client.post(self.url.clone()).header("accept", "application/json");
+        let request = request.basic_auth(&self.client_id, Some(&self.client_secret)).form(&form);
+        let mut response = request.send().await.map_err(failed)?;
+
+        let mut body = Vec::new();
+        while let Some(piece) = response.chunk().await.map_err(failed)? {
+            body.extend_from_slice(&piece);
+            if body.len() > 4 * MAX_TOKEN_BYTES {
+                return Err("the response is larger than 256KiB".into());
+            }
+        }
+        let json: Value = serde_json::from_slice(&body).unwrap_or_default();
+        match json["access_token"].as_str() {
+            Some(token) if response.status().is_success() => {
+                let seconds = &json["expires_in"];
+                let seconds = seconds.as_u64().or_else(|| seconds.as_str()?.parse().ok());
+                Token::new(
+                    token,
+                    seconds.and_then(|s| asked_at.checked_add(Duration::from_secs(s))),
+                )
+            }
+            _ => Err(format!(
+                "the endpoint responded with {} and without a token{}. Check `client_id`, `client_secret` and `scope`",
+                response.status(),
+                self.error_code(&json).map(|code| format!(" ({code})")).unwrap_or_default(),
+            )),
+        }
+    }
+
+    /// Returns only the error code, because an error description can quote the secret that was
+    /// sent.
+    fn error_code<'a>(&self, json: &'a Value) -> Option<&'a str> {
+        json["error"].as_str().filter(|code| {
+            code.len() <= 64
+                && code.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_')
+                && !code.contains(&self.client_secret)
+        })
+    }
+}
