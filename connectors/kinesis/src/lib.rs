@@ -1,5 +1,7 @@
-//! The `kinesis` source: reads every shard of its streams, through splits and merges, by polling
-//! or by enhanced fan-out. And the `kinesis` sink.
+//! The `kinesis` source and sink, for Amazon Kinesis Data Streams.
+//!
+//! The source reads every shard of its streams by polling or by enhanced fan-out, and follows shard
+//! splits and merges. The sink writes with PutRecords.
 
 mod client;
 mod kpl;

@@ -1,4 +1,4 @@
-//! Where to resume a shard. This is part of the stored format.
+//! The position at which a shard is resumed. Its JSON form is part of the stored format.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -15,7 +15,8 @@ pub(crate) enum Position {
 }
 
 impl Position {
-    /// Whether the Kinesis record with this sequence number was delivered whole before this position.
+    /// Whether the Kinesis record with this sequence number was completely delivered before this
+    /// position.
     pub(crate) fn covers(&self, sequence_number: &[u8]) -> bool {
         match self {
             Self::At(_) => false,

@@ -1,10 +1,10 @@
-//! The parser of aggregates, for `tests/properties`.
+//! Exposes the KPL aggregate parser to the property tests in `tests/properties`.
 
 use bytes::Bytes;
 
 use crate::kpl::aggregate::{Unpacked, unpack};
 
-/// The keys and values, if `data` is a valid aggregate.
+/// Returns the keys and values of the sub-records, if `data` is a valid aggregate.
 pub fn unpacked(data: &Bytes) -> Option<Vec<(Bytes, Bytes)>> {
     let Unpacked::Aggregate(aggregate) = unpack(data, &(0..=u128::MAX / 2)) else { return None };
     let (out_of_range_records, records): (_, Vec<_>) =

@@ -3,7 +3,7 @@
 /// Identifies an enhanced fan-out consumer.
 #[derive(Clone, Debug)]
 pub(crate) enum ConsumerId {
-    /// Registered if it is missing.
+    /// The consumer is registered if it does not exist.
     Name(String),
     Arn(String),
 }
@@ -27,7 +27,7 @@ impl<'a> Arn<'a> {
     }
 }
 
-/// `stream` is a name or an ARN.
+/// Whether `consumer_arn` names a consumer of `stream`, which is a name or an ARN.
 pub(crate) fn is_consumer_of(consumer_arn: &str, stream: &str) -> bool {
     consumer_arn.split_once("/consumer/").is_some_and(|(owner, consumer)| {
         (owner == stream || Arn::parse(owner).is_some_and(|arn| arn.name == stream))
@@ -35,7 +35,7 @@ pub(crate) fn is_consumer_of(consumer_arn: &str, stream: &str) -> bool {
     })
 }
 
-/// Whether a stream or a consumer can be called this.
+/// Whether `text` is a valid name for a stream or a consumer.
 pub(crate) fn is_name(text: &str) -> bool {
     (1..=128).contains(&text.len())
         && text.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c))

@@ -1,4 +1,4 @@
-//! Sorts the errors of Kinesis by what a reader does about them.
+//! Classifies the errors of Kinesis calls by how the caller must handle them.
 
 use std::fmt;
 
@@ -13,7 +13,7 @@ use shardgate_aws::explain;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Cause {
     Throttled,
-    /// A rate limit too, except that RegisterStreamConsumer also reports a full quota this way.
+    /// Usually a rate limit. RegisterStreamConsumer also reports a full consumer quota this way.
     LimitExceeded,
     ExpiredIterator,
     /// The pagination token of ListShards has expired.
@@ -24,9 +24,9 @@ pub(crate) enum Cause {
     Denied,
     /// The caller may not use the stream's KMS key.
     KeyDenied,
-    /// The call would have been allowed.
+    /// The call was a dry run, and would have been allowed.
     DryRun,
-    /// Transport, the service's own failures, credentials and the state of a KMS key.
+    /// Any other error: network, internal service errors, credentials, or the state of a KMS key.
     Other,
 }
 
@@ -85,7 +85,7 @@ impl CallError {
         }
     }
 
-    /// The service has answered with the error `code`.
+    /// Classifies an error response with the error code `code`.
     pub(crate) fn refused(call: &str, target: &str, code: &str, message: &str) -> Self {
         let cause = match code {
             "LimitExceededException" => Cause::LimitExceeded,
@@ -101,7 +101,8 @@ impl CallError {
             "DryRunOperationException" => Cause::DryRun,
             _ => Cause::Other,
         };
-        // A signature error quotes the request after its first line, session token included.
+        // Keep only the first line. A signature error goes on to quote the request, including the
+        // session token.
         let detail = format!("{code}: {}", message.lines().next().unwrap_or_default());
         let failed = Self { cause, ..Self::failed(call, target, &detail) };
         match code {
@@ -119,7 +120,7 @@ impl CallError {
         }
     }
 
-    /// Whether a call for a shard or for records has exceeded a rate, and may simply be repeated later.
+    /// Whether a shard-level call or PutRecords exceeded a rate limit, and can be retried later.
     pub(crate) fn is_throttling(&self) -> bool {
         matches!(self.cause, Cause::Throttled | Cause::LimitExceeded)
     }
@@ -135,7 +136,7 @@ impl fmt::Display for CallError {
     }
 }
 
-/// All but an invalid argument can pass.
+/// An invalid argument is permanent. Every other error may be temporary, so it is retried.
 impl From<CallError> for Error {
     fn from(error: CallError) -> Self {
         match error.cause {

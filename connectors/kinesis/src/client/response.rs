@@ -1,6 +1,7 @@
-//! Decodes the answer to GetRecords, and a subscription's event, which has nearly the same fields.
+//! Decodes GetRecords responses and SubscribeToShard events, which have nearly the same fields.
 //!
-//! The SDK allocates several times for each record. Here records share a few buffers.
+//! The SDK's decoder allocates several times for each record. This decoder lets records share a few
+//! buffers.
 
 use std::borrow::Cow;
 
@@ -9,17 +10,18 @@ use bytes::Bytes;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-/// Records share a buffer up to this size. So one that waits keeps little else alive.
+/// The maximum size of a buffer that records share. It limits how much memory one waiting record
+/// keeps allocated.
 pub(crate) const SHARED_BUFFER_BYTES: usize = 64 << 10;
 
 /// A record as Kinesis stores it.
 #[derive(Debug, PartialEq)]
 pub(crate) struct KinesisRecord {
     pub sequence_number: Bytes,
-    /// Empty if it has none.
+    /// The partition key. Empty if the record has none.
     pub key: Bytes,
     pub data: Bytes,
-    /// In milliseconds.
+    /// The approximate arrival time, in milliseconds since the epoch.
     pub arrival: Option<i64>,
 }
 
@@ -50,11 +52,11 @@ struct JsonRecord<'a> {
     sequence_number: RawString<'a>,
     partition_key: Option<RawString<'a>>,
     data: Option<RawString<'a>>,
-    /// In seconds.
+    /// Seconds since the epoch.
     approximate_arrival_timestamp: Option<f64>,
 }
 
-/// A string, which is read much faster when nobody asks whether it is UTF-8.
+/// A JSON string as bytes. Skipping UTF-8 validation makes parsing much faster.
 #[derive(Deserialize)]
 struct RawString<'a>(#[serde(borrow)] Cow<'a, [u8]>);
 
@@ -65,7 +67,7 @@ impl JsonRecord<'_> {
             .map(|part| part.map_or(&[][..], |text| &text.0))
     }
 
-    /// At least what its parts take once decoded.
+    /// An upper bound on the decoded size of the record's parts.
     fn size(&self) -> usize {
         let [number, key, data] = self.parts();
         number.len() + key.len() + BASE64.estimated_decoded_length(data.len())
@@ -73,11 +75,15 @@ impl JsonRecord<'_> {
 }
 
 impl RecordsResponse {
-    /// The error quotes nothing of `json`.
+    /// The error message never quotes `json`, which holds user data.
     pub(crate) fn decode(json: &[u8]) -> Result<Self, String> {
         let parsed: JsonResponse<'_> = serde_json::from_slice(json).map_err(|error| {
-            let what = if error.is_eof() { "is cut short" } else { "is not as expected" };
-            format!("its JSON {what} in line {}, column {}", error.line(), error.column())
+            let what = if error.is_eof() { "is truncated" } else { "is invalid" };
+            format!(
+                "the response's JSON {what} at line {}, column {}",
+                error.line(),
+                error.column()
+            )
         })?;
         let mut rest = parsed.records.as_deref().unwrap_or_default();
         let mut records = Vec::with_capacity(rest.len());
@@ -102,7 +108,7 @@ impl RecordsResponse {
     }
 }
 
-/// Appends `entries` to `records`, in one buffer of `bytes`.
+/// Decodes `entries` into one buffer with a capacity of `bytes`, and appends them to `records`.
 fn decode_together(
     entries: &[JsonRecord<'_>],
     bytes: usize,
@@ -124,7 +130,7 @@ fn decode_together(
             sequence_number: buffer.split_to(number.len()),
             key: buffer.split_to(key.len()),
             data: buffer.split_to(data_length),
-            // A float of seconds can fall just short of its millisecond.
+            // Round, because a float number of seconds can be slightly below the exact millisecond.
             arrival: entry.approximate_arrival_timestamp.map(|time| (time * 1000.0).round() as i64),
         }
     }));

@@ -1,4 +1,4 @@
-//! The SDK's client and its connections, shared by the streams that are reached in the same way.
+//! The SDK client and its connections. Streams with the same region, endpoint and role share them.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,11 +19,12 @@ use crate::client::endpoint::{EndpointResolver, configured_override};
 use crate::client::http::{self, Http1Client, Http2Pool};
 use crate::client::signer::Signer;
 
-/// Bounds new connections, and the buffers of responses that wait for the budget.
+/// Limits the number of new connections, and the buffers of responses that wait for the memory
+/// budget.
 const MAX_CONCURRENT_CALLS: usize = 64;
 
-/// Each second, an account may describe 20 streams and register 5 consumers, and it may have 5
-/// CREATING at once. We are not its only user.
+/// An account may describe 20 streams and register 5 consumers per second, and may have 5 consumers
+/// in the state CREATING. These limits leave room for the account's other users.
 const DESCRIBE_INTERVAL: Duration = Duration::from_millis(100);
 const REGISTER_INTERVAL: Duration = Duration::from_millis(250);
 const MAX_CREATING_CONSUMERS: usize = 4;
@@ -34,7 +35,7 @@ pub(crate) struct ServiceClient {
     pub credentials: CredentialCache,
     pub endpoints: EndpointResolver,
     pub signer: Signer,
-    /// The HTTP client under `sdk`.
+    /// The HTTP client for GetRecords. `sdk` uses it too.
     pub http1: Http1Client,
     pub subscriptions: Arc<Http2Pool>,
     /// The endpoint or the region, for messages.
@@ -62,9 +63,10 @@ impl ServiceClient {
         builder.set_endpoint_url(endpoint.clone());
         let builder = builder
             .http_client(http::sdk_http_client(http1.clone()))
-            // Hidden retries would spend a shard's five calls a second.
+            // Retries inside the SDK would use up a shard's five calls a second unnoticed.
             .retry_config(RetryConfig::disabled())
-            // A call may wait long for the budget. The HTTP clients time what they should.
+            // A call may wait a long time for the memory budget. The HTTP clients apply their own
+            // timeouts to the network operations.
             .timeout_config(TimeoutConfig::disabled())
             .stalled_stream_protection(StalledStreamProtectionConfig::disabled());
         Ok(Self {
@@ -88,7 +90,7 @@ impl ServiceClient {
         sleep(DESCRIBE_INTERVAL).await;
     }
 
-    /// Waits until a consumer may be registered. Keep the result until that one is ACTIVE.
+    /// Waits until a consumer may be registered. Hold the permit until the consumer is ACTIVE.
     pub(crate) async fn wait_to_register(&self) -> Option<SemaphorePermit<'_>> {
         let creating = self.creating.acquire().await.ok();
         let _guard = self.registering.lock().await;

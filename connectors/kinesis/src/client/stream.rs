@@ -1,4 +1,4 @@
-//! The calls to Kinesis for one stream, each made once.
+//! The Kinesis API calls for one stream. Callers decide whether to retry a failed call.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -21,16 +21,16 @@ use crate::client::service::ServiceClient;
 use crate::client::signer::{Endpoint, GetRecords};
 use crate::position::Position;
 
-/// A listing's token lasts five minutes, so it expires only if we were frozen.
+/// A ListShards pagination token lasts five minutes, so it expires only if the process was frozen.
 const LISTING_ATTEMPTS: usize = 3;
 
-/// The futures of the SDK's calls are large, so those that every shard makes are boxed.
+/// The SDK's futures are large, so the calls that every shard makes box them.
 pub(crate) struct StreamClient {
     pub service: Arc<ServiceClient>,
-    /// Exactly one of these is set.
+    /// Exactly one of `name` and `arn` is set.
     name: Option<String>,
     arn: Option<String>,
-    /// The stream and where it is looked for, for messages.
+    /// The stream and its region or endpoint, for messages.
     pub target: String,
     endpoint: Mutex<Option<CachedEndpoint>>,
 }
@@ -66,7 +66,7 @@ impl StreamClient {
     pub(crate) async fn list_shards(&self) -> Result<Vec<Shard>, CallError> {
         let (mut shards, mut token, mut attempts) = (Vec::new(), None, 1);
         loop {
-            // A later page must name no stream.
+            // A request with a pagination token must not name the stream.
             let call = match token.take() {
                 None => self
                     .service
@@ -115,7 +115,8 @@ impl StreamClient {
         Box::pin(send).await?.shard_iterator.ok_or_else(|| self.incomplete(CALL))
     }
 
-    /// Fetches a page of at most `limit` records, once `budget` has room for it, and says how long it waited for that.
+    /// Calls GetRecords for at most `limit` records. Reads the response only once `budget` has room
+    /// for it. Also returns the time spent waiting for the budget.
     pub(crate) async fn records(
         &self,
         iterator: &str,
@@ -221,7 +222,7 @@ impl StreamClient {
     }
 
     fn incomplete(&self, call: &str) -> CallError {
-        CallError::other(format!("{call} gave an empty answer for {}", self.target))
+        CallError::other(format!("{call} returned an empty response for {}", self.target))
     }
 }
 

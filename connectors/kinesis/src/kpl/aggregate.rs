@@ -1,4 +1,5 @@
-//! The KPL's aggregates: a magic number, a protobuf message, and the message's MD5.
+//! Parses KPL aggregates. An aggregate is a magic number, a protobuf message, and the message's
+//! MD5.
 
 use std::ops::{Range, RangeInclusive};
 
@@ -10,29 +11,29 @@ use crate::kpl::protobuf::{Field, Malformed, take_field};
 const MAGIC: [u8; 4] = [0xF3, 0x89, 0x9A, 0xC2];
 const DIGEST_BYTES: usize = 16;
 
-/// Bounds the memory of the key tables. A real aggregate of 10 MiB cannot use more.
+/// Limits the memory of the key tables. A real aggregate of 10 MiB cannot have more keys.
 const MAX_KEYS: usize = 1_000_000;
 
-/// What a Kinesis record turns out to be.
+/// The result of parsing a Kinesis record as an aggregate.
 pub(crate) enum Unpacked {
-    /// Not an aggregate, or one so damaged that it may as well be other data.
+    /// The record is not an aggregate, or is too damaged to be told from other data.
     Plain,
     Aggregate(Aggregate),
-    /// Certainly an aggregate, and certainly wrong.
+    /// The record is certainly an aggregate, but its contents are invalid. Holds the reason.
     Invalid(String),
 }
 
-/// An aggregate that was checked whole. It yields its records in order.
+/// A fully validated aggregate. It is an iterator over its sub-records, in order.
 pub(crate) struct Aggregate {
     message: Bytes,
-    /// The part of `message` that has not been yielded.
+    /// The offset in `message` at which iteration continues.
     rest: usize,
     next_index: u32,
     keys: Vec<Key>,
     explicit_keys_in_range: Vec<bool>,
-    /// How many of its records belong to another shard.
+    /// The number of sub-records whose hash keys belong to another shard.
     pub out_of_range_records: u64,
-    /// Whether its first record belongs to this shard.
+    /// Whether the first sub-record's hash key belongs to this shard.
     pub is_first_in_range: bool,
 }
 
@@ -54,7 +55,7 @@ struct Entry<'a> {
     data: &'a [u8],
 }
 
-/// Takes `data` apart, for a shard with the hash range `range`.
+/// Parses `data`, which was read from a shard with the hash key range `range`.
 pub(crate) fn unpack(data: &Bytes, range: &RangeInclusive<u128>) -> Unpacked {
     if data.len() <= MAGIC.len() + DIGEST_BYTES || !data.starts_with(&MAGIC) {
         return Unpacked::Plain;
@@ -95,7 +96,7 @@ fn check(message: Bytes, range: &RangeInclusive<u128>) -> Result<Unpacked, Malfo
         }
     }
     if has_bad_explicit_key {
-        return invalid("has an explicit hash key that is no decimal 128-bit number");
+        return invalid("has an explicit hash key that is not a decimal 128-bit number");
     }
 
     let mut aggregate = Aggregate {
@@ -120,7 +121,7 @@ fn check(message: Bytes, range: &RangeInclusive<u128>) -> Result<Unpacked, Malfo
     Ok(Unpacked::Aggregate(aggregate))
 }
 
-/// Takes the next record off a message that is known to be well formed.
+/// Consumes the next sub-record from a message that is known to be well formed.
 fn take_entry<'a>(rest: &mut &'a [u8]) -> Option<Entry<'a>> {
     loop {
         if let (3, Field::Bytes(entry)) = take_field(rest).ok()? {
@@ -143,7 +144,7 @@ fn parse_entry(mut entry: &[u8]) -> Result<Entry<'_>, Malformed> {
 }
 
 impl Aggregate {
-    /// The bytes that its records keep alive.
+    /// The size of the buffer that the sub-records share, and keep allocated.
     pub(crate) fn size(&self) -> usize {
         self.message.len()
     }

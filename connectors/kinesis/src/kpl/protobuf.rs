@@ -1,7 +1,7 @@
-//! Walks the fields of a protobuf message without collecting them.
+//! Reads the fields of a protobuf message one at a time, without allocating.
 //!
-//! A generated decoder would build every record of an aggregate at once, which for millions of
-//! empty ones takes twenty times the aggregate's size.
+//! A generated decoder would build every sub-record of an aggregate at once. For millions of empty
+//! sub-records, that takes twenty times the aggregate's size in memory.
 
 pub(crate) struct Malformed;
 
@@ -11,7 +11,7 @@ pub(crate) enum Field<'a> {
     Fixed,
 }
 
-/// Takes the first field off `message`, with its number.
+/// Consumes the first field of `message`, and returns its field number and value.
 pub(crate) fn take_field<'a>(message: &mut &'a [u8]) -> Result<(u64, Field<'a>), Malformed> {
     let tag = take_varint(message)?;
     let field = match tag & 7 {

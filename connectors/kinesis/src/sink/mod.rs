@@ -19,20 +19,21 @@ use crate::client::service::ServiceClient;
 use crate::client::stream::StreamClient;
 use crate::sink::writer::KinesisWriter;
 
-/// Writes to an Amazon Kinesis data stream, at least once. Credentials come from the AWS chain.
+/// Writes to an Amazon Kinesis data stream, at least once. Credentials come from the default AWS
+/// provider chain.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct KinesisSinkConfig {
     /// The stream's name or ARN.
     #[schemars(extend("examples" = ["outgoing"]))]
     stream: String,
-    /// Default: the ARN's region, else the AWS chain's.
+    /// The AWS region. Default: the region in the ARN, else the one from the AWS provider chain.
     region: Option<String>,
-    /// A URL to call in place of AWS.
+    /// A URL to call instead of the AWS endpoint.
     endpoint: Option<String>,
-    /// A role to write as.
+    /// An IAM role to assume for writing.
     assume_role: Option<AssumeRole>,
-    /// The most that the stream takes for a record's key and value, up to 10MiB. Default: 1MiB.
+    /// The stream's size limit for a record's key and value together, up to 10MiB. Default: 1MiB.
     max_record_size: Option<ByteSize>,
 }
 

@@ -15,7 +15,7 @@ pub(crate) fn needs(stream: &str, access: &Access) -> Vec<Need> {
 }
 
 pub(crate) async fn try_putting(client: &StreamClient, stream: &str) -> Result<()> {
-    // No shard has this hash key, so a server that ignores `DryRun` stores nothing either.
+    // No shard has this hash key, so nothing is stored even if the server ignores `DryRun`.
     let entry =
         PutRecordsRequestEntry::builder().partition_key("check").explicit_hash_key("9".repeat(39));
     let call = client

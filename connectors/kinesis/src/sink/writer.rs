@@ -1,7 +1,8 @@
-//! The `kinesis` sink: PutRecords, at least once.
+//! Writes records with PutRecords, at least once and in order for each key.
 //!
-//! G2: the entries of a call fail one by one and are stored in any order. So each key has at most
-//! one record under way, and its next follows only once that is acknowledged.
+//! G2: the entries of one call fail individually, and Kinesis stores them in any order. So each key
+//! has at most one record in flight. The key's next record is sent only after that record is
+//! acknowledged.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -19,16 +20,18 @@ use crate::client::service::ServiceClient;
 
 const MAX_CALL_RECORDS: usize = 500;
 
-/// Half of what the service takes, so that a call ends in time on a slow link. One record may be larger.
+/// Half of the service's limit, so that a call finishes in time on a slow link. A call with a
+/// single record may be larger.
 const MAX_CALL_BYTES: usize = 5 << 20;
 const MAX_CONCURRENT_CALLS: usize = 4;
 const MAX_KEY_CHARACTERS: usize = 256;
 
-/// The pause after a failure doubles between these. A shard's limits are by the second.
+/// The backoff after a failure doubles from the minimum to the maximum. A shard's limits apply per
+/// second, so a longer backoff gains nothing.
 const MIN_BACKOFF: Duration = Duration::from_millis(50);
 const MAX_BACKOFF: Duration = Duration::from_secs(1);
 
-/// When nothing was stored for this long, the task starts over, which makes the cause known.
+/// If no record is stored for this long, the task restarts, which reports the error to the user.
 const GIVE_UP_AFTER: Duration = Duration::from_secs(20);
 
 pub(super) struct KinesisWriter {
@@ -37,24 +40,25 @@ pub(super) struct KinesisWriter {
     pub max_record_bytes: usize,
 }
 
-/// One key's values that are not acknowledged. There is at least one.
+/// The unacknowledged values of one key, in order. Never empty.
 struct KeyQueue<'a> {
     key: String,
     values: VecDeque<&'a [u8]>,
 }
 
 impl KinesisWriter {
-    /// The record's partition key and data, or why Kinesis cannot take it.
+    /// Returns the record's partition key and data, or the reason why Kinesis cannot store it.
     fn entry<'a>(&self, record: &'a Record) -> Result<(String, &'a [u8]), String> {
         let value = record.value.as_deref();
-        let value = value
-            .ok_or("it is a tombstone, which Kinesis cannot store. Drop those with a `filter`")?;
+        let value = value.ok_or(
+            "it is a tombstone, which Kinesis cannot store. Drop tombstones with a `filter`",
+        )?;
         let key = match record.key.as_deref().filter(|key| !key.is_empty()).map(str::from_utf8) {
             None => format!("{:016x}", fastrand::u64(..)),
             Some(Ok(key)) if key.chars().count() <= MAX_KEY_CHARACTERS => key.to_owned(),
             Some(_) => {
                 return Err(format!(
-                    "Kinesis takes only text of up to {MAX_KEY_CHARACTERS} characters as a key"
+                    "Kinesis accepts only UTF-8 text of up to {MAX_KEY_CHARACTERS} characters as a key"
                 ));
             }
         };
@@ -103,7 +107,8 @@ impl KinesisWriter {
         Ok(())
     }
 
-    /// Puts the first value of each line. Returns which were stored, and why others were not.
+    /// Sends the first value of each queue. Returns which values were stored, and an error if any
+    /// were not.
     async fn put(&self, queues: &[KeyQueue<'_>]) -> Result<(Vec<bool>, Option<String>)> {
         let entry = |queue: &KeyQueue<'_>| {
             let entry = PutRecordsRequestEntry::builder().partition_key(&queue.key);
@@ -126,21 +131,24 @@ impl KinesisWriter {
                 let failure = stored.contains(&false).then(|| match refused {
                     Some(entry) => {
                         let code = entry.error_code().unwrap_or_default();
-                        // The entry's own message names a shard, so it would differ each time.
+                        // The entry's own message names a shard, so the error text would differ
+                        // between attempts.
                         CallError::refused("PutRecords", &target, code, "records were refused")
                             .to_string()
                     }
-                    None => format!("{target} refuses records without a reason"),
+                    None => format!("{target} rejected records without giving a reason"),
                 });
                 Ok((stored, failure))
             }
-            Ok(_) => Err(Error::retry(format!("{target} answers for other records than were put"))),
+            Ok(_) => Err(Error::retry(format!(
+                "{target} returned a different number of results than records were sent"
+            ))),
             Err(error) if error.is_throttling() || error.cause == Cause::Other => {
                 Ok((Vec::new(), Some(error.to_string())))
             }
-            Err(error) if error.cause == Cause::InvalidArgument => {
-                Err(error.advise("Check that `max_record_size` is not above the stream's").into())
-            }
+            Err(error) if error.cause == Cause::InvalidArgument => Err(error
+                .advise("Check that `max_record_size` is not above the stream's limit")
+                .into()),
             Err(error) => Err(error.into()),
         }
     }

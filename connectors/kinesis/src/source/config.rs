@@ -1,4 +1,4 @@
-//! The keys of a `kinesis` source.
+//! The configuration of the `kinesis` source, and its validation.
 
 use std::fmt::Display;
 use std::ops::RangeInclusive;
@@ -16,43 +16,47 @@ use crate::source::target::{Defaults, StreamKeys, Target};
 
 const MAX_STREAMS: usize = 500;
 
-/// From a shard's five calls a second to just under an iterator's life.
+/// The minimum matches a shard's five calls a second. The maximum is just below an iterator's
+/// lifetime.
 const POLL_INTERVALS: RangeInclusive<Duration> =
     Duration::from_millis(200)..=Duration::from_secs(240);
 
-/// Reads Amazon Kinesis data streams. Credentials come from the AWS chain.
+/// Reads Amazon Kinesis data streams. Credentials come from the default AWS provider chain.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct KinesisSourceConfig {
     /// The stream's name or ARN.
     #[schemars(extend("examples" = ["orders"]))]
     stream: Option<String>,
-    /// In place of `stream`: up to 500, each a name, an ARN, or a map with `stream` and its own keys.
+    /// Up to 500 streams, instead of `stream`. Each is a name, an ARN, or a map with `stream` and
+    /// settings for that stream.
     streams: Option<Vec<Shorthand<String, StreamKeys>>>,
-    /// Default: the ARN's region, else the AWS chain's.
+    /// The AWS region. Default: the region in the ARN, else the one from the AWS provider chain.
     region: Option<String>,
-    /// A URL to call in place of AWS.
+    /// A URL to call instead of the AWS endpoint.
     endpoint: Option<String>,
-    /// A role to read as.
+    /// An IAM role to assume for reading.
     assume_role: Option<AssumeRole>,
-    /// Where a pipeline that has never read a stream starts: `trim_horizon`, `latest`, a time
-    /// such as `2026-01-31T08:00:00Z` or `2h ago`, or `stored` to refuse to run without checkpoints.
-    /// Default: `trim_horizon`.
+    /// Where to start a stream that the pipeline has never read: `trim_horizon`, `latest`, or a
+    /// time such as `2026-01-31T08:00:00Z` or `2h ago`. `stored` refuses to run without
+    /// checkpoints. Default: `trim_horizon`.
     #[serde(default)]
     start: StartSetting,
-    /// How records are fetched. It may be changed at any restart. Default: `polling`.
+    /// How records are fetched. The mode may be changed at any restart. Default: `polling`.
     #[serde(default)]
     mode: Mode,
-    /// For polling: the pause once a shard is caught up, from 200ms to 4m. Default: 200ms, or 1s after an empty page.
+    /// For polling: the pause between calls once a shard is caught up, from 200ms to 4m. Default:
+    /// 200ms, or 1s after an empty page.
     pub(crate) poll_interval: Option<Interval>,
-    /// For fan-out: the consumer, which is registered if it is missing. Default: `CLUSTER.PIPELINE`.
+    /// For fan-out: the consumer's name. The consumer is registered if it does not exist. Default:
+    /// `CLUSTER.PIPELINE`.
     consumer_name: Option<String>,
-    /// For fan-out from one stream: a consumer that someone else has registered.
+    /// For fan-out from one stream: the ARN of a consumer that is already registered.
     consumer_arn: Option<String>,
-    /// Whether KPL aggregates are taken apart.
+    /// Whether KPL aggregates are split into their records.
     #[serde(default = "default_true")]
     pub(crate) deaggregate: bool,
-    /// What becomes of an aggregate's records whose keys belong to another shard. Default: `keep`.
+    /// What happens to records in an aggregate whose keys belong to another shard. Default: `keep`.
     #[serde(default)]
     pub(crate) out_of_range: OutOfRange,
     /// What happens when records may have expired unread. Default: `fail`.
@@ -74,10 +78,10 @@ fn default_true() -> bool {
 #[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 enum Mode {
-    /// With GetRecords.
+    /// Polls with GetRecords.
     #[default]
     Polling,
-    /// With SubscribeToShard, as an enhanced fan-out consumer.
+    /// Subscribes with SubscribeToShard, as an enhanced fan-out consumer.
     FanOut,
 }
 
@@ -94,12 +98,12 @@ pub(crate) enum OnStreamRecreated {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum OutOfRange {
-    /// They are delivered.
+    /// The out-of-range records are delivered.
     #[default]
     Keep,
     /// The whole aggregate is dropped, as the KCL does.
     DropAggregate,
-    /// Only they are dropped.
+    /// Only the out-of-range records are dropped.
     DropRecord,
 }
 
@@ -109,7 +113,7 @@ pub(crate) enum OnDataLoss {
     /// The task stops.
     #[default]
     Fail,
-    /// A warning is logged, and reading goes on with what is left.
+    /// A warning is logged, and reading continues with the remaining records.
     Continue,
 }
 
@@ -132,13 +136,14 @@ impl KinesisSourceConfig {
         defaults.access.check()?;
         let mut targets = self.targets(&defaults)?;
         if context.is_observer {
-            // A subscription would end that of the worker.
+            // An observer polls, because its subscription would end the worker's subscription.
             targets.iter_mut().for_each(|target| target.consumer = None);
         }
         Ok(targets)
     }
 
-    /// Checks the keys that belong to one mode. `None` means polling.
+    /// Validates the keys that depend on `mode`. Returns the consumer's name, or `None` for
+    /// polling.
     fn consumer_name(&mut self, context: &Context) -> Result<Option<String>, ConfigError> {
         match (self.mode, self.consumer_name.take(), self.poll_interval) {
             (Mode::Polling, Some(_), _) => invalid("consumer_name", "needs `mode: fan_out`"),

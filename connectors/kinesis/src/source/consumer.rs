@@ -1,5 +1,7 @@
-//! A stream's fan-out consumer: adopted or registered, and never deregistered, since its place in
-//! the stream's quota may be hard to get back and another worker may be using it.
+//! Finds or registers a stream's enhanced fan-out consumer.
+//!
+//! The consumer is never deregistered. Another worker may be using it, and its slot in the stream's
+//! consumer quota may be hard to get back.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -17,16 +19,16 @@ use crate::source::single_flight::SingleFlight;
 
 const DESCRIBE_INTERVAL: Duration = Duration::from_millis(500);
 
-/// A consumer takes seconds to be created or deleted. One that takes longer is reported.
+/// Creating or deleting a consumer takes seconds. A longer wait is reported as an error.
 const ACTIVATION_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) struct Consumer {
     id: ConsumerId,
     active: Mutex<Option<Arc<str>>>,
-    /// Its ARN, or the status that keeps it from being used.
+    /// The consumer's ARN if it is ACTIVE, or else its status.
     lookups: SingleFlight<Result<Result<Arc<str>, ConsumerStatus>>>,
-    /// When each shard may next be subscribed to. This outlives the shard's reader, which is
-    /// replaced after an error.
+    /// The earliest time of the next SubscribeToShard call for each shard. It is kept here because
+    /// a shard's reader is replaced after an error.
     next_calls: Mutex<HashMap<Arc<str>, Instant>>,
 }
 
@@ -46,7 +48,7 @@ impl Consumer {
         next_calls.get(shard).copied().unwrap_or_else(Instant::now)
     }
 
-    /// Allows no call of SubscribeToShard for `shard` during `pause`.
+    /// Delays the next SubscribeToShard call for `shard` until at least `pause` from now.
     pub(crate) fn delay_next_call(&self, shard: &Arc<str>, pause: Duration) {
         let mut next_calls = self.next_calls.lock().unwrap_or_else(PoisonError::into_inner);
         let now = Instant::now();
@@ -81,7 +83,8 @@ impl Consumer {
         }
     }
 
-    /// The consumer with this ARN may be gone. One that is registered again has another.
+    /// Forgets the cached ARN if it is `arn`, because that consumer may have been deleted. A
+    /// consumer that is registered again gets a new ARN.
     pub(crate) fn invalidate(&self, arn: &str) {
         self.active().take_if(|active| **active == *arn);
     }
@@ -138,12 +141,12 @@ async fn register(client: &StreamClient, stream_arn: &str, name: &str) -> Result
             info!(consumer = name, stream = stream_arn, "registered a fan-out consumer");
             Ok(())
         }
-        // Another worker was quicker, or the stream is being changed.
+        // Another worker registered the consumer first, or the stream is being updated.
         Err(error) if error.cause == Cause::InUse => Ok(()),
         Err(error) if error.cause == Cause::LimitExceeded => Err(error
             .advise(
-                "Unless this passes, the stream's quota of consumers is used up: deregister one, \
-                 name an unused one in `consumer_name`, or use `mode: polling`",
+                "If this persists, the stream's quota of consumers is used up: deregister a consumer, \
+                 name an unused consumer in `consumer_name`, or use `mode: polling`",
             )
             .into()),
         Err(error) => Err(error.into()),

@@ -27,19 +27,18 @@ pub(crate) struct StreamContext {
     pub options: Arc<RecordOptions>,
     pub losses: LossReporter,
     pub counters: Counters,
-    /// Whether it was logged that the start is in the future.
     pub has_warned_of_future_start: AtomicBool,
-    /// Shared by all streams of the source.
+    /// Allows one retention probe at a time, across all streams of the source.
     pub probe_lock: Arc<Mutex<()>>,
 }
 
 impl StreamContext {
-    /// The time by the service's clock.
+    /// The current time by the service's clock.
     pub(crate) fn now(&self) -> Timestamp {
         self.stream.client.service.http1.clock.at(Timestamp::now(), Instant::now())
     }
 
-    /// Asks for the stream's distribution strategy, and waits out throttling.
+    /// Gets the stream's distribution strategy. Retries while the call is throttled.
     pub(crate) async fn distribution_since(&self, mut since: Instant) -> Result<Distribution> {
         loop {
             match self.stream.distribution_since(since).await {

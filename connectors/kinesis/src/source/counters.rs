@@ -1,4 +1,4 @@
-//! The source's own metrics.
+//! The metrics that are specific to the Kinesis source.
 
 use metrics::{Counter, counter, describe_counter};
 
@@ -29,7 +29,7 @@ impl Counters {
             ),
             losses: register(
                 "data_loss",
-                "Times that records may have been lost, and reading went on",
+                "Times that records may have been lost, and reading continued",
             ),
         }
     }

@@ -9,7 +9,7 @@ use tracing::warn;
 
 use crate::source::config::OnDataLoss;
 
-/// Does what `on_data_loss` says, once for each time that a shard falls out of the retention period.
+/// Reports a loss once each time that a shard falls behind the retention period.
 pub(crate) struct LossReporter {
     policy: OnDataLoss,
     counter: Counter,
@@ -24,7 +24,7 @@ impl LossReporter {
     pub(crate) fn report(&self, shard: &SplitId, reason: &str) -> Result<()> {
         if self.policy == OnDataLoss::Fail {
             return Err(Error::fail(format!(
-                "records may have expired unread: {reason}. To go on with what is left, set `on_data_loss: continue`"
+                "records may have expired unread: {reason}. To continue with the remaining records, set `on_data_loss: continue`"
             )));
         }
         if self.reported().insert(shard.clone()) {
@@ -43,7 +43,7 @@ impl LossReporter {
         self.reported().contains(shard)
     }
 
-    /// The shard is read within the retention period again.
+    /// Records that the shard's position is within the retention period again.
     pub(crate) fn recovered(&self, shard: &SplitId) {
         self.reported().remove(shard);
     }

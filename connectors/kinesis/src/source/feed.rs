@@ -1,4 +1,4 @@
-//! What polling and fan-out have in common: a way to get a shard's pages, one after another.
+//! The interface that polling and enhanced fan-out share: a sequence of pages from one shard.
 
 use std::time::Duration;
 
@@ -9,26 +9,31 @@ use crate::client::error::CallError;
 use crate::client::response::KinesisRecord;
 use crate::position::Position;
 
-/// It keeps to the service's pace. What a page or an error means is for the reader to decide.
+/// A feed observes the service's rate limits. The reader interprets its pages and errors.
 #[async_trait]
 pub(crate) trait Feed: Send {
-    /// Begins at `position`. The inner error is the service's refusal of this shard or position.
+    /// Starts reading at `position`. The inner error means that Kinesis rejected the shard or the
+    /// position.
     async fn open(&mut self, position: Option<&Position>) -> Result<Result<(), CallError>>;
 
-    /// Waits for the next page. All earlier ones have been handed on, and `position` is where
-    /// to begin again after them. `None` asks to be opened again, which must also follow an end.
+    /// Waits for the next page. Call it only after all earlier pages were passed to the runtime.
+    /// `position` is the position after those pages, in case the feed has to reconnect.
+    ///
+    /// After `None`, or after a delivery with `is_last`, the caller must call `open` again.
     async fn next(&mut self, position: Option<&Position>) -> Result<Option<Delivery>>;
 }
 
-/// A page, or an event.
+/// A GetRecords page or a SubscribeToShard event.
 pub(crate) struct Delivery {
     pub records: Vec<KinesisRecord>,
     pub behind: Option<Duration>,
-    /// The service made it no earlier than this. Without it, only its records tell the time.
+    /// Kinesis generated the delivery no earlier than this. If `None`, only the records' arrival
+    /// times show how far the shard is read.
     pub generated_after: Option<Timestamp>,
-    /// How much older that time gets, on a shard that is caught up, before the next one.
+    /// On a shard that is caught up, how much older `generated_after` gets before the next
+    /// delivery.
     pub idle_for: Duration,
-    /// Whether the service says that nothing follows.
+    /// Whether Kinesis reports that the shard has no more records.
     pub is_last: bool,
     pub has_children: bool,
     pub reservation: Option<Reservation>,

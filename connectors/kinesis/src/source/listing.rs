@@ -1,6 +1,6 @@
-//! What is known about the stream and its shards.
+//! Lists a stream's shards, and caches the listing together with the stream's description.
 //!
-//! DescribeStreamSummary is limited per account, so all tasks and shards share each answer.
+//! DescribeStreamSummary has a rate limit per account, so all tasks and shards share each response.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -19,23 +19,23 @@ use crate::client::error::CallError;
 use crate::client::stream::StreamClient;
 use crate::source::single_flight::SingleFlight;
 
-/// The least time between two looks at the stream.
+/// The minimum time between two listings of a stream.
 const LISTING_INTERVAL: Duration = Duration::from_millis(250);
 
-/// How long a stream whose shards are unchanged goes without being described again.
+/// A stream whose shards have not changed is described again after this time.
 const MAX_SUMMARY_AGE: Duration = Duration::from_secs(60);
 
-/// The least time between two questions about the distribution strategy.
+/// The minimum time between two checks of the distribution strategy.
 const DISTRIBUTION_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-/// The limit of a stream whose summary states none.
+/// The record size limit of a stream whose description does not state one.
 const DEFAULT_MAX_RECORD_BYTES: usize = 1 << 20;
 
 /// How a stream's records were assigned to its shards.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Distribution {
     ByKey,
-    /// Some or all of them were assigned without regard to their keys.
+    /// Some or all records were assigned regardless of their partition keys.
     Auto,
 }
 
@@ -43,16 +43,16 @@ pub(crate) enum Distribution {
 pub(crate) struct Shard {
     parents: Vec<Arc<str>>,
     pub range: RangeInclusive<u128>,
-    /// It differs in a stream that was created again.
+    /// Distinguishes this shard from a shard with the same id in a re-created stream.
     starting_sequence_number: Option<String>,
     /// Set once the shard is closed.
     pub ending_sequence_number: Option<String>,
 }
 
-/// The stream as one listing showed it.
+/// A snapshot of the stream and its shards.
 pub(crate) struct Listing {
     pub arn: String,
-    /// The ARN and the creation time: a re-created stream repeats its ARN and its shard ids.
+    /// The ARN and the creation time. A re-created stream has the same ARN and the same shard ids.
     pub identity: Arc<str>,
     pub created: Timestamp,
     pub retention: Duration,
@@ -62,7 +62,7 @@ pub(crate) struct Listing {
 }
 
 impl Listing {
-    /// Records that arrived before this time may be gone.
+    /// The trim horizon: records that arrived before this time may have expired.
     pub(crate) fn horizon(&self) -> Timestamp {
         Timestamp::now().checked_sub(self.retention).unwrap_or(Timestamp::MIN)
     }
@@ -84,8 +84,11 @@ impl Listing {
     }
 }
 
-/// The middle of the hash range, which stays even through reshards, turned by the stream's
-/// identity, so that small streams do not all land on one task. Part of the stored format.
+/// The number that assigns a shard to a task. This is part of the stored format.
+///
+/// It is the midpoint of the hash key range, which stays evenly spread through reshards. The
+/// midpoint is rotated by a hash of the stream's identity, so that small streams do not all land on
+/// one task.
 fn placement(identity: &str, range: &RangeInclusive<u128>) -> u32 {
     let rotation = u128::from_be_bytes(Md5::digest(identity).into());
     (range.start().midpoint(*range.end()).wrapping_add(rotation) >> 96) as u32
@@ -101,7 +104,7 @@ pub(crate) struct Stream {
     listings: SingleFlight<Result<Arc<Listing>>>,
     latest: Mutex<Option<Arc<Listing>>>,
     distribution_checks: SingleFlight<Result<(), CallError>>,
-    /// Never reset, since records stay in their shards when the strategy is switched back.
+    /// Never reset, because records stay in their shards when the strategy is switched back.
     was_auto: AtomicBool,
     has_warned_of_auto: AtomicBool,
 }
@@ -123,7 +126,7 @@ impl Stream {
         self.latest_slot().clone()
     }
 
-    /// A listing that was begun at `since` or later.
+    /// Returns a listing that was requested at `since` or later.
     pub(crate) async fn listing_since(&self, since: Instant) -> Result<Arc<Listing>> {
         let fetch_listing = async || {
             let listing = self.fetch_listing().await?;
@@ -133,8 +136,8 @@ impl Stream {
         self.listings.since(since, fetch_listing).await
     }
 
-    /// How the records that were received before `since` were distributed. The strategy can be
-    /// switched at any time, so only a later description tells.
+    /// How the records that were received before `since` were assigned to shards. The strategy can
+    /// be switched at any time, so this needs a description that was requested after `since`.
     pub(crate) async fn distribution_since(
         &self,
         since: Instant,
@@ -157,7 +160,7 @@ impl Stream {
 
     async fn describe(&self) -> Result<StreamDescriptionSummary, CallError> {
         let summary = self.client.describe().await?;
-        // A strategy that we do not know may ignore keys too.
+        // An unknown strategy may ignore partition keys too.
         let strategy = summary.record_distribution_strategy.as_ref();
         if strategy.is_some_and(|known| *known != RecordDistributionStrategy::UserPartitionKey) {
             self.was_auto.store(true, Ordering::Relaxed);

@@ -1,4 +1,4 @@
-//! The source: its streams, their starts and their shards.
+//! The `kinesis` source: lists the shards of its streams, resolves their starts, and opens readers.
 
 mod config;
 mod consumer;
@@ -52,7 +52,7 @@ use crate::source::reader::ShardReader;
 use crate::source::start::StartSetting;
 use crate::source::target::Target;
 
-/// Tasks that ask within this time of each other share a listing.
+/// Tasks that list shards within this time of each other share one listing.
 const MAX_LISTING_AGE: Duration = Duration::from_millis(400);
 const MAX_CONCURRENT_LISTINGS: usize = 16;
 
@@ -73,16 +73,17 @@ struct KinesisSource {
     config: KinesisSourceConfig,
     targets: Vec<Target>,
     pipeline: String,
-    /// What `latest` means. Taken now, so that nothing is skipped while Kafka or Kinesis is awaited.
+    /// The time that `start: latest` resolves to. It is taken at construction, so that no records
+    /// are skipped while the worker waits for Kafka or Kinesis.
     started: (Timestamp, Instant),
-    /// One for each target.
+    /// One entry for each of `targets`.
     connected: OnceCell<Vec<ConnectedStream>>,
 }
 
 struct ConnectedStream {
     start: StartSetting,
     context: Arc<StreamContext>,
-    /// Its last listing failed, and that was logged.
+    /// Whether the last listing failed. Prevents repeated warnings.
     is_unlisted: AtomicBool,
 }
 
@@ -132,10 +133,10 @@ impl KinesisSource {
         Ok(self.connected.get_or_try_init(|| Box::pin(self.connect())).await?)
     }
 
-    /// A listing of each stream, once even if two entries name it.
+    /// Lists each stream. A stream that is configured twice is returned once.
     ///
-    /// One stream that cannot be listed does not hold up the others' reshards: its last listing
-    /// stands in. That is safe, since a stale listing only lacks children.
+    /// If a stream cannot be listed, its previous listing is used, so that it does not delay the
+    /// reshards of other streams. That is safe, because a stale listing only lacks child shards.
     async fn listings(&self) -> Result<Vec<(&ConnectedStream, Arc<Listing>)>> {
         let (streams, now) = (self.streams().await?, Instant::now());
         let since = now.checked_sub(MAX_LISTING_AGE).unwrap_or(now);
@@ -171,7 +172,7 @@ impl KinesisSource {
         listing: &Listing,
         pinned: &[&str],
     ) -> Result<Start<Position>> {
-        // Arrival times come from the service's clock, which the listing's answer has told.
+        // Arrival times come from the service's clock, which is known from the listing's response.
         let started =
             stream.context.stream.client.service.http1.clock.at(self.started.0, self.started.1);
         let (mut start, arn) = (stream.start.pin(&listing.identity, started), &listing.arn);
@@ -232,7 +233,7 @@ impl Source for KinesisSource {
         };
         let stream = self.streams().await?.iter().find(has_split);
         let stream =
-            stream.ok_or_else(|| Error::retry("the shard's stream is not among those listed"))?;
+            stream.ok_or_else(|| Error::retry("the shard's stream has not been listed"))?;
         Ok(Box::new(ShardReader::new(Arc::clone(&stream.context), split.clone(), resume)))
     }
 
@@ -246,7 +247,8 @@ impl Source for KinesisSource {
         format!("sequence number {}{part}", origin.offset.escape_ascii())
     }
 
-    /// A sequence number names its shard and stream, so Kinesis knows one that is from elsewhere.
+    /// A sequence number encodes its shard and stream, so Kinesis rejects a number from another
+    /// shard.
     async fn check_position(&self, split: &SplitId, position: Position) -> Result<()> {
         let (Position::After(number) | Position::Within(number, _)) = position else {
             return Ok(());

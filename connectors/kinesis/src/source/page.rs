@@ -1,4 +1,4 @@
-//! Turns one page or event into batches.
+//! Converts one GetRecords page or subscription event into batches of records.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -18,16 +18,17 @@ use crate::position::Position;
 use crate::source::config::OutOfRange;
 use crate::source::listing::{Distribution, arn_of};
 
-/// Aggregates expand: into millions of records, or into one long key repeated many times. So a page
-/// is handed on in batches of at most this many records, and about this many bytes.
+/// An aggregate can expand into millions of records, or repeat one long key many times. So a page
+/// is split into batches of at most this many records, and about this many bytes.
 const MAX_BATCH_RECORDS: usize = 10_000;
 const MAX_BATCH_BYTES: usize = 10 << 20;
 
-/// A record's room in a batch, whose list may be half empty.
+/// The memory of one record's slot in a batch. Doubled, because the batch's `Vec` may be half
+/// empty.
 const SLOT_BYTES: usize = 2 * size_of::<Record>();
 
-/// The most that a record's sequence number takes. Its JSON took about that much on top, which is
-/// room for its batch.
+/// The maximum size of a record's sequence number. The record's JSON took about as much again,
+/// which leaves room in the reservation for its batch.
 const RECORD_OVERHEAD: usize = 128;
 
 const HEADERS: [&str; 4] = [
@@ -37,15 +38,15 @@ const HEADERS: [&str; 4] = [
     "kinesis.sub_sequence_number",
 ];
 
-/// What the list of those headers, and their values, add to a record.
+/// The memory that those headers and their values add to a record.
 const HEADER_BYTES: usize = HEADERS.len() * size_of::<Header>() + 64;
 
-/// The bytes that count against a shard's rate.
+/// The bytes that count against a shard's read throughput limit.
 pub(crate) fn size(records: &[KinesisRecord]) -> usize {
     records.iter().map(|record| record.data.len() + record.key.len()).sum()
 }
 
-/// How a source treats records.
+/// The source's settings for converting records.
 pub(crate) struct RecordOptions {
     pub deaggregate: bool,
     pub out_of_range: OutOfRange,
@@ -60,17 +61,18 @@ impl RecordOptions {
         if aggregate.out_of_range_records > 0 && !self.has_warned.swap(true, Ordering::Relaxed) {
             warn!(
                 "an aggregate holds records whose keys belong to another shard; check that \
-                 `out_of_range` suits the producer. Further ones are only counted"
+                 `out_of_range` suits the producer. Further such records are only counted"
             );
         }
     }
 }
 
-/// What all pages of a shard share.
+/// The state that all pages of one shard share.
 pub(crate) struct ShardContext {
     options: Arc<RecordOptions>,
     range: RangeInclusive<u128>,
-    /// The headers of a plain record, but for its sequence number. Empty if none are wanted.
+    /// The metadata headers of a plain record, with an empty sequence number. Empty unless
+    /// `metadata_headers` is set.
     headers: Vec<Header>,
 }
 
@@ -112,14 +114,15 @@ impl ShardContext {
     }
 }
 
-/// An aggregate that is partly handed on.
+/// An aggregate whose sub-records have not all been put into batches yet.
 struct Unpacking {
     aggregate: Aggregate,
     sequence_number: Bytes,
     arrival: Option<i64>,
     /// Sub-records before this index were delivered before the shard was reopened.
     first: u32,
-    /// What becomes of its records that belong to another shard, unless the stream is AUTO.
+    /// What happens to sub-records that belong to another shard, unless the stream's distribution
+    /// is AUTO.
     rule: OutOfRange,
 }
 
@@ -128,18 +131,19 @@ pub(crate) struct Page {
     unpacking: Option<Unpacking>,
     /// Chosen so that a batch takes no more memory than the page's response did.
     batch_records: usize,
-    /// What a batch may keep alive of the batches before and after it.
+    /// The memory of neighbouring batches that a batch may keep allocated, through shared buffers.
     overlap: usize,
     /// The position that the page was fetched from.
     from: Option<Position>,
     shard_context: Arc<ShardContext>,
     pub received: Instant,
-    /// Asked for only when the page has a record to drop.
+    /// Fetched only when the page has a record that may be dropped.
     distribution: Option<Distribution>,
 }
 
 impl Page {
-    /// Leaves out the records that `from` covers, which a shard that was opened by time sends again.
+    /// Skips the records that `from` covers. Kinesis sends them again when a shard is opened by
+    /// time.
     pub(crate) fn new(
         mut records: Vec<KinesisRecord>,
         from: Option<Position>,
@@ -164,7 +168,7 @@ impl Page {
         }
     }
 
-    /// The memory of what is left of the page, and of one batch that waits to be taken.
+    /// The memory of the page's remaining records, plus one batch that waits for the runtime.
     pub(crate) fn memory(&self) -> usize {
         let left = self.records.as_slice();
         size(left)
@@ -177,7 +181,8 @@ impl Page {
         self.unpacking.is_none() && self.records.len() == 0
     }
 
-    /// Whether the page cannot go on until [`set_distribution`](Self::set_distribution) is called.
+    /// Whether [`set_distribution`](Self::set_distribution) must be called before the page can
+    /// continue.
     pub(crate) fn needs_distribution(&self) -> bool {
         self.distribution.is_none()
             && self.unpacking.as_ref().is_some_and(|next| next.rule != OutOfRange::Keep)
@@ -187,7 +192,8 @@ impl Page {
         self.distribution = Some(distribution);
     }
 
-    /// The next batch. Its position covers all input used, also what yielded no record.
+    /// Returns the next batch. Its position covers all consumed input, including input that
+    /// produced no record.
     pub(crate) fn next_batch(&mut self) -> Batch<Position> {
         let mut batch = Batch::empty();
         batch.retained = self.overlap;
@@ -219,8 +225,8 @@ impl Page {
         records.len() >= self.batch_records || unpacked_bytes >= MAX_BATCH_BYTES
     }
 
-    /// Adds a plain record to the batch and returns its origin and arrival time, or begins to
-    /// unpack an aggregate.
+    /// Adds a plain record to the batch, and returns its origin and arrival time. For an aggregate,
+    /// starts unpacking and returns `None`.
     fn open(
         &mut self,
         record: KinesisRecord,
@@ -234,7 +240,8 @@ impl Page {
         };
         let KinesisRecord { sequence_number, key, data, arrival } = record;
         let origin = Origin::new(sequence_number, None);
-        // An aggregate that was begun is finished, even if `deaggregate` was turned off since.
+        // A partly delivered aggregate is finished, even if `deaggregate` has been turned off
+        // since.
         let unpacked = if self.shard_context.options.deaggregate || first > 0 {
             unpack(&data, &self.shard_context.range)
         } else {
@@ -247,7 +254,8 @@ impl Page {
             self.shard_context.record(key, data, arrival, origin.clone())
         };
         match unpacked {
-            // The KCL numbers a plain record 0, so a position within one is past it.
+            // The KCL gives a plain record the sub-sequence number 0. So a position within a plain
+            // record means that the record was delivered.
             Unpacked::Plain if first > 0 => {}
             Unpacked::Plain => {
                 let record = whole(&origin);
@@ -261,8 +269,9 @@ impl Page {
             }
             Unpacked::Aggregate(aggregate) => {
                 self.shard_context.options.count(&aggregate);
-                // A producer sends an aggregate to the shard of its first record. One that lies
-                // elsewhere, or has no key, was placed by AUTO, even if that is now switched off.
+                // A producer sends an aggregate to the shard of its first sub-record. If the
+                // aggregate is in another shard or has no key, AUTO placed it, even if AUTO is off
+                // now.
                 let may_drop =
                     aggregate.out_of_range_records > 0 && aggregate.is_first_in_range && has_key;
                 let rule = if may_drop {
@@ -279,7 +288,8 @@ impl Page {
         Some((origin, arrival))
     }
 
-    /// Fills the batch. Returns the last index taken if the batch was full before the aggregate's end.
+    /// Moves sub-records into `records`. If the batch becomes full, returns the index of the last
+    /// sub-record moved.
     fn take_from(
         &self,
         unpacking: &mut Unpacking,

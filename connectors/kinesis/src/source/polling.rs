@@ -1,4 +1,7 @@
-//! Polls one shard: at once while it is behind, within its limits, and at a set pace otherwise.
+//! Reads one shard with GetRecords.
+//!
+//! A shard that is behind is polled as fast as its limits allow. A shard that is caught up is
+//! polled at an interval.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,26 +20,28 @@ use crate::source::page;
 const CALLS_PER_SECOND: usize = 5;
 const BYTES_PER_SECOND: f64 = (2 << 20) as f64;
 
-/// The pauses of a shard that is caught up, unless `poll_interval` is set.
+/// The pauses between calls on a shard that is caught up, unless `poll_interval` is set.
 const PAUSE_AFTER_RECORDS: Duration = Duration::from_millis(200);
 const PAUSE_WHEN_IDLE: Duration = Duration::from_secs(1);
 
-/// A page could have 10 MiB, which would take that much memory for each shard, and throttle the
-/// shard's other readers for five seconds. So the number of records asked for aims at this size.
+/// Each call's `Limit` aims at a page of this size. A full page of 10 MiB would take that much
+/// memory for each shard, and would throttle the shard's other readers for five seconds.
 const TARGET_PAGE_BYTES: usize = 1 << 20;
 const MAX_TARGET_BYTES: usize = 8 << 20;
 const FIRST_LIMIT: usize = 25;
 const MAX_LIMIT: usize = 10_000;
 
-/// How many records of this size to ask for. A page grows with the time that was `lost` to a slow or
-/// throttled call, so that a shard still yields 1.5 MiB a second and gains on its writers.
+/// The number of records to request, if their average size is `record_bytes`. The page grows with
+/// the time `lost` to a slow or throttled call, so that the reader still gets 1.5 MiB a second and
+/// catches up with the producers.
 fn limit(record_bytes: Option<usize>, lost: Duration) -> usize {
     let bytes = (3.0 * BYTES_PER_SECOND * lost.as_secs_f64()) as usize;
     let bytes = bytes.clamp(TARGET_PAGE_BYTES, MAX_TARGET_BYTES);
     record_bytes.map_or(FIRST_LIMIT, |each| bytes.div_ceil(each.max(1)).min(MAX_LIMIT))
 }
 
-/// When the next call may be made. Times are those of answers, which the service saw no later.
+/// Computes when the next call may be made. It measures from the time of each response, because the
+/// service cannot have counted the call any later.
 struct RateLimiter {
     /// When each of the last calls leaves the shard's one-second window, oldest first.
     window: [Instant; CALLS_PER_SECOND],
@@ -60,7 +65,7 @@ pub(crate) struct Polling {
     context: Arc<StreamContext>,
     shard: Arc<str>,
     budget: Budget,
-    /// The mean of the last page that had any.
+    /// The average record size in the last page that had records.
     record_bytes: Option<usize>,
     last_call: Duration,
     iterator: Option<String>,
@@ -98,7 +103,8 @@ impl Feed for Polling {
             let response = client.records(&iterator, limit, Some(&self.budget)).await;
             match response {
                 Ok((output, reservation, waited)) => {
-                    // A larger page is no answer to a lack of memory.
+                    // Exclude the wait for memory, because a larger page would make that wait
+                    // worse.
                     self.last_call = began.elapsed().saturating_sub(waited);
                     break (output, reservation, Some(sent_at), limit);
                 }
@@ -111,12 +117,13 @@ impl Feed for Polling {
                     self.limiter.record_response(Instant::now(), 0, PAUSE_AFTER_RECORDS);
                     return Ok(None);
                 }
-                // Whatever is wrong with the iterator, opening anew mends it or names the cause.
+                // Reopening the shard either fixes a problem with the iterator or reports its
+                // cause.
                 Err(error) => return Err(Error::retry(error)),
             }
         };
         let (count, bytes) = (output.records.len(), page::size(&output.records));
-        // More may wait behind a full page, however new its last record is.
+        // More records may follow a full page, however recent its last record is.
         let min_behind = u64::from(count >= limit);
         let behind =
             output.millis_behind_latest.map(|millis| millis.unsigned_abs().max(min_behind));
@@ -128,7 +135,7 @@ impl Feed for Polling {
             None if output.records.is_empty() => PAUSE_WHEN_IDLE,
             None => PAUSE_AFTER_RECORDS,
         };
-        // A closed shard gets no more records, so there is nothing to wait for but its end.
+        // A closed shard gets no more records, so a long pause would only delay its end.
         let is_closed = (self.context.stream.latest())
             .is_some_and(|listing| listing.ending_sequence_number(&self.shard).is_some());
         let pause = if is_closed { pause.min(PAUSE_AFTER_RECORDS) } else { pause };
@@ -150,7 +157,7 @@ impl Feed for Polling {
 mod tests {
     use super::*;
 
-    /// The milliseconds at which calls are made, if each is answered after 10.
+    /// The times of the calls in milliseconds, if each response takes 10 ms.
     fn call_times(bytes: usize, pause_ms: u64) -> Vec<u128> {
         let start = Instant::now();
         let mut limiter = RateLimiter::new(start);

@@ -1,4 +1,4 @@
-//! The permissions that a stream takes, and calls that try them without changing anything.
+//! The IAM permissions that the source needs, and calls that test them without changing anything.
 
 use shardgate_api::{Checklist, Error, Need, Result};
 use shardgate_aws::allow;
@@ -24,7 +24,8 @@ pub(crate) fn needs(target: &Target) -> Vec<Need> {
         Some(ConsumerId::Arn(arn)) => statements.push((subscribing, arn.clone())),
         Some(ConsumerId::Name(name)) => {
             actions.extend(["kinesis:DescribeStreamConsumer", "kinesis:RegisterStreamConsumer"]);
-            // A call that names the consumer is authorized on an ARN without the `:TIMESTAMP`.
+            // A call that gives the consumer's name is authorized against an ARN without
+            // `:TIMESTAMP`.
             let by_name = format!("{stream}/consumer/{name}");
             statements.push((subscribing, format!("{by_name}:*")));
             statements.push((vec!["kinesis:DescribeStreamConsumer"], by_name));
@@ -34,7 +35,7 @@ pub(crate) fn needs(target: &Target) -> Vec<Need> {
     allow(target.access.role(), statements)
 }
 
-/// Reads one record of `shard`, which also tries the stream's key.
+/// Reads one record of `shard`. That also tests access to the stream's KMS key.
 pub(crate) async fn try_polling(client: &StreamClient, shard: &str) -> Result<()> {
     let read = async { client.records(&client.iterator(shard, None).await?, 1, None).await };
     match read.await {
@@ -51,7 +52,7 @@ pub(crate) async fn try_fan_out(
 ) {
     let found = match (client.describe_consumer(stream_arn, consumer).await, consumer) {
         (Err(error), ConsumerId::Name(name)) if error.cause == Cause::NotFound => {
-            let remark = "RegisterStreamConsumer and SubscribeToShard cannot be tried without registering it";
+            let remark = "RegisterStreamConsumer and SubscribeToShard cannot be tested without registering the consumer";
             return list.warn(
                 format_args!("the consumer {name} of {} does not exist yet", client.target),
                 remark,
@@ -60,7 +61,8 @@ pub(crate) async fn try_fan_out(
         (found, _) => found,
     };
     let subscribe = async {
-        // A server that ignores `DryRun` must not take a shard from the worker that reads it.
+        // Use a shard that does not exist. Otherwise a server that ignores `DryRun` would end the
+        // subscription of the worker that reads the shard.
         match client.subscribe(&found?.consumer_arn, "shardId-999999999999", None, Some(true)).await
         {
             Err(error) if error.is_throttling() => Ok(()),

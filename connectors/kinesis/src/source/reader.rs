@@ -1,4 +1,4 @@
-//! Reads one shard from its feed, and decides what counts as its end and as a loss.
+//! Reads one shard from its feed, and detects the shard's end and data loss.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -20,16 +20,17 @@ use crate::source::progress::Progress;
 use crate::source::retention::is_position_retained;
 use crate::source::subscription::Subscription;
 
-/// How far our clock may be from the service's. Beyond it, no signature is accepted anyway.
+/// How far the local clock may differ from the service's. Kinesis accepts no signature beyond this.
 const MAX_CLOCK_SKEW: Duration = Duration::from_secs(300);
 
-/// How often a shard whose start lies in the future says that it is not behind.
+/// While a shard's start is in the future, the reader reports this often that it has no lag.
 const FUTURE_START_INTERVAL: Duration = Duration::from_secs(10);
 
-/// A closed shard that ends this often in a row, with neither records nor children, has none.
+/// A closed shard is taken to have no children after it ends this many times in a row with neither
+/// records nor children.
 const CHILDLESS_ENDS: u8 = 3;
 
-/// A page that is being handed on, and what holds once it has been.
+/// The page that is being passed to the runtime, and the values to report with its last batch.
 #[derive(Default)]
 struct Fetched {
     page: Option<Page>,
@@ -56,7 +57,8 @@ pub(crate) struct ShardReader {
 impl Reader<Position> for ShardReader {
     async fn next(&mut self) -> Result<Batch<Position>> {
         if self.fetched.page.as_ref().is_none_or(Page::is_finished) {
-            // The runtime has taken the page's last batch, so its reservation can go.
+            // The runtime has taken the page's last batch, so release the page's memory
+            // reservation.
             self.fetched = Fetched::default();
             self.fetched = self.fetch().await?;
         }
@@ -129,7 +131,8 @@ impl ShardReader {
                 },
             };
             let delivery = self.feed.next(self.progress.opening().as_ref()).await?;
-            // If the horizon has passed us during a long wait, this page may lie beyond a gap.
+            // If the trim horizon passed the position during a long wait, records before this page
+            // may have expired. Discard the page, and check retention first.
             let is_unchecked = !was_at_risk && self.at_risk()?.is_some();
             if let Some(delivery) = delivery.filter(|_| !is_unchecked) {
                 return self.accept(delivery, shard_context);
@@ -140,14 +143,15 @@ impl ShardReader {
     fn accept(&mut self, delivery: Delivery, shard_context: Arc<ShardContext>) -> Result<Fetched> {
         let Delivery { records, behind, generated_after, is_last, mut reservation, .. } = delivery;
         let is_closed = self.latest()?.ending_sequence_number(&self.shard.name).is_some();
-        // An end without children is believed only if opening the shard anew keeps leading to it.
+        // Trust an end without children only if reopening the shard leads to it repeatedly.
         self.childless_ends =
             if is_last && records.is_empty() { self.childless_ends + 1 } else { 0 };
         let is_end = is_last && (delivery.has_children || self.childless_ends >= CHILDLESS_ENDS);
         if is_end && !delivery.has_children && !is_closed {
             return Err(Error::retry("Kinesis ended a shard that is not listed as closed"));
         }
-        // At a closed shard's end "caught up" says nothing of the time, which its children inherit.
+        // On a closed shard, "caught up" does not mean that the present was reached. The shard's
+        // children inherit its time, so that time must not advance.
         let is_caught_up = behind == Some(Duration::ZERO);
         let tells_time = !is_last && !is_closed && (is_caught_up || records.is_empty());
         let reached = behind.and_then(|by| generated_after?.checked_sub(by).ok());
@@ -175,7 +179,7 @@ impl ShardReader {
         })
     }
 
-    /// Opens the feed at the position, or finds that the shard has nothing more.
+    /// Opens the feed at the position. The inner `Err` means that the shard has ended.
     async fn open(&mut self) -> Result<Result<Arc<ShardContext>, End>> {
         let opened = self.feed.open(self.progress.opening().as_ref()).await?;
         if let Err(error) = &opened
@@ -183,7 +187,8 @@ impl ShardReader {
         {
             return Err(Error::retry(error));
         }
-        // Taken after the call, so it proves that the feed is not one of a re-created stream.
+        // List after opening. The listing then proves that the feed does not belong to a re-created
+        // stream.
         let listing = self.context.stream.listing_since(Instant::now()).await?;
         let listing = self.require_same_stream(listing)?;
         match (opened, listing.shards.get(&self.shard.name), &self.progress.position) {
@@ -203,7 +208,7 @@ impl ShardReader {
             }
             (Err(error), Some(shard), position) if error.cause == Cause::InvalidArgument => {
                 match position {
-                    // Kinesis refuses to go on after a closed shard's very last record.
+                    // Kinesis rejects a position after the very last record of a closed shard.
                     Some(Position::After(number))
                         if shard.ending_sequence_number.as_ref() == Some(number) =>
                     {
@@ -221,7 +226,8 @@ impl ShardReader {
         }
     }
 
-    /// Reports a loss if the next records may be gone. Returns whether they are past their time.
+    /// Reports a loss if the next records may have expired. Returns whether they are older than the
+    /// retention period.
     async fn check_retention(&mut self) -> Result<bool> {
         let Some(wanted) = self.at_risk()? else {
             self.context.losses.recovered(&self.shard);

@@ -1,5 +1,7 @@
-//! G6: finds out whether a shard's next records may have expired. A trimmed position raises no
-//! error, so it is the time that tells.
+//! Checks whether the record at a shard's position still exists (G6).
+//!
+//! Kinesis returns no error for a position that was trimmed. So the reader compares its "read
+//! through" time with the trim horizon, and then probes with this module.
 
 use shardgate_api::Result;
 use tokio::time::{Instant, sleep};
@@ -8,11 +10,11 @@ use crate::client::error::{CallError, Cause};
 use crate::position::Position;
 use crate::source::context::StreamContext;
 
-/// How many empty pages may precede the record that is looked for.
+/// The maximum number of pages to read while looking for the record. Earlier pages may be empty.
 const PROBE_PAGES: usize = 5;
 
-/// Kinesis trims oldest first, and may trim late. So while the record at the position is still
-/// there, nothing after it is gone.
+/// Whether the record at `position` still exists. Kinesis trims the oldest records first, and may
+/// trim late. So if this record exists, no later record has expired.
 pub(crate) async fn is_position_retained(
     context: &StreamContext,
     shard: &str,
@@ -23,7 +25,7 @@ pub(crate) async fn is_position_retained(
     };
     let (client, at) = (&context.stream.client, Position::Within(number.clone(), 0));
     let probe = async || {
-        // The one record is outside the budget, so there is only one such call at a time.
+        // The record is read outside the memory budget, so only one probe runs at a time.
         let _guard = context.probe_lock.lock().await;
         let mut iterator = client.iterator(shard, Some(&at)).await?;
         for _ in 0..PROBE_PAGES {
@@ -41,7 +43,8 @@ pub(crate) async fn is_position_retained(
             Ok(is_kept) => return Ok(is_kept),
             Err(error) => match error.cause {
                 _ if error.is_throttling() => sleep(context.throttled(&error)).await,
-                // Fan-out needs no right to poll. A stream that is out of reach has lost nothing yet.
+                // A fan-out source need not have permission to poll. List the stream first: if it
+                // is unreachable, that is an error to retry and not yet a loss.
                 Cause::NotFound | Cause::InvalidArgument | Cause::Denied
                     if error.cause != Cause::Denied || context.consumer.is_some() =>
                 {

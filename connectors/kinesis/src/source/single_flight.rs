@@ -1,4 +1,4 @@
-//! An answer that many shards want, and that is costly to ask for.
+//! Lets many shards share the result of one expensive call, and limits the rate of that call.
 
 use std::time::Duration;
 
@@ -6,9 +6,9 @@ use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep_until};
 
 pub(crate) struct SingleFlight<T> {
-    /// The least time between two questions.
+    /// The minimum time between two calls.
     min_interval: Duration,
-    /// When the last one was asked, and its answer.
+    /// When the last call started, and its result.
     last: Mutex<Option<(Instant, T)>>,
 }
 
@@ -17,7 +17,8 @@ impl<T: Clone> SingleFlight<T> {
         Self { min_interval, last: Mutex::new(None) }
     }
 
-    /// The answer to a question that was asked at `since` or later, by this caller or another.
+    /// Returns the result of a call that started at `since` or later. Runs `call` only if no other
+    /// caller has such a result.
     pub(crate) async fn since<F: Future<Output = T>>(
         &self,
         since: Instant,

@@ -1,4 +1,4 @@
-//! The `start` setting.
+//! Parses the `start` setting, and resolves it to a position.
 
 use jiff::Timestamp;
 use schemars::JsonSchema;
@@ -33,7 +33,8 @@ impl TryFrom<String> for StartSetting {
 }
 
 impl StartSetting {
-    /// Kinesis works out LATEST anew at each request, so every moving start becomes a fixed time.
+    /// Resolves `latest` and relative times to a fixed time. Kinesis would evaluate LATEST again on
+    /// each request.
     pub(crate) fn pin(&self, stream: &str, now: Timestamp) -> Start<Position> {
         let (setting, time) = match *self {
             Self::TrimHorizon => ("trim_horizon".to_owned(), None),
@@ -41,7 +42,8 @@ impl StartSetting {
             Self::Latest => ("latest".to_owned(), Some(now)),
             Self::At(moment) => (moment.to_string(), Some(moment.resolve(now))),
         };
-        // Arrival times have milliseconds. Anything finer would skip records of the same one.
+        // Arrival times have millisecond precision. A finer start would skip records in the same
+        // millisecond.
         let time = time.and_then(|time| Timestamp::from_millisecond(time.as_millisecond()).ok());
         let mut start = Start::new(stream, setting, time.map(Position::At));
         start.needs_stored = *self == Self::Stored;

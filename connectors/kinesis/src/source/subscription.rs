@@ -1,4 +1,4 @@
-//! Reads one shard by enhanced fan-out, in one subscription after another.
+//! Reads one shard with enhanced fan-out, and renews the subscription whenever it ends.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,34 +20,37 @@ use crate::source::context::StreamContext;
 use crate::source::feed::{Delivery, Feed};
 use crate::source::listing::arn_of;
 
-/// Kinesis refuses a subscription this soon after the last one to the same shard.
+/// Kinesis rejects a subscription within this time of the previous subscription to the same shard.
 const RESUBSCRIBE_INTERVAL: Duration = Duration::from_secs(5);
 
-/// Kinesis takes one call a second for each consumer and shard, whatever its outcome.
+/// Kinesis allows one call a second for each consumer and shard. Failed calls count too.
 const CALL_INTERVAL: Duration = Duration::from_secs(1);
 
-/// An idle shard has an event every five seconds, each dated by the time of the one before.
+/// An idle shard gets an event every five seconds, and each event is dated with the time of the
+/// previous event.
 const IDLE_FOR: Duration = Duration::from_secs(10);
 
-/// Refusals for up to five seconds follow a restart or a lost reply. This outlasts two such spells.
+/// After a restart or a lost response, Kinesis rejects subscriptions for up to five seconds. This
+/// many attempts outlast two such periods.
 const ATTEMPTS_WHILE_IN_USE: usize = 11;
 
 type Event = (RecordsResponse, Option<Reservation>);
 
 /// Kinesis ends a subscription after five minutes. An event that is received later than this has
-/// waited in a buffer, as while the process was frozen.
+/// waited in a buffer, for example while the process was frozen.
 const MAX_SUBSCRIPTION_AGE: SignedDuration = SignedDuration::from_mins(6);
 
 struct OpenSubscription {
     events: Events,
     consumer_arn: Arc<str>,
-    /// By the wall clock, which also counts the time for which the machine was suspended.
+    /// Wall-clock time, because that includes any time for which the machine was suspended.
     began: Timestamp,
 }
 
 impl OpenSubscription {
-    /// Whether `event` may be much older than it looks. An empty event says that the shard is read
-    /// through the present, so an old one could make the shard be opened after unread records.
+    /// Whether `event` may be much older than it appears. An empty event means that the shard is
+    /// read up to the present. Trusting an old empty event could reopen the shard after unread
+    /// records.
     fn is_outdated(&self, event: &RecordsResponse) -> bool {
         event.records.is_empty()
             && Timestamp::now().duration_since(self.began) > MAX_SUBSCRIPTION_AGE
@@ -60,8 +63,8 @@ pub(crate) struct Subscription {
     shard: SplitId,
     budget: Budget,
     open: Option<OpenSubscription>,
-    /// Where empty events have led, beyond the reader's position. It is not stored: that would
-    /// take a commit for every idle shard every five seconds.
+    /// The position that empty events have reached, beyond the reader's position. It is not stored,
+    /// because that would need a commit for every idle shard every five seconds.
     continuation: Option<Position>,
 }
 
@@ -84,7 +87,7 @@ impl Subscription {
         let (client, shard) = (&self.context.stream.client, &self.shard.name);
         let subscribed = loop {
             sleep_until(self.consumer.next_call(shard)).await;
-            // This counts even if the call is cancelled.
+            // Set the delay before the call, so that it applies even if the call is cancelled.
             self.consumer.delay_next_call(shard, CALL_INTERVAL);
             match client.subscribe(&consumer_arn, shard, from, None).await {
                 Err(error) if error.is_throttling() => {
@@ -107,7 +110,7 @@ impl Subscription {
 
     fn failed(&mut self, consumer_arn: &str, error: CallError) -> CallError {
         self.open = None;
-        // A consumer that is being deleted is "in use".
+        // Kinesis reports a consumer that is being deleted as "in use".
         if matches!(error.cause, Cause::NotFound | Cause::InUse) {
             self.consumer.invalidate(consumer_arn);
         }
@@ -124,7 +127,7 @@ impl Subscription {
         Delivery {
             records: event.records,
             behind: event.millis_behind_latest.map(|ms| Duration::from_millis(ms.unsigned_abs())),
-            // Events with records can queue up in the service, and then are older than they look.
+            // Events with records can queue up in Kinesis, and are then older than they appear.
             generated_after: is_empty.then_some(drained_at),
             idle_for: IDLE_FOR,
             is_last,
@@ -145,7 +148,7 @@ async fn receive(
     let failed = |detail: &str| CallError::failed(CALL, target, detail);
     let refused = |code: &str, text: &str| {
         let error = CallError::refused(CALL, target, code, text);
-        let advice = "If this goes on, another application or worker is using the same consumer";
+        let advice = "If this persists, another application or worker is using the same consumer";
         if error.cause == Cause::InUse { error.advise(advice) } else { error }
     };
     loop {
@@ -157,7 +160,7 @@ async fn receive(
             CallError::other(format!("a subscription to {target} was silent for {READ_TIMEOUT:?}"))
         })?;
         let Some((message, reservation)) = next else { return Ok(None) };
-        // The SDK's parser knows only events, and the exceptions that the API model declares.
+        // The SDK's parser handles only events, and the exceptions that the API model declares.
         if let Some(code) = text_header(&message, ":error-code") {
             let text = text_header(&message, ":error-message").unwrap_or_default();
             return Err(refused(code, text));
@@ -210,15 +213,16 @@ impl Feed for Subscription {
                     let drained_at = open.events.drained_at;
                     return Ok(Some(self.deliver(event, drained_at)));
                 }
-                // Its five minutes are over.
+                // The subscription has reached its five-minute limit.
                 Ok(None) => {}
                 Err(error) if error.is_throttling() => {
                     self.consumer.delay_next_call(&self.shard.name, self.context.throttled(&error));
                 }
                 Err(error) => return Err(Error::retry(self.failed(&consumer_arn, error))),
             }
-            // A consumer dies with its stream, so under the same consumer this is still the stream
-            // that the reader checked. A refusal is left to `open`.
+            // A consumer is deleted with its stream. So with the same consumer ARN, this is still
+            // the stream that the reader checked. If subscribing fails, the reader calls `open`,
+            // which handles the error.
             let from = self.continuation.clone().or_else(|| position.cloned());
             let _ = self.subscribe(consumer_arn, from.as_ref()).await;
         }

@@ -1,4 +1,4 @@
-//! One stream of a source, and how it is reached.
+//! Resolves the settings of one stream from its own keys and the source's defaults.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -9,21 +9,21 @@ use crate::client::access::resolve_access;
 use crate::client::arn::{ConsumerId, is_consumer_of};
 use crate::source::start::StartSetting;
 
-/// An entry of `streams`. What it leaves out is taken from the source.
+/// An entry of `streams`. Keys that it omits are taken from the source.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct StreamKeys {
     /// The stream's name or ARN.
     pub stream: String,
-    /// Default: the ARN's region, else the source's.
+    /// The AWS region. Default: the region in the ARN, else the source's region.
     pub region: Option<String>,
-    /// A URL to call in place of AWS.
+    /// A URL to call instead of the AWS endpoint.
     pub endpoint: Option<String>,
-    /// A role to read this stream as.
+    /// An IAM role to assume for reading this stream.
     pub assume_role: Option<AssumeRole>,
     /// Where this stream starts.
     pub start: Option<StartSetting>,
-    /// For fan-out: a consumer of this stream that someone else has registered.
+    /// For fan-out: the ARN of a consumer that is already registered for this stream.
     pub consumer_arn: Option<String>,
 }
 
@@ -36,7 +36,7 @@ pub(crate) struct Target {
     pub consumer: Option<ConsumerId>,
 }
 
-/// What a source has for the streams that do not say otherwise.
+/// The source's settings, which apply to each stream that does not override them.
 pub(crate) struct Defaults {
     pub access: Access,
     pub start: StartSetting,

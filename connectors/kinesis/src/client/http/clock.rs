@@ -1,4 +1,4 @@
-//! The service's time, as the `Date` headers of its answers tell it.
+//! Estimates the service's clock from the `Date` headers of its responses.
 
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::sync::{Mutex, PoisonError};
@@ -11,13 +11,13 @@ use tokio::time::Instant;
 
 use super::READ_TIMEOUT;
 
-/// A `Date` has whole seconds, and its answer takes time to arrive.
+/// Allows for `Date` having only whole seconds, and for the response's time in transit.
 const TOLERANCE: SignedDuration = SignedDuration::from_mins(1);
 
 #[derive(Clone, Copy, Debug)]
 struct Observation {
     date: Timestamp,
-    /// The service read its clock between these two.
+    /// The service read its clock between `sent` and `received`.
     sent: Instant,
     received: Instant,
 }
@@ -29,7 +29,7 @@ pub(crate) struct ServiceClock {
 }
 
 impl ServiceClock {
-    /// Notes the answer to a request that was `sent` then.
+    /// Records the `Date` of the response to a request that was sent at `sent`.
     pub(super) fn observe(&self, headers: &HeaderMap, sent: Instant) {
         let date = headers.get(DATE).map(|date| DateTimeParser::new().parse_timestamp(date));
         if let Some(Ok(date)) = date {
@@ -58,8 +58,10 @@ impl ServiceClock {
         Some((shifted(received)?, shifted(sent)?.checked_add(SignedDuration::from_secs(1)).ok()?))
     }
 
-    /// The service's time at `instant`, when our clock showed `ours`. Our clock is finer, so it counts
-    /// unless it is provably wrong. Then the earliest possible time does, which skips no record.
+    /// The service's time at `instant`, when the local clock showed `ours`.
+    ///
+    /// The local clock is more precise, so it is used unless it is provably wrong. If it is wrong,
+    /// the earliest possible time is used, because an early time skips no record.
     pub(crate) fn at(&self, ours: Timestamp, instant: Instant) -> Timestamp {
         match self.bounds(instant) {
             Some((earliest, latest)) if !(earliest..=latest).contains(&ours) => earliest,
@@ -67,7 +69,7 @@ impl ServiceClock {
         }
     }
 
-    /// Whether the service's clock is known to have reached `time`, give or take a minute.
+    /// Whether the service's clock is known to have reached `time`, within `TOLERANCE`.
     pub(crate) fn has_reached(&self, time: Timestamp) -> bool {
         self.bounds(Instant::now()).is_some_and(|(now, _)| time.duration_since(now) <= TOLERANCE)
     }

@@ -1,5 +1,7 @@
-//! Subscriptions, over HTTP/2. Nothing is read ahead of the next event but the stream's window, so
-//! Kinesis sends only as fast as we take.
+//! Reads the event stream of a subscription over HTTP/2.
+//!
+//! Only the stream's flow-control window is buffered beyond the current event. So Kinesis sends
+//! only as fast as the reader consumes.
 
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -24,13 +26,13 @@ use super::{
 /// An event begins with its length in this many bytes.
 const LENGTH_BYTES: usize = 4;
 
-/// Smaller events take nothing from the budget, so that an idle shard never waits for it.
+/// Events up to this size reserve no memory, so that an idle shard never waits for the budget.
 const SMALL_EVENT_BYTES: usize = 2 << 10;
 
 const MAX_ERROR_BYTES: usize = 64 << 10;
 
-/// The SDK's HTTP client for one call. If that succeeds, the SDK sees an empty body, and the
-/// events wait here.
+/// The SDK's HTTP client for one SubscribeToShard call. If the call succeeds, the SDK sees an empty
+/// body, and the caller gets the event stream from `events`.
 #[derive(Clone, Debug)]
 pub(crate) struct Subscriber {
     pool: Arc<Http2Pool>,
@@ -88,15 +90,15 @@ async fn send(
 #[derive(Debug)]
 pub(crate) struct Events {
     stream: RecvStream,
-    /// What is left of the data received last.
+    /// The unread part of the last chunk received.
     chunk: Bytes,
     connection: Arc<Connection>,
-    /// The last time at which nothing was waiting to be read. What came since is no older.
+    /// The last time at which no data was waiting to be read. Later events arrived after this time.
     pub drained_at: Timestamp,
 }
 
 impl Events {
-    /// The next event, once `budget` has room for it. Silence is a timeout.
+    /// Returns the next event once `budget` has room for it. Times out if the stream is silent.
     pub(crate) async fn next(
         &mut self,
         budget: &Budget,

@@ -1,5 +1,7 @@
-//! Calls with a single answer, over HTTP/1.1, so that each body waits in a socket of its own. The
-//! SDK's client cannot be held to that, and lets a few waiting bodies block a shared connection.
+//! The HTTP/1.1 client for request-response calls.
+//!
+//! With HTTP/1.1, each unread body waits in its own socket. The SDK's HTTP client cannot be
+//! restricted to HTTP/1.1, and a few unread bodies would block its shared HTTP/2 connection.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,11 +25,11 @@ use super::{
     timed_out, too_large,
 };
 
-/// A connection that is idle for longer may be closed just as we use it again.
+/// The server may close a connection that has been idle for longer, just as it is reused.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 
-/// A body of unknown length is read up to this size before it reserves memory. Otherwise each
-/// empty page would need room for the largest one.
+/// A body of unknown length is read up to this size before memory is reserved. Otherwise every
+/// empty page would have to reserve the maximum page size.
 const UNRESERVED_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Debug)]
@@ -43,7 +45,8 @@ impl Http1Client {
         Self { client: builder.build(connector), clock: Arc::default() }
     }
 
-    /// Reads the body only once `budget` has room for it, and says how long that took.
+    /// Sends `request`, and reads the response body once `budget` has room for it. Also returns the
+    /// time spent waiting for the budget.
     pub(crate) async fn fetch(
         &self,
         request: Request<SdkBody>,
@@ -76,7 +79,7 @@ impl Http1Client {
     }
 }
 
-/// Reads until the stream ends or `body` has more than `limit` bytes. Returns whether it ended.
+/// Reads until the stream ends or `body` exceeds `limit` bytes. Returns whether the stream ended.
 async fn read(
     stream: &mut Incoming,
     body: &mut Vec<u8>,

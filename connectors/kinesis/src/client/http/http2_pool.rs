@@ -18,14 +18,15 @@ use tower_service::Service;
 
 use super::{Connector, io_error};
 
-/// What Kinesis may send ahead for one shard, outside the budget. It also caps a subscription at
-/// this much per round trip, which is a shard's full rate up to about 45 ms.
+/// How much Kinesis may send ahead for one shard. These bytes are outside the memory budget. The
+/// window also limits a subscription to this much per round trip, which allows a shard's full rate
+/// up to a round trip of about 45 ms.
 const STREAM_WINDOW: u32 = 128 << 10;
 
-/// Keeps the loss of a connection small.
+/// Limits how many subscriptions fail when one connection breaks.
 const MAX_STREAMS: usize = 32;
 
-/// More than all streams together can use, so that none that waits can block another.
+/// Larger than all stream windows together, so that an unread stream cannot block another.
 const CONNECTION_WINDOW: u32 = 4 * MAX_STREAMS as u32 * STREAM_WINDOW;
 
 #[derive(Debug)]
@@ -36,7 +37,8 @@ pub(crate) struct Http2Pool {
     streams: AtomicUsize,
 }
 
-/// Each holder of its `Arc` has one stream on it. It closes with the last of them.
+/// Each holder of the `Arc<Connection>` uses one stream. The connection closes when the last holder
+/// drops it.
 #[derive(Debug)]
 pub(super) struct Connection {
     uri: Uri,
@@ -46,7 +48,7 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    /// It may be dead, so it takes no further streams.
+    /// Opens no more streams on this connection, because it may be dead.
     pub(super) fn retire(&self) {
         self.is_retired.store(true, Relaxed);
     }
@@ -57,7 +59,7 @@ impl Http2Pool {
         Self { connector, connections: Mutex::default(), streams: AtomicUsize::new(1) }
     }
 
-    /// A connection with room for one more stream. It may not be open yet.
+    /// Returns a connection with room for one more stream. The connection may not be open yet.
     pub(super) fn acquire(&self, uri: &Uri) -> Arc<Connection> {
         let mut connections = self.connections.lock().unwrap_or_else(PoisonError::into_inner);
         connections.retain(|connection| connection.strong_count() > 0);
@@ -101,7 +103,8 @@ impl Http2Pool {
         let pings = connection.ping_pong();
         let mut driver = JoinSet::new();
         driver.spawn(async move { drop(connection.await) });
-        // The server's settings, with its limit on streams, come before its answer.
+        // Wait for a ping's response. The server's settings, including its stream limit, arrive
+        // before it.
         if let Some(mut pings) = pings {
             let pong = pings.ping(Ping::opaque()).await;
             pong.map_err(|error| {

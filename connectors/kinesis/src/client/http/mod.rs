@@ -1,7 +1,8 @@
-//! The HTTP clients. They let records into memory only when the budget has room.
+//! HTTP clients that read records into memory only when the memory budget has room.
 //!
-//! The size of a page or an event is known only from its head. Reserving the largest possible one
-//! for every shard would let a few idle ones use up the budget, so the body waits in its connection.
+//! The size of a page or an event is unknown until its first bytes arrive. Reserving the maximum
+//! size for every shard would let a few idle shards use up the budget. So the body stays unread in
+//! its connection until memory is reserved for its actual size.
 
 mod clock;
 mod event_stream;
@@ -30,24 +31,24 @@ pub(crate) use self::http1::Http1Client;
 pub(crate) use self::http2_pool::Http2Pool;
 use self::proxy::{Dialer, Proxies};
 
-/// A response's head, and each piece of its body, must come within this time. An idle subscription
-/// has an event every five seconds.
+/// The response headers, and each chunk of the body, must arrive within this time. Even an idle
+/// subscription receives an event every five seconds.
 pub(crate) const READ_TIMEOUT: Duration = Duration::from_secs(15);
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 
-/// 10 MiB in base64, and 10,000 records' keys and sequence numbers.
+/// 10 MiB of data in base64, plus the keys and sequence numbers of 10,000 records.
 const MAX_PAGE_BYTES: usize = 20 << 20;
 const MAX_BODY_BYTES: usize = 2 * MAX_PAGE_BYTES;
 
 type Connector = HttpsConnector<Dialer>;
 
-/// One client for calls with a single answer, and one for subscriptions.
+/// Creates the client for request-response calls, and the connection pool for subscriptions.
 pub(crate) fn clients() -> Result<(Http1Client, Http2Pool), rustls::Error> {
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
     let tls = ClientConfig::builder_with_provider(provider);
     let tls = tls.with_safe_default_protocol_versions()?;
-    // A machine without CA certificates can still use a plain endpoint.
+    // A machine without CA certificates can still use an `http` endpoint.
     let tls = tls
         .clone()
         .with_native_roots()
@@ -81,7 +82,8 @@ fn for_sdk(response: http::Response<Bytes>) -> Result<HttpResponse, ConnectorErr
     response.map(SdkBody::from).try_into().map_err(io_error)
 }
 
-/// Waits for room for a body of `length` bytes, which is in memory together with its records.
+/// Reserves memory for a body of `length` bytes. The size is doubled, because the body and its
+/// decoded records are in memory at the same time.
 async fn reserve_for_body(budget: &Budget, length: usize) -> Reservation {
     budget.reserve(2 * length).await
 }
@@ -91,7 +93,7 @@ fn io_error(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Conne
 }
 
 fn timed_out(_: tokio::time::error::Elapsed) -> ConnectorError {
-    ConnectorError::timeout(format!("no answer for {READ_TIMEOUT:?}").into())
+    ConnectorError::timeout(format!("no response for {READ_TIMEOUT:?}").into())
 }
 
 fn too_large() -> ConnectorError {

@@ -25,11 +25,11 @@ const TUNNEL_TIMEOUT: Duration = Duration::from_secs(10);
 #[derive(Debug)]
 struct Proxy {
     variable: String,
-    /// The proxy, or what is wrong with the value. Neither shows the password.
+    /// The proxy, or the error in the variable's value. Neither reveals the password.
     address: Result<Intercept, &'static str>,
 }
 
-/// Which proxy each destination is reached through.
+/// Chooses the proxy for each destination.
 #[derive(Debug)]
 pub(super) struct Proxies {
     http: Option<Proxy>,
@@ -39,8 +39,8 @@ pub(super) struct Proxies {
 }
 
 impl Proxies {
-    /// `lookup` reads an environment variable. `Matcher::from_env` would not tell which variable
-    /// a proxy came from, and would connect directly if its value is invalid.
+    /// `lookup` reads an environment variable. `Matcher::from_env` is not used: it does not report
+    /// which variable named a proxy, and it connects directly if the value is invalid.
     pub(super) fn new(lookup: impl Fn(&str) -> Option<String>) -> Self {
         let read = |name: &str| {
             [name.to_owned(), name.to_lowercase()].into_iter().find_map(|variable| {
@@ -53,7 +53,7 @@ impl Proxies {
             Some(Proxy { variable, address: parse(value.trim()) })
         };
         let exempt = read("NO_PROXY").map(|(_, hosts)| hosts).unwrap_or_default();
-        // The matcher applies `*` to names, but not to addresses.
+        // The matcher applies `*` to host names, but not to IP addresses.
         let is_all_exempt = exempt.split(',').any(|host| host.trim() == "*");
         let any_proxy = if is_all_exempt { "" } else { "http://proxy.invalid" };
         Self {
@@ -70,7 +70,7 @@ impl Proxies {
 }
 
 fn parse(url: &str) -> Result<Intercept, &'static str> {
-    // With these characters unescaped, a part of the password would be taken for the host.
+    // If these characters are not escaped, a part of the password is parsed as the host.
     let rest = url.split_once("://").map_or(url, |(_, rest)| rest);
     if rest.rsplit_once('@').is_some_and(|(login, _)| login.contains(['@', '/', '?', '#'])) {
         return Err("has `@`, `/`, `?` or `#` in its user or password; percent-encode them");
@@ -84,7 +84,7 @@ fn parse(url: &str) -> Result<Intercept, &'static str> {
     proxy.filter(is_usable).ok_or("is not an http or https URL such as `http://proxy:3128`")
 }
 
-/// The connector below the TLS to Kinesis.
+/// Opens the socket on which the TLS session with Kinesis runs.
 #[derive(Clone, Debug)]
 pub(super) struct Dialer {
     pub proxies: Arc<Proxies>,
@@ -109,7 +109,7 @@ impl Dialer {
         let cause = match timeout(TUNNEL_TIMEOUT, tunnel.call(destination)).await {
             Ok(Ok(socket)) => return Ok(socket),
             Ok(Err(error)) => explain(&error),
-            Err(_) => format!("no answer for {TUNNEL_TIMEOUT:?}"),
+            Err(_) => format!("no response for {TUNNEL_TIMEOUT:?}"),
         };
         Err(format!(
             "the proxy {} did not connect to {host}: {cause}. Check the address, user and password \
@@ -140,7 +140,7 @@ mod tests {
 
     const KINESIS: &str = "https://1.data-kinesis.eu-west-1.amazonaws.com";
 
-    /// The variable whose proxy is used. Nothing is connected to.
+    /// The name of the variable whose proxy is chosen. No connection is opened.
     fn chosen(environment: &[(&str, &str)], destination: &'static str) -> Option<String> {
         let lookup = |name: &str| {
             environment.iter().find(|(set, _)| *set == name).map(|(_, value)| value.to_string())

@@ -4,7 +4,7 @@ use fastrand::Rng;
 use super::*;
 use crate::client::stream::tests::{offline_client, parse_with_sdk};
 
-/// JSON text, with any character escaped now and then.
+/// A JSON string in which random characters are escaped.
 fn string(text: &str, random: &mut Rng) -> String {
     let rarity = random.choice([2, 50, u32::MAX]).unwrap();
     let escape = |c: char| match c {
@@ -17,7 +17,8 @@ fn string(text: &str, random: &mut Rng) -> String {
     format!("\"{}\"", text.chars().map(escape).collect::<String>())
 }
 
-/// The fields in any order and beside an unknown one. All but the `required` may be null or absent.
+/// A JSON object with `fields` and an unknown field, in random order. Fields after the first
+/// `required` may be null or absent.
 fn object(fields: Vec<(&str, String)>, required: usize, random: &mut Rng) -> String {
     let mut written = Vec::new();
     let unknown = ("Later", r#"{"Data":["\"",1.5,null]}"#.to_owned());

@@ -2,7 +2,7 @@ use shardgate_kinesis_fake::{aggregate, hash_key};
 
 use super::*;
 
-/// A page of a shard to which only the key "in" belongs. Its records are numbered from 1.
+/// A page from a shard whose hash key range holds only the key "in". Sequence numbers start at 1.
 fn page(
     data: Vec<Vec<u8>>,
     from: Option<Position>,

@@ -1,6 +1,6 @@
 use super::*;
 
-/// Times are minutes from some moment.
+/// The tests give times in minutes from an arbitrary origin.
 fn minute(minute: i64) -> Timestamp {
     Timestamp::from_second(1_800_000_000 + minute * 60).unwrap()
 }
