@@ -8,10 +8,16 @@ use crate::endpoint::is_aws;
 use crate::login::WithLogin;
 use crate::{AssumeRole, profile, proxy, web_identity};
 
-/// Loads the AWS chain. The result has a region; credentials are fetched when first used.
+/// Loads the SDK's configuration from the environment and the profile. The result always has a
+/// region. Credentials are fetched when they are first used.
 ///
-/// `endpoint` is that of the service to be called. If it is an emulator's, the role is assumed there
-/// too, unless `AWS_ENDPOINT_URL_STS` says otherwise.
+/// `endpoint` is the endpoint of the service that the connector calls. It is not set in the result.
+/// If it is not an AWS endpoint, it is taken to be an emulator, and `role` is assumed there too
+/// unless `AWS_ENDPOINT_URL_STS` is set.
+///
+/// # Errors
+///
+/// Returns a retryable error if no region is found.
 pub async fn load(
     region: Option<&str>,
     endpoint: Option<&str>,
@@ -27,7 +33,7 @@ pub async fn load(
     }
     let mut chain = Box::pin(loader.load()).await;
     let Some(region) = chain.region().cloned() else {
-        // The chain's last link is the instance's metadata service, which may answer next time.
+        // The last region provider is the instance metadata service, which may respond to a retry.
         return Err(Error::retry("no AWS region is known. Set `region` or AWS_REGION"));
     };
     if let Some(provider) = web_identity::chain(&region, profile_files).await {

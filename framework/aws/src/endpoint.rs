@@ -1,4 +1,4 @@
-//! Endpoints that the user has set.
+//! Looks up and classifies the endpoint overrides that the user has set.
 
 use aws_config::SdkConfig;
 use aws_types::service_config::ServiceConfigKey;
@@ -8,8 +8,12 @@ use crate::dns_suffix;
 
 /// The endpoint that the environment or the profile sets for `service`, such as `S3`.
 ///
-/// As in the SDK's own clients, the environment wins over the profile. Within each, a setting for
-/// that service wins over one for all services.
+/// As in the SDK's own clients, the environment takes precedence over the profile. Within each, a
+/// setting for that service takes precedence over a setting for all services.
+///
+/// # Errors
+///
+/// Fails if the value is not an `http` or `https` URL, or contains a user or password.
 pub fn configured_endpoint(aws: &SdkConfig, service: &str) -> Result<Option<String>> {
     let key = ServiceConfigKey::builder()
         .service_id(service)
@@ -34,7 +38,7 @@ pub(crate) fn is_url(text: &str) -> bool {
         && text.parse::<http::Uri>().is_ok()
 }
 
-/// Whether `endpoint` belongs to AWS, as a VPC endpoint does, and not to an emulator.
+/// Whether `endpoint` belongs to AWS (a VPC endpoint, for example) rather than to an emulator.
 pub(crate) async fn is_aws(endpoint: &str, region: &str) -> bool {
     const PUBLIC_DOMAINS: [&str; 5] = [
         "amazonaws.com",

@@ -1,21 +1,23 @@
-//! Puts an SDK error into one line.
+//! Formats an SDK error as one line.
 
 use std::error::Error;
 
 use aws_credential_types::provider::error::CredentialsError;
 use aws_smithy_types::error::ErrorMetadata;
 
-/// The SDK's wrappers, which say nothing.
-const FILLER: [&str; 5] =
+/// The messages of the SDK's wrapper errors, which carry no information.
+const WRAPPER_MESSAGES: [&str; 5] =
     ["dispatch failure", "other", "io error", "service error", "unhandled error"];
 
-/// An error and its causes. Each is cut to its first line, since a signature error goes on to quote
-/// the request, session token included.
+/// Formats an error and its causes as one line, for a log or a status message.
+///
+/// Only the first line of each cause is kept, because a signature error goes on to quote the
+/// request, including the session token.
 pub fn explain(error: &(dyn Error + 'static)) -> String {
     let mut lines = Vec::<String>::new();
     for cause in std::iter::successors(Some(error), |&cause| cause.source()) {
-        let text = if let Some(answer) = cause.downcast_ref::<ErrorMetadata>() {
-            answer.message().unwrap_or_default().to_owned()
+        let text = if let Some(metadata) = cause.downcast_ref::<ErrorMetadata>() {
+            metadata.message().unwrap_or_default().to_owned()
         } else if cause.is::<CredentialsError>() && cause.source().is_some() {
             lines.clear();
             "no AWS credentials".to_owned()
@@ -23,7 +25,8 @@ pub fn explain(error: &(dyn Error + 'static)) -> String {
             cause.to_string()
         };
         let line = text.lines().next().unwrap_or_default();
-        if !FILLER.contains(&line) && !lines.iter().any(|earlier| earlier.contains(line)) {
+        if !WRAPPER_MESSAGES.contains(&line) && !lines.iter().any(|earlier| earlier.contains(line))
+        {
             lines.push(line.to_owned());
         }
     }
@@ -36,9 +39,9 @@ mod tests {
 
     #[test]
     fn what_follows_an_error_s_first_line_is_left_out() {
-        let answer =
+        let metadata =
             ErrorMetadata::builder().message("bad signature\nx-amz-security-token:hunter2");
-        let error = CredentialsError::provider_error(answer.build());
+        let error = CredentialsError::provider_error(metadata.build());
         assert_eq!(explain(&error), "no AWS credentials: bad signature");
     }
 }

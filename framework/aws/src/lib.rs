@@ -1,4 +1,34 @@
-//! How connectors reach AWS: the region, the endpoint, the proxy, and credentials or a role.
+//! AWS configuration for Shardgate connectors: region, endpoint, proxy, credentials and IAM roles.
+//!
+//! A connector that uses this crate takes the same `region`, `endpoint` and `assume_role` keys as
+//! the built-in connectors, and finds credentials in the same way.
+//!
+//! ```no_run
+//! use shardgate_aws::{Access, allow};
+//!
+//! # async fn example() -> Result<(), Box<dyn std::error::Error>> {
+//! // Fill this from the connector's configuration, and validate it when the connector is built.
+//! let access = Access { region: Some("eu-west-1".into()), ..Access::default() };
+//! access.check()?;
+//!
+//! // Return these permissions from the connector's `needs` method.
+//! let queue = "arn:aws:sqs:eu-west-1:123456789012:orders".to_owned();
+//! let needs = allow(access.role(), [(vec!["sqs:ReceiveMessage"], queue)]);
+//!
+//! // Build any AWS SDK client from this, for example with `aws_sdk_sqs::Client::new(&config)`.
+//! let config = access.load().await?;
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! | Purpose | Items |
+//! |---|---|
+//! | Validate settings and load the SDK's configuration | [`Access`], [`AssumeRole`], [`check_region`], [`load`] |
+//! | Declare IAM permissions | [`allow`], [`partition()`] |
+//! | Report errors | [`explain()`], [`proxy_advice`] |
+//! | Find endpoints for a client other than the SDK's | [`configured_endpoint`], [`dns_suffix`] |
+
+#![warn(missing_docs)]
 
 mod access;
 mod chain;
@@ -21,8 +51,8 @@ pub use crate::policy::allow;
 pub use crate::proxy::proxy_advice;
 pub use crate::role::AssumeRole;
 
-/// The name of every role session that the user has not named.
+/// The default name of a role session.
 ///
-/// The SDK's default name holds the current time. The name is part of the principal, and MSK closes
-/// a connection that logs in again as another principal.
+/// The SDK's default name contains the current time. The name is part of the principal, and MSK
+/// closes a connection that re-authenticates as a different principal.
 const SESSION_NAME: &str = "shardgate";

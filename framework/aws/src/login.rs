@@ -1,7 +1,8 @@
-//! Credentials of a profile that `aws login` has made.
+//! Gets credentials for a profile that `aws login` created.
 //!
-//! The AWS CLI, which made the session, also renews it and prints its credentials. The SDK's own
-//! support is the feature `credentials-login` of `aws-config`, which can replace this module.
+//! The AWS CLI created the session, so it is also asked to renew the session and print the
+//! credentials. The SDK's own support is the `credentials-login` feature of `aws-config`, which
+//! could replace this module.
 
 use std::error::Error as _;
 
@@ -9,11 +10,12 @@ use aws_config::credential_process::CredentialProcessProvider;
 use aws_credential_types::provider::error::CredentialsError;
 use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider, future};
 
-/// A shell runs this, so the profile's name is never parsed as a command.
+/// A shell runs this command. The profile's name is passed in a quoted variable, so it is never
+/// parsed as a command.
 const COMMAND: &str =
     r#"aws configure export-credentials --format process --profile "${AWS_PROFILE:-default}""#;
 
-/// The SDK's chain, and then the AWS CLI.
+/// Tries the SDK's provider chain, and then the AWS CLI.
 #[derive(Debug)]
 pub(crate) struct WithLogin(pub SharedCredentialsProvider);
 
@@ -23,8 +25,8 @@ impl ProvideCredentials for WithLogin {
         Self: 'a,
     {
         future::ProvideCredentials::new(async {
-            // Keys in the environment come before the profile. Without them, the chain fails at
-            // the profile's `login_session`.
+            // Access keys in the environment take precedence over the profile. Without them, the
+            // chain fails on the profile's `login_session`.
             if let Ok(credentials) = self.0.provide_credentials().await {
                 return Ok(credentials);
             }

@@ -1,11 +1,11 @@
-//! AWS's partitions: groups of regions that have their own ARNs and their own domain.
+//! Maps a region to its AWS partition: a group of regions with its own ARN prefix and domain.
 
 use aws_sdk_sts::config::endpoint::{DefaultResolver, Params, ResolveEndpoint};
 use shardgate_api::{Error, Result};
 
 use crate::{check_region, profile};
 
-/// How the regions of each partition other than `aws` begin. The SDK keeps its own list private.
+/// The region prefix of each partition other than `aws`. The SDK does not expose its own list.
 const PARTITIONS: [(&str, &str); 7] = [
     ("cn-", "aws-cn"),
     ("eusc-", "aws-eusc"),
@@ -16,9 +16,9 @@ const PARTITIONS: [(&str, &str); 7] = [
     ("us-isof-", "aws-iso-f"),
 ];
 
-/// The second part of the ARNs in `region`.
+/// The partition of `region`, such as `aws` or `aws-cn`. It is the second field of an ARN.
 ///
-/// If `region` is empty or `*`, the region of the environment or the profile decides.
+/// If `region` is empty or `*`, the region from the environment or the profile is used.
 pub fn partition(region: &str) -> &'static str {
     let configured = matches!(region, "" | "*").then(profile::configured_region).flatten();
     let region = configured.as_deref().unwrap_or(region);
@@ -26,14 +26,17 @@ pub fn partition(region: &str) -> &'static str {
     found.map_or("aws", |(_, partition)| partition)
 }
 
-/// The domain of the services in `region`, such as `amazonaws.com.cn`.
+/// The domain of the services in `region`, such as `amazonaws.com.cn`. This makes no network call.
 ///
-/// The SDK shows its table of domains only through a service's endpoints, so this resolves the
-/// endpoint of STS, `https://sts.REGION.DOMAIN`. That makes no call.
+/// # Errors
+///
+/// Fails if `region` is not a valid region name.
 pub async fn dns_suffix(region: &str) -> Result<String> {
     let unknown =
-        || Error::fail(format!("{region:?} is no AWS region. Check `region` or AWS_REGION"));
+        || Error::fail(format!("{region:?} is not an AWS region. Check `region` or AWS_REGION"));
     check_region(region).map_err(|_| unknown())?;
+    // The SDK exposes its table of domains only through endpoints. So resolve the endpoint of STS,
+    // which is `https://sts.REGION.DOMAIN`.
     let params = Params::builder().region(region).build().map_err(|_| unknown())?;
     let sts = DefaultResolver::new().resolve_endpoint(&params).await.map_err(|_| unknown())?;
     let suffix = sts.url().strip_prefix(&format!("https://sts.{region}."));

@@ -1,8 +1,12 @@
-//! Statements of IAM policies.
+//! Describes the IAM permissions that a connector needs.
 
 use shardgate_api::{Need, NeedKind};
 
-/// Allows `role` these actions on these resources, and the worker to assume it. An empty `role` is the worker's own.
+/// Builds the IAM permissions that a connector returns from its `needs` method.
+///
+/// Each statement is a list of actions and the ARN of the resource that they apply to. `role` is
+/// the ARN of the role that needs them, or an empty string for the worker's own identity. With a
+/// role, the result also lets the worker assume that role.
 pub fn allow<S: AsRef<str>>(
     role: &str,
     statements: impl IntoIterator<Item = (Vec<S>, String)>,

@@ -1,4 +1,4 @@
-//! The user's profile in `~/.aws/config` and `~/.aws/credentials`.
+//! Reads the user's profile from `~/.aws/config` and `~/.aws/credentials`.
 
 use aws_config::meta::region::ProvideRegion;
 use aws_config::profile::{ProfileFileRegionProvider, ProfileSet};
@@ -8,14 +8,14 @@ use futures_util::FutureExt;
 
 use crate::SESSION_NAME;
 
-/// `None` if the files are invalid. The SDK reports that when it looks for credentials.
+/// Returns `None` if the files are invalid. The SDK reports that error when it loads credentials.
 pub(crate) async fn read() -> Option<ProfileSet> {
     let files = EnvConfigFiles::default();
     aws_config::profile::load(&Fs::real(), &Env::real(), &files, None).await.ok()
 }
 
-/// The user's files. If the selected profile assumes a role without naming the session, a further
-/// file in memory adds [`SESSION_NAME`] to that profile.
+/// The user's profile files. If the selected profile assumes a role without a session name, an
+/// extra in-memory file adds [`SESSION_NAME`] to that profile.
 pub(crate) fn files_with_session_name(profiles: Option<&ProfileSet>) -> EnvConfigFiles {
     let needs_name = |profiles: &&ProfileSet| {
         profiles.get("role_arn").is_some() && profiles.get("role_session_name").is_none()
@@ -34,7 +34,7 @@ pub(crate) fn files_with_session_name(profiles: Option<&ProfileSet>) -> EnvConfi
         .build()
 }
 
-/// Whether the selected profile, or one that it names as its source, was made by `aws login`.
+/// Whether `aws login` created the selected profile, or a profile in its `source_profile` chain.
 pub(crate) fn uses_login(profiles: &ProfileSet) -> bool {
     let selected = profiles.get_profile(profiles.selected_profile());
     std::iter::successors(selected, |profile| profiles.get_profile(profile.get("source_profile")?))
@@ -43,7 +43,7 @@ pub(crate) fn uses_login(profiles: &ProfileSet) -> bool {
         .any(|profile| profile.get("login_session").is_some())
 }
 
-/// The region of the environment or the profile. The instance's metadata service is not asked.
+/// The region from the environment or the profile. The instance metadata service is not queried.
 pub(crate) fn configured_region() -> Option<String> {
     // The SDK reads the files with blocking calls, so the future is ready at its first poll.
     let provider = ProfileFileRegionProvider::new();

@@ -1,4 +1,4 @@
-//! Names the proxy when a call through it fails. The HTTP clients report only "connection refused".
+//! Adds the proxy to the error of a failed call. The HTTP clients report only "connection refused".
 
 use aws_smithy_http_client::Connector;
 use aws_smithy_http_client::proxy::ProxyConfig;
@@ -13,8 +13,10 @@ use hyper_util::client::proxy::matcher::Matcher;
 
 use crate::explain;
 
-/// If the environment sends calls to `url` through a proxy: a sentence that names the proxy, without
-/// its password, and the variables to check.
+/// Advice to append to a connection error, if the environment sends calls to `url` through a proxy.
+///
+/// The advice is one sentence. It names the proxy, without its password, and the environment
+/// variables to check.
 pub fn proxy_advice(url: &str) -> Option<String> {
     let url: http::Uri = url.parse().ok()?;
     let proxy = Matcher::from_env().intercept(&url)?;
@@ -31,8 +33,8 @@ pub fn proxy_advice(url: &str) -> Option<String> {
     ))
 }
 
-/// The client for the calls that fetch credentials. It is the SDK's default one, but its errors
-/// include [`proxy_advice`]. Such calls are minutes apart, so it keeps no connections.
+/// The HTTP client for fetching credentials. It is the SDK's default client, but its errors include
+/// [`proxy_advice`]. These calls are minutes apart, so the client keeps no connections open.
 pub(crate) fn http_client() -> SharedHttpClient {
     http_client_fn(|settings, components| {
         let mut builder = Connector::builder()

@@ -1,4 +1,4 @@
-//! The `assume_role` key, and the credentials that it gives.
+//! The `assume_role` configuration key, and the credential provider for it.
 
 use std::error::Error as _;
 
@@ -12,15 +12,15 @@ use shardgate_api::config::{ConfigError, Secret};
 
 use crate::{SESSION_NAME, explain};
 
-/// A role to act as. It is assumed again before its credentials expire.
+/// An IAM role to assume. The role is assumed again before its credentials expire.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct AssumeRole {
     /// The role's ARN.
     arn: String,
-    /// What the role's trust policy asks for, if anything.
+    /// The external ID, if the role's trust policy requires one.
     external_id: Option<Secret>,
-    /// The name that CloudTrail shows. Default: `shardgate`.
+    /// The session name, which CloudTrail shows. Default: `shardgate`.
     session_name: Option<String>,
 }
 
@@ -30,30 +30,35 @@ impl AssumeRole {
         &self.arn
     }
 
-    /// Refuses what STS would refuse in a message that quotes the value.
+    /// Validates the keys without any network call. STS would also reject invalid values, but its
+    /// error would quote them, including the secret `external_id`.
     pub fn check(&self) -> Result<(), ConfigError> {
-        let wrong = |key, message| Err(ConfigError::new(message).under(key).under("assume_role"));
-        let fits = |text: &str, longest: usize, punctuation: &str| {
-            (2..=longest).contains(&text.len())
+        let invalid = |key, message| Err(ConfigError::new(message).under(key).under("assume_role"));
+        let fits = |text: &str, max_length: usize, punctuation: &str| {
+            (2..=max_length).contains(&text.len())
                 && text.chars().all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c))
         };
         let parts: Vec<_> = self.arn.splitn(6, ':').collect();
         if !matches!(parts[..], ["arn", _, "iam", "", _, role] if role.starts_with("role/")) {
-            return wrong("arn", "expected an ARN such as `arn:aws:iam::123456789012:role/reader`");
+            return invalid(
+                "arn",
+                "expected an ARN such as `arn:aws:iam::123456789012:role/reader`",
+            );
         }
         if self.external_id.as_ref().is_some_and(|id| !fits(id.expose(), 1224, "_+=,.@:/-")) {
-            return wrong(
+            return invalid(
                 "external_id",
                 "expected 2 to 1224 letters, digits or any of `_+=,.@:/-`",
             );
         }
         if self.session_name.as_ref().is_some_and(|name| !fits(name, 64, "_+=,.@-")) {
-            return wrong("session_name", "expected 2 to 64 letters, digits or any of `_+=,.@-`");
+            return invalid("session_name", "expected 2 to 64 letters, digits or any of `_+=,.@-`");
         }
         Ok(())
     }
 
-    /// Credentials of this role, which are fetched with the credentials and endpoint of `sts`.
+    /// A provider of this role's credentials. It calls STS with the credentials and the endpoint in
+    /// `sts`.
     pub(crate) async fn provider(&self, sts: &SdkConfig) -> SharedCredentialsProvider {
         let mut assume = AssumeRoleProvider::builder(&self.arn)
             .session_name(self.session_name.as_deref().unwrap_or(SESSION_NAME))
@@ -61,15 +66,15 @@ impl AssumeRole {
         if let Some(id) = &self.external_id {
             assume = assume.external_id(id.expose());
         }
-        SharedCredentialsProvider::new(Named(assume.build().await, self.arn.clone()))
+        SharedCredentialsProvider::new(RoleProvider(assume.build().await, self.arn.clone()))
     }
 }
 
-/// Says which role a failure is about.
+/// Adds the role's ARN to the provider's errors.
 #[derive(Debug)]
-struct Named(AssumeRoleProvider, String);
+struct RoleProvider(AssumeRoleProvider, String);
 
-impl ProvideCredentials for Named {
+impl ProvideCredentials for RoleProvider {
     fn provide_credentials<'a>(&'a self) -> future::ProvideCredentials<'a>
     where
         Self: 'a,
@@ -79,7 +84,7 @@ impl ProvideCredentials for Named {
                 let cause = explain(error.source().unwrap_or(&error));
                 let failed = format!("cannot assume the role {}", self.1);
                 match error {
-                    // Through such a failure, the SDK goes on with the credentials that it has.
+                    // After this kind of error, the SDK keeps using its cached credentials.
                     CredentialsError::ProviderError(_) => CredentialsError::provider_error(
                         format!("{failed}: the call to STS failed: {cause}"),
                     ),

@@ -1,4 +1,4 @@
-//! Credentials from a web identity token that the environment names, as on EKS with IRSA.
+//! Gets credentials with a web identity token that the environment names, as on EKS with IRSA.
 
 use std::error::Error as _;
 
@@ -16,10 +16,11 @@ use aws_runtime::env_config::file::EnvConfigFiles;
 
 use crate::{SESSION_NAME, explain, proxy};
 
-/// The SDK's default chain with a stable session name, or `None` without a web identity.
+/// The SDK's default provider chain with a stable session name, or `None` without a web identity.
 ///
-/// The default chain takes the name only from `AWS_ROLE_SESSION_NAME`, so this builds the same
-/// chain again. It ends with the web identity, because the SDK tries nothing after that has failed.
+/// The default chain takes the session name only from `AWS_ROLE_SESSION_NAME`, so this function
+/// rebuilds the chain. The web identity is its last provider, because the SDK tries no other
+/// provider after a web identity fails.
 pub(crate) async fn chain(
     region: &Region,
     profile_files: EnvConfigFiles,
@@ -72,7 +73,7 @@ impl ProvideCredentials for WebIdentity {
                     self.role_arn
                 );
                 match error {
-                    // Through such a failure, the SDK goes on with the credentials that it has.
+                    // After this kind of error, the SDK keeps using its cached credentials.
                     CredentialsError::ProviderError(_) => CredentialsError::provider_error(failed),
                     _ => CredentialsError::non_recoverable(format!(
                         "{failed}. Check the role's trust policy"
