@@ -1,4 +1,4 @@
-//! The demo's Kafka: a mock, or a real one on which it leaves nothing behind.
+//! The demo's Kafka cluster: a mock, or a real cluster that the demo cleans up afterwards.
 
 use std::fmt;
 use std::time::Duration;
@@ -22,7 +22,7 @@ enum Kind {
 
 pub(crate) struct Cluster {
     pub brokers: String,
-    /// The workers' cluster name, new in each run.
+    /// The workers' cluster name, which is different in each run.
     pub name: String,
     kind: Kind,
 }
@@ -39,7 +39,7 @@ impl Cluster {
                 .map_err(|error| anyhow!("cannot reach Kafka at {brokers}: {error}"))?;
             return Ok(Self { brokers: brokers.to_owned(), name, kind: Kind::Real(admin) });
         }
-        // The mock has no admin calls, so its topics are made beforehand.
+        // The mock does not support admin requests, so its topics are created in advance.
         let mock = MockCluster::new(1)?;
         for (topic, partitions) in topics(&name).iter().zip([PARTITIONS, 1, TASKS, 1, 1]) {
             mock.create_topic(topic, partitions, 1)?;

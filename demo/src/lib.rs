@@ -21,10 +21,11 @@ use crate::worker::Worker;
 
 const ORDERS_PER_ROUND: usize = 5_000;
 
-/// How long any one step may take.
+/// The timeout of each step.
 const PATIENCE: Duration = Duration::from_secs(60);
 
-/// Runs the demo, on the Kafka at `brokers` or else on a mock. With `stay` it then goes on until Ctrl-C.
+/// Runs the demo against the Kafka cluster at `brokers`, or else against a mock. With `stay`, the
+/// demo keeps running until Ctrl-C.
 pub fn run(brokers: Option<&str>, stay: bool) -> ExitCode {
     match demo(brokers, stay) {
         Ok(()) => ExitCode::SUCCESS,
@@ -66,7 +67,8 @@ fn demo(brokers: Option<&str>, stay: bool) -> Result<()> {
 }
 
 impl Demo<'_> {
-    /// Writes orders while the worker reads them, with `change` halfway, and waits for them.
+    /// Writes orders while the worker reads them, and applies `change` halfway. Then waits until
+    /// the orders reach Kafka.
     fn round<T>(&mut self, event: &str, change: impl FnOnce(&mut Stream) -> T) -> Result<T> {
         self.trickle(ORDERS_PER_ROUND / 2);
         let changed = self.kinesis.stream(change);

@@ -9,7 +9,7 @@ use crate::topic::Message;
 
 const CUSTOMERS: usize = 200;
 
-/// What was written: each customer's orders, in order.
+/// The orders that were written for each customer, in order.
 #[derive(Default)]
 pub(crate) struct Orders {
     by_customer: BTreeMap<String, Vec<String>>,
@@ -21,7 +21,8 @@ impl Orders {
         self.count
     }
 
-    /// Writes `count` orders. Every other ten are one customer's, in an aggregate.
+    /// Writes `count` orders. Every second group of ten belongs to one customer, and is written as
+    /// a KPL aggregate.
     pub(crate) fn put(&mut self, kinesis: &FakeKinesis, count: usize) {
         kinesis.stream(|stream| {
             for ten in 0..count / 10 {

@@ -1,4 +1,5 @@
-//! `--stay`: keeps orders coming and the stream resharding, for the status page.
+//! Implements `--stay`: keeps writing orders and resharding, so that the status page shows
+//! activity.
 
 use std::time::Duration;
 
@@ -41,7 +42,7 @@ pub(crate) fn run(kinesis: &FakeKinesis, worker: &mut Worker) -> Result<()> {
     })
 }
 
-/// Splits the widest open shard, or, once there are enough, merges two.
+/// Splits the widest open shard. Once there are enough shards, merges two instead.
 fn reshard(stream: &mut Stream) {
     let mut open: Vec<_> =
         (0..stream.shards.len()).filter(|index| !stream.shards[*index].is_closed()).collect();

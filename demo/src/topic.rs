@@ -1,4 +1,4 @@
-//! Reads a topic as any consumer would.
+//! Reads a topic with an ordinary Kafka consumer.
 
 use std::time::{Duration, Instant};
 
@@ -55,13 +55,13 @@ impl Topic {
         self.messages.len()
     }
 
-    /// Takes in what has arrived, and returns all messages so far.
+    /// Consumes the messages that have arrived, and returns all messages so far.
     pub(crate) fn poll(&mut self) -> Result<&[Message]> {
         while self.take(Duration::ZERO)?.is_some() {}
         Ok(&self.messages)
     }
 
-    /// Everything committed to a topic that nothing is writing to.
+    /// Reads all committed messages of a topic. No producer may be writing to the topic.
     pub(crate) fn read_whole(cluster: &Cluster, name: &str) -> Result<Vec<Message>> {
         let mut topic = Self::open(cluster, name, "read_committed")?;
         let (mut ends, deadline) = (0, Instant::now() + PATIENCE);
@@ -72,7 +72,7 @@ impl Topic {
         Ok(topic.messages)
     }
 
-    /// Takes in one event, and says whether it was the end of a partition.
+    /// Consumes one event, and returns whether it was the end of a partition.
     fn take(&mut self, timeout: Duration) -> Result<Option<bool>> {
         let text =
             |bytes: Option<&[u8]>| String::from_utf8_lossy(bytes.unwrap_or_default()).into_owned();

@@ -1,4 +1,4 @@
-//! Draws the shard tree, with what the checkpoint topic says of each shard.
+//! Draws the shard tree, with each shard's state from the checkpoint topic.
 
 use std::fmt::Write;
 
@@ -16,7 +16,7 @@ pub(crate) fn draw(stream: &Stream, checkpoints: &[Message]) -> String {
     out
 }
 
-/// `indents` are those of the shard's own line and of the lines below it.
+/// `indents` holds the indentation of the shard's own line, and that of the lines below it.
 fn branch(
     out: &mut String,
     stream: &Stream,

@@ -1,4 +1,5 @@
-//! The demo's worker: this same program, as `shardgate run`, in a process that can be killed.
+//! Runs the demo's worker: this same binary with `shardgate run`, in a child process that can be
+//! killed.
 
 use std::fs::{self, File};
 use std::path::Path;
@@ -22,12 +23,13 @@ impl Worker {
             "name": "orders", "tasks": TASKS,
             "source": { "type": "kinesis", "stream": STREAM, "endpoint": kinesis.endpoint() },
             "sink": { "type": "kafka", "brokers": cluster.brokers, "topic": cluster.topic(), "partitions": PARTITIONS },
-            // A transaction must stay open long enough to be caught in.
+            // A transaction must stay open long enough for the demo to kill the worker during it.
             "commit": { "interval": if cluster.is_real() { "1s" } else { "100ms" } },
         });
         let folder = tempfile::tempdir()?;
         fs::write(folder.path().join("pipeline.json"), pipeline.to_string())?;
-        // A killed worker's tasks move when its session is over, and brokers allow none shorter.
+        // A killed worker's tasks move when its session times out. Brokers allow no shorter
+        // timeout.
         let worker = serde_json::json!({ "cluster": cluster.name, "session_timeout": "6s" });
         fs::write(folder.path().join("worker.yaml"), worker.to_string())?;
         Ok(Self { process: spawn(folder.path())?, folder })
@@ -59,7 +61,7 @@ impl Worker {
         Ok(())
     }
 
-    /// Where the newest process listens, once it does.
+    /// The address of the newest worker process, once that process is listening.
     pub(crate) fn address(&mut self) -> Result<String> {
         loop {
             self.check_alive()?;
@@ -82,7 +84,7 @@ impl Worker {
 
 fn spawn(folder: &Path) -> Result<Child> {
     let mut command = Command::new(std::env::current_exe()?);
-    // The user's own AWS set-up, a profile or a session token, must play no part.
+    // The user's own AWS settings, such as a profile or a session token, must not affect the demo.
     for (name, _) in std::env::vars_os().filter(|(name, _)| {
         ["AWS_", "SHARDGATE_", "RUST_LOG"]
             .iter()

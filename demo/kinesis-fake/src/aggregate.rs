@@ -24,7 +24,7 @@ pub fn aggregate<K: AsRef<str>, D: AsRef<[u8]>>(records: &[(K, D)]) -> Vec<u8> {
     seal(&message)
 }
 
-/// Wraps any message in an aggregate's magic number and digest.
+/// Adds an aggregate's magic number and MD5 digest to any message.
 pub fn seal(message: &[u8]) -> Vec<u8> {
     [&[0xF3, 0x89, 0x9A, 0xC2], message, &Md5::digest(message)].concat()
 }

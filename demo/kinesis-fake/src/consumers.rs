@@ -1,4 +1,4 @@
-//! A stream's fan-out consumers.
+//! Registers and tracks a stream's enhanced fan-out consumers.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -40,7 +40,7 @@ impl Consumer {
 }
 
 impl Stream {
-    /// Registers a consumer, and returns its ARN, which is another each time.
+    /// Registers a consumer, and returns its ARN. Each registration gets a new ARN.
     pub fn register(&mut self, name: &str) -> String {
         let number = self.take_serial();
         let arn = format!("{}/consumer/{name}:{number}", self.arn());
@@ -54,7 +54,7 @@ impl Stream {
         arn
     }
 
-    /// Makes a consumer DELETING, and gone `after` that long.
+    /// Sets a consumer's status to DELETING. The consumer disappears once `after` has passed.
     pub fn deregister(&mut self, name: &str, after: Duration) {
         for consumer in self.consumers.iter_mut().filter(|consumer| consumer.name == name) {
             consumer.gone_at = Some(Instant::now() + after);

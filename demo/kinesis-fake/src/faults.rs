@@ -1,11 +1,11 @@
-//! Scripted faults.
+//! The faults that tests can inject into calls.
 
-/// The calls that the fake answers.
+/// The calls that the fake handles.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Call {
     DescribeStreamSummary,
     ListShards,
-    /// ListShards with a token.
+    /// ListShards with a pagination token.
     ListMoreShards,
     GetShardIterator,
     GetRecords,
@@ -13,16 +13,16 @@ pub enum Call {
     RegisterStreamConsumer,
     SubscribeToShard,
     PutRecords,
-    /// Not a call, but each event of a subscription.
+    /// Each event of a subscription. This is not an API call.
     Event,
-    /// Of STS.
+    /// The AssumeRole call of STS.
     AssumeRole,
 }
 
-/// What a call gets in place of its answer.
+/// What a call receives instead of its normal response.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
-    /// The answer after all, so that a later fault spares these calls.
+    /// The normal response. Use it to let some calls succeed before a later fault.
     Spared,
     /// The exception of this name.
     Exception(&'static str),
@@ -30,9 +30,10 @@ pub enum Fault {
     ErrorFrame(&'static str),
     /// A body that stops halfway.
     CutBody,
-    /// For a page or an event: no records, although there may be some.
+    /// For a page or an event: no records, even if some are available.
     EmptyPage,
-    /// For a page or an event: no records, nothing to go on from, and no children.
+    /// For a page or an event: no records, no next iterator or continuation sequence number, and no
+    /// child shards.
     FalseEnd,
     /// For an event: the subscription stays open, and sends nothing more.
     Silence,

@@ -1,4 +1,4 @@
-//! Who is calling, and what the caller may do.
+//! Authenticates callers, and checks their permissions.
 
 use std::collections::BTreeMap;
 
@@ -27,9 +27,9 @@ pub(crate) struct Credentials {
 
 #[derive(Default)]
 pub(crate) struct Identities {
-    /// By access key.
+    /// Keyed by access key ID.
     pub credentials: BTreeMap<String, Credentials>,
-    /// By role. A caller without a policy may do everything.
+    /// Keyed by role. A caller without a policy may do everything.
     pub policies: BTreeMap<Option<String>, Policy>,
 }
 
@@ -44,7 +44,7 @@ impl Identities {
         self.credentials.insert(access_key.to_owned(), credentials);
     }
 
-    /// The caller that has signed this request to `service`.
+    /// Verifies the signature of a request to `service`, and returns the caller.
     pub(crate) fn authenticate(
         &self,
         head: &Parts,

@@ -1,10 +1,16 @@
-//! A Kinesis server on loopback, for the demo and for tests.
+//! A fake Kinesis server on the loopback interface, for the demo and for tests.
 //!
-//! It speaks the service's JSON protocol for the calls that a reader makes, by polling or by fan-out,
-//! PutRecords, and STS's AssumeRole. It is as strict as the service is documented to be: signatures,
-//! accounts and policies, rate limits, expiring iterators, subscriptions and credentials, paged
-//! listings, ends of shards, continuous trimming, and iterators that crawl through empty time.
-//! Records, reshards and faults are scripted through [`FakeKinesis`].
+//! The server implements the JSON protocol for the calls that polling and fan-out need, for
+//! PutRecords, and for the AssumeRole call of STS. It enforces the service's documented behaviour:
+//!
+//! - signatures, accounts and policies
+//! - rate limits
+//! - expiry of iterators, subscriptions and credentials
+//! - paginated listings, and the ends of shards
+//! - continuous trimming
+//! - iterators that advance slowly through time without records
+//!
+//! Use [`FakeKinesis`] to script records, reshards and faults.
 
 mod aggregate;
 mod consumers;
@@ -40,16 +46,16 @@ use crate::service::Service;
 /// The name of the stream that every fake starts with.
 pub const STREAM: &str = "orders";
 
-/// The account of that stream, and of every caller that has assumed no role.
+/// The account of that stream, and of every caller that has not assumed a role.
 pub const ACCOUNT: &str = "123456789012";
 
-/// Every stream is older than its retention period.
+/// The age of a new stream. It is longer than the stream's retention period.
 const AGE_SECONDS: u64 = 30 * 86_400;
 
 /// The access key, and also the secret, of the user that every fake starts with.
 const DEFAULT_KEY: &str = "fake";
 
-/// The environment under which an AWS client looks nowhere but at the endpoint it is given.
+/// Environment variables that make an AWS client contact only the endpoint that it is given.
 pub const AWS_ENV: [(&str, &str); 7] = [
     ("AWS_ACCESS_KEY_ID", DEFAULT_KEY),
     ("AWS_SECRET_ACCESS_KEY", DEFAULT_KEY),
@@ -60,7 +66,7 @@ pub const AWS_ENV: [(&str, &str); 7] = [
     ("NO_PROXY", "127.0.0.1,localhost"),
 ];
 
-/// A running server whose first stream is [`STREAM`]. It stops when this is dropped.
+/// A running server, whose first stream is [`STREAM`]. Dropping this value stops the server.
 pub struct FakeKinesis {
     service: Arc<Mutex<Service>>,
     address: SocketAddr,
@@ -81,12 +87,12 @@ impl FakeKinesis {
         format!("http://{}", self.address)
     }
 
-    /// Reads or changes the first stream. No call is answered meanwhile.
+    /// Reads or changes the first stream. The server handles no calls meanwhile.
     pub fn stream<T>(&self, action: impl FnOnce(&mut Stream) -> T) -> T {
         self.stream_at(0, action)
     }
 
-    /// The same for any stream.
+    /// Reads or changes the stream with this index.
     pub fn stream_at<T>(&self, index: usize, action: impl FnOnce(&mut Stream) -> T) -> T {
         action(&mut self.change().streams[index])
     }
@@ -108,19 +114,20 @@ impl FakeKinesis {
         self.service().identities.add_user(access_key, secret, token);
     }
 
-    /// Allows the role with this ARN, or else all users, only what the IAM policy `document` allows.
+    /// Restricts a role to what the IAM policy `document` allows. Without a role's ARN, restricts
+    /// all users.
     pub fn enforce_policy(&self, role: Option<&str>, document: &serde_json::Value) {
         let policy = serde_json::from_value(document.clone()).expect("the policy is valid");
         self.service().identities.policies.insert(role.map(str::to_owned), policy);
     }
 
-    /// Sends answers in chunks and without `Content-Length`, as a proxy that inspects them may.
+    /// Sends chunked responses without `Content-Length`, as an inspecting proxy may do.
     pub fn omit_content_length(&self) {
         self.service().omits_content_length = true;
     }
 
-    /// Sets back the clock that checks signatures and dates answers, so that a caller's is ahead.
-    /// Use [`Stream::put_aged`] for records that arrive by that clock.
+    /// Sets back the clock for signature checks and `Date` headers, so that the caller's clock is
+    /// ahead. Use [`Stream::put_aged`] to add records with arrival times that match this clock.
     pub fn set_clock_back(&self, by: Duration) {
         self.service().clock_offset = by;
     }
@@ -130,27 +137,28 @@ impl FakeKinesis {
         self.stream(|stream| *stream = Stream::new(ACCOUNT, STREAM, shards, stream.created + 1));
     }
 
-    /// Answers the next `times` calls of this kind with `fault`: of the shards with one index, or of any.
+    /// Responds to the next `times` calls of this kind with `fault`. If `shard` is set, only calls
+    /// for shards with that index are affected.
     pub fn inject(&self, call: Call, shard: Option<usize>, fault: Fault, times: usize) {
         self.service().faults.push(call, shard, fault, times);
     }
 
-    /// Drops the faults that have not been served, and returns how many there were.
+    /// Removes the faults that have not been triggered, and returns how many there were.
     pub fn clear_faults(&self) -> usize {
         self.service().faults.clear()
     }
 
-    /// Ages every iterator, token and subscription that has been handed out.
+    /// Adds `by` to the age of every existing iterator, pagination token and subscription.
     pub fn age_iterators(&self, by: Duration) {
         self.change().aged += by;
     }
 
-    /// Lets another reader use `calls` of each shard's five calls a second.
+    /// Simulates another reader that uses `calls` of each shard's five calls a second.
     pub fn share_shards(&self, calls: usize) {
         self.service().rival_calls = calls;
     }
 
-    /// How many calls of this kind have come: for one shard, or for any.
+    /// The number of calls of this kind received so far, for one shard or for all.
     pub fn calls(&self, call: Call, shard: Option<usize>) -> usize {
         let service = self.service();
         let matching = service
@@ -160,7 +168,7 @@ impl FakeKinesis {
         matching.map(|(_, count)| count).sum()
     }
 
-    /// How many calls were refused with this exception, scripted faults aside.
+    /// The number of calls that were rejected with this exception, excluding scripted faults.
     pub fn refusals(&self, exception: &str) -> usize {
         self.service().refusals.get(exception).copied().unwrap_or(0)
     }
@@ -170,7 +178,7 @@ impl FakeKinesis {
         self.service().http2_calls
     }
 
-    /// The subscriptions look again once the lock is released.
+    /// Also wakes the subscriptions, which check for changes once the lock is released.
     fn change(&self) -> MutexGuard<'_, Service> {
         let service = self.service();
         service.changes.send_replace(());

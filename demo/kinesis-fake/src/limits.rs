@@ -1,4 +1,4 @@
-//! The service's rate limits.
+//! Enforces the service's rate limits.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -20,7 +20,8 @@ impl CallRate {
     }
 }
 
-/// A response of any size is served, and then the shard is throttled until it is paid off.
+/// A response of any size is served. The shard is then throttled until its average rate is back
+/// within the limit.
 #[derive(Clone, Default)]
 pub(crate) struct ByteRate(Option<Instant>);
 

@@ -1,8 +1,8 @@
-//! IAM identity policies: statements that allow or deny actions on resources.
+//! Evaluates IAM identity policies: statements that allow or deny actions on resources.
 
 use serde::Deserialize;
 
-/// A field that the fake does not evaluate, such as `Condition`, is refused rather than ignored.
+/// A field that the fake does not evaluate, such as `Condition`, is rejected rather than ignored.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase", deny_unknown_fields)]
 pub(crate) struct Policy {

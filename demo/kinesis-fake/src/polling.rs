@@ -1,4 +1,4 @@
-//! GetShardIterator and GetRecords.
+//! Implements GetShardIterator and GetRecords.
 
 use serde_json::json;
 

@@ -1,4 +1,5 @@
-//! PutRecords. The service promises no order within a call, so this stores its entries backwards.
+//! Implements PutRecords. Kinesis guarantees no order within a call, so the fake stores the entries
+//! in reverse.
 
 use serde_json::{Value, json};
 

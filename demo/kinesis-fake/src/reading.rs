@@ -1,4 +1,4 @@
-//! Where a starting position lies, and what the next page holds: the same in both ways of reading.
+//! Resolves starting positions and builds pages, for both polling and fan-out.
 
 use serde_json::{Value, json};
 
@@ -8,12 +8,12 @@ use crate::wire::{Exception, StartingPosition, invalid, not_found};
 
 pub(crate) const RECORDS_PER_PAGE: usize = 10_000;
 
-/// A place in a shard. Between two records, a reader moves through time at a limited rate.
+/// A position in a shard. Between two records, a reader advances through time at a limited rate.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Cursor {
     /// The index of the next record.
     pub record: usize,
-    /// The time that the reader has come to.
+    /// The time that the reader has reached.
     pub millis: u64,
 }
 
@@ -21,11 +21,12 @@ pub(crate) struct Page {
     pub records: Vec<Record>,
     pub bytes: usize,
     pub next: Cursor,
-    /// Whether the page stops short of the next record, or of the present, because of empty time.
+    /// Whether the page ends before the next record or the present, because it covers only a
+    /// limited time without records.
     pub is_crawling: bool,
-    /// `MillisBehindLatest`, and `ChildShards` at the end.
+    /// The response's `MillisBehindLatest`, and its `ChildShards` at the shard's end.
     pub fields: Value,
-    /// Whether the answer must say that nothing follows.
+    /// Whether the response must report the end of the shard.
     pub is_last: bool,
 }
 
@@ -37,7 +38,8 @@ impl Stream {
         }
     }
 
-    /// At most `limit` records and bytes from `from` on. A trimmed position raises no error.
+    /// Reads a page that starts at `from`, with at most `limit` records and bytes. A trimmed
+    /// position causes no error.
     pub(crate) fn page(
         &self,
         index: usize,
@@ -68,7 +70,7 @@ impl Stream {
                 Cursor { record: next.record + 1, millis: next.millis.max(record.arrival_millis) };
         }
 
-        // Empty time lasts until the next record, the shard's end or the present.
+        // A period without records lasts until the next record, the shard's end or the present.
         let unread = shard.records.get(next.record).map(|record| record.arrival_millis);
         let empty_until = unread.or(shard.closed_millis).unwrap_or(now);
         let is_crawling = empty_until > next.millis + stride;
@@ -98,7 +100,7 @@ impl Stream {
 }
 
 impl Shard {
-    /// Where reading begins.
+    /// Resolves the position at which reading starts.
     pub(crate) fn locate(&self, start: &StartingPosition) -> Result<Cursor, Exception> {
         let records = &self.records;
         let named = start.sequence_number.as_deref().and_then(serial);
@@ -124,7 +126,7 @@ impl Shard {
                 if time > now_millis() {
                     return invalid("The timestamp cannot be later than the current time");
                 }
-                // Arrival times can run backwards, so they cannot be bisected.
+                // Arrival times can go backwards, so a binary search would not work.
                 (records.iter().take_while(|record| record.arrival_millis < time).count(), time)
             }
             _ => {
@@ -136,7 +138,7 @@ impl Shard {
         Ok(Cursor { record, millis })
     }
 
-    /// The time that a sequence number stands for, if it came from this shard.
+    /// The time that a sequence number represents, if this shard issued the number.
     fn time_of(&self, serial: u64) -> Option<u64> {
         match self.records.binary_search_by_key(&serial, |record| record.serial) {
             Ok(index) => Some(self.records[index].arrival_millis),

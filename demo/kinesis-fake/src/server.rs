@@ -1,4 +1,4 @@
-//! HTTP/1.1 and HTTP/2, on one port without TLS.
+//! Serves HTTP/1.1 and HTTP/2 on one port, without TLS.
 
 use std::convert::Infallible;
 use std::net::{SocketAddr, TcpListener};
@@ -27,7 +27,7 @@ use crate::wire::{Exception, frame, header, invalid, refuse};
 
 const JSON: &str = "application/x-amz-json-1.1";
 
-/// A client that sends more subscriptions over one connection sees the rest hang.
+/// The limit on HTTP/2 streams per connection. Further subscriptions on the same connection hang.
 const STREAMS_PER_CONNECTION: u32 = 5;
 
 type Body = UnsyncBoxBody<Bytes, Infallible>;

@@ -1,4 +1,5 @@
-//! The service's state, and what every call goes through: faults, finding its stream, permission.
+//! The service's state, and the steps that every call goes through: injected faults, stream lookup
+//! and authorization.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -34,14 +35,14 @@ pub(crate) struct Service {
     pub refusals: BTreeMap<&'static str, usize>,
     pub http2_calls: usize,
     pub omits_content_length: bool,
-    /// How much earlier than the true time the clock of signatures and `Date` headers is.
+    /// How far the clock for signatures and `Date` headers is behind the real time.
     pub clock_offset: Duration,
-    /// SubscribeToShard's calls, by consumer and shard.
+    /// Recent SubscribeToShard calls, keyed by consumer and shard.
     pub subscribe_rates: BTreeMap<(String, usize), CallRate>,
     /// Wakes the subscriptions.
     pub changes: watch::Sender<()>,
     started: Instant,
-    /// By account.
+    /// Keyed by account.
     rates: BTreeMap<(Call, String), CallRate>,
 }
 
@@ -68,7 +69,7 @@ impl Service {
         }
     }
 
-    /// The clock of iterators, tokens and subscriptions.
+    /// The clock by which iterators, tokens and subscriptions expire.
     pub(crate) fn clock(&self) -> Duration {
         self.started.elapsed() + self.aged
     }
@@ -90,7 +91,7 @@ impl Service {
         *self.refusals.entry(exception.name).or_default() += 1;
     }
 
-    /// Answers a call from `caller`.
+    /// Handles a call from `caller`.
     pub(crate) fn answer(
         &mut self,
         operation: &str,

@@ -1,5 +1,5 @@
-//! Verifies Signature Version 4. This shares no code with the SDK's signer, so that an error in
-//! signing cannot cancel itself out.
+//! Verifies Signature Version 4. This module shares no code with the SDK's signer, so that the same
+//! bug cannot be on both sides and go unnoticed.
 
 use hmac::{Hmac, KeyInit, Mac};
 use hyper::http::request::Parts;
@@ -31,7 +31,7 @@ impl<'a> Signature<'a> {
         Some(Self { access_key, scope, signed_headers, value })
     }
 
-    /// Checks that `secret` has signed this request, recently and for `service`.
+    /// Checks that the request was signed recently, with `secret`, and for `service`.
     pub(crate) fn verify(
         &self,
         head: &Parts,
@@ -73,7 +73,7 @@ impl<'a> Signature<'a> {
         let headers: String = self.signed_headers.split(';').map(line).collect();
         [
             head.method.as_str(),
-            // The path is already encoded once, and is signed encoded twice.
+            // The path is already URL-encoded once. The signature covers the path encoded twice.
             &head.uri.path().replace('%', "%25"),
             &query.join("&"),
             &headers,

@@ -1,4 +1,4 @@
-//! The stream: its shards, their records, and reshards.
+//! Models a stream: its shards, their records, and reshards.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -10,7 +10,7 @@ use md5::{Digest, Md5};
 use crate::consumers::Consumer;
 use crate::limits::{ByteRate, CallRate};
 
-/// Makes sequence numbers as long as the service's, which do not fit 128 bits.
+/// Makes sequence numbers as long as real ones, which do not fit into 128 bits.
 const SEQUENCE_PREFIX: &str = "495903382714902566085596925383615710";
 
 /// The hash key of a partition key.
@@ -38,11 +38,11 @@ pub(crate) struct Record {
     pub data: Arc<[u8]>,
 }
 
-/// A shard. It is known by its index in the stream.
+/// A shard, identified by its index in the stream.
 pub struct Shard {
     pub range: RangeInclusive<u128>,
     pub parents: Vec<usize>,
-    /// Whether it has passed the retention period, and is no longer listed.
+    /// Whether the shard has passed the retention period, and is no longer listed.
     pub is_expired: bool,
     pub(crate) records: Vec<Record>,
     pub(crate) first_serial: u64,
@@ -50,8 +50,8 @@ pub struct Shard {
     pub(crate) last_serial: Option<u64>,
     pub(crate) opened_millis: u64,
     pub(crate) closed_millis: Option<u64>,
-    /// Given out by idle subscriptions, each with the time that it stands for. They belong to no
-    /// record, and are valid positions.
+    /// The continuation sequence numbers that idle subscriptions have issued, each with the time
+    /// that it represents. They belong to no record, but are valid positions.
     pub(crate) continuations: BTreeMap<u64, u64>,
     pub(crate) iterator_calls: CallRate,
     pub(crate) record_calls: CallRate,
@@ -76,16 +76,16 @@ impl Shard {
 
 pub struct Stream {
     pub shards: Vec<Shard>,
-    /// False makes every call answer that there is no such stream.
+    /// If false, every call reports that the stream does not exist.
     pub exists: bool,
-    /// Whether a resource policy lets other accounts read it.
+    /// Whether a resource policy lets other accounts read the stream.
     pub is_shared: bool,
     pub retention_hours: u32,
-    /// How long records stay after the retention period.
+    /// How long records remain readable after the retention period.
     pub trims_late_hours: u32,
     /// Whether a closed shard's end comes on a page of its own, after the last records.
     pub ends_with_empty_page: bool,
-    /// How much time without records one page or event gets through.
+    /// How much time without records one page or event can cover.
     pub empty_time_per_page: Duration,
     /// Whether the distribution strategy is AUTO, under which keys do not decide the shard.
     pub is_auto: bool,
@@ -138,20 +138,21 @@ impl Stream {
         format!("{}@{}", self.arn(), self.created)
     }
 
-    /// The open shard that takes `key`.
+    /// The open shard whose hash key range contains the hash of `key`.
     pub fn shard_for(&self, key: &str) -> usize {
         let hash = hash_key(key);
         let takes = |shard: &Shard| !shard.is_closed() && shard.range.contains(&hash);
         self.shards.iter().position(takes).expect("the open shards cover every hash key")
     }
 
-    /// Sets the size of the largest record that PutRecords takes: whole KiB, from 1 MiB to 10 MiB.
+    /// Sets the maximum record size that PutRecords accepts: a whole number of KiB, from 1 MiB to
+    /// 10 MiB.
     pub fn set_max_record_bytes(&mut self, bytes: usize) {
         assert!((1 << 20..=10 << 20).contains(&bytes) && bytes.is_multiple_of(1 << 10));
         self.max_record_bytes = bytes;
     }
 
-    /// The shard for the next record with `key`. Under AUTO, the open shards take turns.
+    /// The shard for the next record with `key`. Under AUTO, the open shards are used round-robin.
     pub(crate) fn place(&mut self, key: &str) -> usize {
         if !self.is_auto {
             return self.shard_for(key);
@@ -168,12 +169,14 @@ impl Stream {
         self.put_in(shard, key, data)
     }
 
-    /// Adds a record to an open shard, as an explicit hash key would. An empty `key` stands for none.
+    /// Adds a record to a chosen open shard, as an explicit hash key would. An empty `key` means
+    /// that the record has no key.
     pub fn put_in(&mut self, shard: usize, key: &str, data: impl Into<Arc<[u8]>>) -> String {
         self.put_aged(shard, key, data, Duration::ZERO)
     }
 
-    /// Adds a record whose arrival time is `age` ago. It still follows the shard's other records.
+    /// Adds a record whose arrival time is `age` ago. The record still follows the shard's other
+    /// records.
     pub fn put_aged(
         &mut self,
         shard: usize,
@@ -196,7 +199,7 @@ impl Stream {
         records.map(|record| (record.key.clone(), Arc::clone(&record.data))).collect()
     }
 
-    /// Makes the records and the reshards so far older. The time since then is empty.
+    /// Moves all existing records and reshards into the past. The time since then has no records.
     pub fn backdate(&mut self, millis: u64) {
         for shard in &mut self.shards {
             let arrivals = shard.records.iter_mut().map(|record| &mut record.arrival_millis);
@@ -214,7 +217,8 @@ impl Stream {
         [start..=middle, middle + 1..=end].map(|range| self.add_shard(range, vec![shard]))
     }
 
-    /// Merges an open shard with the open one just above it, and returns their child.
+    /// Merges an open shard with the open shard whose range is just above it, and returns their
+    /// child.
     pub fn merge(&mut self, lower: usize, upper: usize) -> usize {
         let (low, high) = (self.close(lower), self.close(upper));
         assert_eq!(low.end() + 1, *high.start(), "only adjacent shards merge");

@@ -1,4 +1,4 @@
-//! STS's AssumeRole.
+//! Implements the AssumeRole call of STS.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -9,17 +9,17 @@ use crate::identity::{Caller, Credentials};
 use crate::service::Service;
 use crate::wire::{Exception, refuse};
 
-/// A role, which acts in the account of its ARN.
+/// An IAM role. Its sessions belong to the account in its ARN.
 pub struct Role {
     pub arn: String,
-    /// What its trust policy asks for.
+    /// The external ID that the role's trust policy requires.
     pub external_id: Option<String>,
-    /// How long its credentials last.
+    /// The lifetime of the role's credentials.
     pub life: Duration,
 }
 
 impl Service {
-    /// Answers AssumeRole, in XML.
+    /// Handles AssumeRole, and returns the XML response.
     pub(crate) fn assume_role(
         &mut self,
         form: &[u8],

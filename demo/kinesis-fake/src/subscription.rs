@@ -1,4 +1,4 @@
-//! SubscribeToShard, and the events of one subscription.
+//! Implements SubscribeToShard, and produces the events of a subscription.
 
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
@@ -13,20 +13,21 @@ use crate::stream::sequence_number;
 use crate::token::LIFE;
 use crate::wire::{Answer, Exception, Request, error_frame, frame, invalid, not_found, refuse};
 
-/// The least time between two subscriptions, and the most between two events.
+/// The minimum time between two subscriptions, and the maximum time between two events.
 const FIVE_SECONDS: Duration = Duration::from_secs(5);
 
 const BYTES_PER_SECOND: usize = 2 << 20;
 const PAUSE: Duration = Duration::from_millis(5);
 
-/// Events that only get through empty time come at the rate of a poller's calls.
+/// Events that only advance through time without records are sent at the rate of a poller's calls.
 const PAUSE_WHILE_BEHIND: Duration = Duration::from_millis(200);
 
 pub(crate) struct Subscription {
     stream: usize,
     shard: usize,
     consumer_arn: String,
-    /// By the service's clock. It also tells this subscription from a later one.
+    /// The start time by the service's clock. It also distinguishes this subscription from a later
+    /// one.
     began: Duration,
     cursor: Cursor,
     earliest: Instant,
@@ -96,7 +97,7 @@ impl Service {
 }
 
 impl Subscription {
-    /// The next frame. It is asked for only when the client has room for it.
+    /// Returns the next frame. The server calls this only when the client has room for a frame.
     pub(crate) async fn next(&mut self, service: &Arc<Mutex<Service>>) -> Option<Vec<u8>> {
         let lock = || service.lock().unwrap_or_else(PoisonError::into_inner);
         while !self.is_over {
@@ -167,7 +168,7 @@ impl Subscription {
         let fresh = stream.take_serial();
         let shard = &mut stream.shards[self.shard];
         let continuation = if page.records.is_empty() && page.next.record >= shard.records.len() {
-            // It advances on an idle shard.
+            // The continuation sequence number advances even on an idle shard.
             shard.continuations.insert(fresh, page.next.millis);
             fresh
         } else {
@@ -177,7 +178,8 @@ impl Subscription {
         if !page.is_last {
             page.fields["ContinuationSequenceNumber"] = sequence_number(continuation).into();
         } else if self.shard.is_multiple_of(2) {
-            // Half of the shards end with a null, and the others without the field.
+            // At the shard's end, half of the shards send the field as null, and the others omit
+            // it.
             page.fields["ContinuationSequenceNumber"] = Value::Null;
         }
         let is_slow = page.is_crawling || fault == Some(Fault::EmptyPage);

@@ -1,11 +1,11 @@
-//! An iterator, or a listing's token.
+//! Encodes and decodes shard iterators and ListShards pagination tokens.
 
 use std::time::Duration;
 
 use crate::reading::Cursor;
 use crate::service::Service;
 
-/// Also the life of a subscription.
+/// The lifetime of a token, and also of a subscription.
 pub(crate) const LIFE: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Copy)]

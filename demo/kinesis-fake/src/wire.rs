@@ -1,4 +1,4 @@
-//! Requests, answers and events, as the service's JSON protocol has them.
+//! Encodes and decodes the requests, responses and events of the Kinesis JSON protocol.
 
 use std::fmt::Write;
 
@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::stream::{Record, sequence_number};
 
-/// The fields of all requests. One that the fake does not know is refused, not ignored.
+/// The fields of all request types. An unknown field is rejected, not ignored.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase", deny_unknown_fields)]
 pub(crate) struct Request {
@@ -48,7 +48,7 @@ pub(crate) struct StartingPosition {
     pub timestamp: Option<f64>,
 }
 
-/// The header's value. It is empty if the request has none.
+/// The header's value, or an empty string if the request lacks the header.
 pub(crate) fn header<'a>(head: &'a Parts, name: &str) -> &'a str {
     head.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
 }
@@ -70,7 +70,7 @@ pub(crate) fn not_found<T>(message: &'static str) -> Result<T, Exception> {
     refuse("ResourceNotFoundException", message)
 }
 
-/// An answer or an event. Its records are encoded after the service's lock is released.
+/// A response or an event. Its records are encoded after the service's lock is released.
 #[derive(Default)]
 pub(crate) struct Answer {
     pub fields: Value,
