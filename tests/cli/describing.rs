@@ -1,4 +1,4 @@
-//! The commands that describe: `init`, `list`, `schema`, `resources` and `completions`.
+//! The commands that describe Shardgate and its pipelines: `init`, `list`, `schema`, `resources` and `completions`.
 
 use std::fs;
 use std::process::Command;
@@ -67,7 +67,27 @@ fn the_reference_is_what_the_structs_say() {
 }
 
 #[test]
-fn the_schema_takes_every_example_and_refuses_mistakes() {
+fn the_reference_explains_each_shared_block_once_and_links_to_it() {
+    let (_, page, _) = shardgate(&["list", "--markdown"], &[]);
+    for (key, title, anchor) in [
+        ("checkpoints.tls", "Kafka `tls`", "kafka-tls"),
+        ("auth", "Kafka `auth`", "kafka-auth"),
+        ("kafka.properties", "Kafka `properties`", "kafka-properties"),
+        ("assume_role", "AWS credentials and `assume_role`", "aws-credentials-and-assume_role"),
+        ("parquet.registry", "Schema `registry`", "schema-registry"),
+        ("references", "Schema `references`", "schema-references"),
+    ] {
+        assert_eq!(page.matches(&format!("\n## {title}\n")).count(), 1, "{title}");
+        let (start, end) = (format!("| `{key}` |"), format!(" See [{title}](#{anchor}). |"));
+        assert!(page.lines().any(|row| row.starts_with(&start) && row.ends_with(&end)), "{key}");
+    }
+    for key in ["key_password", "token_endpoint", "external_id"] {
+        assert_eq!(page.matches(&format!("{key}` |")).count(), 1, "{key}");
+    }
+}
+
+#[test]
+fn the_schema_takes_every_example_and_refuses_errors() {
     let [pipeline, worker] = [&["schema"][..], &["schema", "--worker"]]
         .map(|arguments| jsonschema::validator_for(&json_of(arguments, &[])).unwrap());
     let parse = |text: &str| serde_yaml::from_str::<Value>(text).unwrap();

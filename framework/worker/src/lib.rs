@@ -2,20 +2,24 @@
 //!
 //! A worker's `main` passes its connectors to [`Worker::new`] and returns [`Worker::main`].
 
+// How the crate is organised:
+//
+// - `cli` parses the command line, and has one module for each command.
+// - `config` turns pipeline files and the worker file into the runtime's pipelines.
+// - `cluster` stores definitions and statuses in Kafka, and runs this worker's share of the tasks.
+// - `rest` serves Kafka Connect's REST API and the status page.
+// - `history` records which pipelines have run, to detect lost or restored checkpoints.
+// - `telemetry` has the logs, the metrics and the health probes.
+// - `offsets` and `terminal` format offsets and text for several of the above.
+
 #![warn(missing_docs)]
 
-mod allocator;
-mod api;
 mod cli;
 mod cluster;
-mod commands;
-mod descriptors;
-mod files;
+mod config;
 mod history;
-mod listen;
 mod offsets;
-mod probes;
-mod secrets;
+mod rest;
 mod telemetry;
 mod terminal;
 

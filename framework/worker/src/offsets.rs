@@ -6,15 +6,17 @@ use serde_json::{Value, json};
 use shardgate_api::{Error, ErrorKind, Origin, Result, SplitId};
 use shardgate_runtime::{Backoff, Offset, Pipeline, Place};
 
-use crate::files::WorkerFile;
+use crate::config::WorkerFile;
 use crate::terminal::shell_word;
 
 /// Two callers that read or edit offsets at the same time fence each other, so one has to retry.
-const TRIES: usize = 4;
+const MAX_ATTEMPTS: usize = 4;
 
-pub(crate) async fn persist<T, F: Future<Output = Result<T>>>(work: impl Fn() -> F) -> Result<T> {
+pub(crate) async fn with_retries<T, F: Future<Output = Result<T>>>(
+    work: impl Fn() -> F,
+) -> Result<T> {
     let (mut backoff, mut done) = (Backoff::default(), work().await);
-    for _ in 1..TRIES {
+    for _ in 1..MAX_ATTEMPTS {
         if done.as_ref().is_err_and(|error| error.kind() == ErrorKind::Retry) {
             tokio::time::sleep(backoff.next_delay()).await;
             done = work().await;
@@ -42,7 +44,7 @@ pub(crate) fn record_name(origin: &Origin) -> String {
 }
 
 /// Formats a position for people, without JSON's punctuation.
-pub(crate) fn in_words(position: &Value) -> String {
+pub(crate) fn describe_position(position: &Value) -> String {
     let Value::Object(fields) = position else { return position.to_string() };
     let field = |(name, value): (&String, &Value)| {
         format!("{name} {}", value.as_str().map_or(value.to_string(), Into::into))

@@ -8,18 +8,19 @@ use std::path::Path;
 use serde_json::Value;
 use shardgate_api::Registry;
 
-use crate::api::flat::{Unflattened, flatten};
-use crate::api::policy;
-use crate::files::document::Document;
-use crate::files::expand::expand;
-use crate::files::{Mistake, PipelineFile, WorkerFile};
+use crate::config::api_policy;
+use crate::config::document::Document;
+use crate::config::expand::expand;
+use crate::config::{Diagnostic, PipelineFile, WorkerFile};
+use crate::rest::flat::{Unflattened, flatten};
 
 /// Asserts that every error points to a line within the file, and that the stored form of a valid
 /// pipeline builds the same definition again.
 pub fn pipeline_file(text: &str, registry: &Registry) -> bool {
     let lines = text.matches(['\n', '\r', '\u{85}', '\u{2028}', '\u{2029}']).count() + 2;
-    let check =
-        |mistake: &Mistake| assert!(mistake.line.is_none_or(|line| line <= lines), "{mistake}");
+    let check = |diagnostic: &Diagnostic| {
+        assert!(diagnostic.line.is_none_or(|line| line <= lines), "{diagnostic}")
+    };
     let documents = Document::parse_all(Path::new("/nowhere/p.yaml"), text).inspect_err(check);
     let (worker, mut is_valid) = (WorkerFile::default(), false);
     for document in documents.unwrap_or_default().iter().filter(|each| !reads_files(&each.tree)) {
@@ -30,7 +31,7 @@ pub fn pipeline_file(text: &str, registry: &Registry) -> bool {
                 assert_eq!(again.map(|file| file.pipeline.definition), Ok(pipeline.definition));
                 is_valid = true;
             }
-            Err(mistakes) => mistakes.iter().for_each(check),
+            Err(diagnostics) => diagnostics.iter().for_each(check),
         }
     }
     is_valid
@@ -43,14 +44,16 @@ fn reads_files(tree: &Value) -> bool {
 /// Asserts that a flat config either builds or is refused with a reason.
 pub fn flat_config(config: &BTreeMap<String, String>, registry: &Registry) -> bool {
     let (made, worker) = (Unflattened::new(config, registry), WorkerFile::default());
-    if !made.mistakes.is_empty() {
+    if !made.diagnostics.is_empty() {
         return false;
     }
-    let built = policy::check(&made.tree, &worker).and_then(|()| {
+    let built = api_policy::check(&made.tree, &worker).and_then(|()| {
         PipelineFile::from_tree(made.tree.clone(), Path::new("/nowhere"), true, &worker, registry)
     });
-    let Err(mistakes) = built else { return true };
-    assert!(!mistakes.is_empty() && mistakes.iter().all(|each| !made.locate(each).1.is_empty()));
+    let Err(diagnostics) = built else { return true };
+    assert!(
+        !diagnostics.is_empty() && diagnostics.iter().all(|each| !made.locate(each).1.is_empty())
+    );
     false
 }
 
@@ -62,6 +65,6 @@ pub fn expansion(text: &str) -> bool {
     };
     assert_eq!(expanded(text.replace("${", "$${")), Some(text.into()));
     assert_eq!(expanded("${A}".into()), Some(text.into()));
-    let _ = crate::files::expand::Reference::parse(text);
+    let _ = crate::config::expand::Reference::parse(text);
     expanded(text.into()).is_some()
 }

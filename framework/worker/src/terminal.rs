@@ -10,7 +10,7 @@ use shardgate_api::{Bytes, Record};
 const BAD_USAGE: u8 = 2;
 
 /// How many bytes of each record a listing shows.
-pub(crate) const GLANCE: usize = 2000;
+pub(crate) const PREVIEW_BYTES: usize = 2000;
 
 /// Escapes bidirectional overrides and all control characters except those in `kept`. JSON stays
 /// valid.
@@ -47,12 +47,12 @@ pub(crate) fn print(text: impl Display) {
 }
 
 /// Writes a line to stderr. `level` is `error`, `warning` or `note`.
-pub(crate) fn remark(level: &str, text: impl Display) {
+pub(crate) fn print_stderr(level: &str, text: impl Display) {
     let _ = writeln!(io::stderr(), "{level}: {}", escaped(text, &['\n', '\t']));
 }
 
-pub(crate) fn refuse(mistakes: &[impl Display]) -> ExitCode {
-    mistakes.iter().for_each(|mistake| remark("error", mistake));
+pub(crate) fn usage_error(diagnostics: &[impl Display]) -> ExitCode {
+    diagnostics.iter().for_each(|diagnostic| print_stderr("error", diagnostic));
     ExitCode::from(BAD_USAGE)
 }
 
@@ -74,7 +74,7 @@ pub(crate) fn table(rows: &[Vec<String>]) -> String {
 }
 
 /// Formats a record's key, headers and value on one line, truncated after `max_bytes`.
-pub(crate) fn contents(record: &Record, most: usize) -> String {
+pub(crate) fn contents(record: &Record, max_bytes: usize) -> String {
     let text = |bytes: &Option<Bytes>| match bytes
         .as_deref()
         .map(|bytes| str::from_utf8(bytes).map_err(|_| bytes))
@@ -93,9 +93,9 @@ pub(crate) fn contents(record: &Record, most: usize) -> String {
         headers.collect::<String>(),
         text(&record.value)
     );
-    match line.floor_char_boundary(most) {
+    match line.floor_char_boundary(max_bytes) {
         end if end < line.len() => {
-            format!("{}… ({} bytes in all, which --json prints)", &line[..end], record.size())
+            format!("{}… ({} bytes in total; --json prints them all)", &line[..end], record.size())
         }
         _ => line,
     }

@@ -81,7 +81,7 @@ function summary({ name, source, sink, connector, tasks }) {
 
 function draw() {
   /** @type {[string, string][]} */
-  const paces = [["Records read a second", "number"], ["Lag", "number"]];
+  const paces = [["Records read per second", "number"], ["Lag", "number"]];
   const all = table([["Pipeline"], ["Route"], ["State"], ["Tasks running", "number"], ...paces], pipelines.map(summary), "There are no pipelines.");
   update(byId("pipelines"), [all]);
   const pipeline = chosen();
@@ -116,7 +116,7 @@ async function refresh() {
     byId("alert").textContent = cluster.is_cut_off ? "This worker is cut off from the cluster's Kafka, so what follows may be out of date." : "";
     draw();
   } catch (error) {
-    byId("alert").textContent = `What follows may be out of date. The worker does not answer: ${explain(error)}`;
+    byId("alert").textContent = `What follows may be out of date. The worker does not respond: ${explain(error)}`;
   }
 }
 

@@ -1,74 +1,136 @@
-//! A mistake in a configuration.
+//! The error type for invalid configuration.
 
 use std::fmt;
 
 use serde::de::{self, Expected, Unexpected};
 
-/// A mistake, and the key that holds it. The worker adds file and line.
+/// An error in a configuration, with the path of its key. The worker adds the file and the line.
 ///
-/// A message never repeats the value, which may have been expanded from a secret.
+/// A message never repeats the value, which may have been expanded from a secret. Write the names
+/// of other keys in backticks: the worker then omits errors that only follow from an earlier error
+/// in one of those keys.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ConfigError {
+    kind: Kind,
     path: Vec<String>,
     line_in_value: Option<usize>,
     message: String,
 }
 
+/// What is wrong, for code that must react to an error without reading its message.
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Kind {
+    /// A required key is absent from the map at the error's path.
+    MissingKey {
+        key: String,
+    },
+    /// The last key of the error's path is not a valid key.
+    UnknownKey {
+        suggestion: Option<String>,
+    },
+    /// The value is not one of the valid names.
+    UnknownName {
+        suggestion: Option<String>,
+    },
+    Other,
+}
+
 impl ConfigError {
-    /// A mistake in the section as a whole. Narrow it down with [`under`](Self::under).
+    /// An error in the section as a whole. Narrow it down with [`under`](Self::under).
     pub fn new(message: impl fmt::Display) -> Self {
-        Self { path: Vec::new(), line_in_value: None, message: message.to_string() }
+        Self::of_kind(Kind::Other, message)
     }
 
-    /// Says that `given` is no valid `what`, and suggests the nearest of `valid`.
+    fn of_kind(kind: Kind, message: impl fmt::Display) -> Self {
+        Self { kind, path: Vec::new(), line_in_value: None, message: message.to_string() }
+    }
+
+    /// Reports that the required `key` is absent from the section.
+    pub fn missing(key: &str) -> Self {
+        let message = format!("the key `{key}` is required; add it");
+        Self::of_kind(Kind::MissingKey { key: key.into() }, message)
+    }
+
+    /// Reports that `given` is not a valid `what`, and suggests the most similar name in `valid`.
     pub fn unknown(what: &str, given: &str, valid: &[&str]) -> Self {
-        let given = given.to_lowercase();
-        let likeness = |name: &&str| (strsim::jaro_winkler(&given, name) * 100.0) as u8;
-        // Of `schema_registry`, the last word says more than the letters that it shares with `schema`.
-        let last_word = valid.iter().find(|name| given.ends_with(&format!("_{name}")));
-        if let Some(name) = last_word {
-            return Self::new(format!("unknown {what}; did you mean `{name}`?"));
-        }
-        match valid.iter().copied().max_by_key(likeness) {
-            Some(nearest) if likeness(&nearest) >= 80 => {
-                Self::new(format!("unknown {what}; did you mean `{nearest}`?"))
-            }
-            Some(_) => Self::new(format!("unknown {what}; use one of: {}", valid.join(", "))),
-            None => Self::new(format!("unknown {what}; this type has none of its own")),
+        let suggestion = most_similar(given, valid);
+        let message = unknown_message(what, suggestion.as_deref(), valid);
+        Self::of_kind(Kind::UnknownName { suggestion }, message)
+    }
+
+    /// The name of the absent key, if this error reports one.
+    #[doc(hidden)]
+    pub fn missing_key(&self) -> Option<&str> {
+        match &self.kind {
+            Kind::MissingKey { key } => Some(key),
+            _ => None,
         }
     }
 
-    /// Moves the mistake below `key`.
+    /// Whether the last key of the path is not a valid key.
+    #[doc(hidden)]
+    pub fn is_unknown_key(&self) -> bool {
+        matches!(self.kind, Kind::UnknownKey { .. })
+    }
+
+    /// The valid name that was probably meant, if this error reports an unknown key or name.
+    #[doc(hidden)]
+    pub fn suggestion(&self) -> Option<&str> {
+        match &self.kind {
+            Kind::UnknownKey { suggestion } | Kind::UnknownName { suggestion } => {
+                suggestion.as_deref()
+            }
+            _ => None,
+        }
+    }
+
+    /// Whether this error involves the key `name`, which a message shows by quoting it in backticks.
+    /// A suggestion does not count.
+    #[doc(hidden)]
+    pub fn involves_key(&self, name: &str) -> bool {
+        match &self.kind {
+            Kind::MissingKey { key } => key == name,
+            Kind::UnknownKey { .. } | Kind::UnknownName { .. } => false,
+            Kind::Other => {
+                let quotes = self.message.split('`').skip(1).step_by(2);
+                quotes
+                    .flat_map(|quote| quote.split(|c: char| !c.is_alphanumeric() && c != '_'))
+                    .any(|word| word == name)
+            }
+        }
+    }
+
+    /// Prepends `key` to the error's path.
     #[must_use]
     pub fn under(mut self, key: impl Into<String>) -> Self {
         self.path.insert(0, key.into());
         self
     }
 
-    /// Narrows the mistake down to a line of its value, counted from 0.
+    /// Narrows the error down to a line of its value, counted from 0.
     #[must_use]
     pub fn in_line(self, line: usize) -> Self {
         Self { line_in_value: Some(line), ..self }
     }
 
-    /// What [`in_line`](Self::in_line) has set.
+    /// The line that [`in_line`](Self::in_line) has set.
     #[doc(hidden)]
     pub fn line_in_value(&self) -> Option<usize> {
         self.line_in_value
     }
 
-    /// The same mistake, at the key that `path` leads to.
+    /// Replaces the error's path.
     #[must_use]
     pub fn moved_to(self, path: Vec<String>) -> Self {
         Self { path, ..self }
     }
 
-    /// The keys and list indexes that lead to the mistake.
+    /// The keys and list indexes that lead to the error.
     pub fn path(&self) -> &[String] {
         &self.path
     }
 
-    /// The same mistake, without what its message quotes in backticks.
+    /// Replaces everything that the message quotes in backticks with `…`.
     #[must_use]
     #[doc(hidden)]
     pub fn without_quotes(mut self) -> Self {
@@ -76,7 +138,7 @@ impl ConfigError {
         self
     }
 
-    /// The same mistake, with its last key replaced by `…`.
+    /// Replaces the last key of the path with `…`.
     #[must_use]
     #[doc(hidden)]
     pub fn without_key(mut self) -> Self {
@@ -84,6 +146,25 @@ impl ConfigError {
             *last = "…".into();
         }
         self
+    }
+}
+
+/// The name in `valid` that `given` was probably meant to be.
+fn most_similar(given: &str, valid: &[&str]) -> Option<String> {
+    let given = given.to_lowercase();
+    let similarity = |name: &&str| (strsim::jaro_winkler(&given, name) * 100.0) as u8;
+    // A matching last word wins: `schema_registry` means `registry`, although it is closer to `schema`.
+    let last_word = valid.iter().copied().find(|name| given.ends_with(&format!("_{name}")));
+    let closest =
+        || valid.iter().copied().max_by_key(similarity).filter(|name| similarity(name) >= 80);
+    last_word.or_else(closest).map(str::to_owned)
+}
+
+fn unknown_message(what: &str, suggestion: Option<&str>, valid: &[&str]) -> String {
+    match suggestion {
+        Some(name) => format!("unknown {what}; did you mean `{name}`?"),
+        None if valid.is_empty() => format!("unknown {what}; this type has none of its own"),
+        None => format!("unknown {what}; use one of: {}", valid.join(", ")),
     }
 }
 
@@ -129,18 +210,23 @@ impl de::Error for ConfigError {
     }
 
     fn unknown_field(field: &str, valid: &'static [&'static str]) -> Self {
-        match field.split_once('.') {
+        let (suggestion, message) = match field.split_once('.') {
             Some((outer, _)) if valid.contains(&outer) => {
-                Self::new(format!("unknown key; write `{outer}:`, and the rest indented below it"))
+                (None, format!("unknown key; write `{outer}:`, and the rest indented below it"))
             }
             Some(_) if valid.contains(&&*field.replace('.', "_")) => {
-                Self::new(format!("unknown key; write it as `{}`", field.replace('.', "_")))
+                (None, format!("unknown key; write it as `{}`", field.replace('.', "_")))
             }
-            _ => Self::unknown("key", field, valid),
-        }
+            _ => {
+                let suggestion = most_similar(field, valid);
+                let message = unknown_message("key", suggestion.as_deref(), valid);
+                (suggestion, message)
+            }
+        };
+        Self::of_kind(Kind::UnknownKey { suggestion }, message)
     }
 
     fn missing_field(field: &'static str) -> Self {
-        Self::new(format!("the key `{field}` is required; add it"))
+        Self::missing(field)
     }
 }

@@ -10,7 +10,7 @@ use shardgate_kafka::{Contents, Table};
 use tokio::sync::watch;
 
 use super::entries::{below, decode, encode, key, values_below};
-use crate::files::{PipelineFile, State, digest};
+use crate::config::{PipelineFile, State, digest};
 use crate::history::Run;
 
 /// Takes the place of a task number in the key of a request to restart the whole pipeline.
@@ -18,14 +18,14 @@ const WHOLE: &str = "pipeline";
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Manager {
+pub(crate) enum ManagedBy {
     File,
     Api,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Definition {
-    pub managed_by: Manager,
+    pub managed_by: ManagedBy,
     pub revision: u64,
     /// The `state` in the pipeline's file. It becomes the desired state only when it changes.
     pub state: State,
@@ -45,7 +45,7 @@ pub(crate) struct Definition {
 impl Definition {
     pub(crate) fn of(file: &PipelineFile) -> Self {
         Self {
-            managed_by: Manager::File,
+            managed_by: ManagedBy::File,
             revision: file.revision,
             state: file.state,
             is_removed: false,

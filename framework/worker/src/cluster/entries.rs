@@ -52,8 +52,8 @@ pub(super) fn below<'a>(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cluster::board::{Heartbeat, Holdings, Report};
     use crate::cluster::catalog::{Definition, Desired, Logger};
+    use crate::cluster::status_store::{FileInventory, Heartbeat, Report};
 
     fn again<T: Serialize + DeserializeOwned>(value: &str) -> Option<Vec<u8>> {
         encode(&decode::<T>(value.as_bytes())?)
@@ -68,7 +68,7 @@ mod tests {
                 "state" => again::<Desired>(value),
                 "logger" => again::<Logger>(value),
                 "worker" => again::<Heartbeat>(value),
-                "files" => again::<Holdings>(value),
+                "files" => again::<FileInventory>(value),
                 "run" | "epochs" => again::<crate::history::Run>(value),
                 "report" => again::<Report>(value),
                 _ => encode(&()),

@@ -38,7 +38,7 @@ impl MemoryReport {
                 needed_mib,
                 container_mib = limit >> 20,
                 "the container's memory limit is below the most that this worker can need with its present \
-                 tasks, so a backlog can get it killed. Raise the limit, or lower `memory_limit` or \
+                 tasks, so a backlog can get the worker killed. Raise the limit, or lower `memory_limit` or \
                  `state_limit`; docs/guarantees.md has the formula under G7"
             ),
         }

@@ -8,16 +8,16 @@
 //!
 //! Exactly-once depends on none of this. A wrong assignment only causes a fence and a recovery.
 
-pub(crate) mod board;
 pub(crate) mod catalog;
 pub(crate) mod entries;
-mod filing;
-mod local;
+mod file_sync;
+mod local_pipeline;
 mod membership;
 mod memory_report;
+mod read_only_client;
 mod reconcile;
+pub(crate) mod status_store;
 mod supervisor;
-mod visitor;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -32,16 +32,16 @@ use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 use tracing::{error, warn};
 
-use self::board::Board;
-use self::catalog::{Catalog, Definition, Manager};
-pub(crate) use self::filing::Files;
-pub(crate) use self::local::Local;
+use self::catalog::{Catalog, Definition, ManagedBy};
+pub(crate) use self::file_sync::Files;
+pub(crate) use self::local_pipeline::LocalPipeline;
 use self::membership::Membership;
-pub(crate) use self::visitor::{Visitor, uses};
-use crate::api::policy;
-use crate::files::{Loaded, Mistake, PipelineFile, State, Watch, WorkerFile};
+pub(crate) use self::read_only_client::{ReadOnlyClient, kafka_uses};
+use self::status_store::StatusStore;
+use crate::config::api_policy;
+use crate::config::secrets::Scrubber;
+use crate::config::{Diagnostic, Loaded, PipelineFile, State, Watch, WorkerFile};
 use crate::history::{self, ClusterView, Journal};
-use crate::secrets::Scrubber;
 
 /// How often committed epochs are copied to the history. If a store loses only commits that are not
 /// in the history yet, only the worker that made those commits notices.
@@ -60,25 +60,25 @@ pub(crate) struct Node {
     pub stop: CancellationToken,
     pub files: watch::Sender<Files>,
     /// The pipelines that this worker takes part in.
-    pub locals: Mutex<BTreeMap<String, Arc<Local>>>,
+    pub local_pipelines: Mutex<BTreeMap<String, Arc<LocalPipeline>>>,
     pub cluster: OnceLock<Arc<Cluster>>,
     /// Why `cluster` is not set yet.
-    pub obstacle: Mutex<Option<String>>,
+    pub join_error: Mutex<Option<String>>,
     /// Since when this worker has wanted tasks without being a member of the group.
-    pub cut_off: Mutex<Option<Timestamp>>,
+    pub out_of_group_since: Mutex<Option<Timestamp>>,
     pub scrubber: Scrubber,
     memory: Memory,
     journal: Arc<Journal>,
     /// The pipelines as built at startup. A `start` of `latest` refers to that moment.
     prebuilt: Mutex<BTreeMap<String, Pipeline>>,
-    /// Notified when anything in `locals` changes.
+    /// Notified when anything in `local_pipelines` changes.
     changed: Arc<Notify>,
 }
 
 /// The parts of a worker that exist only after it has connected to the cluster's Kafka.
 pub(crate) struct Cluster {
     pub catalog: Catalog,
-    pub board: Board,
+    pub status_store: StatusStore,
     group: Membership,
     pub kafka_id: OnceLock<String>,
 }
@@ -88,8 +88,8 @@ impl ClusterView for Cluster {
         &self.catalog
     }
 
-    fn board(&self) -> &Board {
-        &self.board
+    fn status_store(&self) -> &StatusStore {
+        &self.status_store
     }
 
     fn has_kafka(&self) -> bool {
@@ -126,58 +126,58 @@ impl Node {
             memory: Memory::new(worker.memory_limit.0),
             prebuilt: Mutex::new(prebuilt.collect()),
             files: watch::Sender::new(files),
-            cut_off: Mutex::new(Some(Timestamp::now())),
+            out_of_group_since: Mutex::new(Some(Timestamp::now())),
             stop: CancellationToken::new(),
-            locals: Mutex::default(),
+            local_pipelines: Mutex::default(),
             cluster: OnceLock::new(),
-            obstacle: Mutex::default(),
+            join_error: Mutex::default(),
             changed: Arc::default(),
             journal: Arc::default(),
             worker,
             registry,
             id,
         });
-        (Arc::clone(&node), node.take_part(kafka, watch))
+        (Arc::clone(&node), node.run(kafka, watch))
     }
 
-    async fn take_part(self: Arc<Self>, kafka: Option<Connection>, watch: Watch) {
+    async fn run(self: Arc<Self>, kafka: Option<Connection>, watch: Watch) {
         tokio::spawn(
-            self.stop.clone().run_until_cancelled_owned(filing::watch(Arc::clone(&self), watch)),
+            self.stop.clone().run_until_cancelled_owned(file_sync::watch(Arc::clone(&self), watch)),
         );
         let mut offered = BTreeMap::new();
         let Some(cluster) =
-            self.stop.run_until_cancelled(self.reach(kafka.as_ref(), &mut offered)).await
+            self.stop.run_until_cancelled(self.join(kafka.as_ref(), &mut offered)).await
         else {
             return;
         };
         let cluster = Arc::clone(self.cluster.get_or_init(|| Arc::new(cluster)));
-        let chores = async {
+        let background = async {
             let identify =
                 async { kafka.as_ref()?.cluster_id().await.map(|id| cluster.kafka_id.set(id)) };
             tokio::join!(
-                filing::keep_catalog(&self, &cluster, offered),
-                cluster.board.publish(),
-                self.keep_history(&cluster),
+                file_sync::sync_catalog(&self, &cluster, offered),
+                cluster.status_store.publish(),
+                self.flush_history_periodically(&cluster),
                 identify
             );
         };
         tokio::select! {
-            () = chores => {}
+            () = background => {}
             () = reconcile::run(&self, &cluster) => {}
         }
         // None of these steps is important enough to delay the exit while Kafka is unavailable.
-        let farewell = async {
+        let cleanup = async {
             tokio::join!(
                 self.journal.flush(Some(&*cluster)),
                 cluster.group.leave(),
-                cluster.board.withdraw()
+                cluster.status_store.withdraw()
             )
         };
-        let _ = tokio::time::timeout(Duration::from_secs(2), farewell).await;
+        let _ = tokio::time::timeout(Duration::from_secs(2), cleanup).await;
     }
 
     /// Never returns.
-    async fn keep_history(&self, cluster: &Cluster) {
+    async fn flush_history_periodically(&self, cluster: &Cluster) {
         let has_kafka = cluster.has_kafka();
         let interval = if has_kafka { HISTORY_INTERVAL } else { HISTORY_INTERVAL_WITHOUT_KAFKA };
         loop {
@@ -202,7 +202,7 @@ impl Node {
         }
     }
 
-    async fn reach(
+    async fn join(
         &self,
         kafka: Option<&Connection>,
         offered: &mut BTreeMap<String, Arc<Definition>>,
@@ -231,9 +231,14 @@ impl Node {
             // Store the files before anything is planned. Otherwise their previous version would
             // run first.
             let files = self.files.borrow().clone();
-            filing::offer(&catalog, &files, offered).await?;
-            let board = Board::new(status?, &self.id, session);
-            Ok::<_, Error>(Cluster { catalog, board, group: group?, kafka_id: OnceLock::new() })
+            file_sync::offer(&catalog, &files, offered).await?;
+            let status_store = StatusStore::new(status?, &self.id, session);
+            Ok::<_, Error>(Cluster {
+                catalog,
+                status_store,
+                group: group?,
+                kafka_id: OnceLock::new(),
+            })
         };
         let mut backoff = Backoff::default();
         loop {
@@ -242,8 +247,8 @@ impl Node {
                 Err(error) => error,
             };
             let delay = backoff.next_delay();
-            let obstacle = self.scrubber.scrub(&error.to_string());
-            if lock(&self.obstacle).replace(obstacle.clone()) != Some(obstacle) {
+            let join_error = self.scrubber.scrub(&error.to_string());
+            if lock(&self.join_error).replace(join_error.clone()) != Some(join_error) {
                 warn!(%error, retry_in = ?delay, "cannot join the cluster; trying again");
             }
             tokio::time::sleep(delay).await;
@@ -255,7 +260,7 @@ impl Node {
         let own =
             self.files.borrow().pipelines.get(name).and_then(|file| file.definition.folder.clone());
         let folder =
-            own.or(definition.folder.clone()).filter(|_| definition.managed_by == Manager::File);
+            own.or(definition.folder.clone()).filter(|_| definition.managed_by == ManagedBy::File);
         folder.unwrap_or_else(|| self.worker.folder().to_owned())
     }
 
@@ -270,12 +275,12 @@ impl Node {
     pub(crate) async fn build(
         self: &Arc<Self>,
         definition: &Definition,
-    ) -> Result<(Pipeline, Scrubber), Vec<Mistake>> {
+    ) -> Result<(Pipeline, Scrubber), Vec<Diagnostic>> {
         let (node, definition) = (Arc::clone(self), definition.clone());
         let build = move || {
-            let is_from_api = definition.managed_by == Manager::Api;
+            let is_from_api = definition.managed_by == ManagedBy::Api;
             if is_from_api {
-                policy::check(&definition.pipeline, &node.worker)?;
+                api_policy::check(&definition.pipeline, &node.worker)?;
             }
             let folder = node.folder_of(definition.name(), &definition);
             let scrubber = node.scrubber.clone().with(&definition.pipeline, &folder);
@@ -290,17 +295,20 @@ impl Node {
                     let arguments = node.arguments_for(&file.pipeline.name);
                     Ok((node.history_sources().attach(file, &node.worker, arguments), scrubber))
                 }
-                Err(mut mistakes) => {
-                    mistakes
-                        .iter_mut()
-                        .for_each(|mistake| mistake.message = scrubber.scrub(&mistake.message));
-                    Err(mistakes)
+                Err(mut diagnostics) => {
+                    diagnostics.iter_mut().for_each(|diagnostic| {
+                        diagnostic.message = scrubber.scrub(&diagnostic.message)
+                    });
+                    Err(diagnostics)
                 }
             }
         };
         spawn_blocking(build).await.unwrap_or_else(|panic| {
-            error!(%panic, "a connector crashed while it was checked");
-            Err(vec![Mistake::at(Vec::new(), "a bug caused a panic, which is in the worker's log")])
+            error!(%panic, "a connector panicked while its config was validated");
+            Err(vec![Diagnostic::at(
+                Vec::new(),
+                "a bug caused a panic, which is in the worker's log",
+            )])
         })
     }
 
@@ -312,17 +320,18 @@ impl Node {
     ) -> Result<()> {
         let name = definition.name().to_owned();
         cluster.catalog.delete(&name).await?;
-        cluster.board.forget_topics(&name).await?;
+        cluster.status_store.forget_topics(&name).await?;
         // Fence the tasks: a worker that cannot read the catalog may still be running one.
-        let (node, authority) = (
+        let (node, still_wanted) = (
             Arc::clone(self),
-            cluster.authority(move |catalog| catalog.definition(&name).is_none()),
+            cluster.still_wanted(move |catalog| catalog.definition(&name).is_none()),
         );
         tokio::spawn(async move {
             tokio::time::sleep(shardgate_kafka::Lease::GRACE).await;
-            if let (Ok(()), Ok((pipeline, _))) = (authority().await, node.build(&definition).await)
+            if let (Ok(()), Ok((pipeline, _))) =
+                (still_wanted().await, node.build(&definition).await)
             {
-                let _ = pipeline.halt(&Edit::Keep, &authority).await;
+                let _ = pipeline.halt(&Edit::Keep, &still_wanted).await;
             }
         });
         Ok(())
@@ -331,7 +340,7 @@ impl Node {
 
 impl Cluster {
     /// Returns a check that catches up with the catalog, and passes only if `wants` still holds.
-    pub(crate) fn authority(
+    pub(crate) fn still_wanted(
         self: &Arc<Self>,
         wants: impl Fn(&Catalog) -> bool + Send + Sync + 'static,
     ) -> StillWanted {
@@ -343,13 +352,13 @@ impl Cluster {
                 cluster.catalog.sync().await?;
                 wants(&cluster.catalog)
                     .then_some(())
-                    .ok_or_else(|| Error::retry("the pipeline was changed meanwhile"))
+                    .ok_or_else(|| Error::retry("the pipeline was changed in the meantime"))
             })
         })
     }
 }
 
 /// Joins the messages of `diagnostics`, without file names and lines.
-pub(crate) fn explain(mistakes: &[Mistake]) -> String {
-    mistakes.iter().map(|mistake| &*mistake.message).collect::<Vec<_>>().join("\n")
+pub(crate) fn explain(diagnostics: &[Diagnostic]) -> String {
+    diagnostics.iter().map(|diagnostic| &*diagnostic.message).collect::<Vec<_>>().join("\n")
 }

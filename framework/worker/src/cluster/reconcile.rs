@@ -12,18 +12,19 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tracing::{Instrument, error_span, warn};
 
-use super::catalog::Manager;
+use super::catalog::ManagedBy;
 use super::memory_report::MemoryReport;
 use super::supervisor::{Plan, supervise};
-use super::{Cluster, Local, Node, lock};
+use super::{Cluster, LocalPipeline, Node, lock};
 use crate::telemetry;
 
 /// Changes that arrive within this time are handled together.
-const BREATH: Duration = Duration::from_millis(5);
+const DEBOUNCE: Duration = Duration::from_millis(5);
 
 /// Returns after `node.stop` is cancelled and every task has ended.
 pub(super) async fn run(node: &Arc<Node>, cluster: &Arc<Cluster>) {
-    let (mut catalog, mut board) = (cluster.catalog.changes(), cluster.board.changes());
+    let (mut catalog, mut status_store) =
+        (cluster.catalog.changes(), cluster.status_store.changes());
     let (mut files, mut assignment) = (node.files.subscribe(), cluster.group.assignment());
     let (mut plans, mut supervisors) =
         (BTreeMap::<String, watch::Sender<Plan>>::new(), JoinSet::new());
@@ -34,18 +35,18 @@ pub(super) async fn run(node: &Arc<Node>, cluster: &Arc<Cluster>) {
         if must_plan {
             let wanted = plan(node, cluster, &mut unreadable);
             plans.retain(|name, _| wanted.contains_key(name));
-            lock(&node.locals).retain(|name, _| wanted.contains_key(name));
+            lock(&node.local_pipelines).retain(|name, _| wanted.contains_key(name));
             for (name, plan) in wanted {
                 if let Some(sender) = plans.get(&name) {
                     sender.send_if_modified(|old| std::mem::replace(old, plan) != *old);
                     continue;
                 }
                 let ((sender, receiver), local) =
-                    (watch::channel(plan), Arc::new(Local::default()));
+                    (watch::channel(plan), Arc::new(LocalPipeline::default()));
                 let supervisor =
                     supervise(Arc::clone(node), Arc::clone(cluster), Arc::clone(&local), receiver);
                 supervisors.spawn(supervisor.instrument(error_span!("pipeline", pipeline = name)));
-                lock(&node.locals).insert(name.clone(), local);
+                lock(&node.local_pipelines).insert(name.clone(), local);
                 plans.insert(name, sender);
             }
             let since = std::mem::replace(&mut levels_since, cluster.catalog.end());
@@ -53,7 +54,7 @@ pub(super) async fn run(node: &Arc<Node>, cluster: &Arc<Cluster>) {
                 let _ = telemetry::set_level(&logger, &level);
             }
         }
-        pass_on(node, cluster);
+        publish_state(node, cluster);
         memory.update(memory_needed(node), Instant::now());
 
         must_plan = tokio::select! {
@@ -61,13 +62,13 @@ pub(super) async fn run(node: &Arc<Node>, cluster: &Arc<Cluster>) {
             _ = catalog.changed() => true,
             _ = files.changed() => true,
             // Only a worker without files of its own plans from the other workers' files.
-            _ = board.changed(), if !node.files.borrow().are_watched => true,
+            _ = status_store.changed(), if !node.files.borrow().are_watched => true,
             _ = assignment.changed() => false,
             () = node.changed.notified() => false,
             Some(_) = supervisors.join_next() => false,
             () = sleep(Duration::from_secs(1)) => false,
         };
-        sleep(BREATH).await;
+        sleep(DEBOUNCE).await;
     }
     drop(plans);
     // Keep publishing, so that one pipeline's slow last commit does not delay the handover of the
@@ -78,7 +79,7 @@ pub(super) async fn run(node: &Arc<Node>, cluster: &Arc<Cluster>) {
     .await
     .is_err()
     {
-        pass_on(node, cluster);
+        publish_state(node, cluster);
     }
 }
 
@@ -89,20 +90,20 @@ fn plan(
     cluster: &Cluster,
     unreadable: &mut BTreeSet<String>,
 ) -> BTreeMap<String, Plan> {
-    let (catalog, roll, files) =
-        (&cluster.catalog, cluster.board.roll(), node.files.borrow().clone());
+    let (catalog, live_workers, files) =
+        (&cluster.catalog, cluster.status_store.live_workers(), node.files.borrow().clone());
     let mut plans = BTreeMap::new();
     for name in catalog.names() {
         let Some(definition) = catalog.definition(&name) else {
             if unreadable.insert(name.clone()) {
-                warn!(pipeline = ?name, "its stored definition is damaged or from a later version, and is not run here");
+                warn!(pipeline = ?name, "the stored definition is damaged or from a later version, so this worker does not run the pipeline");
             }
             continue;
         };
         let takes_part = match definition.managed_by {
-            Manager::Api => true,
-            Manager::File if files.are_watched => files.pipelines.contains_key(&name),
-            Manager::File => !roll.is_removed(&definition),
+            ManagedBy::Api => true,
+            ManagedBy::File if files.are_watched => files.pipelines.contains_key(&name),
+            ManagedBy::File => !live_workers.is_removed(&definition),
         };
         if takes_part {
             let (state, restarts) = (catalog.state(&name), catalog.restarts(&name));
@@ -113,28 +114,33 @@ fn plan(
 }
 
 fn memory_needed(node: &Node) -> usize {
-    let locals = lock(&node.locals).clone();
-    worker_memory(node.worker.memory_limit.0, locals.values().map(|local| local.memory_needed()))
+    let local_pipelines = lock(&node.local_pipelines).clone();
+    worker_memory(
+        node.worker.memory_limit.0,
+        local_pipelines.values().map(|local| local.memory_needed()),
+    )
 }
 
 /// Subscribes to the tasks of this worker's pipelines, and posts this worker's status.
-fn pass_on(node: &Node, cluster: &Cluster) {
-    let locals = lock(&node.locals).clone();
-    let topics: BTreeSet<_> = locals.values().filter_map(|local| local.subscription()).collect();
+fn publish_state(node: &Node, cluster: &Cluster) {
+    let local_pipelines = lock(&node.local_pipelines).clone();
+    let topics: BTreeSet<_> =
+        local_pipelines.values().filter_map(|local| local.subscription()).collect();
     let is_cut_off = !cluster.group.assignment().borrow().is_member
-        && locals.values().any(|local| local.wants_tasks());
-    let mut cut_off = lock(&node.cut_off);
-    *cut_off = is_cut_off.then(|| cut_off.unwrap_or_else(Timestamp::now));
+        && local_pipelines.values().any(|local| local.wants_tasks());
+    let mut out_of_group_since = lock(&node.out_of_group_since);
+    *out_of_group_since = is_cut_off.then(|| out_of_group_since.unwrap_or_else(Timestamp::now));
     cluster.group.subscribe(topics);
 
-    let reports = locals.iter().filter_map(|(name, local)| Some((name.clone(), local.report()?)));
-    let used = locals.iter().flat_map(|(name, local)| {
+    let reports =
+        local_pipelines.iter().filter_map(|(name, local)| Some((name.clone(), local.report()?)));
+    let used = local_pipelines.iter().flat_map(|(name, local)| {
         local
             .tasks()
             .into_iter()
             .flat_map(|task| task.take_topics())
             .map(|topic| (name.clone(), topic.to_string()))
     });
-    let holdings = node.files.borrow().holdings();
-    cluster.board.post(holdings, reports.collect(), used.collect());
+    let inventory = node.files.borrow().inventory();
+    cluster.status_store.post(inventory, reports.collect(), used.collect());
 }

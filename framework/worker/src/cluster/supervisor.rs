@@ -17,9 +17,9 @@ use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, error, info, warn};
 
 use super::catalog::{Definition, Restarts};
-use super::local::{Doing, Local};
+use super::local_pipeline::{LocalPipeline, LocalState};
 use super::{Cluster, Node, explain, lock};
-use crate::files::State;
+use crate::config::State;
 
 /// The catalog's entries for the pipeline.
 #[derive(Clone, PartialEq)]
@@ -40,7 +40,7 @@ struct Started {
 struct Supervisor {
     node: Arc<Node>,
     cluster: Arc<Cluster>,
-    local: Arc<Local>,
+    local: Arc<LocalPipeline>,
     memory: Option<Memory>,
     /// The definition's digest and the latest restart request at the time of the last build.
     built: Option<(String, Option<i64>)>,
@@ -56,22 +56,21 @@ struct Supervisor {
 pub(super) async fn supervise(
     node: Arc<Node>,
     cluster: Arc<Cluster>,
-    local: Arc<Local>,
+    local: Arc<LocalPipeline>,
     mut plans: watch::Receiver<Plan>,
 ) {
     let mut assignment = cluster.group.assignment();
-    let (memory, built, runner, prepared, started, retry, backoff) = Default::default();
     let mut supervisor = Supervisor {
         node,
         cluster,
         local,
-        memory,
-        built,
-        runner,
-        prepared,
-        started,
-        retry,
-        backoff,
+        memory: None,
+        built: None,
+        runner: None,
+        prepared: None,
+        started: BTreeMap::new(),
+        retry: None,
+        backoff: Backoff::default(),
     };
     loop {
         let plan = plans.borrow_and_update().clone();
@@ -89,7 +88,7 @@ pub(super) async fn supervise(
         }
     }
     supervisor.end_tasks(|_, _| true).await;
-    *lock(&supervisor.local.0) = Doing { is_stopped: true, ..Doing::default() };
+    *lock(&supervisor.local.0) = LocalState { is_stopped: true, ..LocalState::default() };
 }
 
 impl Supervisor {
@@ -99,7 +98,7 @@ impl Supervisor {
             self.end_tasks(|_, _| true).await;
             lock(&self.node.prebuilt).remove(plan.definition.name());
             (self.memory, self.built, self.runner, self.prepared, self.retry) = Default::default();
-            *lock(&self.local.0) = Doing { is_stopped: true, ..Doing::default() };
+            *lock(&self.local.0) = LocalState { is_stopped: true, ..LocalState::default() };
             return;
         }
         let wanted = (plan.definition.digest(), plan.restarts.get(&None).copied());
@@ -122,13 +121,13 @@ impl Supervisor {
             {
                 Ok(()) => {
                     self.prepared = Some(missed);
-                    let mut doing = lock(&self.local.0);
-                    (doing.subscription, doing.refusal) = (Some(topic), None);
+                    let mut local_state = lock(&self.local.0);
+                    (local_state.subscription, local_state.refusal) = (Some(topic), None);
                 }
                 Err(error) => {
                     let reason = error.to_string();
                     if lock(&self.local.0).refusal.as_ref() != Some(&reason) {
-                        warn!(%error, "cannot run; trying again");
+                        warn!(%error, "cannot run the pipeline; trying again");
                     }
                     self.refuse(&reason);
                 }
@@ -143,19 +142,19 @@ impl Supervisor {
             (self.node.build(&plan.definition).await, plan.definition.name().to_owned());
         let prebuilt =
             lock(&self.node.prebuilt).remove(&name).filter(|early| early.definition == digest);
-        if let (Err(mistakes), Some(runner)) = (&built, &self.runner)
+        if let (Err(diagnostics), Some(runner)) = (&built, &self.runner)
             && runner.pipeline().definition == digest
         {
             return error!(
-                error = explain(mistakes),
+                error = explain(diagnostics),
                 "cannot read the pipeline's variables and secrets again; keeping the old ones"
             );
         }
         (self.runner, self.prepared, self.retry) = Default::default();
         let old_refusal = {
-            let mut doing = lock(&self.local.0);
-            (doing.digest, doing.is_stopped) = (Some(digest.to_owned()), false);
-            doing.refusal.take()
+            let mut local_state = lock(&self.local.0);
+            (local_state.digest, local_state.is_stopped) = (Some(digest.to_owned()), false);
+            local_state.refusal.take()
         };
         match built {
             Ok((pipeline, scrubber)) => {
@@ -169,31 +168,32 @@ impl Supervisor {
                 info!(tasks = pipeline.tasks, "loaded");
                 register_metrics(&name, pipeline.tasks);
                 let arguments = self.node.arguments_for(&name);
-                let mut doing = lock(&self.local.0);
-                (doing.name, doing.arguments, doing.task_count) =
+                let mut local_state = lock(&self.local.0);
+                (local_state.name, local_state.arguments, local_state.task_count) =
                     (name.clone(), arguments, pipeline.tasks);
-                doing.memory = PipelineMemory::new(&pipeline, &self.node.memory);
+                local_state.memory = PipelineMemory::new(&pipeline, &self.node.memory);
                 // Tasks that were not restarted still have the old values.
-                doing.scrubber.extend(scrubber);
-                let authority = self.cluster.authority(move |catalog| {
+                local_state.scrubber.extend(scrubber);
+                let still_wanted = self.cluster.still_wanted(move |catalog| {
                     catalog.state(&name) == State::Running
                         && catalog.definition(&name).is_some_and(|now| now.digest() == digest)
                 });
                 let memory = self.memory.get_or_insert_with(|| self.node.memory.share());
                 let runner =
-                    self.runner.insert(Runner::new(pipeline, memory.clone(), authority)).clone();
+                    self.runner.insert(Runner::new(pipeline, memory.clone(), still_wanted)).clone();
                 if plan.state == State::Running {
                     tokio::spawn(async move { runner.warm_up().await }.in_current_span());
                 }
             }
-            Err(mistakes) => {
-                let error = explain(&mistakes);
+            Err(diagnostics) => {
+                let error = explain(&diagnostics);
                 if old_refusal.as_ref() != Some(&error) {
                     error!(error, "this worker cannot run the pipeline");
                 }
                 self.refuse(&error);
-                let mut doing = lock(&self.local.0);
-                (doing.subscription, doing.task_count, doing.tasks) = Default::default();
+                let mut local_state = lock(&self.local.0);
+                (local_state.subscription, local_state.task_count, local_state.tasks) =
+                    Default::default();
             }
         }
     }
@@ -202,10 +202,10 @@ impl Supervisor {
     async fn withdraw(&mut self, reason: &Error) {
         self.end_tasks(|_, _| true).await;
         (self.runner, self.prepared, self.retry) = (None, None, None);
-        let mut doing = lock(&self.local.0);
-        doing.refusal = Some(reason.to_string());
-        (doing.subscription, doing.task_count) = (None, 0);
-        doing.tasks.clear();
+        let mut local_state = lock(&self.local.0);
+        local_state.refusal = Some(reason.to_string());
+        (local_state.subscription, local_state.task_count) = (None, 0);
+        local_state.tasks.clear();
     }
 
     fn refuse(&mut self, reason: &str) {
@@ -235,10 +235,10 @@ impl Supervisor {
             .into_iter()
             .flat_map(|all| all.range(..runner.pipeline().tasks));
         let leases: BTreeMap<_, _> = leases.collect();
-        let mut doing = lock(&self.local.0);
+        let mut local_state = lock(&self.local.0);
         // While this worker is out of the group, keep the statuses of its lost tasks. Their lag
         // must keep rising, because nobody may be running them.
-        doing.tasks.retain(|number, status| {
+        local_state.tasks.retain(|number, status| {
             let is_lost = !assignment.is_member && !leases.contains_key(number);
             if is_lost {
                 status.set(
@@ -256,7 +256,7 @@ impl Supervisor {
                     Arc::clone(&self.node.changed),
                 ))
             };
-            let status = Arc::clone(doing.tasks.entry(number).or_insert_with(new));
+            let status = Arc::clone(local_state.tasks.entry(number).or_insert_with(new));
             if plan.state == State::Paused {
                 status.set(TaskState::Paused, None);
             } else if !self.started.contains_key(&number) {
@@ -313,6 +313,6 @@ async fn run_task(
     };
     tokio::select! {
         () = runner.run(&status, leads, &stop) => {}
-        () = out_of_time => warn!(pipeline = runner.pipeline().name, task = status.number, "stopped without a last commit, which took too long"),
+        () = out_of_time => warn!(pipeline = runner.pipeline().name, task = status.number, "stopped the task without a last commit, because the commit took too long"),
     }
 }

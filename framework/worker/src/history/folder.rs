@@ -14,7 +14,7 @@ pub(super) fn read(folder: &Path) -> Vec<Run> {
     let read = |file: std::path::PathBuf| {
         let run = fs::read(&file).ok().and_then(|bytes| decode(&bytes));
         if run.is_none() {
-            warn!(?file, "cannot read this entry of the pipelines' history; ignoring it");
+            warn!(?file, "cannot read this history entry; ignoring it");
         }
         run
     };

@@ -25,7 +25,7 @@ pub(crate) struct Journal {
 struct OwnRun {
     run: Run,
     folder: Option<PathBuf>,
-    has_news: bool,
+    is_dirty: bool,
 }
 
 fn key(run: &Run) -> (String, String) {
@@ -50,7 +50,7 @@ impl Journal {
             if let Some(before) = all.get(&key(&run)) {
                 run.raise(&before.run.epochs);
             }
-            let own = OwnRun { run, folder, has_news: true };
+            let own = OwnRun { run, folder, is_dirty: true };
             all.insert(key(&own.run), own.clone());
             own
         };
@@ -60,7 +60,7 @@ impl Journal {
     pub(super) fn note_commit(&self, run: &Run, task: u32, epoch: u64) {
         if let Some(own) = lock(&self.own).get_mut(&key(run)) {
             own.run.raise(&[(task, epoch)].into());
-            own.has_news = true;
+            own.is_dirty = true;
         }
     }
 
@@ -69,7 +69,7 @@ impl Journal {
         let mut reported = self.writing.lock().await;
         let changed: Vec<_> = lock(&self.own)
             .values()
-            .filter(|own| own.has_news && !own.run.epochs.is_empty())
+            .filter(|own| own.is_dirty && !own.run.epochs.is_empty())
             .cloned()
             .collect();
         for own in &changed {
@@ -80,19 +80,19 @@ impl Journal {
         let Some(cluster) = cluster else { return };
         let with_others = |own: &OwnRun| {
             let mut run = Run { sources: BTreeSet::new(), ..own.run.clone() };
-            let others = cluster.board().epochs(&run.name);
+            let others = cluster.status_store().epochs(&run.name);
             for other in others.iter().filter(|other| other.store == own.run.store) {
                 run.raise(&other.epochs);
             }
             run
         };
         let shared: Vec<_> = changed.iter().map(with_others).collect();
-        if let Err(error) = cluster.board().put_epochs(&shared).await {
-            return debug!(%error, "cannot store how far the tasks have committed");
+        if let Err(error) = cluster.status_store().put_epochs(&shared).await {
+            return debug!(%error, "cannot store the tasks' committed epochs");
         }
         let mut all = lock(&self.own);
         for stored in &changed {
-            all.entry(key(&stored.run)).and_modify(|now| now.has_news = now.run != stored.run);
+            all.entry(key(&stored.run)).and_modify(|now| now.is_dirty = now.run != stored.run);
         }
     }
 }
@@ -108,7 +108,7 @@ async fn write_file(own: OwnRun, has_kafka: bool, reported: &mut Vec<PathBuf>) {
         && !reported.contains(&path)
     {
         warn!(folder = ?path, %error, "cannot record the pipelines' history here, so checkpoints that are \
-            lost or restored may go unnoticed. Name a lasting folder in the worker file's `history_path`");
+            lost or restored may go unnoticed. Set `history_path` in the worker file to a persistent folder");
         reported.push(path);
     }
 }

@@ -20,10 +20,10 @@ use tokio::sync::OnceCell;
 
 pub(crate) use self::journal::Journal;
 pub(crate) use self::run::Run;
-use crate::cluster::board::Board;
-use crate::cluster::catalog::{Catalog, Manager};
+use crate::cluster::catalog::{Catalog, ManagedBy};
 use crate::cluster::lock;
-use crate::files::{Identity, PipelineFile, State, WorkerFile};
+use crate::cluster::status_store::StatusStore;
+use crate::config::{Identity, PipelineFile, State, WorkerFile};
 
 /// Created next to a pipeline's file, unless the worker file sets `history_path`.
 const DEFAULT_FOLDER: &str = ".shardgate";
@@ -32,7 +32,7 @@ const DEFAULT_FOLDER: &str = ".shardgate";
 pub(crate) trait ClusterView: Send + Sync {
     fn catalog(&self) -> &Catalog;
 
-    fn board(&self) -> &Board;
+    fn status_store(&self) -> &StatusStore;
 
     /// If false, the catalog and the status store exist only in memory.
     fn has_kafka(&self) -> bool;
@@ -120,7 +120,7 @@ impl PipelineHistory {
         runs.extend(in_store.iter().filter(|run| wanted(run)).cloned());
         if let Some(cluster) = &self.sources.cluster {
             runs.extend(cluster.catalog().runs(name));
-            runs.extend(name.map(|name| cluster.board().epochs(name)).unwrap_or_default());
+            runs.extend(name.map(|name| cluster.status_store().epochs(name)).unwrap_or_default());
         }
         Ok(runs)
     }
@@ -129,7 +129,7 @@ impl PipelineHistory {
     /// must not be behind that run.
     fn shares_output_with(&self, run: &Run) -> bool {
         run.cluster == self.now.cluster
-            && (run.store == self.now.store || run.has_ends_of(&self.now))
+            && (run.store == self.now.store || run.has_same_source_and_sink(&self.now))
     }
 }
 
@@ -151,7 +151,9 @@ impl History for PipelineHistory {
 
     async fn predecessor(&self) -> Result<Option<String>> {
         let mut runs = self.runs(None).await?;
-        runs.retain(|run| run.cluster == self.now.cluster && run.has_ends_of(&self.now));
+        runs.retain(|run| {
+            run.cluster == self.now.cluster && run.has_same_source_and_sink(&self.now)
+        });
         let was_renamed =
             |name: &String| runs.iter().any(|run| run.renamed_from.as_ref() == Some(name));
         let gone = runs.iter().map(|run| &run.name);
@@ -176,12 +178,12 @@ impl History for PipelineHistory {
         else {
             return (self.sources.has_file)(name);
         };
-        let roll = cluster.board().roll();
+        let live_workers = cluster.status_store().live_workers();
         cluster.catalog().state(name) != State::Stopped
-            && (definition.managed_by == Manager::Api
+            && (definition.managed_by == ManagedBy::Api
                 || (self.sources.has_file)(name)
-                || self.is_from_api && !roll.is_removed(&definition)
-                || roll.has_both_files(name, &self.now.name))
+                || self.is_from_api && !live_workers.is_removed(&definition)
+                || live_workers.has_both_files(name, &self.now.name))
     }
 
     async fn record_run(&self) -> Result<()> {

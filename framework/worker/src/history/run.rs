@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::files::short_digest;
+use crate::config::short_digest;
 
 /// Records that a pipeline has run with a checkpoint store. Part of the stored format.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -34,13 +34,13 @@ impl Run {
         let is_same_work = if self.cluster == now.cluster {
             self.store == now.store || !self.sources.is_disjoint(&now.sources)
         } else {
-            self.has_ends_of(now)
+            self.has_same_source_and_sink(now)
         };
         self.name == now.name && is_same_work
     }
 
     /// Whether both runs read a common stream and write to the same destination.
-    pub(super) fn has_ends_of(&self, other: &Self) -> bool {
+    pub(super) fn has_same_source_and_sink(&self, other: &Self) -> bool {
         self.sink == other.sink && !self.sources.is_disjoint(&other.sources)
     }
 

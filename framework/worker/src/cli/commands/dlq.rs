@@ -1,0 +1,264 @@
+//! `shardgate dlq`: shows and replays dead letters.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use clap::Subcommand;
+use serde_json::{Value, json};
+use shardgate_api::{DeadLetter, Error, ErrorKind, Registry, Result, SplitId, StoredLetter};
+use shardgate_runtime::{
+    DeadLetterState, Pipeline, ReplayEvent, ReplayOptions, Replayed, origin_of,
+};
+
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use super::selection::{PipelineArgs, SelectedPipeline};
+use crate::cluster::ReadOnlyClient;
+use crate::offsets::with_retries;
+use crate::terminal::{PREVIEW_BYTES, contents, one_line, print, print_stderr, try_print};
+
+/// At most this many new rejections are printed. The new dead letters hold all the reasons.
+const MAX_REASONS: usize = 10;
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Prints the dead letters that are waiting for a replay, and counts all dead letters.
+    Show {
+        #[command(flatten)]
+        pipeline_args: PipelineArgs,
+        /// Prints at most this many dead letters.
+        #[arg(long, value_name = "COUNT", default_value_t = 100)]
+        limit: usize,
+        /// Also prints the dead letters that are no longer waiting, each with its outcome.
+        #[arg(long)]
+        all: bool,
+    },
+    /// Sends each dead letter once through the file's transforms into its sink. The pipeline may be
+    /// running. Exits 1 if a dead letter is rejected again or stays waiting.
+    Replay {
+        #[command(flatten)]
+        pipeline_args: PipelineArgs,
+        /// Only runs the transforms, and writes nothing.
+        #[arg(long)]
+        dry_run: bool,
+        /// Also writes an upsert when the source can no longer tell whether a later record has
+        /// superseded it.
+        #[arg(long)]
+        unchecked: bool,
+        /// Discards the dead letters that cannot be replayed, so that they no longer wait.
+        #[arg(long)]
+        discard_unusable: bool,
+    },
+}
+
+pub(crate) async fn run(command: Command, registry: &Registry) -> Result<()> {
+    let (Command::Show { pipeline_args, .. } | Command::Replay { pipeline_args, .. }) = &command;
+    let mut selected = SelectedPipeline::find(pipeline_args, registry).await?;
+    if !selected.tree["renamed_from"].is_null() {
+        let actor =
+            selected.actor(ReadOnlyClient::connect(&selected.worker).await?.map(Arc::new))?;
+        selected.earlier_names = actor.history.earlier_names().await?;
+    }
+    let pipeline = selected.observer()?;
+    if !pipeline.keeps_dead_letters {
+        return Err(Error::reject(format!(
+            "{} keeps no dead letters: its `errors` section has no dead-letter topic, table or path",
+            pipeline.name
+        )));
+    }
+    match command {
+        Command::Show { ref pipeline_args, limit, all } => {
+            show(&pipeline, limit, all, pipeline_args.json).await
+        }
+        Command::Replay { ref pipeline_args, dry_run, unchecked, discard_unusable } => {
+            let options = ReplayOptions {
+                is_dry_run: dry_run,
+                writes_unchecked: unchecked,
+                discards_unusable: discard_unusable,
+            };
+            if dry_run {
+                return replay(&pipeline, options, pipeline_args.json).await;
+            }
+            let actor =
+                selected.actor(ReadOnlyClient::connect(&selected.worker).await?.map(Arc::new))?;
+            // Use the observer's source, which takes no subscription away from a running task.
+            replay(&Pipeline { source: pipeline.source, ..actor }, options, pipeline_args.json)
+                .await
+        }
+    }
+}
+
+fn split_of(letter: &StoredLetter) -> SplitId {
+    let [stream, split] =
+        ["shardgate.stream", "shardgate.split"].map(|name| letter.detail(name).unwrap_or_default());
+    SplitId::new(stream, split)
+}
+
+/// Describes where the dead letter's record is in the source.
+fn source_of(pipeline: &Pipeline, letter: &StoredLetter) -> String {
+    let at = origin_of(letter).map(|origin| format!(" at {}", pipeline.source.describe(&origin)));
+    one_line(format_args!("{}{}", split_of(letter), at.unwrap_or_default()))
+}
+
+/// The same JSON as in a dead-letter file, with additional fields.
+fn to_json(stored: &StoredLetter) -> Value {
+    let reason = stored.detail("__connect.errors.exception.message").unwrap_or_default();
+    let mut letter = DeadLetter::new(stored.record.clone(), split_of(stored), reason);
+    letter.position =
+        stored.detail("shardgate.position").and_then(|text| serde_json::from_str(text).ok());
+    letter.details.clone_from(&stored.details);
+    let mut json = shardgate_lines::letter_as_json(&letter);
+    (json["shelf"], json["number"], json["written"]) =
+        (json!(stored.shelf), json!(stored.number), json!(stored.written));
+    json
+}
+
+fn state_name(state: DeadLetterState) -> &'static str {
+    match state {
+        DeadLetterState::Waiting => "waiting",
+        DeadLetterState::Replayed => "replayed",
+        DeadLetterState::RejectedAgain => "rejected again",
+        DeadLetterState::Superseded => "superseded",
+        DeadLetterState::Discarded => "discarded",
+        DeadLetterState::Handled => "handled",
+    }
+}
+
+async fn show(pipeline: &Pipeline, limit: usize, all: bool, json: bool) -> Result<()> {
+    let mut letters = with_retries(|| pipeline.letters()).await?;
+    let (mut counts, mut shown) = (BTreeMap::<_, usize>::new(), 0);
+    if letters.has_hidden_output {
+        print_stderr(
+            "warning",
+            "a replay's output is committed, and may still be hidden. Unless it is running, run `dlq replay` again",
+        );
+    }
+    while let Some((letter, state)) = letters.next().await? {
+        *counts.entry(state_name(state)).or_default() += 1;
+        if shown == limit || state != DeadLetterState::Waiting && !all {
+            continue;
+        }
+        shown += 1;
+        let printed = if json {
+            let mut line = to_json(&letter);
+            line["replayed"] = (state == DeadLetterState::Replayed).into();
+            line["state"] = json!(state);
+            try_print(line)
+        } else {
+            let reason =
+                one_line(letter.detail("__connect.errors.exception.message").unwrap_or_default());
+            let by = one_line(letter.detail("shardgate.rejected_by").unwrap_or_default());
+            let omitted = letter
+                .detail("shardgate.omitted")
+                .map(|parts| one_line(format_args!("  (stored without its {parts})")));
+            try_print(format_args!(
+                "{:.3}  {:<8}  {}\n  rejected by {by}: {reason}\n  {}{}",
+                letter.written,
+                state_name(state),
+                source_of(pipeline, &letter),
+                contents(&letter.record, PREVIEW_BYTES),
+                omitted.unwrap_or_default(),
+            ))
+        };
+        if printed.is_err() {
+            return Ok(());
+        }
+    }
+    let [waiting, replayed] = [DeadLetterState::Waiting, DeadLetterState::Replayed]
+        .map(|state| counts.remove(state_name(state)).unwrap_or(0));
+    let others: String = counts.iter().map(|(state, count)| format!("{count} {state}, ")).collect();
+    let summary = format!("{waiting} waiting, {replayed} replayed, {others}{shown} shown");
+    if json {
+        print_stderr("note", summary)
+    } else {
+        print(summary)
+    }
+    Ok(())
+}
+
+async fn replay(pipeline: &Pipeline, options: ReplayOptions, json: bool) -> Result<()> {
+    let dry_run = options.is_dry_run;
+    let (mut total, mut reasons, mut unusable_letters) = (Replayed::default(), 0, Vec::new());
+    let mut on_event = |event: ReplayEvent<'_>| match event {
+        ReplayEvent::Checking => print_stderr(
+            "note",
+            "reading the source from the oldest dead letter on, so that no dead letter overwrites newer data",
+        ),
+        ReplayEvent::Superseded(_) if json => {}
+        ReplayEvent::Superseded(letter) => print(format_args!(
+            "the dead letter from {} is superseded by a later record of its key",
+            source_of(pipeline, letter)
+        )),
+        ReplayEvent::Unusable(letter, why) if json => {
+            let split = split_of(letter);
+            let position = letter
+                .detail("shardgate.position")
+                .and_then(|text| serde_json::from_str::<Value>(text).ok());
+            unusable_letters.push(json!({ "stream": split.stream, "split": split.name, "position": position, "reason": why }));
+        }
+        ReplayEvent::Unusable(letter, why) => print(format_args!(
+            "cannot replay the dead letter from {}: {}",
+            source_of(pipeline, letter),
+            one_line(why)
+        )),
+        ReplayEvent::Rejected(split, origin, reason) => {
+            reasons += 1;
+            if reasons <= MAX_REASONS {
+                print_stderr(
+                    "warning",
+                    one_line(format_args!(
+                        "the record at {} of {split} is rejected again: {reason}",
+                        pipeline.source.describe(origin)
+                    )),
+                );
+            }
+        }
+    };
+    let (stop, mut interrupt) =
+        (CancellationToken::new(), signal(SignalKind::interrupt()).map_err(Error::fail)?);
+    let second_interrupt = async {
+        interrupt.recv().await;
+        stop.cancel();
+        interrupt.recv().await
+    };
+    let done = tokio::select! {
+        done = pipeline.replay(options, &stop, &mut total, &mut on_event) => done,
+        _ = second_interrupt => Err(Error::fail("interrupted")),
+    };
+    let Replayed { letters, delivered, rejected, superseded, unusable } = total;
+    if json {
+        print(
+            json!({ "dry_run": dry_run, "letters": letters, "delivered": delivered, "rejected": rejected, "superseded": superseded, "unusable": unusable_letters }),
+        );
+    } else if done.is_ok() || letters > 0 {
+        let (verb, event) = if dry_run {
+            ("would replay", "would go to the sink, which was not contacted")
+        } else {
+            ("replayed", "delivered")
+        };
+        let superseded = if superseded > 0 {
+            format!(", and {superseded} are superseded")
+        } else {
+            String::new()
+        };
+        print(format_args!(
+            "{verb} {letters} letters: {delivered} records {event}, {rejected} set aside again. {unusable} more cannot be replayed{superseded}"
+        ));
+    }
+    done.map_err(|error| {
+        if error.kind() == ErrorKind::Fail && !stop.is_cancelled() {
+            return error;
+        }
+        Error::fail(format!("{error}. Run it again: it continues after the last commit"))
+    })?;
+    match (rejected, unusable) {
+        (_, 1..) if !options.discards_unusable => Err(Error::fail(
+            "some dead letters cannot be replayed, and stay waiting. --discard-unusable discards them",
+        )),
+        (1.., _) => {
+            Err(Error::fail("some records are rejected again, and wait as new dead letters"))
+        }
+        _ => Ok(()),
+    }
+}

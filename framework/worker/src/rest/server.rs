@@ -1,0 +1,33 @@
+//! The HTTP server, with limits that keep clients from using up the worker's file descriptors.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::serve::Listener;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
+
+/// Further connections wait in the kernel's accept queue.
+const MAX_CONNECTIONS: usize = 256;
+
+/// A connection is closed if the headers of its next request do not arrive within this time.
+const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub(crate) async fn serve(mut listener: TcpListener, routes: Router) {
+    let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    while let Ok(permit) = Arc::clone(&permits).acquire_owned().await {
+        let (socket, _) = Listener::accept(&mut listener).await;
+        let connection = http1::Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(HEADER_TIMEOUT)
+            .serve_connection(TokioIo::new(socket), TowerToHyperService::new(routes.clone()));
+        tokio::spawn(async move {
+            let _ = connection.await;
+            drop(permit);
+        });
+    }
+}
