@@ -12,7 +12,8 @@ use tokio::time::timeout;
 
 use crate::{Error, Result};
 
-/// Time is counted in steps of this length. However long the process is frozen, that is one step.
+/// Time is counted in steps of this length. A freeze of the process counts as one step, however
+/// long it lasts.
 const STEP: Duration = Duration::from_secs(1);
 
 const TABLE_DEADLINE: Duration = Duration::from_secs(60);
@@ -40,7 +41,8 @@ impl Progress {
         CURRENT.try_with(Clone::clone).unwrap_or_default()
     }
 
-    /// Starts the call's deadline anew. Report finished work, such as an uploaded part.
+    /// Restarts the call's deadline. Call this after each finished piece of work, such as an
+    /// uploaded part.
     pub fn report(&self) {
         if let Some(signals) = &self.0 {
             signals.has_advanced.store(true, Relaxed);
@@ -73,7 +75,8 @@ pub async fn with_deadline<T>(limit: Duration, call: impl Future<Output = T>) ->
 
 /// Suspends the deadline of the running call until `wait` has ended.
 ///
-/// Use it only for a wait that is sure to end, such as one in a queue of calls that have deadlines.
+/// Use this only for a wait that is sure to end, such as waiting behind other calls that have
+/// deadlines.
 pub async fn without_deadline<T>(wait: impl Future<Output = T>) -> T {
     let _exemption = Exemption::begin();
     wait.await
@@ -89,6 +92,7 @@ pub(crate) async fn read_table<T>(read: impl Future<Output = Result<T>>) -> Resu
     })
 }
 
+/// Suspends the running call's deadline until it is dropped.
 struct Exemption(Option<Arc<Signals>>);
 
 impl Exemption {

@@ -1,8 +1,10 @@
-//! Reading a section of a pipeline or worker file into a struct.
+//! Parses a section of a pipeline or worker file into a config struct.
 
+pub(crate) mod context;
 mod error;
 mod moment;
 mod parse;
+pub(crate) mod registry;
 mod shorthand;
 mod template;
 mod values;

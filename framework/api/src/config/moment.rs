@@ -1,4 +1,4 @@
-//! A point in time, as a source's `start` names it.
+//! A point in time, as written in a source's `start` key.
 
 use std::fmt;
 use std::time::Duration;
@@ -18,7 +18,8 @@ enum Form {
 }
 
 impl Moment {
-    /// Reads a `start`: one of the `named` values in any letter case, or else a moment.
+    /// Parses the value of a `start` key. The value is one of the `named` values, in any letter
+    /// case, or else a moment, which is passed to `at`.
     pub fn or_named<T: Copy>(
         text: &str,
         named: &[(&str, T)],
@@ -41,7 +42,8 @@ impl Moment {
         })
     }
 
-    /// The time that it stands for at `now`, but not before 1970.
+    /// Returns the absolute time, given that the current time is `now`. The result is never before
+    /// 1970.
     pub fn resolve(self, now: Timestamp) -> Timestamp {
         let time = match self.0 {
             Form::At(time) => time,
@@ -51,7 +53,7 @@ impl Moment {
     }
 }
 
-/// The text is stored, as a start's setting.
+/// This text is stored as [`Start::setting`](crate::Start::setting).
 impl fmt::Display for Moment {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0 {

@@ -1,4 +1,4 @@
-//! A key that takes a single value, or a map for those who need more.
+//! A config key that accepts either a single value or a map of detailed settings.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -7,7 +7,8 @@ use schemars::JsonSchema;
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{Deserialize, Deserializer, Error, MapAccess, Visitor};
 
-/// Unlike serde's own untagged enums, it reports a mistake in the map with its key.
+/// A single value or a map. Unlike serde's untagged enums, this type reports an error in the map
+/// with its key.
 #[derive(Clone, Debug, JsonSchema)]
 #[schemars(untagged)]
 pub enum Shorthand<S, M> {

@@ -11,8 +11,8 @@ use super::ConfigError;
 pub struct Template(String);
 
 impl Template {
-    /// Fills in the placeholders. One that `values` lacks is a mistake. A value stays text, whatever
-    /// it holds.
+    /// Fills in the placeholders. A placeholder that is not in `values` is an error. Placeholders
+    /// inside a value are not expanded.
     pub fn render(&self, values: &[(&str, impl AsRef<str>)]) -> Result<String, ConfigError> {
         let (mut rendered, mut rest) = (String::new(), self.0.as_str());
         while let Some((before, after)) = rest.split_once('{') {

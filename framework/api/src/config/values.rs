@@ -1,4 +1,4 @@
-//! The kinds of value that many connectors have.
+//! Config value types that many connectors use: secrets, intervals and sizes.
 
 use std::fmt;
 use std::time::Duration;
@@ -7,14 +7,14 @@ use jiff::{Span, SpanRelativeTo};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-/// Text that never prints.
+/// Text that is hidden in logs and debug output.
 #[derive(Clone, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(transparent)]
 #[schemars(extend("format" = "password"))]
 pub struct Secret(String);
 
 impl Secret {
-    /// The text, to be handed to the client that needs it.
+    /// Returns the secret text. Pass it only to the client that needs it.
     pub fn expose(&self) -> &str {
         &self.0
     }

@@ -1,4 +1,4 @@
-//! Lists and objects. Clones share their contents until one of them is changed.
+//! JSON arrays and objects. Clones share their contents until one of them is changed.
 
 use std::cell::{Cell, RefCell};
 use std::ops::{Deref, DerefMut};
@@ -12,7 +12,7 @@ use super::{Json, MAX_DEPTH, Text};
 pub struct Array(Arc<Vec<Json>>);
 
 impl Array {
-    /// Whether changing it would first copy it.
+    /// Whether another clone shares the contents, so that a change would copy them first.
     pub fn is_shared(&self) -> bool {
         Arc::strong_count(&self.0) > 1
     }
@@ -54,12 +54,12 @@ impl Object {
         self.0.len()
     }
 
-    /// Whether it has no field.
+    /// Whether the object has no fields.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
 
-    /// Whether changing it would first copy it.
+    /// Whether another clone shares the contents, so that a change would copy them first.
     pub fn is_shared(&self) -> bool {
         Arc::strong_count(&self.0) > 1
     }
@@ -69,7 +69,7 @@ impl Object {
         (0..self.len()).map(|index| self.0.at(index).expect("it is in range"))
     }
 
-    /// The field at `index` in that order.
+    /// The field at `index`, in insertion order.
     pub fn at(&self, index: usize) -> Option<(&Text, &Json)> {
         self.0.at(index)
     }
@@ -79,18 +79,18 @@ impl Object {
         self.0.at(self.0.find(name)?).map(|(_, value)| value)
     }
 
-    /// The field `name`, to change it.
+    /// The field `name`, mutably.
     pub fn get_mut(&mut self, name: &str) -> Option<&mut Json> {
         let index = self.0.find(name)?;
         Some(Arc::make_mut(&mut self.0).value_at(index))
     }
 
-    /// Replaces a field where it stands, or adds it at the end.
+    /// Replaces a field in place, or adds it at the end.
     pub fn insert(&mut self, name: impl Into<Text>, value: impl Into<Json>) {
         Arc::make_mut(&mut self.0).insert(name.into(), value.into());
     }
 
-    /// Takes a field out. The others keep their order.
+    /// Removes a field. The other fields keep their order.
     pub fn remove(&mut self, name: &str) -> Option<Json> {
         Arc::make_mut(&mut self.0).remove(name)
     }
@@ -108,18 +108,18 @@ impl PartialEq for Object {
     }
 }
 
-// An expression can nest a value deeper than the stack would follow. So past a depth, a drop
-// leaves what lies further down to the outermost one.
+// An expression can nest a value so deeply that a recursive drop would overflow the stack. Beyond
+// `MAX_DEPTH`, a drop therefore queues its contents, and the outermost drop frees them.
 
 thread_local! {
     static DEPTH: Cell<usize> = const { Cell::new(0) };
-    static LEFT_OVER: RefCell<Vec<Json>> = const { RefCell::new(Vec::new()) };
+    static DEFERRED: RefCell<Vec<Json>> = const { RefCell::new(Vec::new()) };
 }
 
 impl Drop for Array {
     fn drop(&mut self) {
         if let Some(items) = Arc::get_mut(&mut self.0) {
-            dismantle(std::mem::take(items), |items| items);
+            drop_contents(std::mem::take(items), |items| items);
         }
     }
 }
@@ -127,22 +127,22 @@ impl Drop for Array {
 impl Drop for Object {
     fn drop(&mut self) {
         if let Some(fields) = Arc::get_mut(&mut self.0) {
-            dismantle(std::mem::take(fields), |mut fields| {
+            drop_contents(std::mem::take(fields), |mut fields| {
                 (0..fields.len()).map(|index| std::mem::take(fields.value_at(index))).collect()
             });
         }
     }
 }
 
-fn dismantle<T>(contents: T, into_values: impl FnOnce(T) -> Vec<Json>) {
+fn drop_contents<T>(contents: T, into_values: impl FnOnce(T) -> Vec<Json>) {
     let depth = DEPTH.get();
     if depth > MAX_DEPTH {
-        return LEFT_OVER.with_borrow_mut(|all| all.extend(into_values(contents)));
+        return DEFERRED.with_borrow_mut(|all| all.extend(into_values(contents)));
     }
     DEPTH.set(depth + 1);
     drop(contents);
     while depth == 0
-        && let Ok(Some(json)) = LEFT_OVER.try_with(|all| all.borrow_mut().pop())
+        && let Ok(Some(json)) = DEFERRED.try_with(|all| all.borrow_mut().pop())
     {
         drop(json);
     }

@@ -1,10 +1,11 @@
-//! An object's fields in order. Most objects are small, and quicker to search than to hash.
+//! An object's fields, in insertion order. Most objects are small, so a linear search beats
+//! hashing.
 
 use indexmap::IndexMap;
 
 use super::{Json, Text};
 
-const FEW: usize = 24;
+const MAX_LINEAR_FIELDS: usize = 24;
 
 #[derive(Clone, Debug)]
 pub(super) enum Fields {
@@ -50,11 +51,13 @@ impl Fields {
 
     pub(super) fn insert(&mut self, name: Text, value: Json) {
         match self {
-            Self::Many(fields) => drop(fields.insert(name, value)),
+            Self::Many(fields) => {
+                fields.insert(name, value);
+            }
             Self::Few(fields) => {
                 match fields.iter().position(|(known, _)| known.as_str() == name.as_str()) {
                     Some(index) => fields[index].1 = value,
-                    None if fields.len() < FEW => fields.push((name, value)),
+                    None if fields.len() < MAX_LINEAR_FIELDS => fields.push((name, value)),
                     None => *self = Self::Many(fields.drain(..).chain([(name, value)]).collect()),
                 }
             }
@@ -73,7 +76,7 @@ impl Fields {
 impl FromIterator<(Text, Json)> for Fields {
     fn from_iter<I: IntoIterator<Item = (Text, Json)>>(fields: I) -> Self {
         let fields = fields.into_iter();
-        if fields.size_hint().0 > FEW {
+        if fields.size_hint().0 > MAX_LINEAR_FIELDS {
             return Self::Many(fields.collect());
         }
         let mut all = Self::Few(Vec::with_capacity(fields.size_hint().0));

@@ -1,4 +1,5 @@
-//! JSON as transforms see it. Keys keep their order, numbers their digits, and a clone is cheap.
+//! The JSON values that transforms work on. Keys keep their order, numbers keep their digits, and
+//! cloning is cheap.
 
 mod containers;
 mod fields;
@@ -8,25 +9,25 @@ mod write;
 
 use std::fmt;
 
-/// A string. One that was parsed is a slice of its document.
+/// A string. A parsed string is a slice of its document.
 pub use bytestring::ByteString as Text;
 
 pub use self::containers::{Array, Object};
 pub use self::number::Number;
 use crate::{Error, Result};
 
-/// The most lists and objects that may lie inside one another.
+/// The maximum nesting depth of arrays and objects.
 const MAX_DEPTH: usize = 128;
 
-/// The most memory that one value may take, parsed or written.
+/// The maximum size of one value, parsed or serialized.
 const MAX_BYTES: usize = 32 << 20;
 
-/// What an item, a field and a container of either take beside their text.
+/// The memory overhead of an array item, an object field and a container, excluding their text.
 const ITEM_BYTES: usize = size_of::<Json>();
 const FIELD_BYTES: usize = size_of::<Text>() + 24;
 const CONTAINER_BYTES: usize = 96;
 
-/// A JSON value. Two are equal if they are written alike.
+/// A JSON value. Two values are equal if they serialize to the same text.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Json {
     /// `null`.
@@ -38,7 +39,7 @@ pub enum Json {
     Number(Number),
     /// A string.
     String(Text),
-    /// A list.
+    /// An array.
     Array(Array),
     /// An object.
     Object(Object),
@@ -61,7 +62,7 @@ impl Json {
         }
     }
 
-    /// Its type, for a message: "a string", "null".
+    /// The value's type, for messages, such as "a string" or "null".
     pub fn kind(&self) -> &'static str {
         match self {
             Self::Null => "null",
@@ -73,8 +74,9 @@ impl Json {
         }
     }
 
-    /// Its memory, were nothing shared. Rejects a value past the limits, without walking all of it.
-    pub(crate) fn weigh(&self) -> Result<usize> {
+    /// The value's size in memory, as if nothing were shared. Stops early and rejects a value that
+    /// exceeds the limits.
+    pub(crate) fn memory_size(&self) -> Result<usize> {
         fn add(json: &Json, depth: usize, total: &mut usize) -> Result<()> {
             *total += ITEM_BYTES;
             match json {
@@ -101,7 +103,7 @@ impl Json {
     }
 }
 
-/// The place of the first quote, backslash or control character. It looks at eight bytes at a time.
+/// The index of the first quote, backslash or control character. Scans eight bytes at a time.
 fn first_special(bytes: &[u8]) -> Option<usize> {
     const ONES: u64 = u64::MAX / 255;
     let below = |word: u64, limit: u64| word.wrapping_sub(ONES * limit) & !word & (ONES << 7);

@@ -1,4 +1,4 @@
-//! A number that keeps its digits until something calculates with it.
+//! A JSON number that keeps its original digits until it is used in a calculation.
 
 use std::fmt;
 
@@ -12,10 +12,10 @@ pub struct Number(Form);
 #[derive(Clone, Debug, PartialEq)]
 enum Form {
     Whole(i64),
-    /// It is written as a whole number.
+    /// A time, which is serialized as an integer.
     Time(i64, TimeKind),
     Float(f64),
-    /// Valid JSON that an `i64` would not print.
+    /// The original text of a number that would not round-trip through an `i64`.
     Written(Text),
 }
 
@@ -28,7 +28,7 @@ impl Number {
         }
     }
 
-    /// `text` is a valid number that lies in `document`.
+    /// `text` must be a valid number and a slice of `document`.
     pub(super) fn lexed(text: &str, document: &Text) -> Self {
         match text.parse() {
             Ok(whole) if text != "-0" => Self(Form::Whole(whole)),
@@ -36,7 +36,7 @@ impl Number {
         }
     }
 
-    /// Its value, if it is written without a fraction or an exponent, and fits.
+    /// The value, if it is written without a fraction or an exponent and fits in an `i64`.
     pub fn as_i64(&self) -> Option<i64> {
         match self.0 {
             Form::Whole(whole) | Form::Time(whole, _) => Some(whole),
@@ -50,7 +50,7 @@ impl Number {
         Self(Form::Time(count, kind))
     }
 
-    /// Its count and kind, if it is known to be a time.
+    /// The count and its unit, if the number is known to be a time.
     #[doc(hidden)]
     pub fn as_time(&self) -> Option<(i64, TimeKind)> {
         match self.0 {
@@ -68,7 +68,7 @@ impl Number {
         }
     }
 
-    /// Its text, if it was parsed and is no `i64`.
+    /// The original text, if the number was parsed and is not an `i64`.
     pub fn as_written(&self) -> Option<&str> {
         match &self.0 {
             Form::Written(text) => Some(text),

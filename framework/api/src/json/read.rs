@@ -1,4 +1,4 @@
-//! Parses a document. Its errors give a place and never quote it.
+//! The JSON parser. Its errors give a byte offset, and never quote the document.
 
 use std::borrow::Cow;
 
@@ -15,14 +15,16 @@ use super::{
 use crate::{Error, Result};
 
 impl Json {
-    /// Parses one value, which may begin with a byte order mark. Of a repeated key, the last value
-    /// counts. Rejects what is not JSON in UTF-8, is nested more than 128 levels deep, or would take
-    /// more than 32 MiB.
+    /// Parses one value, which may begin with a byte order mark. If a key is repeated, the last
+    /// value wins.
+    ///
+    /// Rejects input that is not UTF-8 JSON, is nested more than 128 levels deep, or would take
+    /// more than 32 MiB of memory.
     pub fn parse(bytes: &Bytes) -> Result<Self> {
         Self::parse_noting_repeats(bytes).map(|(json, _)| json)
     }
 
-    /// Also says whether any key was repeated.
+    /// Like [`parse`](Self::parse), and also returns whether any key was repeated.
     pub(crate) fn parse_noting_repeats(bytes: &Bytes) -> Result<(Self, bool)> {
         let document = Text::try_from(bytes.clone()).map_err(|error| {
             let hint = match bytes[..] {
@@ -35,7 +37,7 @@ impl Json {
         })?;
         let text = document.strip_prefix('\u{feff}').unwrap_or(&document);
         let mut lexer = SliceLexer::new(text.as_bytes());
-        let mut reader = Reader {
+        let mut parser = Parser {
             document: &document,
             bytes: 0,
             has_repeats: false,
@@ -43,10 +45,10 @@ impl Json {
             fields: vec![],
         };
         let parsed =
-            lexer.exactly_one(SliceLexer::ws_peek, |next, lexer| reader.value(next, lexer, 0));
-        parsed.map(|json| (json, reader.has_repeats)).map_err(|stop| match stop {
-            Stop::Limit(error) => error,
-            Stop::Syntax(what) => {
+            lexer.exactly_one(SliceLexer::ws_peek, |next, lexer| parser.value(next, lexer, 0));
+        parsed.map(|json| (json, parser.has_repeats)).map_err(|error| match error {
+            ParseError::Limit(error) => error,
+            ParseError::Syntax(what) => {
                 let at = document.len() - lexer.as_slice().len();
                 Error::reject(format!("invalid JSON at byte {at}: {what}"))
             }
@@ -54,12 +56,12 @@ impl Json {
     }
 }
 
-enum Stop {
+enum ParseError {
     Syntax(&'static str),
     Limit(Error),
 }
 
-impl From<Expect> for Stop {
+impl From<Expect> for ParseError {
     fn from(expected: Expect) -> Self {
         Self::Syntax(match expected {
             Expect::Value | Expect::ValueOrEnd => "expected a value",
@@ -71,29 +73,35 @@ impl From<Expect> for Stop {
     }
 }
 
-struct Reader<'a> {
+struct Parser<'a> {
     document: &'a Text,
     bytes: usize,
     has_repeats: bool,
-    /// The contents of all open containers, so that each is allocated once and at its size.
+    /// The contents of all open containers, so that each container is allocated once, at its final
+    /// size.
     items: Vec<Json>,
     fields: Vec<(Text, Json)>,
 }
 
-impl Reader<'_> {
-    fn value(&mut self, next: u8, lexer: &mut SliceLexer<'_>, depth: usize) -> Result<Json, Stop> {
+impl Parser<'_> {
+    fn value(
+        &mut self,
+        next: u8,
+        lexer: &mut SliceLexer<'_>,
+        depth: usize,
+    ) -> Result<Json, ParseError> {
         self.bytes += ITEM_BYTES;
         if self.bytes > MAX_BYTES {
-            return Err(Stop::Limit(too_large()));
+            return Err(ParseError::Limit(too_large()));
         }
         Ok(match next {
             b'"' => Json::String(self.string(lexer)?),
             b'-' | b'0'..=b'9' => {
                 let lexed = lexer.num_string().validated();
-                let (text, _) = lexed.map_err(|_| Stop::Syntax("expected a digit"))?;
+                let (text, _) = lexed.map_err(|_| ParseError::Syntax("expected a digit"))?;
                 Json::Number(Number::lexed(text, self.document))
             }
-            b'[' | b'{' if depth == MAX_DEPTH => return Err(Stop::Limit(too_deep())),
+            b'[' | b'{' if depth == MAX_DEPTH => return Err(ParseError::Limit(too_deep())),
             b'[' => {
                 self.bytes += CONTAINER_BYTES;
                 let first = self.items.len();
@@ -122,7 +130,7 @@ impl Reader<'_> {
         next: u8,
         lexer: &mut SliceLexer<'_>,
         depth: usize,
-    ) -> Result<(Text, Json), Stop> {
+    ) -> Result<(Text, Json), ParseError> {
         if next != b'"' {
             return Err(Expect::String.into());
         }
@@ -133,7 +141,7 @@ impl Reader<'_> {
         Ok((name, self.value(next, lexer, depth)?))
     }
 
-    fn string(&mut self, lexer: &mut SliceLexer<'_>) -> Result<Text, Stop> {
+    fn string(&mut self, lexer: &mut SliceLexer<'_>) -> Result<Text, ParseError> {
         // Most strings have no escape, and the document is known to be UTF-8.
         let rest = lexer.discarded().as_slice();
         if let Some(length) = first_special(rest).filter(|length| rest[*length] == b'"') {
@@ -143,7 +151,7 @@ impl Reader<'_> {
             return Ok(self.document.slice(start..start + length));
         }
         let text = lexer.str_string().map(Cow::into_owned).or_else(|_| {
-            let (text, length) = with_half_pairs(rest).ok_or(Stop::Syntax(
+            let (text, length) = string_with_lone_surrogates(rest).ok_or(ParseError::Syntax(
                 "a string is not closed, or holds a control character or a bad escape",
             ))?;
             *lexer = SliceLexer::new(&rest[length..]);
@@ -153,23 +161,23 @@ impl Reader<'_> {
     }
 }
 
-/// Reads the rest of a string in which half a surrogate pair stands for U+FFFD, and gives the length
-/// read. JavaScript writes such halves when it cuts a string inside an emoji.
-fn with_half_pairs(rest: &[u8]) -> Option<(String, usize)> {
+/// Parses the rest of a string, and replaces each lone surrogate with U+FFFD. Also returns the
+/// number of bytes read. JavaScript writes lone surrogates when it cuts a string inside an emoji.
+fn string_with_lone_surrogates(rest: &[u8]) -> Option<(String, usize)> {
     let unit = |at: usize| {
         u16::from_str_radix(str::from_utf8(rest.get(at..at + 6)?.strip_prefix(b"\\u")?).ok()?, 16)
             .ok()
     };
-    let (mut mended, mut at) = (vec![b'"'], 0);
+    let (mut repaired, mut at) = (vec![b'"'], 0);
     while *rest.get(at)? != b'"' {
-        let (length, is_half) = match (unit(at), unit(at + 6)) {
+        let (length, is_lone) = match (unit(at), unit(at + 6)) {
             (Some(0xd800..0xdc00), Some(0xdc00..0xe000)) => (12, false),
             (Some(0xd800..0xe000), _) => (6, true),
             _ => (1 + usize::from(rest[at] == b'\\'), false),
         };
-        mended.extend_from_slice(if is_half { b"\\ufffd" } else { rest.get(at..at + length)? });
+        repaired.extend_from_slice(if is_lone { b"\\ufffd" } else { rest.get(at..at + length)? });
         at += length;
     }
-    mended.push(b'"');
-    Some((serde_json::from_slice(&mended).ok()?, at + 1))
+    repaired.push(b'"');
+    Some((serde_json::from_slice(&repaired).ok()?, at + 1))
 }

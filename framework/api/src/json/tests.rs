@@ -45,7 +45,7 @@ fn depth_and_memory_are_limited() {
     let nested = |depth| "[".repeat(depth) + &"]".repeat(depth);
     let deepest = parse(nested(128)).unwrap();
     assert_eq!(deepest.to_string(), nested(128));
-    assert!(deepest.weigh().is_ok());
+    assert!(deepest.memory_size().is_ok());
     assert!(parse(nested(129)).unwrap_err().contains("128 levels"));
     assert!(parse("{\"a\":".repeat(1 << 20)).unwrap_err().contains("128 levels"));
     assert!(parse(format!("[{}0]", "0,".repeat(1 << 20))).unwrap_err().contains("32MiB"));
@@ -57,7 +57,7 @@ fn a_value_built_past_the_limits_is_rejected_and_dropped() {
     let wide =
         (0..100).fold(Json::from("x".repeat(999)), |half, _| vec![half.clone(), half].into());
     for json in [deep, wide] {
-        assert!(json.weigh().is_err() && json.to_bytes().is_err());
+        assert!(json.memory_size().is_err() && json.to_bytes().is_err());
     }
 }
 

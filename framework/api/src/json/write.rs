@@ -8,13 +8,14 @@ use super::{Json, MAX_BYTES, MAX_DEPTH, first_special, too_deep, too_large};
 use crate::Result;
 
 impl Json {
-    /// The value as compact JSON. Rejects one past the limits of [`parse`](Self::parse).
+    /// Serializes the value as compact JSON. Rejects a value that exceeds the limits of
+    /// [`parse`](Self::parse).
     pub fn to_bytes(&self) -> Result<Bytes> {
-        self.write_with_room(128)
+        self.write_with_capacity(128)
     }
 
-    pub(crate) fn write_with_room(&self, room: usize) -> Result<Bytes> {
-        let mut out = Vec::with_capacity(room);
+    pub(crate) fn write_with_capacity(&self, capacity: usize) -> Result<Bytes> {
+        let mut out = Vec::with_capacity(capacity);
         write(self, 0, &mut out).map(|()| out.into())
     }
 }

@@ -1,4 +1,4 @@
-//! Records that were set aside.
+//! Dead letters: records that cannot be delivered, and how a store reads them back.
 
 use async_trait::async_trait;
 use jiff::Timestamp;
@@ -12,61 +12,68 @@ use crate::{Header, Record, Result, SplitId};
 pub struct DeadLetter {
     /// The record as it was before the transforms.
     pub record: Record,
-    /// Its split.
+    /// The split that the record came from.
     pub split: SplitId,
-    /// The position just after it. `None` for one that a transform has made from its state.
+    /// The position just after the record. `None` if a transform created the record from its state.
     pub position: Option<Value>,
-    /// What is wrong with it.
+    /// Why the record cannot be delivered.
     pub reason: String,
-    /// All of that and more as text, under the names of Kafka Connect's headers and our own.
+    /// The fields above and further context as text, under Kafka Connect's header names and
+    /// Shardgate's own.
     pub details: Vec<Header>,
 }
 
 impl DeadLetter {
-    /// A letter without a position or details.
+    /// A dead letter without a position or details.
     pub fn new(record: Record, split: SplitId, reason: impl Into<String>) -> Self {
         Self { record, split, position: None, reason: reason.into(), details: Vec::new() }
     }
 }
 
-/// A dead letter as a store gives it back.
+/// A dead letter as it is read back from a store.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct StoredLetter {
-    /// Names a run of letters that become visible in the order of their numbers, such as a
-    /// partition. A replay's progress is stored under it, so it must stay the same in later versions.
+    /// Names a sequence of dead letters that become visible in the order of their numbers, such as
+    /// a partition. A replay's progress is stored under this name, so it must not change in later
+    /// versions.
     pub shelf: String,
-    /// Its place there. It may start over if the shelf is deleted and created again.
+    /// The dead letter's number within its shelf. Numbers may restart if the shelf is deleted and
+    /// created again.
     pub number: i64,
-    /// When it was written. It must be the same each time that it is read.
+    /// When the dead letter was written. Every read must return the same time.
     pub written: Timestamp,
-    /// Its key, value and own headers.
+    /// The record's key, value and original headers.
     pub record: Record,
-    /// Its [`details`](DeadLetter::details).
+    /// See [`DeadLetter::details`].
     pub details: Vec<Header>,
 }
 
 impl StoredLetter {
-    /// A letter without details.
+    /// A stored dead letter without details.
     pub fn new(shelf: String, number: i64, written: Timestamp, record: Record) -> Self {
         Self { shelf, number, written, record, details: Vec::new() }
     }
 
-    /// The text of one of its details.
+    /// The text of the detail called `name`.
     pub fn detail(&self, name: &str) -> Option<&str> {
         let detail = self.details.iter().rfind(|detail| &*detail.name == name)?;
         str::from_utf8(detail.value.as_ref()?).ok()
     }
 }
 
-/// Reads dead letters. Calls never overlap, and after an error or a cancelled call it is dropped.
+/// Reads the stored dead letters of a pipeline.
 #[async_trait]
 pub trait LetterReader: Send {
-    /// The next letter, or `None` after the last. Those of one shelf come in order and without a gap.
+    /// Returns the next dead letter, or `None` after the last. The dead letters of one shelf must
+    /// come in order and without gaps.
+    ///
+    /// Calls never overlap. Need not be cancel safe: the reader is dropped after an error or a
+    /// cancelled call.
     async fn next(&mut self) -> Result<Option<StoredLetter>>;
 }
 
-/// A kind of place for dead letters.
+/// The kind of dead-letter queue that a store has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum LetterPlace {
@@ -79,7 +86,8 @@ pub enum LetterPlace {
 }
 
 impl LetterPlace {
-    /// The key of a pipeline file that names it. A store puts a mistake in that name under this key.
+    /// The pipeline key that configures this kind of queue. A store reports an invalid name under
+    /// this key.
     pub fn key(self) -> &'static str {
         match self {
             Self::Topic => "errors.dead_letter_topic",

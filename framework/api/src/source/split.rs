@@ -5,12 +5,12 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// Names a split for good. It is the key of the split's checkpoint.
+/// The permanent id of a split. It is the key of the split's checkpoint.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub struct SplitId {
-    /// The stream, topic or folder that the split belongs to. One that was deleted and created
-    /// again must get another identity, or it inherits the old one's positions.
+    /// The stream, topic or folder that the split belongs to. A stream that is deleted and created
+    /// again must get a different value here, or it inherits the old stream's positions.
     pub stream: Arc<str>,
     /// The split's name within the stream.
     pub name: Arc<str>,
@@ -39,20 +39,21 @@ impl fmt::Display for SplitId {
     }
 }
 
-/// A shard, a partition or a file.
+/// An ordered piece of a source, such as a shard, a partition or a file.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Split {
-    /// Its id.
+    /// The split's id.
     pub id: SplitId,
     /// The names of the splits of the same stream that must end before this one is read.
     pub parents: Vec<Arc<str>>,
-    /// A point on a ring that is cut into one equal arc per task. Every worker must compute the
-    /// same point for the same split, in every version of the connector.
+    /// Decides which task owns the split. It is a point on a ring that is cut into one equal arc
+    /// per task. Every worker must compute the same point for the same split, in every version of
+    /// the connector.
     pub placement: u32,
-    /// How long the split keeps a record, if that is known and not for ever.
+    /// How long the split keeps a record. `None` if that is unknown or unlimited.
     pub retention: Option<Duration>,
-    /// The hashes of its keys, for a split that has a part of all 128-bit numbers. It is only shown.
+    /// The range of 128-bit key hashes that the split covers, if it has one. Used only for display.
     pub range: Option<RangeInclusive<u128>>,
 }
 

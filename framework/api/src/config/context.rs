@@ -1,4 +1,4 @@
-//! What a connector is told about its pipeline and its worker.
+//! The pipeline's and the worker's settings that a connector is built with.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -11,7 +11,7 @@ use serde::Deserialize;
 use crate::config::ConfigError;
 use crate::{AnySource, Destination, Error};
 
-/// The settings outside a connector's own section that bear on it.
+/// The settings outside a connector's own section that affect the connector.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Context {
@@ -19,30 +19,30 @@ pub struct Context {
     pub cluster: String,
     /// The pipeline's name: letters, digits, `-`, `_` and `.`.
     pub pipeline: String,
-    /// Its former names, if it has `renamed_from`. Dead letters from that time carry those names.
+    /// The pipeline's former names, from `renamed_from`. Older dead letters carry those names.
     pub former_names: Vec<String>,
     /// The commit interval, if the pipeline sets one.
     pub commit_interval: Option<Duration>,
-    /// What the cluster's own topics and ids are called.
+    /// The names of the cluster's internal topics and ids.
     pub names: Names,
     /// Whether missing topics may be created.
     pub create_topics: bool,
-    /// How the cluster's own topics are created.
+    /// How the cluster's internal topics are created.
     pub internal_topics: InternalTopics,
-    /// Where dead letters go, if that is a [topic](crate::LetterPlace).
+    /// The dead-letter topic, if dead letters go to a [topic](crate::LetterPlace).
     pub dead_letter_topic: Option<String>,
-    /// The same, if it is a table.
+    /// The dead-letter table, if dead letters go to a table.
     pub dead_letter_table: Option<String>,
-    /// The same, if it is a local folder.
+    /// The dead-letter folder, if dead letters go to a local folder.
     pub dead_letter_path: Option<String>,
-    /// Where relative paths start. See [`path`](Self::path).
+    /// The folder against which relative paths are resolved. See [`path`](Self::path).
     pub folder: PathBuf,
-    /// For a pipeline from the REST API: the only folders that it may use.
+    /// The only folders that the pipeline may use. Set for a pipeline that came from the REST API.
     pub allowed_folders: Option<Vec<PathBuf>>,
-    /// The files and folders that such a pipeline may read beside those.
+    /// Further files and folders that a pipeline from the REST API may read.
     pub allowed_files: Vec<PathBuf>,
-    /// Whether the pipeline is only looked at, as by `tap`. Then nothing may be created or
-    /// registered, and nothing taken from a worker that runs it.
+    /// Whether the pipeline is only being inspected, as by `tap`. The connector must then create
+    /// and register nothing, and must take nothing away from a worker that runs the pipeline.
     pub is_observer: bool,
     /// For a sink: the source's [`label_names`](crate::Source::label_names).
     pub label_names: &'static [&'static str],
@@ -113,18 +113,20 @@ impl Context {
         )))
     }
 
-    /// The names that this pipeline's dead letters can carry.
+    /// The pipeline names that this pipeline's dead letters can carry: the former names and the
+    /// current name.
     pub fn letter_owners(&self) -> Vec<String> {
         self.former_names.iter().chain([&self.pipeline]).cloned().collect()
     }
 
-    /// The local file or folder that a key's value stands for. Pass every path through this: it
-    /// keeps callers of the REST API away from the worker's other files.
+    /// Resolves a config value to a local file or folder. Pass every configured path through this
+    /// method, because it keeps callers of the REST API away from the worker's other files.
     pub fn path(&self, given: &str) -> Result<PathBuf, ConfigError> {
         self.allowed(given, &[], "api.allowed_folders")
     }
 
-    /// The same for a file that is only read as part of the settings, such as a certificate.
+    /// Like [`path`](Self::path), for a file that is only read as part of the settings, such as a
+    /// certificate. Also accepts [`allowed_files`](Self::allowed_files).
     pub fn file(&self, given: &str) -> Result<PathBuf, ConfigError> {
         self.allowed(given, &self.allowed_files, "api.allowed_files")
     }
@@ -134,7 +136,7 @@ impl Context {
             return Err(ConfigError::new("expected a path"));
         }
         if given == "~" || given.starts_with("~/") {
-            return Err(ConfigError::new("only a shell knows `~`; write `${HOME}`"));
+            return Err(ConfigError::new("only a shell expands `~`; write `${HOME}`"));
         }
         let path: PathBuf = self.folder.join(given).components().collect();
         let Some(allowed) = &self.allowed_folders else { return Ok(path) };
@@ -146,7 +148,8 @@ impl Context {
     }
 }
 
-/// A link must not lead out, also where the path's last parts do not exist yet.
+/// Whether `path` is inside `folder` once symbolic links are resolved. If the end of the path does
+/// not exist yet, its nearest existing ancestor is checked.
 fn is_within(path: &Path, folder: &Path) -> bool {
     let mut inside = path.ancestors().take_while(|each| each.starts_with(folder));
     let real = inside.find(|each| each.symlink_metadata().is_ok()).map(Path::canonicalize);
@@ -163,14 +166,14 @@ fn is_within(path: &Path, folder: &Path) -> bool {
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct InternalTopics {
-    /// Their replicas. Default: 3, or fewer if the cluster is smaller.
+    /// The number of replicas of each topic. Default: 3, or fewer if the cluster is smaller.
     pub replication_factor: Option<i16>,
-    /// Their Kafka settings, such as `min.insync.replicas`. `cleanup.policy` cannot be changed.
+    /// Kafka topic settings, such as `min.insync.replicas`. `cleanup.policy` cannot be changed.
     pub config: BTreeMap<String, String>,
 }
 
 impl InternalTopics {
-    /// Refuses what Kafka would refuse, and what would let checkpoints expire.
+    /// Rejects settings that Kafka would reject, or that would let checkpoints expire.
     #[doc(hidden)]
     pub fn check(&self) -> Result<(), ConfigError> {
         if self.replication_factor.is_some_and(|replicas| replicas < 1) {
@@ -189,22 +192,23 @@ impl InternalTopics {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Names {
-    /// What precedes and what follows a pipeline's name in that of its checkpoint topic.
+    /// Prefix and suffix of the checkpoint topic's name: `{prefix}{pipeline}{suffix}`.
     pub checkpoint_topic: (String, String),
-    /// The same for its empty topic, whose partitions stand for its tasks.
+    /// Prefix and suffix of the tasks topic's name. That topic is empty, and each partition
+    /// represents a task.
     pub tasks_topic: (String, String),
     /// The topic of all pipelines' definitions.
     pub pipelines_topic: String,
-    /// The topic in which workers say what they are doing.
+    /// The topic in which workers report their status.
     pub status_topic: String,
-    /// What precedes a pipeline's name in its transactional ids.
+    /// The prefix before the pipeline's name in each transactional id.
     pub transactional_id_prefix: String,
     /// The consumer group.
     pub group: String,
 }
 
 impl Names {
-    /// The defaults of `cluster`.
+    /// The default names for `cluster`.
     pub fn new(cluster: &str) -> Self {
         Self {
             checkpoint_topic: (format!("{cluster}."), ".checkpoints".into()),
@@ -216,7 +220,8 @@ impl Names {
         }
     }
 
-    /// Whether `topic` is one of the cluster's own, or would be that of some pipeline.
+    /// Whether `topic` is an internal topic of the cluster, or matches the internal topic names of
+    /// any pipeline.
     pub fn is_internal(&self, topic: &str) -> bool {
         let fits = |(before, after): &(String, String)| {
             topic.strip_prefix(before).and_then(|rest| rest.strip_suffix(after)).is_some()

@@ -1,13 +1,17 @@
-//! The unit of data.
+//! Records, which flow from a source through the transforms to a sink.
+
+mod payload;
+mod time_fields;
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 
-use crate::TimeFields;
+pub use self::payload::Payload;
+pub use self::time_fields::{TimeFields, TimeKind};
 
-/// One record. Its parts may be slices of the page that it came in. For a transform, key and value
-/// are [`Payload`](crate::Payload)s.
+/// One record. Its parts may be slices of the page that the source fetched. In a transform, the key
+/// and the value are [`Payload`]s.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Record<V = Bytes> {
@@ -19,9 +23,9 @@ pub struct Record<V = Bytes> {
     pub headers: Vec<Header>,
     /// Milliseconds since the Unix epoch.
     pub timestamp: Option<i64>,
-    /// The partition to write to, if not the one that the key picks.
+    /// The partition to write to. With `None`, the key decides.
     pub partition: Option<i32>,
-    /// The topic to write to, if not the sink's own.
+    /// The topic to write to. With `None`, the sink's own topic is used.
     pub topic: Option<Arc<str>>,
     /// Where the record lies in its split.
     pub origin: Origin,
@@ -54,7 +58,7 @@ impl<V> Record<V> {
 }
 
 impl Record {
-    /// The bytes of its key, value and headers.
+    /// The total size of the key, the value and the headers, in bytes.
     pub fn size(&self) -> usize {
         let len = |part: &Option<Bytes>| part.as_ref().map_or(0, Bytes::len);
         let headers: usize = self.headers.iter().map(|h| h.name.len() + len(&h.value)).sum();
@@ -83,9 +87,9 @@ impl Header {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Origin {
-    /// The source's own name for the place, as text: a sequence number, an offset, a line.
+    /// The source's own identifier for the place, as text, such as an offset or a line number.
     pub offset: Bytes,
-    /// Which of several records at `offset` this is, from 0.
+    /// The record's index, from 0, if several records share `offset`.
     pub part: Option<u32>,
 }
 
@@ -96,14 +100,15 @@ impl Origin {
     }
 }
 
-/// A record that cannot be delivered. It becomes a dead letter; where there are none, the runtime
-/// commits what precedes it and stops the task.
+/// A record that cannot be delivered. It becomes a dead letter. If the pipeline has no dead-letter
+/// queue, the runtime commits the records before it and stops the task.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Rejected {
     /// The record.
     pub record: Record,
-    /// What is wrong with it and what the operator can do. The runtime adds split and position.
+    /// What is wrong with the record, and what the operator can do. The runtime adds the split and
+    /// the position.
     pub reason: String,
 }
 

@@ -1,17 +1,18 @@
-//! What `shardgate check` finds.
+//! The results of `shardgate check`.
 
 use std::fmt::Display;
 use std::sync::Arc;
 
 use crate::Result;
 
-/// Where a connector notes what it has tried.
+/// The list in which a connector records each check that it runs, with the result.
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct Checklist {
-    /// The topics that records have unless a transform sets another, as far as the source can tell.
+    /// The topics of the source's records, as far as the source knows them. A transform may set
+    /// others.
     pub topics: Vec<Arc<str>>,
-    /// What was noted so far.
+    /// The results so far.
     #[doc(hidden)]
     pub findings: Vec<Finding>,
 }
@@ -21,16 +22,16 @@ pub struct Checklist {
 #[non_exhaustive]
 #[doc(hidden)]
 pub struct Finding {
-    /// What was tried, such as "list the shards of orders".
+    /// What was checked, such as "list the shards of orders".
     pub action: String,
-    /// Why it failed, or what the operator should know.
+    /// Why the check failed, or a warning for the operator.
     pub remark: Option<String>,
-    /// Whether the pipeline cannot run like this.
+    /// Whether the problem prevents the pipeline from running.
     pub has_failed: bool,
 }
 
 impl Checklist {
-    /// Notes how `action` went, and returns what it gave.
+    /// Records whether `action` succeeded. Returns its value if it did.
     pub fn tried<T>(&mut self, action: impl Display, result: Result<T>) -> Option<T> {
         let remark = result.as_ref().err().map(ToString::to_string);
         self.findings.push(Finding {
@@ -41,7 +42,7 @@ impl Checklist {
         result.ok()
     }
 
-    /// Notes that `action` could not be tried, or works with a drawback.
+    /// Records a warning: `action` could not be checked, or works with a drawback.
     pub fn warn(&mut self, action: impl Display, remark: impl Display) {
         let (action, remark) = (action.to_string(), Some(remark.to_string()));
         self.findings.push(Finding { action, remark, has_failed: false });

@@ -1,20 +1,21 @@
-//! What `shardgate resources` prints.
+//! The resources and permissions that `shardgate resources` prints.
 
-/// Something that must exist, or be allowed, before a pipeline runs.
+/// A resource that must exist, or a permission that must be granted, before a pipeline runs.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub struct Need {
-    /// What it is.
+    /// The kind of resource or permission.
     pub kind: NeedKind,
-    /// For Kafka, the brokers. For IAM, the role that is assumed, or nothing for the worker's own.
+    /// For Kafka, the brokers. For IAM, the assumed role, or an empty string for the worker's own
+    /// role.
     pub place: String,
-    /// Its name, or its ARN. A last `*` stands for any ending.
+    /// The resource's name or ARN. A trailing `*` matches any suffix.
     pub name: String,
     /// A topic's settings, or the operations to allow.
     pub details: Vec<String>,
 }
 
-/// What a [`Need`] is.
+/// The kind of a [`Need`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum NeedKind {
@@ -28,7 +29,7 @@ pub enum NeedKind {
     TransactionalIdAcl,
     /// A statement of an IAM policy.
     Iam,
-    /// Anything else, such as rights on a table or a folder.
+    /// Anything else, such as permissions on a table or a folder.
     Other,
 }
 
@@ -39,7 +40,7 @@ impl Need {
         Self { kind, place: String::new(), name: name.into(), details }
     }
 
-    /// The same need at `place`.
+    /// Sets [`place`](Self::place).
     #[must_use]
     pub fn at(self, place: impl Into<String>) -> Self {
         Self { place: place.into(), ..self }

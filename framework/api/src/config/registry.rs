@@ -1,4 +1,4 @@
-//! The connectors that a worker knows, by the `type` that pipeline files call them.
+//! The registry of connectors, and the config traits that build a connector from its YAML section.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,19 +9,22 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::config::{self, ConfigError};
-use crate::erased::ErasedSource;
+use crate::source::erased::ErasedSource;
 use crate::{AnySink, AnySource, Context, Predicate, Sink, Source, TransactionalSink, Transform};
 
-/// The keys of a `source:` section. Give the struct `#[serde(deny_unknown_fields)]`, and write its
-/// field comments for operators.
+/// The config struct of a source: the keys of a `source:` section.
+///
+/// Give the struct `#[serde(deny_unknown_fields)]`. Write its field comments for operators, because
+/// they become the JSON schema.
 pub trait SourceConfig: DeserializeOwned + JsonSchema {
     /// The section's `type`.
     const TYPE: &'static str;
 
-    /// The keys that name what it reads.
+    /// The keys that name what the source reads.
     const LOCATION: Location = Location::Unknown;
 
-    /// Checks the keys and makes the source. `validate` calls this too, so it must not connect.
+    /// Validates the keys and builds the source. Called before any other method of the source.
+    /// `validate` calls this too, so it must not connect.
     fn build(self, context: &Context) -> Result<impl Source, ConfigError>;
 }
 
@@ -30,52 +33,55 @@ pub trait SinkConfig: DeserializeOwned + JsonSchema {
     /// The section's `type`.
     const TYPE: &'static str;
 
-    /// The keys that name what it writes to.
+    /// The keys that name what the sink writes to.
     const LOCATION: Location = Location::Unknown;
 
-    /// Checks the keys and makes the sink. `validate` calls this too, so it must not connect.
+    /// Validates the keys and builds the sink. Called before any other method of the sink.
+    /// `validate` calls this too, so it must not connect.
     fn build(self, context: &Context) -> Result<impl Sink, ConfigError>;
 }
 
-/// The same as [`SinkConfig`], for a sink that holds the checkpoints too.
+/// Like [`SinkConfig`], for a sink that also stores the checkpoints.
 pub trait TransactionalSinkConfig: DeserializeOwned + JsonSchema {
     /// The section's `type`.
     const TYPE: &'static str;
 
-    /// The keys that name what it writes to.
+    /// The keys that name what the sink writes to.
     const LOCATION: Location = Location::Unknown;
 
-    /// Checks the keys and makes the sink. `validate` calls this too, so it must not connect.
+    /// Validates the keys and builds the sink. Called before any other method of the sink.
+    /// `validate` calls this too, so it must not connect.
     fn build(self, context: &Context) -> Result<impl TransactionalSink, ConfigError>;
 }
 
-/// The keys of an item of `transforms:`, but for `id` and `when`. The rules of [`SourceConfig`] apply.
+/// The keys of an item of `transforms:`, except `id` and `when`. The rules of [`SourceConfig`]
+/// apply.
 pub trait TransformConfig: DeserializeOwned + JsonSchema {
     /// The item's `type`.
     const TYPE: &'static str;
 
-    /// Checks the keys and makes the transform.
+    /// Validates the keys and builds the transform.
     fn build(self, context: &Context) -> Result<impl Transform, ConfigError>;
 }
 
-/// The keys of a transform's `when`, but for `negate`. The rules of [`SourceConfig`] apply.
+/// The keys of a transform's `when`, except `negate`. The rules of [`SourceConfig`] apply.
 pub trait PredicateConfig: DeserializeOwned + JsonSchema {
     /// The condition's `type`.
     const TYPE: &'static str;
 
-    /// Checks the keys and makes the predicate.
+    /// Validates the keys and builds the predicate.
     fn build(self, context: &Context) -> Result<impl Predicate, ConfigError>;
 }
 
-/// The keys of a source or a sink that name its stream, table or the like. Leave out credentials and
-/// the addresses of servers, which may differ between workers.
+/// The config keys that name a connector's stream, table or similar. Leave out credentials and
+/// server addresses, which may differ between workers.
 ///
 /// A renamed pipeline is recognised by the values of these keys. A digest of the values is stored,
 /// so later versions of the connector must name the same keys.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Location {
-    /// The whole section counts, as it is written.
+    /// The keys are not known, so the whole section is compared as it is written.
     Unknown,
     /// All workers must expand these keys to the same values.
     Shared(&'static [&'static str]),
@@ -85,7 +91,7 @@ pub enum Location {
 
 type Build<T> = fn(&Value, &Context) -> Result<T, ConfigError>;
 
-/// What a registered type is.
+/// The role of a registered type in a pipeline.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 #[doc(hidden)]
@@ -100,7 +106,8 @@ pub enum Role {
     Predicate,
 }
 
-/// Makes connectors from the sections of a pipeline.
+/// The connectors that a worker knows, by their `type`. Builds them from the sections of a
+/// pipeline.
 #[derive(Default)]
 pub struct Registry {
     schemas: BTreeMap<(Role, &'static str), fn() -> Value>,
@@ -112,21 +119,21 @@ pub struct Registry {
 }
 
 impl Registry {
-    /// Adds a source, in place of any other of its type.
+    /// Registers a source. Replaces any source with the same `type`.
     #[must_use]
     pub fn source<C: SourceConfig + 'static>(mut self) -> Self {
         self.schemas.insert((Role::Source, C::TYPE), schema::<C>);
         self.locations.insert((Role::Source, C::TYPE), C::LOCATION);
         self.sources.insert(C::TYPE, |keys, context| {
-            Ok(Arc::new(ErasedSource(
-                config::parse::<C>(keys)?.build(context)?,
-                context.is_observer,
-            )))
+            Ok(Arc::new(ErasedSource {
+                source: config::parse::<C>(keys)?.build(context)?,
+                is_observer: context.is_observer,
+            }))
         });
         self
     }
 
-    /// Adds a sink, in place of any other of its type.
+    /// Registers a sink. Replaces any sink with the same `type`.
     #[must_use]
     pub fn sink<C: SinkConfig + 'static>(mut self) -> Self {
         self.schemas.insert((Role::Sink, C::TYPE), schema::<C>);
@@ -137,7 +144,7 @@ impl Registry {
         self
     }
 
-    /// The same for a sink that holds the checkpoints too.
+    /// Registers a sink that also stores the checkpoints. Replaces any sink with the same `type`.
     #[must_use]
     pub fn transactional_sink<C: TransactionalSinkConfig + 'static>(mut self) -> Self {
         self.schemas.insert((Role::Sink, C::TYPE), schema::<C>);
@@ -148,7 +155,7 @@ impl Registry {
         self
     }
 
-    /// Adds a transform, in place of any other of its type.
+    /// Registers a transform. Replaces any transform with the same `type`.
     #[must_use]
     pub fn transform<C: TransformConfig + 'static>(mut self) -> Self {
         self.schemas.insert((Role::Transform, C::TYPE), schema::<C>);
@@ -158,7 +165,7 @@ impl Registry {
         self
     }
 
-    /// Adds a predicate, in place of any other of its type.
+    /// Registers a predicate. Replaces any predicate with the same `type`.
     #[must_use]
     pub fn predicate<C: PredicateConfig + 'static>(mut self) -> Self {
         self.schemas.insert((Role::Predicate, C::TYPE), schema::<C>);
@@ -168,7 +175,7 @@ impl Registry {
         self
     }
 
-    /// Every type, in order.
+    /// Every registered type, sorted by role and name.
     #[doc(hidden)]
     pub fn types(&self) -> impl Iterator<Item = (Role, &'static str)> {
         self.schemas.keys().copied()
@@ -241,7 +248,8 @@ fn build<T>(known: &Known<T>, section: &Value, context: &Context) -> Result<T, C
     build(&keys, context)
 }
 
-/// The section's type and its other keys. `MaskField` is `mask_field`.
+/// Returns the section's registered type, its builder and its other keys. Types match regardless of
+/// letter case and underscores, so `MaskField` finds `mask_field`.
 fn find<T>(
     known: &Known<T>,
     section: &Value,
@@ -251,10 +259,10 @@ fn find<T>(
     let Some(Value::String(name)) = keys.shift_remove("type") else {
         return Err(ConfigError::new(format!("needs a `type`, one of: {}", types.join(", "))));
     };
-    let letters = |name: &str| name.replace('_', "").to_ascii_lowercase();
+    let normalize = |name: &str| name.replace('_', "").to_ascii_lowercase();
     let (found, build) = known
         .iter()
-        .find(|(known, _)| letters(known) == letters(&name))
+        .find(|(known, _)| normalize(known) == normalize(&name))
         .ok_or_else(|| ConfigError::unknown("type", &name, &types).under("type"))?;
     Ok((found, *build, Value::Object(keys)))
 }

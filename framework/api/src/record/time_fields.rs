@@ -1,4 +1,5 @@
-//! Numbers that are known to be times. JSON text loses that knowledge, so a record carries it to the sink.
+//! Numbers that are known to be times. JSON text loses that information, so the record carries it
+//! to the sink.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -38,7 +39,7 @@ impl TimeKind {
     }
 }
 
-/// The top-level fields of a value that are such numbers, by name.
+/// The top-level fields of a value that are known to be times, by name.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[doc(hidden)]
 pub struct TimeFields(Option<Arc<BTreeMap<String, TimeKind>>>);

@@ -1,25 +1,27 @@
-//! A key or value on its way through the transforms.
+//! A record's key or value while the transforms work on it.
 
 use bytes::Bytes;
 
 use crate::json::Json;
 use crate::{Result, TimeFields};
 
-/// Bytes, JSON, or both. It is parsed at most once and written at most once, when first asked for.
+/// A key or value as bytes, as JSON, or as both. Parsing and serializing are lazy, and each happens
+/// at most once.
 #[derive(Clone, Debug)]
 pub struct Payload(Form);
 
 #[derive(Clone, Debug)]
 enum Form {
     Bytes(Bytes),
-    /// With a guess at its length once written.
+    /// The JSON, and an estimate of its serialized length.
     Json(Json, usize),
-    /// With whether the bytes repeat a key, and so hold more than the JSON does.
+    /// The flag says whether the bytes repeat an object key, and so hold more than the JSON does.
     Both(Bytes, Json, bool),
 }
 
 impl Payload {
-    /// Its JSON. Rejects the record as [`Json::parse`] does.
+    /// Returns the JSON, and parses the bytes first if necessary. Rejects the record as
+    /// [`Json::parse`] does.
     pub fn json(&mut self) -> Result<&Json> {
         if let Form::Bytes(bytes) = &mut self.0 {
             let (json, has_repeats) = Json::parse_noting_repeats(bytes)?;
@@ -31,26 +33,27 @@ impl Payload {
         }
     }
 
-    /// Replaces its JSON. If that changes nothing, it keeps its bytes.
+    /// Replaces the JSON. If the new JSON equals the old, the original bytes are kept.
     pub fn set(&mut self, json: Json) {
-        let room = match &self.0 {
+        let capacity = match &self.0 {
             Form::Both(_, old, false) if *old == json => return,
             Form::Bytes(bytes) | Form::Both(bytes, ..) => (bytes.len() + 128).min(1 << 16),
-            Form::Json(_, room) => *room,
+            Form::Json(_, capacity) => *capacity,
         };
-        self.0 = Form::Json(json, room);
+        self.0 = Form::Json(json, capacity);
     }
 
-    /// Its bytes. Rejects the record as [`Json::to_bytes`] does.
+    /// Returns the bytes, and serializes the JSON first if necessary. Rejects the record as
+    /// [`Json::to_bytes`] does.
     pub fn bytes(&mut self) -> Result<&Bytes> {
-        if let Form::Json(json, room) = &mut self.0 {
-            let bytes = json.write_with_room(*room)?;
+        if let Form::Json(json, capacity) = &mut self.0 {
+            let bytes = json.write_with_capacity(*capacity)?;
             self.0 = Form::Both(bytes, std::mem::take(json), false);
         }
         Ok(self.as_bytes().expect("it was just written"))
     }
 
-    /// Its bytes, unless they would have to be written first.
+    /// Returns the bytes, or `None` if the JSON has not been serialized yet.
     pub fn as_bytes(&self) -> Option<&Bytes> {
         match &self.0 {
             Form::Bytes(bytes) | Form::Both(bytes, ..) => Some(bytes),
@@ -58,7 +61,7 @@ impl Payload {
         }
     }
 
-    /// The fields that its bytes give as plain numbers, and that are known to be times.
+    /// The fields that are known to be times, although they are serialized as plain numbers.
     #[doc(hidden)]
     pub fn times(&self) -> TimeFields {
         match &self.0 {
@@ -67,11 +70,12 @@ impl Payload {
         }
     }
 
-    /// About how much memory it takes. Rejects JSON past the limits of [`Json::parse`].
+    /// The approximate size in memory, in bytes. Rejects JSON that exceeds the limits of
+    /// [`Json::parse`].
     pub fn memory(&self) -> Result<usize> {
         match &self.0 {
             Form::Bytes(bytes) | Form::Both(bytes, ..) => Ok(bytes.len()),
-            Form::Json(json, _) => json.weigh(),
+            Form::Json(json, _) => json.memory_size(),
         }
     }
 }

@@ -1,19 +1,19 @@
-//! A limit on bytes in memory.
+//! A memory budget: a limit on bytes that many readers share.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use tokio::sync::{Mutex, Notify, OwnedSemaphorePermit, Semaphore};
 
-/// Semaphores count in `u32`, which bytes would overflow.
+/// Bytes per semaphore permit. A semaphore counts in `u32`, which a count of bytes would overflow.
 const UNIT: usize = 1024;
 
-/// A number of bytes that many users share, served first come, first served.
+/// A memory limit that many users share. Reservations are granted in the order of their requests.
 #[derive(Clone, Debug)]
 pub struct Budget {
     free: Arc<Semaphore>,
     total: u32,
-    /// How many shares of it exist.
+    /// The number of live [shares](Self::share) of this budget.
     shares: Arc<AtomicU32>,
     share: Option<Arc<Share>>,
 }
@@ -23,7 +23,7 @@ struct Share {
     count: Arc<AtomicU32>,
     held: AtomicU32,
     freed: Notify,
-    line: Mutex<()>,
+    queue: Mutex<()>,
 }
 
 impl Drop for Share {
@@ -44,25 +44,33 @@ impl Budget {
         }
     }
 
-    /// A part of this budget. While there are others, it may hold no more than remains free, so
-    /// users who never give back leave room for the rest. An empty part admits any one reservation,
-    /// which then counts as at most half of the whole.
+    /// Returns a share of this budget.
+    ///
+    /// While other shares exist, a share may hold no more bytes than remain free. A user that never
+    /// releases its reservations therefore leaves room for the others. An empty share admits any
+    /// single reservation, which then counts as at most half of the whole budget.
     pub fn share(&self) -> Self {
         self.shares.fetch_add(1, SeqCst);
-        let (count, (held, freed, line)) = (Arc::clone(&self.shares), Default::default());
-        Self { share: Some(Arc::new(Share { count, held, freed, line })), ..self.clone() }
+        let share = Share {
+            count: Arc::clone(&self.shares),
+            held: AtomicU32::new(0),
+            freed: Notify::new(),
+            queue: Mutex::new(()),
+        };
+        Self { share: Some(Arc::new(share)), ..self.clone() }
     }
 
-    /// Waits until `bytes` are free. A request for more than the whole budget waits for all of it,
-    /// so nothing is too large. Cancel safe.
+    /// Waits until `bytes` are free, and reserves them. A request for more than the whole budget
+    /// waits for the whole budget, so no request is too large. Cancel safe.
     ///
-    /// Never call this while you hold a reservation of the same budget: two who do can deadlock.
+    /// Never call this while you hold a reservation from the same budget. Two callers that do so
+    /// can deadlock.
     pub async fn reserve(&self, bytes: usize) -> Reservation {
-        let most = if self.shares.load(SeqCst) > 1 { self.total / 2 } else { self.total };
-        let units = bytes.div_ceil(UNIT).min(most as usize) as u32;
+        let max_units = if self.shares.load(SeqCst) > 1 { self.total / 2 } else { self.total };
+        let units = bytes.div_ceil(UNIT).min(max_units as usize) as u32;
         let mut _first_in_line = None;
         if let Some(share) = &self.share {
-            _first_in_line = Some(share.line.lock().await);
+            _first_in_line = Some(share.queue.lock().await);
             let left = || self.free.available_permits() as u32;
             let is_over = |held| held > 0 && self.shares.load(SeqCst) > 1 && held + units > left();
             while is_over(share.held.load(SeqCst)) {
@@ -80,7 +88,7 @@ impl Budget {
     }
 }
 
-/// A part of a [`Budget`], given back on drop.
+/// Bytes reserved from a [`Budget`]. They are released on drop.
 #[derive(Debug)]
 pub struct Reservation {
     permit: OwnedSemaphorePermit,
@@ -88,7 +96,7 @@ pub struct Reservation {
 }
 
 impl Reservation {
-    /// Gives back what exceeds `bytes`.
+    /// Releases the part of the reservation that exceeds `bytes`.
     pub fn shrink_to(&mut self, bytes: usize) {
         let excess = self.permit.num_permits().saturating_sub(bytes.div_ceil(UNIT));
         drop(self.permit.split(excess));

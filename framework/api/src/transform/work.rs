@@ -1,15 +1,15 @@
 //! Counts the work that transforms do for one record.
 //!
 //! The runtime rejects a source record once the transforms have spent more than [`MAX_STEPS`] on it
-//! and on all records made of it. Work is counted instead of timed, so a slow or frozen worker
-//! rejects nothing more, and a retry has the same result.
+//! and on all records derived from it. Work is counted instead of timed, so a slow or frozen worker
+//! rejects no extra records, and a retry has the same result.
 
 use std::cell::Cell;
 
-/// The most steps for one source record. A step stands for about 50 ns in an optimized build.
+/// The maximum number of steps for one source record. A step is about 50 ns in an optimized build.
 pub const MAX_STEPS: u64 = 128_000_000;
 
-/// Each record that a transform emits raises that limit by this much.
+/// Each record that a transform emits raises [`MAX_STEPS`] by this much.
 pub const STEPS_PER_EMITTED_RECORD: u64 = 2_000;
 
 /// Producing this many bytes counts as one step, which includes parsing them later.
