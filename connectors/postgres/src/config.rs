@@ -1,4 +1,4 @@
-//! The keys of a `postgres` sink.
+//! The config of the `postgres` sink, and its validation.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -6,35 +6,36 @@ use serde_json::{Map, Value};
 use shardgate_api::config::{ConfigError, Secret, Shorthand};
 use shardgate_api::{Context, LetterPlace, Location, TransactionalSink, TransactionalSinkConfig};
 
-use crate::connection::Server;
+use crate::client::connection::Server;
+use crate::client::tls::TlsFiles;
+use crate::settings::{OnTombstone, OnUnknownField, Part, Settings};
 use crate::sink::PostgresSink;
-use crate::table::{TableName, check_identifier};
-use crate::tls::TlsFiles;
+use crate::table_name::{TableName, check_identifier};
 
 /// Writes rows to a PostgreSQL table, exactly once.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PostgresSinkConfig {
-    /// `postgres://USER@HOST:PORT/DATABASE`, perhaps with libpq's parameters such as `sslmode`.
+    /// `postgres://USER@HOST:PORT/DATABASE`, optionally with libpq's parameters such as `sslmode`.
     #[schemars(extend("examples" = ["${DATABASE_URL:-postgres://app@127.0.0.1:5432/shop}"]))]
     url: String,
-    /// The user's password, if the URL lacks it. It needs no escaping.
+    /// The user's password, if it is not in the URL. It needs no escaping.
     password: Option<Secret>,
-    /// `true` to require TLS and check the server's certificate, or the files for a private CA or
+    /// `true` to require TLS and verify the server's certificate, or the files for a private CA or
     /// a client certificate. Default: as the URL's `sslmode` says.
     tls: Option<Shorthand<bool, TlsFiles>>,
-    /// `NAME` or `SCHEMA.NAME`, in the letter case that the catalog has.
+    /// `NAME` or `SCHEMA.NAME`, in the same letter case as in the catalog.
     #[schemars(extend("examples" = ["orders"]))]
     table: String,
-    /// What a record does. Default: `insert`.
+    /// How each record is written. Default: `insert`.
     #[serde(default)]
     mode: Mode,
     /// For `upsert`: the columns of a primary key or a unique index.
     #[serde(default)]
     key: Vec<String>,
-    /// What a record without a value does. Default: `delete` with `upsert`, else `reject`.
+    /// What happens to a record without a value. Default: `delete` with `upsert`, else `reject`.
     on_tombstone: Option<OnTombstone>,
-    /// What a field without a column does. Default: `reject`.
+    /// What happens to a field that has no column. Default: `reject`.
     #[serde(default)]
     on_unknown_field: OnUnknownField,
     /// A column for the whole value. Default: each field goes to the column of its name.
@@ -45,7 +46,8 @@ pub struct PostgresSinkConfig {
     topic_column: Option<String>,
     /// A column for the record's timestamp.
     timestamp_column: Option<String>,
-    /// Whether a missing table is created, from `columns`, the four keys above and `key`.
+    /// Whether to create the table if it is missing, from `columns`, `key` and the four `*_column`
+    /// keys.
     #[serde(default)]
     create_table: bool,
     /// For `create_table`: each column's name and type, such as `id: bigint`.
@@ -56,58 +58,14 @@ pub struct PostgresSinkConfig {
 #[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 enum Mode {
-    /// It adds a row.
+    /// Each record adds a row.
     #[default]
     Insert,
-    /// It adds a row, or replaces the one with its `key`.
+    /// Each record adds a row, or replaces the row with the same `key`.
     Upsert,
 }
 
-#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum OnTombstone {
-    /// It deletes the row with its key.
-    Delete,
-    /// It is rejected.
-    Reject,
-    /// It is dropped.
-    Ignore,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum OnUnknownField {
-    /// The record is rejected.
-    #[default]
-    Reject,
-    /// The field is dropped.
-    Ignore,
-}
-
-/// What a column can hold beside a field.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Part {
-    Key,
-    Topic,
-    Timestamp,
-    Value,
-}
-
-pub(crate) struct Settings {
-    pub server: Server,
-    pub table: TableName,
-    /// Empty for `insert`.
-    pub key: Vec<String>,
-    pub parts: Vec<(Part, String)>,
-    pub on_tombstone: OnTombstone,
-    pub on_unknown_field: OnUnknownField,
-    /// Names and types, if the table may be created.
-    pub columns: Option<Vec<(String, String)>>,
-    pub letters: Option<TableName>,
-    pub context: Context,
-}
-
-fn wrong<T>(key: &str, message: &str) -> Result<T, ConfigError> {
+fn invalid<T>(key: &str, message: &str) -> Result<T, ConfigError> {
     Err(ConfigError::new(message).under(key))
 }
 
@@ -118,11 +76,11 @@ impl TransactionalSinkConfig for PostgresSinkConfig {
     fn build(self, context: &Context) -> Result<impl TransactionalSink, ConfigError> {
         let on_tombstone = match (self.mode, self.key.is_empty(), self.on_tombstone) {
             (Mode::Upsert, true, _) => {
-                return wrong("mode", "`upsert` needs a `key`, such as `key: [id]`");
+                return invalid("mode", "`upsert` needs a `key`, such as `key: [id]`");
             }
-            (Mode::Insert, false, _) => return wrong("key", "needs `mode: upsert`"),
+            (Mode::Insert, false, _) => return invalid("key", "needs `mode: upsert`"),
             (Mode::Insert, _, Some(OnTombstone::Delete)) => {
-                return wrong("on_tombstone", "`delete` needs `mode: upsert`");
+                return invalid("on_tombstone", "`delete` needs `mode: upsert`");
             }
             (Mode::Insert, _, given) => given.unwrap_or(OnTombstone::Reject),
             (Mode::Upsert, _, given) => given.unwrap_or(OnTombstone::Delete),
@@ -132,10 +90,15 @@ impl TransactionalSinkConfig for PostgresSinkConfig {
             .try_for_each(|name| check_identifier(name))
             .map_err(|error| error.under("key"))?;
         let table = TableName::new(&self.table).map_err(|error| error.under("table"))?;
-        let letters = context.dead_letter_table.as_deref().map(TableName::new).transpose();
-        let letters = letters.map_err(|error| error.under(LetterPlace::Table.key()))?;
-        if letters.as_ref() == Some(&table) {
-            return wrong(LetterPlace::Table.key(), "this is the sink's own table; choose another");
+        let dead_letter_table =
+            context.dead_letter_table.as_deref().map(TableName::new).transpose();
+        let dead_letter_table =
+            dead_letter_table.map_err(|error| error.under(LetterPlace::Table.key()))?;
+        if dead_letter_table.as_ref() == Some(&table) {
+            return invalid(
+                LetterPlace::Table.key(),
+                "this is the sink's own table; choose another",
+            );
         }
         let parts = self.parts()?;
         Ok(PostgresSink::new(Settings {
@@ -147,7 +110,7 @@ impl TransactionalSinkConfig for PostgresSinkConfig {
             table,
             parts,
             on_tombstone,
-            letters,
+            dead_letter_table,
         }))
     }
 }
@@ -164,7 +127,7 @@ impl PostgresSinkConfig {
             let Some(column) = column else { continue };
             check_identifier(column).map_err(|error| error.under(key))?;
             if parts.iter().any(|(_, taken)| taken == column) {
-                return wrong(key, "another key names this column too");
+                return invalid(key, "another key names this column too");
             }
             parts.push((part, column.clone()));
         }
@@ -178,13 +141,13 @@ impl PostgresSinkConfig {
         match (self.create_table, self.columns.is_empty()) {
             (false, true) => return Ok(None),
             (false, false) => {
-                return wrong(
+                return invalid(
                     "columns",
-                    "needs `create_table: true`; an existing table's are looked up",
+                    "needs `create_table: true`; the columns of an existing table are looked up",
                 );
             }
             (true, true) if self.value_column.is_none() => {
-                return wrong(
+                return invalid(
                     "create_table",
                     "needs `columns`, such as `{ id: bigint, name: text }`, or a `value_column`",
                 );
@@ -193,7 +156,7 @@ impl PostgresSinkConfig {
         }
         let mut columns = Vec::new();
         for (name, kind) in &self.columns {
-            // The server also checks that it is a type and nothing more.
+            // The server later checks that the text is exactly one type name.
             let is_legal = |c: char| c.is_ascii_alphanumeric() || " _.,()[]".contains(c);
             let kind = kind.as_str().filter(|kind| !kind.is_empty() && kind.chars().all(is_legal));
             let kind = kind.ok_or_else(|| {
@@ -213,7 +176,7 @@ impl PostgresSinkConfig {
             columns.push((name.clone(), kind.into()));
         }
         if !self.key.iter().all(|key| columns.iter().any(|(name, _)| name == key)) {
-            return wrong("key", "names a column that `columns` lacks");
+            return invalid("key", "names a column that is not in `columns`");
         }
         Ok(Some(columns))
     }

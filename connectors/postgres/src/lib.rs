@@ -1,22 +1,18 @@
-//! The `postgres` sink: rows, dead letters and checkpoints in one database transaction.
+//! The `postgres` sink, which commits rows, dead letters and checkpoints in one database
+//! transaction.
 //!
-//! Records never become SQL. Statements hold only quoted names from the settings and the catalog.
+//! Record data never becomes SQL text. Statements contain only quoted names from the settings and
+//! the catalog.
 
+mod client;
 mod config;
-mod connection;
-mod errors;
-mod ledger;
-mod letters;
-mod loader;
-mod rights;
-mod row;
-mod row_keys;
+mod privileges;
+mod rows;
+mod settings;
 mod sink;
-mod statement_size;
-mod table;
-mod time;
-mod tls;
+mod sink_state;
+mod store;
+mod table_name;
 mod transaction;
-mod url;
 
 pub use config::PostgresSinkConfig;

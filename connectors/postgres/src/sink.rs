@@ -1,4 +1,4 @@
-//! The sink as a checkpoint store.
+//! Implements the API's traits: the sink is also the pipeline's checkpoint store.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
@@ -8,51 +8,20 @@ use shardgate_api::{
     Checklist, CheckpointStore, Claim, Entry, EntryTable, Error, Holder, LetterPlace, LetterReader,
     Need, Record, Result, TableLog, TransactionalSink, async_trait,
 };
-use tokio::sync::{Mutex, OnceCell, watch};
 
-use crate::config::Settings;
-use crate::connection::Connection;
-use crate::ledger::Ledger;
-use crate::row_keys::RowKeys;
-use crate::statement_size::StatementSize;
-use crate::transaction::Session;
-use crate::{letters, rights, table};
+use crate::privileges;
+use crate::rows::keys::RowKeys;
+use crate::rows::table;
+use crate::settings::Settings;
+use crate::sink_state::SinkState;
+use crate::store::dead_letters;
+use crate::transaction::PostgresTransaction;
 
-pub(crate) struct PostgresSink(Arc<Shared>);
-
-pub(crate) struct Shared {
-    pub settings: Arc<Settings>,
-    pub commits: watch::Sender<()>,
-    pub copy_size: Arc<StatementSize>,
-    pub letters_size: StatementSize,
-    ledger: OnceCell<Ledger>,
-    /// Only a replay has these.
-    row_keys: Mutex<Option<RowKeys>>,
-    /// All tasks read the checkpoints through it.
-    reader: Mutex<Option<Arc<Connection>>>,
-}
+pub(crate) struct PostgresSink(Arc<SinkState>);
 
 impl PostgresSink {
     pub(crate) fn new(settings: Settings) -> Self {
-        Self(Arc::new(Shared {
-            settings: Arc::new(settings),
-            commits: watch::Sender::default(),
-            copy_size: Arc::default(),
-            letters_size: StatementSize::default(),
-            ledger: OnceCell::new(),
-            row_keys: Mutex::default(),
-            reader: Mutex::default(),
-        }))
-    }
-}
-
-impl Shared {
-    pub(crate) async fn ledger(&self, connection: &Connection) -> Result<&Ledger> {
-        let Settings { table, context, .. } = &*self.settings;
-        let find = async || {
-            Ok(Ledger::new(table.find(connection).await?.ok_or_else(|| table.missing())?, context))
-        };
-        self.ledger.get_or_try_init(find).await
+        Self(Arc::new(SinkState::new(settings)))
     }
 }
 
@@ -63,26 +32,30 @@ impl CheckpointStore for PostgresSink {
         if let Some(columns) = &settings.columns {
             table::create(&connection, settings, columns).await?;
         }
-        self.0.ledger(&connection).await?.create(&connection).await?;
-        match &settings.letters {
-            Some(table) => letters::create(&connection, table).await,
+        self.0.checkpoint_tables(&connection).await?.create(&connection).await?;
+        match &settings.dead_letter_table {
+            Some(table) => dead_letters::create(&connection, table).await,
             None => Ok(()),
         }
     }
 
     async fn claim(&self, holder: Holder) -> Result<Claim> {
-        let session = Session::claim(Arc::clone(&self.0), holder).await?;
-        // G1: after a failover, the reader may still lead to the old server, which can be ahead of this one.
+        let transaction = PostgresTransaction::claim(Arc::clone(&self.0), holder).await?;
+        // G1: after a failover, the shared reader may still be connected to the old server, which
+        // can be ahead of the new one.
         self.0.reader.lock().await.take();
-        let table =
-            ClaimedTable { shared: Arc::clone(&self.0), holder, epoch: Arc::clone(&session.epoch) };
+        let table = ClaimedTable {
+            state: Arc::clone(&self.0),
+            holder,
+            epoch: Arc::clone(&transaction.epoch),
+        };
         let log = TableLog::new(Arc::new(table), self.0.commits.subscribe());
-        Ok(Claim::new(Box::new(session), Box::new(log)))
+        Ok(Claim::new(Box::new(transaction), Box::new(log)))
     }
 
     async fn fence(&self, holder: Holder) -> Result<()> {
         let connection = self.0.settings.server.connect().await?;
-        self.0.ledger(&connection).await?.fence(&connection, holder).await.map(drop)
+        self.0.checkpoint_tables(&connection).await?.fence(&connection, holder).await.map(drop)
     }
 
     fn letter_place(&self) -> Option<LetterPlace> {
@@ -100,24 +73,37 @@ impl CheckpointStore for PostgresSink {
         if settings.columns.is_some() && settings.table.find(&connection).await?.is_none() {
             return Ok(false);
         }
-        Ok(self.0.ledger(&connection).await?.checkpoints.find(&connection).await?.is_some())
+        Ok(self
+            .0
+            .checkpoint_tables(&connection)
+            .await?
+            .checkpoints
+            .find(&connection)
+            .await?
+            .is_some())
     }
 
     async fn letters(&self) -> Result<Box<dyn LetterReader>> {
-        let Settings { letters, server, context, .. } = &*self.0.settings;
-        let table = letters.clone().ok_or(Error::fail("the pipeline has no dead-letter table"))?;
+        let Settings { dead_letter_table, server, context, .. } = &*self.0.settings;
+        let table = dead_letter_table
+            .clone()
+            .ok_or(Error::fail("the pipeline has no dead-letter table"))?;
         Ok(Box::new(
-            letters::Letters::open(server.connect().await?, table, &context.letter_owners())
-                .await?,
+            dead_letters::DeadLetterReader::open(
+                server.connect().await?,
+                table,
+                &context.letter_owners(),
+            )
+            .await?,
         ))
     }
 
     async fn check(&self, list: &mut Checklist) {
-        rights::check(&self.0.settings, list).await;
+        privileges::check(&self.0.settings, list).await;
     }
 
     fn needs(&self) -> Vec<Need> {
-        rights::needs(&self.0.settings)
+        privileges::needs(&self.0.settings)
     }
 }
 
@@ -145,9 +131,9 @@ impl TransactionalSink for PostgresSink {
     }
 }
 
-/// The checkpoints as one holder reads them.
+/// The checkpoint table as one holder reads it. Each read also checks that holder's epoch.
 struct ClaimedTable {
-    shared: Arc<Shared>,
+    state: Arc<SinkState>,
     holder: Holder,
     epoch: Arc<AtomicI64>,
 }
@@ -155,18 +141,19 @@ struct ClaimedTable {
 #[async_trait]
 impl EntryTable for ClaimedTable {
     async fn rows(&self, after: i64, limit: usize) -> Result<Vec<(i64, Entry)>> {
-        let Self { shared, holder, epoch } = self;
-        let mut reader = shared.reader.lock().await;
+        let Self { state, holder, epoch } = self;
+        let mut reader = state.reader.lock().await;
         let connection = match reader.as_ref().filter(|reader| !reader.client.is_closed()) {
             Some(connection) => Arc::clone(connection),
-            None => Arc::clone(reader.insert(Arc::new(shared.settings.server.connect().await?))),
+            None => Arc::clone(reader.insert(Arc::new(state.settings.server.connect().await?))),
         };
         drop(reader);
         let own = (*holder, epoch.load(Ordering::Relaxed));
-        let rows = shared.ledger(&connection).await?.rows(&connection, own, after, limit).await;
-        // After a failover, this connection may still lead to the old server.
+        let rows =
+            state.checkpoint_tables(&connection).await?.rows(&connection, own, after, limit).await;
+        // After a failover, this connection may still go to the old server.
         if rows.is_err() {
-            shared.reader.lock().await.take_if(|reader| Arc::ptr_eq(reader, &connection));
+            state.reader.lock().await.take_if(|reader| Arc::ptr_eq(reader, &connection));
         }
         rows
     }

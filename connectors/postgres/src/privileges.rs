@@ -1,44 +1,48 @@
-//! The rights that the sink takes, and whether it has them.
+//! Lists and checks the privileges that the sink needs.
 
 use shardgate_api::{Checklist, Error, Need, NeedKind, Result};
 
-use crate::config::{OnTombstone, Settings};
-use crate::connection::Connection;
-use crate::ledger::Ledger;
-use crate::table::{Table, TableName};
+use crate::client::connection::Connection;
+use crate::rows::table::Table;
+use crate::settings::{OnTombstone, Settings};
+use crate::store::checkpoint_tables::CheckpointTables;
+use crate::table_name::TableName;
 
 const ALL: &[&str] = &["SELECT", "INSERT", "UPDATE", "DELETE"];
 
-/// Each table with the rights on it, and whether it is created if it is missing. The sink's own is the first.
+/// Each table, the privileges needed on it, and whether it is created if missing. The sink's own
+/// table is first.
 fn tables(
     settings: &Settings,
     schema: Option<String>,
 ) -> Vec<(TableName, &'static [&'static str], bool)> {
-    let rights = match settings.on_tombstone {
+    let privileges = match settings.on_tombstone {
         _ if settings.key.is_empty() => &["INSERT"],
         OnTombstone::Delete => ALL,
         _ => &ALL[..3],
     };
-    let Ledger { checkpoints, epochs, .. } = Ledger::new(String::new(), &settings.context);
-    let ledger = [checkpoints, epochs]
+    let CheckpointTables { checkpoints, epochs, .. } =
+        CheckpointTables::new(String::new(), &settings.context);
+    let checkpoint_tables = [checkpoints, epochs]
         .map(|table| (TableName { schema: schema.clone(), ..table }, ALL, true));
-    let letters = settings.letters.clone().map(|table| (table, &["INSERT"][..], true));
-    [(settings.table.clone(), rights, settings.columns.is_some())]
+    let dead_letters =
+        settings.dead_letter_table.clone().map(|table| (table, &["INSERT"][..], true));
+    [(settings.table.clone(), privileges, settings.columns.is_some())]
         .into_iter()
-        .chain(ledger)
-        .chain(letters)
+        .chain(checkpoint_tables)
+        .chain(dead_letters)
         .collect()
 }
 
 pub(crate) fn needs(settings: &Settings) -> Vec<Need> {
-    let need = |what: String, rights: &[&str]| Need::new(NeedKind::Other, what, rights);
+    let need = |what: String, privileges: &[&str]| Need::new(NeedKind::Other, what, privileges);
     let tables = tables(settings, settings.table.schema.clone()).into_iter();
-    let tables =
-        tables.map(|(table, rights, _)| need(format!("the PostgreSQL table {table}"), rights));
+    let tables = tables
+        .map(|(table, privileges, _)| need(format!("the PostgreSQL table {table}"), privileges));
     let creating =
         need("the schemas of those PostgreSQL tables that do not exist yet".into(), &["CREATE"]);
     let reading = settings
-        .letters
+        .dead_letter_table
         .as_ref()
         .map(|table| need(format!("`dlq show` and `dlq replay` read {table}"), &["SELECT"]));
     tables.chain([creating]).chain(reading).collect()
@@ -51,15 +55,15 @@ pub(crate) async fn check(settings: &Settings, list: &mut Checklist) {
     };
     let schema =
         settings.table.find(&connection).await.ok().flatten().or(settings.table.schema.clone());
-    for (table, rights, is_created) in tables(settings, schema) {
+    for (table, privileges, is_created) in tables(settings, schema) {
         let (verb, result) = match table.find(&connection).await {
             Ok(Some(_)) if table == settings.table => (
                 "use",
                 Table::read(&connection, settings)
                     .await
-                    .and(has_rights(&connection, &table, rights).await),
+                    .and(has_privileges(&connection, &table, privileges).await),
             ),
-            Ok(Some(_)) => ("use", has_rights(&connection, &table, rights).await),
+            Ok(Some(_)) => ("use", has_privileges(&connection, &table, privileges).await),
             Ok(None) if is_created => ("may create", may_create(&connection, &table).await),
             found => ("use", found.and(Err(table.missing()))),
         };
@@ -68,12 +72,16 @@ pub(crate) async fn check(settings: &Settings, list: &mut Checklist) {
     }
 }
 
-async fn has_rights(connection: &Connection, table: &TableName, rights: &[&str]) -> Result<()> {
+async fn has_privileges(
+    connection: &Connection,
+    table: &TableName,
+    privileges: &[&str],
+) -> Result<()> {
     let select = "SELECT string_agg(name, ', '), current_user::text FROM unnest($2::text[]) name WHERE NOT has_table_privilege($1::text, name)";
     let row = connection
         .run(
-            "look up its rights",
-            connection.client.query_one(select, &[&table.to_string(), &rights]),
+            "look up the table's privileges",
+            connection.client.query_one(select, &[&table.to_string(), &privileges]),
         )
         .await?;
     match row.get::<_, Option<&str>>(0) {
@@ -87,11 +95,11 @@ async fn has_rights(connection: &Connection, table: &TableName, rights: &[&str])
 async fn may_create(connection: &Connection, table: &TableName) -> Result<()> {
     let select = "SELECT FROM pg_namespace WHERE nspname = coalesce($1::text, current_schema()) AND has_schema_privilege(oid, 'CREATE')";
     match connection
-        .run("look up its schema", connection.client.execute(select, &[&table.schema]))
+        .run("look up the table's schema", connection.client.execute(select, &[&table.schema]))
         .await?
     {
         0 => Err(Error::retry(
-            "its schema is missing or denied. Grant CREATE on the schema, or create the table",
+            "the table's schema is missing or denied. Grant CREATE on the schema, or create the table",
         )),
         _ => Ok(()),
     }

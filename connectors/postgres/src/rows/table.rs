@@ -1,110 +1,13 @@
-//! The sink's table: its name, its creation, and its columns as the catalog has them.
+//! Creates the sink's table, and reads its columns from the catalog.
 
 use std::collections::HashMap;
-use std::fmt;
 
-use shardgate_api::config::ConfigError;
 use shardgate_api::{Error, Result};
-use tracing::info;
 
-use crate::config::{Part, Settings};
-use crate::connection::Connection;
-use crate::time::TimeType;
-
-const NAME_BYTES: usize = 63;
-
-/// PostgreSQL would cut a longer one short.
-pub(crate) fn check_identifier(name: &str) -> Result<(), ConfigError> {
-    if (1..=NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control) {
-        return Ok(());
-    }
-    Err(ConfigError::new("expected a name of 1 to 63 bytes"))
-}
-
-pub(crate) fn quote(name: &str) -> String {
-    format!("\"{}\"", name.replace('"', "\"\""))
-}
-
-pub(crate) fn quote_all<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
-    names.into_iter().map(|name| quote(name)).collect::<Vec<_>>().join(", ")
-}
-
-/// It is shown as SQL has it.
-#[derive(Clone, PartialEq)]
-pub(crate) struct TableName {
-    pub schema: Option<String>,
-    pub name: String,
-}
-
-impl TableName {
-    pub(crate) fn new(text: &str) -> Result<Self, ConfigError> {
-        if text.contains(['"', '{']) {
-            return Err(ConfigError::new(
-                "expected `NAME` or `SCHEMA.NAME`, without quotes or placeholders",
-            ));
-        }
-        let (schema, name) =
-            text.split_once('.').map_or((None, text), |(schema, name)| (Some(schema), name));
-        schema.into_iter().chain([name]).try_for_each(check_identifier)?;
-        if ["shardgate_checkpoints", "shardgate_epochs"].contains(&name) {
-            return Err(ConfigError::new("this table holds the checkpoints; choose another"));
-        }
-        Ok(Self { schema: schema.map(Into::into), name: name.into() })
-    }
-
-    /// The schema that it is in, if it exists.
-    pub(crate) async fn find(&self, connection: &Connection) -> Result<Option<String>> {
-        let select = "SELECT nspname::text FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = to_regclass($1)";
-        let (name, action) = (self.to_string(), format!("look up the table {self}"));
-        Ok(connection
-            .run(&action, connection.client.query_opt(select, &[&name]))
-            .await?
-            .map(|row| row.get(0)))
-    }
-
-    /// Runs `statements` unless it exists. Looking first takes no right to create tables.
-    pub(crate) async fn ensure(&self, connection: &Connection, statements: &str) -> Result<()> {
-        if self.find(connection).await?.is_some() {
-            return Ok(());
-        }
-        match connection
-            .run(&format!("create the table {self}"), connection.client.batch_execute(statements))
-            .await
-        {
-            Ok(()) => info!(table = %self, "created a table"),
-            // Another worker was quicker.
-            Err(error) => drop(self.find(connection).await?.ok_or(error)?),
-        }
-        Ok(())
-    }
-
-    /// Fails if a crash of the server would empty it or one of its partitions.
-    pub(crate) async fn require_logged(&self, connection: &Connection) -> Result<()> {
-        let select = "SELECT oid::regclass::text FROM pg_class WHERE relpersistence <> 'p' \
-            AND (oid = to_regclass($1) OR oid IN (SELECT relid FROM pg_partition_tree(to_regclass($1)))) LIMIT 1";
-        let (name, action) = (self.to_string(), format!("look up the table {self}"));
-        let found = connection.run(&action, connection.client.query_opt(select, &[&name])).await?;
-        match found.map(|row| row.get::<_, String>(0)) {
-            Some(table) => Err(Error::retry(format!(
-                "the table {table} is UNLOGGED, so a crash of the server would lose its rows unnoticed. Run: ALTER TABLE {table} SET LOGGED"
-            ))),
-            None => Ok(()),
-        }
-    }
-
-    pub(crate) fn missing(&self) -> Error {
-        Error::retry(format!(
-            "the table {self} does not exist. Check its schema and letter case, or create it, or set `create_table` and restart"
-        ))
-    }
-}
-
-impl fmt::Display for TableName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.schema.iter().try_for_each(|schema| write!(f, "{}.", quote(schema)))?;
-        f.write_str(&quote(&self.name))
-    }
-}
+use crate::client::connection::Connection;
+use crate::rows::time::TimeType;
+use crate::settings::{Part, Settings};
+use crate::table_name::{MAX_NAME_BYTES, quote, quote_all};
 
 pub(crate) async fn create(
     connection: &Connection,
@@ -117,10 +20,10 @@ pub(crate) async fn create(
         match connection.attempt("check a type", check).await? {
             Err(error) if error.code().is_some_and(|code| code.code().starts_with("42")) => {
                 return Err(Error::fail(format!(
-                    "`columns.{name}` is no type that the server knows"
+                    "`columns.{name}` is not a type that the server knows"
                 )));
             }
-            checked => checked.map_err(|error| connection.failed("check a type", &error))?,
+            checked => checked.map_err(|error| connection.failed("check a type", error))?,
         };
         parts.push(format!("{} {kind}", quote(name)));
     }
@@ -133,7 +36,7 @@ pub(crate) async fn create(
         .await
 }
 
-/// What a column's text is made from.
+/// The category of a column's type, which decides how a value is converted to text.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Kind {
     Json,
@@ -152,21 +55,21 @@ pub(crate) struct Column {
     pub name: String,
     pub kind: Kind,
     pub has_default: bool,
-    /// An identity that no update may set.
+    /// Whether this is a `GENERATED ALWAYS` identity column, which an update may not set.
     pub is_fixed: bool,
-    /// The name of its unique index, if a sequence fills it.
+    /// The name of the column's unique index, if a sequence fills the column.
     pub serial_index: Option<String>,
-    /// An expression that computes its default and converts that to its type.
+    /// An expression that computes the column's default and casts it to the column's type.
     pub default_expression: Option<String>,
-    /// Prepared statements hold it, so a change must show.
+    /// Prepared statements depend on the type, so a changed type must count as a changed table.
     pub type_id: u32,
 }
 
 #[derive(PartialEq)]
 pub(crate) struct Table {
-    /// Without the generated ones.
+    /// All columns except the generated ones.
     pub columns: Vec<Column>,
-    /// By name, and by that in lower case where that is not ambiguous.
+    /// Column indexes by name, and by lower-case name where that is unambiguous.
     by_name: HashMap<String, usize>,
     /// The names of the generated columns, in lower case.
     generated: Vec<String>,
@@ -174,7 +77,7 @@ pub(crate) struct Table {
     pub parts: Vec<(Part, usize)>,
 }
 
-/// A domain has the output function and the category of its base type.
+/// Reads a table's columns. A domain has the output function and the category of its base type.
 const COLUMNS: &str = "
     SELECT attname::text, atthasdef OR attidentity <> '' OR t.typdefaultbin IS NOT NULL, t.oid,
            t.typoutput::text, t.typcategory = 'N', coalesce(item.typoutput::text, ''), attidentity = 'a', attgenerated <> '',
@@ -226,7 +129,8 @@ impl Table {
         Ok(Self { generated, ..table })
     }
 
-    /// Fails with the name that is no column's.
+    /// Returns the offending name as the error if `key` or `parts` names a column that does not
+    /// exist.
     pub(crate) fn new<'a>(
         columns: Vec<Column>,
         key: &'a [String],
@@ -252,7 +156,7 @@ impl Table {
         Ok(table)
     }
 
-    /// The column of this name, or else the one that differs only in letter case.
+    /// The column with this name, or else the column whose name differs only in letter case.
     pub(crate) fn find(&self, name: &str) -> Option<usize> {
         let name = as_in_catalog(name);
         self.by_name.get(name).or_else(|| self.by_name.get(&name.to_lowercase())).copied()
@@ -264,7 +168,7 @@ impl Table {
     }
 }
 
-/// A column that was created with a longer name has only its beginning.
+/// Truncates a name as PostgreSQL does when it creates a column.
 fn as_in_catalog(name: &str) -> &str {
-    &name[..name.floor_char_boundary(NAME_BYTES)]
+    &name[..name.floor_char_boundary(MAX_NAME_BYTES)]
 }

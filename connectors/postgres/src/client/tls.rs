@@ -14,7 +14,7 @@ use shardgate_api::config::ConfigError;
 /// OpenSSL's `X509_V_ERR_HOSTNAME_MISMATCH` and `X509_V_ERR_IP_ADDRESS_MISMATCH`.
 const NAME_MISMATCHES: [i32; 2] = [62, 64];
 
-/// PEM files.
+/// Certificates and keys, as PEM files.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct TlsFiles {
@@ -22,11 +22,11 @@ pub(crate) struct TlsFiles {
     pub ca_file: Option<String>,
     /// The client's certificate.
     pub cert_file: Option<String>,
-    /// Its private key, not encrypted.
+    /// The client certificate's private key, not encrypted.
     pub key_file: Option<String>,
 }
 
-/// What is checked of the server's certificate.
+/// Which properties of the server's certificate are verified.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Verification {
     /// As with libpq's `prefer` and `require`.
@@ -41,7 +41,7 @@ pub(crate) fn connector(
 ) -> Result<MakeTlsConnector, ConfigError> {
     let TlsFiles { ca_file, cert_file, key_file } = files;
     let mut builder = SslConnector::builder(SslMethod::tls_client()).map_err(ConfigError::new)?;
-    // Servers from version 17 on demand this with `sslnegotiation=direct`.
+    // Servers from version 17 require ALPN with `sslnegotiation=direct`.
     postgres_openssl::set_postgresql_alpn(&mut builder).map_err(ConfigError::new)?;
     if verification == Verification::None {
         builder.set_verify(SslVerifyMode::NONE);
@@ -58,7 +58,7 @@ pub(crate) fn connector(
             let chain = certificates(&cert_file).map_err(|error| error.under("cert_file"))?;
             let key = read(&key_file).map_err(|error| error.under("key_file"))?;
             identify(&mut builder, chain, &key).map_err(|_| {
-                ConfigError::new("is no key of this certificate in PEM, or is encrypted")
+                ConfigError::new("is not this certificate's key in PEM format, or is encrypted")
                     .under("key_file")
             })?;
         }
@@ -80,7 +80,8 @@ pub(crate) fn connector(
     Ok(connector)
 }
 
-/// libpq compares the host with the common name, unless the certificate lists names of the host's kind.
+/// As in libpq, the host may match the common name only if the certificate has no alternative names
+/// of the host's kind (DNS or IP).
 fn has_common_name(state: &X509StoreContextRef, host: &str) -> bool {
     let is_address = host.parse::<std::net::IpAddr>().is_ok();
     state.current_cert().is_some_and(|certificate| {
@@ -98,7 +99,7 @@ fn has_common_name(state: &X509StoreContextRef, host: &str) -> bool {
 fn trust(builder: &mut SslConnectorBuilder, certificates: Vec<X509>) -> Result<(), ErrorStack> {
     let mut store = X509StoreBuilder::new()?;
     certificates.into_iter().try_for_each(|certificate| store.add_cert(certificate))?;
-    // An intermediate certificate, or the server's own, may be the one that is trusted.
+    // Allow the trusted certificate to be an intermediate one, or the server's own.
     store.set_flags(openssl::x509::verify::X509VerifyFlags::PARTIAL_CHAIN)?;
     builder.set_cert_store(store.build());
     Ok(())

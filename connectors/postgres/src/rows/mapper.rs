@@ -1,4 +1,4 @@
-//! Turns a record into the text of a row's cells. No I/O.
+//! Maps a record to the cells of a row, as text. No I/O.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -9,15 +9,16 @@ use serde_json::value::RawValue;
 use shardgate_api::json::Json;
 use shardgate_api::{Record, TimeFields, Timestamp};
 
-use crate::config::{OnTombstone, OnUnknownField, Part, Settings};
-use crate::table::{Kind, Table, quote};
+use crate::rows::table::{Kind, Table};
+use crate::settings::{OnTombstone, OnUnknownField, Part, Settings};
+use crate::table_name::quote;
 
 /// PostgreSQL's limit.
-const MOST_DIMENSIONS: usize = 6;
+const MAX_DIMENSIONS: usize = 6;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Cell<'a> {
-    /// The column's default, or null.
+    /// The record has no value for the column, which gets its default or null.
     Absent,
     Null,
     Text(Cow<'a, [u8]>),
@@ -35,21 +36,21 @@ impl Cell<'_> {
 
 #[derive(Clone)]
 pub(crate) struct Row<'a> {
-    /// That of its record.
+    /// The index of the row's record.
     pub index: usize,
     /// One for each column.
     pub cells: Vec<Cell<'a>>,
     pub is_deletion: bool,
 }
 
-pub(crate) struct Rules<'a> {
+pub(crate) struct RowMapper<'a> {
     pub table: &'a Table,
     pub on_tombstone: OnTombstone,
     pub on_unknown_field: OnUnknownField,
-    /// Set once a field had no column, which may since have been added.
-    pub has_met_unknown: bool,
-    /// Set if the last record with a key and a value had another key than its row. A tombstone
-    /// with a key of that form would delete nothing, or the wrong row.
+    /// Set once a field had no column. The column may have been added since the table was read.
+    pub saw_unknown_field: bool,
+    /// Set if the key of the last record with a key and a value did not match its row's key
+    /// columns. A tombstone with a key of that form would delete nothing, or the wrong row.
     pub mismatched_key: Option<KeyForm>,
 }
 
@@ -59,17 +60,18 @@ pub(crate) enum KeyForm {
     Value,
 }
 
-impl<'t> Rules<'t> {
+impl<'t> RowMapper<'t> {
     pub(crate) fn new(
         table: &'t Table,
         settings: &Settings,
         mismatched_key: Option<KeyForm>,
     ) -> Self {
         let Settings { on_tombstone, on_unknown_field, .. } = *settings;
-        Self { table, on_tombstone, on_unknown_field, has_met_unknown: false, mismatched_key }
+        Self { table, on_tombstone, on_unknown_field, saw_unknown_field: false, mismatched_key }
     }
 
-    /// The texts of the key columns of the row that the record upserts or deletes, if it has one.
+    /// The text of each key column of the row that the record upserts or deletes. `None` if the
+    /// record has no valid row.
     pub(crate) fn key_texts(mut self, record: &Record) -> Option<Vec<String>> {
         // The column of an unknown field may have existed when the record was written.
         self.on_unknown_field = OnUnknownField::Ignore;
@@ -81,14 +83,16 @@ impl<'t> Rules<'t> {
         self.table.key.iter().map(text).collect()
     }
 
-    /// The records' rows. Those that have none and are not ignored go to `faults`, with the reason.
+    /// Maps the records to rows. A record that is rejected goes to `rejections`, with the reason.
     pub(crate) fn rows<'a>(
         &mut self,
         records: &'a [Record],
-        faults: &mut Vec<(usize, String)>,
+        rejections: &mut Vec<(usize, String)>,
     ) -> impl Iterator<Item = Row<'a>> {
         (0..records.len()).filter_map(|index| {
-            self.row(index, &records[index]).map_err(|reason| faults.push((index, reason))).ok()?
+            self.row(index, &records[index])
+                .map_err(|reason| rejections.push((index, reason)))
+                .ok()?
         })
     }
 
@@ -97,7 +101,7 @@ impl<'t> Rules<'t> {
         match self.on_tombstone {
             OnTombstone::Ignore if is_deletion => return Ok(None),
             OnTombstone::Reject if is_deletion => {
-                return Err("it is a tombstone; see `on_tombstone`".into());
+                return Err("the record is a tombstone; see `on_tombstone`".into());
             }
             _ => {}
         }
@@ -112,7 +116,7 @@ impl<'t> Rules<'t> {
                 || key.starts_with(b"Struct{")
                     && table.parts.iter().all(|(part, _)| *part != Part::Key)
             {
-                return Err("it is a tombstone, and the records' keys do not match their rows' `key` columns, so it cannot say \
+                return Err("the record is a tombstone, and the records' keys do not match their rows' `key` columns, so its key cannot identify \
                      which row to delete. Give records a key that is those columns as JSON, or the one column's value".into());
             }
         }
@@ -123,12 +127,12 @@ impl<'t> Rules<'t> {
             table.key.iter().find(|column| !matches!(cells[**column], Cell::Text(_)))
         {
             return Err(format!(
-                "neither its value nor its key has the key column {}",
+                "neither the record's value nor its key has the key column {}",
                 quote(&table.columns[*column].name)
             ));
         }
         if cells.iter().all(|cell| *cell == Cell::Absent) {
-            return Err("it has no field for any column".into());
+            return Err("the record has no field for any column".into());
         }
         Ok(Some(Row { index, cells, is_deletion }))
     }
@@ -137,7 +141,8 @@ impl<'t> Rules<'t> {
     fn cells<'a>(&mut self, record: &'a Record) -> Result<Vec<Cell<'a>>, String> {
         let Some(value) = &record.value else { return self.cells_as_written(record) };
         let as_written = self.cells_as_written(record);
-        // Transforms read half a surrogate pair as U+FFFD, and take the last of a repeated key. So must a row.
+        // Transforms read a lone surrogate as U+FFFD, and use the last value of a repeated key. A
+        // row must do the same.
         let is_json = self.table.parts.iter().all(|(part, column)| {
             *part != Part::Value || self.table.columns[*column].kind == Kind::Json
         });
@@ -176,14 +181,14 @@ impl<'t> Rules<'t> {
     ) -> Result<(), String> {
         let (table, mut guess) = (self.table, 0);
         let filled = each_field(value, |name, json| {
-            // Fields mostly come in the order of their columns.
+            // Fields usually come in the order of their columns.
             let guessed =
                 table.columns.get(guess).filter(|column| column.name == name).map(|_| guess);
             let Some(column) = guessed.or_else(|| table.find(name)) else {
                 if table.is_generated(name) {
                     return Ok(());
                 }
-                self.has_met_unknown = true;
+                self.saw_unknown_field = true;
                 return match self.on_unknown_field {
                     OnUnknownField::Ignore => Ok(()),
                     OnUnknownField::Reject => Err(format!(
@@ -193,7 +198,7 @@ impl<'t> Rules<'t> {
             };
             if cells[column] != Cell::Absent {
                 return Err(format!(
-                    "it has two values for the column {}",
+                    "the record has two values for the column {}",
                     quote(&table.columns[column].name)
                 ));
             }
@@ -208,7 +213,9 @@ impl<'t> Rules<'t> {
             Ok(())
         });
         filled.unwrap_or_else(|cause| {
-            Err(format!("its value is no JSON object: {cause}. `value_column` takes it whole"))
+            Err(format!(
+                "the value is no JSON object: {cause}. Set `value_column` to store it whole"
+            ))
         })
     }
 }
@@ -221,7 +228,7 @@ fn has_surrogate(json: &[u8]) -> bool {
 /// Whether a tombstone with the record's `key` would delete the row with these cells.
 fn names_row(table: &Table, key: &[u8], cells: &[Cell<'_>]) -> bool {
     let mut from_key = vec![Cell::Absent; cells.len()];
-    // A tombstone fills these as the record did.
+    // A tombstone would fill these columns with the same values.
     for (_, column) in
         table.parts.iter().filter(|(part, _)| matches!(part, Part::Key | Part::Topic))
     {
@@ -235,13 +242,14 @@ fn names_row(table: &Table, key: &[u8], cells: &[Cell<'_>]) -> bool {
         && table.key.iter().all(|column| agrees((&cells[*column], &from_key[*column])))
 }
 
-/// A key is an object with the columns as its fields, or the value of the one that is missing.
+/// Fills the missing key columns from the record's key. That key is either an object with a field
+/// per column, or the value of the only missing column.
 fn fill_key<'a>(table: &Table, cells: &mut [Cell<'a>], key: &'a [u8]) -> Result<(), String> {
     let missing: Vec<_> =
         table.key.iter().copied().filter(|column| cells[*column] == Cell::Absent).collect();
     let mut set = |column: usize, json| {
-        cells[column] =
-            cell(json, table.columns[column].kind).map_err(|cause| format!("its key {cause}"))?;
+        cells[column] = cell(json, table.columns[column].kind)
+            .map_err(|cause| format!("the record's key {cause}"))?;
         Ok(())
     };
     match (serde_json::from_slice::<&RawValue>(key).map(RawValue::get), &missing[..]) {
@@ -257,7 +265,7 @@ fn fill_key<'a>(table: &Table, cells: &mut [Cell<'a>], key: &'a [u8]) -> Result<
         (Ok(json), &[column]) if json.starts_with('"') => set(column, json),
         (_, &[column]) if !key.is_empty() => {
             cells[column] = bytes(Some(key), table.columns[column].kind)
-                .map_err(|cause| format!("its key {cause}"))?;
+                .map_err(|cause| format!("the record's key {cause}"))?;
             Ok(())
         }
         _ => Ok(()),
@@ -266,11 +274,13 @@ fn fill_key<'a>(table: &Table, cells: &mut [Cell<'a>], key: &'a [u8]) -> Result<
 
 fn whole(part: Part, record: &Record, kind: Kind) -> Result<Cell<'_>, String> {
     let owned = |text: String| Cell::Text(text.into_bytes().into());
-    let bytes = |name: &str, part| bytes(part, kind).map_err(|cause| format!("its {name} {cause}"));
+    let bytes = |name: &str, part| {
+        bytes(part, kind).map_err(|cause| format!("the record's {name} {cause}"))
+    };
     Ok(match (part, record.timestamp) {
         (Part::Key, _) => bytes("key", record.key.as_deref())?,
         (Part::Value, _) if kind == Kind::Json => {
-            bytes("value", record.value.as_deref().map(without_mark))?
+            bytes("value", record.value.as_deref().map(without_bom))?
         }
         (Part::Value, _) => bytes("value", record.value.as_deref())?,
         (Part::Topic, _) => bytes("topic", record.topic.as_deref().map(str::as_bytes))?,
@@ -278,7 +288,7 @@ fn whole(part: Part, record: &Record, kind: Kind) -> Result<Cell<'_>, String> {
         (Part::Timestamp, Some(millis)) if kind == Kind::Number => owned(millis.to_string()),
         (Part::Timestamp, Some(millis)) => owned(
             Timestamp::from_millisecond(millis)
-                .map_err(|_| "its timestamp is out of range")?
+                .map_err(|_| "the record's timestamp is out of range")?
                 .to_string(),
         ),
     })
@@ -300,7 +310,7 @@ fn text(text: Cow<'_, [u8]>, kind: Kind) -> Result<Cell<'_>, String> {
                 Cow::Borrowed(_) => Ok(Cell::Text(text)),
             }
         }
-        // Its items would go unchecked.
+        // An array literal in text would bypass the check of its items.
         Kind::TimeArray(_) => {
             Err("is no JSON array, which a column of dates or times needs".into())
         }
@@ -314,11 +324,11 @@ fn hex(bytes: &[u8]) -> Cell<'static> {
     Cell::Text(b"\\x".iter().copied().chain(digits).collect())
 }
 
-fn without_mark(json: &[u8]) -> &[u8] {
+fn without_bom(json: &[u8]) -> &[u8] {
     json.strip_prefix(b"\xef\xbb\xbf").unwrap_or(json)
 }
 
-/// `json` is valid. Numbers keep their digits, and objects their text.
+/// Converts valid JSON to a cell. Numbers keep their digits, and objects keep their text.
 fn cell(json: &str, kind: Kind) -> Result<Cell<'_>, String> {
     Ok(match (json.as_bytes().first(), kind) {
         (Some(b'n'), _) => Cell::Null,
@@ -342,13 +352,13 @@ fn string(json: &str) -> Result<Cow<'_, [u8]>, String> {
         return Ok(json.as_bytes()[1..json.len() - 1].into());
     }
     let text =
-        serde_json::from_str::<String>(json).map_err(|error| format!("is no valid text: {error}"));
+        serde_json::from_str::<String>(json).map_err(|error| format!("is not valid text: {error}"));
     Ok(text?.into_bytes().into())
 }
 
 fn array(json: &str, kind: Kind, depth: usize, text: &mut Vec<u8>) -> Result<(), String> {
-    if depth > MOST_DIMENSIONS {
-        return Err(format!("has more than {MOST_DIMENSIONS} dimensions"));
+    if depth > MAX_DIMENSIONS {
+        return Err(format!("has more than {MAX_DIMENSIONS} dimensions"));
     }
     let items: Vec<&RawValue> = serde_json::from_str(json).map_err(|error| error.to_string())?;
     let of_items = match kind {
@@ -378,7 +388,8 @@ fn array(json: &str, kind: Kind, depth: usize, text: &mut Vec<u8>) -> Result<(),
 #[derive(Deserialize)]
 struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
 
-/// Gives `visit` each field's name and JSON, until that fails. The outer error is for what is no object.
+/// Calls `visit` with each field's name and JSON, until `visit` fails. The outer error means that
+/// `json` is not an object.
 fn each_field<'a>(
     json: &'a [u8],
     visit: impl FnMut(&str, &'a str) -> Result<(), String>,
@@ -401,7 +412,7 @@ fn each_field<'a>(
         }
     }
 
-    let text = str::from_utf8(without_mark(json)).map_err(|_| "it is not UTF-8")?;
+    let text = str::from_utf8(without_bom(json)).map_err(|_| "it is not UTF-8")?;
     // The parser's own message would quote a string whole.
     if !text.trim_start().starts_with('{') {
         return Err("it does not begin with `{`".into());

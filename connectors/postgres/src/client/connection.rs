@@ -1,4 +1,4 @@
-//! The server's address, and a connection to it whose calls have a deadline.
+//! The server's address, and connections on which every call has a deadline.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,19 +10,19 @@ use tokio::task::JoinHandle;
 use tokio_postgres::config::{Host, SslMode};
 use tokio_postgres::{Client, Config};
 
-use crate::errors::{classify, describe};
-use crate::tls::{self, TlsFiles, Verification};
-use crate::url::{self, Url};
+use crate::client::errors::{classify, describe};
+use crate::client::tls::{self, TlsFiles, Verification};
+use crate::client::url::{self, Url};
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
 
-/// How long a statement may take, also while it waits for a lock.
+/// How long a statement may take, including time spent waiting for a lock.
 pub(crate) const DEADLINE: Duration = Duration::from_secs(60);
 
 pub(crate) struct Server {
     config: Config,
     tls: MakeTlsConnector,
-    /// For messages.
+    /// `HOST:PORT`, for messages.
     place: Arc<str>,
 }
 
@@ -73,7 +73,7 @@ impl Server {
         Ok(Self { config, place, tls })
     }
 
-    /// For messages.
+    /// Describes the database for messages.
     pub(crate) fn database(&self) -> String {
         let name = self.config.get_dbname().or(self.config.get_user()).unwrap_or_default();
         format!("the database {name} at {}", self.place)
@@ -85,8 +85,9 @@ impl Server {
         };
         let connected =
             with_deadline(CONNECT_DEADLINE, self.config.connect(self.tls.clone())).await;
-        let connected = connected.ok_or_else(|| failed("it does not answer".into()))?;
-        let (client, socket) = connected.map_err(|error| failed(describe(&error)))?;
+        let connected = connected.ok_or_else(|| failed("the server does not respond".into()))?;
+        let (client, socket) =
+            connected.map_err(|error| failed(describe(&error)).with_source(error))?;
         Ok(Connection {
             client,
             socket: tokio::spawn(async { drop(socket.await) }),
@@ -95,7 +96,8 @@ impl Server {
     }
 }
 
-/// Dropping it closes its socket at once, which aborts its transaction.
+/// A connection to the server. Dropping it closes the socket immediately, which aborts any open
+/// transaction.
 pub(crate) struct Connection {
     pub client: Client,
     socket: JoinHandle<()>,
@@ -108,19 +110,20 @@ impl Drop for Connection {
     }
 }
 
-pub(crate) type Answer<T> = Result<T, tokio_postgres::Error>;
+pub(crate) type PgResult<T> = Result<T, tokio_postgres::Error>;
 
 impl Connection {
-    /// Waits for `call`, which does `action`.
+    /// Waits for `call` under the deadline. `action` describes the call in error messages.
     pub(crate) async fn run<T>(
         &self,
         action: &str,
-        call: impl Future<Output = Answer<T>>,
+        call: impl Future<Output = PgResult<T>>,
     ) -> Result<T> {
-        self.attempt(action, call).await?.map_err(|error| self.failed(action, &error))
+        self.attempt(action, call).await?.map_err(|error| self.failed(action, error))
     }
 
-    /// The same, leaving the server's errors to the caller.
+    /// Like [`run`](Self::run), but returns the server's error unclassified. The outer error is a
+    /// timeout.
     pub(crate) async fn attempt<T>(
         &self,
         action: &str,
@@ -128,12 +131,14 @@ impl Connection {
     ) -> Result<T> {
         with_deadline(DEADLINE, call).await.ok_or_else(|| {
             self.socket.abort();
-            let cause = format!("no answer for {DEADLINE:?}. Another session may hold a lock");
+            let cause = format!("no response for {DEADLINE:?}. Another session may hold a lock");
             Error::retry(format!("cannot {action} at {}: {cause}", self.place))
         })
     }
 
-    pub(crate) fn failed(&self, action: &str, error: &tokio_postgres::Error) -> Error {
-        classify(error).context(format_args!("cannot {action} at {}", self.place))
+    pub(crate) fn failed(&self, action: &str, error: tokio_postgres::Error) -> Error {
+        classify(&error)
+            .with_source(error)
+            .context(format_args!("cannot {action} at {}", self.place))
     }
 }

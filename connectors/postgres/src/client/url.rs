@@ -1,16 +1,18 @@
-//! Reads a connection URL as libpq does. No message quotes the URL, which can hold a password.
+//! Parses a connection URL as libpq does. No message quotes the URL, because it can contain a
+//! password.
 
 use shardgate_api::Context;
 use shardgate_api::config::ConfigError;
 use tokio_postgres::Config;
 
-use crate::tls::{TlsFiles, Verification};
+use crate::client::tls::{TlsFiles, Verification};
 
 const EXPECTED: &str = "expected `postgres://USER@HOST:PORT/DATABASE`, with libpq's parameters if any. \
                         A password with `@`, `/`, `?` or `%` belongs in `password`";
 
-/// libpq's parameters that cannot change what is written, or who can read it on its way.
-const WITHOUT_EFFECT: [&str; 7] = [
+/// libpq parameters that are ignored, because they affect neither the data nor its protection in
+/// transit.
+const IGNORED: [&str; 7] = [
     "client_encoding",
     "fallback_application_name",
     "gssdelegation",
@@ -20,7 +22,7 @@ const WITHOUT_EFFECT: [&str; 7] = [
     "sslsni",
 ];
 
-/// libpq's parameters that ask for something that we cannot do.
+/// libpq parameters that this sink does not support.
 const UNSUPPORTED: [&str; 10] = [
     "passfile",
     "replication",
@@ -37,7 +39,7 @@ const UNSUPPORTED: [&str; 10] = [
 pub(crate) struct Url {
     pub config: Config,
     pub files: TlsFiles,
-    /// As `sslmode` and `sslrootcert` say.
+    /// The verification that `sslmode` and `sslrootcert` ask for.
     pub verification: Verification,
 }
 
@@ -46,7 +48,7 @@ pub(crate) fn parse(url: &str, context: &Context) -> Result<Url, ConfigError> {
     let (base, query) = url.split_once('?').unwrap_or((url, ""));
     let rest = base.strip_prefix("postgres://").or(base.strip_prefix("postgresql://"));
     let rest = rest.ok_or_else(expected)?;
-    // Otherwise a part of such a password would pass for the host, and be shown as that.
+    // Otherwise, part of an unescaped password would be taken for the host, and appear in messages.
     if rest.matches('@').count() > 1
         || rest.split_once('@').is_some_and(|(login, _)| login.contains('/'))
     {
@@ -75,12 +77,12 @@ pub(crate) fn parse(url: &str, context: &Context) -> Result<Url, ConfigError> {
                 parameters.push("target_session_attrs=read-write".into())
             }
             ("keepalives_count", count) => parameters.push(format!("keepalives_retries={count}")),
-            // libpq counts milliseconds, and the client library seconds.
+            // libpq uses milliseconds, and the client library uses seconds.
             ("tcp_user_timeout", millis) => {
                 let millis: u64 = millis.parse().map_err(|_| expected())?;
                 parameters.push(format!("tcp_user_timeout={}", millis.div_ceil(1000)));
             }
-            (name, _) if WITHOUT_EFFECT.contains(&name) => {}
+            (name, _) if IGNORED.contains(&name) => {}
             (name, _)
                 if UNSUPPORTED.contains(&name)
                     || ["gssencmode", "ssl_min_protocol_version"].contains(&name) =>
@@ -92,7 +94,8 @@ pub(crate) fn parse(url: &str, context: &Context) -> Result<Url, ConfigError> {
             _ => parameters.push(parameter.replace('@', "%40")),
         }
     }
-    // Anybody can get a certificate that the system trusts, so there the name must count.
+    // Anybody can get a certificate that the system trusts, so the host name must then be verified
+    // too.
     if trusts_system || verification == Verification::Issuer && files.ca_file.is_none() {
         verification = Verification::IssuerAndName;
     } else if is_required && files.ca_file.is_some() && verification == Verification::None {

@@ -1,7 +1,7 @@
-//! Writes records as rows, and finds those that the server refuses.
+//! Writes records as rows, and isolates the rows that the server refuses.
 //!
-//! An error undoes all since the last savepoint. So rows that fail together are tried again in
-//! smaller runs, in order, until each refused one stands alone.
+//! An error undoes everything since the last savepoint. Rows that fail together are therefore
+//! retried in smaller runs, in order, until each refused row is alone in its run.
 
 use std::collections::HashMap;
 use std::pin::pin;
@@ -17,34 +17,39 @@ use tokio_postgres::error::SqlState;
 use tokio_postgres::types::{Format, IsNull, ToSql, Type, to_sql_checked};
 use tracing::warn;
 
-use crate::config::Settings;
-use crate::connection::Connection;
-use crate::errors::refusal;
-use crate::row::{Cell, KeyForm, Row, Rules};
-use crate::statement_size::StatementSize;
-use crate::table::{Table, quote, quote_all};
+use crate::client::connection::Connection;
+use crate::client::errors::refusal;
+use crate::client::statement_size::StatementSize;
+use crate::rows::mapper::{Cell, KeyForm, Row, RowMapper};
+use crate::rows::table::Table;
+use crate::settings::Settings;
+use crate::table_name::{quote, quote_all};
 
-/// Records are taken in chunks of this many cells, which bounds what a wide table adds to them.
+/// Records are processed in chunks of this many cells, which bounds the memory overhead of a wide
+/// table.
 const CHUNK_CELLS: usize = 200_000;
 
-/// COPY's data is sent in pieces of this size, so that the server works on one while we make the next.
+/// COPY data is sent in pieces of this size, so that the server processes one piece while the next
+/// is built.
 const PIECE_BYTES: usize = 32 << 10;
 
-/// Upserts are sent this many at a time. Each one after a refusal is an error in the server's log.
-const PIPELINE: usize = 100;
+/// This many upserts are sent without waiting for a response. After a refusal, each remaining
+/// upsert adds an error to the server's log.
+const PIPELINE_DEPTH: usize = 100;
 
-const MOST_STATEMENTS: usize = 200;
+const MAX_STATEMENTS: usize = 200;
 
 /// The columns that a statement names, and whether it deletes.
 type Shape = (Vec<usize>, bool);
 
 struct Refused {
     reason: String,
-    /// The row's place in its run, if that is known.
+    /// The row's index in its run, if known.
     place: Option<usize>,
-    /// The unique index that has the row's value already, if that is the reason.
+    /// The unique index that the row violates, if that is the reason.
     index: Option<String>,
-    /// Whether it is a data error that names none of the row's own values.
+    /// Whether this is a data error that names none of the row's own values, so a column default
+    /// may have caused it.
     may_be_of_default: bool,
 }
 
@@ -52,18 +57,18 @@ type Rows<'a, 'b> = &'a mut (dyn Iterator<Item = Row<'b>> + Send + 'a);
 
 type Outcome = Result<(), (tokio_postgres::Error, Option<usize>)>;
 
-pub(crate) struct Loader {
+pub(crate) struct RowWriter {
     settings: Arc<Settings>,
     table: Arc<Table>,
     statements: HashMap<Shape, Statement>,
     action: String,
     copy_size: Arc<StatementSize>,
-    /// As in [`Rules`], after the records so far.
+    /// The value of [`RowMapper::mismatched_key`] after the records so far.
     mismatched_key: Option<KeyForm>,
     has_missed_deletion: bool,
 }
 
-impl Loader {
+impl RowWriter {
     pub(crate) async fn new(
         connection: &Connection,
         settings: Arc<Settings>,
@@ -90,53 +95,60 @@ impl Loader {
     ) -> Result<Vec<(usize, String)>> {
         let (mut rejected, size) = (Vec::new(), CHUNK_CELLS / self.table.columns.len());
         for (number, chunk) in records.chunks(size).enumerate() {
-            let faults = self.load_chunk(connection, chunk).await?;
-            rejected
-                .extend(faults.into_iter().map(|(index, reason)| (number * size + index, reason)));
+            let rejections = self.load_chunk(connection, chunk).await?;
+            rejected.extend(
+                rejections.into_iter().map(|(index, reason)| (number * size + index, reason)),
+            );
         }
         rejected.sort();
         Ok(rejected)
     }
 
-    /// No record is blamed for what a change of the table has mended.
+    /// Writes a chunk, and returns its rejected records. Before rejecting a record, checks whether
+    /// the table has changed, and if so tries again with the new columns.
     async fn load_chunk(
         &mut self,
         connection: &Connection,
         records: &[Record],
     ) -> Result<Vec<(usize, String)>> {
         loop {
-            let (table, mut faults) = (Arc::clone(&self.table), Vec::new());
+            let (table, mut rejections) = (Arc::clone(&self.table), Vec::new());
             let mismatched_key = self.mismatched_key;
-            let mut rules = Rules::new(&table, &self.settings, mismatched_key);
-            // Rows are made as they are sent, so that the server works meanwhile.
-            if self.begin_run(connection, &mut rules.rows(records, &mut faults)).await?.is_none() {
-                let is_stale = (rules.has_met_unknown || !faults.is_empty())
+            let mut mapper = RowMapper::new(&table, &self.settings, mismatched_key);
+            // Rows are built as they are sent, so that the server works in parallel.
+            if self
+                .begin_run(connection, &mut mapper.rows(records, &mut rejections))
+                .await?
+                .is_none()
+            {
+                let is_stale = (mapper.saw_unknown_field || !rejections.is_empty())
                     && self.has_changed(connection).await?;
                 self.end_run(connection, !is_stale).await?;
                 if !is_stale {
-                    self.mismatched_key = rules.mismatched_key;
-                    return Ok(faults);
+                    self.mismatched_key = mapper.mismatched_key;
+                    return Ok(rejections);
                 }
             } else if !self.has_changed(connection).await? {
-                faults.clear();
-                rules.mismatched_key = mismatched_key;
-                let rows: Vec<_> = rules.rows(records, &mut faults).collect();
-                self.mismatched_key = rules.mismatched_key;
-                faults.extend(self.sift(connection, &rows).await?);
-                return Ok(faults);
+                rejections.clear();
+                mapper.mismatched_key = mismatched_key;
+                let rows: Vec<_> = mapper.rows(records, &mut rejections).collect();
+                self.mismatched_key = mapper.mismatched_key;
+                rejections.extend(self.isolate_refused(connection, &rows).await?);
+                return Ok(rejections);
             }
         }
     }
 
-    /// Writes those of `rows` that the server takes, and returns the others.
-    async fn sift(
+    /// Writes the rows that the server accepts, and returns the others with their reasons.
+    async fn isolate_refused(
         &mut self,
         connection: &Connection,
         rows: &[Row<'_>],
     ) -> Result<Vec<(usize, String)>> {
-        let (mut runs, mut faults, mut in_a_row) = (vec![rows], Vec::new(), 0);
+        let (mut runs, mut rejections, mut in_a_row) = (vec![rows], Vec::new(), 0);
         while let Some(mut run) = runs.pop() {
-            // Where all are bad, halving would double the work.
+            // After consecutive refusals, try one row at a time. If all rows are bad, bisecting
+            // doubles the work.
             if in_a_row > 1 && run.len() > 1 {
                 runs.push(&run[1..]);
                 run = &run[..1];
@@ -151,7 +163,7 @@ impl Loader {
                         self.check_defaults(connection, only).await?;
                     }
                     self.check_sequences(only, index)?;
-                    faults.push((only.index, reason));
+                    rejections.push((only.index, reason));
                     in_a_row += 1;
                 }
                 (_, Some(Refused { place: Some(place), .. })) => {
@@ -161,10 +173,10 @@ impl Loader {
                 _ => runs.extend([&run[run.len() / 2..], &run[..run.len() / 2]]),
             }
         }
-        Ok(faults)
+        Ok(rejections)
     }
 
-    /// Fails if the value that `index` has refused came from a sequence, and not from the row.
+    /// Fails if the duplicate value in `index` came from a sequence, and not from the row.
     fn check_sequences(&self, row: &Row<'_>, index: Option<String>) -> Result<()> {
         let mut columns = self.table.columns.iter().zip(&row.cells);
         match columns.find(|(column, cell)| {
@@ -204,7 +216,8 @@ impl Loader {
         Ok(before != self.table)
     }
 
-    /// Writes all of `rows` or none. Unless one is refused, [`end_run`](Self::end_run) must follow.
+    /// Writes all of `rows` or none. Unless a row is refused, the caller must then call
+    /// [`end_run`](Self::end_run).
     async fn begin_run(
         &mut self,
         connection: &Connection,
@@ -217,7 +230,9 @@ impl Loader {
             self.upsert(connection, rows).await?
         };
         let Err((error, place)) = written else { return Ok(None) };
-        let reason = refusal(&error).ok_or_else(|| connection.failed(&self.action, &error))?;
+        let Some(reason) = refusal(&error) else {
+            return Err(connection.failed(&self.action, error));
+        };
         let repeat =
             error.as_db_error().filter(|error| *error.code() == SqlState::UNIQUE_VIOLATION);
         let index = repeat.and_then(|error| error.constraint()).map(str::to_owned);
@@ -236,7 +251,8 @@ impl Loader {
         connection.run(&self.action, connection.client.batch_execute(end)).await
     }
 
-    /// Each COPY takes rows that leave the same defaults out, up to the size that fits the timeout.
+    /// Inserts with COPY. A new COPY starts when a row uses a different set of column defaults, or
+    /// when the statement size is reached.
     async fn insert(&mut self, connection: &Connection, rows: Rows<'_, '_>) -> Result<Outcome> {
         let columns = self.table.columns.iter().enumerate();
         let optional: Vec<_> =
@@ -244,7 +260,7 @@ impl Loader {
         let mut next = rows.next();
         while let Some(first) = next.take() {
             let (statement, columns) = self.statement(connection, &first).await?;
-            let (most_rows, mut sent_rows, started) = (self.copy_size.rows(), 1, Instant::now());
+            let (max_rows, mut sent_rows, started) = (self.copy_size.rows(), 1, Instant::now());
             let copy = async {
                 let mut input = pin!(connection.client.copy_in::<_, Bytes>(&statement).await?);
                 let mut piece = Vec::with_capacity(2 * PIECE_BYTES);
@@ -253,7 +269,7 @@ impl Loader {
                     let differs = |&index: &usize| {
                         (row.cells[index] == Cell::Absent) != (first.cells[index] == Cell::Absent)
                     };
-                    if sent_rows == most_rows || optional.iter().any(differs) {
+                    if sent_rows == max_rows || optional.iter().any(differs) {
                         next = Some(row);
                         break;
                     }
@@ -279,7 +295,7 @@ impl Loader {
 
     async fn upsert(&mut self, connection: &Connection, rows: Rows<'_, '_>) -> Result<Outcome> {
         let rows: Vec<_> = rows.collect();
-        for (number, window) in rows.chunks(PIPELINE).enumerate() {
+        for (number, window) in rows.chunks(PIPELINE_DEPTH).enumerate() {
             let mut statements = Vec::new();
             for row in window {
                 statements.push(self.statement(connection, row).await?);
@@ -296,7 +312,9 @@ impl Loader {
             for (place, mut call) in calls.into_iter().enumerate() {
                 connection.attempt(&self.action, &mut call).await?;
                 match call.as_mut().take_output() {
-                    Some(Err(error)) => return Ok(Err((error, Some(number * PIPELINE + place)))),
+                    Some(Err(error)) => {
+                        return Ok(Err((error, Some(number * PIPELINE_DEPTH + place))));
+                    }
                     Some(Ok(0)) if window[place].is_deletion => self.note_missed_deletion(),
                     _ => {}
                 }
@@ -310,12 +328,13 @@ impl Loader {
             warn!(
                 table = %self.settings.table,
                 "a tombstone matches no row. If that is unexpected, check that the records' keys are \
-                 their rows' `key` columns. Further ones are not logged"
+                 their rows' `key` columns. Further misses are not logged"
             );
         }
     }
 
-    /// The statement for rows like this one, and its columns. One with a default is named only if the row has it.
+    /// Returns the statement for rows of this shape, and its columns. A column with a default is
+    /// named only if the row has a value for it.
     async fn statement(
         &mut self,
         connection: &Connection,
@@ -335,7 +354,7 @@ impl Loader {
         }
         let statement =
             connection.run(&self.action, connection.client.prepare(&self.sql(&shape))).await?;
-        if self.statements.len() >= MOST_STATEMENTS {
+        if self.statements.len() >= MAX_STATEMENTS {
             self.statements.clear();
         }
         self.statements.insert(shape.clone(), statement.clone());
@@ -371,7 +390,7 @@ impl Loader {
     }
 }
 
-/// In COPY's text format.
+/// Appends the row in COPY's text format.
 fn write_line(row: &Row<'_>, columns: &[usize], line: &mut Vec<u8>) {
     for (place, column) in columns.iter().enumerate() {
         line.extend((place > 0).then_some(b'\t'));
@@ -379,7 +398,7 @@ fn write_line(row: &Row<'_>, columns: &[usize], line: &mut Vec<u8>) {
             line.extend_from_slice(b"\\N");
             continue;
         };
-        // Without an early exit, this is done many bytes at a time.
+        // A fold has no early exit, so the compiler can vectorize it.
         if !text.iter().fold(false, |found, byte| found | (*byte < b' ') | (*byte == b'\\')) {
             line.extend_from_slice(text);
             continue;
@@ -397,7 +416,7 @@ fn write_line(row: &Row<'_>, columns: &[usize], line: &mut Vec<u8>) {
     line.push(b'\n');
 }
 
-/// As text, which the server reads as COPY's is read.
+/// Sends a cell in text format, so the server parses it in the same way as COPY data.
 impl ToSql for Cell<'_> {
     fn to_sql(
         &self,

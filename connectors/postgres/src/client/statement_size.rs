@@ -1,7 +1,7 @@
-//! How many rows one statement may write to a table.
+//! Adapts the number of rows per statement to the server's timeout.
 //!
-//! A statement that timed out would time out again at the same size, for example where a trigger
-//! takes time for each row. So the size shrinks after a timeout, and grows while statements are quick.
+//! A statement that timed out would time out again at the same size, for example if a trigger takes
+//! time for each row. So the size shrinks after a timeout, and grows while statements are fast.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -10,10 +10,10 @@ use shardgate_api::Result;
 use tokio_postgres::error::SqlState;
 use tracing::warn;
 
-use crate::connection::{Answer, Connection};
+use crate::client::connection::{Connection, PgResult};
 
-/// After this long without a timeout, the size grows however long statements take. The server's
-/// limit may have been raised, or the statement may have been cancelled by a person.
+/// After this long without a timeout, the size grows even if statements are slow. The server's
+/// limit may have been raised, or an administrator may have cancelled the statement.
 const TIMEOUT_COUNTS_FOR: Duration = Duration::from_secs(600);
 
 /// The size for one table. It is shared by a pipeline's tasks, and outlives their recoveries.
@@ -22,43 +22,43 @@ pub(crate) struct StatementSize(Mutex<Option<Limit>>);
 
 struct Limit {
     rows: usize,
-    /// How long the statement ran that timed out last, and when it ended.
+    /// How long the last statement that timed out had run.
     timeout: Duration,
     timed_out_at: Instant,
 }
 
 impl StatementSize {
-    /// The most rows for the next statement. It is at least 1.
+    /// The maximum number of rows for the next statement. At least 1.
     pub(crate) fn rows(&self) -> usize {
         self.limit().as_ref().map_or(usize::MAX, |limit| limit.rows)
     }
 
-    /// Waits for a statement that writes `rows` rows, and learns from how it ends.
+    /// Waits for a statement that writes `rows` rows, and adjusts the size from the outcome.
     pub(crate) async fn run<T>(
         &self,
         connection: &Connection,
         action: &str,
         rows: usize,
-        statement: impl Future<Output = Answer<T>>,
+        statement: impl Future<Output = PgResult<T>>,
     ) -> Result<T> {
         let started = Instant::now();
         let outcome = connection.attempt(action, statement).await;
         self.observe(action, rows, started.elapsed(), &outcome);
-        outcome?.map_err(|error| connection.failed(action, &error))
+        outcome?.map_err(|error| connection.failed(action, error))
     }
 
-    /// Learns from the `outcome` that [`Connection::attempt`] returned for a statement.
+    /// Adjusts the size from the `outcome` that [`Connection::attempt`] returned for a statement.
     pub(crate) fn observe<T>(
         &self,
         action: &str,
         rows: usize,
         took: Duration,
-        outcome: &Result<Answer<T>>,
+        outcome: &Result<PgResult<T>>,
     ) {
         match outcome {
             Ok(Ok(_)) => self.succeeded(rows, took),
             Ok(Err(error)) if error.code() != Some(&SqlState::QUERY_CANCELED) => {}
-            // The server's `statement_timeout` has passed, or our own deadline.
+            // The server's `statement_timeout` or the client's deadline has passed.
             Ok(Err(_)) | Err(_) => {
                 self.timed_out(rows, took);
                 if rows > 1 {

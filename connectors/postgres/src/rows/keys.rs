@@ -1,16 +1,18 @@
-//! Gives one spelling to all texts that the server takes as the same key. A replay compares rows by it.
+//! Normalizes row keys, so that keys which the server treats as equal have the same bytes. A
+//! dead-letter replay compares rows by these keys.
 
 use shardgate_api::{Record, Result};
 use tokio_postgres::types::{ToSql, Type};
 
-use crate::config::Settings;
-use crate::connection::Connection;
-use crate::row::Rules;
-use crate::table::{Kind, Table};
+use crate::client::connection::Connection;
+use crate::rows::mapper::RowMapper;
+use crate::rows::table::{Kind, Table};
+use crate::settings::Settings;
 
-/// For each column: whether its texts are equal only if their bytes are, and an expression that turns
-/// `$1` into a text with that property. A hash covers `citext` and collations that ignore case.
-const SPELLINGS: &str = "
+/// Returns two values for a key column. The first says whether its values are equal only if their
+/// bytes are equal. The second is an expression that normalizes `$1` to a text with that property.
+/// The expression uses a hash for `citext` and for collations that ignore case.
+const NORMALIZERS: &str = "
     SELECT atttypid IN ('text'::regtype, 'varchar'::regtype) AND collisdeterministic,
            CASE WHEN t.typcategory = 'S' AND c.oid IS NOT NULL
                 THEN format('hash_array_extended(ARRAY[$1::%s COLLATE %s], 0)',
@@ -23,7 +25,7 @@ const SPELLINGS: &str = "
 pub(crate) struct RowKeys {
     connection: Connection,
     table: Table,
-    /// For each key column. `None` where the text needs no change.
+    /// The normalizing query for each key column. `None` if the column's text needs no change.
     queries: Vec<Option<String>>,
 }
 
@@ -34,9 +36,9 @@ impl RowKeys {
         let (name, mut queries) = (settings.table.to_string(), Vec::new());
         for &column in &table.key {
             let parameters: [&(dyn ToSql + Sync); 2] = [&name, &table.columns[column].name];
-            let lookup = connection.client.query_one(SPELLINGS, &parameters);
+            let lookup = connection.client.query_one(NORMALIZERS, &parameters);
             let row = connection.run("look up the key's type", lookup).await?;
-            // The setting lasts for this statement, which also holds behind a connection pooler.
+            // The setting is local to this statement, so it also works behind a connection pooler.
             let query = format!(
                 "SELECT ({})::text FROM set_config('timezone', 'UTC', true)",
                 row.get::<_, &str>(1).replace("$1", "(SELECT $1)")
@@ -50,9 +52,10 @@ impl RowKeys {
         self.connection.client.is_closed()
     }
 
-    /// What names the row that `record` upserts or deletes. `None` if it has no valid key.
+    /// The normalized key of the row that `record` upserts or deletes. `None` if the record has no
+    /// valid key.
     pub(crate) async fn of(&self, record: &Record, settings: &Settings) -> Result<Option<Vec<u8>>> {
-        let Some(texts) = Rules::new(&self.table, settings, None).key_texts(record) else {
+        let Some(texts) = RowMapper::new(&self.table, settings, None).key_texts(record) else {
             return Ok(None);
         };
         let mut key = Vec::new();
@@ -61,26 +64,28 @@ impl RowKeys {
             let is_integer = [Type::INT2, Type::INT4, Type::INT8]
                 .iter()
                 .any(|each| each.oid() == column.type_id);
-            let mut spelling = match (query, text.parse::<i64>()) {
+            let mut normalized = match (query, text.parse::<i64>()) {
                 (None, _) => text,
                 (_, Ok(number)) if is_integer => number.to_string(),
-                (Some(query), _) => match self.ask(query, &text).await? {
-                    Some(spelling) => spelling,
+                (Some(query), _) => match self.normalize(query, &text).await? {
+                    Some(normalized) => normalized,
                     None => return Ok(None),
                 },
             };
             // A `numeric` keeps trailing zeros, and ignores them in comparisons.
-            if column.kind == Kind::Number && spelling.contains('.') && !spelling.contains('e') {
-                spelling = spelling.trim_end_matches('0').trim_end_matches('.').into();
+            if column.kind == Kind::Number && normalized.contains('.') && !normalized.contains('e')
+            {
+                normalized = normalized.trim_end_matches('0').trim_end_matches('.').into();
             }
-            key.extend(spelling.bytes().chain([0]));
+            key.extend(normalized.bytes().chain([0]));
         }
         Ok(Some(key))
     }
 
-    /// `None` if the text is no value of the column's type.
-    async fn ask(&self, query: &str, text: &str) -> Result<Option<String>> {
-        let answer = async {
+    /// Normalizes `text` on the server. `None` if the text is not a valid value of the column's
+    /// type.
+    async fn normalize(&self, query: &str, text: &str) -> Result<Option<String>> {
+        let response = async {
             match self.connection.client.query_typed(query, &[(&text, Type::TEXT)]).await {
                 Ok(rows) => Ok(rows.first().map(|row| row.get(0))),
                 Err(error) if error.code().is_some_and(|code| is_bad_value(code.code())) => {
@@ -89,11 +94,11 @@ impl RowKeys {
                 Err(error) => Err(error),
             }
         };
-        self.connection.run("read a key", answer).await
+        self.connection.run("read a key", response).await
     }
 }
 
-/// A data exception, or a domain's constraint.
+/// Whether the code is a data exception, or a violation of a domain's constraint.
 fn is_bad_value(sql_state: &str) -> bool {
     sql_state.starts_with("22") || sql_state.starts_with("23")
 }

@@ -1,4 +1,4 @@
-//! The table of dead letters.
+//! Writes and reads the dead-letter table.
 
 use shardgate_api::{
     Bytes, DeadLetter, Error, LetterReader, Record, Result, StoredLetter, Timestamp, Value,
@@ -7,9 +7,9 @@ use shardgate_api::{
 use shardgate_lines::{details_as_json, details_from_json, headers_as_json, headers_from_json};
 use tokio_postgres::Row;
 
-use crate::connection::Connection;
-use crate::statement_size::StatementSize;
-use crate::table::TableName;
+use crate::client::connection::Connection;
+use crate::client::statement_size::StatementSize;
+use crate::table_name::TableName;
 
 pub(crate) async fn create(connection: &Connection, table: &TableName) -> Result<()> {
     let create = format!(
@@ -53,15 +53,16 @@ pub(crate) async fn insert(
 
 const PAGE_ROWS: usize = 16;
 
-/// Reads in one snapshot. A task's letters commit in the order of their ids, so it has no gap in them.
-pub(crate) struct Letters {
+/// Reads dead letters from one snapshot. A task's dead letters commit in the order of their ids, so
+/// the snapshot has no gaps.
+pub(crate) struct DeadLetterReader {
     connection: Connection,
     table: TableName,
     rows: std::vec::IntoIter<Row>,
     is_at_end: bool,
 }
 
-impl Letters {
+impl DeadLetterReader {
     pub(crate) async fn open(
         connection: Connection,
         table: TableName,
@@ -89,7 +90,8 @@ impl Letters {
         let json = |column| serde_json::from_str::<Value>(row.try_get(column).ok()?).ok();
         let (mut record, details) = (Record::new(bytes(2)?, bytes(3)?), json(5)?);
         record.headers = headers_from_json(&json(4)?)?;
-        // However the table is spelt in the file, it has one name here.
+        // Use the name without its schema, so the shelf is the same however the config spells the
+        // table.
         let shelf = format!(
             "{}/{}",
             self.table.name,
@@ -103,7 +105,7 @@ impl Letters {
 }
 
 #[async_trait]
-impl LetterReader for Letters {
+impl LetterReader for DeadLetterReader {
     async fn next(&mut self) -> Result<Option<StoredLetter>> {
         if self.rows.len() == 0 && !self.is_at_end {
             let (action, fetch) =
@@ -117,8 +119,8 @@ impl LetterReader for Letters {
         }
         let Some(row) = self.rows.next() else { return Ok(None) };
         let id = row.try_get::<_, i64>(0).unwrap_or_default();
-        self.letter(&row)
-            .map(Some)
-            .ok_or_else(|| Error::fail(format!("the row {id} of {} is no dead letter", self.table)))
+        self.letter(&row).map(Some).ok_or_else(|| {
+            Error::fail(format!("the row {id} of {} is not a dead letter", self.table))
+        })
     }
 }

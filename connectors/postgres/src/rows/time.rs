@@ -1,10 +1,11 @@
-//! Checks the text for a date or time column, so that the server never has to guess what it means. No I/O.
+//! Validates the text for a date or time column, so that the server never has to guess its meaning.
+//! No I/O.
 
 use std::borrow::Cow;
 
 use shardgate_api::Timestamp;
 
-/// The type of such a column.
+/// The type of a date or time column.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum TimeType {
     Date,
@@ -39,7 +40,7 @@ const DAYS: [&str; 7] =
 const PLAIN_WORDS: [&str; 8] = ["t", "z", "utc", "gmt", "am", "pm", "ad", "bc"];
 
 impl TimeType {
-    /// The type whose values this function of the catalog prints.
+    /// The type that has this output function in the catalog.
     pub(crate) fn of_output(function: &str) -> Option<Self> {
         Some(match function {
             "date_out" => Self::Date,
@@ -52,7 +53,8 @@ impl TimeType {
         })
     }
 
-    /// The text to send in a session whose zone is UTC. The error goes on from "the field".
+    /// Returns the text to send in a session whose time zone is UTC. An error completes a sentence
+    /// that begins with "the field".
     pub(crate) fn check<'a>(self, text: &'a str) -> Result<Cow<'a, str>, &'static str> {
         let trimmed = text.trim();
         if trimmed.bytes().all(|byte| byte.is_ascii_digit() || b"+-.eE".contains(&byte))

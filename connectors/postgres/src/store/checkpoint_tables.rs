@@ -1,56 +1,61 @@
-//! The tables of checkpoints and epochs, and how a writer is fenced.
+//! The tables of checkpoints and epochs, and the fencing of writers.
 //!
-//! G1: a claim raises its holder's epoch. A commit raises it too, but only from the value that its
-//! writer last gave it, and a claim waits for that. So it commits before the claim loads, or never.
+//! G1: a claim raises its holder's epoch. A commit also raises the epoch, but only if the epoch
+//! still has the value that this writer last stored. A claim waits for a commit in progress. So the
+//! old writer commits before the claim loads the checkpoints, or never.
 //!
-//! The epoch thereby proves the store's history. A database that was restored, or a standby that
-//! lacks the last commits, has a lower one. No commit succeeds there, and no read is believed.
+//! The epoch also proves that the database has not gone back in time. A restored database, or a
+//! standby that lacks the last commits, has a lower epoch. Commits and reads both fail there.
 //!
-//! A frozen writer's rows would block its successor's. So each transaction holds an advisory lock
-//! by which a claim finds it, and ends its session.
+//! A frozen writer's uncommitted rows would block its successor. Each transaction therefore holds
+//! an advisory lock, which a claim uses to find and terminate that writer's session.
 
 use std::time::Duration;
 
 use shardgate_api::{Context, Entry, Error, Holder, Result};
 use tokio_postgres::error::SqlState;
 
-use crate::connection::{Connection, DEADLINE};
-use crate::statement_size::StatementSize;
-use crate::table::{TableName, quote};
+use crate::client::connection::{Connection, DEADLINE};
+use crate::client::statement_size::StatementSize;
+use crate::table_name::{TableName, quote};
 
-const SCHEMA: &str = include_str!("../schema-1.sql");
+const SCHEMA: &str = include_str!("../../schema-1.sql");
 
 const END_SESSIONS: &str = "
     SELECT pg_terminate_backend(pid) FROM pg_locks
     WHERE locktype = 'advisory' AND classid = $1 AND objid = $2 AND objsubid = 2
       AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
 
-/// The row of this holder counts entries. Its lock makes them commit in the order of their numbers.
+/// The pseudo-holder whose epoch row numbers the entries. The lock on that row makes entries commit
+/// in the order of their numbers.
 const COUNTER: &str = "entries";
 
-/// An epoch rises by a random step up to this. So in a restored database, another writer's epoch
-/// does not happen to meet the epoch of a writer from before the restore.
-const LONGEST_STEP: i64 = 1 << 24;
+/// An epoch rises by a random step of up to this size. After a restore, a new writer's epoch is
+/// then unlikely to equal the epoch of a writer from before the restore.
+const MAX_EPOCH_STEP: i64 = 1 << 24;
 
-/// The second key of the advisory lock that keeps tasks and a replay apart. Those of holders are never negative.
+/// The second key of the advisory lock that keeps tasks and a replay apart. The keys of holders are
+/// never negative.
 const REPLAY_LOCK: i32 = -1;
 
 fn step() -> i64 {
-    fastrand::i64(1..=LONGEST_STEP)
+    fastrand::i64(1..=MAX_EPOCH_STEP)
 }
 
-pub(crate) struct Ledger {
+pub(crate) struct CheckpointTables {
     pub checkpoints: TableName,
     pub epochs: TableName,
-    /// The cluster's name and the pipeline's.
+    /// `CLUSTER.PIPELINE`.
     pipeline: String,
-    /// For where a session may not be ended: after this long without a word, the server ends it.
+    /// The server ends a transaction that is idle for this long. This is the fallback if a claim
+    /// lacks the privilege to terminate a session.
     idle_limit: Duration,
     statement_size: StatementSize,
 }
 
-impl Ledger {
-    /// `schema` is that of the sink's table, so it does not depend on who connects.
+impl CheckpointTables {
+    /// `schema` is the schema of the sink's table, so the location does not depend on which user
+    /// connects.
     pub(crate) fn new(schema: String, context: &Context) -> Self {
         let table = |name: &str| TableName { schema: Some(schema.clone()), name: name.into() };
         Self {
@@ -72,7 +77,7 @@ impl Ledger {
             .map(|text| crc32fast::hash(text.as_bytes()) >> 1)
     }
 
-    /// Adds `$3` to the epoch of the holder `$2`.
+    /// The statement that adds `$3` to the epoch of the holder `$2`.
     fn raise(&self) -> String {
         format!(
             "INSERT INTO {} AS old VALUES ($1, $2, $3) ON CONFLICT (pipeline, holder) \
@@ -89,7 +94,8 @@ impl Ledger {
             Err(error) if error.code() != Some(&SqlState::INSUFFICIENT_PRIVILEGE) => Err(error),
             _ => Ok(()),
         };
-        // One that is frozen in its commit holds the epoch's row. One that is awake may begin again meanwhile.
+        // Terminate sessions twice. A writer that is frozen in its commit locks the epoch's row,
+        // and a running writer may begin a new transaction before the epoch is raised.
         connection.run(&action, end_sessions()).await?;
         let raised = connection
             .run(
@@ -100,7 +106,8 @@ impl Ledger {
         connection.run(&action, end_sessions()).await.map(|()| raised.get(0))
     }
 
-    /// If the sink `deletes` rows, a replay's transaction and those of the tasks take turns.
+    /// Begins a transaction, and checks the epoch. If the sink `deletes` rows, a replay's
+    /// transaction and the tasks' transactions exclude each other.
     pub(crate) async fn begin(
         &self,
         connection: &Connection,
@@ -109,7 +116,8 @@ impl Ledger {
         deletes: bool,
     ) -> Result<()> {
         let ([class, object], idle_millis) = (self.lock(holder), self.idle_limit.as_millis());
-        // A deferred constraint would fail the commit, which cannot say for which row.
+        // A deferred constraint would fail at the commit, where the error does not identify the
+        // row.
         let mut begin = format!(
             "BEGIN ISOLATION LEVEL READ COMMITTED; SET CONSTRAINTS ALL IMMEDIATE; SET LOCAL timezone = 'UTC'; \
              SET LOCAL idle_in_transaction_session_timeout = {idle_millis}; \
@@ -129,7 +137,8 @@ impl Ledger {
         self.advance(connection, holder, epoch, None).await
     }
 
-    /// Fails unless the holder's epoch is `epoch`. With `next`, it becomes that, and its row is locked.
+    /// Fails unless the holder's epoch is `epoch`. If `next` is given, also sets the epoch to
+    /// `next`, which locks its row.
     async fn advance(
         &self,
         connection: &Connection,
@@ -186,7 +195,8 @@ impl Ledger {
         connection.run("commit", client.batch_execute("COMMIT")).await.map(|()| next)
     }
 
-    /// The rows after the number `after`. Fails unless the server has that number, and the holder's `epoch`.
+    /// Returns the rows after the number `after`. Fails if the server has not reached that number,
+    /// or the holder's `epoch`.
     pub(crate) async fn rows(
         &self,
         connection: &Connection,
@@ -195,7 +205,8 @@ impl Ledger {
         limit: usize,
     ) -> Result<Vec<(i64, Entry)>> {
         let Self { checkpoints, epochs, pipeline, .. } = self;
-        // The join yields no row at all from a server that is behind, and a row of nulls where there is no news.
+        // The join yields no rows on a server that is behind, and one row of nulls if there are no
+        // new entries.
         let select = format!(
             "SELECT number, key, value FROM {epochs} own LEFT JOIN
                (SELECT number, key, value FROM {checkpoints} WHERE pipeline = $1 AND number > $2 ORDER BY number LIMIT {limit}) new ON true
@@ -209,7 +220,7 @@ impl Ledger {
         let mut rows = connection.run("read the checkpoints", query).await?;
         if rows.is_empty() {
             return Err(Error::retry(
-                "the database lacks what this task has committed. It was restored, or has failed over. The task goes on from the checkpoints that it has now",
+                "the database lacks what this task has committed. It was restored, or has failed over. The task resumes from the checkpoints that the database has now",
             ));
         }
         rows.retain(|row| row.try_get::<_, Option<i64>>(0).is_ok_and(|number| number.is_some()));
@@ -219,6 +230,6 @@ impl Ledger {
         rows.into_iter()
             .map(entry)
             .collect::<Result<_, _>>()
-            .map_err(|error| connection.failed("read the checkpoints", &error))
+            .map_err(|error| connection.failed("read the checkpoints", error))
     }
 }

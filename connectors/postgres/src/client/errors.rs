@@ -1,45 +1,49 @@
-//! Says whose fault an error of the server is.
+//! Classifies the server's errors: reject the row, retry, or fail the task.
 
 use std::error::Error as _;
 
 use shardgate_api::Error;
 
-/// Any row would meet it.
+/// This error would affect every row, so it is not a reason to reject one.
 const SEQUENCE_EXHAUSTED: &str = "2200H";
 
-/// The server's own words. Its `DETAIL` can quote a whole row, and is left out.
+/// The server's message. Its `DETAIL` is left out, because that can quote a whole row.
 pub(crate) fn describe(error: &tokio_postgres::Error) -> String {
     match (error.as_db_error(), error.source()) {
-        (Some(answer), _) => format!("{} (SQLSTATE {})", answer.message(), answer.code().code()),
+        (Some(response), _) => {
+            format!("{} (SQLSTATE {})", response.message(), response.code().code())
+        }
         (None, Some(cause)) => format!("{error}: {cause}"),
         (None, None) => error.to_string(),
     }
 }
 
-/// The reason, if it is a row that the server has refused: for its data, a constraint, a limit on
-/// its size or depth, a view's check option, or by a trigger's `RAISE`.
+/// Returns the reason if the error is the server's refusal of a row. A row can be refused for its
+/// data, a constraint, a limit on its size or depth, a view's check option, or by a trigger's
+/// `RAISE`.
 pub(crate) fn refusal(error: &tokio_postgres::Error) -> Option<String> {
-    let answer = error.as_db_error()?;
+    let response = error.as_db_error()?;
     let is_in =
-        |classes: &[&str]| classes.iter().any(|class| answer.code().code().starts_with(class));
-    // As in `COPY orders, line 1, column total: "x"`.
-    let place = answer.where_().unwrap_or_default();
+        |classes: &[&str]| classes.iter().any(|class| response.code().code().starts_with(class));
+    // For example: `COPY orders, line 1, column total: "x"`.
+    let place = response.where_().unwrap_or_default();
     let column = place
         .lines()
         .find_map(|line| line.strip_prefix("COPY ")?.split_once(", column ")?.1.split(':').next());
-    // A type that reads a value, or a trigger, can raise any code.
-    let is_of_a_value = column.is_some()
+    // A type's input function, or a trigger, can raise any error code.
+    let is_value_error = column.is_some()
         || place.contains("portal parameter $")
-        || answer.routine() == Some("exec_stmt_raise");
-    let is_of_the_server =
+        || response.routine() == Some("exec_stmt_raise");
+    let is_server_error =
         is_in(&["08", "25", "40", "42501", "53", "55", "57", "58", "XX001", "XX002"]);
     let column = column.map(|column| format!(" in the column {column}")).unwrap_or_default();
-    let is_of_the_row = is_in(&["22", "23", "44", "54", "P0"]) && !is_in(&[SEQUENCE_EXHAUSTED]);
-    (is_of_the_row || is_of_a_value && !is_of_the_server)
+    let is_row_error = is_in(&["22", "23", "44", "54", "P0"]) && !is_in(&[SEQUENCE_EXHAUSTED]);
+    (is_row_error || is_value_error && !is_server_error)
         .then(|| format!("PostgreSQL refuses it{column}: {}", describe(error)))
 }
 
-/// Anything that could pass, or that an administrator can mend while we wait, is retried.
+/// An error is retried if it may be transient, or if an administrator can fix it while the task
+/// waits.
 pub(crate) fn classify(error: &tokio_postgres::Error) -> Error {
     let cause = describe(error);
     match error.code().map(|code| code.code()) {
