@@ -1,4 +1,4 @@
-//! The `file` source and the `file` sink: a line for each record.
+//! The `file` source and the `file` sink. Each record is one line.
 
 mod sink;
 mod source;
@@ -8,7 +8,7 @@ use shardgate_api::{Error, Result};
 pub use sink::FileSinkConfig;
 pub use source::FileSourceConfig;
 
-/// Runs `work` on a thread that may block. It goes on if this is cancelled.
+/// Runs `work` on a thread that may block. The work continues even if this future is cancelled.
 async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {

@@ -1,4 +1,4 @@
-//! Appends lines to one file, at least once.
+//! The `file` sink, which appends lines to one file at least once.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
@@ -22,10 +22,10 @@ use crate::blocking;
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct FileSinkConfig {
-    /// The file. It is created if it is missing, with its folder.
+    /// The file to append to. The file and its folder are created if they are missing.
     #[schemars(extend("examples" = ["out.txt"]))]
     path: String,
-    /// What a line holds. Default: `raw`.
+    /// The content of each line. Default: `raw`.
     format: Option<Format>,
 }
 
@@ -79,20 +79,22 @@ impl Appender {
         blocking(move || {
             append(&path, &lines).map_err(|error| {
                 Error::retry(format!("cannot write to {}: {error}", path.display()))
+                    .with_source(error)
             })
         })
         .await
     }
 }
 
-/// The file is opened anew each time, so it may be moved away for rotation.
+/// Appends `lines` and syncs the file. The file is reopened for each call, so it may be moved away
+/// for rotation.
 fn append(path: &Path, lines: &[u8]) -> io::Result<()> {
     let (folder, is_new) = (path.parent().unwrap_or(path), !path.exists());
     if is_new {
         fs::create_dir_all(folder)?;
     }
     let mut file = File::options().read(true).append(true).create(true).open(path)?;
-    // Other tasks and workers wait, so that lines never mix.
+    // The lock makes other tasks and workers wait, so that their lines never interleave.
     lock(&file)?;
     let found = file.metadata()?;
     let (length, mut last) = (found.len(), [b'\n']);
@@ -101,12 +103,12 @@ fn append(path: &Path, lines: &[u8]) -> io::Result<()> {
     }
     let line_break = if last == [b'\n'] || lines.is_empty() { &b""[..] } else { b"\n" };
     if let Err(error) = file.write_all(line_break).and_then(|()| file.write_all(lines)) {
-        // A full disk leaves no half line.
+        // Remove any partial line, such as one left by a full disk.
         let _ = file.set_len(length);
         return Err(error);
     }
     file.unlock()?;
-    // A device has nothing to sync, and refuses to.
+    // A device has nothing to sync, and returns an error for the attempt.
     if found.is_file() {
         file.sync_data()?;
     }
@@ -120,7 +122,7 @@ fn lock(file: &File) -> io::Result<()> {
             locked => return Ok(locked?),
         }
     }
-    Err(io::Error::other("another process has it locked, and may be frozen"))
+    Err(io::Error::other("another process has locked the file, and may be frozen"))
 }
 
 #[async_trait]

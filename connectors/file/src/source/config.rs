@@ -1,4 +1,4 @@
-//! The keys of a `file` source.
+//! The config of the `file` source.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -13,22 +13,26 @@ use shardgate_api::{Context, Error, Location, Result, Source, SourceConfig};
 use super::FileSource;
 use super::folder::Folder;
 
-/// Makes a record of each line of a file, or of the files in a folder, and follows them as they grow and are rotated.
+/// Reads each line of a file, or of the files in a folder, as a record. Follows the files as they
+/// grow and are rotated.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct FileSourceConfig {
-    /// A file, or a folder. Names that start with `.` or `_` are left out, and so are subfolders.
+    /// A file or a folder. Subfolders, and names that start with `.` or `_`, are skipped.
     #[schemars(extend("examples" = ["in.txt"]))]
     path: String,
-    /// For a folder: patterns such as `*.log`, of which a file's name must match one. Default: all names.
+    /// For a folder: patterns such as `*.log`. A file is read if its name matches one of them.
+    /// Default: all names.
     #[serde(default)]
     include: Vec<String>,
-    /// Patterns of the names to leave out.
+    /// Patterns of the file names to skip.
     #[serde(default)]
     exclude: Vec<String>,
-    /// A last line without a line break is taken once no program is writing the file, and it has not changed for this long. Default: 2s, or 1m for a file that has grown.
+    /// How long a file must be unchanged before a last line without a line break is read. No
+    /// program may have the file open for writing. Default: 2s, or 1m for a file that has grown.
     last_line_after: Option<Interval>,
-    /// What happens when a file was cut short or replaced, and no rotated copy is found. Default: `fail`.
+    /// What happens when a file was truncated or replaced, and no rotated copy is found. Default:
+    /// `fail`.
     #[serde(default)]
     on_data_loss: OnDataLoss,
 }
@@ -45,7 +49,7 @@ pub(super) enum OnDataLoss {
 
 pub(super) struct Settings {
     pub path: PathBuf,
-    /// Only the last part of `path`, so that the whole can be moved.
+    /// The last component of `path`. The rest is left out, so that the file or folder can be moved.
     pub stream: Arc<str>,
     pub last_line_after: Option<Duration>,
     pub on_data_loss: OnDataLoss,
@@ -67,8 +71,9 @@ impl FileSourceConfig {
     pub(super) fn into_settings(self, context: &Context) -> Result<Settings, ConfigError> {
         let path = context.path(&self.path).map_err(|error| error.under("path"))?;
         if self.path.contains('*') {
-            let error =
-                ConfigError::new("takes no `*`; name the folder, and put the pattern in `include`");
+            let error = ConfigError::new(
+                "cannot contain `*`; name the folder, and put the pattern in `include`",
+            );
             return Err(error.under("path"));
         }
         Ok(Settings {
@@ -86,7 +91,9 @@ impl FileSourceConfig {
 fn patterns(texts: &[String]) -> Result<Vec<Pattern>, ConfigError> {
     let pattern = |text: &String| {
         if text.contains('/') {
-            return Err(ConfigError::new("a pattern is for a file's name, and has no `/`"));
+            return Err(ConfigError::new(
+                "a pattern matches a file's name, and cannot contain `/`",
+            ));
         }
         Pattern::new(text)
             .map_err(|error| ConfigError::new(format!("expected a pattern: {}", error.msg)))
@@ -99,7 +106,8 @@ impl Settings {
         name.starts_with(['.', '_']) || self.exclude.iter().any(|pattern| pattern.matches(name))
     }
 
-    /// Whether a folder's file of this name is read for its own sake.
+    /// Whether `include` and `exclude` select a file with this name. Other files are read only as
+    /// rotated versions of a selected file.
     pub(super) fn selects(&self, name: &str) -> bool {
         let is_included =
             self.include.is_empty() || self.include.iter().any(|pattern| pattern.matches(name));
@@ -113,7 +121,8 @@ impl Settings {
             || file.parent().map(real) == Some(real(&self.path)) && self.selects(&name)
     }
 
-    /// A file may be a link that leads out of the folders that a pipeline from the API may use.
+    /// Fails if `file` is a link that leads out of the folders that a pipeline from the REST API
+    /// may use.
     pub(super) fn check_allowed(&self, file: &Path) -> Result<()> {
         if self.context.allowed_folders.is_some() {
             self.context.path(&file.to_string_lossy()).map_err(Error::fail)?;

@@ -1,4 +1,4 @@
-//! The bytes of one open file, unpacked if it is a gzip file.
+//! Reads the bytes of one open file, and decompresses them if the file is gzip.
 
 use std::fs::{File, Metadata};
 use std::io::{self, ErrorKind, Read, Seek};
@@ -7,12 +7,12 @@ use std::path::{Path, PathBuf};
 
 use flate2::read::MultiGzDecoder;
 
-use super::position::{CHECKED, FileId, Mark, check_of};
+use super::position::{CHECKED_BYTES, FileId, Mark, check_of};
 
 const CHUNK_BYTES: usize = 256 << 10;
 
 pub(super) struct Content {
-    /// Its name when it was opened.
+    /// The file's path when it was opened.
     pub path: PathBuf,
     file: File,
     kind: Kind,
@@ -20,30 +20,31 @@ pub(super) struct Content {
 
 enum Kind {
     Plain,
-    Gzip(Box<Unpacker>),
-    /// What it is, and what to do about that.
+    Gzip(Box<GzipReader>),
+    /// A file whose lines cannot be read. The text says what the file is, and what to do about it.
     Unreadable(&'static str),
 }
 
-/// It reads forwards cheaply, and starts over to go back.
+/// Random access to a gzip file. Reading forwards is cheap, and reading backwards restarts
+/// decompression.
 #[derive(Default)]
-struct Unpacker {
+struct GzipReader {
     decoder: Option<MultiGzDecoder<File>>,
-    /// The unpacked bytes from `start` up to where the decoder stands.
+    /// The decompressed bytes from `start` up to the decoder's position.
     window: Vec<u8>,
     start: u64,
-    /// Whether the last read met the end of a file that is still being written.
+    /// Whether the last read hit the end of an incomplete file, which is still being written.
     is_cut_off: bool,
 }
 
 /// How a file relates to a mark.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Fit {
-    /// It is not the file that the mark was taken in.
+    /// The mark was taken in a different file.
     None,
-    /// It begins with what was read.
+    /// The file begins with the bytes that were read up to the mark.
     Continues,
-    /// It is a compressed file that was read to its end.
+    /// The file is compressed, and was read to its end.
     Finished,
 }
 
@@ -57,7 +58,7 @@ fn read_raw(file: &File, offset: u64, length: usize) -> io::Result<Vec<u8>> {
     Ok(buffer)
 }
 
-impl Unpacker {
+impl GzipReader {
     fn read(&mut self, file: &File, offset: u64, length: usize) -> io::Result<Vec<u8>> {
         if offset < self.start || self.is_cut_off {
             *self = Self::default();
@@ -114,39 +115,40 @@ impl Content {
         matches!(self.kind, Kind::Plain)
     }
 
-    /// What it is, if its lines cannot be read.
-    pub(super) fn obstacle(&self) -> Option<&'static str> {
+    /// Why the file's lines cannot be read, if they cannot.
+    pub(super) fn unreadable_reason(&self) -> Option<&'static str> {
         if let Kind::Unreadable(what) = self.kind { Some(what) } else { None }
     }
 
-    /// Whether the last read has shown that a gzip file lacks its end.
+    /// Whether the last read showed that a gzip file is incomplete.
     pub(super) fn is_cut_off(&self) -> bool {
-        matches!(&self.kind, Kind::Gzip(unpacker) if unpacker.is_cut_off)
+        matches!(&self.kind, Kind::Gzip(gzip) if gzip.is_cut_off)
     }
 
-    /// Up to `length` bytes. There are fewer only at the end.
+    /// Reads `length` bytes at `offset`. Returns fewer only at the end of the file.
     pub(super) fn read(&mut self, offset: u64, length: usize) -> io::Result<Vec<u8>> {
         match &mut self.kind {
-            Kind::Gzip(unpacker) => unpacker.read(&self.file, offset, length),
+            Kind::Gzip(gzip) => gzip.read(&self.file, offset, length),
             _ => read_raw(&self.file, offset, length),
         }
     }
 
-    /// The sum of the first line's beginning, once the file has that much.
+    /// The checksum of the first line, or of its first [`CHECKED_BYTES`] bytes. `None` until the file has
+    /// that much.
     pub(super) fn head(&mut self) -> io::Result<Option<u32>> {
-        let bytes = self.read(0, CHECKED)?;
+        let bytes = self.read(0, CHECKED_BYTES)?;
         let line = bytes.split_inclusive(|byte| *byte == b'\n').next().unwrap_or_default();
-        Ok((line.len() == CHECKED || line.ends_with(b"\n")).then(|| crc32fast::hash(line)))
+        Ok((line.len() == CHECKED_BYTES || line.ends_with(b"\n")).then(|| crc32fast::hash(line)))
     }
 
-    /// The `check` of a mark at `offset`, unless the file is shorter.
+    /// The `check` of a mark at `offset`. `None` if the file is shorter than that.
     pub(super) fn check_at(&mut self, offset: u64) -> io::Result<Option<u32>> {
-        let length = offset.min(CHECKED as u64) as usize;
+        let length = offset.min(CHECKED_BYTES as u64) as usize;
         let before = self.read(offset - length as u64, length)?;
         Ok((before.len() == length).then(|| check_of(&before)))
     }
 
-    /// The sum of up to `limit` bytes from the beginning, and how many there are.
+    /// Returns the checksum of the first `limit` bytes, and the number of bytes found.
     pub(super) fn sum_to(&mut self, limit: u64) -> io::Result<(u32, u64)> {
         let (mut hasher, mut offset) = (crc32fast::Hasher::new(), 0);
         loop {
@@ -159,10 +161,11 @@ impl Content {
         }
     }
 
-    /// A mark after its last byte. For a compressed file it is in the bytes as they are stored.
+    /// A mark after the file's last byte. For a compressed file, the mark refers to the compressed
+    /// bytes.
     pub(super) fn end_mark(&self) -> io::Result<Mark> {
         let found = self.metadata()?;
-        let length = found.len().min(CHECKED as u64);
+        let length = found.len().min(CHECKED_BYTES as u64);
         let check = check_of(&read_raw(&self.file, found.len() - length, length as usize)?);
         Ok(Mark {
             offset: found.len(),
@@ -172,7 +175,8 @@ impl Content {
         })
     }
 
-    /// Compares the last bytes before the mark, and with `is_thorough` all of them.
+    /// Compares the file with `mark`. Checks the last bytes before the mark, or all of them if
+    /// `is_thorough`.
     pub(super) fn fit(&mut self, mark: &Mark, is_thorough: bool) -> io::Result<Fit> {
         if !self.is_plain() {
             let end = self.end_mark()?;
@@ -180,7 +184,7 @@ impl Content {
                 return Ok(Fit::Finished);
             }
         }
-        let fits = self.obstacle().is_none()
+        let fits = self.unreadable_reason().is_none()
             && (mark.head.is_none() || self.head()? == mark.head)
             && self
                 .check_at(mark.offset)?
@@ -191,7 +195,8 @@ impl Content {
         Ok(if fits { Fit::Continues } else { Fit::None })
     }
 
-    /// Whether any process has it open for writing. Linux tells only the file's owner and root.
+    /// Whether any process has the file open for writing. `None` if unknown, because Linux tells
+    /// only the file's owner and root.
     #[cfg(target_os = "linux")]
     #[allow(unsafe_code)]
     pub(super) fn has_writer(&self) -> Option<bool> {
@@ -201,7 +206,8 @@ impl Content {
         let fcntl = |command, value: libc::c_int| unsafe {
             libc::fcntl(self.file.as_raw_fd(), command, value)
         };
-        // A writer that opens the file during the lease sends a signal. This one is ignored by default.
+        // The kernel sends a signal if a writer opens the file during the lease. Choose SIGURG,
+        // which is ignored by default.
         if fcntl(F_SETSIG, libc::SIGURG) != 0 {
             return None;
         }

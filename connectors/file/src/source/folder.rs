@@ -1,7 +1,7 @@
-//! Lists the source's files, and says which split each belongs to.
+//! Lists the source's files, and assigns each file to a split.
 //!
-//! A file belongs to the split under whose name it was first seen, whatever it is renamed to. A new
-//! file whose name is a rotated version of a split's name belongs to that split too.
+//! A file belongs to the split under whose name it was first seen, even after it is renamed. A new
+//! file whose name is a rotated version of a split's name also belongs to that split.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fs::{self, Metadata};
@@ -15,54 +15,55 @@ use shardgate_api::{Error, Result, Split, SplitId};
 
 use super::config::Settings;
 use super::names::originals;
-use super::position::{Contexts, FileId, Mark, Position};
+use super::position::{FileId, Mark, Position, RecentPositions};
 use super::unreadable;
 
 const MAX_FILES: usize = 10_000;
 
-/// Each position has a mark for each file of its split. Further files become splits of their own.
+/// The maximum number of files in a split, because a position holds a mark for each of them.
+/// Further files become splits of their own.
 const MAX_ROTATED_FILES: usize = 1000;
 
-/// The readers of idle files share a listing of this age.
+/// The readers of idle files share a listing until it is this old.
 const LISTING_AGE: Duration = Duration::from_secs(1);
 
 /// A listing can miss a file that is being renamed, so its owner is remembered for a while.
 const OWNER_KEPT_FOR: Duration = Duration::from_secs(60);
 
-/// With more splits than this, an idle one closes its file.
+/// With more splits than this, an idle split closes its file.
 const MAX_OPEN_FILES: usize = 256;
 
-/// A file's length and time, which change when it is written.
+/// A file's length and modification time, which change when the file is written.
 pub(super) type FileState = (u64, Option<SystemTime>);
 
 pub(super) fn state_of(found: &Metadata) -> FileState {
     (found.len(), found.modified().ok())
 }
 
-/// One of a split's files, as it is now.
+/// One of a split's files, as it was last listed.
 #[derive(Clone, PartialEq)]
-pub(super) struct Member {
+pub(super) struct SplitFile {
     pub path: PathBuf,
     pub name: Arc<str>,
     pub id: FileId,
     pub state: FileState,
-    /// Whether it has the split's name.
+    /// Whether this is the live file, which has the split's name.
     pub is_live: bool,
-    /// Whether the settings ask for a file of its name.
+    /// Whether the settings select a file with this name.
     pub is_selected: bool,
 }
 
 pub(super) struct Folder {
     pub settings: Settings,
-    pub contexts: Contexts,
-    known: Mutex<Known>,
+    pub recent_positions: RecentPositions,
+    known: Mutex<FolderState>,
 }
 
 #[derive(Default)]
-struct Known {
+struct FolderState {
     /// Each file's split, and when the file was last seen.
     owners: HashMap<FileId, (Arc<str>, Instant)>,
-    /// By split, the stored marks of format 1, in which each name was a split.
+    /// The stored marks of format 1, by split. In that format, each file name was a separate split.
     old_marks: BTreeMap<Arc<str>, Mark>,
     /// Whether `path` is a folder, once that is known.
     is_folder: Option<bool>,
@@ -80,13 +81,13 @@ pub(super) fn hash_of(split: &str) -> u32 {
     crc32fast::hash(split.as_bytes())
 }
 
-impl Member {
-    /// When it was last written, in Unix seconds.
+impl SplitFile {
+    /// The file's modification time, in Unix seconds.
     pub(super) fn modified(&self) -> Option<u64> {
         Some(self.state.1?.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_secs())
     }
 
-    /// Sorts a split's files from the oldest to the live one.
+    /// A sort key that orders a split's files from the oldest to the live file.
     pub(super) fn age_order(&self) -> impl Ord + use<> {
         (self.is_live, self.state.1, std::cmp::Reverse(self.name.clone()))
     }
@@ -94,14 +95,14 @@ impl Member {
 
 impl Folder {
     pub(super) fn new(settings: Settings) -> Self {
-        Self { settings, contexts: Contexts::default(), known: Mutex::default() }
+        Self { settings, recent_positions: RecentPositions::default(), known: Mutex::default() }
     }
 
-    fn known(&self) -> MutexGuard<'_, Known> {
+    fn known(&self) -> MutexGuard<'_, FolderState> {
         self.known.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Gives the split the files that its position has marks in.
+    /// Assigns to the split every file in which its stored position has a mark.
     pub(super) fn note_stored(&self, split: &SplitId, position: &Position) {
         if split.stream.split('/').next() != Some(&self.settings.stream) {
             return;
@@ -123,7 +124,7 @@ impl Folder {
         }
     }
 
-    /// The marks of format 1 that splits with these names have.
+    /// The format 1 marks of the splits whose names are rotated versions of `split`.
     pub(super) fn old_marks_of_versions(&self, split: &str) -> Vec<Mark> {
         let known = self.known();
         let versions = known
@@ -140,7 +141,8 @@ impl Folder {
             .is_none_or(|(_, listing)| listing.splits.len() <= MAX_OPEN_FILES)
     }
 
-    /// A folder's splits are each a stream, so that the runtime leaves those alone that are gone.
+    /// Lists the splits. Each split of a folder is its own stream, so that the runtime does not
+    /// expire a split whose files are gone.
     pub(super) fn splits(&self) -> Result<Vec<Split>> {
         let (listing, stream) = (self.listing(Duration::ZERO)?, &self.settings.stream);
         let split = |name: &Arc<str>| {
@@ -152,35 +154,36 @@ impl Folder {
             Split::new(SplitId::new(stream, Arc::clone(name)), hash_of(name))
         };
         if !listing.is_folder && listing.splits.is_empty() {
-            return Err(unreadable(&self.settings.path, &ErrorKind::NotFound.into()));
+            return Err(unreadable(&self.settings.path, ErrorKind::NotFound.into()));
         }
         Ok(listing.splits.keys().map(split).collect())
     }
 
-    /// The split's files, oldest first, with the live one last. Unless `is_fresh`, a new one may be missing.
-    pub(super) fn members(&self, split: &Arc<str>, is_fresh: bool) -> Result<Vec<Member>> {
+    /// The split's files, oldest first, with the live file last. Unless `is_fresh`, a new file may
+    /// be missing.
+    pub(super) fn members(&self, split: &Arc<str>, is_fresh: bool) -> Result<Vec<SplitFile>> {
         let listing = match self.listing(if is_fresh { Duration::ZERO } else { LISTING_AGE }) {
             Ok(listing) => listing,
-            // What keeps new files from being listed need not hold up those that are known.
+            // An error that prevents listing new files must not stop the reading of known files.
             Err(error) => {
                 self.known().listing.as_ref().map(|(_, last)| Arc::clone(last)).ok_or(error)?
             }
         };
         let mut names = listing.splits.get(split).cloned().unwrap_or_default();
-        // A file may have two names, and the split's own then counts.
+        // A file may have two names. The split's own name then takes precedence.
         names.sort_by_key(|name| name != split);
-        let mut members = Vec::<Member>::new();
+        let mut members = Vec::<SplitFile>::new();
         for name in names {
             let path = listing.folder.join(&*name);
             let found = match fs::metadata(&path) {
                 Err(error) if error.kind() == ErrorKind::NotFound => continue,
-                found => found.map_err(|error| unreadable(&path, &error))?,
+                found => found.map_err(|error| unreadable(&path, error))?,
             };
             let (id, is_live) = (FileId::of(&found), name == *split);
             let is_foreign = self.known().owners.get(&id).is_some_and(|(owner, _)| owner != split);
             if !is_foreign && members.iter().all(|member| member.id != id) {
                 let is_selected = is_live || listing.is_folder && self.settings.selects(&name);
-                members.push(Member {
+                members.push(SplitFile {
                     path,
                     name,
                     id,
@@ -190,11 +193,11 @@ impl Folder {
                 });
             }
         }
-        members.sort_by_key(Member::age_order);
+        members.sort_by_key(SplitFile::age_order);
         Ok(members)
     }
 
-    /// Gives the split a file that it is about to read, and that no listing may have shown yet.
+    /// Assigns to the split a file that it is about to read, and that may not have been listed yet.
     pub(super) fn claim(&self, split: &Arc<str>, id: FileId) {
         self.known().owners.entry(id).or_insert_with(|| (Arc::clone(split), Instant::now()));
     }
@@ -214,13 +217,13 @@ impl Folder {
         Ok(listing)
     }
 
-    fn list(&self, known: &mut Known) -> Result<Listing> {
+    fn list(&self, known: &mut FolderState) -> Result<Listing> {
         let Settings { path, stream, .. } = &self.settings;
         let is_folder = match fs::metadata(path) {
             Ok(found) if found.is_dir() || found.is_file() => found.is_dir(),
             Ok(_) => {
                 return Err(Error::fail(format!(
-                    "{} is no regular file, so it has no positions",
+                    "{} is not a regular file, so it has no positions",
                     path.display()
                 )));
             }
@@ -228,7 +231,7 @@ impl Folder {
             Err(error) if error.kind() == ErrorKind::NotFound && known.is_folder == Some(false) => {
                 false
             }
-            Err(error) => return Err(unreadable(path, &error)),
+            Err(error) => return Err(unreadable(path, error)),
         };
         known.is_folder = Some(is_folder);
         let folder = if is_folder { path } else { path.parent().unwrap_or(path) };
@@ -262,13 +265,13 @@ impl Folder {
         }
         known.owners.retain(|_, (_, seen)| seen.elapsed() < OWNER_KEPT_FOR);
         let in_use: HashSet<_> = known.owners.values().map(|(owner, _)| hash_of(owner)).collect();
-        self.contexts.retain(|split| in_use.contains(&split));
+        self.recent_positions.retain(|split| in_use.contains(&split));
         Ok(Listing { folder: folder.to_owned(), is_folder, splits })
     }
 
-    /// In the order of their names.
+    /// The folder's files, sorted by name.
     fn files_in(&self, folder: &Path) -> Result<Vec<(Arc<str>, FileId)>> {
-        let (failed, mut files, mut selected) = (|error| unreadable(folder, &error), Vec::new(), 0);
+        let (failed, mut files, mut selected) = (|error| unreadable(folder, error), Vec::new(), 0);
         for entry in fs::read_dir(folder).map_err(failed)? {
             let (path, name) =
                 entry.map(|entry| (entry.path(), entry.file_name())).map_err(failed)?;
@@ -288,7 +291,7 @@ impl Folder {
             if selected > MAX_FILES {
                 let folder = folder.display();
                 return Err(Error::retry(format!(
-                    "{folder} has more than {MAX_FILES} files; remove those that are read"
+                    "{folder} has more than {MAX_FILES} files; remove the files that have been read"
                 )));
             }
         }
@@ -296,8 +299,8 @@ impl Folder {
         Ok(files)
     }
 
-    /// The one file, and those in its folder that may be versions of it. The folder need not be readable.
-    fn files_beside(&self, folder: &Path, known: &Known) -> Vec<(Arc<str>, FileId)> {
+    /// The configured file, and its possible rotated versions. The folder need not be readable.
+    fn files_beside(&self, folder: &Path, known: &FolderState) -> Vec<(Arc<str>, FileId)> {
         let own = &self.settings.stream;
         let inodes: HashSet<_> = known.owners.keys().map(|id| id.0).collect();
         let versions = fs::read_dir(folder).into_iter().flatten().flatten().filter_map(|entry| {

@@ -1,8 +1,11 @@
-//! Follows a file, or the files of a folder.
+//! The `file` source, which follows a file or the files of a folder.
 //!
-//! A split is a log: a file under its first name, with the files that rotation makes of it. It never
-//! ends, since it may yet grow. `folder` says which files belong to which split. A position has a mark
-//! for each of them, `matching` finds the file that each mark belongs to by now, and `log` reads on.
+//! A split is a *log*: a live file together with the files that rotation makes from it. A split
+//! never ends, because its file may still grow. A position has a *mark* for each of the split's
+//! files, which says how far that file has been read.
+//!
+//! `folder` assigns files to splits, `matching` finds the file for each mark, and `log` chooses the
+//! next file and reads it.
 
 mod config;
 mod content;
@@ -31,26 +34,26 @@ pub use self::config::FileSourceConfig;
 use self::folder::Folder;
 use self::log::{Log, Step};
 use self::matching::Marked;
-use self::page::{LONGEST_LINE, PAGE_BYTES};
+use self::page::{MAX_LINE_BYTES, PAGE_BYTES};
 use self::position::Position;
 use crate::blocking;
 
-/// The pause after a look that found nothing doubles between these.
+/// The shortest and the longest pause of an idle reader. The pause doubles each time nothing is
+/// found.
 const PAUSES: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(1)];
 
 struct FileSource(Arc<Folder>);
 
-fn unreadable(path: &Path, error: &io::Error) -> Error {
-    Error::retry(format!("cannot read {}: {error}", path.display()))
+fn unreadable(path: &Path, error: io::Error) -> Error {
+    Error::retry(format!("cannot read {}: {error}", path.display())).with_source(error)
 }
 
-/// `None` if the log has no rotated files.
+/// A position that skips the split's rotated files. `None` if the split has no rotated files.
 fn after_rotated_files(folder: &Folder, split: &SplitId) -> Result<Option<Position>> {
     let mut marks = Vec::new();
     for member in folder.members(&split.name, true)?.into_iter().filter(|each| !each.is_live) {
         let skipped = Marked::skipped(member);
-        marks
-            .push(skipped.map_err(|error| unreadable(&folder.settings.path, &error))?.dated_mark());
+        marks.push(skipped.map_err(|error| unreadable(&folder.settings.path, error))?.dated_mark());
     }
     Ok((!marks.is_empty()).then(|| Position { others: Some(marks), ..Position::default() }))
 }
@@ -59,8 +62,8 @@ fn after_rotated_files(folder: &Folder, split: &SplitId) -> Result<Option<Positi
 impl Source for FileSource {
     type Position = Position;
 
-    /// A single file starts after the rotated versions that it has at this moment. That is stored at
-    /// once, so a rotation before the first commit hides no line.
+    /// A single file starts after the rotated versions that exist now. That start is stored
+    /// immediately, so a rotation before the first commit loses no lines.
     async fn starts(&self, pinned: &[&str]) -> Result<Vec<Start<Position>>> {
         let (folder, had_start) =
             (Arc::clone(&self.0), pinned.iter().any(|each| !each.contains('/')));
@@ -94,7 +97,7 @@ impl Source for FileSource {
             for split in folder.splits()? {
                 for member in folder.members(&split.id.name, false)? {
                     folder.settings.check_allowed(&member.path)?;
-                    File::open(&member.path).map_err(|error| unreadable(&member.path, &error))?;
+                    File::open(&member.path).map_err(|error| unreadable(&member.path, error))?;
                 }
             }
             Ok(())
@@ -114,7 +117,7 @@ impl Source for FileSource {
     ) -> Result<Box<dyn Reader<Position>>> {
         resume.position.iter().for_each(|position| self.0.note_stored(split, position));
         let (folder, name) = (Arc::clone(&self.0), Arc::clone(&split.name));
-        Ok(Box::new(Follower {
+        Ok(Box::new(FileReader {
             log: Some(Box::new(Log::new(folder, name, resume.position, resume.repeats_last))),
             budget: resume.budget,
             reservation: None,
@@ -123,12 +126,12 @@ impl Source for FileSource {
     }
 
     fn position_after(&self, origin: &Origin) -> Result<Position> {
-        let position = self.0.contexts.position_after(origin);
-        position.ok_or_else(|| Error::fail("a record's origin is no place in a file"))
+        let position = self.0.recent_positions.position_after(origin);
+        position.ok_or_else(|| Error::fail("a record's origin is not a place in a file"))
     }
 
     fn describe(&self, origin: &Origin) -> String {
-        let end = self.0.contexts.position_after(origin).unwrap_or_default().current.offset;
+        let end = self.0.recent_positions.position_after(origin).unwrap_or_default().current.offset;
         format!("the line that ends at byte {end}")
     }
 
@@ -146,15 +149,15 @@ impl Source for FileSource {
     }
 }
 
-struct Follower {
-    /// `None` while a blocking thread has it.
+struct FileReader {
+    /// `None` while a blocking thread is using the log.
     log: Option<Box<Log>>,
     budget: Budget,
     reservation: Option<Reservation>,
     pause: Duration,
 }
 
-impl Follower {
+impl FileReader {
     async fn with_log(
         &mut self,
         work: impl FnOnce(&mut Log) -> Result<Step> + Send + 'static,
@@ -168,21 +171,21 @@ impl Follower {
 }
 
 #[async_trait]
-impl Reader<Position> for Follower {
+impl Reader<Position> for FileReader {
     async fn next(&mut self) -> Result<Batch<Position>> {
         self.reservation = None;
         if !self.pause.is_zero() {
             sleep(self.pause).await;
         }
-        let (now, mut room) = (Timestamp::now(), PAGE_BYTES);
+        let (now, mut max_bytes) = (Timestamp::now(), PAGE_BYTES);
         let mut step = Step::LookAgain;
         loop {
             self.reservation = None;
             step = match step {
                 Step::LookAgain => self.with_log(Log::look).await?,
                 Step::Read => {
-                    self.reservation = Some(self.budget.reserve(2 * room).await);
-                    match self.with_log(move |log| log.read(room)).await? {
+                    self.reservation = Some(self.budget.reserve(2 * max_bytes).await);
+                    match self.with_log(move |log| log.read(max_bytes)).await? {
                         Step::Lines { mut batch, is_caught_up } => {
                             if is_caught_up {
                                 (batch.read_through, batch.idle_for) = (Some(now), PAUSES[1]);
@@ -193,8 +196,8 @@ impl Reader<Position> for Follower {
                         other => other,
                     }
                 }
-                Step::NeedsRoom => {
-                    room = LONGEST_LINE.min(room * 8);
+                Step::NeedsLargerRead => {
+                    max_bytes = MAX_LINE_BYTES.min(max_bytes * 8);
                     Step::Read
                 }
                 Step::Lines { batch, .. } => return Ok(*batch),

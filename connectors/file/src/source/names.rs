@@ -1,4 +1,4 @@
-//! The names that rotation gives to files. No I/O.
+//! Recognises the names that rotation gives to files. No I/O.
 
 const COMPRESSED: [&str; 5] = [".gz", ".zst", ".xz", ".bz2", ".zip"];
 
@@ -6,8 +6,9 @@ pub(super) fn without_compression(name: &str) -> &str {
     COMPRESSED.iter().find_map(|ending| name.strip_suffix(ending)).unwrap_or(name)
 }
 
-/// The names of which `name` can be a rotated version, shortest first. For `app.log` those versions
-/// are such as `app.log.1`, `app.1.log`, `app.log-20260131` and `app-2026-01-31.log`, compressed or not.
+/// The names from which rotation could have produced `name`, shortest first. For example, `app.log`
+/// is an original of `app.log.1`, `app.1.log`, `app.log-20260131` and `app-2026-01-31.log`,
+/// compressed or not.
 pub(super) fn originals(name: &str) -> Vec<String> {
     let plain = without_compression(name);
     let mut found: Vec<_> = stems(plain).map(str::to_owned).collect();
@@ -19,7 +20,7 @@ pub(super) fn originals(name: &str) -> Vec<String> {
     found
 }
 
-/// Each beginning of `text` that only a number or a date follows.
+/// Each prefix of `text` that is followed by only a number or a date.
 fn stems(text: &str) -> impl Iterator<Item = &str> {
     let splits = text.match_indices(['.', '-', '_']).map(|(at, _)| text.split_at(at));
     splits.filter(|(stem, suffix)| !stem.is_empty() && is_counter(suffix)).map(|(stem, _)| stem)

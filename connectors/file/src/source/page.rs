@@ -1,4 +1,4 @@
-//! Reads the lines that follow a position.
+//! Reads one page of lines after a position.
 
 use std::io;
 
@@ -6,11 +6,11 @@ use crc32fast::Hasher;
 use shardgate_api::{Batch, Bytes, Record, Rejected};
 
 use super::content::Content;
-use super::position::{CHECKED, Mark, Position, check_of, origin};
+use super::position::{CHECKED_BYTES, Mark, Position, check_of, origin};
 
 pub(super) const PAGE_BYTES: usize = 256 << 10;
 const PAGE_LINES: usize = 2000;
-pub(super) const LONGEST_LINE: usize = 16 << 20;
+pub(super) const MAX_LINE_BYTES: usize = 16 << 20;
 
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
@@ -20,15 +20,15 @@ pub(super) enum Page {
     /// No line is complete. This many bytes follow the position.
     End(u64),
     /// The next line is longer than the bytes that were allowed.
-    NeedsRoom,
-    /// The file is not the one that the position was taken in.
+    NeedsLargerRead,
+    /// The position was taken in a different file.
     Replaced,
 }
 
-/// What [`read`] works on.
-pub(super) struct Reading<'a> {
+/// One read of a page, which advances the position.
+pub(super) struct PageReader<'a> {
     pub content: &'a mut Content,
-    /// Its current mark must have a `sum`.
+    /// The position's current mark must have a `sum`.
     pub at: &'a mut Position,
     /// The hash of the split's name.
     pub split: u32,
@@ -36,24 +36,24 @@ pub(super) struct Reading<'a> {
     pub finished_at: Option<u64>,
 }
 
-impl Reading<'_> {
-    /// Reads up to `room` bytes.
-    pub(super) fn read(mut self, room: usize) -> io::Result<Page> {
+impl PageReader<'_> {
+    /// Reads up to `max_bytes` bytes.
+    pub(super) fn read(mut self, max_bytes: usize) -> io::Result<Page> {
         let Mark { offset, check, .. } = self.at.current;
-        let known = offset.min(CHECKED as u64) as usize;
+        let known = offset.min(CHECKED_BYTES as u64) as usize;
         let base = offset - known as u64;
-        let buffer = Bytes::from(self.content.read(base, known + room)?);
+        let buffer = Bytes::from(self.content.read(base, known + max_bytes)?);
         if buffer.len() < known || check.is_some_and(|check| check != check_of(&buffer[..known])) {
             return Ok(Page::Replaced);
         }
         let (mut batch, mut start) = (Batch::empty(), known);
-        let is_all = buffer.len() < known + room;
+        let is_all = buffer.len() < known + max_bytes;
         let last_byte = buffer[..known].last().filter(|_| check.is_some());
         // A writer that keeps its offset in a truncated file leaves a hole before its next line.
         if offset == 0 || last_byte == Some(&0) {
             start += buffer[start..].iter().take_while(|byte| **byte == 0).count();
         }
-        if start >= known + CHECKED {
+        if start >= known + CHECKED_BYTES {
             let carry = std::mem::take(&mut self.at.carry);
             self.advance(&buffer[..start], known);
             self.at.carry = carry;
@@ -72,7 +72,7 @@ impl Reading<'_> {
                 Some(length) => start + length + 1,
                 None if self.finished_at == Some(base + buffer.len() as u64) => buffer.len(),
                 None if is_all || has_moved => break,
-                None if room < LONGEST_LINE => return Ok(Page::NeedsRoom),
+                None if max_bytes < MAX_LINE_BYTES => return Ok(Page::NeedsLargerRead),
                 None => return self.pass_long_line(),
             };
             let mut line = buffer.slice(start..end);
@@ -85,7 +85,7 @@ impl Reading<'_> {
             if !text.is_empty() {
                 let record = self.record(Some(line.slice_ref(text)));
                 if is_rest_of_line {
-                    let reason = "it is the rest of a last line that was taken as finished. Raise `last_line_after`";
+                    let reason = "this is the rest of a last line that was read as finished. Raise `last_line_after`";
                     batch.rejected = Some(Rejected::new(record, reason));
                 } else {
                     batch.records.push(record);
@@ -101,7 +101,8 @@ impl Reading<'_> {
         })
     }
 
-    /// Moves the position past `bytes`, of which it has passed the first `passed` already.
+    /// Advances the position to the end of `bytes`. The first `passed` bytes are already behind the
+    /// position.
     fn advance(&mut self, bytes: &[u8], passed: usize) {
         let Position { current, total, carry, .. } = &mut *self.at;
         let mut hasher = Hasher::new_with_initial(current.sum.unwrap_or(0));
@@ -118,11 +119,12 @@ impl Reading<'_> {
         record
     }
 
-    /// Rejects the next line, which is too long, once it is complete.
+    /// Skips and rejects the next line, which is too long. Does nothing until that line is
+    /// complete.
     fn pass_long_line(mut self) -> io::Result<Page> {
         let before = self.at.clone();
         loop {
-            let known = self.at.current.offset.min(CHECKED as u64) as usize;
+            let known = self.at.current.offset.min(CHECKED_BYTES as u64) as usize;
             let chunk =
                 self.content.read(self.at.current.offset - known as u64, known + PAGE_BYTES)?;
             let rest = chunk.get(known..).unwrap_or_default();
@@ -133,7 +135,7 @@ impl Reading<'_> {
             if line_break.is_some() || self.finished_at == Some(self.at.current.offset) {
                 let reason = format!(
                     "the line is longer than {}MiB, and is left in its file",
-                    LONGEST_LINE >> 20
+                    MAX_LINE_BYTES >> 20
                 );
                 let mut batch = Batch::empty();
                 batch.rejected = Some(Rejected::new(self.record(None), reason));
@@ -152,7 +154,7 @@ impl Reading<'_> {
 /// is too long.
 pub(super) fn rewind(content: &mut Content, at: &mut Position) -> io::Result<bool> {
     let end = at.current.offset;
-    for length in [PAGE_BYTES, LONGEST_LINE].map(|length| end.min(length as u64)) {
+    for length in [PAGE_BYTES, MAX_LINE_BYTES].map(|length| end.min(length as u64)) {
         let bytes = content.read(end - length, length.saturating_sub(1) as usize)?;
         let start = match bytes.iter().rposition(|byte| *byte == b'\n') {
             Some(line_break) => end - length + line_break as u64 + 1,

@@ -1,4 +1,4 @@
-//! Where to resume a log. Part of the stored format.
+//! The position of a split in its files. This is part of the stored format.
 
 use std::collections::HashMap;
 use std::fs::Metadata;
@@ -10,12 +10,14 @@ use serde::{Deserialize, Serialize};
 use shardgate_api::Origin;
 
 /// How many bytes before a mark its `check` covers.
-pub(super) const CHECKED: usize = 256;
+pub(super) const CHECKED_BYTES: usize = 256;
 
-/// A split's positions are needed again for records that are still on their way to the sink.
-const CONTEXTS_PER_SPLIT: usize = 4;
+/// How many recent positions are kept per split. They are needed for records that are still on
+/// their way to the sink.
+const POSITIONS_PER_SPLIT: usize = 4;
 
-/// Stays the same when a file is renamed. The time of creation tells apart the files that reuse an inode.
+/// A file's inode and creation time, which a rename does not change. The creation time
+/// distinguishes files that reuse an inode.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct FileId(pub u64, u64);
 
@@ -26,48 +28,49 @@ impl FileId {
     }
 }
 
-/// How far one file is read. All sums are CRC-32s.
+/// How far one file has been read. All checksums are CRC-32.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Mark {
     pub offset: u64,
-    /// Of the last bytes before `offset`.
+    /// The checksum of the last [`CHECKED_BYTES`] bytes before `offset`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub check: Option<u32>,
-    /// Of all bytes before `offset`.
+    /// The checksum of all bytes before `offset`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sum: Option<u32>,
-    /// Of the first line's beginning.
+    /// The checksum of the start of the first line.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub head: Option<u32>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub file: Option<FileId>,
-    /// For a file other than the current one: when it was last written, in Unix seconds.
+    /// The modification time in Unix seconds. Not set for the current file.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub modified: Option<u64>,
 }
 
 /// The `check` of a mark that follows `before`.
 pub(super) fn check_of(before: &[u8]) -> u32 {
-    crc32fast::hash(&before[before.len().saturating_sub(CHECKED)..])
+    crc32fast::hash(&before[before.len().saturating_sub(CHECKED_BYTES)..])
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(from = "Stored", into = "Stored")]
 pub(super) struct Position {
-    /// In the file that is being read.
+    /// The mark in the file that is being read.
     pub current: Mark,
-    /// The bytes that were read of all files. It orders the log's records.
+    /// The number of bytes read from all files. It orders the log's records.
     pub total: u64,
-    /// In the log's other files. `None` in format 1, and in a position that an operator has typed.
+    /// The marks in the log's other files. `None` in format 1, and in a position that an operator
+    /// has entered.
     pub others: Option<Vec<Mark>>,
     /// Whether the log is rotated by copying and truncating, which can cut a line in two.
     pub is_copied: bool,
-    /// The beginning of such a line. The current file has the rest.
+    /// The start of a line that rotation has cut in two. The current file has the rest.
     pub carry: Vec<u8>,
 }
 
-/// The current mark's fields stand at the top, as in format 1.
+/// The stored form of a position. The current mark's fields are at the top level, as in format 1.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Stored {
@@ -106,29 +109,31 @@ impl From<Position> for Stored {
     }
 }
 
-/// `TOTAL:CHECK:SUM:OFFSET:SPLIT`, where the last is a hash of the split's name. Format 1 had `OFFSET:CHECK`.
+/// A record's origin is `TOTAL:CHECK:SUM:OFFSET:SPLIT`, where `SPLIT` is the hash of the split's
+/// name. Format 1 had `OFFSET:CHECK`.
 pub(super) fn origin(total: u64, mark: &Mark, split: u32) -> Origin {
     let (offset, check, sum) = (mark.offset, mark.check.unwrap_or(0), mark.sum.unwrap_or(0));
     Origin::new(format!("{total}:{check}:{sum}:{offset}:{split}").into(), None)
 }
 
-/// The recent positions of each split, by the hash of its name. They supply what is too long for an origin.
+/// The recent positions of each split, by the hash of its name. They supply the parts of a position
+/// that are too long for an origin.
 #[derive(Default)]
-pub(super) struct Contexts(Mutex<HashMap<u32, Vec<Position>>>);
+pub(super) struct RecentPositions(Mutex<HashMap<u32, Vec<Position>>>);
 
-/// The bytes that were read before the position's current file.
+/// The number of bytes that were read before the position's current file.
 fn start_of(total: u64, offset: u64) -> u64 {
     total.wrapping_sub(offset)
 }
 
-impl Contexts {
+impl RecentPositions {
     pub(super) fn note(&self, split: u32, position: &Position) {
         let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let (recent, start) =
             (all.entry(split).or_default(), start_of(position.total, position.current.offset));
         recent.retain(|each| start_of(each.total, each.current.offset) != start);
         recent.insert(0, position.clone());
-        recent.truncate(CONTEXTS_PER_SPLIT);
+        recent.truncate(POSITIONS_PER_SPLIT);
     }
 
     pub(super) fn retain(&self, is_wanted: impl Fn(u32) -> bool) {

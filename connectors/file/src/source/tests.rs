@@ -1,3 +1,5 @@
+//! Tests of the file source on a temporary folder, including rotation.
+
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::PathBuf;
@@ -107,14 +109,14 @@ impl Bench {
                 assert!(count < 10_000, "{split} never becomes idle");
                 step = match step {
                     Step::LookAgain => log.look()?,
-                    Step::Read | Step::NeedsRoom => log.read(PAGE_BYTES)?,
+                    Step::Read | Step::NeedsLargerRead => log.read(PAGE_BYTES)?,
                     Step::Idle => break,
                     Step::Lines { batch, .. } => {
                         // The runtime stores either of these.
                         let after = batch
                             .records
                             .last()
-                            .map(|last| self.folder.contexts.position_after(&last.origin));
+                            .map(|last| self.folder.recent_positions.position_after(&last.origin));
                         let after = after
                             .flatten()
                             .filter(|_| batch.rejected.is_none() && fastrand::bool());
