@@ -14,21 +14,21 @@ use tokio::time::{Instant, sleep, sleep_until};
 const STREAM: &str = "generated";
 const BATCH_BYTES: usize = 256 << 10;
 
-/// A batch holds the records of this much time.
+/// Each batch holds the records that are due in this interval.
 const TICK: Duration = Duration::from_millis(50);
 const IDLE: Duration = Duration::from_secs(5);
 
-/// Makes up records such as `{"id":7,"split":0}`, with 100 keys in each split.
+/// Generates records such as `{"id":7,"split":0}`, with 100 keys in each split.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct GenerateConfig {
-    /// How many records each split has. Default: no end.
+    /// The number of records in each split. Default: no end.
     count: Option<u64>,
-    /// Records a second in each split.
+    /// Records per second in each split.
     rate: f64,
     /// The number of splits, from 1 to 1000.
     splits: u32,
-    /// Fills each value up to this size, with a field `padding`. At most 1MiB.
+    /// Pads each value to this size with a field called `padding`. At most 1MiB.
     size: Option<ByteSize>,
 }
 
@@ -71,9 +71,10 @@ impl Source for Generator {
     }
 
     async fn open(&self, split: &SplitId, resume: Resume<u64>) -> Result<Box<dyn Reader<u64>>> {
-        let split = split.name.parse().map_err(|_| Error::fail("this is no split's name"))?;
+        let split =
+            split.name.parse().map_err(|_| Error::fail("the split's name is not a number"))?;
         Ok(Box::new(Counter {
-            // One that was stored stays, also after `splits` is lowered.
+            // A stored split is still opened after `splits` is lowered. It then yields nothing.
             end: if split < self.0.splits { self.0.count.unwrap_or(u64::MAX) } else { 0 },
             size: self.0.size.map_or(0, |size| size.0),
             rate: self.0.rate,
@@ -108,7 +109,7 @@ impl Counter {
         if let Some(room) = self.size.checked_sub(value.len() + r#","padding":""}"#.len()) {
             value += &format!(r#","padding":"{}""#, "x".repeat(room));
         }
-        // A key belongs to one split, which keeps its records in order.
+        // Each key belongs to one split, so the key's records stay in order.
         let key = format!("key-{}", u64::from(self.split) * 100 + id % 100);
         let mut record = Record::new(Some(key.into()), Some((value + "}").into()));
         record.timestamp = Some(now.as_millisecond());

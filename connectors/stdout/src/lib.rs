@@ -15,7 +15,7 @@ use shardgate_lines::Format;
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct StdoutConfig {
-    /// What a line holds. Default: `raw`.
+    /// The content of each line. Default: `raw`.
     format: Option<Format>,
 }
 
@@ -46,15 +46,21 @@ impl Writer for Printer {
         let written = self.0.write_all(records, &mut lines);
         let print = move || {
             let mut stdout = io::stdout().lock();
-            let lines = if stdout.is_terminal() { harmless(&lines).into_bytes() } else { lines };
+            let lines = if stdout.is_terminal() {
+                replace_control_characters(&lines).into_bytes()
+            } else {
+                lines
+            };
             stdout.write_all(&lines).and_then(|()| stdout.flush())
         };
         match tokio::task::spawn_blocking(print).await.map_err(Error::retry)? {
             Ok(()) => Ok(written),
             Err(error) if error.kind() == ErrorKind::BrokenPipe => {
-                Err(Error::fail("the reader of stdout has gone"))
+                Err(Error::fail("the process that reads stdout has closed it"))
             }
-            Err(error) => Err(Error::retry(format!("cannot write to stdout: {error}"))),
+            Err(error) => {
+                Err(Error::retry(&error).with_source(error).context("cannot write to stdout"))
+            }
         }
     }
 
@@ -63,8 +69,8 @@ impl Writer for Printer {
     }
 }
 
-/// A terminal would obey a record's control characters.
-fn harmless(lines: &[u8]) -> String {
+/// Replaces control characters, which a terminal would interpret as commands.
+fn replace_control_characters(lines: &[u8]) -> String {
     String::from_utf8_lossy(lines)
         .replace(|c: char| c.is_control() && !"\n\t".contains(c), "\u{fffd}")
 }
@@ -73,6 +79,6 @@ fn harmless(lines: &[u8]) -> String {
 mod tests {
     #[test]
     fn a_terminal_gets_no_control_characters() {
-        assert_eq!(super::harmless(b"a\x1b[2J\tb\n"), "a\u{fffd}[2J\tb\n");
+        assert_eq!(super::replace_control_characters(b"a\x1b[2J\tb\n"), "a\u{fffd}[2J\tb\n");
     }
 }

@@ -1,4 +1,4 @@
-//! A sink that delivers at least once: positions are committed after its flush.
+//! An at-least-once sink. The runtime commits positions after `flush` returns.
 
 use shardgate_api::config::ConfigError;
 use shardgate_api::*;
@@ -9,7 +9,7 @@ use tokio::io::AsyncWriteExt;
 #[derive(serde::Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Csv {
-    /// The file.
+    /// The file to append to.
     path: String,
 }
 
@@ -41,7 +41,7 @@ impl Writer for Rows {
         };
         for (index, record) in records.iter().enumerate() {
             let (Ok(key), Ok(value)) = (cell(&record.key), cell(&record.value)) else {
-                return Ok(Written::Until(index, "it is not text".into()));
+                return Ok(Written::Until(index, "the record is not text".into()));
             };
             let row = format!("\"{key}\",\"{value}\"\n");
             self.0.write_all(row.as_bytes()).await.map_err(Error::retry)?;

@@ -1,15 +1,15 @@
-//! A source. Its one split is a series of throws, and a position counts them.
+//! A source with one split, which is a series of throws. A position is the number of throws so far.
 
 use shardgate_api::config::{ConfigError, Interval};
 use shardgate_api::*;
 
-/// Throws a die again and again. The key is the face, and the value the throw's number.
+/// Throws a die repeatedly. The key is the face, and the value is the throw's number.
 #[derive(Clone, serde::Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Dice {
     /// How many throws there are.
     throws: u64,
-    /// The pause before each.
+    /// The pause before each throw.
     every: Interval,
 }
 
@@ -49,7 +49,7 @@ impl Reader<u64> for Thrower {
         }
         tokio::time::sleep(dice.every.0).await;
         *count += 1;
-        // A throw that is read again must fall the same way.
+        // A throw that is read again must give the same face.
         let face = (count.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) % 6 + 1;
         let mut record = Record::new(Some(face.to_string().into()), Some(count.to_string().into()));
         record.origin = Origin::new(count.to_string().into(), None);

@@ -3,11 +3,11 @@
 use shardgate_api::config::ConfigError;
 use shardgate_api::*;
 
-/// Drops all but every so many records of each key.
+/// Keeps every Nth record of each key, and drops the others.
 #[derive(serde::Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Tally {
-    /// Of this many records with a key, the last is kept.
+    /// N: the last of every N records with the same key is kept.
     keep_every: u8,
 }
 
@@ -24,8 +24,8 @@ impl TransformConfig for Tally {
 
 impl Transform for Tally {
     fn apply(&self, record: &mut Record<Payload>, scope: &mut dyn Scope) -> Result<Verdict> {
-        let key = record.key.as_mut().ok_or_else(|| Error::reject("it has no key"))?;
-        let key = str::from_utf8(key.bytes()?).map_err(|_| Error::reject("its key is not text"))?;
+        let key = record.key.as_mut().ok_or_else(|| Error::reject("the record has no key"))?;
+        let key = str::from_utf8(key.bytes()?).map_err(|_| Error::reject("the key is not text"))?;
         let count = scope.get(key).map_or(0, |(count, _)| count[0]) + 1;
         if count >= self.keep_every {
             scope.remove(key);

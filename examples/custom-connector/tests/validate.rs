@@ -1,4 +1,4 @@
-//! The worker knows its connectors' keys.
+//! Checks that the worker accepts the config keys of its custom connectors.
 
 use std::process::Command;
 

@@ -1,4 +1,4 @@
-//! Makes a connector's calls one at a time, so that the suites read as plain sequences.
+//! Runs a connector's async calls one at a time, so that the suites can be sequential code.
 
 use std::future::poll_fn;
 use std::panic::AssertUnwindSafe;
@@ -13,16 +13,16 @@ use tokio::time::timeout;
 
 use crate::failure::{Checked, fail, panicked};
 
-/// How long anything may take. A connector that passes never waits this out.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(if cfg!(test) { 3 } else { 30 });
+/// The timeout for every wait. A connector that passes never reaches it.
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(if cfg!(test) { 3 } else { 30 });
 
-/// A call is cancelled at each of its first so many waits.
+/// A call is cancelled once at each of its first await points, up to this many.
 pub(crate) const CANCELLED_WAITS: usize = 4;
 
-/// A call that waits this long for data is cancelled there.
-const LONGEST_WAIT: Duration = Duration::from_millis(500);
+/// A call that waits this long for data is cancelled at that point.
+const MAX_WAIT: Duration = Duration::from_millis(500);
 
-const PAUSE: Duration = Duration::from_millis(100);
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 pub(crate) struct Driver(Option<Runtime>);
 
@@ -36,7 +36,7 @@ impl Driver {
         self.0.as_ref().expect("it is there until the drop")
     }
 
-    /// A connector may use Tokio as it is built or dropped.
+    /// Enters the Tokio runtime, which a connector may use while it is built or dropped.
     pub(crate) fn enter(&self) -> EnterGuard<'_> {
         self.runtime().enter()
     }
@@ -46,15 +46,15 @@ impl Driver {
         self.runtime().block_on(async { timeout(limit, future).await.ok() })
     }
 
-    /// Runs a call that may fail, but must end.
+    /// Runs a call that may fail, but must return.
     pub(crate) fn attempt<T>(&self, name: &str, call: impl Future<Output = T>) -> Checked<T> {
-        match self.within(PATIENCE, AssertUnwindSafe(call).catch_unwind()) {
+        match self.within(TIMEOUT, AssertUnwindSafe(call).catch_unwind()) {
             Some(Ok(done)) => Ok(done),
             Some(Err(panic)) => panicked(name, &*panic),
             None => fail(
-                format!("`{name}` has not returned after {PATIENCE:?}"),
-                "The task stands still meanwhile. Never wait for another instance, which may be \
-                 frozen, nor for something that a cancelled call was to give back.",
+                format!("`{name}` has not returned after {TIMEOUT:?}"),
+                "The task is blocked meanwhile. Never wait for another instance, which may be \
+                 frozen, or for a resource that a cancelled call should have released.",
             ),
         }
     }
@@ -64,23 +64,28 @@ impl Driver {
         succeeded(name, self.attempt(name, call)?)
     }
 
-    /// The same for one that the runtime repeats after `Error::retry`.
-    pub(crate) fn insist<T, F>(&self, name: &str, mut call: impl FnMut() -> F) -> Checked<T>
+    /// Runs a call that must succeed, and repeats it after `Error::retry` as the runtime does.
+    pub(crate) fn call_with_retries<T, F>(
+        &self,
+        name: &str,
+        mut call: impl FnMut() -> F,
+    ) -> Checked<T>
     where
         F: Future<Output = Result<T>>,
     {
         let started = Instant::now();
         loop {
             match self.attempt(name, call())? {
-                Err(error) if error.kind() == ErrorKind::Retry && started.elapsed() < PATIENCE => {
-                    std::thread::sleep(PAUSE);
+                Err(error) if error.kind() == ErrorKind::Retry && started.elapsed() < TIMEOUT => {
+                    std::thread::sleep(RETRY_PAUSE);
                 }
                 done => return succeeded(name, done),
             }
         }
     }
 
-    /// Drops `call` where it waits for the `waits`th time. Returns its result if it ends before.
+    /// Drops `call` when it is pending for the `waits`th time. Returns its result if it finishes
+    /// earlier.
     pub(crate) fn cancel<T>(
         &self,
         name: &str,
@@ -97,7 +102,7 @@ impl Driver {
                     Poll::Pending
                 }
             });
-            timeout(LONGEST_WAIT, cut_short).await.ok().flatten()
+            timeout(MAX_WAIT, cut_short).await.ok().flatten()
         })
     }
 }
@@ -106,15 +111,16 @@ pub(crate) fn succeeded<T>(name: &str, result: Result<T>) -> Checked<T> {
     result.or_else(|error| {
         fail(
             format!("`{name}` failed: {error}"),
-            "Unless its server is down, it must succeed here. A call can come again for work that \
-             is done or half done, and can find what a crash or a cancelled call has left.",
+            "This call must succeed unless the server is down. A call can be repeated for work that \
+             is done or half done, and can find what a crash or a cancelled call has left behind.",
         )
     })
 }
 
-/// A thread that a faulty connector has blocked must not hold up the report.
+/// Shuts down with a timeout, so that a thread that a faulty connector has blocked cannot delay the
+/// report.
 impl Drop for Driver {
     fn drop(&mut self) {
-        self.0.take().into_iter().for_each(|runtime| runtime.shutdown_timeout(PATIENCE));
+        self.0.take().into_iter().for_each(|runtime| runtime.shutdown_timeout(TIMEOUT));
     }
 }

@@ -1,26 +1,26 @@
-//! What a suite says when a connector breaks a rule.
+//! The report of a rule that a connector has broken.
 
 use std::any::Any;
 use std::fmt;
 
 use shardgate_api::config::ConfigError;
 
-/// The first rule that a connector broke. `unwrap` and `?` print it whole.
+/// The first rule that a connector broke. `unwrap` and `?` print the full explanation.
 pub struct Failure {
-    scene: String,
+    scenario: String,
     what: String,
-    lesson: &'static str,
+    advice: &'static str,
 }
 
 pub(crate) type Checked<T = ()> = Result<T, Failure>;
 
-pub(crate) fn fail<T>(what: impl Into<String>, lesson: &'static str) -> Checked<T> {
-    Err(Failure { scene: String::new(), what: what.into(), lesson })
+pub(crate) fn fail<T>(what: impl Into<String>, advice: &'static str) -> Checked<T> {
+    Err(Failure { scenario: String::new(), what: what.into(), advice })
 }
 
-pub(crate) fn unbuilt(error: ConfigError) -> Failure {
-    let lesson = "Give the suite a section as a pipeline file has it, with a `type` that the registry knows.";
-    Failure { scene: String::new(), what: format!("the section is refused: {error}"), lesson }
+pub(crate) fn build_failure(error: ConfigError) -> Failure {
+    let advice = "Pass the section as it would appear in a pipeline file, with a `type` that the registry knows.";
+    Failure { scenario: String::new(), what: format!("the section is refused: {error}"), advice }
 }
 
 pub(crate) fn panicked<T>(call: &str, panic: &(dyn Any + Send)) -> Checked<T> {
@@ -28,22 +28,25 @@ pub(crate) fn panicked<T>(call: &str, panic: &(dyn Any + Send)) -> Checked<T> {
     let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
     fail(
         format!("`{call}` panicked: {text}"),
-        "A panic stops the task until a person comes. Any part of a record can be missing or hold \
-         any bytes: reject such a record, and return an error for other trouble.",
+        "A panic stops the task until an operator restarts it. Any part of a record can be missing or hold \
+         any bytes: reject such a record, and return an error for any other problem.",
     )
 }
 
-/// Names the circumstances of a failure in `check`.
+/// Runs `check`, and adds the scenario to its failure.
 pub(crate) fn during<T>(
-    scene: impl fmt::Display,
+    scenario: impl fmt::Display,
     check: impl FnOnce() -> Checked<T>,
 ) -> Checked<T> {
-    check().map_err(|failure| Failure { scene: format!("{scene}: {}", failure.scene), ..failure })
+    check().map_err(|failure| Failure {
+        scenario: format!("{scenario}: {}", failure.scenario),
+        ..failure
+    })
 }
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}.\n{}", self.scene, self.what, self.lesson)
+        write!(f, "{}{}.\n{}", self.scenario, self.what, self.advice)
     }
 }
 

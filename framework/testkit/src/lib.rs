@@ -1,8 +1,8 @@
-//! Conformance suites for connector authors. Each is one call in a plain `#[test]`.
+//! Conformance suites for connector authors. Each suite is one call in a plain `#[test]`.
 //!
-//! A suite makes the connector from a section of a pipeline file, and calls it as a worker would on
-//! its worst day: with crashes, cancelled calls, and an earlier instance that is still alive. A
-//! [`Failure`] says what happened, what harm that does, and how to mend it.
+//! A suite builds the connector from a section of a pipeline file. It then calls the connector as a
+//! worker does during failures: with crashes, with cancelled calls, and while an earlier instance
+//! is still alive. A [`Failure`] says what happened, why that is harmful, and how to fix it.
 
 #![warn(missing_docs)]
 
@@ -25,23 +25,29 @@ pub use failure::Failure;
 pub use serde_json::json;
 
 use driver::Driver;
-use failure::unbuilt;
+use failure::build_failure;
 use marks::Marks;
 
-/// Checks the source that `section` describes, whose splits hold `records` records in all.
+/// Checks the source that `section` describes. `records` is the total number of records in its
+/// splits.
 ///
-/// Fill it first, and leave it unchanged meanwhile. It is read again from each record, so a few
-/// dozen are enough.
+/// Fill the source first, and do not change it during the check. The suite resumes from every
+/// record, so a few dozen records are enough.
 pub fn check_source(registry: &Registry, section: Value, records: usize) -> Result<(), Failure> {
     let (driver, context) = (Driver::new(), context());
     let _inside = driver.enter();
-    source::check(&driver, &|| registry.build_source(&section, &context).map_err(unbuilt), records)
+    source::check(
+        &driver,
+        &|| registry.build_source(&section, &context).map_err(build_failure),
+        records,
+    )
 }
 
-/// Checks the sink that `section` describes, against the delivery that it promises.
+/// Checks that the sink that `section` describes keeps its delivery guarantee.
 ///
-/// `visible` returns all that a reader of the destination can see, as text, in order. It needs no
-/// parsing: each value is `{"id":NUMBER,"mark":"TEXT"}`, and the suite looks for the marks.
+/// `visible` must return everything that a reader of the destination can see, as text and in order.
+/// The text needs no particular format. Each value is `{"id":NUMBER,"mark":"TEXT"}`, and the suite
+/// only searches for the marks.
 pub fn check_sink(
     registry: &Registry,
     section: Value,
@@ -49,7 +55,7 @@ pub fn check_sink(
 ) -> Result<(), Failure> {
     let (driver, context) = (Driver::new(), context());
     let _inside = driver.enter();
-    let build = || registry.build_sink(&section, &context).map_err(unbuilt);
+    let build = || registry.build_sink(&section, &context).map_err(build_failure);
     let first = build()?;
     let mut marks = Marks::new(&mut visible, first.delivery());
     let AnySink::Transactional(sink) = first else {
@@ -60,8 +66,9 @@ pub fn check_sink(
         return sink::check(&driver, &build, marks);
     };
     let labels = [("stream", marks::STREAM.to_owned()), ("split", "0".to_owned())];
-    driver.insist("CheckpointStore::set_up", || sink.set_up())?;
-    let topic = driver.insist("TransactionalSink::topic_for", || sink.topic_for(&labels))?;
+    driver.call_with_retries("CheckpointStore::set_up", || sink.set_up())?;
+    let topic =
+        driver.call_with_retries("TransactionalSink::topic_for", || sink.topic_for(&labels))?;
     marks.topic = topic.unwrap_or(marks.topic);
     let build = || match build()? {
         AnySink::Transactional(sink) => Ok(sink as _),
@@ -70,19 +77,20 @@ pub fn check_sink(
     store::check(&driver, &build, Some(marks))
 }
 
-/// Checks a store that takes no records. [`check_sink`] does all this for one that does.
+/// Checks a checkpoint store that takes no records. For a transactional sink, [`check_sink`]
+/// includes these checks.
 pub fn check_store<S: CheckpointStore>(
     build: impl Fn(&Context) -> Result<S, ConfigError>,
 ) -> Result<(), Failure> {
     let (driver, context) = (Driver::new(), context());
     let _inside = driver.enter();
-    store::check(&driver, &|| Ok(Arc::new(build(&context).map_err(unbuilt)?)), None)
+    store::check(&driver, &|| Ok(Arc::new(build(&context).map_err(build_failure)?)), None)
 }
 
-/// Checks that a store notices when it is set back to a backup, as by a restore or a failover.
+/// Checks that a store notices when it goes back in time, as in a restore or a failover.
 ///
-/// `back_up` copies what the store holds of the pipeline in its context, and `restore` puts that
-/// copy in the store's place. Both are called while a task has the store open.
+/// `back_up` copies the store's data for the pipeline in its context. `restore` replaces the
+/// store's data with that copy. Both are called while a task has the store open.
 pub fn check_store_restore<S: CheckpointStore, B>(
     build: impl Fn(&Context) -> Result<S, ConfigError>,
     back_up: impl Fn(&Context) -> B,
@@ -90,11 +98,11 @@ pub fn check_store_restore<S: CheckpointStore, B>(
 ) -> Result<(), Failure> {
     let (driver, context) = (Driver::new(), context());
     let _inside = driver.enter();
-    let build = || Ok(Arc::new(build(&context).map_err(unbuilt)?) as _);
+    let build = || Ok(Arc::new(build(&context).map_err(build_failure)?) as _);
     store::check_restore(&driver, &build, || back_up(&context), |backup| restore(&context, backup))
 }
 
-/// The same as [`check_store_restore`], for a sink that holds the checkpoints.
+/// Like [`check_store_restore`], for a sink that also stores the checkpoints.
 pub fn check_sink_restore<B>(
     registry: &Registry,
     section: Value,
@@ -103,7 +111,7 @@ pub fn check_sink_restore<B>(
 ) -> Result<(), Failure> {
     let (driver, context) = (Driver::new(), context());
     let _inside = driver.enter();
-    let build = || match registry.build_sink(&section, &context).map_err(unbuilt)? {
+    let build = || match registry.build_sink(&section, &context).map_err(build_failure)? {
         AnySink::Transactional(sink) => Ok(sink as _),
         AnySink::Separate(_) => {
             failure::fail("this sink holds no checkpoints", "Only `check_sink` applies to it.")
@@ -112,8 +120,10 @@ pub fn check_sink_restore<B>(
     store::check_restore(&driver, &build, || back_up(&context), |backup| restore(&context, backup))
 }
 
-/// Checks the transform that `section` describes, on these records of one split. One without a
-/// timestamp comes a second after the last. What the output should be is for your own tests.
+/// Checks the transform that `section` describes, with `samples` as the records of one split.
+///
+/// A sample without a timestamp arrives one second after the previous sample. The suite checks that
+/// crashes do not change the output. Check that the output is correct in your own tests.
 pub fn check_transform(
     registry: &Registry,
     section: Value,
@@ -121,12 +131,12 @@ pub fn check_transform(
 ) -> Result<(), Failure> {
     let context = context();
     transform::check(
-        &|| Ok(registry.build_transform(&section, &context).map_err(unbuilt)?.1),
+        &|| Ok(registry.build_transform(&section, &context).map_err(build_failure)?.1),
         samples,
     )
 }
 
-/// Each run has a pipeline of its own, so that it finds nothing of an earlier one.
+/// Each run gets a new pipeline name, so that it finds no data from an earlier run.
 fn context() -> Context {
     let mut context = Context::new("testkit", format!("run-{:08x}", fastrand::u32(..)));
     context.label_names = &["stream", "split"];

@@ -1,4 +1,4 @@
-//! Records that can be found again in any text, and what a reader may see of them.
+//! Test records with unique marks, and the check of which marks a reader can see.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 
 use shardgate_api::{Bytes, Delivery, Header, Origin, Record, Timestamp};
 
-use crate::driver::PATIENCE;
+use crate::driver::TIMEOUT;
 use crate::failure::{Checked, fail};
 
 pub(crate) const STREAM: &str = "testkit";
 
-/// Order is promised within a key.
+/// The number of distinct keys. Order is guaranteed only within a key.
 const KEYS: usize = 3;
 const DIGITS: usize = 6;
 
@@ -21,9 +21,9 @@ pub(crate) struct Marks<'a> {
     delivery: Delivery,
     prefix: String,
     pub topic: Arc<str>,
-    /// The records before this one are committed.
+    /// The records with ids below this are committed.
     pub committed: usize,
-    /// The record of another task, which has no order with the rest.
+    /// The id of a record from another task, which is not ordered with the rest.
     pub foreign: Option<usize>,
 }
 
@@ -51,7 +51,7 @@ impl<'a> Marks<'a> {
         range.map(|index| record(self.committed + index)).collect()
     }
 
-    /// Each of the [`odd_records`] after a marked one, and a marked one last.
+    /// Marked records that alternate with the [`odd_records`]. The first and the last are marked.
     pub(crate) fn next_among_odd(&self) -> Vec<Record> {
         let odd = odd_records().map(|mut record| {
             record.topic = Some(Arc::clone(&self.topic));
@@ -62,14 +62,14 @@ impl<'a> Marks<'a> {
         marked.zip(odd).flat_map(|(marked, odd)| [marked].into_iter().chain(odd)).collect()
     }
 
-    /// Waits until what is committed is visible. `lesson` is for a record that is not.
-    pub(crate) fn check(&mut self, lesson: &'static str) -> Checked {
+    /// Waits until all committed records are visible. `advice` is reported if one stays missing.
+    pub(crate) fn check(&mut self, advice: &'static str) -> Checked {
         let started = Instant::now();
-        while let Some(missing) = self.look()? {
-            if started.elapsed() > PATIENCE {
+        while let Some(missing) = self.check_visible()? {
+            if started.elapsed() > TIMEOUT {
                 return fail(
                     format!("record {missing} is committed, and no reader sees it"),
-                    lesson,
+                    advice,
                 );
             }
             std::thread::sleep(Duration::from_millis(50));
@@ -77,8 +77,9 @@ impl<'a> Marks<'a> {
         Ok(())
     }
 
-    /// Returns a committed record that is missing.
-    fn look(&mut self) -> Checked<Option<usize>> {
+    /// Checks the visible records for duplicates and order. Returns a committed record that is
+    /// missing, if any.
+    fn check_visible(&mut self) -> Checked<Option<usize>> {
         let (text, mut seen, mut last) = ((self.visible)(), BTreeSet::new(), [None; KEYS]);
         let ids = text
             .split(&self.prefix)
@@ -90,15 +91,15 @@ impl<'a> Marks<'a> {
             if self.is_exactly_once() && !is_new {
                 return fail(
                     format!("a reader sees record {id} twice"),
-                    "The sink promises exactly once. What was not committed is written again, and \
-                     `publish` comes again for the same tokens: neither may show a second copy.",
+                    "The sink promises exactly once. Uncommitted records are written again, and \
+                     `publish` is repeated for the same tokens. Neither may create a second copy.",
                 );
             }
             if self.is_exactly_once() && id >= self.committed {
                 return fail(
                     format!("a reader sees record {id}, which is not committed"),
-                    "It will come again, and be there twice. Keep output out of sight until \
-                     `publish` or `commit`, and apart from that of other tasks and epochs.",
+                    "The record will be written again, and appear twice. Keep output hidden until \
+                     `publish` or `commit`, and separate from the output of other tasks and epochs.",
                 );
             }
             if is_new && Some(id) != self.foreign && last[id % KEYS].replace(id) > Some(id) {
@@ -116,7 +117,7 @@ impl<'a> Marks<'a> {
     }
 }
 
-/// What real streams hold.
+/// Edge cases that occur in real streams: tombstones, and empty, binary and malformed parts.
 pub(crate) fn odd_records() -> [Record; 6] {
     let part = |bytes: &'static [u8]| Some(Bytes::from_static(bytes));
     let mut with_header = Record::new(part(b""), part(b"null"));

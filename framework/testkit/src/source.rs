@@ -1,4 +1,5 @@
-//! The suite for sources: read everything once, then find the same from every position.
+//! The suite for sources. It reads everything once, and then checks that resuming from each
+//! position gives the same records.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::panic::AssertUnwindSafe;
@@ -10,31 +11,32 @@ use shardgate_api::{AnySource, Batch, Budget, Record, Resume, Split, SplitId, Va
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use crate::driver::{CANCELLED_WAITS, Driver, PATIENCE, succeeded};
+use crate::driver::{CANCELLED_WAITS, Driver, TIMEOUT, succeeded};
 use crate::failure::{Checked, during, fail, panicked};
 
 const BUDGET_BYTES: usize = 64 << 20;
 
-/// How long a reader with nothing left is watched, and how many batches it may return meanwhile.
-const WATCH: Duration = Duration::from_millis(500);
+/// How long an idle reader is watched, and how many batches it may return in that time.
+const IDLE_WATCH_TIME: Duration = Duration::from_millis(500);
 const IDLE_BATCHES: usize = 200;
 
-const RESUMING: &str = "After a crash the split is opened at the last committed position, in \
-    another process. It must go on with the very next record: an earlier one is repeated, a later \
-    one lost. So a position must say all, and lie just after the records that it covers.";
+const RESUME_ADVICE: &str = "After a crash the split is opened at the last committed position, in \
+    another process. It must go on with the very next record: starting earlier repeats \
+    records, and starting later loses them. So a position must be self-contained, and \
+    lie just after the records that it covers.";
 
 /// What a split holds.
 #[derive(Default)]
 struct Content {
     records: Vec<Record>,
-    /// Its batches' positions, each with how many records precede it.
+    /// The position of each batch, with the number of records before that position.
     positions: Vec<(Value, usize)>,
-    /// Since the last one with records.
+    /// The number of empty batches since the last batch with records.
     empty_batches: usize,
 }
 
 /// Where each split is opened.
-type Places = Vec<(SplitId, Option<Value>)>;
+type StartPositions = Vec<(SplitId, Option<Value>)>;
 
 pub(crate) fn check(
     driver: &Driver,
@@ -42,30 +44,30 @@ pub(crate) fn check(
     count: usize,
 ) -> Checked {
     let source = build()?;
-    let starts = driver.insist("Source::starts", || source.starts(&[]))?;
+    let starts = driver.call_with_retries("Source::starts", || source.starts(&[]))?;
     let start =
         |id: &SplitId| starts.iter().find(|start| *start.stream == *id.stream)?.position.clone();
     let listed = list(driver, &source)?;
-    let places: Places = listed.keys().map(|id| (id.clone(), start(id))).collect();
+    let places: StartPositions = listed.keys().map(|id| (id.clone(), start(id))).collect();
     let restart = || {
         let source = build()?;
         if list(driver, &source)? == listed {
             return Ok(source);
         }
         fail(
-            "a second instance lists other splits, parents, placements or labels",
+            "a second instance lists different splits, parents, placements or labels",
             "Each worker lists for itself, and all must agree on who reads what. Derive these from \
              the split's name alone; the standard library's hashers differ from process to process.",
         )
     };
     restart()?;
 
-    let mut first = Reading::start(driver, &source, &places, BUDGET_BYTES);
+    let mut first = Readers::start(driver, &source, &places, BUDGET_BYTES);
     during("reading it all", || first.read_all(count))?;
     let contents = std::mem::take(&mut first.contents);
     let again = |source: &AnySource, budget| {
-        let mut reading = Reading::start(driver, source, &places, budget);
-        reading.take(count, PATIENCE)?;
+        let mut reading = Readers::start(driver, source, &places, budget);
+        reading.take(count, TIMEOUT)?;
         contents.iter().try_for_each(|(id, content)| reading.compare(id, &content.records))
     };
     during("while an earlier instance still has its readers", || again(&restart()?, BUDGET_BYTES))?;
@@ -87,10 +89,10 @@ pub(crate) fn check(
                     .call("Source::check_position", source.check_position(id, position.clone()))?;
                 let (rest, place) =
                     (&content.records[*before..], vec![(id.clone(), Some(position.clone()))]);
-                let mut reading = Reading::start(driver, &restart()?, &place, BUDGET_BYTES);
-                reading.take(1, if rest.is_empty() { WATCH } else { PATIENCE })?;
+                let mut reading = Readers::start(driver, &restart()?, &place, BUDGET_BYTES);
+                reading.take(1, if rest.is_empty() { IDLE_WATCH_TIME } else { TIMEOUT })?;
                 reading.compare_so_far(id, rest)?;
-                reading.take(rest.len(), PATIENCE)?;
+                reading.take(rest.len(), TIMEOUT)?;
                 reading.compare(id, rest)
             })?;
         }
@@ -105,46 +107,46 @@ pub(crate) fn check(
             Some((id.clone(), content.positions.last()?.0.clone()))
         };
         let positions: Vec<_> = contents.iter().filter_map(last).collect();
-        driver.insist("Source::committed", || source.committed(positions.clone()))?;
+        driver.call_with_retries("Source::committed", || source.committed(positions.clone()))?;
         again(&source, BUDGET_BYTES)
     })
 }
 
 fn list(driver: &Driver, source: &AnySource) -> Checked<BTreeMap<SplitId, (Split, Vec<String>)>> {
     let mut listed = BTreeMap::new();
-    for split in driver.insist("Source::splits", || source.splits())? {
+    for split in driver.call_with_retries("Source::splits", || source.splits())? {
         let (id, labels) = (split.id.clone(), source.label_values(&split.id));
         if labels.len() != source.label_names().len() {
-            let lesson = "`label_values` must have a value for each of `label_names`.";
-            return fail(format!("{id} has {} labels", labels.len()), lesson);
+            let advice = "`label_values` must have a value for each of `label_names`.";
+            return fail(format!("{id} has {} labels", labels.len()), advice);
         }
         if split.parents.contains(&id.name) || listed.insert(id.clone(), (split, labels)).is_some()
         {
-            let lesson = "An id is the key of a checkpoint, and a split waits for its parents. Give each its own.";
-            return fail(format!("{id} is listed twice, or as its own parent"), lesson);
+            let advice = "An id is the key of a checkpoint, and a split waits for its parents. Give each split a unique id.";
+            return fail(format!("{id} is listed twice, or as its own parent"), advice);
         }
     }
     Ok(listed)
 }
 
-fn cancel_calls(driver: &Driver, source: &AnySource, places: &Places) -> Checked {
+fn cancel_calls(driver: &Driver, source: &AnySource, places: &StartPositions) -> Checked {
     let budget = Budget::new(BUDGET_BYTES);
     for waits in 1..=CANCELLED_WAITS {
         driver.cancel("Source::starts", waits, source.starts(&[]))?;
         driver.cancel("Source::splits", waits, source.splits())?;
     }
-    driver.insist("Source::splits", || source.splits())?;
+    driver.call_with_retries("Source::splits", || source.splits())?;
     for (waits, (id, position)) in (1..=CANCELLED_WAITS).zip(places.iter().cycle()) {
         let open = || source.open(id, Resume::new(position.clone(), budget.clone()));
         driver.cancel("Source::open", waits, open())?;
-        let mut reader = driver.insist("Source::open", open)?;
+        let mut reader = driver.call_with_retries("Source::open", open)?;
         driver.cancel("Reader::next", waits, reader.next())?;
     }
     is_free(driver, &budget, "readers that were dropped")
 }
 
 fn is_free(driver: &Driver, budget: &Budget, who: &str) -> Checked {
-    if driver.within(PATIENCE, budget.reserve(usize::MAX)).is_some() {
+    if driver.within(TIMEOUT, budget.reserve(usize::MAX)).is_some() {
         return Ok(());
     }
     fail(
@@ -154,8 +156,8 @@ fn is_free(driver: &Driver, budget: &Budget, who: &str) -> Checked {
     )
 }
 
-/// Readers that run side by side, as in a task.
-struct Reading<'a> {
+/// Readers that run concurrently, as in a task.
+struct Readers<'a> {
     driver: &'a Driver,
     budget: Budget,
     readers: JoinSet<()>,
@@ -163,8 +165,13 @@ struct Reading<'a> {
     contents: BTreeMap<SplitId, Content>,
 }
 
-impl<'a> Reading<'a> {
-    fn start(driver: &'a Driver, source: &AnySource, places: &Places, budget: usize) -> Self {
+impl<'a> Readers<'a> {
+    fn start(
+        driver: &'a Driver,
+        source: &AnySource,
+        places: &StartPositions,
+        budget: usize,
+    ) -> Self {
         let (budget, mut readers, (sender, batches)) =
             (Budget::new(budget), JoinSet::new(), mpsc::channel(IDLE_BATCHES));
         for (id, position) in places.clone() {
@@ -218,8 +225,9 @@ impl<'a> Reading<'a> {
                     content.positions.push((position, content.records.len()))
                 }
                 None if !is_empty => {
-                    let lesson = "They would be read again after each restart. Use `Batch::new`.";
-                    return fail("a batch has records and no position", lesson);
+                    let advice =
+                        "The records would be read again after each restart. Use `Batch::new`.";
+                    return fail("a batch has records and no position", advice);
                 }
                 _ => {}
             }
@@ -228,16 +236,16 @@ impl<'a> Reading<'a> {
     }
 
     fn read_all(&mut self, count: usize) -> Checked {
-        self.take(count, PATIENCE)?;
-        self.take(count + 1, WATCH)?;
+        self.take(count, TIMEOUT)?;
+        self.take(count + 1, IDLE_WATCH_TIME)?;
         if self.count() != count || count == 0 {
             return fail(
                 format!(
-                    "it has yielded {} records, where the test says that it holds {count}",
+                    "the source has yielded {} records, where the test says that it holds {count}",
                     self.count()
                 ),
-                "Fill it with at least one before the check. If the number is right, a batch leaves \
-                 records out or overlaps with the last.",
+                "Put at least one record in the source before the check. If the test's number is \
+                 right, a batch skips records or overlaps the previous batch.",
             );
         }
         for (id, content) in &self.contents {
@@ -247,8 +255,8 @@ impl<'a> Reading<'a> {
                 < content.records.len()
             {
                 return fail(
-                    format!("records of {id} have no origin, or the same"),
-                    "By its origin the runtime commits a part of a batch, and names a bad record. \
+                    format!("records of {id} have no origin, or the same origin"),
+                    "The runtime uses origins to commit part of a batch, and to name a bad record. \
                      Set `record.origin` to its place in the split.",
                 );
             }
@@ -275,14 +283,17 @@ impl<'a> Reading<'a> {
             if wanted.is_none_or(|wanted| wanted.origin != got.origin) {
                 return fail(
                     format!("{id} yields {} where {} was due", show(Some(got)), show(wanted)),
-                    RESUMING,
+                    RESUME_ADVICE,
                 );
             }
             if wanted.is_some_and(|wanted| {
                 (&wanted.key, &wanted.value, &wanted.headers)
                     != (&got.key, &got.value, &got.headers)
             }) {
-                return fail(format!("{} of {id} is another than before", show(wanted)), RESUMING);
+                return fail(
+                    format!("{} of {id} differs from the first read", show(wanted)),
+                    RESUME_ADVICE,
+                );
             }
         }
         Ok(())

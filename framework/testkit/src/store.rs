@@ -1,4 +1,4 @@
-//! The suite for checkpoint stores, and for the sinks that are their own.
+//! The suite for checkpoint stores, including transactional sinks.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,20 +8,20 @@ use shardgate_api::{
     CheckpointLog, CheckpointStore, Claim, Entry, Holder, LogEvent, Record, Result, Transaction,
 };
 
-use crate::driver::{CANCELLED_WAITS, Driver, PATIENCE, succeeded};
+use crate::driver::{CANCELLED_WAITS, Driver, TIMEOUT, succeeded};
 use crate::failure::{Checked, during, fail};
 use crate::marks::Marks;
 
 const TASK: Holder = Holder::Task(0);
 
-/// Its value counts the commits of [`TASK`].
+/// The key whose value counts the commits of [`TASK`].
 const POSITION: &[u8] = b"position";
 
 const STEPS: [&str; 3] = ["Transaction::write", "Transaction::flush", "Transaction::commit"];
 
-const TOGETHER: &str = "Its position is stored, so it is lost. Records and checkpoint must commit \
+const ATOMICITY_ADVICE: &str = "The record's position is stored, so the record is lost. Records and checkpoint must commit \
     in one transaction. If they do, check the test's `visible`.";
-const LOADING: &str = "A task resumes from what its log yields before `Loaded`. That must be each \
+const LOAD_ADVICE: &str = "A task resumes from what its log yields before `Loaded`. That must be each \
     key's newest committed value, and nothing of a transaction that was not committed.";
 
 type Entries = BTreeMap<Vec<u8>, Vec<u8>>;
@@ -29,9 +29,9 @@ type Entries = BTreeMap<Vec<u8>, Vec<u8>>;
 struct Suite<'a> {
     driver: &'a Driver,
     build: &'a dyn Fn() -> Checked<Arc<dyn CheckpointStore>>,
-    /// If it takes records.
+    /// `None` if the store takes no records.
     marks: Option<Marks<'a>>,
-    /// What is committed.
+    /// The committed entries.
     entries: Entries,
     commits: usize,
 }
@@ -51,7 +51,7 @@ pub(crate) fn check<'a>(
     during("after `CheckpointStore::fence`", || {
         suite.zombie(|suite| {
             let store = suite.set_up()?;
-            driver.insist("CheckpointStore::fence", || store.fence(TASK))
+            driver.call_with_retries("CheckpointStore::fence", || store.fence(TASK))
         })
     })?;
     for (step, name) in STEPS.iter().enumerate() {
@@ -94,26 +94,27 @@ async fn write(
 impl Suite<'_> {
     fn set_up(&self) -> Checked<Arc<dyn CheckpointStore>> {
         let store = (self.build)()?;
-        self.driver.insist("CheckpointStore::set_up", || store.set_up()).map(|()| store)
+        self.driver.call_with_retries("CheckpointStore::set_up", || store.set_up()).map(|()| store)
     }
 
-    /// Claims in a new process, and loads.
+    /// Claims with a new store instance, as a new process would, and loads the log.
     fn claim(&self, holder: Holder) -> Checked<(Claim, Entries)> {
         let store = self.set_up()?;
-        let mut claim = self.driver.insist("CheckpointStore::claim", || store.claim(holder))?;
+        let mut claim =
+            self.driver.call_with_retries("CheckpointStore::claim", || store.claim(holder))?;
         let entries = self.load(&mut *claim.log)?;
         Ok((claim, entries))
     }
 
     fn start(&mut self, holder: Holder) -> Checked<Claim> {
         let (claim, entries) = self.claim(holder)?;
-        self.compare(&entries).and_then(|()| self.look()).map(|()| claim)
+        self.compare(&entries).and_then(|()| self.check_visible()).map(|()| claim)
     }
 
-    /// Most calls are cancelled, as they are in a busy task.
+    /// Returns the log's next event. Cancels most calls, as a busy task does.
     fn next(&self, log: &mut dyn CheckpointLog) -> Checked<LogEvent> {
         let started = Instant::now();
-        while started.elapsed() < PATIENCE {
+        while started.elapsed() < TIMEOUT {
             if let Some(event) = self.driver.cancel("CheckpointLog::next", 1, log.next())? {
                 return succeeded("CheckpointLog::next", event);
             }
@@ -151,12 +152,12 @@ impl Suite<'_> {
                 show(loaded),
                 show(&self.entries)
             ),
-            LOADING,
+            LOAD_ADVICE,
         )
     }
 
-    fn look(&mut self) -> Checked {
-        self.marks.as_mut().map_or(Ok(()), |marks| marks.check(TOGETHER))
+    fn check_visible(&mut self) -> Checked {
+        self.marks.as_mut().map_or(Ok(()), |marks| marks.check(ATOMICITY_ADVICE))
     }
 
     fn records(&self, count: usize) -> Option<Vec<Record>> {
@@ -176,11 +177,11 @@ impl Suite<'_> {
 
     fn finish(&mut self, claim: &mut Claim, count: usize) -> Checked {
         self.driver.call("Transaction::flush", claim.transaction.flush())?;
-        self.look()?;
+        self.check_visible()?;
         self.driver
             .call("Transaction::commit", claim.transaction.commit(vec![self.checkpoint()]))?;
         self.note_commit(count);
-        self.look()
+        self.check_visible()
     }
 
     fn deliver(&mut self, claim: &mut Claim, count: usize) -> Checked {
@@ -190,7 +191,7 @@ impl Suite<'_> {
             .is_empty()
         {
             return fail(
-                "it rejects a record",
+                "the sink rejects a record",
                 "Set the sink up to take values such as {\"id\":1,\"mark\":\"text\"}.",
             );
         }
@@ -211,7 +212,7 @@ impl Suite<'_> {
             }
             other => fail(
                 format!("`Transaction::write` returns {other:?}, where only odd indexes are bad"),
-                "A record that can never be written is no error. Return its index, and write its neighbours.",
+                "A record that can never be written is not an error. Return its index, and write the other records.",
             ),
         }
     }
@@ -246,16 +247,16 @@ impl Suite<'_> {
                 self.driver.call("Transaction::flush", transaction.flush())?;
             }
             fence(self)?;
-            let goes_on = async {
+            let continues = async {
                 write(transaction, records).await?;
                 transaction.flush().await?;
                 transaction.commit(vec![self.checkpoint()]).await
             };
-            if self.driver.attempt("Transaction::commit", goes_on)?.is_ok() {
+            if self.driver.attempt("Transaction::commit", continues)?.is_ok() {
                 return fail(
                     "the earlier holder has still committed",
                     "A frozen worker can wake after its task has moved, and would repeat records. Let \
-                     each claim raise an epoch, and each commit check its own within its transaction.",
+                     each claim raise an epoch, and each commit check that epoch within its transaction.",
                 );
             }
             let mut new = self.start(TASK)?;
@@ -272,7 +273,7 @@ impl Suite<'_> {
     ) -> Checked {
         let store = self.set_up()?;
         let driver = self.driver;
-        let claim = || driver.insist("CheckpointStore::claim", || store.claim(TASK));
+        let claim = || driver.call_with_retries("CheckpointStore::claim", || store.claim(TASK));
         let mut old = claim()?;
         self.deliver(&mut old, 0)?;
         let (backup, entries, commits) = (back_up(), self.entries.clone(), self.commits);
@@ -282,11 +283,12 @@ impl Suite<'_> {
         (0..5).try_for_each(|_| self.deliver(&mut old, 0))?;
         restore(backup);
         if loses_claim {
-            // An epoch that only counts claims is now where the old holder expects it.
+            // An epoch that only counted claims would now have the value that the old holder
+            // expects.
             claim()?;
         }
-        let goes_on = old.transaction.commit(vec![self.checkpoint()]);
-        if self.driver.attempt("Transaction::commit", goes_on)?.is_ok() {
+        let continues = old.transaction.commit(vec![self.checkpoint()]);
+        if self.driver.attempt("Transaction::commit", continues)?.is_ok() {
             return fail(
                 "the holder from before the restore has still committed",
                 "Its checkpoint then covers records that the store has lost. Let each claim and each \
@@ -325,12 +327,12 @@ impl Suite<'_> {
         if waits.is_some() {
             driver.attempt("Transaction::close", old.transaction.close())?;
         }
-        // A commit that was cancelled may have happened. Only the log knows.
+        // A cancelled commit may have succeeded. Only the log can tell.
         let (mut new, loaded) = self.claim(TASK)?;
         if step == 2 && (has_ended || loaded.get(POSITION) == self.checkpoint().value.as_ref()) {
             self.note_commit(4);
         }
-        self.compare(&loaded).and_then(|()| self.look())?;
+        self.compare(&loaded).and_then(|()| self.check_visible())?;
         self.deliver(&mut new, 5)
     }
 }

@@ -16,14 +16,14 @@ use crate::marks::odd_records;
 
 /// 2026-01-01, in milliseconds.
 const START: i64 = 1_767_225_600_000;
-const MOST_TIMERS: usize = 10_000;
-const MOST_WAITS: usize = 1000;
+const MAX_TIMERS: usize = 10_000;
+const MAX_WAITS: usize = 1000;
 
-const REMEMBERING: &str = "After a crash, records since the last commit come again, with the state \
+const STATE_ADVICE: &str = "After a crash, records since the last commit come again, with the state \
     as it was committed and perhaps in a new process. Keep nothing in `self`, in a static or in a \
     file: use `scope.get` and `scope.put`.";
 
-/// A split's committed state, and all that has come out of it.
+/// A split's committed state, and all of its output so far.
 #[derive(Clone)]
 struct Split {
     now: i64,
@@ -44,16 +44,22 @@ pub(crate) fn check(
         samples.iter().try_for_each(|sample| split.feed(transform, sample))?;
         split.end(transform).map(|()| split.output)
     };
-    let (entries, output, has_put, wanted) = Default::default();
-    let (read_at, driver) = (Instant::now(), Rc::new(Driver::new()));
-    let fresh = Split { now: START, entries, output, has_put, read_at, wanted, driver };
+    let fresh = Split {
+        now: START,
+        entries: BTreeMap::new(),
+        output: Vec::new(),
+        has_put: false,
+        read_at: Instant::now(),
+        wanted: Rc::default(),
+        driver: Rc::new(Driver::new()),
+    };
     let transform = build()?;
     let expected = run(fresh.clone(), &*transform, samples)?;
     if samples.is_empty() || expected.len() == samples.len() && expected.iter().all(Option::is_none)
     {
         return fail(
-            "it has taken no sample",
-            "That shows nothing. Give it records that it is meant for.",
+            "the transform has accepted no sample",
+            "The check proves nothing that way. Pass samples that the transform accepts.",
         );
     }
     let compare = |output: Vec<Option<Record>>| {
@@ -68,7 +74,7 @@ pub(crate) fn check(
         };
         fail(
             format!("output {index} is {}, and at first was {}", show(&output), show(&expected)),
-            REMEMBERING,
+            STATE_ADVICE,
         )
     };
     for done in (0..=samples.len()).rev() {
@@ -96,14 +102,14 @@ impl Split {
         transform: &dyn Transform,
         call: impl Fn(&mut Self) -> Result<T>,
     ) -> Checked<Result<T>> {
-        for _ in 0..MOST_WAITS {
+        for _ in 0..MAX_WAITS {
             let before = self.clone();
             let done = catch_unwind(AssertUnwindSafe(|| call(self)))
                 .or_else(|panic| panicked(name, &*panic))?;
             if self.has_put && !transform.is_stateful() {
                 return fail(
                     format!("`{name}` puts state"),
-                    "Only a transform whose `is_stateful` returns true may.",
+                    "Only a transform whose `is_stateful` returns true may store state.",
                 );
             }
             let Some(fetch) = self.wanted.take().filter(|_| done.is_err()) else { return Ok(done) };
@@ -138,7 +144,7 @@ impl Split {
                     "`Transform::apply` stops the task at the value {:?}: {error}",
                     sample.value
                 ),
-                "One bad record would hold up its split for good. Return `Error::reject`, which sets it aside.",
+                "One bad record would hold up its split for ever. Return `Error::reject`, which sends it to the dead-letter queue.",
             ),
             Ok(()) => Ok(()),
         }
@@ -151,7 +157,7 @@ impl Split {
     }
 
     fn wait_until(&mut self, transform: &dyn Transform, time: i64) -> Checked {
-        for _ in 0..MOST_TIMERS {
+        for _ in 0..MAX_TIMERS {
             let Some((at, key)) = self.timers().into_iter().min().filter(|(at, _)| *at <= time)
             else {
                 self.now = self.now.max(time);
@@ -162,7 +168,7 @@ impl Split {
             self.must("Transform::on_timer", transform, |split| transform.on_timer(&key, split))?;
         }
         fail(
-            "its timers fire without end",
+            "the transform's timers fire without end",
             "No record gets through meanwhile. Set a new timer to a later time.",
         )
     }
@@ -187,7 +193,8 @@ impl Split {
         })
     }
 
-    /// What is left goes to each child, so nothing more may come out of it.
+    /// Ends the split. The remaining state is copied to each child, so it must not produce more
+    /// output.
     fn end(&mut self, transform: &dyn Transform) -> Checked {
         self.drain(transform)?;
         let mut child = self.clone();
@@ -199,7 +206,7 @@ impl Split {
         fail(
             "state that is left after `Transform::drain` yields more records",
             "Both children of a split get a copy of it, and each would emit them. In `drain`, emit \
-             what waits and remove its entry.",
+             the pending output and remove its entry.",
         )
     }
 }
@@ -238,7 +245,7 @@ impl Scope for Split {
 
     fn wait_for(&mut self, fetch: Fetch) -> Error {
         self.wanted.set(Some(fetch));
-        Error::retry("it waits for something to be fetched")
+        Error::retry("the transform is waiting for a fetch")
     }
 
     fn read_at(&self) -> Instant {

@@ -1,4 +1,5 @@
-//! Connectors in memory that pass their suite, and fail it with each fault that they can be given.
+//! In-memory connectors that test the suites. Each passes its suite, and fails it once a fault is
+//! switched on.
 
 mod sink;
 mod source;
@@ -9,7 +10,8 @@ use std::thread;
 
 use crate::Failure;
 
-/// `check` passes with no fault, and with each of `faults` fails with the words beside it.
+/// Asserts that `check` passes without a fault, and that each of `faults` fails with its expected
+/// phrase.
 fn assert_found(check: fn(&str) -> Result<(), Failure>, faults: &[(&str, &str)]) {
     check("none").unwrap();
     thread::scope(|scope| {

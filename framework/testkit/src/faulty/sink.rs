@@ -1,3 +1,5 @@
+//! An in-memory sink with faults that its suite must find.
+
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard};
 
@@ -10,12 +12,12 @@ use crate::{check_sink, json};
 
 #[derive(Default)]
 struct Disk {
-    /// By task, epoch and number.
+    /// Prepared output, by task, epoch and number.
     hidden: BTreeMap<(u32, u64, u64), String>,
     visible: String,
 }
 
-/// By fault.
+/// A separate disk for each fault.
 static DISKS: Mutex<BTreeMap<String, Disk>> = Mutex::new(BTreeMap::new());
 
 fn disks() -> MutexGuard<'static, BTreeMap<String, Disk>> {

@@ -1,3 +1,5 @@
+//! An in-memory source with faults that its suite must find.
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;

@@ -1,3 +1,5 @@
+//! An in-memory transactional sink with faults that its suite must find.
+
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -17,7 +19,7 @@ struct Tables {
     rows: String,
 }
 
-/// By fault.
+/// A separate server for each fault.
 static SERVERS: Mutex<BTreeMap<String, Tables>> = Mutex::new(BTreeMap::new());
 
 #[derive(Clone, Deserialize, JsonSchema)]
@@ -170,7 +172,7 @@ fn a_faulty_transactional_sink_is_told_its_fault() {
 #[test]
 fn a_store_that_does_not_notice_a_restore_is_told_so() {
     let check = |fault: &str| {
-        // The other test has the server called `none`.
+        // The other test already uses the server called `none`.
         let database = Database { fault: fault.replace("none", "none, with restores") };
         check_store_restore(
             |_| Ok(database.clone()),

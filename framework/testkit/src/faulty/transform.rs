@@ -1,3 +1,5 @@
+//! An in-memory transform with faults that its suite must find.
+
 use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
 use std::time::Duration;
 
