@@ -4,6 +4,7 @@
 //! splits and merges. The sink writes with PutRecords.
 
 mod client;
+mod kcl;
 mod kpl;
 mod position;
 mod sink;

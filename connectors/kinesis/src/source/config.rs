@@ -57,8 +57,7 @@ pub struct KinesisSourceConfig {
     #[serde(default = "default_true")]
     pub(crate) deaggregate: bool,
     /// What happens to records in an aggregate whose keys belong to another shard. Default: `keep`.
-    #[serde(default)]
-    pub(crate) out_of_range: OutOfRange,
+    pub(crate) out_of_range: Option<OutOfRange>,
     /// What happens when records may have expired unread. Default: `fail`.
     #[serde(default)]
     pub(crate) on_data_loss: OnDataLoss,

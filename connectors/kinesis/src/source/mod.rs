@@ -27,8 +27,8 @@ use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
 use shardgate_api::config::ConfigError;
 use shardgate_api::{
-    Checklist, Context, Error, Location, Need, Origin, Reader, Result, Resume, Source,
-    SourceConfig, Split, SplitId, Start, async_trait,
+    Checklist, Context, Error, Location, Need, OffsetFormat, Origin, Reader, Result, Resume,
+    Source, SourceConfig, Split, SplitId, Start, async_trait,
 };
 use shardgate_aws::Access;
 use tokio::sync::OnceCell;
@@ -39,6 +39,7 @@ use crate::client::arn::Arn;
 use crate::client::error::Cause;
 use crate::client::service::ServiceClient;
 use crate::client::stream::StreamClient;
+use crate::kcl::LeaseTable;
 use crate::position::Position;
 pub use crate::source::config::KinesisSourceConfig;
 use crate::source::config::OnStreamRecreated;
@@ -73,6 +74,7 @@ struct KinesisSource {
     config: KinesisSourceConfig,
     targets: Vec<Target>,
     pipeline: String,
+    lease_table: LeaseTable,
     /// The time that `start: latest` resolves to. It is taken at construction, so that no records
     /// are skipped while the worker waits for Kafka or Kinesis.
     started: (Timestamp, Instant),
@@ -90,14 +92,15 @@ struct ConnectedStream {
 impl KinesisSource {
     fn new(config: KinesisSourceConfig, targets: Vec<Target>, pipeline: &str) -> Self {
         let (pipeline, started) = (pipeline.to_owned(), (Timestamp::now(), Instant::now()));
-        Self { config, targets, pipeline, started, connected: OnceCell::new() }
+        let lease_table = LeaseTable { has_out_of_range_rule: config.out_of_range.is_some() };
+        Self { config, targets, pipeline, lease_table, started, connected: OnceCell::new() }
     }
 
     async fn connect(&self) -> Result<Vec<ConnectedStream>> {
         let (config, counters) = (&self.config, Counters::new(&self.pipeline));
         let options = Arc::new(RecordOptions {
             deaggregate: config.deaggregate,
-            out_of_range: config.out_of_range,
+            out_of_range: config.out_of_range.unwrap_or_default(),
             metadata_headers: config.metadata_headers,
             out_of_range_records: counters.out_of_range_records.clone(),
             has_warned: AtomicBool::new(false),
@@ -317,6 +320,10 @@ impl Source for KinesisSource {
 
     fn needs(&self) -> Vec<Need> {
         self.targets.iter().flat_map(preflight::needs).collect()
+    }
+
+    fn offset_format(&self) -> Option<&dyn OffsetFormat> {
+        Some(&self.lease_table)
     }
 
     fn end_offset(&self) -> serde_json::Value {

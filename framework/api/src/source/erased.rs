@@ -8,8 +8,8 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::{
-    Batch, Checklist, Destination, Error, Need, Origin, Reader, Result, Resume, Source, Split,
-    SplitId, Start,
+    Batch, Checklist, Destination, Error, Need, OffsetFormat, Origin, Reader, Result, Resume,
+    Source, Split, SplitId, Start,
 };
 
 /// A source whose positions are JSON, which is their stored form.
@@ -106,6 +106,10 @@ impl<S: Source> Source for ErasedSource<S> {
 
     fn needs(&self) -> Vec<Need> {
         self.source.needs()
+    }
+
+    fn offset_format(&self) -> Option<&dyn OffsetFormat> {
+        self.source.offset_format()
     }
 
     fn end_offset(&self) -> Value {

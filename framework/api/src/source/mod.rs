@@ -2,6 +2,7 @@
 
 mod budget;
 pub(crate) mod erased;
+mod offsets;
 mod split;
 
 use std::path::Path;
@@ -15,6 +16,9 @@ use serde_json::{Value, json};
 
 pub use self::budget::{Budget, Reservation};
 pub use self::erased::AnySource;
+pub use self::offsets::{
+    ExportedSplit, ImportOptions, ImportedOffsets, Offset, OffsetFormat, Place,
+};
 pub use self::split::{Split, SplitId};
 use crate::{Checklist, Need, Origin, Record, Rejected, Result};
 
@@ -140,6 +144,11 @@ pub trait Source: Send + Sync + 'static {
     /// Lists the required resources and permissions for `shardgate resources`. Must not connect.
     fn needs(&self) -> Vec<Need> {
         Vec::new()
+    }
+
+    /// Another program's format in which this source's offsets can be imported and exported.
+    fn offset_format(&self) -> Option<&dyn OffsetFormat> {
+        None
     }
 
     /// The offset that operators see, and enter, for a split that has ended. This value is not a

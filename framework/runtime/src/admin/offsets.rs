@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use serde_json::Value;
 use shardgate_api::{Entry, Error, ErrorKind, Holder, Result, Split, SplitId, Start, Timestamp};
+pub use shardgate_api::{Offset, Place};
 use tracing::warn;
 
 use crate::Pipeline;
@@ -19,26 +20,6 @@ use crate::checkpoint::loader::Checkpoints;
 use crate::protocol::generation::{Change, StillWanted};
 use crate::protocol::separate_sink::publish;
 use crate::state::loader::StateEntries;
-
-/// Where a split is read from.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Place {
-    /// Its stream's start, and without any state.
-    Start,
-    /// A position of the source's.
-    At(Value),
-    /// The split has ended, and is not read.
-    End,
-}
-
-/// A split and its place.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Offset {
-    /// In an edit, its stream may also be named by its first label.
-    pub split: SplitId,
-    /// The place.
-    pub place: Place,
-}
 
 /// What is done to the checkpoints of a pipeline that is halted.
 pub enum Edit {

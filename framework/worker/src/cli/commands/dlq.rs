@@ -243,7 +243,7 @@ async fn replay(pipeline: &Pipeline, options: ReplayOptions, json: bool) -> Resu
             String::new()
         };
         print(format_args!(
-            "{verb} {letters} letters: {delivered} records {event}, {rejected} set aside again. {unusable} more cannot be replayed{superseded}"
+            "{verb} {letters} letters: {delivered} records {event}, {rejected} rejected again. {unusable} more cannot be replayed{superseded}"
         ));
     }
     done.map_err(|error| {

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use clap::Args;
 use serde_json::{Value, json};
-use shardgate_api::{Error, Registry, Result};
+use shardgate_api::{Error, ExportedSplit, Registry, Result};
 use shardgate_runtime::{Activity, Offset, Place};
 
-use super::{Format, is_of_stream, kcl, split_statuses};
+use super::{Format, is_of_stream, split_statuses};
 use crate::cli::commands::selection::{PipelineArgs, SelectedPipeline};
 use crate::cluster::ReadOnlyClient;
 use crate::offsets::to_json;
@@ -32,11 +32,10 @@ pub(crate) struct Options {
 pub(super) async fn run(options: &Options, registry: &Registry) -> Result<()> {
     let selected = SelectedPipeline::find(&options.pipeline_args, registry).await?;
     let pipeline = selected.observer()?;
-    let format =
-        options.format.unwrap_or(if kcl::suits(&pipeline) { Format::Kcl } else { Format::Json });
-    if format == Format::Kcl && !kcl::suits(&pipeline) {
-        return Err(Error::reject(kcl::ONLY_KINESIS));
-    }
+    let source_format = match options.format {
+        Some(format) => format.of_source(&pipeline)?,
+        None => pipeline.source.offset_format(),
+    };
     if let Some(client) = ReadOnlyClient::connect(&selected.worker).await?
         && client.is_running(&pipeline.name).await
     {
@@ -84,7 +83,7 @@ pub(super) async fn run(options: &Options, registry: &Registry) -> Result<()> {
         .iter()
         .filter_map(|status| Some((&*status.split.stream, status.start.as_ref()?)))
         .collect();
-    if format == Format::Json {
+    let Some(source_format) = source_format else {
         let offsets = all.iter().map(|status| {
             let place = match (status.activity, &status.position) {
                 (Activity::Ended, _) => Place::End,
@@ -97,8 +96,17 @@ pub(super) async fn run(options: &Options, registry: &Registry) -> Result<()> {
             json!({ "offsets": Value::from_iter(offsets), "starts": starts })
         ));
         return Ok(());
-    }
-    let (table, warnings) = kcl::write(&all, options.epoch, streams.len() > 1);
+    };
+    let exported = all.iter().map(|status| ExportedSplit {
+        split: status.split.clone(),
+        parents: status.parents.clone(),
+        range: status.range.clone(),
+        place: match status.activity {
+            Activity::Ended => Place::End,
+            _ => status.resumes_at().cloned().map_or(Place::Start, Place::At),
+        },
+    });
+    let (table, warnings) = source_format.export(&Vec::from_iter(exported), options.epoch);
     warnings.iter().for_each(|warning| print_stderr("warning", warning));
     print(format_args!("{table:#}"));
     Ok(())

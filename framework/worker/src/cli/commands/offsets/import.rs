@@ -6,11 +6,13 @@ use std::path::PathBuf;
 use clap::Args;
 use serde_json::{Value, json};
 use shardgate_api::config::Moment;
-use shardgate_api::{Budget, Error, Registry, Result, Resume, Split, Timestamp};
+use shardgate_api::{
+    Budget, Error, ImportOptions, ImportedOffsets, Registry, Result, Resume, Split, Timestamp,
+};
 use shardgate_runtime::{Edit, Offset, Pipeline, Place};
 
 use super::edit::Change;
-use super::{Format, PEEK_BYTES, is_of_stream, kcl};
+use super::{Format, PEEK_BYTES, is_of_stream};
 use crate::cli::commands::selection::SelectedPipeline;
 use crate::config::text::read_up_to;
 use crate::offsets::{describe_position, from_json, to_json, with_retries};
@@ -54,34 +56,32 @@ pub(super) async fn run(options: &Options, registry: &Registry) -> Result<()> {
             "the file is not one JSON value: {error}. Scan a table with `--output json`"
         ))
     })?;
-    let format = options.format.unwrap_or(if file.get("offsets").is_some() {
-        Format::Json
-    } else {
-        Format::Kcl
-    });
-    if format == Format::Kcl && !kcl::suits(&pipeline) {
-        return Err(refused(&kcl::ONLY_KINESIS));
-    }
+    let source_format = match options.format {
+        Some(format) => format.of_source(&pipeline),
+        None if file.get("offsets").is_some() => Ok(None),
+        None => pipeline
+            .source
+            .offset_format()
+            .map_or(Format::Kcl.of_source(&pipeline), |own| Ok(Some(own))),
+    };
+    let source_format = source_format.map_err(|error| refused(&error))?;
     let mut listing = with_retries(|| pipeline.source.splits()).await?;
     if let Some(name) = &options.stream {
         listing.retain(|split| is_of_stream(&pipeline, &split.id, name));
-        if listing.is_empty() || format != Format::Kcl {
+        if listing.is_empty() || source_format.is_none() {
             return Err(Error::reject(
                 "--stream must name one of the pipeline's streams, and is only for KCL tables",
             ));
         }
     }
-    let read = match format {
-        Format::Json => read_json(&pipeline, &file, &listing),
-        Format::Kcl => kcl::read(
-            &file,
-            &listing,
-            options.stream.is_some(),
-            options.start_time,
-            Timestamp::now(),
-        ),
+    let mut flags = ImportOptions::default();
+    flags.is_narrowed = options.stream.is_some();
+    flags.start_time = options.start_time;
+    let read = match source_format {
+        Some(format) => format.import(&file, &listing, &flags),
+        None => read_json(&pipeline, &file, &listing),
     };
-    let Import { offsets, starts, warnings } = read.map_err(|why| refused(&why))?;
+    let ImportedOffsets { offsets, starts, warnings, .. } = read.map_err(|why| refused(&why))?;
     for (stream, start) in &starts {
         // The only way to validate a start position is to open a split at it.
         if let Some(split) = listing.iter().find(|split| *split.id.stream == **stream) {
@@ -93,21 +93,6 @@ pub(super) async fn run(options: &Options, registry: &Registry) -> Result<()> {
         }
     }
     warnings.iter().for_each(|warning| print_stderr("warning", warning));
-    let connection = selected.tree["source"]["connection"]
-        .as_str()
-        .and_then(|name| selected.worker.connections.get(name));
-    if format == Format::Kcl
-        && connection
-            .into_iter()
-            .chain([&selected.tree["source"]])
-            .all(|keys| keys["out_of_range"].is_null())
-    {
-        print_stderr(
-            "warning",
-            "the KCL drops an aggregate that holds keys of another shard, and this pipeline keeps it. To deliver \
-             exactly what the application would have, set `out_of_range: drop_aggregate`",
-        );
-    }
     let row = |Offset { split, place }: &Offset| {
         let place = match place {
             Place::End => "has ended".into(),
@@ -127,16 +112,11 @@ pub(super) async fn run(options: &Options, registry: &Registry) -> Result<()> {
     options.change.apply(&selected, &edit, result, ["imported", "would import"], &summary).await
 }
 
-/// The offsets that were read from a file.
-#[derive(Default)]
-pub(crate) struct Import {
-    pub offsets: Vec<Offset>,
-    /// The start position of each stream.
-    pub starts: BTreeMap<String, Value>,
-    pub warnings: Vec<String>,
-}
-
-fn read_json(pipeline: &Pipeline, file: &Value, listing: &[Split]) -> Result<Import, String> {
+fn read_json(
+    pipeline: &Pipeline,
+    file: &Value,
+    listing: &[Split],
+) -> Result<ImportedOffsets, String> {
     let items = file["offsets"]
         .as_array()
         .filter(|items| !items.is_empty())
@@ -147,7 +127,9 @@ fn read_json(pipeline: &Pipeline, file: &Value, listing: &[Split]) -> Result<Imp
         .collect::<Result<_, _>>()?;
     let starts: BTreeMap<_, _> =
         file["starts"].as_object().cloned().into_iter().flatten().collect();
-    let mut import = Import { offsets, starts, warnings: Vec::new() };
+    let mut import = ImportedOffsets::default();
+    import.offsets = offsets;
+    import.starts = starts;
     let mut unused: BTreeSet<_> = import.starts.keys().map(String::as_str).collect();
     let mut streams = BTreeMap::<&str, Vec<&Split>>::new();
     listing.iter().for_each(|split| streams.entry(&split.id.stream).or_default().push(split));

@@ -3,13 +3,12 @@
 mod edit;
 mod export;
 mod import;
-pub(crate) mod kcl;
 mod show;
 
 use std::time::Duration;
 
 use clap::{Subcommand, ValueEnum};
-use shardgate_api::{Budget, Error, Record, Registry, Result, SplitId};
+use shardgate_api::{Budget, Error, OffsetFormat, Record, Registry, Result, SplitId};
 use shardgate_runtime::{Pipeline, SplitStatus};
 use tokio::time::timeout;
 
@@ -39,6 +38,19 @@ enum Format {
     Kcl,
     /// The JSON format of the REST API.
     Json,
+}
+
+impl Format {
+    /// The source's implementation of this format. `None` for JSON, which the worker handles itself.
+    fn of_source(self, pipeline: &Pipeline) -> Result<Option<&dyn OffsetFormat>> {
+        match (self, pipeline.source.offset_format()) {
+            (Self::Json, _) => Ok(None),
+            (Self::Kcl, Some(format)) if format.name() == "kcl" => Ok(Some(format)),
+            (Self::Kcl, _) => Err(Error::reject(
+                "a KCL lease table is only for a Kinesis source. Other offsets are a JSON object with a list of `offsets`",
+            )),
+        }
+    }
 }
 
 pub(crate) async fn run(command: Command, registry: &Registry) -> Result<()> {

@@ -1,5 +1,4 @@
-//! Converts between a KCL lease table, as `aws dynamodb scan` prints it, and the Kinesis source's
-//! offsets. This module does no I/O.
+//! Reads a KCL lease table.
 //!
 //! The KCL deletes a shard's lease once its children have begun, and creates a child's lease only
 //! when the child is due. So a shard without a lease has ended if a descendant has begun, and is
@@ -8,31 +7,11 @@
 //! a lease is an error: the scan is partial, or the table belongs to another stream.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 
 use serde_json::{Value, json};
-use shardgate_api::{Split, Timestamp};
-use shardgate_runtime::{Activity, Offset, Pipeline, Place, SplitStatus};
+use shardgate_api::{ImportedOffsets, Offset, Place, Split, Timestamp};
 
-use super::import::Import;
-
-pub(super) const ONLY_KINESIS: &str = "a KCL lease table is only for a Kinesis source. Other offsets are a JSON object with a list of `offsets`";
-
-/// A sub-sequence number that is past every record of an aggregate.
-const PAST_ALL: u64 = u32::MAX as u64;
-
-/// The `entityType` of a lease. Before KCL 3.5, leases have none.
-const LEASE: &str = "LEASE";
-
-pub(super) fn suits(pipeline: &Pipeline) -> bool {
-    pipeline.source.end_offset()["sequence_number"] == "SHARD_END"
-}
-
-/// Splits a stream's identity into its account, its name and its creation time.
-fn parts(identity: &str) -> [&str; 3] {
-    let (arn, created) = identity.rsplit_once('@').unwrap_or_default();
-    [arn.split(':').nth(4).unwrap_or_default(), arn.rsplit('/').next().unwrap_or_default(), created]
-}
+use super::{LEASE, PAST_ALL, identity_parts};
 
 struct Lease<'a> {
     item: &'a Value,
@@ -96,13 +75,13 @@ impl<'a> Lease<'a> {
 }
 
 /// Reads a lease table. If `is_narrowed`, leases of streams that are not in `listing` are ignored.
-pub(crate) fn read(
+pub(super) fn read(
     file: &Value,
     listing: &[Split],
     is_narrowed: bool,
     start: Option<Timestamp>,
     now: Timestamp,
-) -> Result<Import, String> {
+) -> Result<ImportedOffsets, String> {
     let items = file["Items"]
         .as_array()
         .ok_or("expected what `aws dynamodb scan` prints, with a list of `Items`")?;
@@ -116,8 +95,9 @@ pub(crate) fn read(
         item["entityType"]["S"].as_str().is_none_or(|kind| kind.eq_ignore_ascii_case(LEASE))
     }) {
         let lease = Lease::parse(item)?;
-        let is_meant =
-            |identity: &&&str| lease.stream.is_none_or(|named| parts(identity)[..2] == named);
+        let is_meant = |identity: &&&str| {
+            lease.stream.is_none_or(|named| identity_parts(identity)[..2] == named)
+        };
         let stream = match (&streams.iter().filter(is_meant).collect::<Vec<_>>()[..], lease.stream)
         {
             ([only], _) => **only,
@@ -142,7 +122,7 @@ pub(crate) fn read(
     if by_stream.is_empty() {
         return Err("it has no lease of the pipeline's streams".into());
     }
-    let mut import = Import::default();
+    let mut import = ImportedOffsets::default();
     for stream in streams {
         let Some(leases) = by_stream.get(stream) else {
             import.warnings.push(format!(
@@ -166,7 +146,7 @@ fn read_stream(
     leases: &BTreeMap<&str, Lease<'_>>,
     start: Option<Timestamp>,
     now: Timestamp,
-    import: &mut Import,
+    import: &mut ImportedOffsets,
 ) -> Result<(), String> {
     let at = |time: Timestamp| json!({ "timestamp": Timestamp::from_millisecond(time.as_millisecond()).unwrap_or(time) });
     let has = |sentinel: &str| leases.values().any(|lease| lease.checkpoint == sentinel);
@@ -262,70 +242,4 @@ fn reach<'a>(
         open.extend(next(name).into_iter().filter(|other| reached.insert(*other)));
     }
     reached
-}
-
-/// Returns the lease table, and warnings about settings that the KCL application needs.
-pub(super) fn write(
-    all: &[SplitStatus],
-    epoch: Option<u64>,
-    has_several: bool,
-) -> (Value, BTreeSet<String>) {
-    let (mut items, mut warnings) = (Vec::new(), BTreeSet::new());
-    let mut children = BTreeMap::<_, Vec<&Arc<str>>>::new();
-    for SplitStatus { split, parents, .. } in all {
-        parents.iter().for_each(|parent| {
-            children.entry((&split.stream, parent)).or_default().push(&split.name)
-        });
-    }
-    for standing in all {
-        let (SplitStatus { split, parents, range, .. }, position) =
-            (standing, standing.resumes_at().unwrap_or(&Value::Null));
-        let (checkpoint, part) = match (
-            position["sequence_number"].as_str(),
-            position["timestamp"].as_str(),
-        ) {
-            _ if standing.activity == Activity::Ended => ("SHARD_END", 0),
-            (Some(number), _) => {
-                (number, position["sub_sequence_number"].as_u64().unwrap_or(PAST_ALL))
-            }
-            (None, Some(time)) => {
-                warnings.insert(format!("some leases of {} are at AT_TIMESTAMP: the application's initial position must be {time}", split.stream));
-                ("AT_TIMESTAMP", 0)
-            }
-            (None, None) => ("TRIM_HORIZON", 0),
-        };
-        let mut item = json!({
-            "leaseKey": { "S": split.name },
-            "entityType": { "S": LEASE },
-            "checkpoint": { "S": checkpoint },
-            "checkpointSubSequenceNumber": { "N": part.to_string() },
-            "leaseCounter": { "N": "0" },
-            "ownerSwitchesSinceCheckpoint": { "N": "0" },
-        });
-        // DynamoDB does not accept an empty set.
-        if !parents.is_empty() {
-            item["parentShardId"] = json!({ "SS": parents });
-        }
-        if let Some(children) =
-            children.get(&(&split.stream, &split.name)).filter(|_| checkpoint == "SHARD_END")
-        {
-            item["childShardIds"] = json!({ "SS": children });
-        }
-        if let Some(range) = range {
-            item["startingHashKey"] = json!({ "S": range.start().to_string() });
-            item["endingHashKey"] = json!({ "S": range.end().to_string() });
-        }
-        if has_several || epoch.is_some() {
-            let [account, name, created] = parts(&split.stream);
-            let stream = format!(
-                "{account}:{name}:{}",
-                epoch.map_or(created.into(), |epoch| epoch.to_string())
-            );
-            item["leaseKey"] = json!({ "S": format!("{stream}:{}", split.name) });
-            (item["streamName"], item["shardId"]) =
-                (json!({ "S": stream }), json!({ "S": split.name }));
-        }
-        items.push(item);
-    }
-    (json!({ "Count": items.len(), "ScannedCount": items.len(), "Items": items }), warnings)
 }
