@@ -233,7 +233,7 @@ fn a_source_a_sink_and_a_store_that_do_not_fit_are_refused() {
                 "kafka, brokers: 'h:1', topic: b",
                 "",
             ),
-            "go round for ever",
+            "loop forever",
         ),
         (
             pipeline(
@@ -241,7 +241,7 @@ fn a_source_a_sink_and_a_store_that_do_not_fit_are_refused() {
                 "kafka, brokers: 'h:1', topic: ab",
                 "",
             ),
-            "go round for ever",
+            "loop forever",
         ),
         (into("s3, url: 'file://tmp/lake'", local), "`file:///FOLDER`"),
         (into("stdout", ""), "Add `checkpoints: { path: FOLDER }`"),

@@ -99,7 +99,7 @@ fn a_letter_has_the_record_as_it_came_and_says_where_from_and_why() {
     assert!(
         letter.header("shardgate.timestamp").unwrap().parse::<i64>().unwrap() <= letter.timestamp
     );
-    worker.wait_for_log("setting records aside");
+    worker.wait_for_log("sending records to the dead-letter queue");
     assert!(!worker.log().contains("secret"));
 }
 

@@ -156,7 +156,7 @@ fn a_pipeline_from_the_api_is_mended_by_the_commands_in_its_status() {
     wait_until("it fails at the next", || {
         worker.status(&rig.name).to_string().contains("its 3003 bytes")
     });
-    let mut restart = remedy(&rig, &worker, "Once the cause is mended: ");
+    let mut restart = remedy(&rig, &worker, "Once the cause is fixed: ");
     rig.kafka.configure_topic(&rig.name, &[("max.message.bytes", "5000")]);
     Running::start(&mut restart).finish().expect(0, &[]);
     assert_eq!(values(&rig, 2), format!("a{}", "y".repeat(3000)));

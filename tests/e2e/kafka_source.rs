@@ -298,7 +298,7 @@ fn a_router_that_leads_back_into_the_source_stops_the_task() {
     rig.produce(&kafka, &topic, 1);
     rig.pipeline["transforms"] =
         json!([{ "type": "regex_router", "regex": ".*", "replacement": topic }]);
-    assert!(rig.start().wait_for_failure().contains("go round for ever"));
+    assert!(rig.start().wait_for_failure().contains("loop forever"));
     assert_eq!(kafka.read(&topic, Isolation::Committed).len(), 1);
 }
 

@@ -130,5 +130,5 @@ fn a_file_sink_in_the_folder_that_is_read_is_refused() {
     fs::create_dir(&folder).and_then(|()| fs::rename(input, folder.join("a"))).unwrap();
     rig.source(json!({ "path": folder }));
     rig.pipeline["sink"] = json!({ "type": "file", "path": folder.join("out") });
-    assert!(rig.start().wait_for_failure().contains("go round for ever"));
+    assert!(rig.start().wait_for_failure().contains("loop forever"));
 }

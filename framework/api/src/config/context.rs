@@ -108,8 +108,8 @@ impl Context {
             Destination::File(path) => format!("the file {}", path.display()),
         };
         Err(Error::fail(format!(
-            "the pipeline writes to {place}, which its source reads, so records would go round for \
-             ever. Write elsewhere, or narrow the source"
+            "the pipeline writes to {place}, which its source reads, so records would loop forever. \
+             Write elsewhere, or narrow the source"
         )))
     }
 

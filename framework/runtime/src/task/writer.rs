@@ -114,9 +114,10 @@ impl Task<'_> {
     ) -> Result<()> {
         let Some(first) = letters.first() else { return Ok(()) };
         if self.context.log_throttle.should_log(&Error::reject("dead letters")) {
-            warn!(split = &*split.name, reason = ?first.reason, "setting records aside as dead letters");
-            self.metrics
-                .remember(&Error::reject("records were set aside; `shardgate dlq show` says why"));
+            warn!(split = &*split.name, reason = ?first.reason, "sending records to the dead-letter queue");
+            self.metrics.remember(&Error::reject(
+                "records became dead letters; `shardgate dlq show` says why",
+            ));
         }
         self.uncommitted.letters += letters.len();
         let to_dead_letter =

@@ -117,7 +117,7 @@ impl LocalState {
             )
         });
         format!(
-            "\nOnce the cause is mended: shardgate restart {name} --only-failed{}",
+            "\nOnce the cause is fixed: shardgate restart {name} --only-failed{}",
             skip.unwrap_or_default()
         )
     }

@@ -101,7 +101,7 @@ pub(super) fn check_no_loop(
         || !topic.contains('{') && pattern.is_some_and(|pattern| pattern.is_match(topic))
     {
         let reason =
-            "the source reads this topic too, so records would go round for ever; choose another";
+            "the source reads this topic too, so records would loop forever; choose another";
         return Err(ConfigError::new(reason).under("topic").under("sink"));
     }
     Ok(())

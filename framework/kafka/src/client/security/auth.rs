@@ -164,7 +164,7 @@ fn exposed(secret: Secret) -> String {
 
 fn required(key: &str, value: Option<String>) -> Result<String, ConfigError> {
     match value {
-        None => Err(ConfigError::new(format!("the key `{key}` is required; add it"))),
+        None => Err(ConfigError::missing(key)),
         Some(value) if value.is_empty() || value.contains('\0') => {
             Err(ConfigError::new("must not be empty or contain a NUL character").under(key))
         }

@@ -323,7 +323,7 @@ fn unreadable(key: &[u8], reason: impl std::fmt::Display) -> Error {
     let key = String::from_utf8_lossy(&key[..key.len().min(400)]).replace(char::is_control, "?");
     Error::fail(format!(
         "the stored checkpoint with the key {key} cannot be read: {reason}. Nothing was \
-         reset: run the version that stored it, or mend the entry as docs/runbook.md describes"
+         reset: run the version that stored it, or fix the entry as docs/runbook.md describes"
     ))
 }
 
