@@ -35,7 +35,7 @@ pub use admin::transform_test::TransformTest;
 pub use backoff::Backoff;
 #[cfg(feature = "unstable-fuzzing")]
 #[doc(hidden)]
-pub use checkpoint::properties;
+pub use checkpoint::property_tests as properties;
 pub use pipeline::Pipeline;
 pub use protocol::generation::StillWanted;
 pub use protocol::history::{History, NoHistory, Past};

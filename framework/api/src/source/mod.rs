@@ -282,7 +282,8 @@ pub struct Batch<P> {
     /// After this batch, no unread record is older than this.
     pub read_through: Option<Timestamp>,
     /// For a reader that has caught up: how old `read_through` may become before the reader next
-    /// learns more. Until then, the split's lag counts as zero.
+    /// learns more. Until then, the split's lag counts as zero. A replay of dead letters also needs
+    /// this, to know that it has read to the split's current end.
     pub idle_for: Duration,
     /// Set on the split's last batch.
     pub end: Option<End>,

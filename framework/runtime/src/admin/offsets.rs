@@ -188,7 +188,7 @@ impl Pipeline {
         change.complete(announced.unwrap_or(1), halted, entries).await
     }
 
-    /// Asks the source what `edit` needs, and refuses it unless it fits `snapshot` and the source.
+    /// Asks the source what `edit` needs, and refuses it unless it fits `checkpoints` and the source.
     async fn validate(&self, edit: &Edit, checkpoints: &Checkpoints) -> Result<SourceInfo> {
         if matches!(edit, Edit::Accept) && checkpoints.newest().is_none() {
             return Err(Error::reject(

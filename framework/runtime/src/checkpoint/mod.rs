@@ -3,4 +3,4 @@
 pub(crate) mod format;
 pub(crate) mod loader;
 #[cfg(feature = "unstable-fuzzing")]
-pub mod properties;
+pub mod property_tests;

@@ -97,7 +97,7 @@ impl Pipeline {
         }
     }
 
-    /// Fails unless the pipeline may run on `snapshot`, which was loaded after `past` was recalled.
+    /// Fails unless the pipeline may run on `checkpoints`, which was loaded after `past` was recalled.
     /// Returns the pipeline whose checkpoints it must first take over, if any.
     pub(crate) async fn decide_start(
         &self,

@@ -1,48 +1,54 @@
 //! The exactly-once protocol: recover, write, commit. Tasks and replays of dead letters both use it.
 //!
-//! # What a store must promise
+//! A checkpoint is a set of key-value *entries* in a *store*. A *claim* makes its caller the only
+//! writer of one task. A *generation* is one version of the pipeline, with a fixed number of tasks.
+//! A sink is either *transactional*, and then it is the store itself, or *separate*. An exactly-once
+//! separate sink *prepares* its output where readers cannot see it, and returns *tokens* that name it.
 //!
-//! - **S1, atomic commit.** A commit stores all of its entries and dead letters, or none of them. If
-//!   the store is also the sink, that includes the records.
-//! - **S2, fencing.** A claim for a task settles the open transaction of that task's previous writer,
-//!   one way or the other. That writer can never commit again.
+//! # What connectors must promise
+//!
+//! - **S1, atomic commit.** A store commits all entries and dead letters of a transaction, or none.
+//!   If the store is also the sink, that includes the records.
+//! - **S2, fencing.** A claim settles the open transaction of the task's previous writer, one way or
+//!   the other. That writer can never commit again.
 //! - **S3, complete load.** A load after a claim shows every commit that was made before the claim.
 //! - **S4, no silent rollback.** A commit fails if the store has lost the writer's claim or one of its
-//!   earlier commits. For a writer that starts later, the `history` module detects such a loss.
+//!   earlier commits. A later writer notices such a loss if the pipeline's history has recorded it.
+//! - **A separate sink** keeps prepared output through a crash. Publishing a token again changes
+//!   nothing, whoever does it and when. Discarding spares the given epoch and all later ones.
+//! - **A source** resumes with exactly the record that follows a position.
 //!
 //! # Invariants
 //!
-//! - **I1.** The stored checkpoint describes exactly the committed output. A position is committed
-//!   together with all output up to it, and with the transforms' state at that position.
-//! - **I2.** At most one writer can commit for a split. S2 ensures this within a generation. A task
-//!   runs only in the newest generation, and a new generation fences all tasks (see `generation`).
+//! - **I1.** The stored checkpoint describes exactly the committed output. `task::writer` writes whole
+//!   bundles, and commits each bundle's position and state changes together with its records.
+//! - **I2.** At most one writer can commit a split's position. S2 ensures this within a generation. A
+//!   task runs only in the newest generation, and a new generation first fences all tasks.
 //! - **I3.** A writer starts from the stored checkpoint and from nothing else. After any error, also
-//!   after a commit of unknown outcome, it is dropped with everything that it has read.
+//!   after a commit of unknown outcome, `task::runner` drops it with everything that it has read.
+//!
+//! For a replay the source is the dead letters, and the checkpoint says which of them were replayed.
+//! It has a claim of its own, and needs no generation.
 //!
 //! # Why a crash loses and repeats nothing
 //!
-//! A sink is either *transactional*, and then it is the store itself, or *separate*. An exactly-once
-//! separate sink *prepares* its output where readers cannot see it, and returns tokens that name it.
-//!
 //! | A crash during | Leaves | And the next writer |
 //! |---|---|---|
-//! | Recovery | No new output. Publishing can be repeated | Recovers again |
-//! | Write, flush or prepare | An open transaction, or hidden output without stored tokens | Aborts or deletes that output, and reads the same records again |
+//! | Recovery | No new output | Recovers again |
+//! | Write, flush or prepare | An open transaction, or hidden output without stored tokens | Aborts or discards that output, and reads the same records again |
 //! | The commit | One of the two neighbouring cases, by S1 | Learns which one from its load, by S2 and S3 |
-//! | Publish, or later | The new checkpoint, perhaps with tokens | Publishes those tokens, and reads on after the checkpoint |
+//! | Publishing, or deleting the tokens | The new checkpoint, perhaps with tokens | Publishes those tokens, and reads on after the checkpoint |
 //!
 //! A separate sink that cannot hide its output shows it at the flush. A crash between the flush and
 //! the commit then repeats records, so such a sink delivers at least once.
-//!
-//! `checkpoint` decides what a commit stores, and `lineage` decides when a split may be read.
 
-pub(crate) mod checkpoint;
 pub(crate) mod generation;
 pub(crate) mod history;
 pub(crate) mod lineage;
+pub(crate) mod pending_checkpoint;
 mod rename;
 pub(crate) mod separate_sink;
-pub(crate) mod starts;
+pub(crate) mod start_positions;
 
 use std::sync::Arc;
 
@@ -130,7 +136,8 @@ impl Claimed {
 pub(crate) struct Committer {
     task: u32,
     generation: u32,
-    /// Rises with each commit. The history keeps a copy, so that lost commits are noticed.
+    /// Rises with each writer and each commit. Its first value labels this writer's hidden output.
+    /// The history keeps a copy of the latest, so that lost commits are noticed.
     epoch: u64,
     /// `None` if the sink's output is restored together with its checkpoints, and needs no such check.
     history: Option<Arc<dyn History>>,
@@ -147,7 +154,8 @@ impl Committer {
         checkpoints: &Checkpoints,
     ) -> Result<Self> {
         let generation = checkpoints.newest().map_or(0, |(number, ..)| number);
-        // This output precedes ours, so it must become visible first.
+        // This output precedes ours, so it must become visible first. It includes the output of all
+        // tasks of earlier generations, so none of their tokens is deleted below before it is published.
         let tokens = checkpoints.tokens_to_publish(task);
         publish(&pipeline.sink, &tokens).await.map_err(|error| match task {
             REPLAY => error.context(

@@ -21,10 +21,14 @@ impl Pipeline {
     /// The committed checkpoints: its own, or those that it will take over when it first runs.
     pub(crate) async fn observe(&self) -> Result<Checkpoints> {
         let own = Checkpoints::observe(&*self.store).await?;
-        match &self.former {
-            Some(former) if !own.is_in_use() => Checkpoints::observe(&*former.store).await,
-            _ => Ok(own),
+        if let Some(former) = self.former.as_ref().filter(|_| !own.is_in_use()) {
+            // After a takeover, the former name's checkpoints are out of date.
+            let theirs = Checkpoints::observe(&*former.store).await?;
+            if theirs.is_in_use() {
+                return Ok(theirs);
+            }
         }
+        Ok(own)
     }
 
     /// Whether it has checkpoints that no other name has taken over.
@@ -32,7 +36,7 @@ impl Pipeline {
         Ok(Checkpoints::observe(&*self.store).await?.is_in_use())
     }
 
-    /// Fails unless this pipeline may take over from `former`, whose checkpoints are `snapshot`.
+    /// Fails unless this pipeline may take over from `former`, whose checkpoints are `checkpoints`.
     pub(crate) fn check_former(
         &self,
         former: &Self,

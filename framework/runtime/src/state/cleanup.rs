@@ -9,8 +9,8 @@ use std::sync::Arc;
 use shardgate_api::{CheckpointLog, Entry, Result, Split, SplitId};
 
 use crate::checkpoint::format::{Checkpoint, Stage};
-use crate::protocol::checkpoint::Progress;
 use crate::protocol::lineage::sibling;
+use crate::protocol::pending_checkpoint::Progress;
 use crate::state::loader::StateEntries;
 use crate::task::buffer::BufferSender;
 

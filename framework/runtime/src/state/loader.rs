@@ -17,7 +17,7 @@ use crate::checkpoint::format::state::{Key, KeyDecoder, is_state};
 use crate::checkpoint::loader::GIVE_UP_AFTER;
 use crate::pipeline::Pipeline;
 use crate::protocol::lineage::Released;
-use crate::state::restore::{LIMITS_WHILE_LOADING, RestoredState};
+use crate::state::restored_state::{LIMITS_WHILE_LOADING, RestoredState};
 use crate::state::table::Usage;
 
 /// A pass waits this long at most for the tasks that are still starting, so that it serves them too.

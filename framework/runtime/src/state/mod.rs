@@ -1,7 +1,7 @@
 //! The transforms' state. Each split has its own, which is committed with the split's position.
 
-mod cells;
+mod cell_allocator;
 pub(crate) mod cleanup;
 pub(crate) mod loader;
-mod restore;
+mod restored_state;
 pub(crate) mod table;

@@ -12,7 +12,7 @@ use metrics::Gauge;
 use shardgate_api::{Clock, Entry, Error, Result, SplitId, Timer};
 
 use crate::checkpoint::format::state::{self as stored, Slot};
-use crate::state::cells::FreeCells;
+use crate::state::cell_allocator::FreeCells;
 use crate::transform::step::Step;
 
 /// The memory of an entry apart from its key and value: its nodes in two trees, and its allocations.

@@ -8,7 +8,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use shardgate_api::{Split, SplitId};
 
-use crate::protocol::checkpoint::Progress;
+use crate::protocol::pending_checkpoint::Progress;
 
 /// Even a split that is caught up lags by one call and one commit. A lag up to this counts as zero.
 const CAUGHT_UP: Duration = Duration::from_secs(3);

@@ -21,9 +21,9 @@ use crate::checkpoint::format::state::is_state;
 use crate::checkpoint::format::{
     Checkpoint, FOREIGN_ENTRY, Phase, Skip, Stage, Stored, owner, skip,
 };
-use crate::protocol::checkpoint::PendingCheckpoint;
 use crate::protocol::lineage::Lineage;
-use crate::protocol::starts;
+use crate::protocol::pending_checkpoint::PendingCheckpoint;
+use crate::protocol::start_positions;
 use crate::protocol::{self, Committer, Recovered, Refused};
 use crate::state::cleanup::{StateCleanup, delete_state};
 use crate::state::loader::{self, Starting};
@@ -325,14 +325,14 @@ impl Task<'_> {
         }
         let due = *self
             .add_starts_at
-            .get_or_insert(Instant::now() + starts::patience(self.status.number));
+            .get_or_insert(Instant::now() + start_positions::patience(self.status.number));
         let alone = Arc::clone(&self.adding_starts).try_lock_owned();
         let Some(alone) = alone.ok().filter(|_| due <= Instant::now()) else { return };
         self.add_starts_at = None;
         let (context, metrics) = (Arc::clone(self.context), self.metrics.clone());
         let add = async move {
             let _alone = alone;
-            match starts::add_missing(&context.pipeline).await {
+            match start_positions::add_missing(&context.pipeline).await {
                 Err(error) if error.kind() == ErrorKind::Retry => {
                     if context.log_throttle.should_log(&error) {
                         warn!(%error, "cannot store where a new stream starts; retrying");

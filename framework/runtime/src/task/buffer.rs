@@ -9,10 +9,10 @@ use metrics::Gauge;
 use shardgate_api::{Budget, Entry, Reservation, SplitId};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
-use crate::protocol::checkpoint::Progress;
+use crate::protocol::pending_checkpoint::Progress;
 use crate::state::table::Change;
-use crate::transform::cores::Cores;
 use crate::transform::output::Output;
+use crate::transform::scheduler::Cores;
 
 /// The approximate peak memory of one turn of the transforms: one parsed record and its output.
 pub(crate) const TURN_BYTES: usize = 64 << 20;

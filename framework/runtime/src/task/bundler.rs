@@ -13,8 +13,8 @@ use shardgate_api::{Batch, Clock, Error, ErrorKind, Origin, Rejected, Result};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::sleep;
 
-use crate::protocol::checkpoint::Progress;
 use crate::protocol::lineage::Released;
+use crate::protocol::pending_checkpoint::Progress;
 use crate::status::task::{FailedRecord, TaskMetrics};
 use crate::task::buffer::{BufferSender, Bundle};
 use crate::task::context::PipelineContext;

@@ -116,7 +116,7 @@ impl Task<'_> {
         if self.context.log_throttle.should_log(&Error::reject("dead letters")) {
             warn!(split = &*split.name, reason = ?first.reason, "sending records to the dead-letter queue");
             self.metrics.remember(&Error::reject(
-                "records became dead letters; `shardgate dlq show` says why",
+                "records became dead letters; after the next commit, `shardgate dlq show` says why",
             ));
         }
         self.uncommitted.letters += letters.len();

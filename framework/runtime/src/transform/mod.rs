@@ -1,8 +1,8 @@
 //! Runs records through the transforms, and turns rejected records into dead letters.
 
 pub(crate) mod chain;
-pub(crate) mod cores;
 pub(crate) mod dead_letter;
 pub(crate) mod error_rate;
 pub(crate) mod output;
+pub(crate) mod scheduler;
 pub(crate) mod step;

@@ -4,8 +4,8 @@
 //! each partition, table section or file of them, and commits with its output. A replay has a claim of
 //! its own, so it runs beside the tasks and fences only another replay.
 
-mod bookmarks;
 mod load_record;
+mod progress;
 mod source_scan;
 mod superseding;
 
@@ -18,10 +18,10 @@ use shardgate_api::{
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use self::bookmarks::Bookmarks;
-pub use self::bookmarks::DeadLetterState;
 use self::load_record::LoadedRecord;
 pub use self::load_record::origin_of;
+use self::progress::Bookmarks;
+pub use self::progress::DeadLetterState;
 use self::source_scan::Order;
 use self::superseding::{Key, Replacement, Superseding, Verdict};
 use crate::Pipeline;
@@ -220,9 +220,10 @@ impl Replay<'_> {
             (if is_separate { SEPARATE_TIME } else { TRANSACTION_TIME }, None);
         while let Some((letter, mut state)) = self.letters.next().await? {
             if state == DeadLetterState::Waiting {
-                due.get_or_insert(Instant::now() + interval);
                 state =
                     self.take(&letter).await.map_err(|error| error.context(name_of(&letter)))?;
+                // Counted from here, because the first write may have waited for a lock.
+                due.get_or_insert(Instant::now() + interval);
             }
             self.letters.bookmarks.pass(&letter, state);
             let is_full = self.committer.as_ref().is_some_and(Committer::wants_commit);

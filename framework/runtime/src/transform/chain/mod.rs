@@ -7,8 +7,8 @@
 //! transform emits counts as entering at that transform, so one bad line of a `split` does not affect
 //! the other lines. After a transform has redacted a record, the dead letter holds the redacted record.
 
-mod job;
 mod scope;
+mod turn;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -19,8 +19,8 @@ use shardgate_api::{
     Transform, Verdict, work,
 };
 
-pub(crate) use self::job::{Job, TurnEnd};
 use self::scope::CallScope;
+pub(crate) use self::turn::{Job, TurnEnd};
 use crate::checkpoint::format::state::Slot;
 use crate::state::table::{Change, State, TimerEntry};
 use crate::transform::output::{self, Original, Output, Rejecter, detach};

@@ -138,7 +138,10 @@ async fn check(
         pipeline.store.check(&mut list).await;
         if !has_failed(&list) {
             check_start(&observer.pipeline, &listing, &mut list).await?;
-            list.tried("start where it should", history.check(observer, file).await);
+            list.tried(
+                "compare the checkpoints with the history",
+                history.check(observer, file).await,
+            );
         }
         Ok(())
     };
@@ -174,8 +177,9 @@ async fn check_start(observer: &Pipeline, listing: &[Split], list: &mut Checklis
     if observer.store.exists().await? || listing.is_empty() || observer.former.is_some() {
         return Ok(());
     }
-    let starts =
-        list.tried("work out the start", observer.source.starts(&[]).await).unwrap_or_default();
+    let starts = list
+        .tried("resolve the start position", observer.source.starts(&[]).await)
+        .unwrap_or_default();
     if starts.iter().any(|start| start.needs_stored) {
         list.warn(
             "`start` is `stored`, and there are no offsets yet",

@@ -42,7 +42,7 @@ pub(crate) async fn add_missing(pipeline: &Pipeline) -> Result<()> {
     Ok(())
 }
 
-/// An entry for each of the source's streams that has no start in `snapshot`.
+/// An entry for each of the source's streams that has no start in `checkpoints`.
 pub(crate) async fn missing(pipeline: &Pipeline, checkpoints: &Checkpoints) -> Result<Vec<Entry>> {
     let pinned: Vec<&str> = checkpoints.starts.keys().map(String::as_str).collect();
     let mut starts = pipeline.source.starts(&pinned).await?;

@@ -8,9 +8,9 @@ use tracing::warn;
 
 use crate::checkpoint::format::state::{decode_key, decode_value};
 use crate::pipeline::Pipeline;
-use crate::protocol::checkpoint::Progress;
 use crate::protocol::lineage::Released;
-use crate::state::cells::FreeCells;
+use crate::protocol::pending_checkpoint::Progress;
+use crate::state::cell_allocator::FreeCells;
 use crate::state::table::{State, Usage};
 use crate::task::buffer::BufferSender;
 use crate::transform::step::Step;
