@@ -14,7 +14,7 @@ use crate::worker::Worker;
 const TICK: Duration = Duration::from_millis(200);
 const ORDERS_PER_TICK: usize = 40;
 const TICKS_PER_RESHARD: u32 = 75;
-const MOST_OPEN: usize = 6;
+const MAX_OPEN: usize = 6;
 
 /// The mock broker keeps only 5 MB of a partition, and the fake keeps every record.
 const LONGEST: Duration = Duration::from_mins(20);
@@ -50,7 +50,7 @@ fn reshard(stream: &mut Stream) {
     let width =
         |index: &usize| stream.shards[*index].range.end() - stream.shards[*index].range.start();
     match open.iter().copied().max_by_key(width) {
-        Some(widest) if open.len() < MOST_OPEN => drop(stream.split(widest)),
+        Some(widest) if open.len() < MAX_OPEN => drop(stream.split(widest)),
         _ => {
             let lower = fastrand::usize(..open.len() - 1);
             stream.merge(open[lower], open[lower + 1]);

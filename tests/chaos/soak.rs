@@ -16,7 +16,7 @@ const MEASURES: [&str; 5] =
     ["resident MiB", "threads", "descriptors", "load `plain`, ms", "load `batches`, ms"];
 
 /// The last third of the run may have this much more than the one before. The first warms up.
-const MOST_GROWTH: [f64; 5] = [1.15, 1.1, 1.1, 1.5, 1.5];
+const MAX_GROWTH: [f64; 5] = [1.15, 1.1, 1.1, 1.5, 1.5];
 
 pub fn watch(cluster: &mut Cluster, traffic: &Traffic, length: Duration) -> Verdict {
     age_checkpoints(cluster);
@@ -55,7 +55,7 @@ pub fn watch(cluster: &mut Cluster, traffic: &Traffic, length: Duration) -> Verd
         };
         let medians: Vec<_> = thirds.iter().rev().map(median).collect();
         println!("{name}: the medians of each third are {medians:.0?}");
-        if matches!(medians[..], [_, before, last] if last > before * MOST_GROWTH[index]) {
+        if matches!(medians[..], [_, before, last] if last > before * MAX_GROWTH[index]) {
             verdict = Err(format!("this keeps growing: {name}"));
         }
     }

@@ -57,6 +57,7 @@ fn every_source_works_with_every_sink() {
             fs::write(folder.join(format!("pipelines/{name}.json")), pipeline.to_string()).unwrap();
         }
     }
+    rig.worker_file["kafka"] = json!({ "brokers": rig.kafka.brokers });
     rig.paths = Some(vec![folder.join("pipelines")]);
     let worker = rig.start();
     wait_until("all is committed", || {

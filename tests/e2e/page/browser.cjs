@@ -48,7 +48,8 @@ const scenes = {
   },
 
   async demo(page) {
-    await shows(page, "#lineage", /3 reading\s*4 ended/);
+    // The demo reshards every 15 s, and the browser may start after any of those.
+    await shows(page, "#lineage", /[3-6] reading\s*([4-9]|\d\d+) ended/);
     await shows(page, "#pipelines", /orders\s+kinesis → kafka\s+running\s+2 of 2\s+[1-9]\d+\s+0 s/);
     await shows(page, "#tasks", /:\d+\s+0\s+running/);
     await shoot(page);

@@ -14,13 +14,13 @@ use crate::scenario::{Scenario, chance, one_of};
 use crate::source::id;
 use crate::store::commit;
 use crate::stream::{NAME, Position};
-use crate::worker::{Definition, MOST_TASKS, authority, supervise};
+use crate::worker::{Definition, MAX_TASKS, authority, supervise};
 use crate::world::{Report, State, World, clock};
 
 /// Longer than a freeze, a transaction's timeout, a load's deadline and a backoff together.
 const CATCH_UP: Duration = Duration::from_secs(200);
 
-const MOST_SHARDS: usize = 16;
+const MAX_SHARDS: usize = 16;
 
 struct Director {
     world: Arc<World>,
@@ -165,7 +165,7 @@ impl Director {
     }
 
     fn act(&self, state: &mut State) {
-        let (scenario, has_room) = (self.world.scenario, state.stream.shards.len() < MOST_SHARDS);
+        let (scenario, has_room) = (self.world.scenario, state.stream.shards.len() < MAX_SHARDS);
         let worker = &self.workers[fastrand::usize(..self.workers.len())];
         if state.oracle.is_changing() {
             state.report.note("a change is left unfinished", "");
@@ -187,7 +187,7 @@ impl Director {
             11 => return worker.crash(state),
             12 => return worker.freeze(state),
             13 => {
-                let task = fastrand::usize(..MOST_TASKS);
+                let task = fastrand::usize(..MAX_TASKS);
                 state.plan.owners[task] = fastrand::usize(..self.workers.len());
                 ("a task moves", Some(task))
             }

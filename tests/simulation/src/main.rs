@@ -31,7 +31,7 @@ use std::thread;
 use world::Report;
 
 /// A sweep stops after this many.
-const MOST_FAILURES: usize = 10;
+const MAX_FAILURES: usize = 10;
 
 fn run(seed: u64, is_traced: bool) -> Report {
     static ONCE: Once = Once::new();
@@ -69,7 +69,7 @@ fn sweep(seeds: Range<u64>) -> Sweep {
     let shared = Mutex::new((seeds, Sweep::default()));
     let next = || {
         let (seeds, sweep) = &mut *shared.lock().unwrap();
-        seeds.next().filter(|_| sweep.failures.len() < MOST_FAILURES)
+        seeds.next().filter(|_| sweep.failures.len() < MAX_FAILURES)
     };
     thread::scope(|scope| {
         for _ in 0..thread::available_parallelism().map_or(1, usize::from) {

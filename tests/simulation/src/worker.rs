@@ -20,7 +20,7 @@ use crate::store::ModelStore;
 use crate::transforms::steps;
 use crate::world::clock;
 
-pub const MOST_TASKS: usize = 4;
+pub const MAX_TASKS: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Definition {
@@ -33,7 +33,7 @@ impl Definition {
     /// There are so few that an earlier one often comes back.
     pub fn any() -> Self {
         Self {
-            tasks: fastrand::u32(1..=MOST_TASKS as u32),
+            tasks: fastrand::u32(1..=MAX_TASKS as u32),
             keeps_letters: chance(0.85),
             revision: fastrand::u8(..2),
         }
@@ -76,7 +76,7 @@ pub struct Plan {
     pub definition: Definition,
     pub is_running: bool,
     /// Each task's worker.
-    pub owners: [usize; MOST_TASKS],
+    pub owners: [usize; MAX_TASKS],
     pub news: Arc<Notify>,
 }
 

@@ -65,7 +65,7 @@ impl Endpoint {
                 )
             }
             _ => Err(format!(
-                "the endpoint responded with {} and without a token{}. Check `client_id`, `client_secret` and `scope`",
+                "the endpoint responded with {} without a token{}. Check `client_id`, `client_secret` and `scope`",
                 response.status(),
                 self.error_code(&json).map(|code| format!(" ({code})")).unwrap_or_default(),
             )),
