@@ -220,10 +220,8 @@ fn a_letter_without_its_value_is_read_again_from_each_source_and_stays_redacted(
         rig.tool("dlq replay", &[]).expect(0, &["1 records delivered"]);
         let delivered = rig.read(Isolation::Committed);
         assert_eq!(delivered.len(), 3, "{source}");
-        assert!(
-            delivered[2].value == json!({ "card": "*", "text": large }).to_string(),
-            "{source}"
-        );
+        let redacted = json!({ "card": "*", "text": large }).to_string();
+        assert!(delivered[2].value == redacted, "{source}");
     }
 }
 
