@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
 use shardgate_api::{Location, Registry, Role};
 
 /// The keys of transforms that choose a record's topic.
@@ -97,7 +96,7 @@ fn add_names(value: &Value, keys: &[&str], names: &mut Vec<String>) {
 
 /// The first 64 bits of the SHA-256 of compact JSON, in hex.
 pub(crate) fn short_digest(value: &Value) -> String {
-    Sha256::digest(value.to_string())[..8].iter().map(|byte| format!("{byte:02x}")).collect()
+    super::pipeline::sha256_hex(value)[..16].to_owned()
 }
 
 #[cfg(test)]

@@ -181,7 +181,12 @@ pub(super) fn expanded(document: &Document) -> Result<Value, Vec<Diagnostic>> {
 pub(crate) fn digest(unexpanded: &Value) -> String {
     let mut definition = without(unexpanded, &["state", "tests"]);
     definition.sort_all_objects();
-    Sha256::digest(definition.to_string()).iter().map(|byte| format!("{byte:02x}")).collect()
+    sha256_hex(&definition)
+}
+
+/// The SHA-256 of compact JSON, in hex.
+pub(super) fn sha256_hex(value: &Value) -> String {
+    Sha256::digest(value.to_string()).iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 fn without(tree: &Value, keys: &[&str]) -> Value {

@@ -55,10 +55,10 @@ pub(crate) enum Command {
 pub(crate) async fn run(command: Command, registry: &Registry) -> Result<()> {
     let (Command::Show { pipeline_args, .. } | Command::Replay { pipeline_args, .. }) = &command;
     let mut selected = SelectedPipeline::find(pipeline_args, registry).await?;
+    let mut client = None;
     if !selected.tree["renamed_from"].is_null() {
-        let actor =
-            selected.actor(ReadOnlyClient::connect(&selected.worker).await?.map(Arc::new))?;
-        selected.earlier_names = actor.history.earlier_names().await?;
+        client = ReadOnlyClient::connect(&selected.worker).await?.map(Arc::new);
+        selected.earlier_names = selected.actor(client.clone())?.history.earlier_names().await?;
     }
     let pipeline = selected.observer()?;
     if !pipeline.keeps_dead_letters {
@@ -80,8 +80,10 @@ pub(crate) async fn run(command: Command, registry: &Registry) -> Result<()> {
             if dry_run {
                 return replay(&pipeline, options, pipeline_args.json).await;
             }
-            let actor =
-                selected.actor(ReadOnlyClient::connect(&selected.worker).await?.map(Arc::new))?;
+            if client.is_none() {
+                client = ReadOnlyClient::connect(&selected.worker).await?.map(Arc::new);
+            }
+            let actor = selected.actor(client)?;
             // Use the observer's source, which takes no subscription away from a running task.
             replay(&Pipeline { source: pipeline.source, ..actor }, options, pipeline_args.json)
                 .await
