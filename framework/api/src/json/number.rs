@@ -45,13 +45,11 @@ impl Number {
     }
 
     /// A whole number that is known to be a time. Any calculation with it gives a plain number.
-    #[doc(hidden)]
     pub fn time(count: i64, kind: TimeKind) -> Self {
         Self(Form::Time(count, kind))
     }
 
     /// The count and its unit, if the number is known to be a time.
-    #[doc(hidden)]
     pub fn as_time(&self) -> Option<(i64, TimeKind)> {
         match self.0 {
             Form::Time(count, kind) => Some((count, kind)),

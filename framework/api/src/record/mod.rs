@@ -30,7 +30,6 @@ pub struct Record<V = Bytes> {
     /// Where the record lies in its split.
     pub origin: Origin,
     /// For a sink: the numbers in the value that are known to be times.
-    #[doc(hidden)]
     pub times: TimeFields,
 }
 

@@ -62,7 +62,6 @@ impl Payload {
     }
 
     /// The fields that are known to be times, although they are serialized as plain numbers.
-    #[doc(hidden)]
     pub fn times(&self) -> TimeFields {
         match &self.0 {
             Form::Json(json, _) | Form::Both(_, json, _) => TimeFields::of(json),

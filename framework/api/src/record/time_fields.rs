@@ -16,7 +16,6 @@ const MILLIS_PER_DAY: i64 = 86_400_000;
 /// What a number counts, as in Kafka Connect's logical types.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[doc(hidden)]
 pub enum TimeKind {
     /// Days since 1970.
     Date,
@@ -41,7 +40,6 @@ impl TimeKind {
 
 /// The top-level fields of a value that are known to be times, by name.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[doc(hidden)]
 pub struct TimeFields(Option<Arc<BTreeMap<String, TimeKind>>>);
 
 impl TimeFields {
