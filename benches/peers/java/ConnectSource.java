@@ -45,7 +45,7 @@ public final class ConnectSource extends SourceConnector {
 
   @Override
   public Class<? extends Task> taskClass() {
-    return Work.MODE.equals("kafka") ? FromKafka.class : FromKinesis.class;
+    return Work.READS_KAFKA ? FromKafka.class : FromKinesis.class;
   }
 
   @Override

@@ -47,7 +47,7 @@ public final class FlinkJob {
         StreamExecutionEnvironment.createLocalEnvironment(Configuration.fromMap(settings));
 
     DataStream<Tuple2<byte[], byte[]>> records =
-        Work.MODE.equals("kafka")
+        Work.READS_KAFKA
             ? flink.fromSource(fromKafka(), WatermarkStrategy.noWatermarks(), "kafka")
             : flink.addSource(new FromKinesis(), TYPE);
     records.sinkTo(
@@ -57,6 +57,8 @@ public final class FlinkJob {
             .setTransactionalIdPrefix("flink-" + Work.TOPIC)
             .setTransactionNamingStrategy(TransactionNamingStrategy.POOLING)
             .setProperty("transaction.timeout.ms", "60000")
+            .setProperty("security.protocol", Work.HAS_TLS ? "SSL" : "PLAINTEXT")
+            .setProperty("compression.type", Work.HAS_TLS ? "lz4" : "none")
             .setProperty("linger.ms", "20")
             .setProperty("batch.size", "524288")
             .setProperty("register.producer.metrics", "false")

@@ -4,8 +4,12 @@ use std::fmt::Write;
 
 use crate::report::rounded;
 
-const COLOURS: [(&str, &str); 3] =
-    [("shardgate", "#0072b2"), ("flink", "#e69f00"), ("connect", "#999999")];
+const COLOURS: [(&str, &str); 4] = [
+    ("shardgate", "#0072b2"),
+    ("shardgate-jq", "#56b4e9"),
+    ("flink", "#e69f00"),
+    ("connect", "#999999"),
+];
 const PANELS: [(f64, &str); 2] =
     [(200.0, "CPU-seconds for a million records"), (520.0, "Peak resident memory, MiB")];
 
@@ -36,7 +40,7 @@ pub fn draw(table: &str) -> String {
         y += 8;
         body += &text(10.0, y + 11, group[0].workload);
         for Bars { contender, colour, medians, .. } in group {
-            body += &text(130.0, y + 11, contender);
+            body += &text(110.0, y + 11, contender);
             for (panel, (x, _)) in PANELS.into_iter().enumerate() {
                 let longest = group.iter().map(|row| row.medians[panel]).fold(0.0, f64::max);
                 let width = 260.0 * medians[panel] / longest;

@@ -27,7 +27,7 @@ impl<'a> Checker<'a> {
         config.set("fetch.wait.max.ms", "100");
         let consumer =
             consumer_from_start(config, topic, PARTITIONS as usize, Isolation::Committed);
-        // A new topic is listed before its partitions take records, and the limit retries nothing.
+        // A new topic is listed before its partitions take records.
         let answers = |partition| consumer.fetch_watermarks(topic, partition, PATIENCE).is_ok();
         wait_until("each partition has its leader", || (0..PARTITIONS).all(answers));
         Self {

@@ -13,6 +13,8 @@ use crate::workload::{Change, KEY_BYTES, Workload};
 /// How many different values there are.
 const VALUES: usize = 251;
 
+const TAIL_SECONDS: usize = 3;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Format {
     Json,
@@ -33,7 +35,10 @@ pub struct Data {
 }
 
 impl Data {
-    pub fn new(workload: Workload, entries: usize) -> Self {
+    pub fn new(workload: Workload, rounds: usize) -> Self {
+        // At a steady rate, records go on for a while, so that the last round ends as it began.
+        let tail = workload.rate().map_or(0, |rate| TAIL_SECONDS * rate);
+        let entries = rounds * workload.entries_per_round() + tail;
         let mut random = fastrand::Rng::with_seed(1);
         let registry =
             matches!(workload.change, Change::ToAvro | Change::FromAvro).then(Registry::start);
@@ -51,7 +56,7 @@ impl Data {
         data
     }
 
-    /// The worker's.
+    /// The worker's transforms.
     pub fn transforms(&self) -> Value {
         let url = self.registry.as_ref().map(|registry| &registry.url);
         match self.workload.change {
@@ -121,9 +126,10 @@ pub fn sequence_number(entry: usize) -> String {
 
 fn value(workload: &Workload, schema_id: u32, random: &mut fastrand::Rng) -> [Vec<u8>; 2] {
     let mut order = order(workload, random);
-    let (json, avro) = (order.to_string().into(), avro::framed(schema_id, &order));
+    let (json, avro) = (order.to_string().into_bytes(), avro::framed(schema_id, &order));
     order["status"] = "".into();
     match workload.change {
+        Change::None if workload.value_bytes >= 1024 => [Vec::clone(&json), json],
         Change::None => {
             let text: Vec<_> =
                 (0..workload.value_bytes).map(|_| random.alphanumeric() as u8).collect();

@@ -1,36 +1,27 @@
 //! A Kinesis that replays prepared records, in JSON or CBOR as it is asked. It checks nothing, so
 //! that it leaves the cores to the contender.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use aws_smithy_eventstream::frame::write_message_to;
-use aws_smithy_types::event_stream::{Header, HeaderValue, Message};
 use bytes::Bytes;
-use futures_util::{StreamExt, stream};
-use http_body_util::combinators::UnsyncBoxBody;
-use http_body_util::{BodyExt, Full, StreamBody};
-use hyper::body::{Frame, Incoming};
+use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Request, Response};
-use hyper_util::rt::{TokioExecutor, TokioIo};
-use hyper_util::server::conn::auto;
+use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
 use shardgate_kinesis_fake::Shard;
 use tokio::net::TcpListener;
 use tokio::runtime::Runtime;
-use tokio::time::sleep;
+use tokio_rustls::TlsAcceptor;
 
 use crate::data::{Data, Format, sequence_number};
-use crate::workload::SHARD_RATE;
 
 const ARN: &str = "arn:aws:kinesis:us-east-1:123456789012:stream/orders";
 const PAGE_BYTES: usize = 10 << 20;
-const EVENT_BYTES: usize = 1 << 20;
-
-type Body = UnsyncBoxBody<Bytes, Infallible>;
 
 pub struct Replay {
     pub endpoint: String,
@@ -48,26 +39,33 @@ pub struct Stream {
 }
 
 impl Replay {
-    pub fn start(data: Arc<Data>) -> Self {
+    pub fn start(data: Arc<Data>, tls: Option<TlsAcceptor>) -> Self {
         let (released, polls) = Default::default();
         let stream = Arc::new(Stream { data, began: Instant::now(), released, polls });
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
         let runtime = runtime.worker_threads(1).enable_all().build().unwrap();
         let listener = runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
-        let endpoint = format!("http://{}", listener.local_addr().unwrap());
-        runtime.spawn(serve(listener, Arc::clone(&stream)));
+        let scheme = if tls.is_some() { "https" } else { "http" };
+        let endpoint = format!("{scheme}://{}", listener.local_addr().unwrap());
+        runtime.spawn(serve(listener, Arc::clone(&stream), tls));
         Self { endpoint, stream, _runtime: runtime }
     }
 }
 
-async fn serve(listener: TcpListener, stream: Arc<Stream>) {
+async fn serve(listener: TcpListener, stream: Arc<Stream>, tls: Option<TlsAcceptor>) {
     while let Ok((socket, _)) = listener.accept().await {
         socket.set_nodelay(true).unwrap();
-        let stream = Arc::clone(&stream);
+        let (stream, tls) = (Arc::clone(&stream), tls.clone());
         tokio::spawn(async move {
             let respond = service_fn(|request| Arc::clone(&stream).respond(request));
-            let server = auto::Builder::new(TokioExecutor::new());
-            let _ = server.serve_connection(TokioIo::new(socket), respond).await;
+            let server = http1::Builder::new();
+            let _ = match tls {
+                None => server.serve_connection(TokioIo::new(socket), respond).await,
+                Some(tls) => {
+                    let Ok(socket) = tls.accept(socket).await else { return };
+                    server.serve_connection(TokioIo::new(socket), respond).await
+                }
+            };
         });
     }
 }
@@ -76,18 +74,21 @@ impl Stream {
     /// When a record is put, unless it is part of a backlog. The shards take turns.
     pub fn put_at(&self, number: usize) -> Option<Instant> {
         let workload = &self.data.workload;
-        let rate = workload.rate? * workload.shards;
+        let rate = workload.rate()? * workload.shards;
         Some(self.began + Duration::from_secs_f64(number as f64 / rate as f64))
     }
 
     fn available(&self, shard: usize) -> usize {
         let workload = &self.data.workload;
-        let Some(rate) = workload.rate else { return self.released.load(SeqCst) };
+        let Some(rate) = workload.rate() else { return self.released.load(SeqCst) };
         let put = (self.began.elapsed().as_secs_f64() * (rate * workload.shards) as f64) as usize;
         (put + 1).saturating_sub(shard).div_ceil(workload.shards).min(self.data.entries)
     }
 
-    async fn respond(self: Arc<Self>, request: Request<Incoming>) -> hyper::Result<Response<Body>> {
+    async fn respond(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+    ) -> hyper::Result<Response<Full<Bytes>>> {
         let (head, body) = request.into_parts();
         let (body, kind) = (body.collect().await?.to_bytes(), &head.headers["content-type"]);
         let (format, request): (_, Value) = match kind.as_bytes().ends_with(b"cbor-1.1") {
@@ -106,14 +107,9 @@ impl Stream {
                 );
                 encode(&json!({ "ShardIterator": iterator(shard(), 0) }), format)
             }
-            "SubscribeToShard" => {
-                let response =
-                    response.header("content-type", "application/vnd.amazon.eventstream");
-                return Ok(response.body(self.events(shard(), format)).unwrap());
-            }
             other => encode(&self.describe(other), format),
         };
-        Ok(response.header("content-type", kind).body(Body::new(Full::from(answer))).unwrap())
+        Ok(response.header("content-type", kind).body(Full::from(answer)).unwrap())
     }
 
     fn describe(&self, call: &str) -> Value {
@@ -135,10 +131,6 @@ impl Stream {
                 "StreamName": "orders", "StreamStatus": "ACTIVE", "OpenShardCount": shards,
                 "EnhancedMonitoring": [],
             }}),
-            "DescribeStreamConsumer" => json!({ "ConsumerDescription": {
-                "ConsumerARN": format!("{ARN}/consumer/peers:1"), "ConsumerStatus": "ACTIVE",
-                "ConsumerName": "peers", "ConsumerCreationTimestamp": 1, "StreamARN": ARN,
-            }}),
             _ => panic!("{call} is not replayed"),
         }
     }
@@ -150,37 +142,22 @@ impl Stream {
         let limit = request["Limit"].as_u64().unwrap_or(10_000) as usize;
         let most = limit.min(PAGE_BYTES / self.data.workload.entry_bytes());
         let to = self.available(shard).min(from + most);
-        self.page(shard, from..to, json!({ "NextShardIterator": iterator(shard, to) }), format)
-    }
-
-    fn events(self: Arc<Self>, shard: usize, format: Format) -> Body {
-        let first = frame("initial-response", encode(&json!({}), format), format);
-        let next = move |(this, from, pause): (Arc<Self>, usize, Duration)| async move {
-            sleep(pause).await;
-            while this.available(shard) == from {
-                sleep(Duration::from_millis(20)).await;
-            }
-            let size = this.data.workload.entry_bytes();
-            let to = this.available(shard).min(from + EVENT_BYTES / size);
-            let fields = json!({ "ContinuationSequenceNumber": sequence_number(to - 1) });
-            let page = this.page(shard, from..to, fields, format);
-            let pause = Duration::from_secs_f64(((to - from) * size) as f64 / SHARD_RATE as f64);
-            Some((frame("SubscribeToShardEvent", page, format), (this, to, pause)))
-        };
-        let frames = stream::iter([first]).chain(stream::unfold((self, 0, Duration::ZERO), next));
-        Body::new(StreamBody::new(frames.map(|frame| Ok(Frame::data(frame)))))
+        self.page(shard, from..to, most, format)
     }
 
     fn page(
         &self,
         shard: usize,
         entries: std::ops::Range<usize>,
-        mut fields: Value,
+        limit: usize,
         format: Format,
     ) -> Vec<u8> {
-        let is_behind = self.data.workload.rate.is_none() && entries.end < self.data.entries;
-        fields["MillisBehindLatest"] = json!(if is_behind { 600_000 } else { 0 });
-        fields["Records"] = json!([]);
+        let is_behind = entries.len() == limit && entries.end < self.available(shard);
+        let fields = json!({
+            "NextShardIterator": iterator(shard, entries.end),
+            "MillisBehindLatest": if is_behind { 600_000 } else { 0 },
+            "Records": [],
+        });
         let mut page = encode(&fields, format);
         page.reserve(entries.len() * (self.data.workload.entry_bytes() * 3 / 2 + 200));
         // The empty list comes last, and is opened again.
@@ -200,7 +177,7 @@ impl Stream {
 }
 
 /// About as long as the service's.
-pub fn iterator(shard: usize, entry: usize) -> String {
+fn iterator(shard: usize, entry: usize) -> String {
     format!("{shard}/{entry}/{}", "A".repeat(220))
 }
 
@@ -211,16 +188,4 @@ fn encode(fields: &Value, format: Format) -> Vec<u8> {
         Format::Cbor => ciborium::into_writer(fields, &mut out).unwrap(),
     }
     out
-}
-
-fn frame(event: &'static str, payload: Vec<u8>, format: Format) -> Bytes {
-    let content = match format {
-        Format::Json => "application/x-amz-json-1.1",
-        Format::Cbor => "application/x-amz-cbor-1.1",
-    };
-    let headers = [(":message-type", "event"), (":event-type", event), (":content-type", content)];
-    let headers = headers.map(|(name, value)| Header::new(name, HeaderValue::String(value.into())));
-    let mut frame = Vec::with_capacity(payload.len() + 200);
-    write_message_to(&Message::new_from_parts(headers.into(), payload), &mut frame).unwrap();
-    frame.into()
 }

@@ -1,28 +1,31 @@
 //! What the contenders are given to do.
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use crate::contender::Contender::{self, BareLoop, Connect, Flink, Limit, Worker};
+use crate::contender::Contender::{self, Connect, Flink, Worker, WorkerWithJq};
 
 pub const PARTITIONS: i32 = 12;
 pub const KEY_BYTES: usize = 16;
 
-/// What a shard serves in a second.
-pub const SHARD_RATE: usize = 2 << 20;
+/// The size of a page that the worker aims at. The peers ask for the same.
+const PAGE_BYTES: usize = 1 << 20;
+
+/// The length of a round at a steady rate.
+const ROUND_SECONDS: usize = 5;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Source {
-    Polling,
-    FanOut,
-    /// With a partition for each shard.
-    Kafka,
+pub enum Load {
+    /// In each round, every shard gets this many full pages at once.
+    Backlog { pages: usize },
+    /// Each shard gets `rate` records a second, and is polled every `poll_millis`.
+    Steady { rate: usize, poll_millis: u64 },
 }
 
-/// What is done to each value. With any change, values are orders.
+/// What is done to each value, which is an order in JSON if it has at least 1 KiB.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Change {
     None,
-    /// It is parsed as JSON, has one field masked, and is written again.
+    /// One field is masked.
     Mask,
     ToAvro,
     FromAvro,
@@ -31,45 +34,72 @@ pub enum Change {
 #[derive(Clone, Copy)]
 pub struct Workload {
     pub name: &'static str,
-    pub source: Source,
+    /// Whether the source is a topic, with a partition in place of each shard.
+    pub reads_kafka: bool,
+    /// TLS to Kinesis and to Kafka, and lz4.
+    pub has_tls: bool,
     pub shards: usize,
     pub value_bytes: usize,
     /// Records in each Kinesis record. More than one makes it an aggregate.
     pub packed: usize,
-    /// Records put on each shard in a second. Without it, they wait as a backlog.
-    pub rate: Option<usize>,
+    pub load: Load,
     pub change: Change,
     pub commit_millis: u64,
     pub contenders: &'static [Contender],
 }
 
-const PLAIN: Workload = Workload {
+const SATURATED: Workload = Workload {
     name: "1KiB",
-    source: Source::Polling,
-    shards: 16,
+    reads_kafka: false,
+    has_tls: false,
+    shards: 128,
     value_bytes: 1024,
     packed: 1,
-    rate: None,
+    load: Load::Backlog { pages: 4 },
     change: Change::None,
-    commit_millis: 100,
-    contenders: &[Worker, Flink, Connect, BareLoop, Limit],
+    commit_millis: 1000,
+    contenders: &[Worker, Flink, Connect],
 };
-const OTHER: Workload = Workload { contenders: &[Worker, Flink, Connect], ..PLAIN };
+const SMALL: Workload =
+    Workload { name: "100B", value_bytes: 100, load: Load::Backlog { pages: 1 }, ..SATURATED };
+const COSTLY: Workload = Workload { load: Load::Backlog { pages: 2 }, ..SATURATED };
 
-pub const WORKLOADS: [Workload; 13] = [
-    Workload { name: "100B", value_bytes: 100, ..PLAIN },
-    PLAIN,
-    Workload { name: "50KiB", value_bytes: 50 << 10, ..PLAIN },
-    Workload { name: "1KiB-commit-1s", commit_millis: 1000, ..OTHER },
-    Workload { name: "aggregates", value_bytes: 100, packed: 200, ..OTHER },
-    Workload { name: "fan-out", source: Source::FanOut, ..OTHER },
-    Workload { name: "transform", change: Change::Mask, ..OTHER },
-    Workload { name: "to-avro", change: Change::ToAvro, contenders: &[Worker], ..PLAIN },
-    Workload { name: "from-avro", change: Change::FromAvro, contenders: &[Worker], ..PLAIN },
-    Workload { name: "kafka", source: Source::Kafka, ..OTHER },
-    Workload { name: "everyday-100", shards: 100, rate: Some(50), ..OTHER },
-    Workload { name: "everyday-1000", shards: 1000, rate: Some(50), ..OTHER },
-    Workload { name: "busy-100", shards: 100, rate: Some(500), contenders: &[Worker], ..OTHER },
+/// The worker alone, with its default commit interval and poll rate.
+const EVERYDAY: Workload = Workload {
+    load: Load::Steady { rate: 50, poll_millis: 200 },
+    commit_millis: 100,
+    contenders: &[Worker],
+    ..SATURATED
+};
+
+pub const WORKLOADS: [Workload; 11] = [
+    SATURATED,
+    Workload { name: "1KiB-tls", has_tls: true, ..COSTLY },
+    SMALL,
+    Workload { name: "aggregates", packed: 200, ..SMALL },
+    Workload {
+        name: "kafka",
+        reads_kafka: true,
+        shards: 16,
+        load: Load::Backlog { pages: 24 },
+        ..SATURATED
+    },
+    Workload {
+        name: "transform",
+        change: Change::Mask,
+        contenders: &[Worker, WorkerWithJq, Flink, Connect],
+        ..COSTLY
+    },
+    Workload {
+        name: "1000-shards",
+        shards: 1000,
+        load: Load::Steady { rate: 50, poll_millis: 1000 },
+        ..SATURATED
+    },
+    Workload { name: "everyday-100", shards: 100, ..EVERYDAY },
+    Workload { name: "everyday-1000", shards: 1000, ..EVERYDAY },
+    Workload { name: "to-avro", change: Change::ToAvro, contenders: &[Worker], ..COSTLY },
+    Workload { name: "from-avro", change: Change::FromAvro, contenders: &[Worker], ..COSTLY },
 ];
 
 impl Workload {
@@ -78,9 +108,24 @@ impl Workload {
         self.packed * (KEY_BYTES + self.value_bytes)
     }
 
-    /// The Kinesis records that one shard yields in this time.
-    pub fn entries_in(&self, seconds: usize) -> usize {
-        seconds * self.rate.unwrap_or(SHARD_RATE / self.entry_bytes())
+    fn entries_per_page(&self) -> usize {
+        PAGE_BYTES / self.entry_bytes()
+    }
+
+    /// The Kinesis records that one shard gets in a round.
+    pub fn entries_per_round(&self) -> usize {
+        match self.load {
+            Load::Backlog { pages } => pages * self.entries_per_page(),
+            Load::Steady { rate, .. } => ROUND_SECONDS * rate,
+        }
+    }
+
+    /// The records that one shard gets in a second, unless they come as a backlog.
+    pub fn rate(&self) -> Option<usize> {
+        match self.load {
+            Load::Backlog { .. } => None,
+            Load::Steady { rate, .. } => Some(rate),
+        }
     }
 
     /// The records in so many Kinesis records of each shard.
@@ -89,37 +134,42 @@ impl Workload {
     }
 }
 
-/// One run, as the contenders other than the worker are told of it.
-#[derive(Serialize, Deserialize)]
+/// What a contender is told about its run.
+#[derive(Serialize)]
 pub struct Job {
     pub brokers: String,
     pub topic: String,
-    pub mode: String,
     pub endpoint: String,
+    pub reads_kafka: bool,
+    pub has_tls: bool,
     pub input: String,
     pub shards: usize,
-    /// Makes pages of 1 MiB, which the worker finds out by itself.
     pub page_records: usize,
+    /// The pause between polls of a shard that is caught up.
+    pub poll_millis: u64,
     pub commit_millis: u64,
     pub masks: bool,
 }
 
 impl Job {
-    pub fn new(workload: &Workload, brokers: &str, endpoint: &str) -> Self {
+    /// The worker's default pause after a page with records.
+    pub const DEFAULT_POLL_MILLIS: u64 = 200;
+
+    pub fn new(workload: &Workload, brokers: &str) -> Self {
         let topic = format!("t{:08x}", fastrand::u32(..));
-        let mode = match workload.source {
-            Source::Polling => "polling",
-            Source::FanOut => "fan_out",
-            Source::Kafka => "kafka",
-        };
         Self {
             brokers: brokers.into(),
-            mode: mode.into(),
-            endpoint: endpoint.into(),
+            endpoint: String::new(),
+            reads_kafka: workload.reads_kafka,
+            has_tls: workload.has_tls,
             input: format!("{topic}.in"),
             topic,
             shards: workload.shards,
-            page_records: ((1 << 20) / workload.entry_bytes()).min(10_000),
+            page_records: workload.entries_per_page(),
+            poll_millis: match workload.load {
+                Load::Backlog { .. } => Self::DEFAULT_POLL_MILLIS,
+                Load::Steady { poll_millis, .. } => poll_millis,
+            },
             commit_millis: workload.commit_millis,
             masks: workload.change == Change::Mask,
         }
