@@ -5,6 +5,7 @@ mod containers;
 mod fields;
 mod number;
 mod read;
+mod unparsed;
 mod write;
 
 use std::fmt;
@@ -14,6 +15,7 @@ pub use bytestring::ByteString as Text;
 
 pub use self::containers::{Array, Object};
 pub use self::number::Number;
+use self::unparsed::Unparsed;
 use crate::{Error, Result};
 
 /// The maximum nesting depth of arrays and objects.
@@ -74,12 +76,27 @@ impl Json {
         }
     }
 
-    /// The value's size in memory, as if nothing were shared. Stops early and rejects a value that
+    /// The text of an array or object that has not been changed since it was scanned.
+    fn unparsed(&self) -> Option<&Unparsed> {
+        match self {
+            Self::Array(array) => array.unparsed(),
+            Self::Object(object) => object.unparsed(),
+            _ => None,
+        }
+    }
+
+    /// The value's size in memory, as if all were parsed and nothing were shared. Stops early and rejects a value that
     /// exceeds the limits.
     pub(crate) fn memory_size(&self) -> Result<usize> {
         fn add(json: &Json, depth: usize, total: &mut usize) -> Result<()> {
             *total += ITEM_BYTES;
             match json {
+                _ if let Some(Unparsed { shape, .. }) = json.unparsed() => {
+                    if depth + shape.depth > MAX_DEPTH {
+                        return Err(too_deep());
+                    }
+                    *total += shape.memory - ITEM_BYTES;
+                }
                 Json::Array(_) | Json::Object(_) if depth == MAX_DEPTH => return Err(too_deep()),
                 Json::Array(items) => {
                     *total += CONTAINER_BYTES;

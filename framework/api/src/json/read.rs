@@ -8,11 +8,16 @@ use hifijson::str::LexAlloc as _;
 use hifijson::token::Lex as _;
 use hifijson::{Expect, SliceLexer};
 
+use super::unparsed::{Unparsed, scan};
 use super::{
-    CONTAINER_BYTES, FIELD_BYTES, ITEM_BYTES, Json, MAX_BYTES, MAX_DEPTH, Number, Object, Text,
-    first_special, too_deep, too_large,
+    Array, CONTAINER_BYTES, FIELD_BYTES, ITEM_BYTES, Json, MAX_BYTES, MAX_DEPTH, Number, Object,
+    Text, first_special, too_deep, too_large,
 };
 use crate::{Error, Result};
+
+/// Only a document up to this size is parsed lazily. It cannot come near [`MAX_BYTES`], so the later
+/// parse of a part cannot fail.
+const MAX_LAZY_BYTES: usize = 256 << 10;
 
 impl Json {
     /// Parses one value, which may begin with a byte order mark. If a key is repeated, the last
@@ -21,11 +26,16 @@ impl Json {
     /// Rejects input that is not UTF-8 JSON, is nested more than 128 levels deep, or would take
     /// more than 32 MiB of memory.
     pub fn parse(bytes: &Bytes) -> Result<Self> {
-        Self::parse_noting_repeats(bytes).map(|(json, _)| json)
+        Self::read(bytes, false).map(|(json, _)| json)
     }
 
-    /// Like [`parse`](Self::parse), and also returns whether any key was repeated.
-    pub(crate) fn parse_noting_repeats(bytes: &Bytes) -> Result<(Self, bool)> {
+    /// Like [`parse`](Self::parse), but nested arrays and objects are only checked, and are parsed
+    /// when they are first used. Also returns whether any key was repeated.
+    pub(crate) fn parse_lazily(bytes: &Bytes) -> Result<(Self, bool)> {
+        Self::read(bytes, bytes.len() <= MAX_LAZY_BYTES)
+    }
+
+    fn read(bytes: &Bytes, is_lazy: bool) -> Result<(Self, bool)> {
         let document = Text::try_from(bytes.clone()).map_err(|error| {
             let hint = match bytes[..] {
                 [0x1f, 0x8b, ..] => "; it looks like gzip, which `decompress` reads",
@@ -39,10 +49,12 @@ impl Json {
         let mut lexer = SliceLexer::new(text.as_bytes());
         let mut parser = Parser {
             document: &document,
+            is_lazy,
+            scanned_keys: vec![],
             bytes: 0,
             has_repeats: false,
             items: vec![],
-            fields: vec![],
+            fields: Vec::with_capacity(16),
         };
         let parsed =
             lexer.exactly_one(SliceLexer::ws_peek, |next, lexer| parser.value(next, lexer, 0));
@@ -75,6 +87,8 @@ impl From<Expect> for ParseError {
 
 struct Parser<'a> {
     document: &'a Text,
+    is_lazy: bool,
+    scanned_keys: Vec<&'a [u8]>,
     bytes: usize,
     has_repeats: bool,
     /// The contents of all open containers, so that each container is allocated once, at its final
@@ -102,6 +116,16 @@ impl Parser<'_> {
                 Json::Number(Number::lexed(text, self.document))
             }
             b'[' | b'{' if depth == MAX_DEPTH => return Err(ParseError::Limit(too_deep())),
+            b'[' | b'{'
+                if self.is_lazy
+                    && depth == 1
+                    && let Some(text) = self.skip(lexer) =>
+            {
+                match next {
+                    b'[' => Array::from_unparsed(text).into(),
+                    _ => Object::from_unparsed(text).into(),
+                }
+            }
             b'[' => {
                 self.bytes += CONTAINER_BYTES;
                 let first = self.items.len();
@@ -123,6 +147,15 @@ impl Parser<'_> {
             }
             _ => lexer.null_or_bool().ok_or(Expect::Value)?.map_or(Json::Null, Json::Bool),
         })
+    }
+
+    /// Moves past the container that comes next, if it can stay unparsed.
+    fn skip(&mut self, lexer: &mut SliceLexer<'_>) -> Option<Unparsed> {
+        let (document, rest) = (self.document, lexer.as_slice());
+        let start = document.len() - rest.len();
+        let shape = scan(&document.as_bytes()[start..], &mut self.scanned_keys)?;
+        *lexer = SliceLexer::new(&rest[shape.length..]);
+        Some(Unparsed::new(document.slice(start..start + shape.length), shape))
     }
 
     fn field(

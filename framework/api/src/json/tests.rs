@@ -95,3 +95,47 @@ fn half_a_surrogate_pair_is_a_replacement_character() {
     let json = parse(r#"["a\ud83d\"\ud83d\ude00\\ud83d\ude00", 1]"#).unwrap();
     assert_eq!(json.to_string(), r#"["a�\"😀\\ud83d�",1]"#);
 }
+
+/// Compares the lazy parse of `text` with the full parse, in everything that a user can see.
+fn assert_lazy_parse_agrees(text: &[u8]) {
+    let bytes = Bytes::copy_from_slice(text);
+    let describe = |json: Result<Json>| {
+        let json = json.map_err(|error| error.to_string())?;
+        let nested = Json::from(vec![json.clone()]);
+        Ok::<_, String>((json.to_string(), json.memory_size().ok(), nested.to_string(), json))
+    };
+    let lazy = describe(Json::parse_lazily(&bytes).map(|(json, _)| json));
+    assert_eq!(lazy, describe(Json::parse(&bytes)), "{}", text.escape_ascii());
+}
+
+#[test]
+fn a_lazy_parse_accepts_rejects_and_writes_the_same_as_a_full_parse() {
+    let text = concat!(
+        r#"{"a":[0,-0,-12,1.50,2e+3,9223372036854775807,9223372036854775808,true,false,null],"#,
+        r#""b": { "x y" : [ ] ,"z":{},"y":{"z":"é ]"}},"c":["\u0041\/"]}"#
+    );
+    for at in 0..text.len() {
+        let (before, after) = text.as_bytes().split_at(at);
+        assert_lazy_parse_agrees(before);
+        assert_lazy_parse_agrees(&[before, &after[1..]].concat());
+        for byte in b"\"\\,:[]{} \t\n\x0c\x0001-+.eEzy" {
+            assert_lazy_parse_agrees(&[before, &[*byte], after].concat());
+            assert_lazy_parse_agrees(&[before, &[*byte], &after[1..]].concat());
+        }
+    }
+    for depth in 126..=130 {
+        assert_lazy_parse_agrees(("[".repeat(depth) + &"]".repeat(depth)).as_bytes());
+    }
+}
+
+#[test]
+fn a_nested_value_stays_text_until_it_is_changed() {
+    let text = Bytes::from(r#"{"a":{"b":1},"c":[{"d":2,"d":3}]}"#);
+    let (Json::Object(mut object), true) = Json::parse_lazily(&text).unwrap() else { panic!() };
+    let original = Json::from(object.clone());
+    let Some(Json::Object(inner)) = object.get_mut("a") else { panic!() };
+    assert!(inner.get("b").is_some() && inner.unparsed().is_some());
+    inner.insert("b", "x");
+    assert_eq!(Json::from(object).to_string(), r#"{"a":{"b":"x"},"c":[{"d":3}]}"#);
+    assert_eq!(original.to_string(), r#"{"a":{"b":1},"c":[{"d":3}]}"#);
+}

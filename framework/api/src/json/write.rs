@@ -24,8 +24,18 @@ fn write(json: &Json, depth: usize, out: &mut Vec<u8>) -> Result<()> {
     match json {
         Json::Null => out.extend_from_slice(b"null"),
         Json::Bool(flag) => out.extend_from_slice(if *flag { b"true" } else { b"false" }),
+        Json::Number(number) if let Some(text) = number.as_written() => out.extend(text.as_bytes()),
+        Json::Number(number) if let Some(whole) = number.as_i64() => {
+            out.extend(itoa::Buffer::new().format(whole).as_bytes());
+        }
         Json::Number(number) => write!(out, "{number}").expect("memory takes every write"),
         Json::String(text) => string(text, out),
+        _ if let Some(unparsed) = json.unparsed() => {
+            if depth + unparsed.shape.depth > MAX_DEPTH {
+                return Err(too_deep());
+            }
+            unparsed.write(out);
+        }
         Json::Array(_) | Json::Object(_) if depth == MAX_DEPTH => return Err(too_deep()),
         Json::Array(items) => {
             out.push(b'[');

@@ -24,7 +24,7 @@ impl Payload {
     /// [`Json::parse`] does.
     pub fn json(&mut self) -> Result<&Json> {
         if let Form::Bytes(bytes) = &mut self.0 {
-            let (json, has_repeats) = Json::parse_noting_repeats(bytes)?;
+            let (json, has_repeats) = Json::parse_lazily(bytes)?;
             self.0 = Form::Both(std::mem::take(bytes), json, has_repeats);
         }
         match &self.0 {
