@@ -11,6 +11,7 @@ mod connections;
 mod dedupe;
 mod ended_shards;
 mod isolation;
+mod kinesis_sink;
 mod latency;
 mod many_shards;
 mod old_log;
@@ -23,12 +24,13 @@ const PROGRAM: &str = env!("CARGO_BIN_EXE_shardgate");
 const PARTITIONS: i32 = 12;
 const MODES: [&str; 2] = ["polling", "fan_out"];
 
-const BENCHMARKS: [(&str, fn()); 18] = [
+const BENCHMARKS: [(&str, fn()); 19] = [
     ("dedupe", dedupe::run),
     ("dedupe-tasks", dedupe::by_tasks),
     ("ended-shards", ended_shards::run),
     ("bad-input", bad_input::run),
     ("isolation", isolation::run),
+    ("kinesis-sink", kinesis_sink::one_key),
     ("commit", latency::small_commits),
     ("latency", latency::put_to_visible),
     ("handover", cluster::handover),

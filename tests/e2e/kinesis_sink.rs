@@ -2,7 +2,7 @@
 
 use rdkafka::producer::BaseRecord;
 use serde_json::json;
-use shardgate_kinesis_fake::{Call, Fault};
+use shardgate_kinesis_fake::{Call, Fault, STREAM};
 use shardgate_test_rig::{Isolation, Kafka, KinesisLocal, Rig, block_on, kinesis_client};
 
 use crate::rig;
@@ -28,6 +28,30 @@ fn failed_entries_and_throttling_reorder_no_key() {
     rig.start().wait_for_metric("records_committed_total", 2500);
     assert_eq!(rig.kinesis.clear_faults(), 0);
     rig.ledger.assert_values(&values(&rig));
+}
+
+#[test]
+fn aggregates_keep_each_key_in_order_through_failed_entries() {
+    let (mut rig, topic) = reversed(4);
+    rig.sink(json!({ "aggregate": true, "max_record_size": "1KiB" }));
+    rig.produce(&Kafka::shared(), &topic, 10_000);
+    rig.kinesis.inject(Call::PutRecords, None, Fault::SomeEntries, 4);
+    let worker = rig.start();
+    worker.wait_for_metric("records_committed_total", 10_000);
+    worker.stop();
+    assert_eq!(rig.kinesis.clear_faults(), 0);
+    let stored = rig.kinesis.stream(|stream| stream.contents());
+    assert!(stored.len() < 2000, "{}", stored.len());
+    assert!(stored.iter().all(|(key, data)| key.len() + data.len() <= 1024));
+
+    // Read them back by the KCL's rule, which drops an aggregate that has a key of another shard.
+    let stream = json!({ "type": "kinesis", "stream": STREAM, "endpoint": rig.kinesis.endpoint() });
+    (rig.pipeline["name"], rig.pipeline["source"]) = (json!(format!("{}-back", rig.name)), stream);
+    rig.source(json!({ "out_of_range": "drop_aggregate" }));
+    rig.pipeline["sink"] =
+        json!({ "type": "kafka", "brokers": rig.kafka.brokers, "topic": rig.name });
+    let worker = rig.start();
+    rig.finish(worker);
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 use shardgate_kinesis_fake::Shard;
-use shardgate_test_rig::{Isolation, Running, S3, free_port};
+use shardgate_test_rig::{Isolation, Kafka, Running, S3, free_port};
 
 use self::application::Application;
 use self::stream::Stream;
@@ -43,6 +43,25 @@ fn keys(table: &Value) -> [Vec<&str>; 2] {
         keys.sort_unstable();
         keys
     })
+}
+
+#[test]
+fn the_real_kcl_reads_the_aggregates_of_the_sink() {
+    let (mut rig, stream, moto) = (rig(1), Stream::create(2), S3::start());
+    rig.pipeline["sink"] = rig.pipeline["source"].clone();
+    rig.sink(json!({ "endpoint": stream.endpoint(), "aggregate": true }));
+    let topic = rig.read_from_kafka(&Kafka::shared(), 1);
+    rig.produce(&Kafka::shared(), &topic, 5000);
+    let worker = rig.start();
+    worker.wait_for_metric("records_committed_total", 5000);
+    worker.stop();
+    assert!(stream.stored_in(0) + stream.stored_in(1) < 1000);
+
+    let class_path = Application::compile(rig.folder());
+    let mut application =
+        Application::start(&class_path, stream.endpoint(), &moto.endpoint(), None);
+    application.wait_for(5000);
+    rig.ledger.assert_values(&application.stop());
 }
 
 #[test]

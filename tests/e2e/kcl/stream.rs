@@ -42,6 +42,15 @@ impl Stream {
         values
     }
 
+    /// The number of Kinesis records in the first page of a shard.
+    pub(super) fn stored_in(&self, shard: usize) -> usize {
+        let start =
+            self.client().get_shard_iterator().stream_name(STREAM).shard_id(Shard::id(shard));
+        let start = block_on(start.shard_iterator_type("TRIM_HORIZON".into()).send()).unwrap();
+        let page = self.client().get_records().set_shard_iterator(start.shard_iterator);
+        block_on(page.send()).unwrap().records.len()
+    }
+
     pub(super) fn split(&self, shard: usize) {
         let range = self.hash_keys(shard);
         let middle = range.start().midpoint(*range.end());

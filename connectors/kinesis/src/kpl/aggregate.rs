@@ -8,8 +8,8 @@ use md5::{Digest, Md5};
 
 use crate::kpl::protobuf::{Field, Malformed, take_field};
 
-const MAGIC: [u8; 4] = [0xF3, 0x89, 0x9A, 0xC2];
-const DIGEST_BYTES: usize = 16;
+pub(super) const MAGIC: [u8; 4] = [0xF3, 0x89, 0x9A, 0xC2];
+pub(super) const DIGEST_BYTES: usize = 16;
 
 /// Limits the memory of the key tables. A real aggregate of 10 MiB cannot have more keys.
 const MAX_KEYS: usize = 1_000_000;

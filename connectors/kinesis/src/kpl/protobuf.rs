@@ -1,4 +1,4 @@
-//! Reads the fields of a protobuf message one at a time, without allocating.
+//! Reads and writes the fields of a protobuf message one at a time, without allocating.
 //!
 //! A generated decoder would build every sub-record of an aggregate at once. For millions of empty
 //! sub-records, that takes twenty times the aggregate's size in memory.
@@ -38,4 +38,20 @@ fn take_varint(message: &mut &[u8]) -> Result<u64, Malformed> {
         }
     }
     Err(Malformed)
+}
+
+/// Appends the tag and the length of a field with a number below 16. Its bytes must follow.
+pub(crate) fn begin_field(message: &mut Vec<u8>, number: u8, length: usize) {
+    message.push(number << 3 | 2);
+    let mut rest = length;
+    while rest >= 0x80 {
+        message.push(rest as u8 | 0x80);
+        rest >>= 7;
+    }
+    message.push(rest as u8);
+}
+
+/// The size of such a field with `length` bytes.
+pub(crate) fn field_size(length: usize) -> usize {
+    2 + length.max(1).ilog2() as usize / 7 + length
 }

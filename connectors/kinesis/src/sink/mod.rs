@@ -35,6 +35,10 @@ pub struct KinesisSinkConfig {
     assume_role: Option<AssumeRole>,
     /// The stream's size limit for a record's key and value together, up to 10MiB. Default: 1MiB.
     max_record_size: Option<ByteSize>,
+    /// Packs records with the same key into KPL aggregates, which is much faster for a busy key. The
+    /// stream's readers must unpack them, as the KCL does.
+    #[serde(default)]
+    aggregate: bool,
 }
 
 impl SinkConfig for KinesisSinkConfig {
@@ -42,14 +46,14 @@ impl SinkConfig for KinesisSinkConfig {
     const LOCATION: Location = Location::Shared(&["stream"]);
 
     fn build(self, _: &Context) -> Result<impl Sink, ConfigError> {
-        let Self { stream, region, endpoint, assume_role, max_record_size } = self;
+        let Self { stream, region, endpoint, assume_role, max_record_size, aggregate } = self;
         let max_record_bytes = max_record_size.map_or(1 << 20, |size| size.0);
         if !(1 << 10..=10 << 20).contains(&max_record_bytes) {
             return Err(ConfigError::new("must be from 1KiB to 10MiB").under("max_record_size"));
         }
         let own = Access { region, endpoint, assume_role };
         let access = resolve_access(&stream, own, &Access::default())?;
-        Ok(KinesisSink { stream, access, max_record_bytes, service: OnceCell::new() })
+        Ok(KinesisSink { stream, access, max_record_bytes, aggregate, service: OnceCell::new() })
     }
 }
 
@@ -57,6 +61,7 @@ struct KinesisSink {
     stream: String,
     access: Access,
     max_record_bytes: usize,
+    aggregate: bool,
     service: OnceCell<Arc<ServiceClient>>,
 }
 
@@ -69,6 +74,7 @@ impl Sink for KinesisSink {
             service,
             stream: self.stream.clone(),
             max_record_bytes: self.max_record_bytes,
+            aggregate: self.aggregate,
         }))
     }
 

@@ -2,9 +2,10 @@
 //!
 //! G2: the entries of one call fail individually, and Kinesis stores them in any order. So each key
 //! has at most one record in flight. The key's next record is sent only after that record is
-//! acknowledged.
+//! acknowledged. With `aggregate`, that record can hold many values.
 
-use std::collections::{HashMap, VecDeque};
+use std::borrow::Cow;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,6 +18,7 @@ use tokio::time::{Instant, sleep};
 use crate::client::arn::Arn;
 use crate::client::error::{CallError, Cause};
 use crate::client::service::ServiceClient;
+use crate::kpl::packing::pack;
 
 const MAX_CALL_RECORDS: usize = 500;
 
@@ -38,37 +40,69 @@ pub(super) struct KinesisWriter {
     pub service: Arc<ServiceClient>,
     pub stream: String,
     pub max_record_bytes: usize,
+    pub aggregate: bool,
 }
 
-/// The unacknowledged values of one key, in order. Never empty.
+/// The data of one key's unacknowledged Kinesis records, in order. Never empty.
 struct KeyQueue<'a> {
     key: String,
-    values: VecDeque<&'a [u8]>,
+    values: VecDeque<Cow<'a, [u8]>>,
+}
+
+/// A record without a key gets a random one, of this length.
+const RANDOM_KEY_BYTES: usize = 16;
+
+/// With `aggregate`, values without a key share a random key up to about this size.
+const KEYLESS_BYTES_PER_KEY: usize = 20 << 10;
+
+fn random_key() -> String {
+    format!("{:0RANDOM_KEY_BYTES$x}", fastrand::u64(..))
 }
 
 impl KinesisWriter {
     /// Returns the record's partition key and data, or the reason why Kinesis cannot store it.
-    fn entry<'a>(&self, record: &'a Record) -> Result<(String, &'a [u8]), String> {
+    fn entry<'a>(&self, record: &'a Record) -> Result<(Option<&'a str>, &'a [u8]), String> {
         let value = record.value.as_deref();
         let value = value.ok_or(
             "it is a tombstone, which Kinesis cannot store. Drop tombstones with a `filter`",
         )?;
         let key = match record.key.as_deref().filter(|key| !key.is_empty()).map(str::from_utf8) {
-            None => format!("{:016x}", fastrand::u64(..)),
-            Some(Ok(key)) if key.chars().count() <= MAX_KEY_CHARACTERS => key.to_owned(),
+            None => None,
+            Some(Ok(key)) if key.chars().count() <= MAX_KEY_CHARACTERS => Some(key),
             Some(_) => {
                 return Err(format!(
                     "Kinesis accepts only UTF-8 text of up to {MAX_KEY_CHARACTERS} characters as a key"
                 ));
             }
         };
-        match key.len() + value.len() {
+        match key.map_or(RANDOM_KEY_BYTES, str::len) + value.len() {
             size if size > self.max_record_bytes => Err(format!(
                 "its key and value have {size} bytes, and `max_record_size` is {}",
                 self.max_record_bytes
             )),
             _ => Ok((key, value)),
         }
+    }
+
+    /// Returns the Kinesis records for the values of one key.
+    fn queue<'a>(&self, key: String, values: &[&'a [u8]]) -> KeyQueue<'a> {
+        let values = match self.aggregate {
+            true => pack(&key, values, self.max_record_bytes).into(),
+            false => values.iter().copied().map(Cow::from).collect(),
+        };
+        KeyQueue { key, values }
+    }
+
+    /// Values without a key have no order, so they are spread over many random keys and sent at once.
+    fn keyless_queues<'a>(&self, values: &[&'a [u8]]) -> Vec<KeyQueue<'a>> {
+        let mut bytes = 0;
+        let share_a_key = |_: &&[u8], next: &&[u8]| {
+            bytes += next.len() + 1;
+            let has_room = self.aggregate && bytes <= KEYLESS_BYTES_PER_KEY;
+            bytes = if has_room { bytes } else { 0 };
+            has_room
+        };
+        values.chunk_by(share_a_key).map(|values| self.queue(random_key(), values)).collect()
     }
 
     async fn send(&self, mut queues: VecDeque<KeyQueue<'_>>) -> Result<()> {
@@ -168,23 +202,20 @@ fn take_call<'a>(queues: &mut VecDeque<KeyQueue<'a>>) -> Vec<KeyQueue<'a>> {
 #[async_trait]
 impl Writer for KinesisWriter {
     async fn write(&mut self, records: &[Record]) -> Result<Written> {
-        let (mut queues, mut indexes, mut written) =
-            (VecDeque::new(), HashMap::new(), Written::All);
+        let (mut by_key, mut keyless) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
+        let mut written = Written::All;
         for (index, record) in records.iter().enumerate() {
             match self.entry(record) {
-                Ok((key, value)) => {
-                    let slot = indexes.entry(key).or_insert_with_key(|key: &String| {
-                        queues.push_back(KeyQueue { key: key.clone(), values: VecDeque::new() });
-                        queues.len() - 1
-                    });
-                    queues[*slot].values.push_back(value);
-                }
+                Ok((Some(key), value)) => by_key.entry(key).or_default().push(value),
+                Ok((None, value)) => keyless.push(value),
                 Err(reason) => {
                     written = Written::Until(index, reason);
                     break;
                 }
             }
         }
+        let keyed = by_key.iter().map(|(key, values)| self.queue((*key).to_owned(), values));
+        let queues = keyed.chain(self.keyless_queues(&keyless)).collect();
         self.send(queues).await.map(|()| written)
     }
 
