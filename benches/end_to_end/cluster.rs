@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 use shardgate_test_rig::{Isolation, Kafka, Rig, Worker, wait_until};
 
-use crate::PROGRAM;
+use crate::{PROGRAM, median, programs};
 
 const ROUNDS: usize = 5;
 const TASKS: usize = 4;
@@ -87,24 +87,38 @@ pub fn handover() {
     names.into_iter().zip(times).for_each(|(name, times)| report(name, times));
 }
 
+/// `SHARDGATE_BASELINE` may name another build to measure beside this one.
 pub fn many_pipelines() {
     const PIPELINES: usize = 100;
-    let mut rig = rig(1);
-    rig.copy_pipeline(PIPELINES);
-    let started = Instant::now();
-    let worker = rig.start();
-    worker.wait_until_ready();
-    let ready = started.elapsed().as_secs_f64();
-
-    sleep(Duration::from_secs(5));
-    let before = worker.process.cpu_time();
-    sleep(Duration::from_secs(20));
-    let share = (worker.process.cpu_time() - before).as_secs_f64() / 20.0 * 100.0;
-    let (threads, descriptors) = worker.process.threads_and_descriptors();
-    println!("{PIPELINES} idle pipelines, each with one task and one polled shard");
+    /// An idle task commits once a minute.
+    const SECONDS: usize = 60;
     println!(
-        "ready after {ready:.1} s; peak {:.0} MiB; {threads} threads; {descriptors} descriptors; {share:.0}% of a core",
-        worker.process.peak_memory()
+        "{PIPELINES} idle pipelines with long logs, each with one task and one polled shard\n"
     );
-    worker.stop();
+    for (build, program) in programs() {
+        let mut rig = Rig::new(&program, Kafka::shared(), 1);
+        rig.shares_tasks = true;
+        let pipelines = rig.copy_pipeline(PIPELINES);
+        let worker = rig.start();
+        worker.wait_until_ready();
+        worker.stop();
+        pipelines.iter().for_each(|pipeline| rig.lengthen_log(pipeline));
+        let worker = rig.start();
+        worker.wait_until_ready();
+
+        sleep(Duration::from_secs(45));
+        let before = worker.process.cpu_time();
+        let counts = [(); SECONDS].map(|()| {
+            sleep(Duration::from_secs(1));
+            worker.process.threads_and_descriptors()
+        });
+        let share = (worker.process.cpu_time() - before).as_secs_f64() / SECONDS as f64 * 100.0;
+        let (most, descriptors) = counts.into_iter().max().unwrap();
+        println!(
+            "{build}: {} threads, at most {most}; {descriptors} descriptors; {share:.1}% of a core; peak {:.0} MiB",
+            median(counts.map(|(threads, _)| threads as f64)),
+            worker.process.peak_memory()
+        );
+        worker.stop();
+    }
 }

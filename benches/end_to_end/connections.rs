@@ -3,21 +3,12 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use rdkafka::producer::BaseRecord;
 use serde_json::json;
 use shardgate_test_rig::{Kafka, Rig, Service};
 
 use crate::PROGRAM;
 
 const PIPELINES: usize = 20;
-
-/// Makes a checkpoint topic too long to share a consumer, as it is after some minutes of commits.
-fn lengthen_log(rig: &Rig, pipeline: &str) {
-    let topic = format!("{}.{pipeline}.checkpoints", rig.cluster);
-    let claim =
-        || BaseRecord::to(&topic).key(r#"["claim","observer"]"#).payload(r#"{"version":1}"#);
-    rig.kafka.send(std::iter::repeat_with(claim).take(10_001));
-}
 
 /// `SHARDGATE_BASELINE` may name another build to measure beside this one.
 pub fn run() {
@@ -34,7 +25,7 @@ pub fn run() {
         let pipelines = rig.copy_pipeline(PIPELINES);
         for start in ["first start", "restart", "long logs"] {
             if start == "long logs" {
-                pipelines.iter().for_each(|pipeline| lengthen_log(&rig, pipeline));
+                pipelines.iter().for_each(|pipeline| rig.lengthen_log(pipeline));
             }
             (1..=PIPELINES).for_each(|stream| rig.put_in(stream, 0, 1));
             let (before, started) = (proxy.connection_times().len(), Instant::now());

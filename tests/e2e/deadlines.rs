@@ -33,7 +33,7 @@ fn a_producer_that_hangs_is_replaced_and_repeats_nothing_when_it_wakes() {
     rig.wait_for_all();
     drop(hang);
     wait_until("the old producer has ended", || {
-        worker.process.threads_named("kafka-producer") == 1
+        worker.process.threads_named("kafka-producer") <= 1
     });
     rig.put(20);
     rig.finish(worker);

@@ -205,6 +205,38 @@ fn a_checkpoint_topic_that_was_created_again_is_read_anew() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn idle_pipelines_with_long_logs_share_a_consumer_and_still_follow_a_reshard() {
+    const PIPELINES: usize = 4;
+    let mut rig = rig(1);
+    let pipelines = rig.copy_pipeline(PIPELINES);
+    (1..=PIPELINES).for_each(|stream| rig.put_in(stream, 0, 1));
+    let worker = rig.start();
+    rig.wait_for_all();
+    worker.stop();
+    pipelines.iter().for_each(|pipeline| rig.lengthen_log(pipeline));
+
+    (1..=PIPELINES).for_each(|stream| rig.put_in(stream, 0, 1));
+    let worker = rig.start();
+    rig.wait_for_all();
+    let threads = |name| worker.process.threads_named(name);
+    let clients = threads("rdk:main");
+    wait_until("the readers share a consumer, and no task has a thread", || {
+        threads("rdk:main") <= clients - (PIPELINES - 1)
+            && threads("kafka-follower") + threads("kafka-producer") == 0
+    });
+
+    // A task reads a child shard only after it has read the parent's end from the log.
+    for stream in 1..=PIPELINES {
+        rig.kinesis.stream_at(stream, |stream| stream.split(0));
+        rig.put_in(stream, 1, 1);
+    }
+    rig.wait_for_all();
+    assert_eq!(worker.metric("task_restarts_total"), 0.0);
+    rig.finish(worker);
+}
+
+#[test]
 fn a_long_run_of_commit_markers_is_read_once_and_fences_no_task() {
     let mut rig = Rig::new(PROGRAM, Kafka::without_compaction(), 4);
     rig.pipeline["tasks"] = json!(4);
@@ -218,7 +250,7 @@ fn a_long_run_of_commit_markers_is_read_once_and_fences_no_task() {
     worker.wait_for_state(&rig.name, "RUNNING", 4);
     rig.wait_for_all();
     // The reader that writes a snapshot comes and goes.
-    wait_until("one reader is left", || worker.process.threads_named("kafka-follower") == 1);
+    wait_until("one reader is left", || worker.process.threads_named("kafka-follower") <= 1);
     assert_eq!(worker.metric("task_restarts_total"), 0.0);
     rig.finish(worker);
     // Each task has claimed once, and nobody has set out to make a generation.

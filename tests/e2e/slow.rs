@@ -42,7 +42,8 @@ fn each_consumer_that_hangs_is_replaced() {
     let worker = rig.start();
     rig.wait_for_all();
 
-    for (owner, reports) in [("kafka-source", 1), ("kafka-follower", 1), ("kafka-reader", 2)] {
+    // The follower comes first, because it gives its thread up when it is idle.
+    for (owner, reports) in [("kafka-follower", 1), ("kafka-source", 1), ("kafka-reader", 2)] {
         let count = || worker.log().matches("a Kafka consumer has hung").count();
         let (before, hang) = (count(), worker.process.hang_kafka_clients(owner));
         wait_until(&format!("{owner} is reported"), || count() >= before + reports);

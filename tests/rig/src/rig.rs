@@ -222,6 +222,14 @@ impl Rig {
         names
     }
 
+    /// Makes a checkpoint topic too long to share a consumer, as it is after some minutes of commits.
+    pub fn lengthen_log(&self, pipeline: &str) {
+        let topic = format!("{}.{pipeline}.checkpoints", self.cluster);
+        let claim =
+            || BaseRecord::to(&topic).key(r#"["claim","observer"]"#).payload(r#"{"version":1}"#);
+        self.kafka.send(std::iter::repeat_with(claim).take(10_001));
+    }
+
     /// Ends the rig, and keeps its broker.
     pub fn into_kafka(self) -> Kafka {
         self.kafka

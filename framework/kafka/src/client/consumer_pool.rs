@@ -18,8 +18,8 @@ use crate::client::{Consumer, Detached};
 /// A consumer accepts more topics for this long. It remembers every topic until it is dropped.
 const OPEN_FOR: Duration = Duration::from_secs(60);
 
-/// A longer log gets its own consumer, so that its fetches never wait behind fetches of idle
-/// topics.
+/// A longer log is loaded by a consumer of its own, so that its fetches never wait behind fetches of
+/// idle topics.
 const MAX_SHARED_LOG_OFFSETS: i64 = 10_000;
 
 /// A topic that is added to a shared consumer waits up to this long for the fetch in progress.
@@ -30,6 +30,8 @@ pub(crate) struct LogConsumer {
     pub consumer: Detached<Arc<Consumer>>,
     /// Set when the consumer hangs.
     pub hang: Arc<SetOnce<Error>>,
+    /// Whether other readers can get this consumer too.
+    pub is_shared: bool,
 }
 
 struct OpenConsumer {
@@ -55,7 +57,7 @@ impl ConsumerPool {
         new_builder: impl Future<Output = Result<ClientBuilder>>,
     ) -> Result<LogConsumer> {
         if length > MAX_SHARED_LOG_OFFSETS {
-            return create(new_builder.await?, group);
+            return create(new_builder.await?, group, false);
         }
         let open = &self.0;
         if let Some(found) = find(&mut *open.lock().await, topic) {
@@ -68,7 +70,7 @@ impl ConsumerPool {
             return Ok(found);
         }
         builder.config.set("fetch.wait.max.ms", SHARED_FETCH_WAIT_MS);
-        let new = create(builder, group)?;
+        let new = create(builder, group, true)?;
         open.push(OpenConsumer {
             consumer: Arc::downgrade(&new.consumer),
             hang: Arc::clone(&new.hang),
@@ -88,11 +90,11 @@ fn find(open: &mut Vec<OpenConsumer>, topic: &Arc<str>) -> Option<LogConsumer> {
     open.iter_mut().filter(|each| !each.topics.contains(topic)).find_map(|each| {
         let consumer = Detached::new(each.consumer.upgrade()?);
         each.topics.insert(Arc::clone(topic));
-        Some(LogConsumer { consumer, hang: Arc::clone(&each.hang) })
+        Some(LogConsumer { consumer, hang: Arc::clone(&each.hang), is_shared: true })
     })
 }
 
-fn create(mut builder: ClientBuilder, group: &str) -> Result<LogConsumer> {
+fn create(mut builder: ClientBuilder, group: &str, is_shared: bool) -> Result<LogConsumer> {
     builder
         .config
         .set("group.id", group)
@@ -108,5 +110,5 @@ fn create(mut builder: ClientBuilder, group: &str) -> Result<LogConsumer> {
     let hang = Arc::new(SetOnce::new());
     let (watched, alarm) = (Arc::downgrade(&consumer), Arc::clone(&hang));
     tokio::spawn(async move { alarm.set(watch_for_hang(watched).await?).ok() });
-    Ok(LogConsumer { consumer: Detached::new(consumer), hang })
+    Ok(LogConsumer { consumer: Detached::new(consumer), hang, is_shared })
 }

@@ -10,6 +10,7 @@ pub(crate) mod consumer_pool;
 pub(crate) mod errors;
 pub(crate) mod ffi;
 pub(crate) mod offset_client;
+pub(crate) mod on_demand;
 pub(crate) mod pool;
 pub(crate) mod properties;
 pub(crate) mod rate_limit;
@@ -36,19 +37,24 @@ impl<T: Send + 'static> Detached<T> {
     pub(crate) fn new(client: T) -> Self {
         Self(Some(client))
     }
+
+    /// Returns the client. The caller must be on a thread that may block.
+    pub(crate) fn into_inner(mut self) -> T {
+        self.0.take().expect("the client is taken only once")
+    }
 }
 
 impl<T: Send + 'static> std::ops::Deref for Detached<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
-        self.0.as_ref().expect("the client is taken only on drop")
+        self.0.as_ref().expect("the client is taken only once")
     }
 }
 
 impl<T: Send + 'static> Drop for Detached<T> {
     fn drop(&mut self) {
-        let client = self.0.take();
+        let Some(client) = self.0.take() else { return };
         // If no thread can be started, the client is dropped here.
         let _ = std::thread::Builder::new().spawn(move || drop(client));
     }

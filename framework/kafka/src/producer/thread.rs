@@ -1,19 +1,25 @@
-//! Runs a transactional producer on its own thread, and detects when that thread hangs.
+//! Runs a transactional producer on its own thread, and detects when that thread hangs. An idle
+//! producer gives its thread up.
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use shardgate_api::{Error, Progress, Result, with_deadline};
-use tokio::sync::oneshot;
+use tokio::sync::{Notify, oneshot};
 
 use crate::client::builder::ClientBuilder;
-use crate::client::errors::thread_spawn_error;
+use crate::client::on_demand::{FIRST_LINGER, on_new_thread, until_needed};
 use crate::producer::transactional::TransactionalProducer;
 
 /// The thread reports progress whenever a librdkafka call returns, and no such call has a timeout
 /// over 5 s. A thread that reports nothing for this long is stuck inside the library.
 const HANG_DEADLINE: Duration = Duration::from_secs(20);
+
+const THREAD_NAME: &str = "kafka-producer";
+
+/// A thread without jobs polls the producer this often.
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 type Job = Box<dyn FnOnce(&mut TransactionalProducer) + Send>;
 
@@ -25,6 +31,44 @@ type Job = Box<dyn FnOnce(&mut TransactionalProducer) + Send>;
 /// recovery.
 pub(crate) struct ProducerThread {
     jobs: mpsc::Sender<Job>,
+    wake: Arc<Notify>,
+}
+
+impl Drop for ProducerThread {
+    fn drop(&mut self) {
+        self.wake.notify_one();
+    }
+}
+
+/// A producer and its queue of jobs.
+struct Server {
+    producer: TransactionalProducer,
+    queue: mpsc::Receiver<Job>,
+}
+
+impl Server {
+    /// Runs jobs until none has come for `linger`. Returns `None` once the handle is dropped.
+    fn serve(mut self, linger: Duration) -> Option<Self> {
+        let mut last_job = Instant::now();
+        loop {
+            match self.queue.recv_timeout(linger.min(POLL_INTERVAL)) {
+                Ok(job) => {
+                    job(&mut self.producer);
+                    last_job = Instant::now();
+                }
+                Err(RecvTimeoutError::Timeout) => {
+                    self.producer.poll();
+                    if last_job.elapsed() >= linger {
+                        return Some(self);
+                    }
+                }
+                Err(RecvTimeoutError::Disconnected) => {
+                    self.producer.abort();
+                    return None;
+                }
+            }
+        }
+    }
 }
 
 impl ProducerThread {
@@ -37,29 +81,31 @@ impl ProducerThread {
         let progress = Progress::current();
         let (jobs, queue) = mpsc::channel::<Job>();
         let (started, start) = oneshot::channel();
-        let serve = move || {
-            let mut producer = match TransactionalProducer::init(builder, &topics, progress) {
+        let wake = Arc::new(Notify::new());
+        let first = move || {
+            let producer = match TransactionalProducer::init(builder, &topics, progress) {
                 Ok(producer) => producer,
                 Err(error) => {
                     let _ = started.send(Err(error));
-                    return;
+                    return None;
                 }
             };
             let _ = started.send(Ok(()));
-            loop {
-                match queue.recv_timeout(Duration::from_secs(1)) {
-                    Ok(job) => job(&mut producer),
-                    Err(RecvTimeoutError::Timeout) => producer.poll(),
-                    Err(RecvTimeoutError::Disconnected) => return producer.abort(),
-                }
-            }
+            Server { producer, queue }.serve(FIRST_LINGER)
         };
-        std::thread::Builder::new()
-            .name("kafka-producer".into())
-            .spawn(serve)
-            .map_err(thread_spawn_error)?;
-        start.await.map_err(|_| crashed())??;
-        Ok(Self { jobs })
+        let woken = Arc::clone(&wake);
+        let threads = tokio::spawn(async move {
+            let mut idle = on_new_thread(THREAD_NAME, first).await?;
+            while idle.is_some() {
+                let linger = until_needed(&woken).await;
+                idle = on_new_thread(THREAD_NAME, move || idle.into_inner()?.serve(linger)).await?;
+            }
+            Ok(())
+        });
+        match start.await {
+            Ok(started) => started.map(|()| Self { jobs, wake }),
+            Err(_) => Err(threads.await.ok().and_then(Result::err).unwrap_or_else(crashed)),
+        }
     }
 
     pub(crate) async fn run<T: Send + 'static>(
@@ -73,6 +119,7 @@ impl ProducerThread {
                 let _ = done.send(job(producer));
             });
             self.jobs.send(job).map_err(|_| crashed())?;
+            self.wake.notify_one();
             result.await.map_err(|_| crashed())?
         })
         .await

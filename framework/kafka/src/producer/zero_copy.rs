@@ -26,6 +26,9 @@ pub(crate) struct ZeroCopyProducer {
 
 struct Topic(NonNull<c::rd_kafka_topic_t>);
 
+// SAFETY: librdkafka lets any thread use and destroy a topic handle.
+unsafe impl Send for Topic {}
+
 impl Drop for Topic {
     fn drop(&mut self) {
         // SAFETY: this value owns the handle, and the producer is dropped later.

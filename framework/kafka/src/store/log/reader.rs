@@ -1,7 +1,8 @@
-//! Reads a checkpoint topic on a thread of its own.
+//! Reads a checkpoint topic on a thread of its own. While the topic is idle, the reader has no thread
+//! and shares its consumer.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rdkafka::consumer::Consumer as _;
 use rdkafka::consumer::base_consumer::PartitionQueue;
@@ -9,15 +10,18 @@ use rdkafka::error::{KafkaError, KafkaResult};
 use rdkafka::{Message, Offset, TopicPartitionList};
 use shardgate_api::{Error, Result, async_trait};
 use shardgate_log::{Reader, Run, Selection, Start};
-use tokio::sync::{mpsc, oneshot, watch};
-use tracing::{Instrument, Span};
+use tokio::sync::{Notify, mpsc, watch};
+use tracing::Instrument;
 
 use super::Topic;
 use crate::client::TIMEOUT;
 use crate::client::callbacks::Callbacks;
 use crate::client::consumer_pool::LogConsumer;
-use crate::client::errors::{Acl, classify, is_transient, thread_spawn_error};
+use crate::client::errors::{Acl, classify, is_transient};
+use crate::client::on_demand::{FIRST_LINGER, on_new_thread, until_needed};
 use crate::client::{AnyClient, Consumer};
+
+const THREAD_NAME: &str = "kafka-follower";
 
 const RUN_RECORDS: usize = 1000;
 const RUN_BYTES: usize = 256 << 10;
@@ -36,6 +40,7 @@ struct Seek {
 pub(super) struct TopicReader {
     seeks: watch::Sender<Seek>,
     runs: mpsc::Receiver<Result<(u64, Run)>>,
+    wake: Arc<Notify>,
     /// The reader, until the first read starts it.
     unstarted: Option<CheckpointReader>,
 }
@@ -45,8 +50,15 @@ impl TopicReader {
     pub(super) fn new(topic: Topic, length: i64) -> Self {
         let first = Seek { number: 0, start: Start::Beginning, selection: Selection::Snapshots };
         let (seeks, (sender, runs)) = (watch::Sender::new(first), mpsc::channel(2));
-        let reader = CheckpointReader { topic, length, seeks: seeks.subscribe(), runs: sender };
-        Self { seeks, runs, unstarted: Some(reader) }
+        let wake = Arc::new(Notify::new());
+        let reader = CheckpointReader {
+            topic,
+            length,
+            seeks: seeks.subscribe(),
+            runs: sender,
+            wake: Arc::clone(&wake),
+        };
+        Self { seeks, runs, wake, unstarted: Some(reader) }
     }
 }
 
@@ -54,6 +66,7 @@ impl TopicReader {
 impl Reader for TopicReader {
     fn seek(&mut self, start: Start, selection: Selection) {
         self.seeks.send_modify(|last| *last = Seek { number: last.number + 1, start, selection });
+        self.wake.notify_one();
     }
 
     async fn next(&mut self) -> Result<Run> {
@@ -79,87 +92,56 @@ impl Reader for TopicReader {
     }
 }
 
+#[derive(Clone)]
 struct CheckpointReader {
     topic: Topic,
     length: i64,
     seeks: watch::Receiver<Seek>,
     runs: mpsc::Sender<Result<(u64, Run)>>,
+    /// Notified of each seek, and when a record arrives in an empty queue.
+    wake: Arc<Notify>,
 }
 
 impl CheckpointReader {
-    /// Starts the thread, and then waits until it ends or its consumer hangs.
+    /// Reads until an error occurs or a consumer hangs.
     async fn run(self) -> Result<()> {
         let Topic { connection, name, group, .. } = &self.topic;
-        let LogConsumer { consumer, hang } = connection
-            .pool
-            .log_consumers
-            .get(name, self.length, group, connection.client_builder())
-            .await?;
-        let span = Span::current();
-        let (finished, outcome) = oneshot::channel();
-        let read = move || drop(finished.send(span.in_scope(|| self.read(&consumer))));
-        std::thread::Builder::new()
-            .name("kafka-follower".into())
-            .spawn(read)
-            .map_err(thread_spawn_error)?;
-        let crashed = |_| Err(Error::retry("the checkpoint reader's thread has crashed"));
-        tokio::select! {
-            outcome = outcome => outcome.unwrap_or_else(crashed),
-            error = hang.wait() => Err(error.clone()),
+        let (mut length, mut seek) = (self.length, *self.seeks.borrow());
+        loop {
+            let consumers = &connection.pool.log_consumers;
+            let consumer = consumers.get(name, length, group, connection.client_builder()).await?;
+            let hang = Arc::clone(&consumer.hang);
+            seek = tokio::select! {
+                rest = self.read_with(consumer, seek) => rest?,
+                error = hang.wait() => return Err(error.clone()),
+            };
+            length = 0;
         }
     }
 
-    /// Reads from the partition's own queue, because other threads may read other topics with
-    /// `consumer`.
-    fn read(&self, consumer: &Arc<Consumer>) -> Result<()> {
-        let (topic, seek) = (&*self.topic.name, *self.seeks.borrow());
-        let failed =
-            |error| classify(format_args!("read {topic}"), &error, &[Acl::Topic("Read", topic)]);
-        self.send(seek, Run::default());
-        let first = self.offset(consumer, seek.start).map_err(failed)?;
-        let partition = first_partition(consumer, topic, first).map_err(failed)?;
-        let queue = consumer.split_partition_queue(topic, 0).ok_or_else(|| {
-            Error::retry(format!("cannot read {topic}: the consumer has no queue for it"))
-        })?;
-        consumer.incremental_assign(&partition).map_err(failed)?;
-        let followed = self.follow(consumer, &queue, seek);
-        let _ = consumer.incremental_unassign(&partition);
-        // Free the prefetched messages.
-        while queue.poll(Duration::ZERO).is_some() {}
-        followed.map_err(failed)
+    /// Reads from `seek` on. If `consumer` is not shared, returns once the topic is idle, with the
+    /// place at which a shared consumer can take over.
+    async fn read_with(&self, consumer: LogConsumer, seek: Seek) -> Result<Seek> {
+        let LogConsumer { consumer, is_shared, .. } = consumer;
+        let reader = self.clone();
+        let first = move || {
+            let consumer = consumer.into_inner();
+            Assignment::new(reader, consumer, seek)?.follow(FIRST_LINGER)
+        };
+        let mut idle = on_new_thread(THREAD_NAME, first).await?;
+        loop {
+            let assignment = idle.as_ref().map_err(Error::clone)?;
+            if let Some(rest) = assignment.rest().filter(|_| !is_shared) {
+                return Ok(rest);
+            }
+            let linger = until_needed(&self.wake).await;
+            idle = on_new_thread(THREAD_NAME, move || idle.into_inner()?.follow(linger)).await?;
+        }
     }
 
-    fn follow(
-        &self,
-        consumer: &Consumer,
-        queue: &PartitionQueue<Callbacks>,
-        mut seek: Seek,
-    ) -> KafkaResult<()> {
-        let (mut position, mut is_at_end) = (None, false);
-        while !self.runs.is_closed() {
-            serve_callbacks(consumer)?;
-            let wanted = *self.seeks.borrow();
-            if wanted.number != seek.number {
-                // librdkafka drops what it has fetched for the old position.
-                consumer.seek(
-                    &self.topic.name,
-                    0,
-                    self.offset(consumer, wanted.start)?,
-                    TIMEOUT,
-                )?;
-                (seek, is_at_end) = (wanted, false);
-            }
-            let (run, records) = poll_run(queue, seek.selection)?;
-            if records > 0 {
-                consumer.context().reports().connection_error = None;
-            }
-            if records > 0 || run.is_at_end || !is_at_end && self.has_moved(consumer, &mut position)
-            {
-                is_at_end = run.is_at_end;
-                self.send(seek, run);
-            }
-        }
-        Ok(())
+    fn failed(&self, error: &KafkaError) -> Error {
+        let topic = &*self.topic.name;
+        classify(format_args!("read {topic}"), error, &[Acl::Topic("Read", topic)])
     }
 
     /// Resolves `start` to an offset that the topic still has. Some brokers advance a topic's start
@@ -180,22 +162,109 @@ impl CheckpointReader {
         // If the receiver is gone, the thread is about to end.
         let _ = self.runs.blocking_send(Ok((seek.number, run)));
     }
+}
 
-    /// Whether the position has advanced. librdkafka yields no message for a commit marker, but its
-    /// position moves past the marker.
-    fn has_moved(&self, consumer: &Consumer, last: &mut Option<Offset>) -> bool {
-        let Ok(positions) = consumer.position() else { return false };
-        let position = positions.find_partition(&self.topic.name, 0).map(|found| found.offset());
-        std::mem::replace(last, position) != position
+/// The topic while it is assigned to a consumer. Each method blocks, and so does a drop.
+struct Assignment {
+    reader: CheckpointReader,
+    consumer: Arc<Consumer>,
+    partition: TopicPartitionList,
+    /// The partition's own queue, because other threads may read other topics with `consumer`.
+    queue: PartitionQueue<Callbacks>,
+    seek: Seek,
+    /// The consumer's position when it was last looked up.
+    position: Option<Offset>,
+    is_at_end: bool,
+}
+
+impl Assignment {
+    fn new(reader: CheckpointReader, consumer: Arc<Consumer>, seek: Seek) -> Result<Self> {
+        let (topic, failed) = (&*reader.topic.name, |error| reader.failed(&error));
+        reader.send(seek, Run::default());
+        let first = reader.offset(&consumer, seek.start).map_err(failed)?;
+        let partition = first_partition(&consumer, topic, first).map_err(failed)?;
+        let mut queue = consumer.split_partition_queue(topic, 0).ok_or_else(|| {
+            Error::retry(format!("cannot read {topic}: the consumer has no queue for it"))
+        })?;
+        let wake = Arc::clone(&reader.wake);
+        queue.set_nonempty_callback(move || wake.notify_one());
+        consumer.incremental_assign(&partition).map_err(failed)?;
+        Ok(Self { reader, consumer, partition, queue, seek, position: None, is_at_end: false })
+    }
+
+    /// Passes runs on until the reader has been at the end for `linger`.
+    fn follow(mut self, linger: Duration) -> Result<Self> {
+        let mut last_run = Instant::now();
+        while !self.reader.runs.is_closed() {
+            if self.step(linger.min(POLL)).map_err(|error| self.reader.failed(&error))? {
+                last_run = Instant::now();
+            } else if self.is_at_end && last_run.elapsed() >= linger {
+                self.update_position();
+                return Ok(self);
+            }
+        }
+        Err(Error::retry("the checkpoint reader has ended"))
+    }
+
+    /// Waits up to `wait` for a run. Returns whether it has passed one on.
+    fn step(&mut self, wait: Duration) -> KafkaResult<bool> {
+        serve_callbacks(&self.consumer)?;
+        let wanted = *self.reader.seeks.borrow();
+        if wanted.number != self.seek.number {
+            // librdkafka drops what it has fetched for the old position.
+            let offset = self.reader.offset(&self.consumer, wanted.start)?;
+            self.consumer.seek(&self.reader.topic.name, 0, offset, TIMEOUT)?;
+            (self.seek, self.is_at_end) = (wanted, false);
+        }
+        let wait = if self.is_at_end { wait } else { POLL };
+        let (run, records) = poll_run(&self.queue, self.seek.selection, wait)?;
+        if records > 0 {
+            self.consumer.context().reports().connection_error = None;
+        }
+        let has_news = records > 0 || run.is_at_end || !self.is_at_end && self.update_position();
+        if has_news {
+            self.is_at_end = run.is_at_end;
+            self.reader.send(self.seek, run);
+        }
+        Ok(has_news)
+    }
+
+    /// Returns whether the position has advanced. librdkafka yields no message for a commit marker,
+    /// but its position moves past the marker.
+    fn update_position(&mut self) -> bool {
+        let positions = self.consumer.position().ok();
+        let found =
+            positions.as_ref().and_then(|all| all.find_partition(&self.reader.topic.name, 0));
+        let position = found.map(|found| found.offset());
+        std::mem::replace(&mut self.position, position) != position
+    }
+
+    /// After [`follow`](Self::follow): the seek that reads all that was not passed on yet. `None` if
+    /// nothing was read since the last seek, which resets the position. This method does not block.
+    fn rest(&self) -> Option<Seek> {
+        let Some(Offset::Offset(next)) = self.position else { return None };
+        Some(Seek { start: Start::Offset(next), ..self.seek })
     }
 }
 
-/// Waits briefly for a record, and adds the records that are already queued behind it. Returns the
+impl Drop for Assignment {
+    fn drop(&mut self) {
+        let _ = self.consumer.incremental_unassign(&self.partition);
+        // Free the prefetched messages.
+        while self.queue.poll(Duration::ZERO).is_some() {}
+    }
+}
+
+/// Waits up to `wait` for a record, and adds the records that are already queued behind it. Returns the
 /// run and the number of records.
-fn poll_run(queue: &PartitionQueue<Callbacks>, selection: Selection) -> KafkaResult<(Run, usize)> {
+fn poll_run(
+    queue: &PartitionQueue<Callbacks>,
+    selection: Selection,
+    wait: Duration,
+) -> KafkaResult<(Run, usize)> {
     let (mut run, mut records, mut bytes) = (Run::default(), 0, 0);
     while records < RUN_RECORDS && bytes < RUN_BYTES && !run.is_at_end {
-        match queue.poll(if records == 0 { POLL } else { Duration::ZERO }) {
+        match queue.poll(if records == 0 { wait } else { Duration::ZERO }) {
             Some(Ok(message)) => {
                 records += 1;
                 bytes += message.payload_len();
