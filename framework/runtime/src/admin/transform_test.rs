@@ -7,7 +7,7 @@ use metrics::Gauge;
 use shardgate_api::{Clock, Error, Record, Rejected, Result, SplitId};
 use tokio::runtime::{Builder, Runtime};
 
-use crate::state::table::{State, Usage};
+use crate::state::split_state::{State, Usage};
 use crate::transform::chain::Chain;
 use crate::transform::output::Rejecter;
 use crate::transform::step::Step;

@@ -8,7 +8,7 @@ pub fn entry(key: &[u8], value: &[u8]) -> bool {
     let again = if state::is_state(key) {
         let Ok(state::Key { split, owner, cell }) = state::decode_key(key) else { return false };
         let Ok((own_key, slot)) = state::decode_value(key, cell, value) else { return false };
-        let again = state::encode(&split, &owner, &own_key, &slot);
+        let again = state::encode(&split, &owner, &own_key, slot.borrowed());
         let read = state::decode_value(key, cell, again.value.as_deref().unwrap_or_default());
         assert_eq!(read.ok(), Some((own_key, slot)));
         again

@@ -15,7 +15,7 @@ use shardgate_api::{End, Entry, SplitId};
 use tokio::time::Instant;
 
 use crate::checkpoint::format::{Checkpoint, Stage, Stored};
-use crate::state::table::Change;
+use crate::state::split_state::Change;
 
 /// State changes wait in memory until the commit. With this many bytes of them, the commit does not
 /// wait for the interval.

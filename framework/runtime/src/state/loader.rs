@@ -18,7 +18,7 @@ use crate::checkpoint::loader::GIVE_UP_AFTER;
 use crate::pipeline::Pipeline;
 use crate::protocol::lineage::Released;
 use crate::state::restored_state::{LIMITS_WHILE_LOADING, RestoredState};
-use crate::state::table::Usage;
+use crate::state::split_state::Usage;
 
 /// A pass waits this long at most for the tasks that are still starting, so that it serves them too.
 const GATHER_FOR: Duration = Duration::from_secs(3);
@@ -90,7 +90,7 @@ pub(crate) fn request(
 ) -> PendingState {
     let (reply, awaited) = oneshot::channel();
     if !at.has_state && at.inherits.is_empty() {
-        let _ = reply.send(Ok(RestoredState::new(pipeline, usage)));
+        let _ = reply.send(Ok(RestoredState::empty(pipeline, usage)));
         return PendingState(awaited);
     }
     let request = Request {

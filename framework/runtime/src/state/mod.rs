@@ -4,4 +4,5 @@ mod cell_allocator;
 pub(crate) mod cleanup;
 pub(crate) mod loader;
 mod restored_state;
-pub(crate) mod table;
+pub(crate) mod split_state;
+mod table;

@@ -1,17 +1,15 @@
 //! Rebuilds one split's state in memory from its stored entries.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 
 use shardgate_api::{Entry, Error, Result, SplitId};
 use tracing::warn;
 
-use crate::checkpoint::format::state::{decode_key, decode_value};
+use crate::checkpoint::format::state::{Cell, decode_key, decode_value};
 use crate::pipeline::Pipeline;
 use crate::protocol::lineage::Released;
 use crate::protocol::pending_checkpoint::Progress;
-use crate::state::cell_allocator::FreeCells;
-use crate::state::table::{State, Usage};
+use crate::state::split_state::{State, Usage};
 use crate::task::buffer::BufferSender;
 use crate::transform::step::Step;
 
@@ -20,8 +18,9 @@ pub(crate) const LIMITS_WHILE_LOADING: usize = 2;
 
 pub(crate) struct RestoredState {
     pub state: State,
-    /// For each step, while the log is read: the key that each cell holds.
-    cells: Vec<BTreeMap<u64, Arc<str>>>,
+    /// While the log is read: the steps and cells whose key was written to another cell since. A commit
+    /// that moves a key can write its new cell first, and then clears or reuses the old one.
+    displaced: BTreeSet<(usize, Cell)>,
     /// Keys of the store that belong to a transform in `discard_state`.
     discarded: BTreeSet<Vec<u8>>,
     /// Why the newest value of each of these keys cannot be used.
@@ -30,14 +29,21 @@ pub(crate) struct RestoredState {
 
 impl RestoredState {
     pub(crate) fn new(pipeline: &Pipeline, usage: &Usage) -> Self {
-        let state = State::new(pipeline.transforms.len(), usage.clone());
-        let cells = vec![BTreeMap::new(); pipeline.transforms.len()];
-        Self { state, cells, discarded: BTreeSet::new(), unusable: BTreeMap::new() }
+        let state = State::for_loading(pipeline.transforms.len(), usage.clone());
+        let (displaced, discarded) = (BTreeSet::new(), BTreeSet::new());
+        Self { state, displaced, discarded, unusable: BTreeMap::new() }
+    }
+
+    /// The state of a split that has none stored.
+    pub(crate) fn empty(pipeline: &Pipeline, usage: &Usage) -> Self {
+        let mut empty = Self::new(pipeline, usage);
+        empty.state.finish_loading();
+        empty
     }
 
     /// Applies a newer value of a cell. `step` is the transform that owns it, or `None` if the pipeline
     /// no longer has that transform.
-    pub(crate) fn add(&mut self, step: Option<usize>, cell: u64, entry: &Entry) -> Result<()> {
+    pub(crate) fn add(&mut self, step: Option<usize>, cell: Cell, entry: &Entry) -> Result<()> {
         self.unusable.remove(&entry.key);
         match (step, &entry.value) {
             (Some(step), _) => self.fill(step, cell, entry),
@@ -48,17 +54,14 @@ impl RestoredState {
         self.state.usage().check_bytes(self.state.bytes(), LIMITS_WHILE_LOADING)
     }
 
-    fn fill(&mut self, step: usize, cell: u64, entry: &Entry) {
-        let Self { state, cells, unusable, .. } = self;
-        // A commit that moves a key can write its new cell first.
-        let is_here = |key: &Arc<str>| state.get(step, key).is_some_and(|slot| slot.cell == cell);
-        if let Some(key) = cells[step].remove(&cell).filter(is_here) {
-            state.restore(step, key, None);
-        }
+    fn fill(&mut self, step: usize, cell: Cell, entry: &Entry) {
+        let Self { state, displaced, unusable, .. } = self;
+        displaced.remove(&(step, cell));
+        state.clear_cell(step, cell);
         match entry.value.as_ref().map(|value| decode_value(&entry.key, cell, value)) {
             Some(Ok((key, slot))) => {
-                cells[step].insert(cell, Arc::clone(&key));
-                state.restore(step, key, Some(slot));
+                let moved = state.restore(step, &key, Some(slot.borrowed()));
+                displaced.extend(moved.map(|old| (step, old.cell)));
             }
             Some(Err(error)) => drop(unusable.insert(entry.key.clone(), error)),
             None => {}
@@ -75,19 +78,14 @@ impl RestoredState {
                 return Err(orphaned(&owner));
             }
         }
-        for (step, cells) in std::mem::take(&mut self.cells).into_iter().enumerate() {
-            let is_lost = |(cell, key): &(&u64, &Arc<str>)| {
-                self.state.get(step, key).is_none_or(|slot| slot.cell != **cell)
-            };
-            if let Some((cell, _)) = cells.iter().find(is_lost) {
-                return Err(Error::retry(format!(
-                    "the cell {cell} of the state of {} in {split} has the `key` of another. \
-                     Either another worker has taken the task, or that cell must be deleted",
-                    pipeline.transforms[step]
-                )));
-            }
-            self.state.set_free(step, FreeCells::except(cells.into_keys()));
+        if let Some((step, cell)) = self.displaced.first() {
+            return Err(Error::retry(format!(
+                "the cell {cell} of the state of {} in {split} has the `key` of another. \
+                 Either another worker has taken the task, or that cell must be deleted",
+                pipeline.transforms[*step]
+            )));
         }
+        self.state.finish_loading();
         Ok(())
     }
 

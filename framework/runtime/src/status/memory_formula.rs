@@ -25,8 +25,8 @@ const STORED_SPLIT_BYTES: usize = 1 << 10;
 /// Beside a task's running state, a load can hold twice its limit.
 const STATE_COPIES: usize = 3;
 
-/// A snapshot takes 4 bytes for each state entry of every task, and an entry counts as over 200.
-const STATE_PER_INDEX_BYTE: usize = 50;
+/// A snapshot takes 4 bytes for each state entry of every task, and an entry counts as at least 60.
+const STATE_PER_INDEX_BYTE: usize = 15;
 
 /// What the tasks of one pipeline in one worker can take on top of `memory_limit`.
 #[derive(Clone, Copy, Debug, Default)]

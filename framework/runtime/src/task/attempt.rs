@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use shardgate_api::{
-    AnySink, CheckpointLog, Entry, Error, ErrorKind, LogEvent, Result, Split, SplitId, Timestamp,
+    AnySink, Budget, CheckpointLog, Entry, Error, ErrorKind, LogEvent, Result, Split, SplitId,
+    Timestamp,
 };
 use tokio::sync::{Mutex, Notify, mpsc};
 use tokio::task::JoinSet;
@@ -27,7 +28,7 @@ use crate::protocol::start_positions;
 use crate::protocol::{self, Committer, Recovered, Refused};
 use crate::state::cleanup::{StateCleanup, delete_state};
 use crate::state::loader::{self, Starting};
-use crate::state::table::Usage;
+use crate::state::split_state::Usage;
 use crate::status::lag::Lag;
 use crate::status::task::{TaskMetrics, TaskState, TaskStatus};
 use crate::task::buffer::{self, BufferReceiver, BufferSender};
@@ -135,6 +136,7 @@ pub(super) async fn attempt(
         committer,
         notifier,
         log,
+        fetch_budget: context.memory.fetch_for_task(),
         buffer,
         buffered,
         metrics,
@@ -202,6 +204,7 @@ pub(super) struct Task<'a> {
     pub readers: JoinSet<Result<()>>,
     /// Asks for a listing at once.
     list_again: Arc<Notify>,
+    fetch_budget: Budget,
     buffer: BufferSender,
     pub buffered: BufferReceiver,
     pub unflushed: Unflushed,
@@ -392,6 +395,7 @@ impl Task<'_> {
                 ),
                 rejection: self.rejections_by_sink.get(&at.id).cloned(),
                 context: Arc::clone(self.context),
+                fetch_budget: self.fetch_budget.clone(),
                 buffer: self.buffer.clone(),
                 metrics: self.metrics.clone(),
                 at,

@@ -10,12 +10,19 @@ use shardgate_api::{Budget, Entry, Reservation, SplitId};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use crate::protocol::pending_checkpoint::Progress;
-use crate::state::table::Change;
+use crate::state::split_state::Change;
 use crate::transform::output::Output;
 use crate::transform::scheduler::Cores;
 
 /// The approximate peak memory of one turn of the transforms: one parsed record and its output.
 pub(crate) const TURN_BYTES: usize = 64 << 20;
+
+/// One task's pages that wait to become bundles, and its bundles that wait for the sink, each take at
+/// most this much. That is enough to fill the next flush while the sink acknowledges the last.
+const WINDOW_BYTES: usize = 2 * FLUSH_BYTES;
+
+/// The task flushes once it has written this much, which frees that part of the buffer.
+pub(crate) const FLUSH_BYTES: usize = 8 << 20;
 
 /// State entries without records are sent in bundles of about this size.
 const ENTRIES_BYTES: usize = 1 << 20;
@@ -49,6 +56,11 @@ impl Memory {
         let turns = Arc::new(Semaphore::new(self.max_turns));
         let (fetch, hold) = (self.fetch.share(), self.hold.share());
         Self { fetch, hold, cores: self.cores.share(), turns, max_turns: self.max_turns }
+    }
+
+    /// The budget that the split readers of one task fetch with.
+    pub(crate) fn fetch_for_task(&self) -> Budget {
+        self.fetch.with_window(WINDOW_BYTES)
     }
 
     /// A permit to run transforms, which the reader keeps until their output is in the buffer. The size
@@ -91,7 +103,8 @@ pub(crate) type BufferReceiver = mpsc::UnboundedReceiver<(Bundle, Held)>;
 
 pub(crate) fn channel(memory: &Memory, gauge: Gauge) -> (BufferSender, BufferReceiver) {
     let (queue, buffered) = mpsc::unbounded_channel();
-    (BufferSender { queue, budget: memory.hold.clone(), gauge }, buffered)
+    let budget = memory.hold.with_window(WINDOW_BYTES);
+    (BufferSender { queue, budget, gauge }, buffered)
 }
 
 impl BufferSender {

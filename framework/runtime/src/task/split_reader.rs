@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use shardgate_api::{Error, ErrorKind, Result, Resume};
+use shardgate_api::{Budget, Error, ErrorKind, Result, Resume};
 use tokio::time::sleep;
 use tracing::warn;
 
@@ -21,6 +21,7 @@ pub(crate) struct SplitReader {
     pub state: PendingState,
     pub rejection: Option<SinkRejection>,
     pub context: Arc<PipelineContext>,
+    pub fetch_budget: Budget,
     pub buffer: BufferSender,
     pub metrics: TaskMetrics,
 }
@@ -28,7 +29,7 @@ pub(crate) struct SplitReader {
 impl SplitReader {
     /// Returns after the split's last bundle, or with an error that stops the task.
     pub(crate) async fn run(self) -> Result<()> {
-        let Self { task, at, state, rejection, context, buffer, metrics } = self;
+        let Self { task, at, state, rejection, context, fetch_budget, buffer, metrics } = self;
         let pipeline = &context.pipeline;
         let state = state.get().await?.reconcile(&at, &pipeline.transforms, &buffer).await;
         let mut chain = Chain::new(
@@ -44,7 +45,7 @@ impl SplitReader {
 
         let mut backoff = Backoff::default();
         loop {
-            match read(&context, task, &mut bundler).await {
+            match read(&context, task, &fetch_budget, &mut bundler).await {
                 Err(Stop::Reading(error)) if error.kind() == ErrorKind::Retry => {
                     if context.log_throttle.should_log(&error) {
                         warn!(split = &*id.name, %error, "cannot read; retrying");
@@ -76,7 +77,12 @@ enum Stop {
     Processing(Error),
 }
 
-async fn read(context: &PipelineContext, task: u32, bundler: &mut Bundler) -> Result<(), Stop> {
+async fn read(
+    context: &PipelineContext,
+    task: u32,
+    budget: &Budget,
+    bundler: &mut Bundler,
+) -> Result<(), Stop> {
     use Stop::{Processing, Reading};
     let topic = context.pipeline.topic_for(&bundler.at.id).await.map_err(Reading)?;
     bundler.chain().topic = Some(topic);
@@ -84,7 +90,7 @@ async fn read(context: &PipelineContext, task: u32, bundler: &mut Bundler) -> Re
     if at.is_dormant {
         return bundler.drain().await.map_err(Processing);
     }
-    let mut resume = Resume::new(at.position.clone(), context.memory.fetch.clone());
+    let mut resume = Resume::new(at.position.clone(), budget.clone());
     (resume.read_through, resume.task) = (at.read_through, task);
     let id = at.id.clone();
     let opened = bundler.fire_timers_during(context.pipeline.source.open(&id, resume)).await;

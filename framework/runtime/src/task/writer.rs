@@ -8,14 +8,13 @@ use tokio::time::Instant;
 use tracing::{info, warn};
 
 use crate::task::attempt::Task;
-use crate::task::buffer::{Bundle, Held};
+use crate::task::buffer::{Bundle, FLUSH_BYTES, Held};
 use crate::task::bundler::{HELD_BACK, SinkRejection};
 use crate::transform::dead_letter::to_dead_letter;
 use crate::transform::output::{Original, RejectedRecord, Rejecter};
 
-/// Written records count against the buffer's memory budget until they are flushed. These two limits
-/// free that memory early when the commit interval is long.
-const FLUSH_BYTES: usize = 8 << 20;
+/// Written records count against the buffer's memory budget until they are flushed. This limit and
+/// [`FLUSH_BYTES`] free that memory early when the commit interval is long.
 const FLUSH_AFTER: Duration = Duration::from_millis(250);
 
 /// Small bundles are written together, up to this size, because each write may cost a round trip.

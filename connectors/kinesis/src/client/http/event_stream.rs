@@ -20,7 +20,8 @@ use tokio::time::timeout;
 
 use super::http2_pool::{Connection, Http2Pool};
 use super::{
-    MAX_BODY_BYTES, READ_TIMEOUT, for_sdk, io_error, reserve_for_body, timed_out, too_large,
+    MAX_BODY_BYTES, READ_TIMEOUT, for_sdk, io_error, receive, reserve_for_body, timed_out,
+    too_large,
 };
 
 /// An event begins with its length in this many bytes.
@@ -119,13 +120,13 @@ impl Events {
         if length > MAX_BODY_BYTES {
             return Err(too_large());
         }
-        let reservation = if length > SMALL_EVENT_BYTES {
+        let mut reservation = if length > SMALL_EVENT_BYTES {
             Some(reserve_for_body(budget, length).await)
         } else {
             None
         };
         event.reserve_exact(length.saturating_sub(LENGTH_BYTES));
-        self.fill(&mut event, length).await?;
+        receive(self.fill(&mut event, length), reservation.as_mut()).await?;
         if event.len() != length {
             return Err(cut());
         }

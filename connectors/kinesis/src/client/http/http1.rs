@@ -21,8 +21,8 @@ use tokio::time::{Instant, timeout};
 
 use super::clock::ServiceClock;
 use super::{
-    Connector, MAX_BODY_BYTES, MAX_PAGE_BYTES, READ_TIMEOUT, for_sdk, io_error, reserve_for_body,
-    timed_out, too_large,
+    Connector, MAX_BODY_BYTES, MAX_PAGE_BYTES, READ_TIMEOUT, for_sdk, io_error, receive,
+    reserve_for_body, timed_out, too_large,
 };
 
 /// The server may close a connection that has been idle for longer, just as it is reused.
@@ -31,6 +31,9 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 /// A body of unknown length is read up to this size before memory is reserved. Otherwise every
 /// empty page would have to reserve the maximum page size.
 const UNRESERVED_BYTES: usize = 64 << 10;
+
+/// Each connection keeps a buffer of up to this size.
+const READ_BUFFER_BYTES: usize = 128 << 10;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Http1Client {
@@ -42,6 +45,7 @@ impl Http1Client {
     pub(super) fn new(connector: Connector) -> Self {
         let mut builder = legacy::Client::builder(TokioExecutor::new());
         builder.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_TIMEOUT);
+        builder.http1_max_buf_size(READ_BUFFER_BYTES);
         Self { client: builder.build(connector), clock: Arc::default() }
     }
 
@@ -66,13 +70,13 @@ impl Http1Client {
             return Err(too_large());
         }
         let began = Instant::now();
-        let reservation = match budget {
+        let mut reservation = match budget {
             Some(budget) => Some(reserve_for_body(budget, length.unwrap_or(MAX_PAGE_BYTES)).await),
             None => None,
         };
         let waited = began.elapsed();
         body.reserve_exact(length.unwrap_or(0).saturating_sub(body.len()));
-        if !read(&mut stream, &mut body, MAX_BODY_BYTES).await? {
+        if !receive(read(&mut stream, &mut body, MAX_BODY_BYTES), reservation.as_mut()).await? {
             return Err(too_large());
         }
         Ok((Response::from_parts(head, body.into()), reservation, waited))

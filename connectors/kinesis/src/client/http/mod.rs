@@ -10,6 +10,7 @@ mod http1;
 mod http2_pool;
 mod proxy;
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,6 +26,7 @@ use hyper_rustls::{ConfigBuilderExt, HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::connect::HttpConnector as Tcp;
 use rustls::{ClientConfig, RootCertStore};
 use shardgate_api::{Budget, Reservation};
+use tokio::time::timeout;
 
 pub(crate) use self::event_stream::{Events, Subscriber};
 pub(crate) use self::http1::Http1Client;
@@ -34,6 +36,8 @@ use self::proxy::{Dialer, Proxies};
 /// The response headers, and each chunk of the body, must arrive within this time. Even an idle
 /// subscription receives an event every five seconds.
 pub(crate) const READ_TIMEOUT: Duration = Duration::from_secs(15);
+
+const SLOW_BODY: Duration = Duration::from_millis(25);
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 
@@ -86,6 +90,19 @@ fn for_sdk(response: http::Response<Bytes>) -> Result<HttpResponse, ConnectorErr
 /// decoded records are in memory at the same time.
 async fn reserve_for_body(budget: &Budget, length: usize) -> Reservation {
     budget.reserve(2 * length).await
+}
+
+/// Waits for `body`. If that takes long, the network limits the rate and not the sink, so more
+/// bodies may be read at once.
+async fn receive<T>(body: impl Future<Output = T>, reservation: Option<&mut Reservation>) -> T {
+    let mut body = pin!(body);
+    if let Some(reservation) = reservation {
+        match timeout(SLOW_BODY, &mut body).await {
+            Ok(received) => return received,
+            Err(_) => reservation.leave_window(),
+        }
+    }
+    body.await
 }
 
 fn io_error(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> ConnectorError {

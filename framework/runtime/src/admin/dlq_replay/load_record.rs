@@ -11,7 +11,7 @@ use tokio::time::timeout;
 
 use super::source_scan::{Order, SourceScanner};
 use crate::Pipeline;
-use crate::state::table::{State, Usage};
+use crate::state::split_state::{State, Usage};
 use crate::transform::chain::Chain;
 
 /// How long the source may take to give one record again.

@@ -20,16 +20,32 @@ pub(crate) const MAX_VALUE_BYTES: usize = 512 << 10;
 /// Escapes can make text six times as long.
 const MAX_TEXT_BYTES: usize = 64 << 10;
 
+/// The number under which an entry is stored. Cells are reused, so the highest number is the most
+/// entries that one transform ever had in one split.
+pub(crate) type Cell = u32;
+
 /// The value of one key of one transform.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Slot {
-    pub value: Box<[u8]>,
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Slot<V = Box<[u8]>> {
+    pub value: V,
     pub timer: Option<Timer>,
     /// The source's clock when the value was written. When two parents merge, the later value wins.
     pub written: i64,
-    /// The cell that stores it. [`crate::state::table::State::take_changes`] assigns a cell to a new
+    /// The cell that stores it. [`crate::state::split_state::State::take_changes`] assigns a cell to a new
     /// entry.
-    pub cell: u64,
+    pub cell: Cell,
+}
+
+impl Slot {
+    pub(crate) fn borrowed(&self) -> Slot<&[u8]> {
+        Slot { value: &self.value, timer: self.timer, written: self.written, cell: self.cell }
+    }
+}
+
+impl Slot<&[u8]> {
+    pub(crate) fn to_owned(self) -> Slot {
+        Slot { value: self.value.into(), timer: self.timer, written: self.written, cell: self.cell }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -59,7 +75,7 @@ pub(crate) struct Key {
     pub split: SplitId,
     /// The transform's [`state_name`](crate::Step::state_name).
     pub owner: Arc<str>,
-    pub cell: u64,
+    pub cell: Cell,
 }
 
 /// Whether a key of the store is that of a state entry.
@@ -67,12 +83,12 @@ pub(crate) fn is_state(key: &[u8]) -> bool {
     key.starts_with(br#"["state","#)
 }
 
-pub(crate) fn encode_key(split: &SplitId, owner: &str, cell: u64) -> Vec<u8> {
+pub(crate) fn encode_key(split: &SplitId, owner: &str, cell: Cell) -> Vec<u8> {
     serde_json::to_vec(&("state", &*split.stream, &*split.name, owner, cell))
         .expect("a list is JSON")
 }
 
-pub(crate) fn encode(split: &SplitId, owner: &str, key: &str, slot: &Slot) -> Entry {
+pub(crate) fn encode(split: &SplitId, owner: &str, key: &str, slot: Slot<&[u8]>) -> Entry {
     let Slot { value, timer, written, cell } = slot;
     let text = str::from_utf8(value).ok().filter(|text| text.len() <= MAX_TEXT_BYTES);
     let body = Body {
@@ -84,14 +100,14 @@ pub(crate) fn encode(split: &SplitId, owner: &str, key: &str, slot: &Slot) -> En
             Clock::Source => StoredTimer::Source(timer.at),
             _ => StoredTimer::Wall(timer.at),
         }),
-        written: *written,
+        written,
     };
     let body = serde_json::to_vec(&body).expect("all keys are strings");
-    Entry::new(encode_key(split, owner, *cell), Some(body))
+    Entry::new(encode_key(split, owner, cell), Some(body))
 }
 
 pub(crate) fn decode_key(bytes: &[u8]) -> Result<Key> {
-    let (_, stream, name, owner, cell): (IgnoredAny, Cow<str>, Cow<str>, Arc<str>, u64) =
+    let (_, stream, name, owner, cell): (IgnoredAny, Cow<str>, Cow<str>, Arc<str>, Cell) =
         serde_json::from_slice(bytes).map_err(|error| unreadable(bytes, error))?;
     let split = SplitId::new(stream, name);
     // The store would treat another spelling as another key, which no deletion would reach.
@@ -127,11 +143,14 @@ impl KeyDecoder {
 }
 
 /// Returns the transform's key too.
-pub(crate) fn decode_value(key: &[u8], cell: u64, value: &[u8]) -> Result<(Arc<str>, Slot)> {
+pub(crate) fn decode_value(key: &[u8], cell: Cell, value: &[u8]) -> Result<(Arc<str>, Slot)> {
     // If the quick parse fails, the slow one reports a wrong version before any other error.
     let quick = serde_json::from_slice::<Body>(value).ok().filter(|body| body.version == VERSION_1);
     let Body { key: own_key, text, base64, timer, written, .. } =
         quick.map_or_else(|| body(value), Ok).map_err(|reason| unreadable(key, reason))?;
+    if own_key.len() > MAX_KEY_BYTES {
+        return Err(unreadable(key, "its `key` is longer than 1KiB"));
+    }
     let value = match (text, base64) {
         (Some(text), None) => text.into_owned().into_bytes(),
         (None, Some(text)) => {
@@ -157,7 +176,7 @@ mod tests {
             let (key, value) = (key.as_bytes(), value.as_bytes());
             let Key { split, owner, cell } = decode_key(key).unwrap();
             let (own_key, slot) = decode_value(key, cell, value).unwrap();
-            let entry = encode(&split, &owner, &own_key, &slot);
+            let entry = encode(&split, &owner, &own_key, slot.borrowed());
             assert!(is_state(key));
             assert_eq!(entry, Entry::new(key.to_vec(), Some(value.to_vec())));
         }
@@ -178,9 +197,10 @@ mod tests {
     #[test]
     fn the_largest_entry_fits_a_message() {
         for length in [MAX_TEXT_BYTES, MAX_VALUE_BYTES] {
-            let slot = Slot { value: vec![0; length].into(), timer: None, written: 0, cell: 0 };
+            let slot: Slot =
+                Slot { value: vec![0; length].into(), timer: None, written: 0, cell: 0 };
             let key = "\0".repeat(MAX_KEY_BYTES);
-            let entry = encode(&SplitId::new("s", "a"), "t", &key, &slot);
+            let entry = encode(&SplitId::new("s", "a"), "t", &key, slot.borrowed());
             assert!(entry.key.len() + entry.value.unwrap().len() < 900_000);
         }
     }

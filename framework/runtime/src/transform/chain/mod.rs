@@ -22,7 +22,7 @@ use shardgate_api::{
 use self::scope::CallScope;
 pub(crate) use self::turn::{Job, TurnEnd};
 use crate::checkpoint::format::state::Slot;
-use crate::state::table::{Change, State, TimerEntry};
+use crate::state::split_state::{Change, State, TimerEntry};
 use crate::transform::output::{self, Original, Output, Rejecter, detach};
 use crate::transform::step::Step;
 
@@ -261,8 +261,8 @@ impl Chain {
             return Ok(false);
         };
         self.wake(step, |transform, scope| {
-            let cleared = scope.state.get(step, &key).map(|s| Slot { timer: None, ..s.clone() });
-            scope.state.change(step, &key, cleared);
+            let cleared = scope.state.get(step, &key).map(|s| Slot { timer: None, ..s }.to_owned());
+            scope.state.change(step, &key, cleared.as_ref().map(Slot::borrowed));
             transform.on_timer(&key, scope)
         })?;
         Ok(true)

@@ -7,7 +7,7 @@ use shardgate_api::{Clock, Error, Fetch, Payload, Record, Result, Scope, Timer, 
 
 use super::{Expansion, Now};
 use crate::checkpoint::format::state::{MAX_KEY_BYTES, MAX_VALUE_BYTES, Slot};
-use crate::state::table::State;
+use crate::state::split_state::State;
 use crate::transform::output;
 
 /// What a transform can reach during one call.
@@ -43,7 +43,7 @@ impl Scope for CallScope<'_> {
     }
 
     fn get(&self, key: &str) -> Option<(&[u8], Option<Timer>)> {
-        self.state.get(self.step, key).map(|slot| (&*slot.value, slot.timer))
+        self.state.get(self.step, key).map(|slot| (slot.value, slot.timer))
     }
 
     fn put(&mut self, key: &str, value: &[u8], timer: Option<Timer>) -> Result<()> {
@@ -58,7 +58,7 @@ impl Scope for CallScope<'_> {
         let after =
             self.state.get(self.step, key).map_or(i64::MIN, |old| old.written.saturating_add(1));
         let written = self.now.on(Clock::Source).max(after);
-        let slot = Slot { value: value.into(), timer, written, cell: 0 };
+        let slot = Slot { value, timer, written, cell: 0 };
         self.state.change(self.step, key, Some(slot));
         Ok(())
     }

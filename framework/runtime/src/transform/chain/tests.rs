@@ -7,7 +7,7 @@ use shardgate_api::Scope;
 
 use super::*;
 use crate::checkpoint::format::state::{decode_key, decode_value};
-use crate::state::table::Usage;
+use crate::state::split_state::Usage;
 
 /// Acts on the record's value as its step's id says.
 struct Scripted(&'static str);
@@ -195,11 +195,7 @@ fn draining_empties_each_step_into_the_next_and_keeps_what_children_need() {
 fn in_a_merge_the_later_write_wins() {
     let state = |value: u8, written| {
         let mut state = State::new(1, Usage::new(usize::MAX, Gauge::noop()));
-        state.restore(
-            0,
-            "key".into(),
-            Some(Slot { value: [value].into(), timer: None, written, cell: 0 }),
-        );
+        state.restore(0, "key", Some(Slot { value: &[value], timer: None, written, cell: 0 }));
         state
     };
     for (mut first, second) in [(state(1, 10), state(2, 20)), (state(2, 20), state(1, 10))] {

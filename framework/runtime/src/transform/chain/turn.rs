@@ -7,7 +7,7 @@ use shardgate_api::{Error, Fetch, Origin, Record};
 use tokio::time::Instant;
 
 use super::{Chain, MAX_WAITS, waited_too_often};
-use crate::state::table::TimerEntry;
+use crate::state::split_state::TimerEntry;
 
 /// A turn ends once its bundle is this large, or it has had the thread for this long.
 const BUNDLE_BYTES: usize = 1 << 20;

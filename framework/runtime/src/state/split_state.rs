@@ -3,20 +3,19 @@
 //! Every change is recorded in a journal. The journal is used to undo the changes of a rejected record,
 //! and to find the entries that the next bundle must store.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Bound::{Excluded, Included, Unbounded};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use metrics::Gauge;
 use shardgate_api::{Clock, Entry, Error, Result, SplitId, Timer};
 
-use crate::checkpoint::format::state::{self as stored, Slot};
+use crate::checkpoint::format::state::{self as stored, Cell, Slot};
 use crate::state::cell_allocator::FreeCells;
+use crate::state::table::{self, Table};
 use crate::transform::step::Step;
 
-/// The memory of an entry apart from its key and value: its nodes in two trees, and its allocations.
-const ENTRY_BYTES: usize = 200;
+/// The memory of a journal entry and of its change, apart from the key and the value.
+const JOURNAL_ENTRY_BYTES: usize = 200;
 
 /// A change to the checkpoint store.
 #[derive(Debug)]
@@ -79,8 +78,7 @@ pub(crate) type TimerEntry = (usize, Timer, Arc<str>);
 
 pub(crate) struct State {
     /// One for each step.
-    tables: Vec<BTreeMap<Arc<str>, Slot>>,
-    timers: Vec<BTreeSet<(Timer, Arc<str>)>>,
+    tables: Vec<Table>,
     free: Vec<FreeCells>,
     /// What each change replaced, oldest first.
     journal: Vec<(usize, Arc<str>, Option<Slot>)>,
@@ -89,15 +87,19 @@ pub(crate) struct State {
     usage: Usage,
 }
 
-fn memory(key: &str, slot: Option<&Slot>) -> usize {
-    slot.map_or(0, |slot| ENTRY_BYTES + key.len() + slot.value.len())
-}
-
 impl State {
+    /// An empty state, into which entries can be restored until
+    /// [`finish_loading`](Self::finish_loading) is called.
+    pub(crate) fn for_loading(steps: usize, usage: Usage) -> Self {
+        let mut state = Self::new(steps, usage);
+        state.tables.fill_with(Table::for_loading);
+        state
+    }
+
     pub(crate) fn new(steps: usize, usage: Usage) -> Self {
-        let (tables, timers) = (vec![BTreeMap::new(); steps], vec![BTreeSet::new(); steps]);
+        let tables = std::iter::repeat_with(Table::new).take(steps).collect();
         let free = vec![FreeCells::except([].into_iter()); steps];
-        Self { tables, timers, free, journal: Vec::new(), journal_bytes: 0, bytes: 0, usage }
+        Self { tables, free, journal: Vec::new(), journal_bytes: 0, bytes: 0, usage }
     }
 
     pub(crate) fn bytes(&self) -> usize {
@@ -113,21 +115,20 @@ impl State {
         std::mem::replace(&mut self.usage, usage).replace(self.bytes, 0);
     }
 
-    pub(crate) fn get(&self, step: usize, key: &str) -> Option<&Slot> {
+    pub(crate) fn get(&self, step: usize, key: &str) -> Option<Slot<&[u8]>> {
         self.tables[step].get(key)
     }
 
     /// Sets or removes an entry, and records that in the journal.
-    pub(crate) fn change(&mut self, step: usize, key: &str, slot: Option<Slot>) {
-        let key = match self.tables[step].get_key_value(key) {
-            Some((key, _)) => Arc::clone(key),
-            None if slot.is_none() => return,
-            None => key.into(),
-        };
-        self.journal_bytes += memory(&key, slot.as_ref());
-        let before = self.restore(step, Arc::clone(&key), slot);
-        self.journal_bytes += memory(&key, before.as_ref());
-        self.journal.push((step, key, before));
+    pub(crate) fn change(&mut self, step: usize, key: &str, slot: Option<Slot<&[u8]>>) {
+        let before = self.restore(step, key, slot);
+        if slot.is_none() && before.is_none() {
+            return;
+        }
+        for slot in slot.into_iter().chain(before.as_ref().map(Slot::borrowed)) {
+            self.journal_bytes += JOURNAL_ENTRY_BYTES + key.len() + slot.value.len();
+        }
+        self.journal.push((step, key.into(), before));
     }
 
     /// Sets or removes an entry without the journal, as when loading. Returns the entry that it
@@ -135,27 +136,29 @@ impl State {
     pub(crate) fn restore(
         &mut self,
         step: usize,
-        key: Arc<str>,
-        slot: Option<Slot>,
+        key: &str,
+        slot: Option<Slot<&[u8]>>,
     ) -> Option<Slot> {
-        let (table, timers) = (&mut self.tables[step], &mut self.timers[step]);
-        let before = table.remove(&key);
-        if let Some(timer) = before.as_ref().and_then(|slot| slot.timer) {
-            timers.remove(&(timer, Arc::clone(&key)));
-        }
-        let (old, new) = (memory(&key, before.as_ref()), memory(&key, slot.as_ref()));
+        let before = self.tables[step].set(key, slot);
+        let old = before.as_ref().map_or(0, |slot| table::memory(key, &slot.value));
+        let new = slot.map_or(0, |slot| table::memory(key, slot.value));
         self.bytes = self.bytes + new - old;
         self.usage.replace(old, new);
-        if let Some(slot) = slot {
-            timers.extend(slot.timer.map(|timer| (timer, Arc::clone(&key))));
-            table.insert(key, slot);
-        }
         before
     }
 
-    /// Sets the free cells, after all of a step's entries are restored.
-    pub(crate) fn set_free(&mut self, step: usize, free: FreeCells) {
-        self.free[step] = free;
+    /// While the state is loaded: removes the entry that is stored in `cell`, if there is one.
+    pub(crate) fn clear_cell(&mut self, step: usize, cell: Cell) {
+        if let Some(key) = self.tables[step].key_in(cell).map(str::to_owned) {
+            self.restore(step, &key, None);
+        }
+    }
+
+    /// Finds the free cells, after all entries are restored.
+    pub(crate) fn finish_loading(&mut self) {
+        for (free, table) in self.free.iter_mut().zip(&mut self.tables) {
+            *free = FreeCells::except(table.finish_loading().into_iter());
+        }
     }
 
     /// Copies a parent's entries. Of two with one key, the later write wins.
@@ -166,7 +169,7 @@ impl State {
                 Some(_) => continue,
                 None => self.free[step].take(),
             };
-            self.restore(step, Arc::clone(key), Some(Slot { cell, ..slot.clone() }));
+            self.restore(step, key, Some(Slot { cell, ..slot }));
         }
     }
 
@@ -175,44 +178,42 @@ impl State {
         self.entries().map(|(.., slot)| slot.written).max()
     }
 
-    fn entries(&self) -> impl Iterator<Item = (usize, &Arc<str>, &Slot)> {
+    fn entries(&self) -> impl Iterator<Item = (usize, &str, Slot<&[u8]>)> {
         let tables = self.tables.iter().enumerate();
-        tables.flat_map(|(step, table)| table.iter().map(move |(key, slot)| (step, key, slot)))
+        tables.flat_map(|(step, table)| table.entries().map(move |(key, slot)| (step, key, slot)))
     }
 
     /// The first step's earliest timer on `clock` that is due at `now`.
     pub(crate) fn due(&self, clock: Clock, now: i64) -> Option<TimerEntry> {
-        let mut earliest = self.earliest(clock);
-        earliest
-            .find(|(_, (timer, _))| timer.at <= now)
-            .map(|(step, (timer, key))| (step, *timer, Arc::clone(key)))
+        let (step, timer, key) = self.earliest(clock).find(|(_, timer, _)| timer.at <= now)?;
+        Some((step, timer, key.into()))
     }
 
     /// When the next timer on `clock` is due.
     pub(crate) fn next_due(&self, clock: Clock) -> Option<i64> {
-        self.earliest(clock).map(|(_, (timer, _))| timer.at).min()
+        self.earliest(clock).map(|(_, timer, _)| timer.at).min()
     }
 
-    fn earliest(&self, clock: Clock) -> impl Iterator<Item = (usize, &(Timer, Arc<str>))> {
-        self.timers.iter().enumerate().filter_map(move |(step, timers)| {
-            let first = match timers.first()? {
-                first if first.0.clock >= clock => first,
-                _ => timers.range((Timer::new(clock, i64::MIN), Arc::default())..).next()?,
-            };
-            (first.0.clock == clock).then_some((step, first))
+    fn earliest(&self, clock: Clock) -> impl Iterator<Item = (usize, Timer, &str)> {
+        self.tables.iter().enumerate().filter_map(move |(step, table)| {
+            let (timer, key) = table.timer_from(Timer::new(clock, i64::MIN), "")?;
+            (timer.clock == clock).then_some((step, timer, key))
         })
     }
 
     /// The next entry with a timer after `after`, whether it is due or not.
     pub(crate) fn timer_after(&self, after: Option<&TimerEntry>) -> Option<TimerEntry> {
         let first = after.map_or(0, |(step, ..)| *step);
-        (first..self.timers.len()).find_map(|step| {
-            let from = match after {
-                Some((_, timer, key)) if step == first => Excluded((*timer, Arc::clone(key))),
-                _ => Included((Timer::new(Clock::Wall, i64::MIN), Arc::default())),
-            };
-            let (timer, key) = self.timers[step].range((from, Unbounded)).next()?;
-            Some((step, *timer, Arc::clone(key)))
+        (first..self.tables.len()).find_map(|step| {
+            let table = &self.tables[step];
+            let (timer, key) = match after {
+                // No key lies between a key and that key with a zero byte appended.
+                Some((_, timer, key)) if step == first => {
+                    table.timer_from(*timer, &format!("{key}\0"))
+                }
+                _ => table.timer_from(Timer::new(Clock::Wall, i64::MIN), ""),
+            }?;
+            Some((step, timer, key.into()))
         })
     }
 
@@ -222,7 +223,7 @@ impl State {
 
     pub(crate) fn undo(&mut self, mark: usize) {
         for (step, key, before) in self.journal.split_off(mark).into_iter().rev() {
-            self.restore(step, key, before);
+            self.restore(step, &key, before.as_ref().map(Slot::borrowed));
         }
     }
 
@@ -248,13 +249,13 @@ impl State {
             }
         }
         for (step, key, before) in journal {
-            let Some(slot) = self.tables[step].get_mut(&key) else { continue };
-            slot.cell = before.as_ref().map_or_else(|| self.free[step].take(), |old| old.cell);
+            let cell = || before.as_ref().map_or_else(|| self.free[step].take(), |old| old.cell);
+            let Some(slot) = self.tables[step].assign_cell(&key, cell) else { continue };
             let entry = stored::encode(split, &steps[step].state_name(), &key, slot);
             changes.push(Change { entry, is_new: before.is_none() });
         }
         for (free, table) in self.free.iter_mut().zip(&self.tables) {
-            free.shrink(table.values().map(|slot| slot.cell));
+            free.shrink(table.cells());
         }
         changes
     }
