@@ -55,6 +55,18 @@ fn aggregates_keep_each_key_in_order_through_failed_entries() {
 }
 
 #[test]
+fn a_stream_that_ignores_keys_gets_no_aggregates_because_the_kcl_would_drop_them() {
+    let (mut rig, topic) = reversed(2);
+    rig.sink(json!({ "aggregate": true }));
+    rig.kinesis.stream(|stream| stream.is_auto = true);
+    rig.produce(&Kafka::shared(), &topic, 500);
+    let worker = rig.start();
+    worker.wait_for_metric("records_committed_total", 500);
+    worker.wait_for_log("its records are not aggregated");
+    assert_eq!(values(&rig).len(), 500);
+}
+
+#[test]
 fn calls_stay_within_the_limits_and_what_cannot_fit_is_set_aside() {
     let (mut rig, _) = reversed(4);
     let large = format!("{}\n", "x".repeat(900_000)).repeat(14);

@@ -16,18 +16,18 @@ fn the_logged_figure_follows_the_manual_and_bounds_a_load_of_state() {
     rig.pipeline["state_limit"] = json!("10MiB");
     rig.pipeline["transforms"] = json!([{ "type": "dedupe", "by": ".", "ttl": "1h" }]);
     rig.kinesis.stream(|stream| {
-        for id in 0..40_000 {
+        for id in 0..150_000 {
             stream.put_in(id % 2, "key", id.to_string().into_bytes());
         }
     });
     let worker = rig.start();
-    worker.wait_for_metric("records_committed_total", 40_000);
+    worker.wait_for_metric("records_committed_total", 150_000);
     worker.stop();
 
     let worker = rig.start();
     worker.wait_for_log("loaded the transforms' state");
     // The lowest limit, the program, one record in the transforms, the task, its state, and a little more.
-    assert_eq!(needed_mib(&worker), 80.0 + 100.0 + 64.0 + 4.0 + 3.0 * 10.0 + 1.0);
+    assert_eq!(needed_mib(&worker), 80.0 + 100.0 + 64.0 + 4.0 + 3.0 * 10.0 + 2.0);
     assert!(worker.process.peak_memory() < needed_mib(&worker));
 }
 

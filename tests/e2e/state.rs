@@ -61,7 +61,7 @@ fn the_identities_of_streams_that_are_gone_never_add_up_to_the_limit() {
         let name = format!("day-{index}");
         rig.kinesis.add_stream(shardgate_kinesis_fake::ACCOUNT, &name, 1);
         rig.source(json!({ "stream": name }));
-        rig.put_in(index, 0, 300);
+        rig.put_in(index, 0, 1100);
         let worker = rig.start();
         rig.finish(worker);
     }
@@ -303,14 +303,14 @@ fn an_open_batch_outlasts_a_stop_and_is_sent_when_its_stream_is_taken_out() {
 fn state_over_its_limit_stops_the_task_and_is_never_dropped() {
     let mut rig = rig(1);
     rig.pipeline["transforms"] = json!([dedupe()]);
-    rig.pipeline["state_limit"] = json!("10KiB");
+    rig.pipeline["state_limit"] = json!("3KiB");
     let values: Vec<_> = (0..100).map(|_| put_new(&mut rig, "key")).collect();
     let error = rig.start().wait_for_failure();
-    assert!(error.contains("larger than `state_limit` (10240 bytes)"), "{error}");
+    assert!(error.contains("larger than `state_limit` (3072 bytes)"), "{error}");
     let delivered = rig.read(Isolation::Committed).len();
     assert!((10..100).contains(&delivered) && rig.state(0).len() == delivered);
 
-    rig.pipeline["state_limit"] = json!("8KiB");
+    rig.pipeline["state_limit"] = json!("2KiB");
     let error = rig.start().wait_for_failure();
     assert!(
         error.starts_with("the state of this task") && error.contains("Nothing was dropped"),

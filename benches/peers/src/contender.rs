@@ -22,13 +22,21 @@ pub enum Contender {
     WorkerWithJq,
     Flink,
     Connect,
+    /// Another build of the worker, by its path.
+    Baseline(&'static str),
 }
 
 impl Contender {
     pub const ALL: [Self; 4] = [Self::Worker, Self::WorkerWithJq, Self::Flink, Self::Connect];
 
     pub fn name(self) -> &'static str {
-        ["shardgate", "shardgate-jq", "flink", "connect"][self as usize]
+        match self {
+            Self::Worker => "shardgate",
+            Self::WorkerWithJq => "shardgate-jq",
+            Self::Flink => "flink",
+            Self::Connect => "connect",
+            Self::Baseline(path) => path,
+        }
     }
 
     pub fn is_peer(self) -> bool {
@@ -38,10 +46,15 @@ impl Contender {
     /// Starts the contender, which logs to the file `log` in `folder`.
     pub fn start(self, job: &Job, setup: &Setup, folder: &Path) -> Process {
         let tls = setup.tls.as_ref();
+        let ours = std::env::current_exe().unwrap().with_file_name("shardgate");
         let mut command = match self {
-            Self::Worker => worker(job, &setup.data.transforms(), tls, folder),
+            Self::Worker => worker(&ours, job, &setup.data.transforms(), tls, folder),
+            Self::Baseline(path) => {
+                worker(path.as_ref(), job, &setup.data.transforms(), tls, folder)
+            }
             Self::WorkerWithJq => {
-                worker(job, &json!([{ "type": "jq", "value": r#".status = """# }]), tls, folder)
+                let jq = json!([{ "type": "jq", "value": r#".status = """# }]);
+                worker(&ours, job, &jq, tls, folder)
             }
             Self::Flink => {
                 let mut java = self.java(job, setup, folder);
@@ -73,7 +86,13 @@ impl Contender {
 }
 
 /// Sets only what the workload states. Everything else has its default.
-fn worker(job: &Job, transforms: &Value, tls: Option<&Tls>, folder: &Path) -> Command {
+fn worker(
+    program: &Path,
+    job: &Job,
+    transforms: &Value,
+    tls: Option<&Tls>,
+    folder: &Path,
+) -> Command {
     let mut source = match job.reads_kafka {
         true => json!({ "type": "kafka", "brokers": job.brokers, "topics": [job.input] }),
         false => json!({ "type": "kinesis", "stream": STREAM, "endpoint": job.endpoint }),
@@ -95,7 +114,7 @@ fn worker(job: &Job, transforms: &Value, tls: Option<&Tls>, folder: &Path) -> Co
     });
     fs::write(folder.join("pipeline.json"), pipeline.to_string()).unwrap();
     fs::write(folder.join("worker.json"), json!({ "cluster": job.topic }).to_string()).unwrap();
-    let mut command = Command::new(std::env::current_exe().unwrap().with_file_name("shardgate"));
+    let mut command = Command::new(program);
     command.args(["run", "pipeline.json", "--config", "worker.json", "--listen", "127.0.0.1:0"]);
     command.envs(tls.map(|tls| ("SSL_CERT_FILE", tls.certificate()))).current_dir(folder);
     command

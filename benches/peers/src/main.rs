@@ -43,6 +43,9 @@ struct Options {
     /// The heap and the collector of Flink and Connect.
     #[arg(long, default_value = contender::JAVA_OPTIONS, allow_hyphen_values = true)]
     java: String,
+    /// The absolute path of another build of the worker, to measure too. Can be repeated.
+    #[arg(long)]
+    baseline: Vec<String>,
     /// Measures nothing, and turns a table of results on standard input into an SVG chart.
     #[arg(long)]
     draw: bool,
@@ -61,6 +64,8 @@ impl Options {
     fn groups(&self, workload: &Workload) -> Vec<Vec<Contender>> {
         let names = Contender::ALL.map(Contender::name);
         let wanted = workload.contenders.iter().copied().filter(|c| self.wants(c.name(), &names));
+        let baselines = self.baseline.iter().map(|path| Contender::Baseline(path.clone().leak()));
+        let wanted = wanted.chain(baselines);
         match workload.load {
             Load::Backlog { .. } => vec![wanted.collect()],
             Load::Steady { .. } => wanted.map(|contender| vec![contender]).collect(),

@@ -55,14 +55,13 @@ const SATURATED: Workload = Workload {
     shards: 128,
     value_bytes: 1024,
     packed: 1,
-    load: Load::Backlog { pages: 4 },
+    load: Load::Backlog { pages: 2 },
     change: Change::None,
     commit_millis: 1000,
     contenders: &[Worker, Flink, Connect],
 };
 const SMALL: Workload =
     Workload { name: "100B", value_bytes: 100, load: Load::Backlog { pages: 1 }, ..SATURATED };
-const COSTLY: Workload = Workload { load: Load::Backlog { pages: 2 }, ..SATURATED };
 
 /// The worker alone, with its default commit interval and poll rate.
 const EVERYDAY: Workload = Workload {
@@ -74,21 +73,21 @@ const EVERYDAY: Workload = Workload {
 
 pub const WORKLOADS: [Workload; 11] = [
     SATURATED,
-    Workload { name: "1KiB-tls", has_tls: true, ..COSTLY },
+    Workload { name: "1KiB-tls", has_tls: true, ..SATURATED },
     SMALL,
     Workload { name: "aggregates", packed: 200, ..SMALL },
     Workload {
         name: "kafka",
         reads_kafka: true,
         shards: 16,
-        load: Load::Backlog { pages: 24 },
+        load: Load::Backlog { pages: 16 },
         ..SATURATED
     },
     Workload {
         name: "transform",
         change: Change::Mask,
         contenders: &[Worker, WorkerWithJq, Flink, Connect],
-        ..COSTLY
+        ..SATURATED
     },
     Workload {
         name: "1000-shards",
@@ -98,8 +97,8 @@ pub const WORKLOADS: [Workload; 11] = [
     },
     Workload { name: "everyday-100", shards: 100, ..EVERYDAY },
     Workload { name: "everyday-1000", shards: 1000, ..EVERYDAY },
-    Workload { name: "to-avro", change: Change::ToAvro, contenders: &[Worker], ..COSTLY },
-    Workload { name: "from-avro", change: Change::FromAvro, contenders: &[Worker], ..COSTLY },
+    Workload { name: "to-avro", change: Change::ToAvro, contenders: &[Worker], ..SATURATED },
+    Workload { name: "from-avro", change: Change::FromAvro, contenders: &[Worker], ..SATURATED },
 ];
 
 impl Workload {

@@ -7,7 +7,8 @@ use aws_sdk_kinesis::config::{Config, Credentials};
 use aws_sdk_kinesis::error::BoxError;
 use aws_sdk_kinesis::primitives::DateTime;
 use aws_sdk_kinesis::types::{
-    ConsumerDescription, Shard, ShardIteratorType, StartingPosition, StreamDescriptionSummary,
+    ConsumerDescription, RecordDistributionStrategy, Shard, ShardIteratorType, StartingPosition,
+    StreamDescriptionSummary,
 };
 use aws_smithy_runtime_api::client::identity::Identity;
 use shardgate_api::{Budget, Reservation};
@@ -23,6 +24,12 @@ use crate::position::Position;
 
 /// A ListShards pagination token lasts five minutes, so it expires only if the process was frozen.
 const LISTING_ATTEMPTS: usize = 3;
+
+/// Whether the stream picks a record's shard without regard to its key. An unknown strategy may.
+pub(crate) fn ignores_keys(summary: &StreamDescriptionSummary) -> bool {
+    let strategy = summary.record_distribution_strategy.as_ref();
+    strategy.is_some_and(|known| *known != RecordDistributionStrategy::UserPartitionKey)
+}
 
 /// The SDK's futures are large, so the calls that every shard makes box them.
 pub(crate) struct StreamClient {

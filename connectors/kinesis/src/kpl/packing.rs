@@ -1,7 +1,8 @@
 //! Packs the values of one key into KPL aggregates.
 //!
-//! An aggregate never mixes keys. Its records then all belong to the shard that stores it, even during
-//! a reshard. The KCL would drop an aggregate that has a record of another shard.
+//! An aggregate never mixes keys. If the stream picks shards by key, all of its records then belong to
+//! the shard that stores it, even during a reshard.
+//! The KCL would drop an aggregate that has a record of another shard.
 
 use std::borrow::Cow;
 

@@ -12,6 +12,7 @@ pub(crate) enum Field<'a> {
 }
 
 /// Consumes the first field of `message`, and returns its field number and value.
+#[inline(always)]
 pub(crate) fn take_field<'a>(message: &mut &'a [u8]) -> Result<(u64, Field<'a>), Malformed> {
     let tag = take_varint(message)?;
     let field = match tag & 7 {
@@ -28,6 +29,7 @@ fn take<'a>(message: &mut &'a [u8], length: u64) -> Result<&'a [u8], Malformed> 
     message.split_off(..usize::try_from(length).map_err(|_| Malformed)?).ok_or(Malformed)
 }
 
+#[inline(always)]
 fn take_varint(message: &mut &[u8]) -> Result<u64, Malformed> {
     let mut number = 0;
     for shift in (0..64).step_by(7) {

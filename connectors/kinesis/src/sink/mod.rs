@@ -1,5 +1,6 @@
 //! The `kinesis` sink and its configuration. It writes with PutRecords, at least once.
 
+mod distribution;
 mod preflight;
 mod writer;
 
@@ -17,6 +18,7 @@ use tokio::sync::OnceCell;
 use crate::client::access::resolve_access;
 use crate::client::service::ServiceClient;
 use crate::client::stream::StreamClient;
+use crate::sink::distribution::DistributionCheck;
 use crate::sink::writer::KinesisWriter;
 
 /// Writes to an Amazon Kinesis data stream, at least once. Credentials come from the default AWS
@@ -53,7 +55,8 @@ impl SinkConfig for KinesisSinkConfig {
         }
         let own = Access { region, endpoint, assume_role };
         let access = resolve_access(&stream, own, &Access::default())?;
-        Ok(KinesisSink { stream, access, max_record_bytes, aggregate, service: OnceCell::new() })
+        let aggregation = aggregate.then(Arc::default);
+        Ok(KinesisSink { stream, access, max_record_bytes, aggregation, service: OnceCell::new() })
     }
 }
 
@@ -61,7 +64,8 @@ struct KinesisSink {
     stream: String,
     access: Access,
     max_record_bytes: usize,
-    aggregate: bool,
+    /// `None` without `aggregate`.
+    aggregation: Option<Arc<DistributionCheck>>,
     service: OnceCell<Arc<ServiceClient>>,
 }
 
@@ -71,10 +75,10 @@ impl Sink for KinesisSink {
         let connect = || async { ServiceClient::connect(&self.access).await.map(Arc::new) };
         let service = Arc::clone(self.service.get_or_try_init(connect).await?);
         Ok(Box::new(KinesisWriter {
-            service,
+            client: StreamClient::new(service, &self.stream),
             stream: self.stream.clone(),
             max_record_bytes: self.max_record_bytes,
-            aggregate: self.aggregate,
+            aggregation: self.aggregation.clone(),
         }))
     }
 
@@ -84,12 +88,15 @@ impl Sink for KinesisSink {
                 Arc::new(ServiceClient::connect(&self.access).await?),
                 &self.stream,
             );
+            if self.aggregation.is_some() {
+                client.describe().await?;
+            }
             preflight::try_putting(&client, &self.stream).await
         };
         list.tried(format!("write to the stream {}", self.stream), put.await);
     }
 
     fn needs(&self) -> Vec<Need> {
-        preflight::needs(&self.stream, &self.access)
+        preflight::needs(&self.stream, &self.access, self.aggregation.is_some())
     }
 }

@@ -10,8 +10,10 @@ use crate::client::arn::Arn;
 use crate::client::error::{CallError, Cause};
 use crate::client::stream::StreamClient;
 
-pub(crate) fn needs(stream: &str, access: &Access) -> Vec<Need> {
-    allow(access.role(), [(vec!["kinesis:PutRecords"], iam_resource(stream, access))])
+pub(crate) fn needs(stream: &str, access: &Access, aggregates: bool) -> Vec<Need> {
+    let mut actions = vec!["kinesis:PutRecords"];
+    actions.extend(aggregates.then_some("kinesis:DescribeStreamSummary"));
+    allow(access.role(), [(actions, iam_resource(stream, access))])
 }
 
 pub(crate) async fn try_putting(client: &StreamClient, stream: &str) -> Result<()> {

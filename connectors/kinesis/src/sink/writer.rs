@@ -17,8 +17,9 @@ use tokio::time::{Instant, sleep};
 
 use crate::client::arn::Arn;
 use crate::client::error::{CallError, Cause};
-use crate::client::service::ServiceClient;
+use crate::client::stream::StreamClient;
 use crate::kpl::packing::pack;
+use crate::sink::distribution::DistributionCheck;
 
 const MAX_CALL_RECORDS: usize = 500;
 
@@ -37,10 +38,11 @@ const MAX_BACKOFF: Duration = Duration::from_secs(1);
 const GIVE_UP_AFTER: Duration = Duration::from_secs(20);
 
 pub(super) struct KinesisWriter {
-    pub service: Arc<ServiceClient>,
+    pub client: StreamClient,
     pub stream: String,
     pub max_record_bytes: usize,
-    pub aggregate: bool,
+    /// `None` without `aggregate`.
+    pub aggregation: Option<Arc<DistributionCheck>>,
 }
 
 /// The data of one key's unacknowledged Kinesis records, in order. Never empty.
@@ -85,8 +87,8 @@ impl KinesisWriter {
     }
 
     /// Returns the Kinesis records for the values of one key.
-    fn queue<'a>(&self, key: String, values: &[&'a [u8]]) -> KeyQueue<'a> {
-        let values = match self.aggregate {
+    fn queue<'a>(&self, key: String, values: &[&'a [u8]], packs: bool) -> KeyQueue<'a> {
+        let values = match packs {
             true => pack(&key, values, self.max_record_bytes).into(),
             false => values.iter().copied().map(Cow::from).collect(),
         };
@@ -94,15 +96,15 @@ impl KinesisWriter {
     }
 
     /// Values without a key have no order, so they are spread over many random keys and sent at once.
-    fn keyless_queues<'a>(&self, values: &[&'a [u8]]) -> Vec<KeyQueue<'a>> {
+    fn keyless_queues<'a>(&self, values: &[&'a [u8]], packs: bool) -> Vec<KeyQueue<'a>> {
         let mut bytes = 0;
         let share_a_key = |_: &&[u8], next: &&[u8]| {
             bytes += next.len() + 1;
-            let has_room = self.aggregate && bytes <= KEYLESS_BYTES_PER_KEY;
+            let has_room = packs && bytes <= KEYLESS_BYTES_PER_KEY;
             bytes = if has_room { bytes } else { 0 };
             has_room
         };
-        values.chunk_by(share_a_key).map(|values| self.queue(random_key(), values)).collect()
+        values.chunk_by(share_a_key).map(|values| self.queue(random_key(), values, packs)).collect()
     }
 
     async fn send(&self, mut queues: VecDeque<KeyQueue<'_>>) -> Result<()> {
@@ -148,12 +150,12 @@ impl KinesisWriter {
             let entry = PutRecordsRequestEntry::builder().partition_key(&queue.key);
             entry.data(Blob::new(queue.values[0].to_vec())).build().map_err(Error::fail)
         };
-        let call = self.service.sdk.put_records();
+        let call = self.client.service.sdk.put_records();
         let call = call.set_records(Some(queues.iter().map(entry).collect::<Result<_>>()?));
         let is_arn = Arn::parse(&self.stream).is_some();
         let call =
             if is_arn { call.stream_arn(&self.stream) } else { call.stream_name(&self.stream) };
-        let target = format!("the stream {} at {}", self.stream, self.service.location);
+        let target = format!("the stream {} at {}", self.stream, self.client.service.location);
         match call.send().await.map_err(|error| CallError::new("PutRecords", &target, &error)) {
             Ok(response) if response.records.len() == queues.len() => {
                 let stored = response
@@ -214,8 +216,12 @@ impl Writer for KinesisWriter {
                 }
             }
         }
-        let keyed = by_key.iter().map(|(key, values)| self.queue((*key).to_owned(), values));
-        let queues = keyed.chain(self.keyless_queues(&keyless)).collect();
+        let packs = match &self.aggregation {
+            Some(check) => check.allows_aggregates(&self.client).await?,
+            None => false,
+        };
+        let keyed = by_key.iter().map(|(key, values)| self.queue((*key).to_owned(), values, packs));
+        let queues = keyed.chain(self.keyless_queues(&keyless, packs)).collect();
         self.send(queues).await.map(|()| written)
     }
 

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use aws_sdk_kinesis::types::{RecordDistributionStrategy, StreamDescriptionSummary};
+use aws_sdk_kinesis::types::StreamDescriptionSummary;
 use jiff::Timestamp;
 use md5::{Digest, Md5};
 use shardgate_api::{Error, Result, Split, SplitId};
@@ -16,7 +16,7 @@ use tokio::time::Instant;
 use tracing::warn;
 
 use crate::client::error::CallError;
-use crate::client::stream::StreamClient;
+use crate::client::stream::{StreamClient, ignores_keys};
 use crate::source::single_flight::SingleFlight;
 
 /// The minimum time between two listings of a stream.
@@ -160,9 +160,7 @@ impl Stream {
 
     async fn describe(&self) -> Result<StreamDescriptionSummary, CallError> {
         let summary = self.client.describe().await?;
-        // An unknown strategy may ignore partition keys too.
-        let strategy = summary.record_distribution_strategy.as_ref();
-        if strategy.is_some_and(|known| *known != RecordDistributionStrategy::UserPartitionKey) {
+        if ignores_keys(&summary) {
             self.was_auto.store(true, Ordering::Relaxed);
         }
         Ok(summary)

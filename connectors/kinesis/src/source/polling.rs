@@ -98,6 +98,9 @@ impl Feed for Polling {
         let mut lost = self.last_call;
         let (output, reservation, generated_after, limit) = loop {
             sleep_until(self.limiter.next).await;
+            // Call only once the budget has room. A response that waits for memory occupies one of the
+            // connections that the pipeline's other tasks need too.
+            drop(self.budget.reserve(1).await);
             let (sent_at, began) = (Timestamp::now(), Instant::now());
             let (client, limit) = (&self.context.stream.client, limit(self.record_bytes, lost));
             let response = client.records(&iterator, limit, Some(&self.budget)).await;

@@ -121,6 +121,7 @@ impl Json {
 }
 
 /// The index of the first quote, backslash or control character. Scans eight bytes at a time.
+#[inline(always)]
 fn first_special(bytes: &[u8]) -> Option<usize> {
     const ONES: u64 = u64::MAX / 255;
     let below = |word: u64, limit: u64| word.wrapping_sub(ONES * limit) & !word & (ONES << 7);

@@ -50,11 +50,11 @@ impl Json {
         let mut parser = Parser {
             document: &document,
             is_lazy,
-            scanned_keys: vec![],
+            scanned_keys: Vec::with_capacity(if is_lazy { 16 } else { 0 }),
             bytes: 0,
             has_repeats: false,
             items: vec![],
-            fields: Vec::with_capacity(16),
+            fields: Vec::with_capacity(12),
         };
         let parsed =
             lexer.exactly_one(SliceLexer::ws_peek, |next, lexer| parser.value(next, lexer, 0));

@@ -14,6 +14,12 @@ impl Json {
         self.write_with_capacity(128)
     }
 
+    /// Like [`to_bytes`](Self::to_bytes), but replaces the contents of `buffer`, which can be reused.
+    pub fn write_to(&self, buffer: &mut Vec<u8>) -> Result<()> {
+        buffer.clear();
+        write(self, 0, buffer)
+    }
+
     pub(crate) fn write_with_capacity(&self, capacity: usize) -> Result<Bytes> {
         let mut out = Vec::with_capacity(capacity);
         write(self, 0, &mut out).map(|()| out.into())

@@ -8,7 +8,8 @@ use tokio::sync::{Mutex, Notify, OwnedSemaphorePermit, Semaphore};
 /// Bytes per semaphore permit. A semaphore counts in `u32`, which a count of bytes would overflow.
 const UNIT: usize = 1024;
 
-/// A memory limit that many users share. Reservations are granted in the order of their requests.
+/// A memory limit that many users share. Reservations are granted in the order of their requests,
+/// once they fit their [window](Self::with_window).
 #[derive(Clone, Debug)]
 pub struct Budget {
     free: Arc<Semaphore>,
@@ -71,7 +72,8 @@ impl Budget {
     /// Returns this budget with a window: a lower limit on what the result and its clones reserve.
     ///
     /// A fast reader fills whatever room it gets, although a short queue keeps its sink just as
-    /// busy. A reservation counts as at most half of the window, so any two fit.
+    /// busy. A reservation counts as at most half of the window, so any two fit. The new window
+    /// replaces any that this budget has.
     pub fn with_window(&self, bytes: usize) -> Self {
         let total = (bytes / UNIT).clamp(2, u32::MAX as usize >> 3);
         let window = Window { free: Arc::new(Semaphore::new(total)), total: total as u32 };

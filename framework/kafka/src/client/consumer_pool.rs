@@ -15,28 +15,44 @@ use crate::client::builder::ClientBuilder;
 use crate::client::watchdog::watch_for_hang;
 use crate::client::{Consumer, Detached};
 
-/// A consumer accepts more topics for this long. It remembers every topic until it is dropped.
-const OPEN_FOR: Duration = Duration::from_secs(60);
-
 /// A longer log is loaded by a consumer of its own, so that its fetches never wait behind fetches of
 /// idle topics.
 const MAX_SHARED_LOG_OFFSETS: i64 = 10_000;
 
-/// A topic that is added to a shared consumer waits up to this long for the fetch in progress.
-const SHARED_FETCH_WAIT_MS: &str = "100";
+/// What a reader needs a consumer for. Only readers with the same purpose share a consumer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    LongLoad,
+    ShortLoad,
+    Idle,
+}
+
+impl Purpose {
+    /// The purpose of a new reader of a topic with about `length` offsets.
+    pub(crate) fn load(length: i64) -> Self {
+        if length > MAX_SHARED_LOG_OFFSETS { Self::LongLoad } else { Self::ShortLoad }
+    }
+
+    /// A consumer accepts more topics for this long. It remembers every topic until it is dropped.
+    fn open_for(self) -> Duration {
+        Duration::from_mins(if self == Self::Idle { 60 } else { 1 })
+    }
+}
+
+/// A short log that is added to a consumer waits up to this long for the fetch in progress.
+const SHORT_LOG_FETCH_WAIT_MS: &str = "100";
 
 /// A consumer to which one reader may assign one topic.
 pub(crate) struct LogConsumer {
     pub consumer: Detached<Arc<Consumer>>,
     /// Set when the consumer hangs.
     pub hang: Arc<SetOnce<Error>>,
-    /// Whether other readers can get this consumer too.
-    pub is_shared: bool,
 }
 
 struct OpenConsumer {
     consumer: Weak<Consumer>,
     hang: Arc<SetOnce<Error>>,
+    purpose: Purpose,
     created: Instant,
     /// Every topic that the consumer has been used for.
     topics: BTreeSet<Arc<str>>,
@@ -46,34 +62,37 @@ struct OpenConsumer {
 pub(crate) struct ConsumerPool(Mutex<Vec<OpenConsumer>>);
 
 impl ConsumerPool {
-    /// Returns a consumer for a reader of `topic`, which has about `length` offsets. `new_builder`
+    /// Returns a consumer for a reader of `topic`. `new_builder`
     /// is awaited only if no open consumer can be shared. librdkafka requires a `group` even for a
     /// consumer that joins none and commits nothing.
     pub(crate) async fn get(
         &self,
         topic: &Arc<str>,
-        length: i64,
+        purpose: Purpose,
         group: &str,
         new_builder: impl Future<Output = Result<ClientBuilder>>,
     ) -> Result<LogConsumer> {
-        if length > MAX_SHARED_LOG_OFFSETS {
-            return create(new_builder.await?, group, false);
+        if purpose == Purpose::LongLoad {
+            return create(new_builder.await?, group);
         }
         let open = &self.0;
-        if let Some(found) = find(&mut *open.lock().await, topic) {
+        if let Some(found) = find(&mut *open.lock().await, topic, purpose) {
             return Ok(found);
         }
         let mut builder = new_builder.await?;
         let mut open = open.lock().await;
         // Another reader may have created a consumer while this reader waited for the rate limit.
-        if let Some(found) = find(&mut open, topic) {
+        if let Some(found) = find(&mut open, topic, purpose) {
             return Ok(found);
         }
-        builder.config.set("fetch.wait.max.ms", SHARED_FETCH_WAIT_MS);
-        let new = create(builder, group, true)?;
+        if purpose == Purpose::ShortLoad {
+            builder.config.set("fetch.wait.max.ms", SHORT_LOG_FETCH_WAIT_MS);
+        }
+        let new = create(builder, group)?;
         open.push(OpenConsumer {
             consumer: Arc::downgrade(&new.consumer),
             hang: Arc::clone(&new.hang),
+            purpose,
             created: Instant::now(),
             topics: [Arc::clone(topic)].into(),
         });
@@ -81,20 +100,22 @@ impl ConsumerPool {
     }
 }
 
-fn find(open: &mut Vec<OpenConsumer>, topic: &Arc<str>) -> Option<LogConsumer> {
+fn find(open: &mut Vec<OpenConsumer>, topic: &Arc<str>, purpose: Purpose) -> Option<LogConsumer> {
     open.retain(|each| {
         each.consumer.strong_count() > 0
-            && each.created.elapsed() < OPEN_FOR
+            && each.created.elapsed() < each.purpose.open_for()
             && !each.hang.initialized()
     });
-    open.iter_mut().filter(|each| !each.topics.contains(topic)).find_map(|each| {
-        let consumer = Detached::new(each.consumer.upgrade()?);
-        each.topics.insert(Arc::clone(topic));
-        Some(LogConsumer { consumer, hang: Arc::clone(&each.hang), is_shared: true })
-    })
+    open.iter_mut().filter(|each| each.purpose == purpose && !each.topics.contains(topic)).find_map(
+        |each| {
+            let consumer = Detached::new(each.consumer.upgrade()?);
+            each.topics.insert(Arc::clone(topic));
+            Some(LogConsumer { consumer, hang: Arc::clone(&each.hang) })
+        },
+    )
 }
 
-fn create(mut builder: ClientBuilder, group: &str, is_shared: bool) -> Result<LogConsumer> {
+fn create(mut builder: ClientBuilder, group: &str) -> Result<LogConsumer> {
     builder
         .config
         .set("group.id", group)
@@ -110,5 +131,5 @@ fn create(mut builder: ClientBuilder, group: &str, is_shared: bool) -> Result<Lo
     let hang = Arc::new(SetOnce::new());
     let (watched, alarm) = (Arc::downgrade(&consumer), Arc::clone(&hang));
     tokio::spawn(async move { alarm.set(watch_for_hang(watched).await?).ok() });
-    Ok(LogConsumer { consumer: Detached::new(consumer), hang, is_shared })
+    Ok(LogConsumer { consumer: Detached::new(consumer), hang })
 }

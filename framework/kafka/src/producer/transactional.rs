@@ -23,8 +23,10 @@ const ABORT_DEADLINE: Duration = Duration::from_secs(2);
 /// A commit that took longer may have been sent twice.
 const SLOW_COMMIT: Duration = Duration::from_secs(5);
 
-/// `rdkafka`'s own flush waits in steps of 100 ms, which would add that time to every commit.
-const FLUSH_STEP: Duration = Duration::from_millis(1);
+/// A flush returns as soon as the last record is released, and otherwise stops this often to poll.
+/// A record with a delivery report is released only by a poll, so its flush takes short steps.
+const FLUSH_STEP: Duration = Duration::from_millis(50);
+const FLUSH_STEP_WITH_REPORTS: Duration = Duration::from_millis(1);
 
 /// The interval at which librdkafka and Java's producer look for new partitions.
 const RECOUNT_AFTER: Duration = Duration::from_secs(300);
@@ -84,6 +86,7 @@ impl TransactionalProducer {
             state: State::Idle,
             progress,
         };
+        this.producer.report_deliveries(false);
         // This lookup also opens a connection. Without one, librdkafka delays the coordinator
         // lookup by half a second.
         topics.iter().try_for_each(|topic| this.partitions(topic).map(drop))?;
@@ -151,28 +154,45 @@ impl TransactionalProducer {
     /// Queues records, opening a transaction if needed. Their values are kept until a flush.
     pub(crate) fn send(&mut self, mut records: Vec<Record>) -> Result<()> {
         self.begin()?;
+        for run in records.chunk_by_mut(|one, next| one.topic == next.topic) {
+            let topic = run[0].topic.clone().ok_or_else(|| Error::fail("a record has no topic"))?;
+            self.send_to(&topic, run)?;
+        }
+        Ok(())
+    }
+
+    fn send_to(&mut self, topic: &Arc<str>, records: &mut [Record]) -> Result<()> {
+        let count = match self.in_use.get(topic) {
+            Some(count) => *count,
+            None => {
+                let count = self.partitions(topic)?;
+                *self.in_use.entry(Arc::clone(topic)).or_insert(count)
+            }
+        };
         let mut placed = Vec::with_capacity(records.len());
-        for record in &mut records {
-            let topic = record.topic.take().ok_or_else(|| Error::fail("a record has no topic"))?;
-            let count = match self.in_use.get(&topic) {
-                Some(count) => *count,
-                None => {
-                    let count = self.partitions(&topic)?;
-                    *self.in_use.entry(Arc::clone(&topic)).or_insert(count)
-                }
-            };
+        for record in records {
             if self.picks_partitions && record.partition.is_none() {
                 record.partition = record.key.as_ref().map(|key| java_partition(key, count));
             }
-            placed.push((record.partition, topic, record));
+            placed.push((record.partition, record));
         }
         // librdkafka iterates over each partition's messages several times, which is faster if they
         // are adjacent in memory. G2: the sort is stable, and is skipped if any record's partition
         // is unknown.
-        if placed.iter().all(|(partition, ..)| *partition >= Some(0)) {
-            placed.sort_by_key(|(partition, ..)| *partition);
+        if placed.iter().all(|(partition, _)| *partition >= Some(0)) {
+            placed.sort_by_key(|(partition, _)| *partition);
         }
-        placed.into_iter().try_for_each(|(_, topic, record)| self.queue(&topic, record))
+        placed.into_iter().try_for_each(|(_, record)| self.queue(topic, record))
+    }
+
+    /// Writes records after a flush, and waits until they are acknowledged. Returns the offset of the
+    /// last one, which is negative if the broker did not report it.
+    pub(crate) fn write_with_offset(&mut self, records: Vec<Record>) -> Result<i64> {
+        self.producer.report_deliveries(true);
+        self.send(records)?;
+        self.flush_in_steps(FLUSH_STEP_WITH_REPORTS)?;
+        self.producer.report_deliveries(false);
+        Ok(self.producer.context().reports().last_offset)
     }
 
     /// Queues one record. If the queue is full, flushes it first, so that no later record overtakes
@@ -199,6 +219,10 @@ impl TransactionalProducer {
     /// Waits until every queued record is acknowledged. Slow progress, for example under a quota,
     /// is not a failure, because a restart would only send the same page again.
     pub(crate) fn flush(&mut self) -> Result<()> {
+        self.flush_in_steps(FLUSH_STEP)
+    }
+
+    fn flush_in_steps(&mut self, step: Duration) -> Result<()> {
         let (mut stalled, mut fewest) = (Stopwatch::start(), i32::MAX);
         loop {
             self.progress.report();
@@ -207,7 +231,7 @@ impl TransactionalProducer {
             if waiting < fewest {
                 (stalled, fewest) = (Stopwatch::start(), waiting);
             }
-            let is_flushed = self.producer.flush_step(FLUSH_STEP);
+            let is_flushed = self.producer.flush_step(step);
             self.check_deliveries()?;
             if is_flushed {
                 return Ok(());
@@ -219,13 +243,8 @@ impl TransactionalProducer {
         }
     }
 
-    /// The offset of the last acknowledged record. It is negative if the broker did not report it.
-    pub(crate) fn last_offset(&self) -> i64 {
-        self.producer.context().reports().last_offset
-    }
-
-    /// Commits the open transaction. Returns the offset of the record acknowledged last.
-    pub(crate) fn commit(&mut self) -> Result<i64> {
+    /// Commits the open transaction.
+    pub(crate) fn commit(&mut self) -> Result<()> {
         self.begin()?;
         self.flush()?;
         self.state = State::Unknown;
@@ -241,7 +260,7 @@ impl TransactionalProducer {
         let is_suspect = reports.has_stray_request || started.elapsed() > SLOW_COMMIT;
         self.state = if is_suspect { State::Suspect } else { State::Idle };
         reports.connection_error = None;
-        Ok(reports.last_offset)
+        Ok(())
     }
 
     /// Aborts an open transaction, so that consumers need not wait for its timeout.

@@ -15,6 +15,7 @@ use rdkafka::types::RDKafkaRespErr::RD_KAFKA_RESP_ERR_NO_ERROR;
 use shardgate_api::{Bytes, Record};
 
 use crate::client::callbacks::Callbacks;
+use crate::client::ffi::set_number;
 
 /// A producer, and the record values that it borrows. The field order is the drop order: topic
 /// handles must go before the producer, and the values after it.
@@ -47,6 +48,13 @@ impl std::ops::Deref for ZeroCopyProducer {
 impl ZeroCopyProducer {
     pub(crate) fn new(producer: BaseProducer<Callbacks>) -> Self {
         Self { topics: BTreeMap::new(), producer, lent: Vec::new() }
+    }
+
+    /// Sets whether delivered records are reported, as failed records always are. Call this only while
+    /// no record is in flight.
+    pub(crate) fn report_deliveries(&self, is_wanted: bool) {
+        let only_errors = if is_wanted { c"false" } else { c"true" };
+        set_number(&self.producer, c"delivery.report.only.error", only_errors);
     }
 
     /// Queues a record. On success, the value is moved out of `record` and kept until it is
@@ -98,8 +106,8 @@ impl ZeroCopyProducer {
     }
 
     /// Sends queued records without lingering, and waits for up to `time`. Returns whether the
-    /// producer has released every record. It releases a record only when the delivery report is
-    /// polled.
+    /// producer has released every record. It releases a record that has a delivery report only when
+    /// that report is polled.
     pub(crate) fn flush_step(&mut self, time: Duration) -> bool {
         let producer = self.producer.client().native_ptr();
         // SAFETY: the producer is alive.

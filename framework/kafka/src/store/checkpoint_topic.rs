@@ -20,6 +20,10 @@ use crate::{Connection, TopicSpec};
 /// costs more than a small write.
 const BUFFER_BYTES: usize = 512 << 10;
 
+/// Larger batches cost less CPU time. Lingering delays no record, because a commit sends all at once.
+const LINGER_MS: &str = "30";
+const LINGER_PROPERTIES: [&str; 2] = ["linger.ms", "queue.buffering.max.ms"];
+
 /// How much longer than the commit interval a transaction may stay open.
 const TIMEOUT_MARGIN: Duration = Duration::from_secs(60);
 
@@ -114,6 +118,9 @@ impl CheckpointTopic {
             .config
             .set("batch.size", batch_bytes.to_string())
             .set("message.max.bytes", message_bytes.to_string());
+        if LINGER_PROPERTIES.iter().all(|name| builder.config.get(name).is_none()) {
+            builder.config.set(LINGER_PROPERTIES[0], LINGER_MS);
+        }
         let checkpoints = Arc::clone(&self.topic);
         let topics = [&[Arc::clone(&checkpoints)], topics].concat();
         let producer = ProducerThread::start(builder, topics).await?;
@@ -238,15 +245,15 @@ impl Transaction {
                 (record.topic, record.partition) = (Some(Arc::clone(&topic)), Some(0));
                 record
             };
-            producer.send(checkpoint.into_iter().map(record).collect())?;
-            producer.flush()?;
+            let offset =
+                producer.write_with_offset(checkpoint.into_iter().map(record).collect())?;
             // G1: if offsets go backwards, the topic has lost commits or was recreated.
-            if has_entries && (0..=before).contains(&producer.last_offset()) {
+            if has_entries && (0..=before).contains(&offset) {
                 return Err(Error::retry(format!(
                     "the topic {topic} has lost what this task has committed"
                 )));
             }
-            producer.commit()
+            producer.commit().map(|()| offset)
         };
         let offset = self.run(commit).await?;
         if has_entries {

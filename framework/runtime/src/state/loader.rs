@@ -222,9 +222,9 @@ async fn load(
     let stateful =
         pipeline.transforms.iter().enumerate().filter(|(_, step)| step.transform.is_stateful());
     let steps: BTreeMap<_, _> = stateful.map(|(index, step)| (step.state_name(), index)).collect();
-    while let Some((Key { split, owner, cell }, entry)) = log.next().await? {
-        if let Some(copies) = found.get_mut(&split) {
-            copies.update(|restored| restored.add(steps.get(&*owner).copied(), cell, &entry));
+    while let Some((key, entry)) = log.next().await? {
+        if let Some(copies) = found.get_mut(&key.split) {
+            copies.update(|restored| restored.add(steps.get(&*key.owner).copied(), &key, &entry));
         }
     }
     for (split, copies) in &mut found {

@@ -1,11 +1,12 @@
 //! Rebuilds one split's state in memory from its stored entries.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use shardgate_api::{Entry, Error, Result, SplitId};
 use tracing::warn;
 
-use crate::checkpoint::format::state::{Cell, decode_key, decode_value};
+use crate::checkpoint::format::state::{Cell, Key, decode_value, encode_key};
 use crate::pipeline::Pipeline;
 use crate::protocol::lineage::Released;
 use crate::protocol::pending_checkpoint::Progress;
@@ -21,8 +22,8 @@ pub(crate) struct RestoredState {
     /// While the log is read: the steps and cells whose key was written to another cell since. A commit
     /// that moves a key can write its new cell first, and then clears or reuses the old one.
     displaced: BTreeSet<(usize, Cell)>,
-    /// Keys of the store that belong to a transform in `discard_state`.
-    discarded: BTreeSet<Vec<u8>>,
+    /// The cells of each transform that the pipeline no longer has. No set is empty.
+    discarded: BTreeMap<Arc<str>, BTreeSet<Cell>>,
     /// Why the newest value of each of these keys cannot be used.
     unusable: BTreeMap<Vec<u8>, Error>,
 }
@@ -30,7 +31,7 @@ pub(crate) struct RestoredState {
 impl RestoredState {
     pub(crate) fn new(pipeline: &Pipeline, usage: &Usage) -> Self {
         let state = State::for_loading(pipeline.transforms.len(), usage.clone());
-        let (displaced, discarded) = (BTreeSet::new(), BTreeSet::new());
+        let (displaced, discarded) = (BTreeSet::new(), BTreeMap::new());
         Self { state, displaced, discarded, unusable: BTreeMap::new() }
     }
 
@@ -43,12 +44,19 @@ impl RestoredState {
 
     /// Applies a newer value of a cell. `step` is the transform that owns it, or `None` if the pipeline
     /// no longer has that transform.
-    pub(crate) fn add(&mut self, step: Option<usize>, cell: Cell, entry: &Entry) -> Result<()> {
+    pub(crate) fn add(&mut self, step: Option<usize>, key: &Key, entry: &Entry) -> Result<()> {
         self.unusable.remove(&entry.key);
         match (step, &entry.value) {
-            (Some(step), _) => self.fill(step, cell, entry),
-            (None, Some(_)) => drop(self.discarded.insert(entry.key.clone())),
-            (None, None) => drop(self.discarded.remove(&entry.key)),
+            (Some(step), _) => self.fill(step, key.cell, entry),
+            (None, Some(_)) => {
+                self.discarded.entry(Arc::clone(&key.owner)).or_default().insert(key.cell);
+            }
+            (None, None) => self.discarded.retain(|owner, cells| {
+                if *owner == key.owner {
+                    cells.remove(&key.cell);
+                }
+                !cells.is_empty()
+            }),
         }
         // Entries count against the limit even if the log deletes them later.
         self.state.usage().check_bytes(self.state.bytes(), LIMITS_WHILE_LOADING)
@@ -72,10 +80,9 @@ impl RestoredState {
     /// discarded.
     pub(crate) fn finish(&mut self, split: &SplitId, pipeline: &Pipeline) -> Result<()> {
         self.unusable.values().next().cloned().map_or(Ok(()), Err)?;
-        for key in &self.discarded {
-            let owner = decode_key(key)?.owner;
-            if !pipeline.discard_state.iter().any(|name| **name == *owner) {
-                return Err(orphaned(&owner));
+        for owner in self.discarded.keys() {
+            if !pipeline.discard_state.iter().any(|name| **name == **owner) {
+                return Err(orphaned(owner));
             }
         }
         if let Some((step, cell)) = self.displaced.first() {
@@ -103,7 +110,7 @@ impl RestoredState {
             if !discarded.is_empty() {
                 warn!(
                     split = &*at.id.name,
-                    entries = discarded.len(),
+                    entries = discarded.values().map(BTreeSet::len).sum::<usize>(),
                     "deleting state, as `discard_state` says"
                 );
             }
@@ -111,9 +118,13 @@ impl RestoredState {
             // A commit can happen between any two entries, so the checkpoint must say first that the
             // split has state.
             buffer.report(&at.id, has_state(true)).await;
-            let deletions = discarded.into_iter().map(|key| Entry::new(key, None));
-            let copies = state.stored(&at.id, steps).take_while(|_| inherits);
-            buffer.store(&at.id, deletions.chain(copies)).await;
+            for (owner, cells) in discarded {
+                let delete = |cell| Entry::new(encode_key(&at.id, &owner, cell), None);
+                buffer.store(&at.id, cells.into_iter().map(delete)).await;
+            }
+            if inherits {
+                buffer.store(&at.id, state.stored(&at.id, steps)).await;
+            }
             let done = Progress { inherited: inherits, ..has_state(state.bytes() > 0) };
             buffer.report(&at.id, done).await;
         }

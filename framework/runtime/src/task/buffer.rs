@@ -17,8 +17,8 @@ use crate::transform::scheduler::Cores;
 /// The approximate peak memory of one turn of the transforms: one parsed record and its output.
 pub(crate) const TURN_BYTES: usize = 64 << 20;
 
-/// One task's pages that wait to become bundles, and its bundles that wait for the sink, each take at
-/// most this much. That is enough to fill the next flush while the sink acknowledges the last.
+/// The size of each task's two windows: for pages that wait to become bundles, and for bundles that wait
+/// for the sink. That is enough to fill the next flush while the sink acknowledges the last.
 const WINDOW_BYTES: usize = 2 * FLUSH_BYTES;
 
 /// The task flushes once it has written this much, which frees that part of the buffer.
@@ -77,11 +77,15 @@ pub(crate) struct Bundle {
     pub progress: Progress,
 }
 
+/// A bundle's share of its task's window.
+pub(crate) struct Room(Reservation);
+
 /// A bundle's share of the budget.
 pub(crate) struct Held {
     pub bytes: usize,
     gauge: Gauge,
     _reservation: Reservation,
+    _room: Room,
 }
 
 impl Drop for Held {
@@ -95,6 +99,7 @@ impl Drop for Held {
 pub(crate) struct BufferSender {
     queue: mpsc::UnboundedSender<(Bundle, Held)>,
     budget: Budget,
+    window: Budget,
     gauge: Gauge,
 }
 
@@ -103,8 +108,8 @@ pub(crate) type BufferReceiver = mpsc::UnboundedReceiver<(Bundle, Held)>;
 
 pub(crate) fn channel(memory: &Memory, gauge: Gauge) -> (BufferSender, BufferReceiver) {
     let (queue, buffered) = mpsc::unbounded_channel();
-    let budget = memory.hold.with_window(WINDOW_BYTES);
-    (BufferSender { queue, budget, gauge }, buffered)
+    let window = Budget::new(WINDOW_BYTES);
+    (BufferSender { queue, budget: memory.hold.clone(), window, gauge }, buffered)
 }
 
 impl BufferSender {
@@ -124,16 +129,28 @@ impl BufferSender {
 
     /// Adds a bundle without output.
     pub(crate) async fn report(&self, split: &SplitId, progress: Progress) {
-        self.push(Bundle { split: split.clone(), output: Output::default(), progress }).await;
+        self.push(Bundle { split: split.clone(), output: Output::default(), progress }, None).await;
     }
 
-    /// Waits for room, then adds the bundle.
-    pub(crate) async fn push(&self, bundle: Bundle) {
+    /// Waits until the window has room for a bundle of `bytes`. A large bundle counts as only one flush,
+    /// so that it never waits for records that are not yet due to be flushed.
+    pub(crate) async fn room(&self, bytes: usize) -> Room {
+        Room(self.window.reserve(bytes.min(FLUSH_BYTES)).await)
+    }
+
+    /// Waits for memory, and for room in the window unless the caller has some. Then adds the bundle.
+    pub(crate) async fn push(&self, bundle: Bundle, room: Option<Room>) {
         let changes: usize = bundle.progress.changes.iter().map(Change::memory).sum();
         let bytes = bundle.output.memory() + changes + size_of::<Bundle>();
+        let mut room = match room {
+            Some(room) => room,
+            None => self.room(bytes).await,
+        };
+        room.0.shrink_to(bytes);
         let reservation = self.budget.reserve(bytes).await;
         self.gauge.increment(bytes as f64);
-        let held = Held { bytes, gauge: self.gauge.clone(), _reservation: reservation };
+        let held =
+            Held { bytes, gauge: self.gauge.clone(), _reservation: reservation, _room: room };
         // If the writer is gone, the task is recovering and will read these records again.
         let _ = self.queue.send((bundle, held));
     }

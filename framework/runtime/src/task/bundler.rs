@@ -16,9 +16,9 @@ use tokio::time::sleep;
 use crate::protocol::lineage::Released;
 use crate::protocol::pending_checkpoint::Progress;
 use crate::status::task::{FailedRecord, TaskMetrics};
-use crate::task::buffer::{BufferSender, Bundle};
+use crate::task::buffer::{BufferSender, Bundle, Room};
 use crate::task::context::PipelineContext;
-use crate::transform::chain::{Chain, Job, TurnEnd};
+use crate::transform::chain::{BUNDLE_BYTES, Chain, Job, TurnEnd};
 
 /// Timers use the wall clock, which can be adjusted during a sleep. So sleep no longer than this at a
 /// time.
@@ -59,6 +59,7 @@ pub(crate) struct OpenBundle {
     last: Option<Origin>,
     records_read: usize,
     turn: Option<OwnedSemaphorePermit>,
+    room: Option<Room>,
 }
 
 impl Bundler {
@@ -180,7 +181,12 @@ impl Bundler {
     async fn run_turn(&mut self, mut job: Job) -> (Job, TurnEnd) {
         let permit = match self.open.turn.take() {
             Some(permit) => permit,
-            None => self.context.memory.turn().await,
+            None => {
+                // The pipeline's other tasks need the permits too. So wait for this task's sink now,
+                // and not while holding a permit.
+                self.open.room = Some(self.buffer.room(BUNDLE_BYTES).await);
+                self.context.memory.turn().await
+            }
         };
         let (mut chain, clock) =
             (self.chain.take().expect(CHAIN_IS_HERE), self.context.pipeline.clock);
@@ -202,7 +208,8 @@ impl Bundler {
     async fn send_bundle(&mut self) -> Result<()> {
         // This can fail, so it comes first: output must never be sent without its position.
         let reached = self.open.last.as_ref().map(|last| self.position_after(last)).transpose()?;
-        let OpenBundle { mut progress, records_read, turn, .. } = std::mem::take(&mut self.open);
+        let OpenBundle { mut progress, records_read, turn, room, .. } =
+            std::mem::take(&mut self.open);
         progress.position = reached.or(progress.position);
         if progress.position.is_some() {
             self.at.position.clone_from(&progress.position);
@@ -213,7 +220,7 @@ impl Bundler {
         progress.has_output = !output.is_empty();
         progress.has_state = (!changes.is_empty()).then(|| chain.state().bytes() > 0);
         progress.changes = changes;
-        self.buffer.push(Bundle { split: self.at.id.clone(), output, progress }).await;
+        self.buffer.push(Bundle { split: self.at.id.clone(), output, progress }, room).await;
         drop(turn);
         self.metrics.read(records_read as u64);
         Ok(())

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use shardgate_api::{Bytes, Header, Payload, Record, Result};
+use shardgate_api::{Bytes, Header, Origin, Payload, Record, Result};
+
+use crate::transform::arena::Arena;
 
 /// The approximate size of the headers that a dead letter adds.
 pub(crate) const ENVELOPE_BYTES: usize = 1536;
@@ -119,13 +121,24 @@ pub(crate) fn metadata_memory<V>(record: &Record<V>) -> usize {
 /// larger that a transform has unpacked, which would stay in memory without counting against any
 /// budget.
 pub(crate) fn detach(record: &mut Record<Payload>) -> Result<Record> {
-    let copy = |bytes: &Bytes| Bytes::copy_from_slice(bytes);
-    let part = |part: &mut Option<Payload>| part.as_mut().map(|p| p.bytes().map(copy)).transpose();
+    // Serialize in place, so that the result is kept for a later step.
+    for part in record.key.iter_mut().chain(&mut record.value) {
+        part.bytes()?;
+    }
+    detach_into(record, &mut Arena::default())
+}
+
+/// Like [`detach`], for a record that shares the buffers of `arena` with the rest of its bundle.
+pub(super) fn detach_into(record: &mut Record<Payload>, arena: &mut Arena) -> Result<Record> {
+    let mut part =
+        |part: &mut Option<Payload>| part.as_mut().map(|part| arena.copy_payload(part)).transpose();
     let mut detached = Record::new(part(&mut record.key)?, part(&mut record.value)?);
-    let header = |h: &Header| Header::new(Arc::clone(&h.name), h.value.as_ref().map(copy));
+    let header =
+        |h: &Header| Header::new(Arc::clone(&h.name), h.value.as_ref().map(|v| arena.copy(v)));
     detached.headers = record.headers.iter().map(header).collect();
     (detached.timestamp, detached.partition) = (record.timestamp, record.partition);
-    (detached.topic, detached.origin) = (record.topic.clone(), record.origin.clone());
+    detached.topic = record.topic.clone();
+    detached.origin = Origin::new(arena.copy(&record.origin.offset), record.origin.part);
     detached.times = record.value.as_ref().map(Payload::times).unwrap_or_default();
     Ok(detached)
 }

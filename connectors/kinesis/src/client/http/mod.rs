@@ -37,6 +37,7 @@ use self::proxy::{Dialer, Proxies};
 /// subscription receives an event every five seconds.
 pub(crate) const READ_TIMEOUT: Duration = Duration::from_secs(15);
 
+/// A body that takes longer than this to arrive no longer counts against its task's window.
 const SLOW_BODY: Duration = Duration::from_millis(25);
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
@@ -92,7 +93,7 @@ async fn reserve_for_body(budget: &Budget, length: usize) -> Reservation {
     budget.reserve(2 * length).await
 }
 
-/// Waits for `body`. If that takes long, the network limits the rate and not the sink, so more
+/// Waits for `body`. If that takes long, the bottleneck is the network, not the sink, so more
 /// bodies may be read at once.
 async fn receive<T>(body: impl Future<Output = T>, reservation: Option<&mut Reservation>) -> T {
     let mut body = pin!(body);

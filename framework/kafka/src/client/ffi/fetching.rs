@@ -6,6 +6,7 @@ use std::ptr;
 use rdkafka::bindings as c;
 use rdkafka::types::RDKafkaRespErr::RD_KAFKA_RESP_ERR_NO_ERROR;
 
+use super::set_number;
 use crate::client::{AnyClient, Consumer};
 
 /// A setting that librdkafka reads again for each fetch request.
@@ -43,19 +44,6 @@ impl Setting {
         if let Ok(value) = CString::new(value.to_string()) {
             set_number(consumer, self.name(), &value);
         }
-    }
-}
-
-/// `name` must be a property that librdkafka stores as an `int`.
-fn set_number(consumer: &Consumer, name: &CStr, value: &CStr) {
-    let mut error = [0; 256];
-    // SAFETY: the configuration lives as long as the consumer. librdkafka does not promise that it
-    // can be changed at this point. For an `int` the change is one aligned store that frees nothing,
-    // so a broker's thread reads either the old value or the new one, and both are valid.
-    unsafe {
-        let configuration = c::rd_kafka_conf(consumer.base().native_ptr()).cast_mut();
-        let (name, value) = (name.as_ptr(), value.as_ptr());
-        c::rd_kafka_conf_set(configuration, name, value, error.as_mut_ptr(), error.len());
     }
 }
 

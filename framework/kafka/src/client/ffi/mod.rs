@@ -24,6 +24,19 @@ use crate::client::AnyClient;
 /// The longest timeout that librdkafka accepts for an admin request.
 const AN_HOUR_MS: i32 = 3_600_000;
 
+/// Changes a setting of a running client. `name` must be a property that librdkafka stores as an `int`.
+pub(crate) fn set_number(client: &impl AnyClient, name: &CStr, value: &CStr) {
+    let mut error = [0; 256];
+    // SAFETY: the configuration lives as long as the client. librdkafka does not promise that it
+    // can be changed at this point. For an `int` the change is one aligned store that frees nothing,
+    // so a broker's thread reads either the old value or the new one, and both are valid.
+    unsafe {
+        let configuration = c::rd_kafka_conf(client.base().native_ptr()).cast_mut();
+        let (name, value) = (name.as_ptr(), value.as_ptr());
+        c::rd_kafka_conf_set(configuration, name, value, error.as_mut_ptr(), error.len());
+    }
+}
+
 /// Why an admin call failed.
 #[derive(Debug)]
 pub(crate) struct AdminError {

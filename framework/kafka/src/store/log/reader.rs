@@ -16,7 +16,7 @@ use tracing::Instrument;
 use super::Topic;
 use crate::client::TIMEOUT;
 use crate::client::callbacks::Callbacks;
-use crate::client::consumer_pool::LogConsumer;
+use crate::client::consumer_pool::{LogConsumer, Purpose};
 use crate::client::errors::{Acl, classify, is_transient};
 use crate::client::on_demand::{FIRST_LINGER, on_new_thread, until_needed};
 use crate::client::{AnyClient, Consumer};
@@ -106,23 +106,23 @@ impl CheckpointReader {
     /// Reads until an error occurs or a consumer hangs.
     async fn run(self) -> Result<()> {
         let Topic { connection, name, group, .. } = &self.topic;
-        let (mut length, mut seek) = (self.length, *self.seeks.borrow());
+        let (mut purpose, mut seek) = (Purpose::load(self.length), *self.seeks.borrow());
         loop {
             let consumers = &connection.pool.log_consumers;
-            let consumer = consumers.get(name, length, group, connection.client_builder()).await?;
+            let consumer = consumers.get(name, purpose, group, connection.client_builder()).await?;
             let hang = Arc::clone(&consumer.hang);
             seek = tokio::select! {
-                rest = self.read_with(consumer, seek) => rest?,
+                rest = self.read_with(consumer, purpose, seek) => rest?,
                 error = hang.wait() => return Err(error.clone()),
             };
-            length = 0;
+            purpose = Purpose::Idle;
         }
     }
 
     /// Reads from `seek` on. If `consumer` is not shared, returns once the topic is idle, with the
     /// place at which a shared consumer can take over.
-    async fn read_with(&self, consumer: LogConsumer, seek: Seek) -> Result<Seek> {
-        let LogConsumer { consumer, is_shared, .. } = consumer;
+    async fn read_with(&self, consumer: LogConsumer, purpose: Purpose, seek: Seek) -> Result<Seek> {
+        let LogConsumer { consumer, .. } = consumer;
         let reader = self.clone();
         let first = move || {
             let consumer = consumer.into_inner();
@@ -131,7 +131,7 @@ impl CheckpointReader {
         let mut idle = on_new_thread(THREAD_NAME, first).await?;
         loop {
             let assignment = idle.as_ref().map_err(Error::clone)?;
-            if let Some(rest) = assignment.rest().filter(|_| !is_shared) {
+            if let Some(rest) = assignment.rest().filter(|_| purpose == Purpose::LongLoad) {
                 return Ok(rest);
             }
             let linger = until_needed(&self.wake).await;
@@ -164,7 +164,7 @@ impl CheckpointReader {
     }
 }
 
-/// The topic while it is assigned to a consumer. Each method blocks, and so does a drop.
+/// The topic while it is assigned to a consumer. Dropping it blocks, as do all methods but `rest`.
 struct Assignment {
     reader: CheckpointReader,
     consumer: Arc<Consumer>,
@@ -239,9 +239,13 @@ impl Assignment {
         std::mem::replace(&mut self.position, position) != position
     }
 
-    /// After [`follow`](Self::follow): the seek that reads all that was not passed on yet. `None` if
-    /// nothing was read since the last seek, which resets the position. This method does not block.
+    /// After [`follow`](Self::follow): where another consumer can take over. Returns `None` if the
+    /// position is unknown, as it is right after a seek, or if the topic only looks idle because its
+    /// broker is unreachable.
     fn rest(&self) -> Option<Seek> {
+        if self.consumer.context().reports().connection_error.is_some() {
+            return None;
+        }
         let Some(Offset::Offset(next)) = self.position else { return None };
         Some(Seek { start: Start::Offset(next), ..self.seek })
     }

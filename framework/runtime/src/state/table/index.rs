@@ -5,7 +5,8 @@ use shardgate_api::Timer;
 use super::rows::{Row, Rows};
 use crate::checkpoint::format::state::Cell;
 
-/// The list is kept in chunks, so that an insertion moves at most this many numbers.
+/// The list is kept in chunks, so that an insertion moves few numbers. A chunk is split when an
+/// insertion leaves it with this many.
 const MAX_CHUNK: usize = 1024;
 
 /// A chunk grows and shrinks in steps of this many numbers, so that it has little spare room.

@@ -15,15 +15,16 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use shardgate_api::{
-    Bytes, Clock, Error, ErrorKind, Fetch, Origin, Payload, Record, Rejected, Result, SplitId,
-    Transform, Verdict, work,
+    Clock, Error, ErrorKind, Fetch, Origin, Payload, Record, Rejected, Result, SplitId, Transform,
+    Verdict, work,
 };
 
 use self::scope::CallScope;
-pub(crate) use self::turn::{Job, TurnEnd};
+pub(crate) use self::turn::{BUNDLE_BYTES, Job, TurnEnd};
 use crate::checkpoint::format::state::Slot;
 use crate::state::split_state::{Change, State, TimerEntry};
-use crate::transform::output::{self, Original, Output, Rejecter, detach};
+use crate::transform::arena::Arena;
+use crate::transform::output::{self, Original, Output, Rejecter, detach, detach_into};
 use crate::transform::step::Step;
 
 /// The limit on the bytes that the transforms emit for one record, and on the output for that record.
@@ -81,6 +82,7 @@ pub(crate) struct Chain {
     keeps_letters: bool,
     state: State,
     output: Output,
+    arena: Arena,
     now: Now,
     /// The origin of the source record that is being processed. Empty for a timer.
     cause: Origin,
@@ -141,6 +143,7 @@ impl Chain {
             read_at: Instant::now(),
             wanted: None,
             output: Output::default(),
+            arena: Arena::default(),
             cause: Origin::default(),
             expansion: Expansion::default(),
             steps,
@@ -160,6 +163,8 @@ impl Chain {
     }
 
     pub(crate) fn take(&mut self, split: &SplitId) -> (Output, Vec<Change>) {
+        // Neither may keep a buffer allocated while the split is idle.
+        (self.arena, self.cause) = Default::default();
         (std::mem::take(&mut self.output), self.state.take_changes(split, &self.steps))
     }
 
@@ -228,7 +233,6 @@ impl Chain {
         }
         let mut record = rejected.record.map(Payload::from);
         record.topic = record.topic.or_else(|| self.topic.clone());
-        record.origin.offset = Bytes::copy_from_slice(&record.origin.offset);
         let original = Original::of_source(detach(&mut record)?);
         self.output.add_dead_letter(original, Rejecter::Source, rejected.reason);
         Ok(())
@@ -242,8 +246,7 @@ impl Chain {
     /// Like [`feed`](Self::feed), but the record enters after the step `made_by`, which once emitted
     /// it.
     pub(crate) fn feed_after(&mut self, record: Record, made_by: Option<usize>) -> Result<()> {
-        let Origin { offset, part, .. } = &record.origin;
-        self.cause = Origin::new(Bytes::copy_from_slice(offset), *part);
+        self.cause.clone_from(&record.origin);
         let mut record = record.map(Payload::from);
         if let Some(value) = record.value.as_mut().filter(|_| !record.times.is_empty()) {
             let mut json = value.json()?.clone();
@@ -352,8 +355,10 @@ impl Chain {
         if !self.keeps_letters {
             return Ok(None);
         }
-        let mut record = detach(record).map_err(|error| StepError(made_by.unwrap_or(0), error))?;
-        record.origin = place;
+        let cause = std::mem::replace(&mut record.origin, place);
+        let copy = detach(record);
+        record.origin = cause;
+        let record = copy.map_err(|error| StepError(made_by.unwrap_or(0), error))?;
         Ok(Some(Original { record, made_by, is_routed }))
     }
 
@@ -401,7 +406,7 @@ impl Chain {
         let last = self.steps.len().saturating_sub(1);
         self.complete(&mut record);
         self.output.deliver(
-            detach(&mut record).map_err(|error| StepError(last, error))?,
+            detach_into(&mut record, &mut self.arena).map_err(|error| StepError(last, error))?,
             fallback.original.as_ref(),
         );
         self.output.passed += 1;
@@ -454,6 +459,8 @@ impl Chain {
 
     fn undo(&mut self, (output, state): (output::Mark, usize)) {
         self.output.undo(output);
+        // Later records must not keep the buffers of the undone records allocated.
+        self.arena = Arena::default();
         self.state.undo(state);
     }
 }

@@ -3,6 +3,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use metrics::Gauge;
+use shardgate_api::Bytes;
 use shardgate_api::Scope;
 
 use super::*;

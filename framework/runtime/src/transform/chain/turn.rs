@@ -10,7 +10,7 @@ use super::{Chain, MAX_WAITS, waited_too_often};
 use crate::state::split_state::TimerEntry;
 
 /// A turn ends once its bundle is this large, or it has had the thread for this long.
-const BUNDLE_BYTES: usize = 1 << 20;
+pub(crate) const BUNDLE_BYTES: usize = 1 << 20;
 const TURN_TIME: Duration = Duration::from_millis(20);
 
 enum Kind {
