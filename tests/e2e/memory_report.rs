@@ -21,7 +21,10 @@ fn the_logged_figure_follows_the_manual_and_bounds_a_load_of_state() {
         }
     });
     let worker = rig.start();
-    worker.wait_for_metric("records_committed_total", 150_000);
+    // Each step has a deadline of its own, because a debug build is slow on a busy machine.
+    for count in [50_000, 100_000, 150_000] {
+        worker.wait_for_metric("records_committed_total", count);
+    }
     worker.stop();
 
     let worker = rig.start();

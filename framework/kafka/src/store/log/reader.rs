@@ -124,9 +124,11 @@ impl CheckpointReader {
     async fn read_with(&self, consumer: LogConsumer, purpose: Purpose, seek: Seek) -> Result<Seek> {
         let LogConsumer { consumer, .. } = consumer;
         let reader = self.clone();
+        // A topic that is handed over to a shared consumer has been idle already.
+        let linger = if purpose == Purpose::Idle { POLL } else { FIRST_LINGER };
         let first = move || {
             let consumer = consumer.into_inner();
-            Assignment::new(reader, consumer, seek)?.follow(FIRST_LINGER)
+            Assignment::new(reader, consumer, seek)?.follow(linger)
         };
         let mut idle = on_new_thread(THREAD_NAME, first).await?;
         loop {

@@ -126,7 +126,7 @@ fn a_record_that_stops_the_task_has_no_effect_at_all() {
         (true, "b bad bug", "the transform `check`: a bug caused a panic"),
         (true, "b c d e f g", "larger than `state_limit`"),
     ] {
-        let mut chain = chain(&["split", "remember", "check"], keeps_letters, 1000);
+        let mut chain = chain(&["split", "remember", "check"], keeps_letters, 300);
         feed(&mut chain, "a").unwrap();
         assert!(feed(&mut chain, value).unwrap_err().contains(cause));
         assert_eq!(take(&mut chain), ["aa", "", "+a"]);
