@@ -90,6 +90,10 @@ impl Source for Generator {
         let id = String::from_utf8_lossy(&origin.offset).parse::<u64>();
         id.map(|id| id + 1).map_err(Error::fail)
     }
+
+    fn is_before(&self, _: &SplitId, record: &Record, position: &u64) -> Option<bool> {
+        Some(self.position_after(&record.origin).ok()? <= *position)
+    }
 }
 
 struct Counter {

@@ -98,8 +98,9 @@ pub use preflight::{Checklist, Finding, Need, NeedKind};
 pub use record::{Header, Origin, Payload, Record, Rejected, TimeFields, TimeKind};
 pub use sink::{AnySink, Delivery, Sink, Writer, WriterId, Written};
 pub use source::{
-    AnySource, Batch, Budget, Destination, End, ExportedSplit, ImportOptions, ImportedOffsets,
-    Offset, OffsetFormat, Place, Reader, Reservation, Resume, Source, Split, SplitId, Start,
+    AnySource, Batch, Budget, Destination, End, EndPoint, ExportedSplit, ImportOptions,
+    ImportedOffsets, Offset, OffsetFormat, Place, Reader, Reservation, Resume, Source, Split,
+    SplitId, Start,
 };
 pub use store::{
     CheckpointLog, CheckpointStore, Claim, DeadLetter, Entry, EntryFilter, EntryTable, Holder,

@@ -9,7 +9,7 @@
 //! | `transform` | Runs records through the transforms, and makes dead letters |
 //! | `state` | The transforms' state: in memory, loading it, and deleting it |
 //! | `checkpoint` | The stored format, and loading it |
-//! | `admin` | What operators run: offset edits, replays of dead letters, tests of transforms |
+//! | `admin` | What operators run: offset edits, replays of dead letters, rereading for `verify`, tests of transforms |
 //! | `status` | Task status, lag and metrics |
 //! | `deadlines` | A deadline for every call to a sink or a store |
 //!
@@ -27,9 +27,10 @@ mod task;
 mod transform;
 
 pub use admin::dlq_replay::{
-    DeadLetterState, Letters, ReplayEvent, ReplayOptions, Replayed, origin_of,
+    DeadLetterFilter, DeadLetterState, Letters, ReplayEvent, ReplayOptions, Replayed, origin_of,
 };
 pub use admin::offsets::{Edit, Offset, Place};
+pub use admin::reread::{Committed, CommittedEntries, Reread, RereadEvent, TimeRange};
 pub use admin::split_status::{Activity, SplitStatus};
 pub use admin::transform_test::TransformTest;
 pub use backoff::Backoff;
@@ -39,6 +40,7 @@ pub use checkpoint::property_tests as properties;
 pub use pipeline::Pipeline;
 pub use protocol::generation::StillWanted;
 pub use protocol::history::{History, NoHistory, Past};
+pub use status::dead_letters::{DeadLetterCounts, ReasonCount};
 pub use status::memory_formula::{PipelineMemory, worker_memory};
 pub use status::task::{FailedRecord, TaskState, TaskStatus, record_gauges, register_metrics};
 pub use task::buffer::Memory;

@@ -103,7 +103,7 @@ impl Pipeline {
             return Ok(());
         }
         Err(Error::fail(
-            "this worker's variables name another source or destination than the pipeline runs with, \
+            "this worker's variables name another source or destination, or another `end`, than the pipeline runs with, \
              so the records would be divided. Give it the same values as the other workers. To move \
              the pipeline on purpose, also raise its `revision`",
         ))

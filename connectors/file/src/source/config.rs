@@ -7,7 +7,7 @@ use std::time::Duration;
 use glob::Pattern;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use shardgate_api::config::{ConfigError, Interval};
+use shardgate_api::config::{ConfigError, EndSetting, Interval};
 use shardgate_api::{Context, Error, Location, Result, Source, SourceConfig};
 
 use super::FileSource;
@@ -28,6 +28,10 @@ pub struct FileSourceConfig {
     /// Patterns of the file names to skip.
     #[serde(default)]
     exclude: Vec<String>,
+    /// Where to stop, for a backfill. `now` stops at the files' current sizes. A time such as
+    /// `2026-01-31T08:00:00Z` or `2h ago` also leaves out the files that were modified at that time
+    /// or later. Default: no end.
+    end: Option<EndSetting>,
     /// How long a file must be unchanged before a last line without a line break is read. No
     /// program may have the file open for writing. Default: 2s, or 1m for a file that has grown.
     last_line_after: Option<Interval>,
@@ -51,6 +55,7 @@ pub(super) struct Settings {
     pub path: PathBuf,
     /// The last component of `path`. The rest is left out, so that the file or folder can be moved.
     pub stream: Arc<str>,
+    pub end: Option<EndSetting>,
     pub last_line_after: Option<Duration>,
     pub on_data_loss: OnDataLoss,
     include: Vec<Pattern>,
@@ -81,6 +86,7 @@ impl FileSourceConfig {
             include: patterns(&self.include).map_err(|error| error.under("include"))?,
             exclude: patterns(&self.exclude).map_err(|error| error.under("exclude"))?,
             last_line_after: self.last_line_after.map(|after| after.0),
+            end: self.end,
             on_data_loss: self.on_data_loss,
             context: context.clone(),
             path,

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
-use shardgate_api::{Error, Result, Split, SplitId};
+use shardgate_api::{Error, Origin, Result, Split, SplitId};
 
 use super::config::Settings;
 use super::names::originals;
@@ -100,6 +100,11 @@ impl Folder {
 
     fn known(&self) -> MutexGuard<'_, FolderState> {
         self.known.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn position_after(&self, origin: &Origin) -> Result<Position> {
+        let position = self.recent_positions.position_after(origin);
+        position.ok_or_else(|| Error::fail("a record's origin is not a place in a file"))
     }
 
     /// Assigns to the split every file in which its stored position has a mark.

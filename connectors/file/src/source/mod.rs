@@ -9,6 +9,7 @@
 
 mod config;
 mod content;
+mod end;
 mod folder;
 mod log;
 mod matching;
@@ -24,18 +25,20 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use shardgate_api::config::EndSetting;
 use shardgate_api::{
-    Batch, Budget, Checklist, Destination, Error, Need, NeedKind, Origin, Reader, Reservation,
-    Result, Resume, Source, Split, SplitId, Start, Timestamp, async_trait,
+    Batch, Budget, Checklist, Destination, EndPoint, Error, Need, NeedKind, Origin, Reader, Record,
+    Reservation, Result, Resume, Source, Split, SplitId, Start, Timestamp, async_trait,
 };
 use tokio::time::sleep;
 
 pub use self::config::FileSourceConfig;
+use self::end::SplitEnd;
 use self::folder::Folder;
 use self::log::{Log, Step};
 use self::matching::Marked;
 use self::page::{MAX_LINE_BYTES, PAGE_BYTES};
-use self::position::Position;
+use self::position::{Position, total_of};
 use crate::blocking;
 
 /// The shortest and the longest pause of an idle reader. The pause doubles each time nothing is
@@ -82,6 +85,15 @@ impl Source for FileSource {
         .await
     }
 
+    fn end(&self) -> Option<EndSetting> {
+        self.0.settings.end
+    }
+
+    async fn resolve_end(&self, end: EndSetting) -> Result<EndPoint> {
+        let folder = Arc::clone(&self.0);
+        blocking(move || end::resolve(&folder, end)).await
+    }
+
     fn resumes_from(&self, positions: &mut dyn Iterator<Item = (SplitId, Position)>) {
         positions.for_each(|(split, position)| self.0.note_stored(&split, &position));
     }
@@ -116,9 +128,13 @@ impl Source for FileSource {
         resume: Resume<Position>,
     ) -> Result<Box<dyn Reader<Position>>> {
         resume.position.iter().for_each(|position| self.0.note_stored(split, position));
+        let (folder, id, end) = (Arc::clone(&self.0), split.clone(), resume.end);
+        let end = blocking(move || end.map(|end| SplitEnd::new(&folder, &end, &id)).transpose());
+        let end = end.await?;
         let (folder, name) = (Arc::clone(&self.0), Arc::clone(&split.name));
         Ok(Box::new(FileReader {
             log: Some(Box::new(Log::new(folder, name, resume.position, resume.repeats_last))),
+            end,
             budget: resume.budget,
             reservation: None,
             pause: Duration::ZERO,
@@ -126,8 +142,15 @@ impl Source for FileSource {
     }
 
     fn position_after(&self, origin: &Origin) -> Result<Position> {
-        let position = self.0.recent_positions.position_after(origin);
-        position.ok_or_else(|| Error::fail("a record's origin is not a place in a file"))
+        self.0.position_after(origin)
+    }
+
+    /// After a rotation, a second read may lack files that the first had, and so count other bytes.
+    fn is_before(&self, _: &SplitId, record: &Record, position: &Position) -> Option<bool> {
+        let has_one_file = position.total == position.current.offset;
+        let read = self.0.recent_positions.position_after(&record.origin).unwrap_or_default();
+        let is_same_file = read.current.head.zip(position.current.head).is_none_or(|(a, b)| a == b);
+        Some(total_of(&record.origin).filter(|_| has_one_file && is_same_file)? <= position.total)
     }
 
     fn describe(&self, origin: &Origin) -> String {
@@ -152,6 +175,7 @@ impl Source for FileSource {
 struct FileReader {
     /// `None` while a blocking thread is using the log.
     log: Option<Box<Log>>,
+    end: Option<SplitEnd>,
     budget: Budget,
     reservation: Option<Reservation>,
     pause: Duration,
@@ -168,11 +192,9 @@ impl FileReader {
         self.log = Some(log);
         Ok(step)
     }
-}
 
-#[async_trait]
-impl Reader<Position> for FileReader {
-    async fn next(&mut self) -> Result<Batch<Position>> {
+    /// The batch has a `read_through` only if the split was caught up at that time.
+    async fn read(&mut self) -> Result<Batch<Position>> {
         self.reservation = None;
         if !self.pause.is_zero() {
             sleep(self.pause).await;
@@ -207,6 +229,18 @@ impl Reader<Position> for FileReader {
         let mut batch = Batch::empty();
         self.pause = (self.pause * 2).clamp(PAUSES[0], PAUSES[1]);
         (batch.read_through, batch.idle_for) = (Some(now), PAUSES[1]);
+        Ok(batch)
+    }
+}
+
+#[async_trait]
+impl Reader<Position> for FileReader {
+    async fn next(&mut self) -> Result<Batch<Position>> {
+        let mut batch = self.read().await?;
+        if let Some((end, log)) = self.end.as_ref().zip(self.log.as_ref()) {
+            let caught_up_at = batch.read_through;
+            log.stop_at(end, &mut batch, caught_up_at)?;
+        }
         Ok(batch)
     }
 }

@@ -116,6 +116,20 @@ pub(super) fn origin(total: u64, mark: &Mark, split: u32) -> Origin {
     Origin::new(format!("{total}:{check}:{sum}:{offset}:{split}").into(), None)
 }
 
+fn number_of(origin: &Origin, index: usize) -> Option<u64> {
+    str::from_utf8(&origin.offset).ok()?.split(':').nth(index)?.parse().ok()
+}
+
+/// The number of bytes of all the split's files up to the end of the line.
+pub(super) fn total_of(origin: &Origin) -> Option<u64> {
+    number_of(origin, 0)
+}
+
+/// The offset in its own file at which the line ends.
+pub(super) fn end_of_line(origin: &Origin) -> Option<u64> {
+    number_of(origin, 3)
+}
+
 /// The recent positions of each split, by the hash of its name. They supply the parts of a position
 /// that are too long for an origin.
 #[derive(Default)]

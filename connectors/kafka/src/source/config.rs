@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use regex_lite::Regex;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use shardgate_api::config::{ConfigError, Moment};
+use shardgate_api::config::{ConfigError, EndSetting, Moment};
 use shardgate_api::{Context, Location, Source, SourceConfig};
 use shardgate_kafka::{Auth, Brokers, Connection, Properties, Tls, check_topic_name};
 
@@ -34,6 +34,10 @@ pub struct KafkaSourceConfig {
     /// as `2026-01-31T08:00:00Z` or `2h ago`, `group_offsets` to continue from the offsets of
     /// `group_id`, or `stored` to refuse to run without checkpoints. Default: `earliest`.
     start: Option<StartSetting>,
+    /// Where to stop, for a backfill. `now` stops at the partitions' current end offsets. A time
+    /// such as `2026-01-31T08:00:00Z` or `2h ago` stops each partition before its first record with
+    /// that timestamp or a later one. Default: no end.
+    end: Option<EndSetting>,
     /// The consumer group to which positions are copied, for lag monitoring tools. Offsets that
     /// other programs have committed there are not overwritten. Default: `CLUSTER.PIPELINE`.
     group_id: Option<String>,
@@ -73,6 +77,14 @@ impl TryFrom<String> for StartSetting {
 }
 
 impl StartSetting {
+    pub(super) fn moment(self) -> Option<Moment> {
+        match self {
+            Self::Latest => Some(Moment::NOW),
+            Self::At(moment) => Some(moment),
+            Self::Earliest | Self::GroupOffsets | Self::Stored => None,
+        }
+    }
+
     pub(super) fn name(self) -> String {
         match self {
             Self::At(moment) => moment.to_string(),
@@ -102,6 +114,7 @@ pub(super) struct Settings {
     pub connection: Connection,
     pub selection: Selection,
     pub start: StartSetting,
+    pub end: Option<EndSetting>,
     /// Whether `group_id` is set and `start` is not. The user may then expect to resume from the
     /// group.
     pub has_group_without_start: bool,
@@ -150,7 +163,11 @@ impl SourceConfig for KafkaSourceConfig {
             }
             None => format!("{}.{}", context.cluster, context.pipeline),
         };
+        if let Some((end, start)) = self.end.zip(self.start.and_then(StartSetting::moment)) {
+            end.check_start(start)?;
+        }
         Ok(KafkaSource::new(Settings {
+            end: self.end,
             selection: selection(self.topics, self.pattern)?,
             connection: Connection::new(self.brokers, self.tls, self.auth, self.properties)?,
             start: self.start.unwrap_or_default(),

@@ -3,6 +3,7 @@
 //! The source joins no consumer group, because the runtime assigns splits to tasks.
 
 mod config;
+mod end;
 mod fairness;
 mod fetch_size;
 mod fetch_tuner;
@@ -17,9 +18,10 @@ use std::sync::{Arc, Weak};
 
 use metrics::counter;
 use rdkafka::Offset;
+use shardgate_api::config::EndSetting;
 use shardgate_api::{
-    Checklist, Destination, Error, Need, Origin, Reader, Result, Resume, Source, Split, SplitId,
-    Start, async_trait,
+    Checklist, Destination, EndPoint, Error, Need, Origin, Reader, Record, Result, Resume, Source,
+    Split, SplitId, Start, async_trait,
 };
 use shardgate_kafka::Use;
 use tokio::sync::Mutex;
@@ -27,6 +29,7 @@ use tracing::warn;
 
 pub use self::config::KafkaSourceConfig;
 use self::config::{OnDataLoss, Selection, Settings};
+use self::end::EndingReader;
 use self::fetcher::Fetcher;
 use self::metadata::{Listing, MetadataClient, TopicPartition};
 use self::position::{Position, placement};
@@ -92,6 +95,42 @@ impl KafkaSource {
             return Err(missing(name));
         }
         Ok(listing)
+    }
+
+    async fn open_partition(
+        &self,
+        split: &SplitId,
+        resume: Resume<Position>,
+    ) -> Result<Box<dyn Reader<Position>>> {
+        let (topic_partition, listing) = (topic_partition(split)?, self.metadata.listing().await?);
+        let topic = listing.get(&topic_partition.0).ok_or_else(|| missing(&topic_partition.0))?;
+        if topic_partition.1 >= topic.partitions {
+            // The topic was recreated with fewer partitions. The remaining partitions report the
+            // data loss.
+            return Ok(Box::new(partition::MissingPartitionReader(
+                Arc::clone(&self.metadata),
+                topic_partition,
+            )));
+        }
+        let (wanted, read_id) =
+            resume.position.map(|at| at.of(topic_partition.1)).unwrap_or_default();
+        let wanted = wanted.map(|next| (next - i64::from(resume.repeats_last)).max(0));
+        let is_same_topic = read_id.is_none() || topic.id.is_none() || read_id == topic.id;
+        let offset = self.first_offset(&topic_partition, wanted, is_same_topic).await?;
+
+        let mut fetchers = self.fetchers.lock().await;
+        let fetcher = fetchers.get(&resume.task).and_then(Weak::upgrade);
+        let fetcher = match fetcher.filter(|fetcher| fetcher.can_take(&topic_partition)) {
+            Some(fetcher) => fetcher,
+            None => Fetcher::start(Arc::clone(&self.metadata), resume.budget).await?,
+        };
+        fetchers.insert(resume.task, Arc::downgrade(&fetcher));
+        Ok(fetcher.read(
+            topic_partition,
+            topic.id.clone(),
+            offset,
+            !self.metadata.settings.context.is_observer,
+        ))
     }
 
     /// Returns the offset to read from, and applies `on_data_loss` if unread records were lost.
@@ -165,35 +204,37 @@ impl Source for KafkaSource {
         split: &SplitId,
         resume: Resume<Position>,
     ) -> Result<Box<dyn Reader<Position>>> {
-        let (topic_partition, listing) = (topic_partition(split)?, self.metadata.listing().await?);
-        let topic = listing.get(&topic_partition.0).ok_or_else(|| missing(&topic_partition.0))?;
-        if topic_partition.1 >= topic.partitions {
-            // The topic was recreated with fewer partitions. The remaining partitions report the
-            // data loss.
-            return Ok(Box::new(partition::MissingPartitionReader(
-                Arc::clone(&self.metadata),
-                topic_partition,
+        let end = resume.end.clone();
+        let reader = self.open_partition(split, resume).await?;
+        Ok(match end {
+            Some(end) => Box::new(EndingReader::new(reader, &topic_partition(split)?, &end)),
+            None => reader,
+        })
+    }
+
+    fn end(&self) -> Option<EndSetting> {
+        self.metadata.settings.end
+    }
+
+    async fn resolve_end(&self, end: EndSetting) -> Result<EndPoint> {
+        end::resolve(&self.metadata, &self.listing().await?, end).await
+    }
+
+    fn is_before(&self, split: &SplitId, record: &Record, position: &Position) -> Option<bool> {
+        let (next, _) = position.clone().of(split.name.parse().ok()?);
+        Some(partition::offset_of(&record.origin)? < next.unwrap_or(0))
+    }
+
+    async fn may_have_expired(&self, split: &SplitId) -> Result<bool> {
+        let is_compacted = self.metadata.settings.connection.is_compacted(&split.stream).await?;
+        if is_compacted == Some(true) {
+            return Err(Error::fail(format!(
+                "the topic {} is compacted, so it may no longer hold the records that were copied",
+                split.stream
             )));
         }
-        let (wanted, read_id) =
-            resume.position.map(|at| at.of(topic_partition.1)).unwrap_or_default();
-        let wanted = wanted.map(|next| (next - i64::from(resume.repeats_last)).max(0));
-        let is_same_topic = read_id.is_none() || topic.id.is_none() || read_id == topic.id;
-        let offset = self.first_offset(&topic_partition, wanted, is_same_topic).await?;
-
-        let mut fetchers = self.fetchers.lock().await;
-        let fetcher = fetchers.get(&resume.task).and_then(Weak::upgrade);
-        let fetcher = match fetcher.filter(|fetcher| fetcher.can_take(&topic_partition)) {
-            Some(fetcher) => fetcher,
-            None => Fetcher::start(Arc::clone(&self.metadata), resume.budget).await?,
-        };
-        fetchers.insert(resume.task, Arc::downgrade(&fetcher));
-        Ok(fetcher.read(
-            topic_partition,
-            topic.id.clone(),
-            offset,
-            !self.metadata.settings.context.is_observer,
-        ))
+        let oldest = self.metadata.offsets(&[topic_partition(split)?], Offset::Beginning).await?;
+        Ok(oldest != [Some(0)])
     }
 
     fn position_after(&self, origin: &Origin) -> Result<Position> {

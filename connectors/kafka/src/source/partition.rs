@@ -33,6 +33,10 @@ pub(super) fn position_after(origin: &Origin) -> Result<Position> {
     Ok(Position::At { offset: offset + 1, topic_id: id.map(str::to_owned) })
 }
 
+pub(super) fn offset_of(origin: &Origin) -> Option<i64> {
+    str::from_utf8(origin.offset.split(|byte| *byte == b'@').next()?).ok()?.parse().ok()
+}
+
 /// The state of one partition on the consumer thread.
 pub(super) struct Partition {
     pub topic_id: Option<String>,

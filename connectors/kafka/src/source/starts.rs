@@ -21,6 +21,12 @@ pub(super) async fn resolve(
     let is_pattern = matches!(settings.selection, Selection::Matching(_));
     // A topic that the pattern matches only later is new, so it is read from its beginning.
     let is_late = is_pattern && !resolved.is_empty();
+    if let Some((end, start)) = settings.end.zip(settings.start.moment())
+        && resolved.is_empty()
+    {
+        let now = Timestamp::now();
+        end.check_resolved_start(start.resolve(now), now)?;
+    }
     let mut starts = Vec::new();
     for (name, topic) in listing.iter() {
         let topic_partitions: Vec<TopicPartition> =

@@ -7,7 +7,7 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::Context;
-use shardgate_api::config::{ConfigError, Interval, Shorthand};
+use shardgate_api::config::{ConfigError, EndSetting, Interval, Shorthand};
 use shardgate_aws::{Access, AssumeRole};
 
 use crate::client::arn::is_name;
@@ -42,6 +42,9 @@ pub struct KinesisSourceConfig {
     /// checkpoints. Default: `trim_horizon`.
     #[serde(default)]
     start: StartSetting,
+    /// Where to stop, for a backfill: `now`, or a time such as `2026-01-31T08:00:00Z` or `2h ago`.
+    /// Records that arrived at that time or later are not read. Default: no end.
+    pub(crate) end: Option<EndSetting>,
     /// How records are fetched. The mode may be changed at any restart. Default: `polling`.
     #[serde(default)]
     mode: Mode,
@@ -134,6 +137,10 @@ impl KinesisSourceConfig {
         };
         defaults.access.check()?;
         let mut targets = self.targets(&defaults)?;
+        if let Some(end) = self.end {
+            let mut starts = targets.iter().filter_map(|target| target.start.moment());
+            starts.try_for_each(|start| end.check_start(start))?;
+        }
         if context.is_observer {
             // An observer polls, because its subscription would end the worker's subscription.
             targets.iter_mut().for_each(|target| target.consumer = None);

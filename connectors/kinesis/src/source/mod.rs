@@ -5,6 +5,7 @@ mod consumer;
 mod context;
 mod counters;
 mod data_loss;
+mod end;
 mod feed;
 mod listing;
 mod page;
@@ -25,10 +26,10 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
-use shardgate_api::config::ConfigError;
+use shardgate_api::config::{ConfigError, EndSetting};
 use shardgate_api::{
-    Checklist, Context, Error, Location, Need, OffsetFormat, Origin, Reader, Result, Resume,
-    Source, SourceConfig, Split, SplitId, Start, async_trait,
+    Checklist, Context, EndPoint, Error, Location, Need, OffsetFormat, Origin, Reader, Record,
+    Result, Resume, Source, SourceConfig, Split, SplitId, Start, async_trait,
 };
 use shardgate_aws::Access;
 use tokio::sync::OnceCell;
@@ -201,6 +202,9 @@ impl KinesisSource {
             Some(Position::At(time)) => Some(time),
             _ => None,
         };
+        if let Some((end, time)) = self.config.end.zip(time) {
+            end.check_resolved_start(time, started)?;
+        }
         start.oldest = time.max(Some(listing.created.max(listing.horizon())));
         if let Some(time) = time.filter(|time| listing.created.max(*time) < listing.horizon()) {
             warn!(
@@ -220,6 +224,21 @@ impl Source for KinesisSource {
     async fn starts(&self, pinned: &[&str]) -> Result<Vec<Start<Position>>> {
         let listings = self.listings().await?;
         listings.iter().map(|(stream, listing)| self.start(stream, listing, pinned)).collect()
+    }
+
+    fn end(&self) -> Option<EndSetting> {
+        self.config.end
+    }
+
+    /// Arrival times come from the service's clock, which is known from a listing's response.
+    async fn resolve_end(&self, end: EndSetting) -> Result<EndPoint> {
+        let listings = self.listings().await?;
+        let now = listings
+            .iter()
+            .map(|(stream, _)| stream.context.stream.client.service.http1.clock.latest_now())
+            .max();
+        let time = end.0.resolve(now.unwrap_or_else(Timestamp::now));
+        Ok(EndPoint::new(time, serde_json::Value::Null))
     }
 
     async fn splits(&self) -> Result<Vec<Split>> {
@@ -242,6 +261,15 @@ impl Source for KinesisSource {
 
     fn position_after(&self, origin: &Origin) -> Result<Position> {
         Ok(position_after(origin))
+    }
+
+    fn is_before(&self, _: &SplitId, record: &Record, position: &Position) -> Option<bool> {
+        let Origin { offset, part, .. } = &record.origin;
+        Some(match position {
+            Position::At(time) => record.timestamp? < time.as_millisecond(),
+            Position::Within(number, index) if offset == number => part.unwrap_or(0) <= *index,
+            _ => position.covers(offset),
+        })
     }
 
     fn describe(&self, origin: &Origin) -> String {

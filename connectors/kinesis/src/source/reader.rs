@@ -12,6 +12,7 @@ use tracing::warn;
 use crate::client::error::Cause;
 use crate::position::Position;
 use crate::source::context::StreamContext;
+use crate::source::end::ShardEnd;
 use crate::source::feed::{Delivery, Feed};
 use crate::source::listing::Listing;
 use crate::source::page::{Page, ShardContext};
@@ -51,6 +52,7 @@ pub(crate) struct ShardReader {
     shard_context: Option<Arc<ShardContext>>,
     fetched: Fetched,
     childless_ends: u8,
+    end_point: Option<ShardEnd>,
 }
 
 #[async_trait]
@@ -67,13 +69,28 @@ impl Reader<Position> for ShardReader {
             page.set_distribution(Box::pin(self.context.distribution_since(page.received)).await?);
         }
         let mut batch = page.as_mut().map_or_else(Batch::empty, Page::next_batch);
+        let mut reached = None;
         if page.as_ref().is_none_or(Page::is_finished) {
+            reached = *read_through;
             batch.read_through = read_through.or(batch.read_through);
             (batch.idle_for, batch.end) = (*idle_for, *end);
         }
         let horizon =
             self.context.stream.latest().map_or(Timestamp::MIN, |listing| listing.horizon());
         self.progress.advance(&mut batch, horizon, *is_clock_checked);
+        if let Some(end_point) = &mut self.end_point {
+            let skew = self.context.now().duration_since(Timestamp::now());
+            let reached = reached.and_then(|time| time.checked_add(skew).ok());
+            end_point.apply(&mut batch)?;
+            if !batch.reaches_end_point && reached.is_some_and(|time| end_point.is_reached_at(time))
+            {
+                // If the shard has just closed, its children may have records before the end.
+                let listing = Box::pin(self.context.stream.listing_since(Instant::now())).await?;
+                let listing = self.require_same_stream(listing)?;
+                batch.reaches_end_point =
+                    listing.ending_sequence_number(&self.shard.name).is_none();
+            }
+        }
         Ok(batch)
     }
 }
@@ -84,7 +101,7 @@ impl ShardReader {
         shard: SplitId,
         resume: Resume<Position>,
     ) -> Self {
-        let Resume { position, read_through, budget, repeats_last, .. } = resume;
+        let Resume { position, read_through, budget, repeats_last, end, .. } = resume;
         let mut progress = Progress::new(position, read_through);
         if repeats_last {
             progress.repeat_last();
@@ -103,6 +120,7 @@ impl ShardReader {
             shard_context: None,
             fetched: Fetched::default(),
             childless_ends: 0,
+            end_point: end.map(|end| ShardEnd::new(end.time)),
         }
     }
 

@@ -33,6 +33,14 @@ impl TryFrom<String> for StartSetting {
 }
 
 impl StartSetting {
+    pub(crate) fn moment(self) -> Option<Moment> {
+        match self {
+            Self::Latest => Some(Moment::NOW),
+            Self::At(moment) => Some(moment),
+            Self::TrimHorizon | Self::Stored => None,
+        }
+    }
+
     /// Resolves `latest` and relative times to a fixed time. Kinesis would evaluate LATEST again on
     /// each request.
     pub(crate) fn pin(&self, stream: &str, now: Timestamp) -> Start<Position> {

@@ -10,7 +10,7 @@ mod template;
 mod values;
 
 pub use error::ConfigError;
-pub use moment::Moment;
+pub use moment::{EndSetting, Moment};
 pub use parse::parse;
 pub use shorthand::Shorthand;
 pub use template::Template;

@@ -7,9 +7,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use crate::config::EndSetting;
 use crate::{
-    Batch, Checklist, Destination, Error, Need, OffsetFormat, Origin, Reader, Result, Resume,
-    Source, Split, SplitId, Start,
+    Batch, Checklist, Destination, EndPoint, Error, Need, OffsetFormat, Origin, Reader, Record,
+    Result, Resume, Source, Split, SplitId, Start,
 };
 
 /// A source whose positions are JSON, which is their stored form.
@@ -47,6 +48,14 @@ impl<S: Source> Source for ErasedSource<S> {
         self.source.starts(pinned).await?.into_iter().map(erase).collect()
     }
 
+    fn end(&self) -> Option<EndSetting> {
+        self.source.end()
+    }
+
+    async fn resolve_end(&self, end: EndSetting) -> Result<EndPoint> {
+        self.source.resolve_end(end).await
+    }
+
     fn resumes_from(&self, positions: &mut dyn Iterator<Item = (SplitId, Value)>) {
         self.source.resumes_from(&mut positions.filter_map(typed));
     }
@@ -56,20 +65,28 @@ impl<S: Source> Source for ErasedSource<S> {
     }
 
     async fn open(&self, split: &SplitId, resume: Resume<Value>) -> Result<Box<dyn Reader<Value>>> {
-        let Resume { position, read_through, budget, task, repeats_last } = resume;
+        let Resume { position, read_through, budget, task, repeats_last, end } = resume;
         let position = position.map(serde_json::from_value).transpose().map_err(|error| {
             Error::fail(format!(
                 "the stored position cannot be read: {error}. Nothing was reset: run the version \
                  that stored it, or store a valid checkpoint"
             ))
         })?;
-        let resume = Resume { position, read_through, budget, task, repeats_last };
+        let resume = Resume { position, read_through, budget, task, repeats_last, end };
         let reader = self.source.open(split, resume).await?;
         Ok(Box::new(ErasedReader(reader)))
     }
 
     fn position_after(&self, origin: &Origin) -> Result<Value> {
         to_json(Some(self.source.position_after(origin)?)).map(Option::unwrap_or_default)
+    }
+
+    fn is_before(&self, split: &SplitId, record: &Record, position: &Value) -> Option<bool> {
+        self.source.is_before(split, record, &serde_json::from_value(position.clone()).ok()?)
+    }
+
+    async fn may_have_expired(&self, split: &SplitId) -> Result<bool> {
+        self.source.may_have_expired(split).await
     }
 
     fn describe(&self, origin: &Origin) -> String {
@@ -128,16 +145,17 @@ impl<S: Source> Source for ErasedSource<S> {
 #[async_trait]
 impl<P: Serialize + Send> Reader<Value> for ErasedReader<Box<dyn Reader<P>>> {
     async fn next(&mut self) -> Result<Batch<Value>> {
-        let Batch { records, rejected, position, read_through, idle_for, end, retained } =
-            self.0.next().await?;
+        let batch = self.0.next().await?;
         Ok(Batch {
-            records,
-            rejected,
-            position: to_json(position)?,
-            read_through,
-            idle_for,
-            end,
-            retained,
+            records: batch.records,
+            rejected: batch.rejected,
+            position: to_json(batch.position)?,
+            read_through: batch.read_through,
+            idle_for: batch.idle_for,
+            end: batch.end,
+            reaches_end_point: batch.reaches_end_point,
+            share_done: batch.share_done,
+            retained: batch.retained,
         })
     }
 }

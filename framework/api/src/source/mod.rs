@@ -1,11 +1,13 @@
 //! Sources: the traits of a connector that reads records.
 
 mod budget;
+mod end_point;
 pub(crate) mod erased;
 mod offsets;
 mod split;
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -15,11 +17,13 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 pub use self::budget::{Budget, Reservation};
+pub use self::end_point::EndPoint;
 pub use self::erased::AnySource;
 pub use self::offsets::{
     ExportedSplit, ImportOptions, ImportedOffsets, Offset, OffsetFormat, Place,
 };
 pub use self::split::{Split, SplitId};
+use crate::config::EndSetting;
 use crate::{Checklist, Need, Origin, Record, Rejected, Result};
 
 /// A system that holds records in ordered splits.
@@ -55,6 +59,18 @@ pub trait Source: Send + Sync + 'static {
         Ok(Vec::new())
     }
 
+    /// The source's `end` key, if it has one and the key is set. Its readers must then stop at
+    /// [`Resume::end`].
+    fn end(&self) -> Option<EndSetting> {
+        None
+    }
+
+    /// Resolves the `end` key. The runtime stores the result, and calls this again only after the
+    /// key has changed or the offsets were reset.
+    async fn resolve_end(&self, end: EndSetting) -> Result<EndPoint> {
+        Ok(EndPoint::new(end.0.resolve(Timestamp::now()), Value::Null))
+    }
+
     /// Receives the stored positions of all tasks' splits.
     ///
     /// Called when a task starts, before it lists the splits. Implement this only if the listing
@@ -87,6 +103,25 @@ pub trait Source: Send + Sync + 'static {
     /// The runtime uses this to commit part of a batch. That happens when the transforms produce a
     /// lot of output from the batch, or when one of its records stops the task.
     fn position_after(&self, origin: &Origin) -> Result<Self::Position>;
+
+    /// Whether `record`, which was read from `split`, comes before `position`. `None` if the source
+    /// cannot tell, in which case `shardgate verify` gives no verdict.
+    fn is_before(
+        &self,
+        split: &SplitId,
+        record: &Record,
+        position: &Self::Position,
+    ) -> Option<bool> {
+        let _ = (split, record, position);
+        None
+    }
+
+    /// For `shardgate verify`: whether the split may have lost its oldest records, other than by
+    /// its [`retention`](Split::retention). Fails if the split can lose records in its middle.
+    async fn may_have_expired(&self, split: &SplitId) -> Result<bool> {
+        let _ = split;
+        Ok(false)
+    }
 
     /// Describes the place of the record at `origin` for messages, such as `offset 7`.
     fn describe(&self, origin: &Origin) -> String {
@@ -249,12 +284,15 @@ pub struct Resume<P> {
     /// replay sets this to read a record again. If the source ignores it, such dead letters are not
     /// replayed and stay waiting.
     pub repeats_last: bool,
+    /// Where to stop, if the source has an [`end`](Source::end). Return no record past this point,
+    /// and set [`Batch::reaches_end_point`] once there is no unread record before it.
+    pub end: Option<Arc<EndPoint>>,
 }
 
 impl<P> Resume<P> {
     /// Resumes at `position`.
     pub fn new(position: Option<P>, budget: Budget) -> Self {
-        Self { position, read_through: None, budget, task: 0, repeats_last: false }
+        Self { position, read_through: None, budget, task: 0, repeats_last: false, end: None }
     }
 }
 
@@ -287,6 +325,12 @@ pub struct Batch<P> {
     pub idle_for: Duration,
     /// Set on the split's last batch.
     pub end: Option<End>,
+    /// Set on the last batch before [`Resume::end`]. The reader is then dropped, but the split stays
+    /// open.
+    pub reaches_end_point: bool,
+    /// With [`Resume::end`]: roughly how much of its way there the reader has covered, from 0 to 1.
+    /// Used only for display.
+    pub share_done: Option<f32>,
     /// The size of the buffers that the records keep alive, if the records are slices of larger
     /// buffers.
     pub retained: usize,
@@ -312,6 +356,8 @@ impl<P> Batch<P> {
             read_through: None,
             idle_for: Duration::ZERO,
             end: None,
+            reaches_end_point: false,
+            share_done: None,
             retained: 0,
         }
     }

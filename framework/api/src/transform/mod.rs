@@ -36,6 +36,12 @@ pub trait Transform: Send + Sync + 'static {
         false
     }
 
+    /// Whether the same records, read again later, give the same output. That is not so for a
+    /// transform that reads the worker's clock. `shardgate verify` gives no verdict if this is false.
+    fn is_repeatable(&self) -> bool {
+        !self.is_stateful()
+    }
+
     /// Whether the transform removes data that must not appear in a dead letter. If a later step
     /// rejects the record, the dead letter holds this transform's output, and is replayed from that
     /// point.
@@ -85,6 +91,11 @@ pub enum Verdict {
 pub trait Predicate: Send + Sync + 'static {
     /// Tests `record`. The record is mutable only so that its parsed value can be cached.
     fn test(&self, record: &mut Record<Payload>) -> Result<bool>;
+
+    /// See [`Transform::is_repeatable`].
+    fn is_repeatable(&self) -> bool {
+        true
+    }
 }
 
 /// One transform's state in one split, and its way to emit records. The runtime implements this

@@ -29,7 +29,7 @@ pub enum Edit {
     Accept,
     /// The pipeline with this name takes over the checkpoints.
     RenameTo(String),
-    /// The checkpoints are deleted, with the transforms' state and the stored starts.
+    /// The checkpoints are deleted, with the transforms' state, the stored starts and the stored end.
     Reset,
     /// These splits are moved.
     Move(Vec<Offset>),
@@ -157,6 +157,7 @@ impl Pipeline {
         let (mut entries, mut stateless): (Vec<_>, BTreeSet<_>) = Default::default();
         if edit.is_reset() {
             entries.extend(stored.keys().map(Stored::deletion));
+            entries.extend(change.checkpoints.end.as_ref().map(|_| Stored::end_deletion()));
             stateless.extend(stored.keys().cloned());
         }
         for (id, checkpoint) in splits {

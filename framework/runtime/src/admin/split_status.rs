@@ -21,6 +21,8 @@ pub enum Activity {
     Waiting,
     /// All of it is delivered.
     Ended,
+    /// All of it is delivered up to the pipeline's end.
+    Finished,
     /// The pipeline has not listed the split's stream yet, so its start is unknown.
     New,
 }
@@ -66,6 +68,7 @@ impl Pipeline {
         for Split { id, placement, parents, .. } in listing {
             all.entry(id.clone()).or_insert_with(|| Checkpoint::new(*placement, parents.clone()));
         }
+        let end = checkpoints.end.as_ref().map(|end| end.time);
         let standing = |(id, checkpoint): (&SplitId, &Checkpoint)| {
             let is_unfinished = |name: &Arc<str>| {
                 let parent = SplitId::new(Arc::clone(&id.stream), Arc::clone(name));
@@ -79,6 +82,7 @@ impl Pipeline {
                 is_listed: listed.contains_key(id),
                 activity: match checkpoint.stage {
                     Stage::Ended => Activity::Ended,
+                    _ if end.is_some() && checkpoint.finished_at == end => Activity::Finished,
                     _ if pin.is_none() && !checkpoints.splits.contains_key(id) => Activity::New,
                     _ if checkpoint.parents.iter().any(is_unfinished) => Activity::Waiting,
                     _ => Activity::Reading,

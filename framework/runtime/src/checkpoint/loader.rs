@@ -12,8 +12,8 @@ use tracing::{info, warn};
 
 use crate::checkpoint::format::state::is_state;
 use crate::checkpoint::format::{
-    Bookmark, Checkpoint, FOREIGN_ENTRY, Generation, Phase, Prepared, REPLAY, ResolvedStart, Skip,
-    Stored, interest, skip,
+    Bookmark, Checkpoint, FOREIGN_ENTRY, Generation, Phase, Prepared, REPLAY, ResolvedEnd,
+    ResolvedStart, Skip, Stored, interest, skip,
 };
 
 /// A load fails after this long without progress. A silent store never counts as an empty one.
@@ -25,6 +25,7 @@ pub(crate) struct Checkpoints {
     pub splits: BTreeMap<SplitId, Checkpoint>,
     /// By stream.
     pub starts: BTreeMap<String, ResolvedStart>,
+    pub end: Option<ResolvedEnd>,
     pub generations: BTreeMap<(u32, Phase), Generation>,
     /// By task: the epoch of its last commit.
     pub epochs: BTreeMap<u32, u64>,
@@ -104,6 +105,11 @@ impl Loader {
     /// `log` must not have been read yet.
     pub(crate) fn new(log: &mut dyn CheckpointLog) -> Self {
         log.set_filter(interest);
+        Self::empty()
+    }
+
+    /// A loader without a log, which is given its entries with [`note`](Self::note).
+    pub(crate) fn empty() -> Self {
         Self {
             newest: BTreeMap::new(),
             heard: Instant::now(),
@@ -150,7 +156,7 @@ impl Loader {
         Ok(false)
     }
 
-    fn note(&mut self, Entry { key, value, .. }: Entry) {
+    pub(crate) fn note(&mut self, Entry { key, value, .. }: Entry) {
         let skipped = value.as_ref().and_then(|value| skip(&key, value));
         if skipped == Some(Skip::Foreign) && !std::mem::replace(&mut self.has_foreign, true) {
             warn!("{FOREIGN_ENTRY}");
@@ -196,6 +202,7 @@ impl FromIterator<Stored> for Checkpoints {
                 Stored::Start(stream, pin) => {
                     checkpoints.starts.insert(stream, pin);
                 }
+                Stored::End(end) => checkpoints.end = Some(end),
                 Stored::Replay(shelf, bookmark) => {
                     checkpoints.bookmarks.insert(shelf, bookmark);
                 }

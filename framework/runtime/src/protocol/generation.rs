@@ -11,7 +11,7 @@ use tracing::info;
 
 use crate::checkpoint::format::{Generation, Phase, Stored};
 use crate::checkpoint::loader::{Checkpoints, Loader};
-use crate::protocol::start_positions;
+use crate::protocol::{backfill, start_positions};
 use crate::{Edit, Pipeline};
 
 const FENCES_AT_ONCE: usize = 16;
@@ -38,11 +38,16 @@ pub(crate) async fn ensure_current(pipeline: &Pipeline, still_wanted: &StillWant
         return pipeline.halt(&Edit::RenameTo(former.name.clone()), still_wanted).await;
     }
     let entries = match former {
-        None => start_positions::missing(pipeline, &change.checkpoints).await?,
+        None => {
+            let mut entries = start_positions::missing(pipeline, &change.checkpoints).await?;
+            entries.extend(backfill::end_change(pipeline, &change.checkpoints).await?);
+            entries
+        }
         Some(former) => {
             let (taken, mut writes) = pipeline.take_over(former, &mut change, still_wanted).await?;
             let new_starts = start_positions::missing(pipeline, &taken).await?;
-            writes.extend(new_starts.into_iter().map(|entry| (entry.key, entry.value)));
+            let end = backfill::end_change(pipeline, &taken).await?;
+            writes.extend(new_starts.into_iter().chain(end).map(|entry| (entry.key, entry.value)));
             writes.into_iter().map(|(key, value)| Entry::new(key, value)).collect()
         }
     };

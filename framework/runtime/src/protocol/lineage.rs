@@ -22,7 +22,7 @@ use tokio::time::Instant;
 use crate::checkpoint::format::{Checkpoint, ResolvedStart, Stage, owner};
 
 /// A listing is assumed to be out of date by no more than this.
-const STALE_FOR: Duration = Duration::from_secs(60);
+pub(super) const STALE_FOR: Duration = Duration::from_secs(60);
 
 /// A split that may be read, and from where.
 #[derive(Debug, PartialEq)]

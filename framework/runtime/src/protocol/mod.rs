@@ -42,6 +42,7 @@
 //! A separate sink that cannot hide its output shows it at the flush. A crash between the flush and
 //! the commit then repeats records, so such a sink delivers at least once.
 
+pub(crate) mod backfill;
 pub(crate) mod generation;
 pub(crate) mod history;
 pub(crate) mod lineage;

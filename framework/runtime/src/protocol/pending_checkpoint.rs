@@ -4,7 +4,8 @@
 //! last one, with or without records.
 //!
 //! G3: a split that ends with uncommitted output is first stored as drained. Only [`Commit::succeeded`]
-//! turns that into an end, which the next commit stores.
+//! turns that into an end, which the next commit stores. A split is marked as having finished a
+//! backfill in the same way, so the mark also proves that its output is published.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -39,6 +40,10 @@ pub(crate) struct Progress {
     pub read_through: Option<Timestamp>,
     pub idle_for: Duration,
     pub end: Option<End>,
+    /// The time of the pipeline's end, if this is the split's last bundle before it.
+    pub finished_at: Option<Timestamp>,
+    /// See [`Batch::share_done`](shardgate_api::Batch::share_done).
+    pub share_done: Option<f32>,
     /// Whether the bundle has records or dead letters. Output from a timer has no position.
     pub has_output: bool,
     pub changes: Vec<Change>,
@@ -66,6 +71,9 @@ impl Commit<'_> {
         for id in drained {
             pending.end(id, now);
         }
+        for (id, time) in std::mem::take(&mut pending.finishing) {
+            pending.finish(id, time, now);
+        }
     }
 }
 
@@ -82,6 +90,8 @@ pub(crate) struct PendingCheckpoint {
     changed: BTreeSet<SplitId>,
     /// Splits of which only the "read through" time changed.
     idle: BTreeSet<SplitId>,
+    /// Splits that have reached the pipeline's end with uncommitted output, and the time of that end.
+    finishing: Vec<(SplitId, Timestamp)>,
     /// The state entries that changed: each key's newest value, and whether the store lacks the key.
     state: BTreeMap<Vec<u8>, (Option<Vec<u8>>, bool)>,
     state_bytes: usize,
@@ -103,6 +113,7 @@ impl PendingCheckpoint {
             moved: BTreeSet::new(),
             changed: BTreeSet::new(),
             idle: BTreeSet::new(),
+            finishing: Vec::new(),
             state: BTreeMap::new(),
             state_bytes: 0,
             due: None,
@@ -170,6 +181,13 @@ impl PendingCheckpoint {
             } else {
                 self.end(id, now);
             }
+        } else if let Some(time) = progress.finished_at {
+            if self.moved.contains(&id) {
+                self.finishing.push((id, time));
+                self.commit_soon(now);
+            } else {
+                self.finish(id, time, now);
+            }
         }
     }
 
@@ -223,6 +241,13 @@ impl PendingCheckpoint {
     fn end(&mut self, id: SplitId, now: Instant) {
         if let Some(split) = self.splits.get_mut(&id) {
             (split.stage, split.position) = (Stage::Ended, None);
+            self.change(id, now);
+        }
+    }
+
+    fn finish(&mut self, id: SplitId, time: Timestamp, now: Instant) {
+        if let Some(split) = self.splits.get_mut(&id) {
+            split.finished_at = Some(time);
             self.change(id, now);
         }
     }

@@ -62,7 +62,8 @@ pub(crate) struct SplitLag {
 #[derive(Debug)]
 pub(crate) struct Lag {
     splits: BTreeMap<SplitId, Tracked>,
-    /// The marks that hold once the open transaction has committed. `None` is a split's end.
+    /// The marks that hold once the open transaction has committed. `None` is a split's end, or a
+    /// backfill's.
     uncommitted: BTreeMap<SplitId, Option<Mark>>,
     /// Splits of an earlier attempt, which this one may not have.
     inherited: BTreeSet<SplitId>,
@@ -115,6 +116,7 @@ impl Lag {
     pub(crate) fn written(&mut self, split: &SplitId, progress: &Progress) {
         let mark = match (progress.end, progress.read_through) {
             (Some(_), _) => None,
+            _ if progress.finished_at.is_some() => None,
             (None, Some(through)) => {
                 Some(Mark { through, idle_for: progress.idle_for, is_measured: true })
             }

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use shardgate_api::{Error, Origin, Record, SplitId};
 use tokio::sync::Notify;
 
+use crate::status::dead_letters::DeadLetterCounts;
 use crate::status::lag::{self, Lag};
 
 const ERRORS_KEPT: usize = 5;
@@ -29,11 +30,19 @@ pub enum TaskState {
     Failed,
     /// It was told not to run.
     Paused,
+    /// All tasks of its pipeline have reached the source's `end`.
+    Finished,
 }
 
 impl TaskState {
-    const ALL: [Self; 5] =
-        [Self::Starting, Self::Running, Self::Restarting, Self::Failed, Self::Paused];
+    const ALL: [Self; 6] = [
+        Self::Starting,
+        Self::Running,
+        Self::Restarting,
+        Self::Failed,
+        Self::Paused,
+        Self::Finished,
+    ];
 
     /// The name used in metrics.
     pub fn name(self) -> &'static str {
@@ -43,6 +52,7 @@ impl TaskState {
             Self::Restarting => "restarting",
             Self::Failed => "failed",
             Self::Paused => "paused",
+            Self::Finished => "finished",
         }
     }
 }
@@ -103,7 +113,7 @@ impl TaskStatus {
     }
 
     /// The record that made the task fail, if any.
-    pub fn poison(&self) -> Option<FailedRecord> {
+    pub fn failed_record(&self) -> Option<FailedRecord> {
         let cause = self.get().1?;
         lock(&self.metrics.notes).failed_records.get(&cause).cloned()
     }
@@ -116,6 +126,24 @@ impl TaskStatus {
     /// Its last few errors, each with the time at which it was last met.
     pub fn errors(&self) -> Vec<(Timestamp, String)> {
         lock(&self.metrics.notes).errors.iter().cloned().collect()
+    }
+
+    /// The dead letters that it has committed since it was assigned to this worker.
+    pub fn dead_letters(&self) -> DeadLetterCounts {
+        lock(&self.metrics.notes).dead_letters.clone()
+    }
+
+    pub(crate) fn note_dead_letters(&self, committed: &DeadLetterCounts) {
+        lock(&self.metrics.notes).dead_letters.merge(committed);
+    }
+
+    /// In a backfill: roughly how much of its work is done, from 0 to 1.
+    pub fn share_done(&self) -> Option<f32> {
+        lock(&self.metrics.notes).share_done
+    }
+
+    pub(crate) fn set_share_done(&self, share: Option<f32>) {
+        lock(&self.metrics.notes).share_done = share;
     }
 
     /// The lag of its slowest split.
@@ -188,6 +216,8 @@ pub fn register_metrics(pipeline: &str, tasks: u32) {
 #[derive(Default)]
 struct Notes {
     records_read: u64,
+    share_done: Option<f32>,
+    dead_letters: DeadLetterCounts,
     errors: VecDeque<(Timestamp, String)>,
     /// Keyed by the error that each record caused. Several readers may fail, but only one error stops
     /// the task.
@@ -225,8 +255,8 @@ impl TaskMetrics {
         errors.truncate(ERRORS_KEPT);
     }
 
-    pub(crate) fn note_failed_record(&self, poison: FailedRecord, error: &Error) {
-        lock(&self.notes).failed_records.insert(error.to_string(), poison);
+    pub(crate) fn note_failed_record(&self, record: FailedRecord, error: &Error) {
+        lock(&self.notes).failed_records.insert(error.to_string(), record);
     }
 
     fn new(pipeline: &str, task: u32) -> Self {

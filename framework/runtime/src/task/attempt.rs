@@ -22,6 +22,7 @@ use crate::checkpoint::format::state::is_state;
 use crate::checkpoint::format::{
     Checkpoint, FOREIGN_ENTRY, Phase, Skip, Stage, Stored, owner, skip,
 };
+use crate::protocol::backfill::{Backfill, Completion};
 use crate::protocol::lineage::Lineage;
 use crate::protocol::pending_checkpoint::PendingCheckpoint;
 use crate::protocol::start_positions;
@@ -117,7 +118,9 @@ pub(super) async fn attempt(
     let notifier = CommitNotifier::new(Arc::clone(&pipeline.source), context.log_throttle.clone());
     notifier.note(own.clone().filter_map(|(id, split)| Some((id, split.position?))));
     readers.spawn(Arc::clone(&notifier).serve().in_current_span());
+    let backfill = Backfill::new(&checkpoints, Instant::now());
     let mut task = Task {
+        backfill,
         pending: PendingCheckpoint::new(pipeline.commit_interval, own, Instant::now()),
         lineage: Lineage::new(number, pipeline.tasks, checkpoints.starts, checkpoints.splits),
         deleting_state: Arc::default(),
@@ -149,6 +152,7 @@ pub(super) async fn attempt(
         });
     }
     status.lag().restart();
+    task.show_share_done();
     status.set(TaskState::Running, None);
     info!("task is running");
     let outcome = task.run(stop).await;
@@ -189,6 +193,8 @@ pub(super) struct Task<'a> {
     log: Box<dyn CheckpointLog>,
     pub pending: PendingCheckpoint,
     lineage: Lineage,
+    /// Set if the pipeline has an end.
+    pub backfill: Option<Backfill>,
     cleanup: StateCleanup,
     usage: Usage,
     /// Dropped once the first listing has released its splits.
@@ -274,11 +280,15 @@ impl Task<'_> {
                         self.list_again.notify_one();
                     }
                     Stored::Generation(..) => return Ok(false),
-                    Stored::Writer(..) | Stored::Prepared(..) | Stored::Replay(..) => {}
+                    Stored::End(_)
+                    | Stored::Writer(..)
+                    | Stored::Prepared(..)
+                    | Stored::Replay(..) => {}
                 }
             }
             next = self.log.next().now_or_never().transpose()?;
         }
+        self.review_backfill();
         self.start_readers();
         Ok(true)
     }
@@ -300,6 +310,10 @@ impl Task<'_> {
         for (id, checkpoint) in self.lineage.listed(listing, asked, Instant::now()) {
             self.pending.announce(id, checkpoint, Instant::now());
         }
+        if let Some(backfill) = &mut self.backfill {
+            backfill.listed(listing, asked);
+        }
+        self.review_backfill();
         self.start_readers();
         self.starting = None;
         self.status.stored_splits.store(self.lineage.stored_splits(), Ordering::Relaxed);
@@ -360,8 +374,38 @@ impl Task<'_> {
             self.list_again.notify_one();
         }
         self.cleanup.observe(&id, &checkpoint, self.lineage.owns(checkpoint.placement));
+        if let Some(backfill) = &mut self.backfill {
+            backfill.observe(&id, &checkpoint, Instant::now());
+        }
         self.lineage.observe(id, checkpoint);
         Ok(())
+    }
+
+    /// Shows the task as finished while all tasks of the pipeline have reached its end.
+    fn review_backfill(&mut self) {
+        let Some(backfill) = self.backfill.as_mut().filter(|all| all.needs_review) else { return };
+        backfill.needs_review = false;
+        let completion = backfill.completion((self.context.pipeline.clock)());
+        if completion == Completion::NeedsListing {
+            self.list_again.notify_one();
+        }
+        let is_finished = completion == Completion::Finished;
+        match self.status.get().0 {
+            TaskState::Running if is_finished => {
+                info!(end = %backfill.end.time, "the pipeline has reached its end");
+                self.status.set(TaskState::Finished, None);
+            }
+            TaskState::Finished if completion == Completion::Unfinished => {
+                self.status.set(TaskState::Running, None);
+            }
+            _ => {}
+        }
+        self.show_share_done();
+    }
+
+    pub(super) fn show_share_done(&self) {
+        let is_own = |placement| self.lineage.owns(placement);
+        self.status.set_share_done(self.backfill.as_ref().and_then(|all| all.share_done(is_own)));
     }
 
     fn start_readers(&mut self) {
@@ -374,6 +418,9 @@ impl Task<'_> {
 
     fn start_released_readers(&mut self) {
         for at in self.lineage.release() {
+            if self.backfill.as_ref().is_some_and(|backfill| backfill.has_finished(&at.id)) {
+                continue;
+            }
             let pipeline = &self.context.pipeline;
             if !at.is_dormant {
                 info!(split = &*at.id.name, stream = &*at.id.stream, "reading");
@@ -394,6 +441,7 @@ impl Task<'_> {
                     &self.usage,
                 ),
                 rejection: self.rejections_by_sink.get(&at.id).cloned(),
+                end_point: self.backfill.as_ref().map(|backfill| Arc::clone(&backfill.end)),
                 context: Arc::clone(self.context),
                 fetch_budget: self.fetch_budget.clone(),
                 buffer: self.buffer.clone(),

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::Value;
-use shardgate_api::{Batch, Clock, Error, ErrorKind, Origin, Rejected, Result};
+use shardgate_api::{Batch, Clock, EndPoint, Error, ErrorKind, Origin, Rejected, Result};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::sleep;
 
@@ -45,6 +45,7 @@ pub(crate) struct Bundler {
     /// `None` while another thread runs a turn of the chain.
     pub chain: Option<Box<Chain>>,
     pub rejection: Option<SinkRejection>,
+    pub end_point: Option<Arc<EndPoint>>,
     pub context: Arc<PipelineContext>,
     pub buffer: BufferSender,
     pub metrics: TaskMetrics,
@@ -142,7 +143,11 @@ impl Bundler {
             // G3: nothing may follow the end.
             self.drain_chain().await?;
             self.open.progress.end = end;
+        } else if batch.reaches_end_point {
+            self.drain_chain().await?;
+            self.open.progress.finished_at = self.end_point.as_ref().map(|end| end.time);
         }
+        self.open.progress.share_done = batch.share_done;
         Ok(())
     }
 
@@ -236,8 +241,8 @@ impl Bundler {
         let place = self.context.pipeline.source.describe(origin);
         let stopped = self.context.pipeline.undeliverable(&format!("the record at {place}"), error);
         if error.kind() == ErrorKind::Reject {
-            let poison = FailedRecord { split: self.at.id.clone(), origin: origin.clone() };
-            self.metrics.note_failed_record(poison, &stopped.clone().context(&self.at.id));
+            let record = FailedRecord { split: self.at.id.clone(), origin: origin.clone() };
+            self.metrics.note_failed_record(record, &stopped.clone().context(&self.at.id));
         }
         stopped
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use shardgate_api::{Budget, Error, ErrorKind, Result, Resume};
+use shardgate_api::{Budget, EndPoint, Error, ErrorKind, Result, Resume};
 use tokio::time::sleep;
 use tracing::warn;
 
@@ -20,6 +20,7 @@ pub(crate) struct SplitReader {
     pub at: Released,
     pub state: PendingState,
     pub rejection: Option<SinkRejection>,
+    pub end_point: Option<Arc<EndPoint>>,
     pub context: Arc<PipelineContext>,
     pub fetch_budget: Budget,
     pub buffer: BufferSender,
@@ -29,7 +30,8 @@ pub(crate) struct SplitReader {
 impl SplitReader {
     /// Returns after the split's last bundle, or with an error that stops the task.
     pub(crate) async fn run(self) -> Result<()> {
-        let Self { task, at, state, rejection, context, fetch_budget, buffer, metrics } = self;
+        let Self { task, at, state, rejection, end_point, context, fetch_budget, buffer, metrics } =
+            self;
         let pipeline = &context.pipeline;
         let state = state.get().await?.reconcile(&at, &pipeline.transforms, &buffer).await;
         let mut chain = Chain::new(
@@ -40,8 +42,16 @@ impl SplitReader {
         );
         chain.source_name = Some(pipeline.source_name(&at.id));
         let (id, chain, open) = (at.id.clone(), Some(Box::new(chain)), OpenBundle::default());
-        let mut bundler =
-            Bundler { at, chain, rejection, context: Arc::clone(&context), buffer, metrics, open };
+        let mut bundler = Bundler {
+            at,
+            chain,
+            rejection,
+            end_point,
+            context: Arc::clone(&context),
+            buffer,
+            metrics,
+            open,
+        };
 
         let mut backoff = Backoff::default();
         loop {
@@ -92,6 +102,7 @@ async fn read(
     }
     let mut resume = Resume::new(at.position.clone(), budget.clone());
     (resume.read_through, resume.task) = (at.read_through, task);
+    resume.end.clone_from(&bundler.end_point);
     let id = at.id.clone();
     let opened = bundler.fire_timers_during(context.pipeline.source.open(&id, resume)).await;
     let mut reader = opened.map_err(Processing)?.map_err(Reading)?;
@@ -101,7 +112,7 @@ async fn read(
             .await
             .map_err(Processing)?
             .map_err(Reading)?;
-        let is_last = batch.end.is_some();
+        let is_last = batch.end.is_some() || batch.reaches_end_point;
         bundler.process(batch).await.map_err(Processing)?;
         if is_last {
             return Ok(());

@@ -7,6 +7,7 @@ use shardgate_api::{Error, Rejected, Result, SplitId};
 use tokio::time::Instant;
 use tracing::{info, warn};
 
+use crate::status::dead_letters::DeadLetterCounts;
 use crate::task::attempt::Task;
 use crate::task::buffer::{Bundle, FLUSH_BYTES, Held};
 use crate::task::bundler::{HELD_BACK, SinkRejection};
@@ -30,7 +31,7 @@ pub(super) struct Unflushed {
 #[derive(Default)]
 pub(super) struct Counts {
     records: usize,
-    letters: usize,
+    letters: DeadLetterCounts,
 }
 
 impl Task<'_> {
@@ -59,6 +60,9 @@ impl Task<'_> {
             self.write_dead_letters(&split, output.letters).await?;
             if progress.end.is_some() {
                 info!(split = &*split.name, stream = &*split.stream, "read to its end");
+            }
+            if let Some((backfill, share)) = self.backfill.as_mut().zip(progress.share_done) {
+                backfill.advance(&split, share);
             }
             self.lag().written(&split, &progress);
             self.pending.written(split, progress, Instant::now());
@@ -114,11 +118,9 @@ impl Task<'_> {
         let Some(first) = letters.first() else { return Ok(()) };
         if self.context.log_throttle.should_log(&Error::reject("dead letters")) {
             warn!(split = &*split.name, reason = ?first.reason, "sending records to the dead-letter queue");
-            self.metrics.remember(&Error::reject(
-                "records became dead letters; after the next commit, `shardgate dlq show` says why",
-            ));
         }
-        self.uncommitted.letters += letters.len();
+        let now = (self.context.pipeline.clock)();
+        letters.iter().for_each(|letter| self.uncommitted.letters.add(&letter.reason, 1, now));
         let to_dead_letter =
             |letter| to_dead_letter(letter, &self.context.pipeline, self.status.number, split);
         let letters = letters.into_iter().map(to_dead_letter).collect();
@@ -139,6 +141,7 @@ impl Task<'_> {
     pub(super) async fn flush(&mut self) -> Result<()> {
         self.committer.flush().await?;
         self.unflushed = Unflushed::default();
+        self.show_share_done();
         Ok(())
     }
 
@@ -151,10 +154,12 @@ impl Task<'_> {
         self.notifier.note(std::mem::take(&mut commit.positions));
         commit.succeeded(Instant::now());
         self.lag().committed();
+        self.show_share_done();
         self.metrics.commit_duration.record(started.elapsed());
         let Counts { records, letters } = std::mem::take(&mut self.uncommitted);
         self.metrics.records_committed.increment(records as u64);
-        self.metrics.dead_letters.increment(letters as u64);
+        self.metrics.dead_letters.increment(letters.total());
+        self.status.note_dead_letters(&letters);
         Ok(())
     }
 

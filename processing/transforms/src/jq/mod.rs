@@ -136,6 +136,11 @@ impl Transform for Jq {
         }
         Ok(Verdict::Drop)
     }
+
+    fn is_repeatable(&self) -> bool {
+        let parts = [&self.value, &self.key, &self.topic, &self.timestamp].into_iter().flatten();
+        !parts.chain(self.headers.iter().map(|(_, header)| header)).any(|each| each.reads_clock)
+    }
 }
 
 impl Jq {
@@ -228,6 +233,10 @@ impl PredicateConfig for ConditionConfig {
 impl Predicate for Program {
     fn test(&self, record: &mut Record) -> Result<bool> {
         Ok(self.applies_to(record) && self.all(record)?.iter().any(value::is_true))
+    }
+
+    fn is_repeatable(&self) -> bool {
+        !self.reads_clock
     }
 }
 

@@ -53,6 +53,7 @@ pub(crate) struct Program {
     /// Whether the expression reads `.`. If not, the value is never parsed and may be any bytes.
     reads_value: bool,
     is_assignment: bool,
+    pub(crate) reads_clock: bool,
     variables: Vec<Variable>,
 }
 
@@ -95,6 +96,7 @@ impl Program {
             return Err(error_at(code, name, reason));
         }
         let (is_assignment, reads_value) = (is_assignment(&term), reads_input(&term));
+        let reads_clock = calls_now(&mut term);
         rewrite(&mut term);
         // The loader accepts a syntax tree only as a definition. The name `!main` keeps the
         // expression from calling itself.
@@ -110,7 +112,7 @@ impl Program {
                 None => failed(),
             }
         })?;
-        Ok(Self { name: name.into(), filter, reads_value, is_assignment, variables })
+        Ok(Self { name: name.into(), filter, reads_value, is_assignment, reads_clock, variables })
     }
 
     pub(super) fn into_condition(self) -> Result<Self, ConfigError> {
@@ -214,6 +216,12 @@ fn is_assignment(term: &Term<&str>) -> bool {
         Term::BinOp(left, BinaryOp::Alt, right) => is_assignment(left) || is_assignment(right),
         _ => matches!(term, Term::BinOp(_, BinaryOp::Assign, _)),
     }
+}
+
+fn calls_now(term: &mut Term<&str>) -> bool {
+    let mut is_found = matches!(term, Term::Call("now", _));
+    syntax::tree::for_each_child(term, &mut |child| is_found |= calls_now(child));
+    is_found
 }
 
 /// Whether `term` may read `.`. Returns true when in doubt.

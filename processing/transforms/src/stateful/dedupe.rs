@@ -62,6 +62,11 @@ impl Transform for Dedupe {
     fn is_stateful(&self) -> bool {
         true
     }
+
+    /// Its timers run on the source's clock.
+    fn is_repeatable(&self) -> bool {
+        !self.by.reads_clock
+    }
 }
 
 fn has_null(identity: &Json) -> bool {

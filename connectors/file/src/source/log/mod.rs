@@ -13,14 +13,15 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use shardgate_api::{Batch, Error, Result};
+use shardgate_api::{Batch, Error, Record, Result, Timestamp};
 use tracing::warn;
 
 use super::config::{OnDataLoss, Settings};
 use super::content::Content;
+use super::end::SplitEnd;
 use super::folder::{FileState, Folder, hash_of};
 use super::matching::Matcher;
-use super::position::{FileId, Position};
+use super::position::{FileId, Position, end_of_line};
 
 /// What the caller of a [`Log`] must do next.
 pub(super) enum Step {
@@ -132,6 +133,35 @@ impl Log {
             }
             Err(LogError::Io(error)) => Err(super::unreadable(path, error)),
         }
+    }
+
+    /// Cuts the batch that was just read at the end of a backfill. `caught_up_at` is set if the
+    /// split had no further line at that time.
+    pub(super) fn stop_at(
+        &self,
+        end: &SplitEnd,
+        batch: &mut Batch<Position>,
+        caught_up_at: Option<Timestamp>,
+    ) -> Result<()> {
+        let limit =
+            end.limit(&self.at, self.is_live, self.open.as_ref().is_none_or(Content::is_plain));
+        batch.stop_before(
+            |record: &Record| end_of_line(&record.origin) > Some(limit),
+            |origin| self.folder.position_after(origin),
+        )?;
+        // A last line without a line break is delivered after a while, unless it is still being written.
+        let awaits_last_line =
+            self.exhausted.values().any(|file| file.tail_end.is_some() && !file.was_open);
+        batch.reaches_end_point |= caught_up_at >= Some(end.time) && !awaits_last_line;
+        if awaits_last_line && self.has_warned && !batch.reaches_end_point {
+            return Err(Error::fail(format!(
+                "the backfill cannot finish, because the last line of {} has no line break. To take \
+                 such a line, set `last_line_after`",
+                self.name
+            )));
+        }
+        batch.share_done = end.share_done(&self.at);
+        Ok(())
     }
 
     fn emit(&mut self, mut batch: Batch<Position>) -> Step {

@@ -69,6 +69,15 @@ impl ServiceClock {
         }
     }
 
+    /// The service's time now. Unlike [`at`](Self::at), it errs towards a later time.
+    pub(crate) fn latest_now(&self) -> Timestamp {
+        let ours = Timestamp::now();
+        match self.bounds(Instant::now()) {
+            Some((earliest, latest)) if !(earliest..=latest).contains(&ours) => latest,
+            _ => ours,
+        }
+    }
+
     /// Whether the service's clock is known to have reached `time`, within `TOLERANCE`.
     pub(crate) fn has_reached(&self, time: Timestamp) -> bool {
         self.bounds(Instant::now()).is_some_and(|(now, _)| time.duration_since(now) <= TOLERANCE)

@@ -9,8 +9,8 @@ use serde_json::Value;
 use shardgate_api::{Bytes, Error, Origin, Record, Result, SplitId, StoredLetter};
 use tokio::time::timeout;
 
-use super::source_scan::{Order, SourceScanner};
 use crate::Pipeline;
+use crate::admin::source_scan::{Order, SourceScanner};
 use crate::state::split_state::{State, Usage};
 use crate::transform::chain::Chain;
 

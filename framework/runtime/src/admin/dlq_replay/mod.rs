@@ -4,9 +4,9 @@
 //! each partition, table section or file of them, and commits with its output. A replay has a claim of
 //! its own, so it runs beside the tasks and fences only another replay.
 
+mod filter;
 mod load_record;
 mod progress;
-mod source_scan;
 mod superseding;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,13 +18,14 @@ use shardgate_api::{
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+pub use self::filter::DeadLetterFilter;
 use self::load_record::LoadedRecord;
 pub use self::load_record::origin_of;
 use self::progress::Bookmarks;
 pub use self::progress::DeadLetterState;
-use self::source_scan::Order;
 use self::superseding::{Key, Replacement, Superseding, Verdict};
 use crate::Pipeline;
+use crate::admin::source_scan::Order;
 use crate::checkpoint::format::REPLAY;
 use crate::checkpoint::loader::Checkpoints;
 use crate::protocol::{self, Committer, Recovered};
@@ -62,8 +63,14 @@ impl Letters {
 }
 
 /// How a replay is run.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct ReplayOptions {
+    /// The dead letters to handle. The others keep their state.
+    pub filter: DeadLetterFilter,
+    /// Mark the dead letters as discarded instead of replaying them.
+    pub discards_all: bool,
+    /// Also replay the dead letters that were discarded.
+    pub includes_discarded: bool,
     /// Run only the transforms, and store nothing.
     pub is_dry_run: bool,
     /// Also write dead letters for which the source can no longer show whether a later record has
@@ -73,10 +80,20 @@ pub struct ReplayOptions {
     pub discards_unusable: bool,
 }
 
+impl ReplayOptions {
+    /// Whether a replay handles `letter`, which is in `state`.
+    pub fn selects(&self, letter: &StoredLetter, state: DeadLetterState) -> bool {
+        let is_included = state == DeadLetterState::Discarded && self.includes_discarded;
+        (state == DeadLetterState::Waiting || is_included) && self.filter.selects(letter)
+    }
+}
+
 /// An event that a replay reports while it runs.
 pub enum ReplayEvent<'a> {
     /// The source is about to be read again, which can take long.
     Checking,
+    /// One more of the selected dead letters was handled.
+    Handled,
     /// The dead letter cannot be replayed, for this reason.
     Unusable(&'a StoredLetter, &'a str),
     /// A later record of its key has overtaken the dead letter.
@@ -98,6 +115,8 @@ pub struct Replayed {
     pub superseded: usize,
     /// Dead letters that were passed over.
     pub unusable: usize,
+    /// Dead letters that were discarded without a replay.
+    pub discarded: usize,
 }
 
 impl Pipeline {
@@ -106,7 +125,7 @@ impl Pipeline {
         self.letters_as_of(&self.observe().await?).await
     }
 
-    async fn letters_as_of(&self, checkpoints: &Checkpoints) -> Result<Letters> {
+    pub(super) async fn letters_as_of(&self, checkpoints: &Checkpoints) -> Result<Letters> {
         Ok(Letters {
             reader: self.store.letters().await?,
             bookmarks: Bookmarks::new(checkpoints.bookmarks.clone()),
@@ -119,7 +138,7 @@ impl Pipeline {
     /// subscription away from the tasks.
     pub async fn replay(
         &self,
-        options: ReplayOptions,
+        options: &ReplayOptions,
         stop: &CancellationToken,
         total: &mut Replayed,
         tell: &mut (dyn FnMut(ReplayEvent<'_>) + Send),
@@ -129,7 +148,8 @@ impl Pipeline {
         } else {
             self.claim_replay().await.map(|(checkpoints, claimed)| (checkpoints, Some(claimed)))?
         };
-        let superseding = stop.run_until_cancelled(self.find_superseded(&checkpoints, tell)).await;
+        let superseding =
+            stop.run_until_cancelled(self.find_superseded(options, &checkpoints, tell)).await;
         let mut replay = Replay {
             pipeline: self,
             superseding: superseding.unwrap_or_else(|| Err(Error::fail("interrupted")))?,
@@ -161,11 +181,12 @@ impl Pipeline {
 
     async fn find_superseded(
         &self,
+        options: &ReplayOptions,
         checkpoints: &Checkpoints,
         tell: &mut (dyn FnMut(ReplayEvent<'_>) + Send),
     ) -> Result<Superseding<'_>> {
         let mut superseding = Superseding::new(self);
-        if matches!(self.sink, AnySink::Separate(_)) {
+        if options.discards_all || matches!(self.sink, AnySink::Separate(_)) {
             return Ok(superseding);
         }
         let mut letters = self.letters_as_of(checkpoints).await?;
@@ -176,7 +197,7 @@ impl Pipeline {
                     Err(_) => Ok(()),
                 }
             };
-            if state == DeadLetterState::Waiting {
+            if options.selects(&letter, state) {
                 add.await.map_err(|error| error.context(name_of(&letter)))?;
             }
         }
@@ -200,7 +221,7 @@ fn name_of(letter: &StoredLetter) -> String {
 
 struct Replay<'a> {
     pipeline: &'a Pipeline,
-    options: ReplayOptions,
+    options: &'a ReplayOptions,
     letters: Letters,
     committer: Option<Committer>,
     /// The replay has transform state of its own, which lasts until the next commit.
@@ -219,9 +240,10 @@ impl Replay<'_> {
         let (interval, mut due) =
             (if is_separate { SEPARATE_TIME } else { TRANSACTION_TIME }, None);
         while let Some((letter, mut state)) = self.letters.next().await? {
-            if state == DeadLetterState::Waiting {
+            if self.options.selects(&letter, state) {
                 state =
                     self.take(&letter).await.map_err(|error| error.context(name_of(&letter)))?;
+                (self.tell)(ReplayEvent::Handled);
                 // Counted from here, because the first write may have waited for a lock.
                 due.get_or_insert(Instant::now() + interval);
             }
@@ -240,6 +262,10 @@ impl Replay<'_> {
 
     /// Replays a dead letter unless it is unusable or superseded. Returns its new state.
     async fn take(&mut self, letter: &StoredLetter) -> Result<DeadLetterState> {
+        if self.options.discards_all {
+            self.counts.discarded += 1;
+            return Ok(DeadLetterState::Discarded);
+        }
         let LoadedRecord { split, record, made_by, .. } =
             match self.pipeline.load_record(letter).await? {
                 Ok(opened) => opened,

@@ -23,7 +23,7 @@ pub enum DeadLetterState {
     RejectedAgain,
     /// A later record of its key had overtaken it, so it was not written.
     Superseded,
-    /// It could not be replayed, and an operator gave it up.
+    /// An operator gave it up.
     Discarded,
     /// It no longer waits, but its exact state was not kept.
     Handled,
@@ -126,7 +126,8 @@ fn shorten(runs: &mut Vec<(i64, i64, DeadLetterState)>) -> Result<()> {
     }
     if runs.len() > MAX_RUNS {
         return Err(Error::fail(format!(
-            "more than {MAX_RUNS} separate runs of letters cannot be replayed. Give them up with --discard-unusable"
+            "more than {MAX_RUNS} separate ranges of dead letters would stay waiting. First replay or \
+             discard those that lie between the selected ones, or pass --discard-unusable"
         )));
     }
     Ok(())

@@ -16,8 +16,8 @@ use serde_json::Value;
 use shardgate_api::{AnySink, Error, Record, Result, SplitId};
 
 use super::load_record::LoadedRecord;
-use super::source_scan::{Order, SourceScanner};
 use crate::Pipeline;
+use crate::admin::source_scan::{Order, SourceScanner};
 use crate::protocol::lineage::sibling;
 
 const SPLITS_AT_ONCE: usize = 8;

@@ -24,7 +24,8 @@ const VERSION_2: u64 = 2;
 const EXTENSION_PREFIX: char = '_';
 
 /// The first element of each key that this release writes.
-const KINDS: [&str; 7] = ["split", "state", "start", "generation", "writer", "prepared", "replay"];
+const KINDS: [&str; 8] =
+    ["split", "state", "start", "end", "generation", "writer", "prepared", "replay"];
 
 /// The most tasks that a pipeline may have.
 pub(crate) const MAX_TASKS: u32 = 256;
@@ -67,6 +68,10 @@ pub(crate) struct Checkpoint {
     /// Whether its parents had state, and all of that is copied.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub inherited: bool,
+    /// The time of the pipeline's end, once all records before that end are delivered. Only in
+    /// format 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub finished_at: Option<Timestamp>,
 }
 
 impl Checkpoint {
@@ -82,6 +87,7 @@ impl Checkpoint {
             unlisted_parents: Vec::new(),
             has_state: false,
             inherited: false,
+            finished_at: None,
         }
     }
 }
@@ -101,6 +107,15 @@ pub(crate) struct ResolvedStart {
     pub pinned_at: Timestamp,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub oldest: Option<Timestamp>,
+}
+
+/// Where a backfill stops, as resolved when the pipeline first ran with this setting.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct ResolvedEnd {
+    pub setting: String,
+    pub time: Timestamp,
+    pub details: Value,
 }
 
 /// One version of a pipeline.
@@ -173,6 +188,7 @@ pub(crate) enum Stored {
     Split(SplitId, Checkpoint),
     /// Keyed by its stream.
     Start(String, ResolvedStart),
+    End(ResolvedEnd),
     Generation(u32, Phase, Generation),
     Writer(u32, LastWriter),
     /// Keyed by its task and its index.
@@ -196,6 +212,10 @@ impl Stored {
         Entry::new(json!(["start", stream]).to_string().into_bytes(), None)
     }
 
+    pub(crate) fn end_deletion() -> Entry {
+        Entry::new(json!(["end"]).to_string().into_bytes(), None)
+    }
+
     pub(crate) fn unprepared((task, index): (u32, u32)) -> Entry {
         Entry::new(json!(["prepared", task, index]).to_string().into_bytes(), None)
     }
@@ -207,8 +227,10 @@ impl Stored {
         }
         match self {
             Self::Split(id, checkpoint) => {
-                entry(json!(["split", id.stream, id.name]), VERSION_1, checkpoint)
+                let version = if checkpoint.finished_at.is_none() { VERSION_1 } else { VERSION_2 };
+                entry(json!(["split", id.stream, id.name]), version, checkpoint)
             }
+            Self::End(end) => entry(json!(["end"]), VERSION_2, end),
             Self::Start(stream, pin) => entry(json!(["start", stream]), VERSION_2, pin),
             Self::Generation(number, phase, generation) => {
                 entry(json!(["generation", number, phase]), generation.version(), generation)
@@ -236,7 +258,11 @@ impl Stored {
         }
         match parts.as_array().map(Vec::as_slice) {
             Some([kind, Value::String(stream), Value::String(name)]) if kind == "split" => {
-                Ok(Self::Split(SplitId::new(stream.as_str(), name.as_str()), body(value)?))
+                let (_, checkpoint) = versioned_body(value, VERSION_1..=VERSION_2)?;
+                Ok(Self::Split(SplitId::new(stream.as_str(), name.as_str()), checkpoint))
+            }
+            Some([kind]) if kind == "end" => {
+                Ok(Self::End(versioned_body(value, VERSION_2..=VERSION_2)?.1))
             }
             Some([kind, Value::String(stream)]) if kind == "start" => {
                 Ok(Self::Start(stream.clone(), versioned_body(value, VERSION_2..=VERSION_2)?.1))
@@ -372,7 +398,7 @@ mod tests {
         for (key, value, reason) in [
             (key, "not json", "expected"),
             (key, "{}", "no format version"),
-            (key, r#"{"version":2}"#, "format version 2"),
+            (key, r#"{"version":3}"#, "format version 3"),
             (key, r#"{"version":1,"stage":"open","placement":0,"parents":[]}"#, "position"),
             (r#"["split", "s", "a"]"#, "{}", "without spaces"),
             (r#"["lease","s"]"#, "{}", "unknown kind"),
