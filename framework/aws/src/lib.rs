@@ -40,6 +40,7 @@ mod policy;
 mod profile;
 mod proxy;
 mod role;
+mod secrets;
 mod web_identity;
 
 pub use crate::access::{Access, check_region};
@@ -50,6 +51,8 @@ pub use crate::partition::{dns_suffix, partition};
 pub use crate::policy::allow;
 pub use crate::proxy::proxy_advice;
 pub use crate::role::AssumeRole;
+#[doc(hidden)]
+pub use crate::secrets::SecretStore;
 
 /// The default name of a role session.
 ///

@@ -21,6 +21,7 @@
 //! # Items that belong to the worker
 //!
 //! `Group`, `Assignment`, `Lease`, `Table`, `Contents`, `Cell`, `Loading`, `TopicSpec`,
+//! `TopicScanner`, `ScannedRecord`,
 //! `limit_connections_per_second`, `DEFAULT_CONNECTIONS_PER_SECOND` and two variants of [`Use`] are
 //! hidden from these docs. They can change in any release, so a connector must not use them.
 
@@ -30,11 +31,13 @@
 // producer   the transactional producer, and the appender for compacted topics
 // admin      topics, groups, ACLs and the preflight check
 // store      the checkpoint store: checkpoints, records and dead letters
+// scan       reads ranges of topics for `verify`
 // cluster    the workers' consumer group and their shared tables
 mod admin;
 mod client;
 mod cluster;
 mod producer;
+mod scan;
 mod store;
 
 // The supported API.
@@ -58,3 +61,5 @@ pub use admin::TopicSpec;
 pub use client::rate_limit::{DEFAULT_CONNECTIONS_PER_SECOND, limit_connections_per_second};
 #[doc(hidden)]
 pub use cluster::{Assignment, Cell, Contents, Group, Lease, Loading, Table};
+#[doc(hidden)]
+pub use scan::{ScannedRecord, TopicScanner};

@@ -3,6 +3,7 @@
 //! All requests to one cluster go through one admin client.
 
 mod creation;
+mod deletion;
 mod groups;
 mod preflight;
 mod resources;

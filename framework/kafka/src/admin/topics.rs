@@ -84,6 +84,12 @@ impl Connection {
         Ok(self.topic_info(topic, "Read").await?.exists)
     }
 
+    /// Whether an existing topic is compacted. `None` if the client may not read its settings.
+    pub async fn is_compacted(&self, topic: &str) -> Result<Option<bool>> {
+        let settings = self.topic_settings(topic).await?;
+        Ok(settings.map(|settings| settings.cleanup_policy.contains("compact")))
+    }
+
     /// Returns the names of all topics that the client may describe.
     pub async fn topic_names(&self) -> Result<Vec<String>> {
         let list = |admin: &AdminClient, _: &[i32]| {

@@ -5,7 +5,7 @@ use shardgate_api::{Error, Result};
 
 use crate::client::callbacks::Callbacks;
 use crate::client::rate_limit::Permit;
-use crate::client::security::TokenSupply;
+use crate::client::security::{ClientLogin, TokenSupply};
 use crate::client::{AnyClient, ffi};
 
 /// The settings of one new client, with its tokens and its permit to connect.
@@ -13,6 +13,7 @@ pub(crate) struct ClientBuilder {
     pub config: ClientConfig,
     pub brokers: String,
     pub token_supply: Option<TokenSupply>,
+    pub login: ClientLogin,
     pub permit: Permit,
 }
 
@@ -25,7 +26,8 @@ impl ClientBuilder {
 
     /// Creates the client. It logs a warning about unreachable brokers only if `warns` is set.
     pub(crate) fn create<C: AnyClient>(self, warns: bool) -> Result<C> {
-        let callbacks = Callbacks::new(warns, self.token_supply, Some(self.permit));
+        let mut callbacks = Callbacks::new(warns, self.token_supply, Some(self.permit));
+        callbacks.login = self.login;
         // The settings were validated when they were read. A failure here means that a file they
         // name has changed since.
         let client: C = (self.config.create_with_context(callbacks))

@@ -5,14 +5,14 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, ConsumerContext, Rebalance};
-use rdkafka::error::KafkaError;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::producer::{DeliveryResult, ProducerContext};
 use rdkafka::{ClientContext, Message};
 use tracing::{debug, warn};
 
 use crate::client::errors::ConnectionFailure;
 use crate::client::rate_limit::Permit;
-use crate::client::security::TokenSupply;
+use crate::client::security::{ClientLogin, TokenSupply};
 
 /// What the callbacks have reported so far.
 #[derive(Default)]
@@ -49,6 +49,7 @@ pub struct Callbacks {
     /// warning is enough.
     warns: bool,
     pub(crate) token_supply: Option<TokenSupply>,
+    pub(crate) login: ClientLogin,
     /// `None` for a client that never connects.
     pub(crate) permit: Option<Permit>,
     /// Set only for the consumer that joins the workers' group.
@@ -61,7 +62,14 @@ impl Callbacks {
         token_supply: Option<TokenSupply>,
         permit: Option<Permit>,
     ) -> Self {
-        Self { reports: Mutex::default(), warns, token_supply, permit, member: OnceLock::new() }
+        Self {
+            reports: Mutex::default(),
+            warns,
+            token_supply,
+            login: ClientLogin::default(),
+            permit,
+            member: OnceLock::new(),
+        }
     }
 
     pub(crate) fn reports(&self) -> MutexGuard<'_, Reports> {
@@ -95,15 +103,18 @@ impl ClientContext for Callbacks {
 
     fn error(&self, error: KafkaError, reason: &str) {
         debug!(target: "librdkafka", %error, "{reason}");
+        if error.rdkafka_error_code() == Some(Code::Authentication) {
+            self.login.note_failure();
+        }
         let Some(failure) = ConnectionFailure::new(&error, reason) else { return };
         let mut reports = self.reports();
-        if self.warns && reports.connection_error.is_none() {
+        let was_refused = reports.connection_error.as_ref().is_some_and(|old| old.is_refusal());
+        let is_new = reports.connection_error.is_none() || failure.is_refusal() && !was_refused;
+        if self.warns && is_new {
             warn!(error = %failure, "cannot reach a Kafka broker; retrying");
         }
         // A broker that refuses a client also disconnects. Keep the refusal, which explains more.
-        if failure.is_refusal()
-            || !reports.connection_error.as_ref().is_some_and(|f| f.is_refusal())
-        {
+        if failure.is_refusal() || !was_refused {
             reports.connection_error = Some(failure);
         }
     }

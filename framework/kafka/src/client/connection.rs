@@ -14,7 +14,7 @@ use crate::client::Consumer;
 use crate::client::builder::ClientBuilder;
 use crate::client::callbacks::Callbacks;
 use crate::client::pool::{ClientPool, PoolKey};
-use crate::client::security::{Settings, TokenSupply, Tokens};
+use crate::client::security::{ClientLogin, Settings, TokenSupply, Tokens};
 use crate::{Auth, Properties, Tls};
 
 /// `HOST:PORT` addresses, as a list or separated by commas.
@@ -86,6 +86,22 @@ impl Connection {
         &self.brokers
     }
 
+    /// Whether a broker or a token's issuer has recently refused this connection's credentials.
+    #[doc(hidden)]
+    pub fn has_failed_login(&self) -> bool {
+        self.pool.login.has_failed_recently()
+            || self.tokens.as_ref().is_some_and(|tokens| tokens.is_failing())
+    }
+
+    /// Makes all clients of this connection, also running ones, log in as those of `newer` do.
+    #[doc(hidden)]
+    pub fn take_login_of(&self, newer: &Self) {
+        self.pool.login.replace(&newer.security);
+        if let Some((own, newer)) = self.tokens.as_ref().zip(newer.tokens.as_ref()) {
+            own.take_issuer_of(newer);
+        }
+    }
+
     /// Creates a consumer with `enable.auto.commit=false` and `auto.offset.reset=error`.
     ///
     /// `defaults` and `fixed` are librdkafka properties. The user's properties override `defaults`,
@@ -124,7 +140,8 @@ impl Connection {
             .set("partitioner", "murmur2_random")
             .set_log_level(RDKafkaLogLevel::Debug);
         apply(&self.security, &self.properties, &mut config);
-        Ok(ClientBuilder { config, brokers: self.brokers.clone(), token_supply, permit })
+        let login = ClientLogin::new(&self.pool.login);
+        Ok(ClientBuilder { config, brokers: self.brokers.clone(), token_supply, login, permit })
     }
 
     /// Returns a token supply for one client, if the SASL mechanism uses tokens.

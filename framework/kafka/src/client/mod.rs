@@ -68,9 +68,10 @@ pub type Consumer = BaseConsumer<Callbacks>;
 pub(crate) trait AnyClient: FromClientConfigAndContext<Callbacks> {
     fn base(&self) -> &Client<Callbacks>;
 
-    /// Hands the newest token to the client. Call this about once a second while the client is in
+    /// Hands the newest token or password to the client. Call this about once a second while the client is in
     /// use.
     fn renew_token(&self) {
+        self.base().context().login.apply(self.base());
         if let Some(token_supply) = &self.base().context().token_supply {
             token_supply.apply(self.base());
         }

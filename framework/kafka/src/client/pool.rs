@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use crate::client::admin_client::AdminState;
 use crate::client::consumer_pool::ConsumerPool;
 use crate::client::rate_limit::RateLimiter;
-use crate::client::security::Settings;
+use crate::client::security::{Login, Settings};
 use crate::{Auth, Properties};
 
 /// Connections share clients only if all of these fields are equal, because other credentials have
@@ -23,6 +23,7 @@ pub(crate) struct ClientPool {
     key: PoolKey,
     /// Also shared with connections that have a bootstrap address in common but other settings.
     pub rate_limiter: Arc<RateLimiter>,
+    pub login: Arc<Login>,
     pub admin: AdminState,
     pub log_consumers: ConsumerPool,
 }
@@ -47,6 +48,7 @@ impl ClientPool {
         let clients = Arc::new(Self {
             key,
             rate_limiter: rate_limiter.unwrap_or_default(),
+            login: Arc::default(),
             admin: AdminState::default(),
             log_consumers: ConsumerPool::default(),
         });

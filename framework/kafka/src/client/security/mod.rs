@@ -1,6 +1,7 @@
 //! Turns the `tls` and `auth` config keys into librdkafka settings and SASL tokens.
 
 mod auth;
+mod login;
 mod msk;
 mod oauth;
 mod pod_identity;
@@ -10,6 +11,7 @@ mod token;
 use shardgate_api::config::ConfigError;
 
 pub use auth::Auth;
+pub(crate) use login::{ClientLogin, Login};
 pub(crate) use msk::region_of;
 pub use tls::Tls;
 pub(crate) use token::{TokenSupply, Tokens};

@@ -119,7 +119,8 @@ async fn read(path: &str) -> std::io::Result<String> {
 type Current = (Token, Option<Error>);
 
 pub(crate) struct Tokens {
-    issuer: Arc<Issuer>,
+    /// Replaced when its secret is rotated.
+    issuer: watch::Sender<Arc<Issuer>>,
     extensions: Arc<[CString]>,
     current: OnceCell<watch::Receiver<Current>>,
 }
@@ -128,17 +129,27 @@ impl Tokens {
     pub(super) fn new(issuer: Issuer, extensions: Vec<String>) -> Self {
         let extensions = extensions.into_iter().map(|text| CString::new(text).unwrap_or_default());
         Self {
-            issuer: Arc::new(issuer),
+            issuer: watch::Sender::new(Arc::new(issuer)),
             extensions: extensions.collect(),
             current: OnceCell::new(),
         }
     }
 
+    /// Whether there is no token yet, or the last renewal has failed.
+    pub(crate) fn is_failing(&self) -> bool {
+        self.current.get().is_none_or(|current| current.borrow().1.is_some())
+    }
+
+    pub(crate) fn take_issuer_of(&self, newer: &Self) {
+        self.issuer.send_replace(Arc::clone(&newer.issuer.borrow()));
+    }
+
     /// Returns a token supply for one client. Fails if no unexpired token is available.
     pub(crate) async fn token_supply(&self) -> Result<TokenSupply> {
         let start = async || {
-            let (sender, current) = watch::channel((self.issuer.fetch().await?, None));
-            tokio::spawn(keep_fresh(Arc::clone(&self.issuer), sender).in_current_span());
+            let issuer = Arc::clone(&self.issuer.borrow());
+            let (sender, current) = watch::channel((issuer.fetch().await?, None));
+            tokio::spawn(keep_fresh(self.issuer.subscribe(), sender).in_current_span());
             Ok::<_, Error>(current)
         };
         let mut current = self.current.get_or_try_init(start).await?.clone();
@@ -153,13 +164,13 @@ impl Tokens {
 }
 
 /// Renews the token until the connection and all of its clients are dropped.
-async fn keep_fresh(issuer: Arc<Issuer>, current: watch::Sender<Current>) {
+async fn keep_fresh(issuers: watch::Receiver<Arc<Issuer>>, current: watch::Sender<Current>) {
     loop {
         let (remaining_lifetime, has_failed) = {
             let (token, error) = &*current.borrow();
             (token.remaining_lifetime(), error.is_some())
         };
-        let latest = match *issuer {
+        let latest = match **issuers.borrow() {
             _ if has_failed => MAX_DELAY_AFTER_FAILURE,
             Issuer::File(_) => MAX_DELAY_FROM_FILE,
             _ => MAX_RENEWAL_DELAY,
@@ -172,6 +183,7 @@ async fn keep_fresh(issuer: Arc<Issuer>, current: watch::Sender<Current>) {
         if timeout(pause.clamp(MIN_RENEWAL_DELAY, latest), current.closed()).await.is_ok() {
             return;
         }
+        let issuer = Arc::clone(&issuers.borrow());
         match issuer.fetch().await {
             Ok(token) => {
                 current.send_replace((token, None));
