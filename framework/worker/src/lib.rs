@@ -9,6 +9,7 @@
 // - `cluster` stores definitions and statuses in Kafka, and runs this worker's share of the tasks.
 // - `rest` serves Kafka Connect's REST API and the status page.
 // - `history` records which pipelines have run, to detect lost or restored checkpoints.
+// - `verify` compares a Kafka sink's topics with the source.
 // - `telemetry` has the logs, the metrics and the health probes.
 // - `offsets` and `terminal` format offsets and text for several of the above.
 
@@ -22,10 +23,13 @@ mod offsets;
 mod rest;
 mod telemetry;
 mod terminal;
+mod verify;
 
 #[cfg(feature = "unstable-fuzzing")]
 #[doc(hidden)]
 pub mod properties;
 
 pub use cli::Worker;
+#[doc(hidden)]
+pub use cli::{DemoKafka, DemoSettings};
 pub use shardgate_api::Registry;

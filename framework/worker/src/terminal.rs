@@ -2,15 +2,71 @@
 //! cannot send commands to the terminal.
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
+use std::sync::LazyLock;
+use std::time::Duration;
 
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 use shardgate_api::{Bytes, Record};
 
 const BAD_USAGE: u8 = 2;
 
 /// How many bytes of each record a listing shows.
 pub(crate) const PREVIEW_BYTES: usize = 2000;
+
+/// The progress bar on stderr, if any. Other output hides it for a moment.
+static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+
+/// A progress bar with the time left. It is shown only on a terminal, and until it is dropped.
+pub(crate) struct Progress(Option<ProgressBar>);
+
+impl Progress {
+    pub(crate) fn is_visible() -> bool {
+        io::stderr().is_terminal()
+    }
+
+    pub(crate) fn start(action: &'static str, steps: u64) -> Self {
+        let template = "{msg} [{wide_bar}] {percent:>3}%, {eta} left";
+        let style = ProgressStyle::with_template(template).expect("the template is valid");
+        Self(Self::is_visible().then(|| {
+            let bar = ProgressBar::new(steps).with_style(style.progress_chars("=> "));
+            let bar = BARS.add(bar).with_message(action);
+            bar.enable_steady_tick(Duration::from_millis(200));
+            bar
+        }))
+    }
+
+    pub(crate) fn advance(&self) {
+        self.0.iter().for_each(|bar| bar.inc(1));
+    }
+
+    pub(crate) fn set(&self, step: u64) {
+        self.0.iter().for_each(|bar| bar.set_position(step));
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        if let Some(bar) = &self.0 {
+            bar.finish_and_clear();
+            BARS.remove(bar);
+        }
+    }
+}
+
+/// Standard error, for logs that must not garble a progress bar.
+pub(crate) struct LogWriter;
+
+impl Write for LogWriter {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        BARS.suspend(|| io::stderr().write_all(bytes)).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
 
 /// Escapes bidirectional overrides and all control characters except those in `kept`. JSON stays
 /// valid.
@@ -38,7 +94,10 @@ pub(crate) fn one_line(text: impl Display) -> String {
 }
 
 pub(crate) fn try_print(text: impl Display) -> io::Result<()> {
-    writeln!(io::stdout(), "{}", escaped(text, &['\n', '\t']))
+    let line = escaped(text, &['\n', '\t']);
+    // A pipe can block, and must not hold up the logs meanwhile.
+    let write = || writeln!(io::stdout(), "{line}");
+    if io::stdout().is_terminal() { BARS.suspend(write) } else { write() }
 }
 
 /// Prints a line to stdout. Unlike `println!`, this does not panic when the pipe is closed.
@@ -48,7 +107,7 @@ pub(crate) fn print(text: impl Display) {
 
 /// Writes a line to stderr. `level` is `error`, `warning` or `note`.
 pub(crate) fn print_stderr(level: &str, text: impl Display) {
-    let _ = writeln!(io::stderr(), "{level}: {}", escaped(text, &['\n', '\t']));
+    let _ = LogWriter.write(format!("{level}: {}\n", escaped(text, &['\n', '\t'])).as_bytes());
 }
 
 pub(crate) fn usage_error(diagnostics: &[impl Display]) -> ExitCode {

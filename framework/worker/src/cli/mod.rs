@@ -10,8 +10,9 @@ use std::process::ExitCode;
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use shardgate_api::Registry;
 
+pub use self::commands::demo::{DemoKafka, DemoSettings};
 use self::commands::{
-    check, client, dlq, init, list, offsets, resources, run, tap, test, validate,
+    check, client, demo, dlq, init, list, offsets, resources, run, tap, test, validate, verify,
 };
 use crate::config;
 use crate::telemetry::{self, LogFormat};
@@ -30,15 +31,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Runs a pipeline through a reshard on an embedded Kinesis and Kafka, and checks the result.
-    Demo {
-        /// Uses this real Kafka, and also kills the worker in the middle of a transaction.
-        #[arg(long, value_name = "HOST:PORT")]
-        brokers: Option<String>,
-        /// Keeps running until Ctrl-C, so that you can open the status page.
-        #[arg(long)]
-        stay: bool,
-    },
+    /// Runs a pipeline through a reshard and checks the result, on embedded servers or your own.
+    Demo(demo::Options),
     /// Writes a commented pipeline file.
     Init(init::Options),
     /// Checks pipeline files without connecting to anything.
@@ -53,12 +47,15 @@ enum Command {
     Tap(tap::Options),
     /// Runs pipelines until SIGTERM or Ctrl-C.
     Run(run::Options),
+    /// Checks that a Kafka sink's topics hold exactly what the source held, and changes nothing.
+    /// Exits 0 for an exact copy, 1 for a difference, and 3 if it cannot judge.
+    Verify(verify::Options),
     #[command(flatten)]
     Client(client::Command),
     /// Shows, edits, exports and imports a pipeline's offsets. No running worker is needed.
     #[command(subcommand)]
     Offsets(offsets::Command),
-    /// Shows and replays a pipeline's dead letters. No running worker is needed.
+    /// Shows, replays and discards a pipeline's dead letters. No running worker is needed.
     #[command(subcommand)]
     Dlq(dlq::Command),
     /// Lists the sources, sinks and transforms, or the keys of one type.
@@ -89,8 +86,8 @@ struct Files {
     json: bool,
 }
 
-/// The `demo` command. Its arguments are the values of `--brokers` and `--stay`.
-type Demo = fn(Option<&str>, bool) -> ExitCode;
+/// The `demo` command.
+type Demo = fn(DemoSettings) -> ExitCode;
 
 /// A worker program.
 pub struct Worker {
@@ -123,23 +120,28 @@ impl Worker {
 
         let registry = &self.registry;
         let load = |files: &Files| config::load(&files.paths, files.config.as_deref(), registry);
+        let load_offline = |files: &Files| config::without_secrets(|| load(files));
         match cli.command {
-            Command::Demo { brokers, stay } => match self.demo {
-                Some(demo) => demo(brokers.as_deref(), stay),
+            Command::Demo(options) => match self.demo {
+                Some(run) => demo::run(options, registry, run),
                 None => usage_error(&["this worker was built without the demo"]),
             },
             Command::Init(options) => commands::finish(init::run(&options, registry)),
-            Command::Validate(files) if files.json => validate::as_json(load(&files)),
-            Command::Validate(files) => validate::as_text(load(&files)),
+            Command::Validate(files) if files.json => validate::as_json(load_offline(&files)),
+            Command::Validate(files) => validate::as_text(load_offline(&files)),
             Command::Test(Files { paths, config: worker_file, json }) => {
-                test::run(config::load_tests(&paths, worker_file.as_deref(), registry), json)
+                let load = || config::load_tests(&paths, worker_file.as_deref(), registry);
+                test::run(config::without_secrets(load), json)
             }
-            Command::Resources(files) => commands::finish(resources::run(load(&files), files.json)),
+            Command::Resources(files) => {
+                commands::finish(resources::run(load_offline(&files), files.json))
+            }
             Command::Check(files) => {
                 commands::block_on(check::run(load(&files), registry, files.json))
             }
             Command::Tap(options) => commands::block_on(tap::run(options, registry)),
             Command::Run(options) => run::run(&options, self.registry),
+            Command::Verify(options) => verify::run(&options, registry),
             Command::Client(command) => client::run(command),
             Command::Offsets(command) => commands::block_on(offsets::run(command, registry)),
             Command::Dlq(command) => commands::block_on(dlq::run(command, registry)),

@@ -20,9 +20,11 @@ use super::catalog::{Catalog, Definition, ManagedBy};
 use super::status_store::{FileInventory, FileVersion};
 use super::{Cluster, Node};
 use crate::config::secrets;
-use crate::config::{OnRemoved, PipelineFile, Watch};
+use crate::config::{Diagnostic, OnRemoved, PipelineFile, Watch};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
+
+const MAX_REPORTED_ERRORS: usize = 10;
 
 /// This worker's pipeline files.
 #[derive(Clone, Default, PartialEq)]
@@ -32,6 +34,8 @@ pub(crate) struct Files {
     pub pipelines: BTreeMap<String, File>,
     /// The errors of edits that were refused.
     pub diagnostics: Vec<String>,
+    /// Those of the errors whose files hold no pipeline yet.
+    new_file_errors: Vec<String>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -71,7 +75,9 @@ impl Files {
                 },
             )
         });
-        self.are_watched.then(|| FileInventory { pipelines: pipelines.collect() })
+        let errors = self.new_file_errors.iter().take(MAX_REPORTED_ERRORS);
+        let errors = errors.map(|error| super::local_pipeline::shortened(error)).collect();
+        self.are_watched.then(|| FileInventory { pipelines: pipelines.collect(), errors })
     }
 }
 
@@ -109,6 +115,11 @@ pub(super) async fn watch(node: Arc<Node>, mut watch: Watch) {
             error!(error, "a pipeline file is wrong; its last good version stays");
         }
         files.diagnostics = diagnostics;
+        let is_new = |error: &&Diagnostic| {
+            files.pipelines.values().all(|file| !file.path.starts_with(&error.file))
+        };
+        files.new_file_errors =
+            findings.diagnostics.iter().filter(is_new).map(ToString::to_string).collect();
         node.files.send_if_modified(|old| std::mem::replace(old, files) != *old);
     }
 }

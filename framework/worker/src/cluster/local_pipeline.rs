@@ -1,10 +1,10 @@
 //! The state of one pipeline on this worker, and the status report that is built from it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex};
 
-use shardgate_api::Timestamp;
-use shardgate_runtime::{PipelineMemory, TaskState, TaskStatus};
+use jiff::{SignedDuration, Timestamp};
+use shardgate_runtime::{DeadLetterCounts, PipelineMemory, TaskState, TaskStatus};
 
 use super::lock;
 use super::status_store::{Report, TaskError, TaskRate, TaskReport};
@@ -15,6 +15,12 @@ use crate::terminal::{one_line, shell_word};
 /// All pipelines take their samples at the same multiples of this period, so that their reports are
 /// published together.
 const SAMPLE_SECONDS: i64 = 3;
+
+/// A rate is the average over this many samples.
+const SAMPLES_PER_RATE: usize = 5;
+
+/// An error that is retried recurs within this time. After that, it counts as resolved.
+pub(crate) const ERROR_IS_CURRENT_FOR: SignedDuration = SignedDuration::from_secs(30);
 
 const MAX_ERRORS: usize = 10;
 
@@ -49,7 +55,10 @@ pub(super) struct LocalState {
 #[derive(Default)]
 pub(super) struct Sample {
     at: Option<Timestamp>,
-    records_read: BTreeMap<u32, u64>,
+    /// Each task's count of records at the last samples, oldest first.
+    records_read: BTreeMap<u32, VecDeque<(Timestamp, u64)>>,
+    shares_done: BTreeMap<u32, f32>,
+    dead_letters: DeadLetterCounts,
     rates: BTreeMap<u32, TaskRate>,
     errors: Vec<TaskError>,
 }
@@ -63,6 +72,14 @@ impl LocalPipeline {
     pub(super) fn memory_needed(&self) -> usize {
         let memory = lock(&self.0).memory;
         memory.of(&self.tasks())
+    }
+
+    pub(super) fn has_recent_errors(&self) -> bool {
+        let is_current =
+            |(at, _): &(Timestamp, _)| Timestamp::now().duration_since(*at) < ERROR_IS_CURRENT_FOR;
+        self.tasks()
+            .iter()
+            .any(|task| task.get().1.is_some() || task.errors().iter().any(is_current))
     }
 
     pub(crate) fn wants_tasks(&self) -> bool {
@@ -87,6 +104,10 @@ impl LocalPipeline {
                 TaskReport {
                     state,
                     trace: cause.map(|cause| one_line(local_state.show(&cause)) + &advice),
+                    failed_split: task.failed_record().map(|record| {
+                        [record.split.stream, record.split.name].map(|name| local_state.show(&name))
+                    }),
+                    share_done: local_state.sample.shares_done.get(number).copied(),
                 },
             )
         });
@@ -97,6 +118,7 @@ impl LocalPipeline {
             tasks: tasks.collect(),
             rates: local_state.sample.rates.clone(),
             errors: local_state.sample.errors.clone(),
+            dead_letters: local_state.sample.dead_letters.clone(),
         })
     }
 }
@@ -108,9 +130,9 @@ impl LocalState {
 
     fn advice(&self, task: &TaskStatus) -> String {
         let Self { name, arguments, .. } = self;
-        let skip = task.poison().map(|poison| {
+        let skip = task.failed_record().map(|failed| {
             let (shard, record) =
-                (one_line(shell_word(&poison.split.name)), shell_word(record_name(&poison.origin)));
+                (one_line(shell_word(&failed.split.name)), shell_word(record_name(&failed.origin)));
             format!(
                 "\nOr drop the record: shardgate stop {name} && shardgate offsets skip {arguments} \
                  --shard={shard} --record={record}; shardgate resume {name}"
@@ -127,18 +149,19 @@ impl LocalState {
         if self.sample.at.map(period) == Some(period(now)) {
             return;
         }
-        let seconds =
-            self.sample.at.map_or(1.0, |at| now.duration_since(at).as_secs_f64().max(1.0));
         let mut sample = Sample { at: Some(now), ..Sample::default() };
         for (&number, task) in &self.tasks {
-            let (read, before) = (task.records_read(), self.sample.records_read.get(&number));
-            let rate = TaskRate {
-                records_per_second: (read.saturating_sub(before.copied().unwrap_or(0)) as f64
-                    / seconds)
-                    .ceil() as u64,
-                lag_seconds: task.longest_lag().as_secs(),
-            };
-            sample.records_read.insert(number, read);
+            let read = task.records_read();
+            let mut counts = self.sample.records_read.remove(&number).unwrap_or_default();
+            let (since, before) = counts.front().copied().unwrap_or((now, read));
+            let seconds = now.duration_since(since).as_secs_f64().max(1.0);
+            let per_second = read.saturating_sub(before) as f64 / seconds;
+            let rate = TaskRate::new(per_second, task.longest_lag().as_secs());
+            counts.push_back((now, read));
+            counts.drain(..counts.len().saturating_sub(SAMPLES_PER_RATE));
+            sample.records_read.insert(number, counts);
+            sample.shares_done.extend(task.share_done().map(|share| (number, share)));
+            sample.dead_letters.merge(&task.dead_letters());
             sample.rates.extend((rate != TaskRate::default()).then_some((number, rate)));
             sample.errors.extend(task.errors().into_iter().map(|(at, message)| TaskError {
                 at,
@@ -149,6 +172,7 @@ impl LocalState {
         sample.errors.sort_by_key(|error| std::cmp::Reverse(error.at));
         sample.errors.truncate(MAX_ERRORS);
         sample.errors.iter_mut().for_each(|error| error.message = self.show(&error.message));
+        sample.dead_letters.0.iter_mut().for_each(|each| each.reason = self.show(&each.reason));
         self.sample = sample;
     }
 }

@@ -14,8 +14,10 @@ mod file_sync;
 mod local_pipeline;
 mod membership;
 mod memory_report;
+pub(crate) mod rate_history;
 mod read_only_client;
 mod reconcile;
+mod rotation;
 pub(crate) mod status_store;
 mod supervisor;
 
@@ -34,9 +36,11 @@ use tracing::{error, warn};
 
 use self::catalog::{Catalog, Definition, ManagedBy};
 pub(crate) use self::file_sync::Files;
-pub(crate) use self::local_pipeline::LocalPipeline;
+pub(crate) use self::local_pipeline::{ERROR_IS_CURRENT_FOR, LocalPipeline};
 use self::membership::Membership;
+use self::rate_history::RateHistory;
 pub(crate) use self::read_only_client::{ReadOnlyClient, kafka_uses};
+use self::rotation::CurrentWorkerFile;
 use self::status_store::StatusStore;
 use crate::config::api_policy;
 use crate::config::secrets::Scrubber;
@@ -53,7 +57,9 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 pub(crate) struct Node {
-    pub worker: WorkerFile,
+    /// As it was when the worker started.
+    pub worker: Arc<WorkerFile>,
+    current_worker_file: CurrentWorkerFile,
     pub registry: Registry,
     /// The worker id that statuses and logs show.
     pub id: String,
@@ -67,10 +73,12 @@ pub(crate) struct Node {
     /// Since when this worker has wanted tasks without being a member of the group.
     pub out_of_group_since: Mutex<Option<Timestamp>>,
     pub scrubber: Scrubber,
+    pub rate_history: RateHistory,
     memory: Memory,
     journal: Arc<Journal>,
-    /// The pipelines as built at startup. A `start` of `latest` refers to that moment.
-    prebuilt: Mutex<BTreeMap<String, Pipeline>>,
+    /// The pipelines as built at startup, each with the digest of its references' values. A `start`
+    /// of `latest` refers to that moment.
+    prebuilt: Mutex<BTreeMap<String, (Pipeline, Option<String>)>>,
     /// Notified when anything in `local_pipelines` changes.
     changed: Arc<Notify>,
 }
@@ -117,14 +125,15 @@ impl Node {
         let sections = sections.filter(|(keys, _)| keys.get("brokers").is_some());
         let scrubber =
             sections.fold(Scrubber::default(), |all, (keys, folder)| all.with(keys, folder));
-        let prebuilt =
-            pipelines.into_iter().map(|file| (file.pipeline.name.clone(), file.pipeline));
+        let worker = Arc::new(worker);
         let node = Arc::new(Self {
             scrubber: scrubber
                 .with(&worker.tree()["kafka"], worker.folder())
                 .with(&worker.tree()["connections"], worker.folder()),
             memory: Memory::new(worker.memory_limit.0),
-            prebuilt: Mutex::new(prebuilt.collect()),
+            prebuilt: Mutex::default(),
+            current_worker_file: CurrentWorkerFile::new(&worker),
+            rate_history: RateHistory::default(),
             files: watch::Sender::new(files),
             out_of_group_since: Mutex::new(Some(Timestamp::now())),
             stop: CancellationToken::new(),
@@ -137,6 +146,10 @@ impl Node {
             registry,
             id,
         });
+        for file in pipelines {
+            let values = node.digest_of_values(&Definition::of(&file));
+            lock(&node.prebuilt).insert(file.pipeline.name.clone(), (file.pipeline, values));
+        }
         (Arc::clone(&node), node.run(kafka, watch))
     }
 
@@ -144,6 +157,10 @@ impl Node {
         tokio::spawn(
             self.stop.clone().run_until_cancelled_owned(file_sync::watch(Arc::clone(&self), watch)),
         );
+        if let Some(kafka) = kafka.clone() {
+            let follow_login = rotation::follow_login(Arc::clone(&self), kafka);
+            tokio::spawn(self.stop.clone().run_until_cancelled_owned(follow_login));
+        }
         let mut offered = BTreeMap::new();
         let Some(cluster) =
             self.stop.run_until_cancelled(self.join(kafka.as_ref(), &mut offered)).await
@@ -158,6 +175,7 @@ impl Node {
                 file_sync::sync_catalog(&self, &cluster, offered),
                 cluster.status_store.publish(),
                 self.flush_history_periodically(&cluster),
+                self.rate_history.record(&cluster),
                 identify
             );
         };
@@ -283,14 +301,20 @@ impl Node {
                 api_policy::check(&definition.pipeline, &node.worker)?;
             }
             let folder = node.folder_of(definition.name(), &definition);
-            let scrubber = node.scrubber.clone().with(&definition.pipeline, &folder);
-            match PipelineFile::from_tree(
-                definition.pipeline,
-                &folder,
-                is_from_api,
-                &node.worker,
-                &node.registry,
-            ) {
+            let with_secrets = |scrubber: Scrubber| {
+                let worker = &node.worker;
+                let sections = ["kafka", "connections"].map(|key| &worker.tree()[key]);
+                let scrubber =
+                    sections.iter().fold(scrubber, |all, keys| all.with(keys, worker.folder()));
+                scrubber.with(&definition.pipeline, &folder)
+            };
+            // A secret can change during the build, so the values from both before and after it count.
+            let scrubber = with_secrets(node.scrubber.clone());
+            let (tree, worker) = (definition.pipeline.clone(), node.current_worker_file());
+            let built =
+                PipelineFile::from_tree(tree, &folder, is_from_api, &worker, &node.registry);
+            let scrubber = with_secrets(scrubber);
+            match built {
                 Ok(file) => {
                     let arguments = node.arguments_for(&file.pipeline.name);
                     Ok((node.history_sources().attach(file, &node.worker, arguments), scrubber))

@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use shardgate_api::{Result, Timestamp};
 use shardgate_kafka::{Contents, Table};
-use shardgate_runtime::TaskState;
+use shardgate_runtime::{DeadLetterCounts, TaskState};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout_at};
 use tracing::debug;
@@ -40,6 +40,9 @@ pub(super) struct Heartbeat {
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct FileInventory {
     pub pipelines: BTreeMap<String, FileVersion>,
+    /// The errors of files that have never been valid, and so belong to no pipeline.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub errors: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -66,12 +69,38 @@ pub(crate) struct Report {
     /// Recent errors, newest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub errors: Vec<TaskError>,
+    /// Since the worker was given its tasks.
+    #[serde(default, skip_serializing_if = "DeadLetterCounts::is_empty")]
+    pub dead_letters: DeadLetterCounts,
+}
+
+impl Report {
+    /// In a backfill: the average progress of the tasks, from 0 to 1.
+    pub(crate) fn share_done<'a>(reports: impl IntoIterator<Item = &'a Self>) -> Option<f32> {
+        let tasks = reports.into_iter().flat_map(|report| report.tasks.values());
+        let shares: Vec<_> = tasks.filter_map(|task| task.share_done).collect();
+        (!shares.is_empty()).then(|| shares.iter().sum::<f32>() / shares.len() as f32)
+    }
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct TaskRate {
-    pub records_per_second: u64,
+    /// The rate's whole part.
+    records_per_second: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    thousandths: Option<u16>,
     pub lag_seconds: u64,
+}
+
+impl TaskRate {
+    pub(super) fn new(per_second: f64, lag_seconds: u64) -> Self {
+        let thousandths = Some((per_second.fract() * 1000.0) as u16).filter(|part| *part > 0);
+        Self { records_per_second: per_second as u64, thousandths, lag_seconds }
+    }
+
+    pub(crate) fn per_second(self) -> f64 {
+        self.records_per_second as f64 + f64::from(self.thousandths.unwrap_or(0)) / 1000.0
+    }
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -86,6 +115,12 @@ pub(crate) struct TaskReport {
     pub state: TaskState,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub trace: Option<String>,
+    /// The stream and the name of the split whose record has stopped the task.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub failed_split: Option<[String; 2]>,
+    /// In a backfill: the task's progress, from 0 to 1.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub share_done: Option<f32>,
 }
 
 /// The workers whose heartbeats are fresh.
@@ -107,6 +142,11 @@ impl LiveWorkers {
         name: &'a str,
     ) -> impl Iterator<Item = &'a FileVersion> {
         self.inventory.iter().filter_map(move |all| all.pipelines.get(name))
+    }
+
+    /// The errors of files that belong to no pipeline.
+    pub(crate) fn file_errors(&self) -> BTreeSet<&str> {
+        self.inventory.iter().flat_map(|all| &all.errors).map(String::as_str).collect()
     }
 
     /// Whether some worker has the files of both pipelines.
@@ -170,7 +210,7 @@ impl StatusStore {
     }
 
     /// Counts only the workers whose heartbeat arrived after `since`.
-    pub(super) fn live_workers_since(&self, since: Option<std::time::Instant>) -> LiveWorkers {
+    pub(crate) fn live_workers_since(&self, since: Option<std::time::Instant>) -> LiveWorkers {
         let contents = self.contents.borrow();
         let workers: BTreeMap<_, _> = below(&contents, &["worker"])
             .filter_map(|(instance, cell)| {

@@ -11,14 +11,14 @@ use shardgate_runtime::{
     Backoff, Memory, Pipeline, PipelineMemory, Runner, TaskState, TaskStatus, register_metrics,
 };
 use tokio::sync::watch;
-use tokio::task::JoinHandle;
+use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, error, info, warn};
 
 use super::catalog::{Definition, Restarts};
 use super::local_pipeline::{LocalPipeline, LocalState};
-use super::{Cluster, Node, explain, lock};
+use super::{Cluster, Node, explain, lock, rotation};
 use crate::config::State;
 
 /// The catalog's entries for the pipeline.
@@ -45,6 +45,8 @@ struct Supervisor {
     /// The definition's digest and the latest restart request at the time of the last build.
     built: Option<(String, Option<i64>)>,
     runner: Option<Runner>,
+    /// The digest of the values of the references that the runner was built with.
+    values: Option<String>,
     /// The value of `Assignment::missing_topics` when the tasks topic was last prepared.
     prepared: Option<u64>,
     started: BTreeMap<u32, Started>,
@@ -67,6 +69,7 @@ pub(super) async fn supervise(
         memory: None,
         built: None,
         runner: None,
+        values: None,
         prepared: None,
         started: BTreeMap::new(),
         retry: None,
@@ -83,6 +86,11 @@ pub(super) async fn supervise(
             biased;
             changed = plans.changed() => if changed.is_err() { break },
             _ = assignment.changed() => {}
+            () = supervisor.secrets_changed(&plan), if runner.is_some() => {
+                info!("a secret has changed while tasks are failing; starting them again with its new value");
+                supervisor.end_tasks(|_, _| true).await;
+                supervisor.built = None;
+            }
             Some(error) = OptionFuture::from(runner.as_ref().map(Runner::disagreement)) => supervisor.withdraw(&error).await,
             () = sleep_until(supervisor.retry.unwrap_or_else(Instant::now)), if supervisor.retry.is_some() && !stop.is_cancelled() => {}
         }
@@ -135,13 +143,32 @@ impl Supervisor {
         }
     }
 
+    async fn current_values(&self, plan: &Plan) -> Option<String> {
+        let (node, definition) = (Arc::clone(&self.node), Arc::clone(&plan.definition));
+        spawn_blocking(move || node.digest_of_values(&definition)).await.ok()?
+    }
+
+    /// Resolves once a task has errors, as after a failed login, and a reference has a new value.
+    async fn secrets_changed(&self, plan: &Plan) {
+        loop {
+            sleep(rotation::CHECK_INTERVAL).await;
+            if self.local.has_recent_errors()
+                && self.current_values(plan).await.is_some_and(|now| Some(now) != self.values)
+            {
+                return;
+            }
+        }
+    }
+
     /// Builds the runner. If that fails, this worker leaves the pipeline's tasks to the other
     /// workers.
     async fn build(&mut self, plan: &Plan, digest: &str) {
+        let values = self.current_values(plan).await;
         let (built, name) =
             (self.node.build(&plan.definition).await, plan.definition.name().to_owned());
         let prebuilt =
-            lock(&self.node.prebuilt).remove(&name).filter(|early| early.definition == digest);
+            lock(&self.node.prebuilt).remove(&name).filter(|(early, _)| early.definition == digest);
+        self.values = prebuilt.as_ref().map_or(values, |(_, early)| early.clone());
         if let (Err(diagnostics), Some(runner)) = (&built, &self.runner)
             && runner.pipeline().definition == digest
         {
@@ -159,7 +186,7 @@ impl Supervisor {
         match built {
             Ok((pipeline, scrubber)) => {
                 let pipeline = match prebuilt {
-                    Some(early) => {
+                    Some((early, _)) => {
                         Pipeline { history: pipeline.history, former: pipeline.former, ..early }
                     }
                     None => pipeline,

@@ -36,17 +36,27 @@ fn check_reference(path: &[String], reference: &str, worker: &WorkerFile) -> Res
     }
     match Reference::parse(reference)? {
         Reference::File(file, _) => check_file(file, worker),
+        Reference::Stored(store, id, _) => {
+            let name = format!("{}:{id}", store.name());
+            is_listed(&name, &worker.api.allowed_secrets).then_some(()).ok_or(format!(
+                "the secret {name} is not in the worker file's `api.allowed_secrets`"
+            ))
+        }
         Reference::Variable(name, _) => {
-            let allows = |allowed: &String| {
-                allowed.strip_suffix('*').map_or(allowed == name, |prefix| name.starts_with(prefix))
-            };
             let is_allowed =
-                name != TOKEN_VARIABLE && worker.api.allowed_variables.iter().any(allows);
+                name != TOKEN_VARIABLE && is_listed(name, &worker.api.allowed_variables);
             is_allowed.then_some(()).ok_or(format!(
                 "the variable {name} is not in the worker file's `api.allowed_variables`"
             ))
         }
     }
+}
+
+/// An entry of `list` that ends in `*` stands for every name with that prefix.
+fn is_listed(name: &str, list: &[String]) -> bool {
+    list.iter().any(|entry| {
+        entry.strip_suffix('*').map_or(entry == name, |prefix| name.starts_with(prefix))
+    })
 }
 
 /// The result does not reveal whether a file outside the allowed paths exists.

@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 use shardgate_api::config::ConfigError;
 
+use super::expand::Reference;
 use super::outline::Outline;
-use super::{Diagnostic, expand, text, yaml};
+use super::{Diagnostic, expand, stored_secrets, text, yaml};
 
 #[derive(Clone)]
 pub(crate) struct Document {
@@ -74,8 +75,13 @@ impl Document {
 
     /// Expands a part of the tree. Its keys must have the same paths as in the whole tree.
     pub(super) fn expand(&self, mut tree: Value) -> Result<Value, Vec<Diagnostic>> {
-        let errors =
-            expand::expand(&mut tree, &mut |_, reference| expand::look_up(reference, &self.folder));
+        let errors = expand::expand(&mut tree, &mut |key, reference| {
+            let is_stored = matches!(Reference::parse(reference)?, Reference::Stored(..));
+            match is_stored.then(|| stored_secrets::stand_in(&self.path, key)).flatten() {
+                Some(stand_in) => Ok(stand_in.to_owned()),
+                None => expand::look_up(reference, &self.folder),
+            }
+        });
         if errors.is_empty() { Ok(tree) } else { Err(self.locate_all(errors)) }
     }
 

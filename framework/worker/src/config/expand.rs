@@ -1,9 +1,12 @@
-//! Expands `${VAR}`, `${VAR:-default}` and `${file:PATH}` inside values.
+//! Expands `${VAR}`, `${file:PATH}`, `${secretsmanager:ID}` and the other references inside values.
 
 use std::path::Path;
 
 use serde_json::Value;
 use shardgate_api::config::ConfigError;
+use shardgate_aws::SecretStore;
+
+use super::stored_secrets;
 
 /// Limit on the total size of all expanded references in one tree.
 const MAX_BYTES: usize = 4 << 20;
@@ -89,8 +92,10 @@ fn expand_text(
 pub(crate) enum Reference<'a> {
     /// The variable's name and its default.
     Variable(&'a str, Option<&'a str>),
-    /// The file's path, and optionally the key of one of its `KEY=VALUE` lines.
+    /// The file's path, and optionally a key in it.
     File(&'a str, Option<&'a str>),
+    /// A secret's name or ARN, and optionally a key in its JSON.
+    Stored(SecretStore, &'a str, Option<&'a str>),
 }
 
 impl<'a> Reference<'a> {
@@ -103,16 +108,52 @@ impl<'a> Reference<'a> {
         if let Some((path, key)) = reference.strip_prefix("file:").map(|rest| parts(rest, ":")) {
             return Ok(Self::File(path, key));
         }
+        if let Some(rest) = reference.strip_prefix("secretsmanager:").filter(|rest| is_id(rest)) {
+            // An ARN has six colons of its own.
+            let colon = rest.match_indices(':').nth(if rest.starts_with("arn:") { 6 } else { 0 });
+            let (id, key) =
+                colon.map_or((rest, None), |(at, _)| (&rest[..at], Some(&rest[at + 1..])));
+            return Ok(Self::Stored(SecretStore::SecretsManager, id, key));
+        }
+        if let Some(name) = reference.strip_prefix("ssm:").filter(|rest| is_id(rest)) {
+            return Ok(Self::Stored(SecretStore::ParameterStore, name, None));
+        }
         let (name, default) = parts(reference, ":-");
         let name = name.strip_prefix("env:").unwrap_or(name);
         if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
-            return Err("expected `${VAR}`, `${VAR:-default}` or `${file:PATH}`; write `$${` for a literal `${`".into());
+            return Err("expected `${VAR}`, `${VAR:-default}`, `${file:PATH}`, `${secretsmanager:ID}` or `${ssm:NAME}`; write `$${` for a literal `${`".into());
         }
         Ok(Self::Variable(name, default))
     }
 }
 
-/// Resolves a reference from this process's environment and files. Paths are relative to `folder`.
+/// `${ssm:-x}` is a variable with a default.
+fn is_id(text: &str) -> bool {
+    !text.is_empty() && !text.starts_with('-')
+}
+
+/// A digest of the current values of all references in `tree`. `None` if one cannot be resolved.
+pub(crate) fn digest_of_values(tree: &Value, folder: &Path) -> Option<String> {
+    let mut tree = tree.clone();
+    let errors = expand(&mut tree, &mut |_, reference| look_up(reference, folder));
+    errors.is_empty().then(|| super::pipeline::sha256_hex(&tree))
+}
+
+/// Selects a top-level field of a JSON object. An error completes the phrase "the file ...", and
+/// quotes nothing of `text`.
+fn json_field(text: &str, key: &str) -> Result<String, String> {
+    let Ok(Value::Object(mut fields)) = serde_json::from_str(text) else {
+        return Err(format!("is not a JSON object, so it has no key {key:?}"));
+    };
+    match fields.remove(key) {
+        None | Some(Value::Null) => Err(format!("has no key {key:?}")),
+        Some(Value::String(text)) => Ok(text),
+        Some(other) => Ok(other.to_string()),
+    }
+}
+
+/// Resolves a reference from this process's environment and files, or from AWS. Paths are relative
+/// to `folder`. It can block.
 pub(crate) fn look_up(reference: &str, folder: &Path) -> Result<String, String> {
     resolve(reference, &|name| std::env::var(name).ok(), folder)
 }
@@ -120,10 +161,21 @@ pub(crate) fn look_up(reference: &str, folder: &Path) -> Result<String, String> 
 fn resolve(reference: &str, environment: Environment<'_>, folder: &Path) -> Result<String, String> {
     let (name, default) = match Reference::parse(reference)? {
         Reference::Variable(name, default) => (name, default),
+        Reference::Stored(store, id, key) => {
+            let value =
+                stored_secrets::read(store, id).map_err(|cause| format!("cannot be read: {cause}"));
+            let value =
+                value.and_then(|text| key.map_or(Ok(text.clone()), |key| json_field(&text, key)));
+            return value.map_err(|cause| format!("the secret {}:{id} {cause}", store.name()));
+        }
         Reference::File(path, key) => {
             let text = super::text::read(&folder.join(path))
                 .map_err(|reason| format!("the file {path:?} {reason}"))?;
             let Some(key) = key else { return Ok(text.trim_end_matches(['\r', '\n']).to_owned()) };
+            if text.trim_start().starts_with('{') {
+                return json_field(&text, key)
+                    .map_err(|cause| format!("the file {path:?} {cause}"));
+            }
             let line = text
                 .lines()
                 .filter_map(|line| line.split_once('='))
@@ -186,6 +238,33 @@ mod tests {
             expanded("${env:A} ${file:Cargo.toml:name}").unwrap(),
             "a: [${B}] \"shardgate-worker\""
         );
+    }
+
+    #[test]
+    fn a_secret_s_key_follows_its_name_or_its_arn() {
+        let arn = "arn:aws:secretsmanager:eu-west-1:123456789012:secret:db-AbCdEf";
+        for id in ["prod/db", arn] {
+            for (suffix, expected) in [("", None), (":a:b", Some("a:b"))] {
+                let text = format!("secretsmanager:{id}{suffix}");
+                let parsed = Reference::parse(&text);
+                assert!(
+                    matches!(parsed, Ok(Reference::Stored(_, found, key)) if (found, key) == (id, expected))
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn a_json_key_gives_text_or_a_number_and_an_error_shows_no_value() {
+        let json = r#"{"password":"hunter2","port":5432}"#;
+        assert_eq!(
+            ["password", "port"].map(|key| json_field(json, key).unwrap()),
+            ["hunter2", "5432"]
+        );
+        for text in [json, "hunter2", r#"{"a":hunter2}"#] {
+            let error = json_field(text, "user").unwrap_err();
+            assert!(error.contains("user") && !error.contains("hunter"), "{error}");
+        }
     }
 
     #[test]

@@ -50,6 +50,14 @@ impl Identity {
             .map(|step| ROUTING_KEYS.map(|key| &step[key]))
             .collect();
         let errors = &expanded["errors"];
+        let mut expansion = vec![
+            json!(source.is_shared.then_some(&source.names)),
+            json!(sink.is_shared.then_some(&sink.names)),
+            json!(routes),
+            errors["dead_letter_topic"].clone(),
+            errors["dead_letter_table"].clone(),
+        ];
+        expansion.extend(expanded["source"].get("end").filter(|end| !end.is_null()).cloned());
         Self {
             sources: source
                 .names
@@ -57,13 +65,7 @@ impl Identity {
                 .map(|name| short_digest(&json!([source.kind, name])))
                 .collect(),
             sink: short_digest(&json!([sink.kind, sink.names])),
-            expansion: short_digest(&json!([
-                source.is_shared.then_some(&source.names),
-                sink.is_shared.then_some(&sink.names),
-                routes,
-                errors["dead_letter_topic"],
-                errors["dead_letter_table"],
-            ])),
+            expansion: short_digest(&expansion.into()),
         }
     }
 }

@@ -29,7 +29,7 @@ pub(super) struct KafkaKeys {
 const KAFKA_KEYS: [&str; 4] = ["brokers", "tls", "auth", "properties"];
 
 /// Selects the Kafka connection keys of a section.
-fn kafka_keys(section: &Value) -> Value {
+pub(super) fn kafka_keys(section: &Value) -> Value {
     KAFKA_KEYS.into_iter().filter_map(|key| Some((key, section.get(key)?.clone()))).collect()
 }
 

@@ -14,6 +14,7 @@ mod pipeline_keys;
 pub(crate) mod schema;
 pub(crate) mod secrets;
 mod section;
+pub(crate) mod stored_secrets;
 mod test_cases;
 pub(crate) mod text;
 mod transforms;
@@ -36,6 +37,7 @@ pub(crate) use self::names::check_name;
 pub(crate) use self::pipeline::{PipelineFile, digest};
 pub(crate) use self::pipeline_keys::State;
 pub(crate) use self::section::is_kafka;
+pub(crate) use self::stored_secrets::without_secrets;
 pub(crate) use self::test_cases::{Input, Sample, Test, TestSuite};
 pub(crate) use self::transforms::MAX_STEPS;
 pub(crate) use self::watch::Watch;
@@ -57,17 +59,18 @@ pub(crate) fn load(
     let mut worker = config.map(WorkerFile::read).transpose()?.unwrap_or_default();
     shardgate_kafka::limit_connections_per_second(worker.kafka_connections_per_second);
     if worker.kafka.is_none() {
-        let mut found = Vec::<Value>::new();
+        let (mut found, mut first) = (Vec::<Value>::new(), None);
         // Errors in the files are reported by the second pass below.
         let _ = build_each(paths, config, |document| {
             for keys in kafka::named_by(&pipeline::expanded(document)?, document, &worker) {
+                first.get_or_insert_with(|| document.clone());
                 found.extend(
                     found.iter().all(|known| known["brokers"] != keys["brokers"]).then_some(keys),
                 );
             }
             Ok(())
         });
-        worker.kafkas_of_pipelines = found;
+        (worker.kafkas_of_pipelines, worker.kafka_document) = (found, first);
     }
     let mut paths_by_name = BTreeMap::new();
     let pipelines = build_each(paths, config, |document| {

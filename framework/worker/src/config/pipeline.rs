@@ -32,6 +32,9 @@ pub(crate) struct PipelineFile {
     /// The pipeline has no history until [`history::Sources::attach`] adds one.
     pub pipeline: Pipeline,
     pub identity: Identity,
+    /// The connection keys of a `kafka` sink, expanded.
+    pub sink_kafka: Option<Value>,
+    pub dead_letter_topic: Option<String>,
     /// The part of the checkpoint store that holds the history, if the worker has no Kafka.
     pub history_store: Option<Arc<dyn CheckpointStore>>,
 }
@@ -164,6 +167,8 @@ impl PipelineFile {
             state: keys.state,
             is_from_api: document.is_from_api,
             pipeline: pipeline.with_deadlines(),
+            sink_kafka: super::is_kafka(&sink_keys).then(|| super::kafka::kafka_keys(&sink_keys)),
+            dead_letter_topic: context.dead_letter_topic,
             identity,
             history_store,
             tree,

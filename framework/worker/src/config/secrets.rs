@@ -42,7 +42,10 @@ fn is_only_a_reference(value: &str) -> bool {
         .and_then(|rest| rest.strip_suffix('}'))
         .filter(|inside| !inside.contains('}'));
     let reference = inside.and_then(|inside| Reference::parse(inside).ok());
-    matches!(reference, Some(Reference::File(..) | Reference::Variable(_, None | Some(""))))
+    matches!(
+        reference,
+        Some(Reference::File(..) | Reference::Stored(..) | Reference::Variable(_, None | Some("")))
+    )
 }
 
 /// The keys of `tree` that hold a literal secret, with their values.

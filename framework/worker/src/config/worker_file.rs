@@ -15,7 +15,7 @@ use shardgate_kafka::DEFAULT_CONNECTIONS_PER_SECOND;
 
 use super::document::Document;
 use super::names::NameKeys;
-use super::{Diagnostic, check_name, diagnostics, kafka};
+use super::{Diagnostic, check_name, diagnostics, expand, kafka, pipeline};
 
 /// The API token has no flag, because flags are visible in the process list.
 pub(crate) const TOKEN_VARIABLE: &str = "SHARDGATE_API_TOKEN";
@@ -63,6 +63,9 @@ pub(crate) struct WorkerFile {
     /// startup.
     #[serde(skip)]
     pub kafkas_of_pipelines: Vec<Value>,
+    /// The pipeline that names the first of those.
+    #[serde(skip)]
+    pub(super) kafka_document: Option<Document>,
     #[serde(skip)]
     pub(super) document: Option<Document>,
 }
@@ -86,14 +89,29 @@ pub(crate) struct Api {
     pub token: Option<Secret>,
     /// Allows the API to listen on an address other than loopback without a token.
     pub insecure: bool,
+    /// Serves the API and the status page over HTTPS.
+    pub tls: Option<ApiTls>,
     /// The environment variables that a config from the API may use. `APP_*` allows all variables
     /// with that prefix.
     pub allowed_variables: Vec<String>,
+    /// The secrets that a config from the API may use, such as `secretsmanager:prod/db` or
+    /// `ssm:/shardgate/*`.
+    pub allowed_secrets: Vec<String>,
     /// The files that a config from the API may read. A folder allows all files in it.
     pub allowed_files: Vec<PathBuf>,
     /// The folders in which a pipeline from the API may read and write: for `file` connectors,
     /// `file://` URLs, spools, checkpoints and dead letters.
     pub allowed_folders: Vec<PathBuf>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct ApiTls {
+    /// The PEM file with the certificate, followed by any intermediate certificates. A renewed
+    /// certificate is picked up while the worker runs.
+    pub cert_file: PathBuf,
+    /// The PEM file with the certificate's unencrypted key.
+    pub key_file: PathBuf,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -122,6 +140,7 @@ impl Default for WorkerFile {
             kafka_connections_per_second: DEFAULT_CONNECTIONS_PER_SECOND,
             names: NameKeys::default(),
             connections: BTreeMap::new(),
+            kafka_document: None,
             document: None,
         }
     }
@@ -154,6 +173,30 @@ impl WorkerFile {
         let Api { allowed_files, allowed_folders, .. } = &mut file.api;
         allowed_files.iter_mut().chain(allowed_folders).for_each(|path| *path = folder.join(&path));
         Ok(file)
+    }
+
+    /// A digest of the current values of the references that connections and the cluster's Kafka
+    /// depend on. `None` if one cannot be resolved. It can block.
+    pub(crate) fn digest_of_values(&self) -> Option<String> {
+        let own = self.document.iter().map(|document| (document, &["kafka", "connections"][..]));
+        let named =
+            self.kafka_document.iter().map(|each| (each, &["sink", "checkpoints", "source"][..]));
+        let sections = own.chain(named).flat_map(|(document, keys)| {
+            keys.iter().map(|key| expand::digest_of_values(&document.tree[key], &document.folder))
+        });
+        sections.collect()
+    }
+
+    /// The same file, with the current values of its references. It can block.
+    pub(crate) fn with_current_values(&self) -> Result<Self, Vec<Diagnostic>> {
+        let mut fresh = self.document.as_ref().map(Self::build).transpose()?.unwrap_or_default();
+        if let Some(document) = &self.kafka_document {
+            let named = kafka::named_by(&pipeline::expanded(document)?, document, &fresh);
+            let others = self.kafkas_of_pipelines.iter().skip(1).cloned();
+            fresh.kafkas_of_pipelines = named.into_iter().take(1).chain(others).collect();
+            fresh.kafka = self.kafka.as_ref().and(fresh.kafkas_of_pipelines.first().cloned());
+        }
+        Ok(fresh)
     }
 
     /// Returns the connection's name, its keys, and the document that defines it.
@@ -207,6 +250,12 @@ impl WorkerFile {
         }
         if self.api.token.as_ref().is_some_and(|token| token.expose().trim().is_empty()) {
             return Err(ConfigError::new("is empty").under("token").under("api"));
+        }
+        let has_store =
+            |name: &String| name.starts_with("secretsmanager:") || name.starts_with("ssm:");
+        if !self.api.allowed_secrets.iter().all(has_store) {
+            let error = ConfigError::new("each entry must begin with `secretsmanager:` or `ssm:`");
+            return Err(error.under("allowed_secrets").under("api"));
         }
         if !(1..=10_000).contains(&self.kafka_connections_per_second) {
             let error = ConfigError::new("must be from 1 to 10000");

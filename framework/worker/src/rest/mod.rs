@@ -3,6 +3,7 @@
 mod connectors;
 pub(crate) mod flat;
 mod guard;
+mod health;
 mod loggers;
 mod offsets;
 mod plugins;
@@ -10,6 +11,7 @@ mod reply;
 pub(crate) mod server;
 mod status;
 mod status_page;
+pub(crate) mod tls;
 
 use std::sync::Arc;
 

@@ -4,13 +4,15 @@ use std::collections::BTreeMap;
 
 use axum::extract::{Path, RawQuery};
 use serde_json::{Value, json};
-use shardgate_runtime::TaskState;
+use shardgate_api::Timestamp;
+use shardgate_runtime::{DeadLetterCounts, TaskState};
 use tracing::info;
 
+use super::health::Evidence;
 use super::reply::{ApiError, Reply, parameter, quoted, reply};
 use super::{Api, VERSION, flat};
 use crate::cluster::catalog::Definition;
-use crate::cluster::status_store::LiveWorkers;
+use crate::cluster::status_store::{LiveWorkers, Report};
 use crate::config::State;
 
 /// The status of a connector or a task, with Kafka Connect's state names.
@@ -71,7 +73,8 @@ impl Api {
             for (number, task) in report.tasks.range(..count) {
                 let state = match task.state {
                     TaskState::Starting => "UNASSIGNED",
-                    TaskState::Running => "RUNNING",
+                    // Kafka Connect's clients know no state for a task that has finished.
+                    TaskState::Running | TaskState::Finished => "RUNNING",
                     TaskState::Restarting => "RESTARTING",
                     TaskState::Failed => "FAILED",
                     TaskState::Paused => "PAUSED",
@@ -111,6 +114,23 @@ impl Api {
             rest["file_error"] = "no worker has its file".into();
         } else if let Some(error) = broken {
             rest["file_error"] = error.into();
+        }
+        let mut dead_letters = DeadLetterCounts::default();
+        reports.iter().for_each(|(_, report)| dead_letters.merge(&report.dead_letters));
+        let evidence = Evidence {
+            state: if is_stopped { State::Stopped } else { self.cluster.catalog.state(name) },
+            refusal: trace.as_deref(),
+            file_error: rest["file_error"].as_str(),
+            task_count: count,
+            reports: &reports,
+            dead_letters: &dead_letters,
+        };
+        rest["health"] = json!(evidence.health(Timestamp::now()));
+        if !dead_letters.is_empty() {
+            rest["dead_letters"] = json!(dead_letters);
+        }
+        if let Some(share) = Report::share_done(reports.iter().map(|(_, report)| report)) {
+            rest["share_done"] = json!((f64::from(share) * 1000.0).round() / 1000.0);
         }
         Overview { connector: Condition { state, worker_id, trace }, tasks, rest }
     }

@@ -10,6 +10,7 @@ use axum::http::header;
 use axum::response::Redirect;
 use axum::routing::{MethodRouter, get};
 use serde_json::{Value, json};
+use shardgate_api::Timestamp;
 use shardgate_runtime::SplitStatus;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
@@ -62,7 +63,9 @@ pub(super) fn routes() -> Router<Arc<Node>> {
         .route("/ui/page.js", script(include_str!("../../ui/page.js")))
         .route("/ui/elements.js", script(include_str!("../../ui/elements.js")))
         .route("/ui/lineage.js", script(include_str!("../../ui/lineage.js")))
+        .route("/ui/charts.js", script(include_str!("../../ui/charts.js")))
         .route("/ui/pipelines", get(pipelines))
+        .route("/ui/pipelines/{name}/history", get(history))
         .route("/ui/pipelines/{name}/splits", get(move |api, name| splits(api, name, cache)))
 }
 
@@ -72,11 +75,14 @@ async fn pipelines(api: Api) -> Reply {
     let describe = |definition: Definition| {
         let mut status = api.overview(&definition, &live_workers).to_json();
         for (worker, report) in status_store.reports(definition.name(), &live_workers) {
-            for (number, rate) in report.rates {
-                let task = status["tasks"]
-                    .get_mut(number as usize)
-                    .filter(|task| task["worker_id"] == *worker);
-                task.into_iter().for_each(|task| task["pace"] = json!(rate));
+            for (number, own) in report.tasks {
+                let task = status["tasks"].get_mut(number as usize);
+                let Some(task) = task.filter(|task| task["worker_id"] == *worker) else { continue };
+                let rate = report.rates.get(&number).copied().unwrap_or_default();
+                task["activity"] = json!(own.state);
+                task["records_per_second"] = rate.per_second().into();
+                task["lag_seconds"] = rate.lag_seconds.into();
+                task["failed_split"] = json!(own.failed_split);
             }
         }
         (status["source"], status["sink"]) =
@@ -86,7 +92,14 @@ async fn pipelines(api: Api) -> Reply {
     let all = Value::from_iter(api.cluster.catalog.definitions().map(describe));
     reply(
         200,
-        json!({ "cluster": api.node.worker.cluster, "workers": live_workers.worker_ids(), "is_cut_off": !live_workers.has_self, "pipelines": all }),
+        json!({ "cluster": api.node.worker.cluster, "workers": live_workers.worker_ids(), "is_cut_off": !live_workers.has_self, "file_errors": live_workers.file_errors(), "pipelines": all }),
+    )
+}
+
+async fn history(api: Api, Path(name): Path<String>) -> Reply {
+    reply(
+        200,
+        json!({ "now": Timestamp::now().as_second(), "points": api.node.rate_history.of(&name) }),
     )
 }
 
@@ -128,11 +141,15 @@ async fn list_splits(opened: &OpenedPipeline) -> Result<Value, ApiError> {
     all.retain(|status| status.is_listed);
     let split = |status: &SplitStatus| {
         let SplitStatus { split, parents, activity, task, position, .. } = status;
+        // An edited position has the Unix epoch as its time.
+        let read_through = status.read_through.filter(|time| *time != Timestamp::UNIX_EPOCH);
+        let unread =
+            read_through.map(|time| Timestamp::now().duration_since(time).as_secs().max(0));
         let range = status
             .range
             .as_ref()
             .map(|range| [range.start(), range.end()].map(|hash| *hash as f64 / u128::MAX as f64));
-        json!({ "name": split.name, "parents": parents, "state": activity, "task": task, "position": position, "range": range })
+        json!({ "name": split.name, "parents": parents, "state": activity, "task": task, "position": position, "range": range, "unread_seconds": unread })
     };
     let streams = all.chunk_by(|a, b| a.split.stream == b.split.stream).map(|splits| {
         let name = pipeline.source.label_values(&splits[0].split).into_iter().next();

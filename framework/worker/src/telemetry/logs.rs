@@ -10,6 +10,7 @@ use tracing_subscriber::prelude::*;
 use tracing_subscriber::{EnvFilter, Registry, reload};
 
 use crate::cluster::lock;
+use crate::terminal::LogWriter;
 
 const MAX_LOGGERS: usize = 100;
 
@@ -95,7 +96,7 @@ pub(crate) fn start_logs(format: LogFormat, is_worker: bool) {
     // The AWS libraries log tokens and record data. Their errors are returned to us anyway.
     let without_aws = filter_fn(|event| !event.target().starts_with("aws_"));
     let logs = tracing_subscriber::fmt::layer()
-        .with_writer(std::io::stderr)
+        .with_writer(|| LogWriter)
         .with_target(false)
         .log_internal_errors(false);
     let logs = match format {

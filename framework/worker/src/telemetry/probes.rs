@@ -51,7 +51,7 @@ fn unready_reasons(node: &Node) -> Vec<String> {
                 })
             };
             match own.tasks.get(&task).map(|task| task.state) {
-                Some(TaskState::Running | TaskState::Paused) => {}
+                Some(TaskState::Running | TaskState::Paused | TaskState::Finished) => {}
                 Some(state) => reasons.push(format!("{name} task {task}: {}", state.name())),
                 None if is_taken() => {}
                 None => reasons.push(format!("{name} task {task}: unassigned")),

@@ -15,9 +15,12 @@ use tokio::time::timeout;
 use super::{history_sources, names_to_run, require_pipelines};
 use crate::cluster::{self, ReadOnlyClient, explain};
 use crate::config::document::Document;
-use crate::config::{self, Diagnostic, Loaded, PipelineFile, WorkerFile, may_route};
+use crate::config::{
+    self, Diagnostic, Loaded, PipelineFile, WorkerFile, may_route, stored_secrets,
+};
 use crate::history::Sources;
 use crate::offsets::{arguments_for, with_retries};
+use crate::rest::tls;
 use crate::terminal::{one_line, print};
 
 const MAX_CONCURRENT_PIPELINES: usize = 4;
@@ -33,6 +36,10 @@ pub(crate) async fn run(
     let Loaded { worker, pipelines } = require_pipelines(loaded)?;
     let own = async {
         let mut list = Checklist::default();
+        note_secrets(worker.tree(), &mut list);
+        if worker.api.tls.is_some() {
+            list.tried("read the API's certificate", tls::acceptor(&worker).map_err(Error::fail));
+        }
         if let Some(keys) = worker.cluster_kafka() {
             let uses = cluster::kafka_uses(
                 &worker,
@@ -118,6 +125,7 @@ async fn check(
     registry: &Registry,
 ) -> Vec<Finding> {
     let (pipeline, mut list) = (&file.pipeline, Checklist::default());
+    note_secrets(&file.tree, &mut list);
     let mut document = Document::stored(file.tree.clone(), &file.folder, false);
     document.is_observer = true;
     let work = async {
@@ -151,6 +159,13 @@ async fn check(
         list.tried("finish the check", Err::<(), _>(error));
     }
     list.findings
+}
+
+/// Loading the files has read their secrets. One that cannot be read is an error in its file.
+fn note_secrets(tree: &Value, list: &mut Checklist) {
+    for (store, id) in stored_secrets::named_in([tree]) {
+        list.tried(format_args!("read the secret {}:{id}", store.name()), Ok(()));
+    }
 }
 
 async fn check_transforms(file: &PipelineFile, list: &mut Checklist) {

@@ -13,7 +13,7 @@ use crate::terminal::{one_line, print, print_stderr, usage_error};
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
-    /// Shows each pipeline's state and tasks. Exits 1 if any has failed.
+    /// Shows each pipeline's health and tasks, the worst first. Exits 1 if any has failed.
     Status(Target),
     /// Pauses a pipeline's tasks after a last commit. The tasks stay assigned to their workers.
     Pause(Change),
@@ -170,8 +170,9 @@ fn text(value: &Value) -> &str {
 }
 
 async fn status(target: &Target) -> Result<ExitCode, String> {
-    let (statuses, mut has_failed) =
+    let (mut statuses, mut has_failed) =
         (target.address.statuses(target.name.as_deref()).await?, false);
+    statuses.sort_by_key(|status| status["health"]["rank"].as_u64());
     let mut lines = Vec::new();
     for status in &statuses {
         let mut show = |heading: String, part: &Value| {
@@ -180,20 +181,25 @@ async fn status(target: &Target) -> Result<ExitCode, String> {
             lines.extend(text(&part["trace"]).lines().map(|line| format!("      {line}")));
         };
         let (name, connector) = (text(&status["name"]), &status["connector"]);
+        // A worker of the last release reports no health.
+        let health = status["health"]["state"].as_str().map(str::to_uppercase);
+        let reason = status["health"]["reason"].as_str().map(|reason| format!(": {reason}"));
         show(
             format!(
-                "{name}  {}  (managed by {})",
-                text(&connector["state"]),
-                text(&status["managed_by"])
+                "{name}  {}  (managed by {}){}",
+                health.as_deref().unwrap_or(text(&connector["state"])),
+                text(&status["managed_by"]),
+                one_line(reason.unwrap_or_default())
             ),
             connector,
         );
+        let is_finished = status["health"]["state"] == "finished";
         for task in status["tasks"].as_array().into_iter().flatten() {
             show(
                 format!(
                     "  task {:<3} {:<10} {}",
                     task["id"].to_string(),
-                    text(&task["state"]),
+                    if is_finished { "FINISHED" } else { text(&task["state"]) },
                     text(&task["worker_id"])
                 ),
                 task,
@@ -215,6 +221,13 @@ async fn status(target: &Target) -> Result<ExitCode, String> {
                     error,
                 );
             }
+        }
+        for each in status["dead_letters"].as_array().into_iter().flatten() {
+            lines.push(format!(
+                "  {} dead letters: {}",
+                each["count"],
+                one_line(text(&each["reason"]))
+            ));
         }
         lines.extend(status["file_error"].as_str().map(|error| format!("  file: {error}")));
     }

@@ -1,32 +1,51 @@
-//! `shardgate dlq`: shows and replays dead letters.
+//! `shardgate dlq`: shows, replays and discards dead letters.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use clap::Subcommand;
+use clap::{Args, Subcommand};
 use serde_json::{Value, json};
+use shardgate_api::config::Moment;
 use shardgate_api::{DeadLetter, Error, ErrorKind, Registry, Result, SplitId, StoredLetter};
 use shardgate_runtime::{
-    DeadLetterState, Pipeline, ReplayEvent, ReplayOptions, Replayed, origin_of,
+    DeadLetterFilter, DeadLetterState, Pipeline, ReplayEvent, ReplayOptions, Replayed, origin_of,
 };
 
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use super::selection::{PipelineArgs, SelectedPipeline};
+use super::time_range;
 use crate::cluster::ReadOnlyClient;
 use crate::offsets::with_retries;
-use crate::terminal::{PREVIEW_BYTES, contents, one_line, print, print_stderr, try_print};
+use crate::terminal::{
+    PREVIEW_BYTES, Progress, contents, one_line, print, print_stderr, try_print,
+};
 
 /// At most this many new rejections are printed. The new dead letters hold all the reasons.
 const MAX_REASONS: usize = 10;
 
+#[derive(Args)]
+pub(crate) struct Selection {
+    #[command(flatten)]
+    pipeline_args: PipelineArgs,
+    /// Only the dead letters whose reason contains this text, in any letter case.
+    #[arg(long, value_name = "TEXT", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    reason: Option<String>,
+    /// Only the dead letters written at this time or later, such as `2026-01-31T08:00:00Z` or `2h ago`.
+    #[arg(long, value_name = "TIME")]
+    from: Option<Moment>,
+    /// Only the dead letters written before this time.
+    #[arg(long, value_name = "TIME")]
+    to: Option<Moment>,
+}
+
 #[derive(Subcommand)]
 pub(crate) enum Command {
-    /// Prints the dead letters that are waiting for a replay, and counts all dead letters.
+    /// Prints the dead letters that are waiting for a replay, and counts all selected dead letters.
     Show {
         #[command(flatten)]
-        pipeline_args: PipelineArgs,
+        selection: Selection,
         /// Prints at most this many dead letters.
         #[arg(long, value_name = "COUNT", default_value_t = 100)]
         limit: usize,
@@ -35,10 +54,10 @@ pub(crate) enum Command {
         all: bool,
     },
     /// Sends each dead letter once through the file's transforms into its sink. The pipeline may be
-    /// running. Exits 1 if a dead letter is rejected again or stays waiting.
+    /// running. Exits 1 if a dead letter is rejected again or cannot be replayed.
     Replay {
         #[command(flatten)]
-        pipeline_args: PipelineArgs,
+        selection: Selection,
         /// Only runs the transforms, and writes nothing.
         #[arg(long)]
         dry_run: bool,
@@ -49,46 +68,76 @@ pub(crate) enum Command {
         /// Discards the dead letters that cannot be replayed, so that they no longer wait.
         #[arg(long)]
         discard_unusable: bool,
+        /// Also replays the dead letters that were discarded.
+        #[arg(long)]
+        include_discarded: bool,
+    },
+    /// Marks waiting dead letters as discarded, so that replays skip them. Nothing is deleted.
+    Discard {
+        #[command(flatten)]
+        selection: Selection,
+        /// Discards every waiting dead letter.
+        #[arg(long, conflicts_with_all = ["reason", "from", "to"])]
+        all: bool,
+        /// Only counts the dead letters that would be discarded.
+        #[arg(long)]
+        dry_run: bool,
     },
 }
 
 pub(crate) async fn run(command: Command, registry: &Registry) -> Result<()> {
-    let (Command::Show { pipeline_args, .. } | Command::Replay { pipeline_args, .. }) = &command;
-    let mut selected = SelectedPipeline::find(pipeline_args, registry).await?;
-    let mut client = None;
-    if !selected.tree["renamed_from"].is_null() {
-        client = ReadOnlyClient::connect(&selected.worker).await?.map(Arc::new);
-        selected.earlier_names = selected.actor(client.clone())?.history.earlier_names().await?;
+    let (Command::Show { selection, .. }
+    | Command::Replay { selection, .. }
+    | Command::Discard { selection, .. }) = &command;
+    let (from, to) = time_range(selection.from, selection.to)?;
+    let filter = DeadLetterFilter { reason: selection.reason.clone(), from, to };
+    if matches!(command, Command::Discard { all: false, .. })
+        && filter.reason.is_none()
+        && from.or(to).is_none()
+    {
+        return Err(Error::reject(
+            "choose the dead letters with --reason, --from or --to, or pass --all",
+        ));
     }
-    let pipeline = selected.observer()?;
+    let mut selected = SelectedPipeline::find(&selection.pipeline_args, registry).await?;
+    let mut client = selected.find_earlier_names().await?;
+    let (pipeline, json) = (selected.observer()?, selection.pipeline_args.json);
     if !pipeline.keeps_dead_letters {
         return Err(Error::reject(format!(
             "{} keeps no dead letters: its `errors` section has no dead-letter topic, table or path",
             pipeline.name
         )));
     }
-    match command {
-        Command::Show { ref pipeline_args, limit, all } => {
-            show(&pipeline, limit, all, pipeline_args.json).await
+    let options = match command {
+        Command::Show { limit, all, .. } => {
+            return show(&pipeline, &filter, limit, all, json).await;
         }
-        Command::Replay { ref pipeline_args, dry_run, unchecked, discard_unusable } => {
-            let options = ReplayOptions {
+        Command::Replay { dry_run, unchecked, discard_unusable, include_discarded, .. } => {
+            ReplayOptions {
+                filter,
                 is_dry_run: dry_run,
                 writes_unchecked: unchecked,
                 discards_unusable: discard_unusable,
-            };
-            if dry_run {
-                return replay(&pipeline, options, pipeline_args.json).await;
+                includes_discarded: include_discarded,
+                discards_all: false,
             }
-            if client.is_none() {
-                client = ReadOnlyClient::connect(&selected.worker).await?.map(Arc::new);
-            }
-            let actor = selected.actor(client)?;
-            // Use the observer's source, which takes no subscription away from a running task.
-            replay(&Pipeline { source: pipeline.source, ..actor }, options, pipeline_args.json)
-                .await
         }
+        Command::Discard { dry_run, .. } => ReplayOptions {
+            filter,
+            is_dry_run: dry_run,
+            discards_all: true,
+            ..ReplayOptions::default()
+        },
+    };
+    if options.is_dry_run {
+        return replay(&pipeline, &options, json).await;
     }
+    if client.is_none() {
+        client = ReadOnlyClient::connect(&selected.worker).await?.map(Arc::new);
+    }
+    let actor = selected.actor(client)?;
+    // Use the observer's source, which takes no subscription away from a running task.
+    replay(&Pipeline { source: pipeline.source, ..actor }, &options, json).await
 }
 
 fn split_of(letter: &StoredLetter) -> SplitId {
@@ -127,7 +176,13 @@ fn state_name(state: DeadLetterState) -> &'static str {
     }
 }
 
-async fn show(pipeline: &Pipeline, limit: usize, all: bool, json: bool) -> Result<()> {
+async fn show(
+    pipeline: &Pipeline,
+    filter: &DeadLetterFilter,
+    limit: usize,
+    all: bool,
+    json: bool,
+) -> Result<()> {
     let mut letters = with_retries(|| pipeline.letters()).await?;
     let (mut counts, mut shown) = (BTreeMap::<_, usize>::new(), 0);
     if letters.has_hidden_output {
@@ -137,6 +192,9 @@ async fn show(pipeline: &Pipeline, limit: usize, all: bool, json: bool) -> Resul
         );
     }
     while let Some((letter, state)) = letters.next().await? {
+        if !filter.selects(&letter) {
+            continue;
+        }
         *counts.entry(state_name(state)).or_default() += 1;
         if shown == limit || state != DeadLetterState::Waiting && !all {
             continue;
@@ -179,10 +237,24 @@ async fn show(pipeline: &Pipeline, limit: usize, all: bool, json: bool) -> Resul
     Ok(())
 }
 
-async fn replay(pipeline: &Pipeline, options: ReplayOptions, json: bool) -> Result<()> {
+/// Counting takes a pass over the dead letters, so it is done only for a terminal.
+async fn start_progress(pipeline: &Pipeline, options: &ReplayOptions) -> Result<Progress> {
+    let mut count = 0;
+    if Progress::is_visible() {
+        let mut letters = with_retries(|| pipeline.letters()).await?;
+        while let Some((letter, state)) = letters.next().await? {
+            count += u64::from(options.selects(&letter, state));
+        }
+    }
+    Ok(Progress::start(if options.discards_all { "discarding" } else { "replaying" }, count))
+}
+
+async fn replay(pipeline: &Pipeline, options: &ReplayOptions, json: bool) -> Result<()> {
+    let progress = start_progress(pipeline, options).await?;
     let dry_run = options.is_dry_run;
     let (mut total, mut reasons, mut unusable_letters) = (Replayed::default(), 0, Vec::new());
     let mut on_event = |event: ReplayEvent<'_>| match event {
+        ReplayEvent::Handled => progress.advance(),
         ReplayEvent::Checking => print_stderr(
             "note",
             "reading the source from the oldest dead letter on, so that no dead letter overwrites newer data",
@@ -228,8 +300,15 @@ async fn replay(pipeline: &Pipeline, options: ReplayOptions, json: bool) -> Resu
         done = pipeline.replay(options, &stop, &mut total, &mut on_event) => done,
         _ = second_interrupt => Err(Error::fail("interrupted")),
     };
-    let Replayed { letters, delivered, rejected, superseded, unusable } = total;
-    if json {
+    drop(progress);
+    let Replayed { letters, delivered, rejected, superseded, unusable, discarded } = total;
+    if options.discards_all {
+        match (json, dry_run) {
+            (true, _) => print(json!({ "dry_run": dry_run, "discarded": discarded })),
+            (false, true) => print(format_args!("would discard {discarded} dead letters")),
+            (false, false) => print(format_args!("discarded {discarded} dead letters")),
+        }
+    } else if json {
         print(
             json!({ "dry_run": dry_run, "letters": letters, "delivered": delivered, "rejected": rejected, "superseded": superseded, "unusable": unusable_letters }),
         );
@@ -258,9 +337,9 @@ async fn replay(pipeline: &Pipeline, options: ReplayOptions, json: bool) -> Resu
         (_, 1..) if !options.discards_unusable => Err(Error::fail(
             "some dead letters cannot be replayed, and stay waiting. --discard-unusable discards them",
         )),
-        (1.., _) => {
-            Err(Error::fail("some records are rejected again, and wait as new dead letters"))
-        }
+        (1.., _) => Err(Error::fail(
+            "some records are rejected again, and wait as new dead letters. `dlq discard` dismisses them",
+        )),
         _ => Ok(()),
     }
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod check;
 pub(crate) mod client;
+pub(crate) mod demo;
 pub(crate) mod dlq;
 pub(crate) mod init;
 pub(crate) mod list;
@@ -12,13 +13,16 @@ pub(crate) mod run;
 mod selection;
 pub(crate) mod tap;
 pub(crate) mod test;
+mod until_done;
 pub(crate) mod validate;
+pub(crate) mod verify;
 
 use std::collections::BTreeSet;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use shardgate_api::{Error, ErrorKind, Result};
+use shardgate_api::config::Moment;
+use shardgate_api::{Error, ErrorKind, Result, Timestamp};
 
 use crate::cluster::ReadOnlyClient;
 use crate::config::{Diagnostic, Loaded, PipelineFile, State};
@@ -39,11 +43,31 @@ pub(crate) fn finish(outcome: Result<()>) -> ExitCode {
 }
 
 pub(crate) fn block_on(command: impl Future<Output = Result<()>>) -> ExitCode {
-    finish(tokio::runtime::Runtime::new().map_err(Error::fail).and_then(|runtime| {
-        let outcome = runtime.block_on(command);
-        runtime.shutdown_background();
-        outcome
-    }))
+    finish(run_to_end(command))
+}
+
+fn run_to_end<T>(command: impl Future<Output = Result<T>>) -> Result<T> {
+    let runtime = tokio::runtime::Runtime::new().map_err(Error::fail)?;
+    let outcome = runtime.block_on(command);
+    runtime.shutdown_background();
+    outcome
+}
+
+/// Resolves the flags `--from` and `--to`, to whole milliseconds as in timestamps.
+fn time_range(
+    from: Option<Moment>,
+    to: Option<Moment>,
+) -> Result<(Option<Timestamp>, Option<Timestamp>)> {
+    let now = Timestamp::now();
+    let resolve =
+        |moment: Moment| Timestamp::from_millisecond(moment.resolve(now).as_millisecond()).ok();
+    match (from.and_then(resolve), to.and_then(resolve)) {
+        (Some(from), Some(to)) if to <= from => {
+            Err(Error::reject("--to must be later than --from"))
+        }
+        (Some(from), _) if from > now => Err(Error::reject("--from is in the future")),
+        range => Ok(range),
+    }
 }
 
 /// The names of the pipelines that are not stopped in their files.

@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 use shardgate_api::{AnySink, Error, Need, NeedKind, Result};
+use shardgate_aws::SecretStore;
 
 use super::require_pipelines;
 use crate::cluster;
-use crate::config::{self, Diagnostic, Loaded, may_route};
+use crate::config::{self, Diagnostic, Loaded, may_route, stored_secrets};
 use crate::terminal::{print, print_stderr, table};
 
 pub(crate) fn run(loaded: Result<Loaded, Vec<Diagnostic>>, json: bool) -> Result<()> {
@@ -43,7 +44,22 @@ pub(crate) fn run(loaded: Result<Loaded, Vec<Diagnostic>>, json: bool) -> Result
             config::connect(keys).map_err(Error::reject)?.needs(&uses, worker.create_topics),
         );
     }
+    let trees = pipelines.iter().map(|file| &file.tree).chain([worker.tree()]);
+    all.extend(stored_secrets::named_in(trees).iter().flat_map(|(store, id)| store.needs(id)));
+    for (name, id) in worker.api.allowed_secrets.iter().filter_map(|each| each.split_once(':')) {
+        let stores = [SecretStore::SecretsManager, SecretStore::ParameterStore].into_iter();
+        all.extend(stores.filter(|store| store.name() == name).flat_map(|store| store.needs(id)));
+    }
     let needs = merged(all);
+    if needs
+        .iter()
+        .any(|need| need.name.contains("unread-secret") || need.place.contains("unread-secret"))
+    {
+        print_stderr(
+            "note",
+            "`unread-secret` stands for the value of a secret, which this command does not read",
+        );
+    }
     if needs.iter().any(|need| {
         need.kind == NeedKind::Iam
             && !need.details[0].starts_with("kafka")
@@ -51,7 +67,7 @@ pub(crate) fn run(loaded: Result<Loaded, Vec<Diagnostic>>, json: bool) -> Result
     }) {
         print_stderr(
             "note",
-            "a stream or a bucket that is encrypted with your own key also needs kms:Decrypt on that key, and kms:GenerateDataKey to write",
+            "a stream, a bucket or a secret that is encrypted with your own key also needs kms:Decrypt on that key, and kms:GenerateDataKey to write",
         );
     }
     if json {

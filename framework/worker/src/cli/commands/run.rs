@@ -1,11 +1,13 @@
-//! `shardgate run`: runs a worker until it receives a signal.
+//! `shardgate run`: runs a worker until it receives a signal, or until its backfills are done.
 
+use std::collections::BTreeSet;
 use std::error::Error;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::Args;
+use futures_util::future::OptionFuture;
 use shardgate_api::Registry;
 use shardgate_api::config::{Secret, parse};
 use shardgate_kafka::Connection;
@@ -13,11 +15,13 @@ use shardgate_runtime::register_metrics;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
 use tracing::{error, info, warn};
 
+use super::until_done;
 use crate::cluster::Node;
 use crate::config::{self, Listen, Loaded, TOKEN_VARIABLE};
-use crate::rest::{self, server};
+use crate::rest::{self, server, tls};
 use crate::telemetry::{self, probes};
 use crate::terminal::usage_error;
 
@@ -40,6 +44,10 @@ pub(crate) struct Options {
     /// Where to serve only /healthz, /readyz and /metrics.
     #[arg(long, value_name = "ADDR", env = "SHARDGATE_METRICS_LISTEN")]
     metrics_listen: Option<Listen>,
+    /// Exits 0 once every pipeline has reached its source's `end`, and 1 if a task fails or a signal
+    /// comes first.
+    #[arg(long)]
+    until_done: bool,
 }
 
 /// Applies the command-line options over the worker file. Returns the cluster's Kafka, if there is
@@ -79,8 +87,13 @@ pub(crate) fn run(options: &Options, registry: Registry) -> ExitCode {
         Ok(kafka) => kafka,
         Err(error) => return usage_error(&[error]),
     };
+    let awaited = options.until_done.then(|| until_done::names(&loaded.pipelines)).transpose();
+    let (awaited, tls) = match (awaited, tls::acceptor(&loaded.worker)) {
+        (Ok(awaited), Ok(tls)) => (awaited, tls),
+        (Err(error), _) | (_, Err(error)) => return usage_error(&[error]),
+    };
     let outcome = tokio::runtime::Runtime::new().map_err(Box::from).and_then(|runtime| {
-        let outcome = runtime.block_on(serve(loaded, paths, registry, kafka));
+        let outcome = runtime.block_on(serve(loaded, paths, registry, kafka, tls, awaited));
         // A call that is stuck in a client library must not outlast `shutdown_timeout`.
         runtime.shutdown_background();
         outcome
@@ -99,6 +112,8 @@ async fn serve(
     paths: &[PathBuf],
     registry: Registry,
     kafka: Option<Connection>,
+    tls: Option<TlsAcceptor>,
+    awaited: Option<BTreeSet<String>>,
 ) -> Result<(), Box<dyn Error>> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -123,24 +138,35 @@ async fn serve(
     let (node, membership) = Node::new(loaded, paths, registry, id, kafka);
     let probes = probes::routes(&node, metrics.clone());
     let all = rest::routes(&node).merge(probes.clone());
-    for (listener, routes, message) in
-        [(metrics_listener, probes, "serving metrics"), (listener, all, "listening")]
+    for (listener, routes, tls, message) in
+        [(metrics_listener, probes, None, "serving metrics"), (listener, all, tls, "listening")]
     {
         if let Some(listener) = listener {
             info!(address = %listener.local_addr()?, worker_id = node.id, "{message}");
-            tokio::spawn(server::serve(listener, routes));
+            tokio::spawn(server::serve(listener, routes, tls));
         }
     }
 
     let mut membership = std::pin::pin!(membership);
-    loop {
+    let interrupted = match awaited {
+        Some(_) => {
+            Err("stopped before the end; the next run continues from the checkpoints".to_owned())
+        }
+        None => Ok(()),
+    };
+    let mut done =
+        Box::pin(OptionFuture::from(awaited.map(|names| until_done::wait(&node, names))));
+    let outcome = loop {
         tokio::select! {
-            _ = terminate.recv() => break,
-            _ = interrupt.recv() => break,
+            _ = terminate.recv() => break interrupted,
+            _ = interrupt.recv() => break interrupted,
+            Some(outcome) = &mut done => break outcome,
             () = &mut membership => return Err("the worker has lost its connection to the cluster".into()),
             () = sleep(METRICS_UPKEEP) => metrics.run_upkeep(),
         }
-    }
+    };
+    // This removes the progress bar.
+    drop(done);
     info!("stopping: committing what was read");
     node.stop.cancel();
     let in_time = tokio::select! {
@@ -153,7 +179,7 @@ async fn serve(
         );
     }
     info!("stopped");
-    Ok(())
+    Ok(outcome?)
 }
 
 /// Failing to bind a configured address is an error. Failing to bind the default address is only a

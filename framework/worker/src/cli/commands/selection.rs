@@ -1,4 +1,4 @@
-//! Finds and builds the pipeline that a `tap`, `offsets` or `dlq` command operates on.
+//! Finds and builds the pipeline that a `tap`, `verify`, `offsets` or `dlq` command operates on.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -45,7 +45,7 @@ pub(super) struct SelectedPipeline<'a> {
     /// The names of the pipelines that were loaded with this one and are not stopped.
     sibling_names: BTreeSet<String>,
     /// The pipeline's names before the one in `renamed_from`. Empty until a command looks them up.
-    pub earlier_names: Vec<String>,
+    earlier_names: Vec<String>,
     registry: &'a Registry,
 }
 
@@ -128,26 +128,74 @@ impl<'a> SelectedPipeline<'a> {
         file.map(|file| file.pipeline).map_err(|diagnostics| Error::reject(explain(&diagnostics)))
     }
 
-    /// Whether the pipeline's source type has the key `start`.
-    pub(super) fn has_start(&self) -> bool {
+    /// Builds an observer whose source fails if records are lost, whatever the file says.
+    pub(super) fn strict_observer(&self) -> Result<PipelineFile> {
+        let mut tree = self.tree.clone();
+        if self.source_has("on_data_loss") {
+            tree["source"]["on_data_loss"] = "fail".into();
+        }
+        let mut file = self.build(tree, true).map_err(|errors| Error::reject(explain(&errors)))?;
+        file.pipeline.definition = config::digest(&self.tree);
+        Ok(file)
+    }
+
+    /// Looks up the names that older dead letters of a renamed pipeline carry. Returns the client, if
+    /// that needed one.
+    pub(super) async fn find_earlier_names(&mut self) -> Result<Option<Arc<ReadOnlyClient>>> {
+        if self.tree["renamed_from"].is_null() {
+            return Ok(None);
+        }
+        let client = ReadOnlyClient::connect(&self.worker).await?.map(Arc::new);
+        self.earlier_names = self.actor(client.clone())?.history.earlier_names().await?;
+        Ok(client)
+    }
+
+    /// Whether the pipeline's source type has this key.
+    pub(super) fn source_has(&self, key: &str) -> bool {
         let name = self.tree["source"]["type"].as_str().unwrap_or_default().to_lowercase();
         self.registry
             .schema(Role::Source, &name)
-            .is_some_and(|schema| schema["properties"].get("start").is_some())
+            .is_some_and(|schema| schema["properties"].get(key).is_some())
     }
 
-    /// Builds an observer in which every stream has this `start`. The value `start` keeps the
-    /// configured starts. Errors name the command-line option `flag`.
+    /// Builds an observer in which every stream has this `start`, and no end. The value `start` keeps
+    /// the configured starts and end. Errors name the command-line option `flag`.
     pub(super) fn starting_at(&self, start: &str, flag: &str) -> Result<Pipeline> {
-        if start == "start" {
-            return self.observer();
+        self.between(start, flag, None)
+    }
+
+    /// Like [`starting_at`](Self::starting_at), with the `end` of the option `--to`.
+    pub(super) fn between(&self, start: &str, flag: &str, end: Option<&str>) -> Result<Pipeline> {
+        let mut tree = self.tree.clone();
+        if start != "start" {
+            self.set_start(&mut tree, start, flag)?;
         }
-        if !self.has_start() {
+        match end {
+            Some(_) if !self.source_has("end") => {
+                return Err(Error::reject("this source has no `end`; leave out --to"));
+            }
+            Some("end") if self.tree["source"]["end"].is_null() => {
+                return Err(Error::reject(
+                    "the pipeline sets no `end`; give --to a time, or `now`",
+                ));
+            }
+            Some("end") => tree["source"]["end"] = self.tree["source"]["end"].clone(),
+            Some(end) => tree["source"]["end"] = end.into(),
+            None => {}
+        }
+        self.build(tree, true).map(|file| file.pipeline).map_err(|diagnostics| {
+            Error::reject(
+                explain(&diagnostics).replace("source.start", flag).replace("source.end", "--to"),
+            )
+        })
+    }
+
+    fn set_start(&self, tree: &mut Value, start: &str, flag: &str) -> Result<()> {
+        if !self.source_has("start") {
             return Err(Error::reject(format!(
                 "this source always starts at its beginning; use `{flag} start`"
             )));
         }
-        let mut tree = self.tree.clone();
         let lists = tree["source"].as_object_mut().into_iter().flat_map(|keys| keys.values_mut());
         for entry in
             lists.filter_map(Value::as_array_mut).flatten().filter_map(Value::as_object_mut)
@@ -155,9 +203,8 @@ impl<'a> SelectedPipeline<'a> {
             entry.remove("start");
         }
         tree["source"]["start"] = start.into();
-        self.build(tree, true).map(|file| file.pipeline).map_err(|diagnostics| {
-            Error::reject(explain(&diagnostics).replace("source.start", flag))
-        })
+        tree["source"].as_object_mut().and_then(|keys| keys.remove("end"));
+        Ok(())
     }
 
     fn build(&self, tree: Value, is_observer: bool) -> Result<PipelineFile, Vec<Diagnostic>> {

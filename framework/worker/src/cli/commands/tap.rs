@@ -12,7 +12,7 @@ use shardgate_api::{
 };
 use shardgate_lines::Format;
 use shardgate_runtime::{Memory, Pipeline, Runner, TaskState, TaskStatus};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::selection::{PipelineArgs, SelectedPipeline};
@@ -34,6 +34,10 @@ pub(crate) struct Options {
     /// [default: latest].
     #[arg(long, value_name = "START")]
     from: Option<String>,
+    /// Where to stop: any value of the source's `end` key, or `end` for the value in the file
+    /// [default: the file's `end` with `--from start`, and otherwise none].
+    #[arg(long, value_name = "END")]
+    to: Option<String>,
     /// Ends after this many records [default: at Ctrl-C].
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u64).range(1..))]
     limit: Option<u64>,
@@ -41,15 +45,18 @@ pub(crate) struct Options {
 
 pub(crate) async fn run(options: Options, registry: &Registry) -> Result<()> {
     let selected = SelectedPipeline::find(&options.pipeline_args, registry).await?;
-    let from =
-        options.from.as_deref().unwrap_or(if selected.has_start() { "latest" } else { "start" });
-    let real = selected.starting_at(from, "--from")?;
+    let from = options.from.as_deref().unwrap_or(if selected.source_has("start") {
+        "latest"
+    } else {
+        "start"
+    });
+    let real = selected.between(from, "--from", options.to.as_deref())?;
     // Fail now if the source is missing or unreachable. A task would keep waiting for it.
     with_retries(|| real.source.splits()).await?;
     // Silence the warning that rejected records go to the dead-letter queue. Here they are only
     // printed.
     let _ = telemetry::set_level("shardgate_runtime::task::writer", "error");
-    if options.from.is_none() && selected.has_start() {
+    if options.from.is_none() && selected.source_has("start") {
         print_stderr("note", "waiting for new records; `--from '1h ago'` shows older ones");
     }
     let stop = CancellationToken::new();
@@ -63,7 +70,13 @@ pub(crate) async fn run(options: Options, registry: &Registry) -> Result<()> {
         table: Mutex::default(),
         commits: watch::Sender::new(()),
     })));
-    let status = Arc::new(TaskStatus::new(&real.name, 0, Arc::default()));
+    let changed = Arc::new(Notify::new());
+    let status = Arc::new(TaskStatus::new(&real.name, 0, Arc::clone(&changed)));
+    let finished = async {
+        while status.get().0 != TaskState::Finished {
+            changed.notified().await;
+        }
+    };
     let pipeline = Pipeline {
         tasks: 1,
         former: None,
@@ -83,6 +96,7 @@ pub(crate) async fn run(options: Options, registry: &Registry) -> Result<()> {
     tokio::select! {
         () = runner.run(&status, true, &stop) => {}
         () = stop.cancelled() => {}
+        () = finished => {}
         _ = tokio::signal::ctrl_c() => {}
     }
     match status.get() {
