@@ -1,54 +1,62 @@
 //! The demo's Kafka cluster: a mock, or a real cluster that the demo cleans up afterwards.
 
-use std::fmt;
-use std::time::Duration;
-
-use anyhow::{Result, anyhow};
-use rdkafka::ClientConfig;
-use rdkafka::admin::{AdminClient, AdminOptions};
-use rdkafka::client::DefaultClientContext;
+use anyhow::Result;
 use rdkafka::mocking::MockCluster;
 use rdkafka::producer::DefaultProducerContext;
+use serde_json::{Value, json};
+use shardgate_kafka::{Brokers, Connection, Properties};
+use shardgate_worker::DemoKafka;
+use tokio::runtime::Handle;
 
 pub(crate) const PARTITIONS: i32 = 4;
 pub(crate) const TASKS: i32 = 2;
 
-const TIMEOUT: Duration = Duration::from_secs(8);
-
-enum Kind {
-    Mock { _running: MockCluster<'static, DefaultProducerContext> },
-    Real(AdminClient<DefaultClientContext>),
-}
-
+/// Dropping it deletes the demo's topics.
 pub(crate) struct Cluster {
-    pub brokers: String,
+    pub connection: Connection,
+    /// The keys of a worker file that reaches it.
+    pub worker_keys: Value,
     /// The workers' cluster name, which is different in each run.
     pub name: String,
-    kind: Kind,
+    pub runtime: Handle,
+    mock: Option<MockCluster<'static, DefaultProducerContext>>,
+}
+
+/// A new cluster name. It begins with the worker file's own, which prefixed ACLs may then cover.
+pub(crate) fn new_name(kafka: Option<&DemoKafka>) -> String {
+    let own = kafka.and_then(|kafka| kafka.worker_keys["cluster"].as_str());
+    let prefix = own.map(|own| format!("{own:.60}-")).unwrap_or_default();
+    format!("{prefix}demo-{:08x}", fastrand::u32(..))
+}
+
+pub(crate) fn topics(name: &str) -> [String; 5] {
+    ["output", "orders.checkpoints", "orders.tasks", "pipelines", "status"]
+        .map(|topic| format!("{name}.{topic}"))
 }
 
 impl Cluster {
-    pub(crate) fn open(brokers: Option<&str>) -> Result<Self> {
-        let name = format!("demo-{:08x}", fastrand::u32(..));
-        if let Some(brokers) = brokers {
-            let admin: AdminClient<_> =
-                ClientConfig::new().set("bootstrap.servers", brokers).create()?;
-            admin
-                .inner()
-                .fetch_metadata(None, TIMEOUT)
-                .map_err(|error| anyhow!("cannot reach Kafka at {brokers}: {error}"))?;
-            return Ok(Self { brokers: brokers.to_owned(), name, kind: Kind::Real(admin) });
+    /// Without `kafka`, it starts a mock.
+    pub(crate) fn open(kafka: Option<&DemoKafka>, name: &str, runtime: &Handle) -> Result<Self> {
+        let (name, runtime) = (name.to_owned(), runtime.clone());
+        if let Some(DemoKafka { connection, worker_keys }) = kafka {
+            runtime.block_on(connection.topic_names())?;
+            let (connection, worker_keys) = (connection.clone(), worker_keys.clone());
+            return Ok(Self { connection, worker_keys, name, runtime, mock: None });
         }
         // The mock does not support admin requests, so its topics are created in advance.
         let mock = MockCluster::new(1)?;
         for (topic, partitions) in topics(&name).iter().zip([PARTITIONS, 1, TASKS, 1, 1]) {
             mock.create_topic(topic, partitions, 1)?;
         }
-        Ok(Self { brokers: mock.bootstrap_servers(), name, kind: Kind::Mock { _running: mock } })
+        let brokers = mock.bootstrap_servers();
+        let worker_keys = json!({ "kafka": { "brokers": brokers } });
+        let connection =
+            Connection::new(Brokers::Text(brokers), None, None, Properties::default())?;
+        Ok(Self { connection, worker_keys, name, runtime, mock: Some(mock) })
     }
 
     pub(crate) fn is_real(&self) -> bool {
-        matches!(self.kind, Kind::Real(_))
+        self.mock.is_none()
     }
 
     pub(crate) fn topic(&self) -> String {
@@ -62,34 +70,16 @@ impl Cluster {
     }
 }
 
-fn topics(name: &str) -> [String; 5] {
-    ["output", "orders.checkpoints", "orders.tasks", "pipelines", "status"]
-        .map(|topic| format!("{name}.{topic}"))
-}
-
-impl fmt::Display for Cluster {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.kind {
-            Kind::Real(_) => write!(f, "a real cluster at {}. The demo's topics are deleted at the end.", self.brokers),
-            Kind::Mock { .. } => f.write_str(
-                "a mock broker, which cannot abort a transaction and so cannot show a crash.\n         \
-                 For that, pass --brokers with a real one.",
-            ),
-        }
-    }
-}
-
 impl Drop for Cluster {
     fn drop(&mut self) {
-        let Kind::Real(admin) = &self.kind else { return };
-        let topics = topics(&self.name);
-        let options = AdminOptions::new().request_timeout(Some(TIMEOUT));
-        let delete = admin.delete_topics(&topics.each_ref().map(String::as_str), &options);
-        let deleted = tokio::runtime::Builder::new_current_thread()
-            .build()
-            .map(|runtime| runtime.block_on(delete));
-        if !matches!(deleted, Ok(Ok(results)) if results.iter().all(Result::is_ok)) {
-            eprintln!("could not delete the topics {}", topics.join(", "));
+        if self.is_real() {
+            let topics = topics(&self.name);
+            let names = topics.each_ref().map(String::as_str);
+            let deleted = self.runtime.block_on(self.connection.delete_topics(&names));
+            crate::report_deletion(
+                &format!("the topics {}.*", self.name),
+                deleted.map_err(Into::into),
+            );
         }
     }
 }

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
-use shardgate_kinesis_fake::{FakeKinesis, aggregate};
+use shardgate_kinesis_fake::aggregate;
 
+use crate::stream::Entry;
 use crate::topic::Message;
 
 const CUSTOMERS: usize = 200;
@@ -21,22 +22,21 @@ impl Orders {
         self.count
     }
 
-    /// Writes `count` orders. Every second group of ten belongs to one customer, and is written as
-    /// a KPL aggregate.
-    pub(crate) fn put(&mut self, kinesis: &FakeKinesis, count: usize) {
-        kinesis.stream(|stream| {
-            for ten in 0..count / 10 {
-                let customer = format!("customer-{}", fastrand::usize(..CUSTOMERS));
-                let orders: Vec<_> = (0..10).map(|_| (&customer, self.next(&customer))).collect();
-                if ten % 2 == 0 {
-                    stream.put(&customer, aggregate(&orders));
-                } else {
-                    for (key, order) in orders {
-                        stream.put(key, order.into_bytes());
-                    }
-                }
+    /// Makes `count` orders. Each group of ten belongs to one customer, and every second group is a
+    /// KPL aggregate.
+    pub(crate) fn next_entries(&mut self, count: usize) -> Vec<Entry> {
+        let mut entries = Vec::new();
+        for ten in 0..count / 10 {
+            let customer = format!("customer-{}", fastrand::usize(..CUSTOMERS));
+            let orders: Vec<_> =
+                (0..10).map(|_| (customer.clone(), self.next(&customer))).collect();
+            if ten % 2 == 0 {
+                entries.push((customer, aggregate(&orders)));
+            } else {
+                entries.extend(orders.into_iter().map(|(key, order)| (key, order.into_bytes())));
             }
-        });
+        }
+        entries
     }
 
     fn next(&mut self, customer: &str) -> String {

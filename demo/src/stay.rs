@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use anyhow::Result;
 use shardgate_kinesis_fake::{FakeKinesis, Stream};
-use tokio::signal::unix::{SignalKind, signal};
-use tokio::time::interval;
 
 use crate::orders::Orders;
+use crate::signals;
+use crate::stream::DemoStream;
 use crate::worker::Worker;
 
 const TICK: Duration = Duration::from_millis(200);
@@ -20,26 +20,19 @@ const MAX_OPEN: usize = 6;
 const LONGEST: Duration = Duration::from_mins(20);
 
 pub(crate) fn run(kinesis: &FakeKinesis, worker: &mut Worker) -> Result<()> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-        worker.restart()?;
-        println!("\nThe status page is at http://{}/ui", worker.address()?);
-        println!("Orders keep coming, and every 15 s the stream is resharded. Ctrl-C ends it, and so do 20 minutes.");
-        let mut ticks = interval(TICK);
-        for tick in (1..).take_while(|tick| TICK * *tick < LONGEST) {
-            tokio::select! {
-                biased;
-                _ = interrupt.recv() => break,
-                _ = terminate.recv() => break,
-                _ = ticks.tick() => worker.check_alive()?,
-            }
-            Orders::default().put(kinesis, ORDERS_PER_TICK);
-            if tick % TICKS_PER_RESHARD == 0 {
-                kinesis.stream(reshard);
-            }
+    worker.restart()?;
+    println!("\nThe status page is at http://{}/ui", worker.address()?);
+    println!(
+        "Orders keep coming, and every 15 s the stream is resharded. Ctrl-C ends it, and so do 20 minutes."
+    );
+    for tick in (1..).take_while(|tick| TICK * *tick < LONGEST && signals::pause(TICK).is_ok()) {
+        worker.check_alive()?;
+        kinesis.put(Orders::default().next_entries(ORDERS_PER_TICK))?;
+        if tick % TICKS_PER_RESHARD == 0 {
+            kinesis.stream(reshard);
         }
-        Ok(())
-    })
+    }
+    Ok(())
 }
 
 /// Splits the widest open shard. Once there are enough shards, merges two instead.

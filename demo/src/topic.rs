@@ -3,12 +3,13 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::consumer::Consumer as _;
 use rdkafka::error::KafkaError;
-use rdkafka::{ClientConfig, Message as _, Offset, TopicPartitionList};
+use rdkafka::{Message as _, Offset, TopicPartitionList};
+use shardgate_kafka::{Consumer, ConsumerExt, is_transient};
 
-use crate::PATIENCE;
 use crate::cluster::Cluster;
+use crate::{PATIENCE, signals};
 
 pub(crate) struct Message {
     pub key: String,
@@ -16,7 +17,7 @@ pub(crate) struct Message {
 }
 
 pub(crate) struct Topic {
-    consumer: BaseConsumer,
+    consumer: Consumer,
     partitions: usize,
     messages: Vec<Message>,
 }
@@ -24,22 +25,21 @@ pub(crate) struct Topic {
 impl Topic {
     /// Reads from the beginning, once the topic exists.
     pub(crate) fn open(cluster: &Cluster, name: &str, isolation: &str) -> Result<Self> {
-        let consumer: BaseConsumer = ClientConfig::new()
-            .set("bootstrap.servers", &cluster.brokers)
-            .set("group.id", &cluster.name)
-            .set("isolation.level", isolation)
-            .set("enable.auto.commit", "false")
-            .set("enable.partition.eof", "true")
-            .set("fetch.wait.max.ms", "20")
-            .create()?;
-        let deadline = Instant::now() + PATIENCE / 4;
+        let settings = [
+            ("group.id", &*cluster.name),
+            ("isolation.level", isolation),
+            ("enable.partition.eof", "true"),
+            ("fetch.wait.max.ms", "20"),
+        ];
+        let consumer = cluster.runtime.block_on(cluster.connection.consumer(&[], &settings))?;
+        let deadline = Instant::now() + PATIENCE;
         let partitions = loop {
             let metadata = consumer.fetch_metadata(Some(name), PATIENCE)?;
             match metadata.topics().first().map_or(0, |topic| topic.partitions().len()) {
                 0 if Instant::now() > deadline => {
                     bail!("the worker did not create the topic {name}")
                 }
-                0 => std::thread::sleep(Duration::from_millis(50)),
+                0 => signals::pause(Duration::from_millis(50))?,
                 partitions => break partitions,
             }
         };
@@ -76,9 +76,11 @@ impl Topic {
     fn take(&mut self, timeout: Duration) -> Result<Option<bool>> {
         let text =
             |bytes: Option<&[u8]>| String::from_utf8_lossy(bytes.unwrap_or_default()).into_owned();
+        self.consumer.renew_token();
         match self.consumer.poll(timeout) {
             None => Ok(None),
             Some(Err(KafkaError::PartitionEOF(_))) => Ok(Some(true)),
+            Some(Err(error)) if is_transient(&error) => Ok(Some(false)),
             Some(message) => {
                 let message = message?;
                 self.messages

@@ -3,15 +3,15 @@
 use std::fmt::Write;
 
 use serde_json::Value;
-use shardgate_kinesis_fake::{Shard, Stream};
 
+use crate::stream::ShardInfo;
 use crate::topic::Message;
 
-pub(crate) fn draw(stream: &Stream, checkpoints: &[Message]) -> String {
+pub(crate) fn draw(shards: &[ShardInfo], checkpoints: &[Message]) -> String {
     let mut out =
         format!("{:<32}{:<12}{:>16}   checkpoint\n", "shard", "hash range", "Kinesis records");
-    for root in (0..stream.shards.len()).filter(|&shard| stream.shards[shard].parents.is_empty()) {
-        branch(&mut out, stream, checkpoints, root, ["", ""].map(String::from));
+    for root in shards.iter().filter(|shard| shard.parents.is_empty()) {
+        branch(&mut out, shards, checkpoints, root, ["", ""].map(String::from));
     }
     out
 }
@@ -19,33 +19,26 @@ pub(crate) fn draw(stream: &Stream, checkpoints: &[Message]) -> String {
 /// `indents` holds the indentation of the shard's own line, and that of the lines below it.
 fn branch(
     out: &mut String,
-    stream: &Stream,
+    shards: &[ShardInfo],
     checkpoints: &[Message],
-    index: usize,
+    ShardInfo { id, range, records, .. }: &ShardInfo,
     indents: [String; 2],
 ) {
-    let (id, shard) = (Shard::id(index), &stream.shards[index]);
-    let eighths = shard.range.start() >> 125..=shard.range.end() >> 125;
+    let eighths = range.start() >> 125..=range.end() >> 125;
     let range: String =
         (0..8).map(|eighth| if eighths.contains(&eighth) { '█' } else { '·' }).collect();
     let name = format!("{}{id}", indents[0]);
-    let _ = writeln!(
-        out,
-        "{name:<32}{range:<12}{:>16}   {}",
-        shard.record_count(),
-        describe(&id, checkpoints)
-    );
+    let _ = writeln!(out, "{name:<32}{range:<12}{records:>16}   {}", describe(id, checkpoints));
 
-    let mut children =
-        (0..stream.shards.len()).filter(|&c| stream.shards[c].parents.contains(&index)).peekable();
+    let mut children = shards.iter().filter(|child| child.parents.contains(id)).peekable();
     while let Some(child) = children.next() {
         let marks =
             if children.peek().is_some() { ["├─ ", "│  "] } else { ["└─ ", "   "] };
         let below = marks.map(|mark| format!("{}{mark}", indents[1]));
-        if stream.shards[child].parents[0] == index {
-            branch(out, stream, checkpoints, child, below);
+        if child.parents[0] == *id {
+            branch(out, shards, checkpoints, child, below);
         } else {
-            let _ = writeln!(out, "{}{} (merged; see above)", below[0], Shard::id(child));
+            let _ = writeln!(out, "{}{} (merged; see above)", below[0], child.id);
         }
     }
 }

@@ -2,37 +2,83 @@
 //! killed.
 
 use std::fs::{self, File};
-use std::path::Path;
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Error, Result, anyhow, ensure};
 use rustix::process::{Pid, Signal, kill_process};
-use shardgate_kinesis_fake::{AWS_ENV, FakeKinesis, STREAM};
+use serde_json::{Value, json};
+use shardgate_kinesis_fake::AWS_ENV;
 use tempfile::TempDir;
 
 use crate::cluster::{Cluster, PARTITIONS, TASKS};
 
+/// Which AWS settings the worker gets.
+#[derive(PartialEq)]
+pub(crate) enum Credentials {
+    /// Only those of the fake. The user's own, such as a profile or a session token, are removed.
+    Fake,
+    Inherited,
+}
+
 pub(crate) struct Worker {
+    command: Command,
     process: Child,
     folder: TempDir,
 }
 
+/// Replaces each text in `keys` with a reference to a variable, so that no secret is written to disk.
+fn move_to_variables(keys: &mut Value, command: &mut Command) {
+    match keys {
+        Value::String(text) => {
+            let name = format!("SHARDGATE_DEMO_{}", command.get_envs().len());
+            command.env(&name, std::mem::replace(text, format!("${{{name}}}")));
+        }
+        Value::Array(items) => items.iter_mut().for_each(|item| move_to_variables(item, command)),
+        Value::Object(map) => map.values_mut().for_each(|value| move_to_variables(value, command)),
+        _ => {}
+    }
+}
+
 impl Worker {
-    pub(crate) fn start(cluster: &Cluster, kinesis: &FakeKinesis) -> Result<Self> {
-        let pipeline = serde_json::json!({
+    pub(crate) fn start(
+        cluster: &Cluster,
+        source: Value,
+        credentials: Credentials,
+    ) -> Result<Self> {
+        let (folder, mut command) = (tempfile::tempdir()?, Command::new(std::env::current_exe()?));
+        for (name, _) in std::env::vars_os() {
+            let has_prefix = |prefix| name.to_string_lossy().starts_with(prefix);
+            if has_prefix("SHARDGATE_")
+                || has_prefix("RUST_LOG")
+                || credentials == Credentials::Fake && has_prefix("AWS_")
+            {
+                command.env_remove(name);
+            }
+        }
+        command.envs(AWS_ENV.into_iter().filter(|_| credentials == Credentials::Fake));
+
+        let pipeline = json!({
             "name": "orders", "tasks": TASKS,
-            "source": { "type": "kinesis", "stream": STREAM, "endpoint": kinesis.endpoint() },
-            "sink": { "type": "kafka", "brokers": cluster.brokers, "topic": cluster.topic(), "partitions": PARTITIONS },
+            "source": source,
+            "sink": { "type": "kafka", "topic": cluster.topic(), "partitions": PARTITIONS },
             // A transaction must stay open long enough for the demo to kill the worker during it.
             "commit": { "interval": if cluster.is_real() { "1s" } else { "100ms" } },
         });
-        let folder = tempfile::tempdir()?;
         fs::write(folder.path().join("pipeline.json"), pipeline.to_string())?;
+        let mut worker = cluster.worker_keys.clone();
+        move_to_variables(&mut worker["kafka"], &mut command);
+        worker["cluster"] = json!(cluster.name);
         // A killed worker's tasks move when its session times out. Brokers allow no shorter
         // timeout.
-        let worker = serde_json::json!({ "cluster": cluster.name, "session_timeout": "6s" });
+        worker["session_timeout"] = json!("6s");
         fs::write(folder.path().join("worker.yaml"), worker.to_string())?;
-        Ok(Self { process: spawn(folder.path())?, folder })
+
+        let log = File::options().create(true).append(true).open(folder.path().join("log"))?;
+        command.args(["run", "--listen", "127.0.0.1:0"]).arg(folder.path());
+        // In a process group of its own, the worker does not get the terminal's Ctrl-C.
+        command.stdin(Stdio::null()).stderr(log).process_group(0);
+        Ok(Self { process: command.spawn()?, command, folder })
     }
 
     pub(crate) fn kill(&mut self) -> Result<()> {
@@ -42,7 +88,7 @@ impl Worker {
     }
 
     pub(crate) fn restart(&mut self) -> Result<()> {
-        self.process = spawn(self.folder.path())?;
+        self.process = self.command.spawn()?;
         Ok(())
     }
 
@@ -50,13 +96,13 @@ impl Worker {
         self.check_alive()?;
         kill_process(Pid::from_child(&self.process), Signal::TERM)?;
         let status = self.process.wait()?;
-        ensure!(status.success(), "the worker ended with {status}. Its log:\n{}", self.log());
+        ensure!(status.success(), self.explain(&format!("the worker ended with {status}")));
         Ok(())
     }
 
     pub(crate) fn check_alive(&mut self) -> Result<()> {
         if let Some(status) = self.process.try_wait()? {
-            bail!("the worker ended with {status}. Its log:\n{}", self.log());
+            return Err(self.explain(&format!("the worker ended with {status}")));
         }
         Ok(())
     }
@@ -77,28 +123,13 @@ impl Worker {
         }
     }
 
-    pub(crate) fn log(&self) -> String {
+    pub(crate) fn explain(&self, failure: &str) -> Error {
+        anyhow!("{failure}. The worker's log:\n{}", self.log())
+    }
+
+    fn log(&self) -> String {
         fs::read_to_string(self.folder.path().join("log")).unwrap_or_default()
     }
-}
-
-fn spawn(folder: &Path) -> Result<Child> {
-    let mut command = Command::new(std::env::current_exe()?);
-    // The user's own AWS settings, such as a profile or a session token, must not affect the demo.
-    for (name, _) in std::env::vars_os().filter(|(name, _)| {
-        ["AWS_", "SHARDGATE_", "RUST_LOG"]
-            .iter()
-            .any(|prefix| name.to_string_lossy().starts_with(prefix))
-    }) {
-        command.env_remove(name);
-    }
-    let command = command
-        .args(["run", "--listen", "127.0.0.1:0"])
-        .arg(folder)
-        .envs(AWS_ENV)
-        .stdin(Stdio::null())
-        .stderr(File::options().create(true).append(true).open(folder.join("log"))?);
-    Ok(command.spawn()?)
 }
 
 impl Drop for Worker {

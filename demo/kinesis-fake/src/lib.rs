@@ -1,7 +1,8 @@
 //! A fake Kinesis server on the loopback interface, for the demo and for tests.
 //!
 //! The server implements the JSON protocol for the calls that polling and fan-out need, for
-//! PutRecords, and for the AssumeRole call of STS. It enforces the service's documented behaviour:
+//! PutRecords, for creating, resharding and deleting a stream, and for the AssumeRole call of STS.
+//! It enforces the service's documented behaviour:
 //!
 //! - signatures, accounts and policies
 //! - rate limits
@@ -17,6 +18,7 @@ mod consumers;
 mod faults;
 mod identity;
 mod limits;
+mod managing;
 mod policy;
 mod polling;
 mod putting;
@@ -102,6 +104,16 @@ impl FakeKinesis {
         let streams = &mut self.service().streams;
         streams.push(new_stream(account, name, shards));
         streams.len() - 1
+    }
+
+    /// The names of the streams that exist.
+    pub fn stream_names(&self) -> Vec<String> {
+        self.service()
+            .streams
+            .iter()
+            .filter(|each| each.exists)
+            .map(|each| each.name.clone())
+            .collect()
     }
 
     /// Lets callers assume `role`.

@@ -10,6 +10,7 @@ use tokio::sync::watch;
 use crate::faults::{Call, Fault, Faults};
 use crate::identity::{Caller, Identities};
 use crate::limits::CallRate;
+use crate::managing;
 use crate::reading::Cursor;
 use crate::stream::{Shard, Stream, sequence_number};
 use crate::sts::Role;
@@ -109,6 +110,9 @@ impl Service {
             "RegisterStreamConsumer" => Call::RegisterStreamConsumer,
             "SubscribeToShard" => Call::SubscribeToShard,
             "PutRecords" => Call::PutRecords,
+            _ if managing::OPERATIONS.contains(&operation) => {
+                return self.manage(operation, request, caller).map(Reply::Answer);
+            }
             _ => {
                 let unknown = refuse("UnknownOperationException", "The fake lacks this operation");
                 return unknown.inspect_err(|exception| self.count_refusal(exception));
@@ -153,7 +157,7 @@ impl Service {
         reply.inspect_err(|exception| self.count_refusal(exception))
     }
 
-    fn authorize(
+    pub(crate) fn authorize(
         &self,
         caller: &Caller,
         operation: &str,

@@ -29,6 +29,12 @@ pub(crate) struct Request {
     pub starting_position: Option<StartingPosition>,
     pub records: Option<Vec<PutEntry>>,
     pub dry_run: Option<bool>,
+    pub shard_count: Option<usize>,
+    pub shard_to_split: Option<String>,
+    pub new_starting_hash_key: Option<String>,
+    pub shard_to_merge: Option<String>,
+    pub adjacent_shard_to_merge: Option<String>,
+    pub enforce_consumer_deletion: Option<bool>,
 }
 
 #[derive(Deserialize)]
