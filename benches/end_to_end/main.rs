@@ -19,12 +19,13 @@ mod postgres;
 mod quiet_partition;
 mod quiet_shard;
 mod s3;
+mod verify;
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_shardgate");
 const PARTITIONS: i32 = 12;
 const MODES: [&str; 2] = ["polling", "fan_out"];
 
-const BENCHMARKS: [(&str, fn()); 19] = [
+const BENCHMARKS: [(&str, fn()); 20] = [
     ("dedupe", dedupe::run),
     ("dedupe-tasks", dedupe::by_tasks),
     ("ended-shards", ended_shards::run),
@@ -44,6 +45,7 @@ const BENCHMARKS: [(&str, fn()); 19] = [
     ("quiet-partition", quiet_partition::run),
     ("compressed-topic", compressed_topic::run),
     ("s3", s3::many_paths),
+    ("verify", verify::run),
 ];
 
 /// This build, and the binary that `SHARDGATE_BASELINE` names, each with a label.

@@ -10,7 +10,8 @@ use rdkafka::producer::{BaseProducer, Producer};
 use serde_json::json;
 use shardgate_kinesis_fake::{FakeKinesis, STREAM};
 use shardgate_test_rig::{
-    Kafka, NO_COMPACTION, Proxy, Service, Worker, free_port, release_program, wait_until,
+    Kafka, NO_COMPACTION, Printed, Proxy, Running, Service, Worker, free_port, release_program,
+    wait_until,
 };
 use tempfile::TempDir;
 
@@ -160,6 +161,15 @@ impl Cluster {
         command.env("KINESIS", format!("http://{}", self.to_kinesis[number].address));
         let log = self.folder.path().join(format!("{kind}-{number}-{:04}.log", self.starts));
         self.workers[number] = Some(Worker::start(&mut command, log));
+    }
+
+    /// Runs `shardgate verify` on one of the [`PIPELINES`].
+    pub fn verify(&self, pipeline: &str) -> Printed {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_shardgate"));
+        command.args(["verify", &format!("{pipeline}.yaml"), "--config", "worker.yaml"]);
+        command.env("BROKERS", self.brokers.each_ref().map(|one| &*one.brokers).join(","));
+        command.env("KINESIS", format!("http://{}", self.to_kinesis[0].address));
+        Running::start(command.current_dir(self.folder.path().join("files"))).finish()
     }
 
     pub fn stop_workers(&mut self) {

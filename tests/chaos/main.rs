@@ -81,7 +81,12 @@ fn run(cluster: &mut Cluster, traffic: &Traffic, trouble: Trouble, length: Durat
         let count = topic.read_whole(&traffic.client)?;
         println!("{count:>10} records in `{}`, each once and in order", topic.name);
     }
-    cluster.check_logs()
+    cluster.check_logs()?;
+
+    print!("{}", cluster.verify("plain").expect(0, &["EXACT"]).stdout);
+    // The `batch` transform depends on the clock.
+    cluster.verify("batches").expect(3, &["UNKNOWN"]);
+    Ok(())
 }
 
 fn main() -> ExitCode {

@@ -239,3 +239,35 @@ fn a_piece_goes_in_after_its_maker_and_a_letter_without_its_value_is_read_again(
     assert!(delivered.len() == 2 && delivered[1].value.contains(r#"{"n":2}"#), "{delivered:?}");
     assert_eq!(delivered[1].timestamp, delivered[0].timestamp);
 }
+
+#[test]
+fn dead_letters_are_chosen_by_reason_and_time_and_discarded_ones_stay_away() {
+    let mut rig = rig(1);
+    rig.keep_dead_letters();
+    demand(&mut rig, 3);
+    rig.kinesis.stream(|stream| stream.put("key", &b"junk"[..]));
+    rig.start().wait_for_metric("dead_letters_total", 1);
+    run(&mut rig, 0..4, 3);
+    let shown = |rig: &Rig, flags: &[&str]| {
+        let printed = rig.tool("dlq show", &[flags, &["--json"]].concat()).expect(0, &[]);
+        printed.stdout.lines().filter(|line| line.contains("shardgate.")).count()
+    };
+    assert_eq!(shown(&rig, &["--from", "1h ago"]), 4);
+    assert_eq!(shown(&rig, &["--reason", "TOO SMALL"]), 3);
+    assert_eq!(shown(&rig, &["--to", "1h ago"]), 0);
+
+    rig.tool("dlq discard", &[]).expect(2, &["--all"]);
+    rig.tool("dlq discard", &["--all", "--dry-run"]).expect(0, &["would discard 4"]);
+    rig.tool("dlq discard", &["--reason", "JSON"]).expect(0, &["discarded 1"]);
+    assert_eq!(shown(&rig, &[]), 3);
+    demand(&mut rig, 0);
+    assert_eq!(counts(&rig, &["--to", "1h ago"]), [0, 0, 0]);
+    assert_eq!(counts(&rig, &[]), [3, 3, 0]);
+    assert_eq!(in_topic(&rig), [0, 1, 2, 3]);
+
+    // A discard can be taken back.
+    rig.pipeline["transforms"] = json!([]);
+    assert_eq!(counts(&rig, &["--include-discarded"]), [1, 1, 0]);
+    assert_eq!(counts(&rig, &["--include-discarded"]), [0, 0, 0]);
+    assert_eq!(rig.read(Isolation::Committed).len(), 5);
+}

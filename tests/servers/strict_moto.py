@@ -82,6 +82,9 @@ class StrictMoto:
             self.rules = DEFAULT_RULES | json.loads(body)
             return Response()(environ, start_response)
         authorization = request.headers.get("authorization", "")
+        if (action := request.headers.get("x-amz-target", "").replace(".", ":")) in self.rules["denied"]:
+            error = {"__type": "AccessDeniedException", "Message": f"Not authorized to perform: {action}"}
+            return Response(json.dumps(error), 400)(environ, start_response)
         # The tests' own calls have the signature 0, and are free of the rules.
         if "/s3/aws4_request" not in authorization or authorization.endswith("Signature=0"):
             return self.moto(environ, start_response)

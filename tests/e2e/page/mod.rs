@@ -1,5 +1,6 @@
 //! The status page, in headless Chromium. `browser.cjs` has what a person does there.
 
+use std::fs;
 use std::process::Command;
 
 use serde_json::json;
@@ -7,9 +8,9 @@ use shardgate_test_rig::{Running, request, wait_until};
 
 use crate::{PROGRAM, rig};
 
-fn browse(scene: &str, url: &str) {
+fn browse(arguments: &[&str]) {
     let mut node = Command::new("node");
-    node.args([concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/page/browser.cjs"), scene, url]);
+    node.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/page/browser.cjs")).args(arguments);
     node.env("NODE_PATH", format!("{}/node_modules", std::env::var("SHARDGATE_SERVERS").unwrap()));
     Running::start(&mut node).finish().expect(0, &[]);
 }
@@ -35,7 +36,40 @@ fn the_page_shows_lineage_lag_and_errors_as_text_and_its_buttons_work() {
     rig.wait_for_stage(3, "SHARD_END");
     rig.kinesis.clear_faults();
     assert_eq!(request(&worker.address, "GET", "/ui", &[], "").code, 401);
-    browse("incident", &format!("http://{}/ui", worker.address));
+    browse(&["incident", &format!("http://{}/ui", worker.address)]);
+}
+
+#[test]
+fn the_page_and_the_status_command_show_the_worst_first_with_its_reason() {
+    let mut rig = rig(1);
+    rig.put(3);
+    let (folder, letters) = (rig.folder().join("pipelines"), format!("{}.dlq", rig.name));
+    fs::create_dir(&folder).unwrap();
+    let write = |name: &str, change: &dyn Fn(&mut serde_json::Value)| {
+        let mut pipeline = rig.pipeline.clone();
+        pipeline["name"] = json!(name);
+        change(&mut pipeline);
+        fs::write(folder.join(format!("{name}.yaml")), pipeline.to_string()).unwrap();
+    };
+    let parse = json!([{ "type": "jq", "value": ".id" }]);
+    ["p0", "p1", "x-broken"].into_iter().for_each(|name| write(name, &|_| {}));
+    write("w-backfill", &|pipeline| pipeline["source"]["end"] = json!("now"));
+    write("y-junk", &|pipeline| {
+        pipeline["transforms"] = parse.clone();
+        pipeline["errors"] = json!({ "dead_letter_topic": letters });
+    });
+    write("z-failed", &|pipeline| pipeline["transforms"] = parse.clone());
+    rig.paths = Some(vec![folder.clone()]);
+    let worker = rig.start();
+    worker.wait_for_state("x-broken", "RUNNING", 1);
+    fs::write(folder.join("x-broken.yaml"), "name: x-broken\nsource: [").unwrap();
+    fs::write(folder.join("new.yaml"), "name: [").unwrap();
+
+    let url = format!("http://{}", worker.address);
+    browse(&["trouble", &format!("{url}/ui"), &worker.process.id().to_string()]);
+    let status = Running::start(Command::new(PROGRAM).args(["status", "--api", &url])).finish();
+    let status = status.expect(1, &["x-broken  WARNING", "w-backfill  FINISHED", "3 dead letters"]);
+    assert!(status.stdout.starts_with("z-failed  FAILED"), "{}", status.stdout);
 }
 
 #[test]
@@ -45,7 +79,7 @@ fn the_page_shows_a_thousand_shards() {
     rig.pipeline["tasks"] = json!(4);
     let worker = rig.start();
     worker.wait_until_ready();
-    browse("thousand", &format!("http://{}/ui/", worker.address));
+    browse(&["thousand", &format!("http://{}/ui/", worker.address)]);
 }
 
 #[test]
@@ -60,7 +94,7 @@ fn the_demo_stays_up_to_show_the_page() {
             .map(str::to_owned);
         url.is_some()
     });
-    let browsed = std::panic::catch_unwind(|| browse("demo", &url.unwrap()));
+    let browsed = std::panic::catch_unwind(|| browse(&["demo", &url.unwrap()]));
     demo.process.terminate();
     demo.finish().expect(0, &["OK: all"]);
     browsed.unwrap();

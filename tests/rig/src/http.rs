@@ -26,10 +26,10 @@ pub fn request(address: &str, method: &str, path: &str, headers: &[&str], body: 
     let mut socket = TcpStream::connect(address).unwrap();
     socket.set_read_timeout(Some(WAIT_TIMEOUT)).unwrap();
     let headers: String = headers.iter().map(|line| format!("{line}\r\n")).collect();
-    let usual = format!(
-        "Host: {address}\r\nContent-Type: application/json\r\nContent-Length: {}",
-        body.len()
-    );
+    let mut usual = format!("Host: {address}\r\nContent-Length: {}", body.len());
+    if !headers.contains("Content-Type:") {
+        usual += "\r\nContent-Type: application/json";
+    }
     // A server may respond and close the connection before it has read the whole request.
     let _ = socket.write_all(
         format!("{method} {path} HTTP/1.0\r\n{headers}{usual}\r\n\r\n{body}").as_bytes(),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::Message;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Ledger {
     by_key: BTreeMap<String, Vec<String>>,
     count: usize,

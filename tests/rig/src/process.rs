@@ -49,6 +49,11 @@ impl Process {
         self.signal(Signal::TERM);
     }
 
+    /// Ctrl-C.
+    pub fn interrupt(&self) {
+        self.signal(Signal::INT);
+    }
+
     pub fn kill(&mut self) {
         let _ = self.0.kill();
         let _ = self.0.wait();
@@ -74,9 +79,13 @@ impl Process {
     }
 
     fn mebibytes(&self, field: &str) -> f64 {
+        self.try_mebibytes(field).expect("the process is running")
+    }
+
+    fn try_mebibytes(&self, field: &str) -> Option<f64> {
         let status = self.proc_file("status");
-        let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
-        line.trim_end_matches("kB").trim().parse::<f64>().unwrap() / 1024.0
+        let line = status.lines().find_map(|line| line.strip_prefix(field))?;
+        Some(line.trim_end_matches("kB").trim().parse::<f64>().unwrap() / 1024.0)
     }
 
     /// Linux only.
@@ -102,6 +111,18 @@ impl Process {
         Duration::from_millis(10) * ticks
     }
 
+    /// Waits until the process has exited. Returns its CPU time, and its peak memory in MiB as last
+    /// seen. Linux only.
+    pub fn usage_at_exit(&self) -> (Duration, f64) {
+        let mut peak = 0.0;
+        // A process that has exited keeps its times until it is waited for, but not its memory.
+        while let Some(mebibytes) = self.try_mebibytes("VmHWM:") {
+            peak = mebibytes;
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        (self.cpu_time(), peak)
+    }
+
     /// The CPU time of the running threads whose names match `wanted`. Linux only.
     pub fn cpu_time_of_threads(&self, wanted: impl Fn(&str) -> bool) -> Duration {
         let threads = std::fs::read_dir(format!("/proc/{}/task", self.0.id())).unwrap().flatten();
@@ -123,7 +144,7 @@ impl Process {
         std::fs::read_to_string(format!("/proc/{}/{name}", self.0.id())).unwrap()
     }
 
-    pub(crate) fn id(&self) -> u32 {
+    pub fn id(&self) -> u32 {
         self.0.id()
     }
 

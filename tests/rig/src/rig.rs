@@ -31,6 +31,8 @@ pub struct Rig {
     pub paths: Option<Vec<PathBuf>>,
     /// The binary of the next worker to start.
     pub program: PathBuf,
+    /// Variables for every worker and command.
+    pub environment: Vec<(&'static str, String)>,
     folder: TempDir,
     started: usize,
 }
@@ -84,6 +86,7 @@ impl Rig {
             paths: None,
             ledger: Ledger::default(),
             program: program.into(),
+            environment: Vec::new(),
             folder: TempDir::new().unwrap(),
             started: 0,
             kafka,
@@ -145,6 +148,7 @@ impl Rig {
 
     fn launch(&mut self, command: &mut Command) -> Worker {
         self.started += 1;
+        command.envs(self.environment.clone());
         let file = |name: &str| self.folder.path().join(format!("{}-{name}", self.started));
         fs::write(file("pipeline.json"), self.pipeline.to_string()).unwrap();
         let mut worker_file = self.worker_file.clone();
@@ -180,6 +184,7 @@ impl Rig {
             let file = self.folder().join(format!("{:08x}.json", fastrand::u32(..)));
             fs::write(&file, content.to_string()).map(|()| file).unwrap()
         });
+        program.envs(self.environment.clone());
         Running::start(
             program.args(command.split(' ')).arg(pipeline).arg("--config").arg(worker).args(flags),
         )

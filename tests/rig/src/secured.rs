@@ -91,6 +91,15 @@ impl Secured {
         self.folder.path().join(name).display().to_string()
     }
 
+    /// Changes a user's password for SCRAM-SHA-512.
+    pub fn set_password(&self, user: &str, password: &str) {
+        let jars = format!("{}/connect/*", crate::required_env("SHARDGATE_SERVERS"));
+        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/../servers/SetPassword.java");
+        let mut java = Command::new("java");
+        java.args(["-XX:TieredStopAtLevel=1", "-cp", &jars, source, &self.plain, user, password]);
+        crate::Running::start(&mut java).finish().expect(0, &[]);
+    }
+
     /// Grants `app` a permission, with version 1 of CreateAcls, which the Rust client lacks.
     pub fn grant(&self, acl: Acl<'_>) {
         const TOPIC: u8 = 2;
