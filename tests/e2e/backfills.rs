@@ -151,6 +151,7 @@ fn a_file_is_read_up_to_the_size_that_it_had_at_first_and_a_failed_task_exits_1(
     rig.source(json!({ "end": "2099-01-01T00:00:00Z" }));
     until_done(&rig).expect(1, &["task 0 of", "has failed"]);
     assert_eq!(rig.read(Isolation::Committed).len(), 3);
+    rig.tool("verify", &[]).expect(3, &["has not reached its end"]);
 }
 
 #[test]

@@ -181,7 +181,7 @@ fn a_compacted_topic_keeps_its_newest_value() {
     }
     run_until(&mut rig, 2, 1);
     rig.pipeline["transforms"] = json!([]);
-    rig.tool("dlq replay", &[]).expect(0, &["1 are superseded"]);
+    rig.tool("dlq replay", &[]).expect(0, &["1 more are superseded"]);
     let values = rig.read(Isolation::Committed).into_iter().map(|message| message.value);
     assert_eq!(values.collect::<Vec<_>>(), ["3", "-2"]);
 }

@@ -111,6 +111,17 @@ pub struct Committed {
 }
 
 impl Committed {
+    /// Whether the pipeline has an end, and a split that it has yet to read up to there.
+    pub fn is_unfinished_backfill(&self) -> bool {
+        let Some(end) = &self.checkpoints.end else { return false };
+        let has_ended = |id| self.checkpoints.splits[id].stage == Stage::Ended;
+        self.splits.iter().any(|(id, parents)| {
+            !has_ended(id)
+                && self.checkpoints.splits[id].finished_at != Some(end.time)
+                && parents.iter().all(|parent| has_ended(&self.splits[*parent].0))
+        })
+    }
+
     /// Whether the pipeline has ever run with another definition, or had its offsets edited.
     pub fn was_changed(&self, pipeline: &Pipeline) -> bool {
         let mut generations = self.checkpoints.generations.values();

@@ -181,6 +181,14 @@ impl Verification<'_> {
                 findings.maybe_expired
             ));
         }
+        if committed.is_unfinished_backfill() && self.range.to.is_none() {
+            let doubt =
+                "the backfill has not reached its end. Pass --to now to check its part so far";
+            report.doubts.push(doubt.into());
+        }
+        if kinds.is_empty() && report.records + report.dead_letters == 0 {
+            report.notes.push("the pipeline has copied no record in this range".into());
+        }
         if !kinds.is_empty() && committed.was_changed(pipeline) {
             report.notes.push(
                 "the pipeline has run with another definition, or its offsets were edited. To check \

@@ -157,7 +157,10 @@ impl Address {
 
     async fn statuses(&self, name: Option<&str>) -> Result<Vec<Value>, String> {
         if let Some(name) = name {
-            return Ok(vec![self.call(Method::GET, &["connectors", name, "status"], None).await?]);
+            let status = self.call(Method::GET, &["connectors", name, "status"], None).await;
+            let is_file = std::path::Path::new(name).is_file();
+            let advice = if is_file { ". Give a pipeline's name, and not its file" } else { "" };
+            return Ok(vec![status.map_err(|error| error + advice)?]);
         }
         let all = self.call(Method::GET, &["connectors"], Some("expand=status")).await?;
         let all = all.as_object().ok_or("that is not a worker's API")?;

@@ -185,6 +185,7 @@ async fn show(
 ) -> Result<()> {
     let mut letters = with_retries(|| pipeline.letters()).await?;
     let (mut counts, mut shown) = (BTreeMap::<_, usize>::new(), 0);
+    let mut unselected = 0;
     if letters.has_hidden_output {
         print_stderr(
             "warning",
@@ -193,6 +194,7 @@ async fn show(
     }
     while let Some((letter, state)) = letters.next().await? {
         if !filter.selects(&letter) {
+            unselected += 1;
             continue;
         }
         *counts.entry(state_name(state)).or_default() += 1;
@@ -228,7 +230,10 @@ async fn show(
     let [waiting, replayed] = [DeadLetterState::Waiting, DeadLetterState::Replayed]
         .map(|state| counts.remove(state_name(state)).unwrap_or(0));
     let others: String = counts.iter().map(|(state, count)| format!("{count} {state}, ")).collect();
-    let summary = format!("{waiting} waiting, {replayed} replayed, {others}{shown} shown");
+    let mut summary = format!("{waiting} waiting, {replayed} replayed, {others}{shown} shown");
+    if unselected > 0 {
+        summary += &format!(". The filter leaves out {unselected} more");
+    }
     if json {
         print_stderr("note", summary)
     } else {
@@ -318,13 +323,11 @@ async fn replay(pipeline: &Pipeline, options: &ReplayOptions, json: bool) -> Res
         } else {
             ("replayed", "delivered")
         };
-        let superseded = if superseded > 0 {
-            format!(", and {superseded} are superseded")
-        } else {
-            String::new()
-        };
+        let others = [(unusable, "cannot be replayed"), (superseded, "are superseded")].into_iter();
+        let others = others.filter(|(count, _)| *count > 0);
+        let others: String = others.map(|(count, text)| format!(". {count} more {text}")).collect();
         print(format_args!(
-            "{verb} {letters} letters: {delivered} records {event}, {rejected} rejected again. {unusable} more cannot be replayed{superseded}"
+            "{verb} {letters} letters: {delivered} records {event}, {rejected} rejected again{others}"
         ));
     }
     done.map_err(|error| {
@@ -337,6 +340,7 @@ async fn replay(pipeline: &Pipeline, options: &ReplayOptions, json: bool) -> Res
         (_, 1..) if !options.discards_unusable => Err(Error::fail(
             "some dead letters cannot be replayed, and stay waiting. --discard-unusable discards them",
         )),
+        (1.., _) if dry_run => Err(Error::fail("some records would be rejected again")),
         (1.., _) => Err(Error::fail(
             "some records are rejected again, and wait as new dead letters. `dlq discard` dismisses them",
         )),

@@ -5,8 +5,8 @@ use std::process::ExitCode;
 use serde_json::{Value, json};
 
 use super::NO_PIPELINE;
-use crate::config::{Diagnostic, Loaded};
-use crate::terminal::{print, usage_error};
+use crate::config::{Diagnostic, Loaded, stored_secrets};
+use crate::terminal::{print, print_stderr, usage_error};
 
 pub(crate) fn as_text(loaded: Result<Loaded, Vec<Diagnostic>>) -> ExitCode {
     match loaded {
@@ -19,6 +19,11 @@ pub(crate) fn as_text(loaded: Result<Loaded, Vec<Diagnostic>>) -> ExitCode {
                     file.pipeline.name,
                     file.pipeline.sink.delivery()
                 ));
+            }
+            let trees =
+                loaded.pipelines.iter().map(|file| &file.tree).chain([loaded.worker.tree()]);
+            if !stored_secrets::named_in(trees).is_empty() {
+                print_stderr("note", "no secret was read from AWS; `shardgate check` reads them");
             }
             ExitCode::SUCCESS
         }
