@@ -12,8 +12,8 @@ use crate::tls::Tls;
 use crate::trial::Setup;
 use crate::workload::Job;
 
-/// The heap and the collector with which the peers took the least CPU time on a backlog.
-pub const JAVA_OPTIONS: &str = "-Xms1g -Xmx1g -XX:+UseSerialGC";
+/// The heap and the collector with which Flink took the least CPU time on a backlog.
+pub const JAVA_OPTIONS: &str = "-Xms1g -Xmx1g -XX:+UseParallelGC";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Contender {

@@ -35,10 +35,10 @@ struct Options {
     ))]
     names: Vec<String>,
     /// The number of measured rounds. A round takes about five seconds.
-    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..=20))]
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..=20))]
     rounds: u8,
     /// The number of rounds before those, in which Java compiles its code.
-    #[arg(long, default_value_t = 4, value_parser = clap::value_parser!(u8).range(1..=20))]
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..=20))]
     warm_up: u8,
     /// The heap and the collector of Flink and Connect.
     #[arg(long, default_value = contender::JAVA_OPTIONS, allow_hyphen_values = true)]
