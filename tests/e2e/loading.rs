@@ -339,7 +339,7 @@ fn a_checkpoint_that_cannot_be_read_stops_the_task_and_resets_nothing() {
     };
     for (damaged, cause) in [
         ("{\"version\":1,\"sta".to_owned(), "EOF"),
-        (with("version", json!(2)), "format version 2"),
+        (with("version", json!(3)), "format version 3"),
         (with("position", json!({})), "sequence_number"),
     ] {
         rig.kafka.produce(&rig.checkpoint_topic(), &rig.checkpoint_key(0), &damaged);

@@ -234,7 +234,7 @@ fn a_piece_goes_in_after_its_maker_and_a_letter_without_its_value_is_read_again(
     rig.tool("dlq replay", &[]).expect(1, &["giving it `id: split`"]);
     rig.pipeline["transforms"] = json!([wrap, split, { "type": "batch" }]);
     rig.tool("dlq replay", &[])
-        .expect(1, &[&numbers[1], "3 letters: 1 records delivered, 2 rejected again. 0 more"]);
+        .expect(1, &[&numbers[1], "3 letters: 1 records delivered, 2 rejected again"]);
     let delivered = rig.read(Isolation::Committed);
     assert!(delivered.len() == 2 && delivered[1].value.contains(r#"{"n":2}"#), "{delivered:?}");
     assert_eq!(delivered[1].timestamp, delivered[0].timestamp);

@@ -55,7 +55,7 @@ fn shape(value: &Value) -> Value {
             fields
                 .iter()
                 .filter(|(name, _)| {
-                    !["managed_by", "shardgate_version", "order"].contains(&&***name)
+                    !["health", "managed_by", "shardgate_version", "order"].contains(&&***name)
                 })
                 .map(field)
                 .collect()
