@@ -22,6 +22,8 @@ const SAMPLES_PER_RATE: usize = 5;
 /// An error that is retried recurs within this time. After that, it counts as resolved.
 pub(crate) const ERROR_IS_CURRENT_FOR: SignedDuration = SignedDuration::from_secs(30);
 
+const TASK_IS_NEW_FOR: SignedDuration = SignedDuration::from_mins(1);
+
 const MAX_ERRORS: usize = 10;
 
 const MAX_TRACE_BYTES: usize = 1500;
@@ -57,6 +59,7 @@ pub(super) struct Sample {
     at: Option<Timestamp>,
     /// Each task's count of records at the last samples, oldest first.
     records_read: BTreeMap<u32, VecDeque<(Timestamp, u64)>>,
+    first_sampled: BTreeMap<u32, Timestamp>,
     shares_done: BTreeMap<u32, f32>,
     dead_letters: DeadLetterCounts,
     rates: BTreeMap<u32, TaskRate>,
@@ -156,7 +159,10 @@ impl LocalState {
             let (since, before) = counts.front().copied().unwrap_or((now, read));
             let seconds = now.duration_since(since).as_secs_f64().max(1.0);
             let per_second = read.saturating_sub(before) as f64 / seconds;
-            let rate = TaskRate::new(per_second, task.longest_lag().as_secs());
+            let mut rate = TaskRate::new(per_second, task.longest_lag().as_secs());
+            let first = self.sample.first_sampled.get(&number).copied().unwrap_or(now);
+            rate.is_new = rate.lag_seconds > 0 && now.duration_since(first) < TASK_IS_NEW_FOR;
+            sample.first_sampled.insert(number, first);
             counts.push_back((now, read));
             counts.drain(..counts.len().saturating_sub(SAMPLES_PER_RATE));
             sample.records_read.insert(number, counts);

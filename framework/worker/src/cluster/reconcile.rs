@@ -130,6 +130,7 @@ fn publish_state(node: &Node, cluster: &Cluster) {
         && local_pipelines.values().any(|local| local.wants_tasks());
     let mut out_of_group_since = lock(&node.out_of_group_since);
     *out_of_group_since = is_cut_off.then(|| out_of_group_since.unwrap_or_else(Timestamp::now));
+    drop(out_of_group_since);
     cluster.group.subscribe(topics);
 
     let reports =

@@ -90,12 +90,15 @@ pub(crate) struct TaskRate {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     thousandths: Option<u16>,
     pub lag_seconds: u64,
+    /// Whether the task has just been assigned. Its lag may then be only an estimate.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_new: bool,
 }
 
 impl TaskRate {
     pub(super) fn new(per_second: f64, lag_seconds: u64) -> Self {
         let thousandths = Some((per_second.fract() * 1000.0) as u16).filter(|part| *part > 0);
-        Self { records_per_second: per_second as u64, thousandths, lag_seconds }
+        Self { records_per_second: per_second as u64, thousandths, lag_seconds, is_new: false }
     }
 
     pub(crate) fn per_second(self) -> f64 {

@@ -117,8 +117,8 @@ impl Evidence<'_> {
         if let Some(share) = Report::share_done(reports()) {
             return (Level::Running, format!("its backfill is about {:.0}% done", share * 100.0));
         }
-        let lag =
-            reports().flat_map(|report| report.rates.values()).map(|rate| rate.lag_seconds).max();
+        let rates = reports().flat_map(|report| report.rates.values());
+        let lag = rates.filter(|rate| !rate.is_new).map(|rate| rate.lag_seconds).max();
         match lag.filter(|lag| *lag >= LAG_WARNS_AT_SECONDS) {
             Some(lag) => (Level::Warning, format!("it is {} minutes behind", lag / 60)),
             None => (Level::Running, "all tasks are running".into()),

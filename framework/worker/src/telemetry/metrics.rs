@@ -71,11 +71,10 @@ pub(super) fn render_gauges(node: &Node) -> String {
             "shardgate_file_errors",
             "Errors that keep edits of pipeline files from being applied"
         );
-        let (files, local_pipelines, out_of_group_since) = (
-            node.files.borrow().clone(),
-            lock(&node.local_pipelines).clone(),
-            *lock(&node.out_of_group_since),
-        );
+        // A lock is held until the end of its statement. Holding two of these could deadlock.
+        let files = node.files.borrow().clone();
+        let local_pipelines = lock(&node.local_pipelines).clone();
+        let out_of_group_since = *lock(&node.out_of_group_since);
         gauge!("shardgate_file_errors").set(files.diagnostics.len() as f64);
         describe_gauge!("shardgate_pipeline_state", "1 for the pipeline's desired state");
         if let Some(cluster) = node.cluster.get() {

@@ -36,8 +36,8 @@ fn unready_reasons(node: &Node) -> Vec<String> {
     let mut reasons = Vec::new();
     reasons.extend(node.stop.is_cancelled().then(|| "the worker is stopping".into()));
     reasons.extend(lock(&node.out_of_group_since).map(|_| "the worker is not in the group".into()));
-    let (local_pipelines, live_workers) =
-        (lock(&node.local_pipelines).clone(), cluster.status_store.live_workers());
+    let local_pipelines = lock(&node.local_pipelines).clone();
+    let live_workers = cluster.status_store.live_workers();
     for (name, local) in local_pipelines.iter().filter(|(_, local)| local.wants_tasks()) {
         let Some(own) = local.report().filter(|_| local.subscription().is_some()) else {
             reasons.push(format!("{name}: this worker does not take its tasks"));
