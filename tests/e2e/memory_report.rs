@@ -22,7 +22,7 @@ fn the_logged_figure_follows_the_manual_and_bounds_a_load_of_state() {
     });
     let worker = rig.start();
     // Each step has a deadline of its own, because a debug build is slow on a busy machine.
-    for count in [50_000, 100_000, 150_000] {
+    for count in (5_000..=150_000).step_by(5_000) {
         worker.wait_for_metric("records_committed_total", count);
     }
     worker.stop();

@@ -103,6 +103,11 @@ fn a_secret_that_cannot_be_read_is_named_and_only_check_and_run_call_aws() {
         &json!({ "brokers": rig.kafka.brokers, "password": PASSWORD }).to_string(),
     );
     create(&moto, "plain", PASSWORD);
+    // moto loads each service at its first call, which can outlast the worker's timeout.
+    moto.call_json(
+        "AmazonSSM.PutParameter",
+        &json!({ "Name": "/a", "Value": "a", "Type": "String" }),
+    );
     let mut check = |reference: &str| -> Printed {
         rig.sink(json!({ "brokers": reference }));
         let printed = rig.tool("check", &[]);

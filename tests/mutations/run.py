@@ -106,7 +106,7 @@ def main():
     # A test that fails anyway shows nothing.
     trials = [(NOTHING, test) for test in sorted({test for _, test in trials})] + trials
     gaps = 0
-    with ThreadPoolExecutor(4) as pool:
+    with ThreadPoolExecutor(int(os.environ.get("RUST_TEST_THREADS", "4"))) as pool:
         for (name, test), result in zip(trials, pool.map(lambda t: outcome(programs, *t), trials)):
             print(f"{name}: {test} {result}", flush=True)
             gaps += not result.startswith("passes" if name == NOTHING else "fails")

@@ -51,16 +51,17 @@ fn the_real_kcl_reads_the_aggregates_of_the_sink() {
     rig.pipeline["sink"] = rig.pipeline["source"].clone();
     rig.sink(json!({ "endpoint": stream.endpoint(), "aggregate": true }));
     let topic = rig.read_from_kafka(&Kafka::shared(), 1);
-    rig.produce(&Kafka::shared(), &topic, 5000);
+    // The application stores a checkpoint for each record, which is slow on moto.
+    rig.produce(&Kafka::shared(), &topic, 500);
     let worker = rig.start();
-    worker.wait_for_metric("records_committed_total", 5000);
+    worker.wait_for_metric("records_committed_total", 500);
     worker.stop();
-    assert!(stream.stored_in(0) + stream.stored_in(1) < 1000);
+    assert!(stream.stored_in(0) + stream.stored_in(1) < 250);
 
     let class_path = Application::compile(rig.folder());
     let mut application =
         Application::start(&class_path, stream.endpoint(), &moto.endpoint(), None);
-    application.wait_for(5000);
+    application.wait_for(500);
     rig.ledger.assert_values(&application.stop());
 }
 
