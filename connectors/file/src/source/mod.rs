@@ -128,9 +128,13 @@ impl Source for FileSource {
         resume: Resume<Position>,
     ) -> Result<Box<dyn Reader<Position>>> {
         resume.position.iter().for_each(|position| self.0.note_stored(split, position));
-        let (folder, id, end) = (Arc::clone(&self.0), split.clone(), resume.end);
-        let end = blocking(move || end.map(|end| SplitEnd::new(&folder, &end, &id)).transpose());
-        let end = end.await?;
+        let end = match resume.end {
+            Some(end) => {
+                let (folder, id) = (Arc::clone(&self.0), split.clone());
+                Some(blocking(move || SplitEnd::new(&folder, &end, &id)).await?)
+            }
+            None => None,
+        };
         let (folder, name) = (Arc::clone(&self.0), Arc::clone(&split.name));
         Ok(Box::new(FileReader {
             log: Some(Box::new(Log::new(folder, name, resume.position, resume.repeats_last))),
@@ -238,8 +242,7 @@ impl Reader<Position> for FileReader {
     async fn next(&mut self) -> Result<Batch<Position>> {
         let mut batch = self.read().await?;
         if let Some((end, log)) = self.end.as_ref().zip(self.log.as_ref()) {
-            let caught_up_at = batch.read_through;
-            log.stop_at(end, &mut batch, caught_up_at)?;
+            log.stop_at(end, &mut batch)?;
         }
         Ok(batch)
     }

@@ -13,7 +13,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use shardgate_api::{Batch, Error, Record, Result, Timestamp};
+use shardgate_api::{Batch, Error, Record, Result};
 use tracing::warn;
 
 use super::config::{OnDataLoss, Settings};
@@ -135,14 +135,10 @@ impl Log {
         }
     }
 
-    /// Cuts the batch that was just read at the end of a backfill. `caught_up_at` is set if the
-    /// split had no further line at that time.
-    pub(super) fn stop_at(
-        &self,
-        end: &SplitEnd,
-        batch: &mut Batch<Position>,
-        caught_up_at: Option<Timestamp>,
-    ) -> Result<()> {
+    /// Cuts the batch that was just read at the end of a backfill.
+    pub(super) fn stop_at(&self, end: &SplitEnd, batch: &mut Batch<Position>) -> Result<()> {
+        // A batch has this time only if the split had no further line then. The cut may lower it.
+        let caught_up_at = batch.read_through;
         let limit =
             end.limit(&self.at, self.is_live, self.open.as_ref().is_none_or(Content::is_plain));
         batch.stop_before(

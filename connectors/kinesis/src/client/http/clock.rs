@@ -63,19 +63,18 @@ impl ServiceClock {
     /// The local clock is more precise, so it is used unless it is provably wrong. If it is wrong,
     /// the earliest possible time is used, because an early time skips no record.
     pub(crate) fn at(&self, ours: Timestamp, instant: Instant) -> Timestamp {
-        match self.bounds(instant) {
-            Some((earliest, latest)) if !(earliest..=latest).contains(&ours) => earliest,
-            _ => ours,
-        }
+        self.bounds_if_wrong(ours, instant).map_or(ours, |(earliest, _)| earliest)
     }
 
     /// The service's time now. Unlike [`at`](Self::at), it errs towards a later time.
     pub(crate) fn latest_now(&self) -> Timestamp {
         let ours = Timestamp::now();
-        match self.bounds(Instant::now()) {
-            Some((earliest, latest)) if !(earliest..=latest).contains(&ours) => latest,
-            _ => ours,
-        }
+        self.bounds_if_wrong(ours, Instant::now()).map_or(ours, |(_, latest)| latest)
+    }
+
+    /// The bounds at `instant`, if they prove that the local time `ours` is wrong.
+    fn bounds_if_wrong(&self, ours: Timestamp, instant: Instant) -> Option<(Timestamp, Timestamp)> {
+        self.bounds(instant).filter(|(earliest, latest)| !(*earliest..=*latest).contains(&ours))
     }
 
     /// Whether the service's clock is known to have reached `time`, within `TOLERANCE`.
