@@ -13,7 +13,8 @@ fn needed_mib(worker: &Worker) -> f64 {
 fn the_logged_figure_follows_the_manual_and_bounds_a_load_of_state() {
     let mut rig = rig(2);
     rig.worker_file["memory_limit"] = json!("16MiB");
-    rig.pipeline["state_limit"] = json!("10MiB");
+    // The figure may be logged before the splits are open, or after. With this limit, both round to the same MiB.
+    rig.pipeline["state_limit"] = json!("16MiB");
     rig.pipeline["transforms"] = json!([{ "type": "dedupe", "by": ".", "ttl": "1h" }]);
     rig.kinesis.stream(|stream| {
         for id in 0..150_000 {
@@ -30,7 +31,7 @@ fn the_logged_figure_follows_the_manual_and_bounds_a_load_of_state() {
     let worker = rig.start();
     worker.wait_for_log("loaded the transforms' state");
     // The lowest limit, the program, one record in the transforms, the task, its state, and a little more.
-    assert_eq!(needed_mib(&worker), 80.0 + 100.0 + 64.0 + 4.0 + 3.0 * 10.0 + 2.0);
+    assert_eq!(needed_mib(&worker), 80.0 + 100.0 + 64.0 + 4.0 + 3.0 * 16.0 + 2.0);
     assert!(worker.process.peak_memory() < needed_mib(&worker));
 }
 
