@@ -1,4 +1,4 @@
-//! The rate of the `postgres` sink, beside `psql`'s `\copy` of the same rows.
+//! The rate and the CPU time of the `postgres` sink, beside `psql`'s `\copy` of the same rows.
 
 use std::fs;
 use std::time::Instant;
@@ -7,72 +7,96 @@ use rdkafka::producer::BaseRecord;
 use serde_json::json;
 use shardgate_test_rig::{Kafka, Postgres, Rig};
 
-use crate::PROGRAM;
+use crate::{PROGRAM, median};
 
-const ROWS: usize = 2_000_000;
-const COLUMNS: &str = "customer text, total numeric, paid boolean, at timestamptz, note text";
+const ROWS: usize = 1_000_000;
+const ROUNDS: usize = 3;
+const COLUMNS: &str =
+    "customer text, total numeric, paid boolean DEFAULT false, at timestamptz, note text";
 const DIGEST: &str = "SELECT count(*), sum(hashtext(t::text)::bigint) FROM t";
 
-pub fn run() {
-    let (postgres, kafka, mut rig) =
-        (Postgres::started(), Kafka::shared(), Rig::new(PROGRAM, Kafka::shared(), 1));
-    let (topic, file) = (rig.read_from_kafka(&kafka, 4), rig.folder().join("rows"));
-    let (mut lines, mut values) = (String::new(), Vec::new());
-    for id in 0..ROWS {
-        let (customer, total, paid) =
-            (format!("customer-{}", id % 9973), id as f64 / 100.0, id % 3 == 0);
-        let at = format!("2026-01-31T08:{:02}:{:02}Z", id / 60 % 60, id % 60);
-        let note: String = std::iter::repeat_with(fastrand::alphanumeric).take(100).collect();
-        lines += &format!("{id}\t{customer}\t{total:.2}\t{paid}\t{at}\t{note}\n");
-        values.push(format!(r#"{{"id":{id},"customer":"{customer}","total":{total:.2},"paid":{paid},"at":"{at}","note":"{note}"}}"#));
-    }
-    fs::write(&file, lines).unwrap();
-    kafka.send(values.iter().enumerate().map(|(id, value)| {
-        BaseRecord::<(), _>::to(&topic).payload(value).partition(id as i32 % 4)
-    }));
+#[derive(Clone, Copy, PartialEq)]
+enum Load {
+    Plain,
+    /// A record lacks `paid` where that is the default, which is so for a random half.
+    OptionalField,
+    /// Every tenth `total` is no number.
+    BadRows,
+    /// The table has all keys already.
+    Updates,
+}
 
-    println!("{ROWS} rows of 6 columns, from Kafka; thousands a second, median and range\n");
-    println!("{:<28}{:>22}{:>22}{:>8}", "", "psql \\copy", "the worker", "ratio");
-    let (insert, upsert) = (json!({}), json!({ "mode": "upsert", "key": ["id"] }));
-    for (name, key, keys, rounds) in [
-        ("insert, no index", "", &insert, 5),
-        ("insert, primary key", "PRIMARY KEY", &insert, 5),
-        ("upsert, once", "PRIMARY KEY", &upsert, 1),
-    ] {
-        let reset = || {
-            postgres.query(&format!("DROP TABLE IF EXISTS t, shardgate_epochs, shardgate_checkpoints; CREATE TABLE t (id bigint {key}, {COLUMNS})"));
-            postgres.query("CHECKPOINT");
+/// The rows for `\copy`, and the same as records.
+fn rows(load: Load) -> (String, Vec<String>) {
+    let (mut lines, mut values, mut random) =
+        (String::new(), Vec::new(), fastrand::Rng::with_seed(1));
+    for id in 0..ROWS {
+        let (customer, paid) = (format!("customer-{}", id % 9973), random.bool());
+        let at = format!("2026-01-31T08:{:02}:{:02}Z", id / 60 % 60, id % 60);
+        let note: String = std::iter::repeat_with(|| random.alphanumeric()).take(100).collect();
+        let mut total = format!("{:.2}", id as f64 / 100.0);
+        if load == Load::BadRows && id / 4 % 10 == 0 {
+            total = "\"none\"".into();
+        } else {
+            lines += &format!("{id}\t{customer}\t{total}\t{paid}\t{at}\t{note}\n");
+        }
+        let paid = if paid || load != Load::OptionalField {
+            format!(r#""paid":{paid},"#)
+        } else {
+            String::new()
         };
-        rig.pipeline["sink"] = json!({ "type": "postgres", "url": postgres.url, "table": "t" });
-        rig.sink(keys.clone());
-        let (mut of_psql, mut of_worker) = (Vec::new(), Vec::new());
-        for _ in 0..rounds {
-            reset();
-            of_psql.push(rate(|| {
-                drop(postgres.query(&format!("\\copy t FROM '{}'", file.display())))
-            }));
+        values.push(format!(r#"{{"id":{id},"customer":"{customer}","total":{total},{paid}"at":"{at}","note":"{note}"}}"#));
+    }
+    (lines, values)
+}
+
+pub fn run() {
+    let (postgres, kafka) = (Postgres::started(), Kafka::shared());
+    println!(
+        "{ROWS} rows of 6 columns, from Kafka; medians of {ROUNDS} rounds. CPU time is the worker's and the server's\n"
+    );
+    println!(
+        "{:<34}{:>16}{:>16}{:>8}{:>16}",
+        "", "psql, 1000/s", "worker, 1000/s", "ratio", "CPU µs a row"
+    );
+    for (name, key, mode, load) in [
+        ("insert, no index", "", "insert", Load::Plain),
+        ("insert, primary key", "PRIMARY KEY", "insert", Load::Plain),
+        ("insert, optional field", "PRIMARY KEY", "insert", Load::OptionalField),
+        ("insert, 10% bad rows", "PRIMARY KEY", "insert", Load::BadRows),
+        ("upsert, new keys", "PRIMARY KEY", "upsert", Load::Plain),
+        ("upsert, optional field", "PRIMARY KEY", "upsert", Load::OptionalField),
+        ("upsert, 10% bad rows", "PRIMARY KEY", "upsert", Load::BadRows),
+        ("upsert, existing keys", "PRIMARY KEY", "upsert", Load::Updates),
+    ] {
+        let (mut rig, (lines, values)) = (Rig::new(PROGRAM, Kafka::shared(), 1), rows(load));
+        let (topic, file) = (rig.read_from_kafka(&kafka, 4), rig.folder().join("rows"));
+        let good_rows = lines.lines().count();
+        fs::write(&file, lines).unwrap();
+        kafka.send(values.iter().enumerate().map(|(id, value)| {
+            BaseRecord::<(), _>::to(&topic).payload(value).partition(id as i32 % 4)
+        }));
+        rig.pipeline["sink"] =
+            json!({ "type": "postgres", "url": postgres.url, "table": "t", "mode": mode });
+        rig.pipeline["errors"] = json!({ "dead_letter_table": "letters" });
+        let create = format!("DROP TABLE IF EXISTS t; CREATE TABLE t (id bigint {key}, {COLUMNS})");
+        let rounds = [(); ROUNDS].map(|()| {
+            postgres.query(&format!("DROP TABLE IF EXISTS letters, shardgate_epochs, shardgate_checkpoints; {create}; CHECKPOINT"));
+            let of_psql = rate(|| drop(postgres.query(&format!("\\copy t FROM '{}'", file.display()))));
             let expected = postgres.query(DIGEST);
-            reset();
-            let worker = rig.start();
+            postgres.query(&format!("{}; CHECKPOINT", if load == Load::Updates { "SELECT" } else { &create }));
+            let (before, worker) = (postgres.cpu_time(), rig.start());
             worker.wait_for_log("task is running");
-            of_worker.push(rate(|| {
-                (1..=4).for_each(|part| {
-                    worker.wait_for_metric("records_committed_total", ROWS * part / 4)
-                })
-            }));
+            let of_worker = rate(|| (1..=4).for_each(|part| worker.wait_for_metric("records_committed_total", good_rows * part / 4)));
+            let cpu = worker.process.cpu_time() + postgres.cpu_time() - before;
             worker.stop();
             assert_eq!(postgres.query(DIGEST), expected);
-        }
-        let [(psql, psql_text), (ours, our_text)] = [of_psql, of_worker].map(|mut rates| {
-            rates.sort_by(f64::total_cmp);
-            (
-                rates[rounds / 2],
-                format!("{:.0} ({:.0} to {:.0})", rates[rounds / 2], rates[0], rates[rounds - 1]),
-            )
+            [of_psql, of_worker, cpu.as_secs_f64() * 1e6 / ROWS as f64]
         });
-        println!("{name:<28}{psql_text:>22}{our_text:>22}{:>8.2}", ours / psql);
+        let [psql, ours, cpu] = [0, 1, 2].map(|figure| median(rounds.map(|round| round[figure])));
+        println!("{name:<34}{psql:>16.0}{ours:>16.0}{:>8.2}{cpu:>16.1}", ours / psql);
+        kafka.delete_topics(&[&topic]);
     }
-    kafka.delete_topics(&[&topic]);
 }
 
 fn rate(load: impl FnOnce()) -> f64 {

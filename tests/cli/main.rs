@@ -1,5 +1,6 @@
 //! The commands that need no server.
 
+mod convert;
 mod describing;
 mod files;
 mod manual;

@@ -5,13 +5,25 @@ use serde::Deserialize;
 use shardgate_api::Context;
 
 use crate::client::connection::Server;
-use crate::table_name::TableName;
+use crate::table::name::TableName;
+use crate::table::target::Target;
 
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum OnTombstone {
     /// The row with the record's key is deleted.
     Delete,
+    /// The record is rejected.
+    Reject,
+    /// The record is dropped.
+    Ignore,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum OnTruncate {
+    /// The table is emptied. With a `topic_column`, only the topic's rows are deleted.
+    Truncate,
     /// The record is rejected.
     Reject,
     /// The record is dropped.
@@ -39,14 +51,21 @@ pub(crate) enum Part {
 
 pub(crate) struct Settings {
     pub server: Server,
-    pub table: TableName,
-    /// Empty for `insert`.
+    pub table: Target,
+    pub is_upsert: bool,
+    /// Empty for `insert`, and if each table's primary key is used.
     pub key: Vec<String>,
     pub parts: Vec<(Part, String)>,
     pub on_tombstone: OnTombstone,
+    pub on_truncate: OnTruncate,
     pub on_unknown_field: OnUnknownField,
-    /// Names and types, if the table may be created.
-    pub columns: Option<Vec<(String, String)>>,
+    pub creates_tables: bool,
+    /// The names and types that the settings give the columns of a new table.
+    pub columns: Vec<(String, String)>,
+    /// Whether a new table has only those columns, and none for the records' fields.
+    pub lists_columns: bool,
+    pub evolves: bool,
+    pub lowercase_names: bool,
     pub dead_letter_table: Option<TableName>,
     pub context: Context,
 }

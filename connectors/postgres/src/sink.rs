@@ -11,10 +11,10 @@ use shardgate_api::{
 
 use crate::privileges;
 use crate::rows::keys::RowKeys;
-use crate::rows::table;
 use crate::settings::Settings;
 use crate::sink_state::SinkState;
 use crate::store::dead_letters;
+use crate::table::ddl;
 use crate::transaction::PostgresTransaction;
 
 pub(crate) struct PostgresSink(Arc<SinkState>);
@@ -29,8 +29,8 @@ impl PostgresSink {
 impl CheckpointStore for PostgresSink {
     async fn set_up(&self) -> Result<()> {
         let (settings, connection) = (&self.0.settings, self.0.settings.server.connect().await?);
-        if let Some(columns) = &settings.columns {
-            table::create(&connection, settings, columns).await?;
+        if let Some(name) = settings.table.fixed().filter(|_| settings.lists_columns) {
+            ddl::create_configured(&connection, settings, name).await?;
         }
         self.0.checkpoint_tables(&connection).await?.create(&connection).await?;
         match &settings.dead_letter_table {
@@ -64,13 +64,15 @@ impl CheckpointStore for PostgresSink {
 
     fn location(&self) -> String {
         let Settings { server, table, .. } = &*self.0.settings;
-        let schema = table.schema.as_ref().map(|schema| format!("the schema {schema} of "));
+        let schema = table.schema().map(|schema| format!("the schema {schema} of "));
         format!("{}{}", schema.unwrap_or_default(), server.database())
     }
 
     async fn exists(&self) -> Result<bool> {
         let (settings, connection) = (&self.0.settings, self.0.settings.server.connect().await?);
-        if settings.columns.is_some() && settings.table.find(&connection).await?.is_none() {
+        if let Some(name) = settings.table.fixed().filter(|_| settings.lists_columns)
+            && name.find(&connection).await?.is_none()
+        {
             return Ok(false);
         }
         Ok(self
@@ -115,13 +117,17 @@ impl TransactionalSink for PostgresSink {
 
     async fn replaced_keys(&self, records: &[Record]) -> Result<Vec<Option<Vec<u8>>>> {
         let settings = &self.0.settings;
-        if settings.key.is_empty() {
+        if !settings.is_upsert {
             return Ok(vec![None; records.len()]);
         }
         let mut cached = self.0.row_keys.lock().await;
         let row_keys = match cached.take().filter(|row_keys| !row_keys.is_closed()) {
             Some(row_keys) => cached.insert(row_keys),
-            None => cached.insert(RowKeys::new(settings).await?),
+            None => {
+                let connection = settings.server.connect().await?;
+                let schema = self.0.checkpoint_tables(&connection).await?.schema();
+                cached.insert(RowKeys::new(connection, schema))
+            }
         };
         let mut keys = Vec::new();
         for record in records {

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use shardgate_api::config::{ByteSize, ConfigError, Interval, Template};
+use shardgate_api::config::{ByteSize, ConfigError, Interval};
+use shardgate_api::connect::ConnectClass;
 use shardgate_api::{Context, Location, Sink, SinkConfig};
 use shardgate_aws::{Access, AssumeRole};
 #[cfg(feature = "parquet")]
@@ -16,7 +17,7 @@ use crate::address::Address;
 use crate::client::{Checksum, ClientSettings};
 use crate::encoding::{Compression, Encoding, Format};
 use crate::encryption::Encryption;
-use crate::layout::Layout;
+use crate::layout::{Clock, Layout};
 use crate::sink::S3Sink;
 
 /// The valid values of `roll.size`. An object is published by a single copy request. S3 limits a
@@ -49,8 +50,14 @@ pub struct S3SinkConfig {
     parquet: Option<ParquetConfig>,
     /// How objects are compressed. Default: `snappy` for Parquet, otherwise `none`.
     compression: Option<Compression>,
-    /// The folder below `url` that a record goes to. It may contain `{topic}`, and these parts of the record's time in UTC: `{date}`, `{year}`, `{month}`, `{day}`, `{hour}` and `{minute}`. Default: `{topic}/{date}`.
-    path: Option<Template>,
+    /// The folder below `url` that a record goes to. It may contain `{topic}`, `{field:NAME}` for a field of the value, `{header:NAME}`, and these parts of the record's time: `{date}`, `{year}`, `{month}`, `{day}`, `{hour}` and `{minute}`. Default: `{topic}/{date}`.
+    path: Option<String>,
+    /// The time zone of the times in `path`, such as `Europe/Oslo`. Default: `UTC`.
+    timezone: Option<String>,
+    /// A field of the value that holds the time for `path`, as milliseconds or in ISO 8601. Default: see `clock`.
+    time_field: Option<String>,
+    /// Without a `time_field`: where the time for `path` comes from. Default: `record`.
+    clock: Option<Clock>,
     /// When a task finishes its open objects. Each roll is a commit.
     #[serde(default)]
     roll: Roll,
@@ -93,6 +100,7 @@ pub(crate) struct Settings {
 impl SinkConfig for S3SinkConfig {
     const TYPE: &'static str = "s3";
     const LOCATION: Location = Location::Shared(&["url", "path"]);
+    const CONNECT_CLASSES: &'static [ConnectClass] = &[crate::connect::CONFLUENT];
 
     fn build(self, context: &Context) -> Result<impl Sink, ConfigError> {
         let wrong = |[outer, key]: [&str; 2], message| {
@@ -153,7 +161,12 @@ impl SinkConfig for S3SinkConfig {
             ClientSettings { access, encryption: self.encryption, checksum: self.checksum };
         Ok(S3Sink::new(Settings {
             address: Address::new(&self.url, client, context)?,
-            layout: Layout::new(self.path).map_err(|error| error.under("path"))?,
+            layout: Layout::new(
+                self.path.as_deref(),
+                self.timezone.as_deref(),
+                self.time_field,
+                self.clock,
+            )?,
             roll_size: roll_size as u64,
             spool_folder: spool_folder.unwrap_or_else(std::env::temp_dir),
             spool_limit: spool_limit as u64,

@@ -8,6 +8,7 @@ mod address;
 mod bucket;
 mod client;
 mod config;
+mod connect;
 mod credentials;
 mod encoding;
 mod encryption;

@@ -133,7 +133,12 @@ impl Sink for S3Sink {
     }
 
     fn needs(&self) -> Vec<Need> {
-        self.settings.address.needs()
+        let needs = self.settings.address.needs();
+        #[cfg(feature = "parquet")]
+        if let crate::encoding::Encoding::Parquet(parquet) = &self.settings.encoding {
+            return needs.into_iter().chain(parquet.needs()).collect();
+        }
+        needs
     }
 
     async fn discard_before(&self, id: WriterId) -> Result<()> {

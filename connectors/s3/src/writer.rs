@@ -15,6 +15,7 @@ use shardgate_api::{
 use crate::bucket::Bucket;
 use crate::config::Settings;
 use crate::encoding::{Content, Encoder};
+use crate::layout::Place;
 use crate::packer::{PART_BYTES, Packer};
 use crate::sink::{MAX_CONCURRENT_CALLS, Token};
 use crate::spool::{OpenObject, Spool, on_disk};
@@ -37,8 +38,8 @@ pub(crate) struct S3Writer {
     offered_at: Option<Instant>,
     /// The index of the object for each folder and [`Content::id`].
     objects: HashMap<(String, usize), usize>,
-    /// A cache of the same indexes by topic, minute and content id.
-    index_cache: HashMap<(Arc<str>, i64, usize), usize>,
+    /// A cache of the same indexes by place and content id.
+    index_cache: HashMap<(Place, usize), usize>,
     /// The timestamp in the latest object names. It only increases, so that names sort in commit
     /// order.
     last_time: i64,
@@ -75,13 +76,14 @@ impl S3Writer {
     }
 
     fn object_for(&mut self, record: &Record, content: Content, now: i64) -> Result<usize, String> {
-        let (topic, time) =
-            (record.topic.clone().unwrap_or_default(), record.timestamp.unwrap_or(now));
-        let cache_key = (topic, time.div_euclid(60_000), content.id());
+        let layout = &self.uploader.settings.layout;
+        let place =
+            layout.place(record, now).map_err(|cause| format!("it has no usable path: {cause}"))?;
+        let cache_key = (place, content.id());
         if let Some(index) = self.index_cache.get(&cache_key) {
             return Ok(*index);
         }
-        let folder = self.uploader.settings.layout.folder(&cache_key.0, time);
+        let folder = layout.folder(&cache_key.0);
         let folder = folder.map_err(|error| format!("it has no usable path: {error}"))?;
         let index = *self
             .objects
@@ -91,7 +93,7 @@ impl S3Writer {
             self.index_cache.clear();
         }
         // Do not cache long topics. A topic's length is unchecked if the path does not contain it.
-        self.index_cache.extend((cache_key.0.len() < 256).then_some((cache_key, index)));
+        self.index_cache.extend((cache_key.0.text_bytes() < 256).then_some((cache_key, index)));
         Ok(index)
     }
 }

@@ -72,11 +72,13 @@
 #![warn(missing_docs)]
 
 pub mod config;
+pub mod connect;
 mod deadline;
 mod error;
 pub mod json;
 mod preflight;
 mod record;
+pub mod schema;
 mod sink;
 mod source;
 mod store;
@@ -95,7 +97,7 @@ pub use config::registry::{
 pub use deadline::{Progress, with_deadline, without_deadline};
 pub use error::{Error, ErrorKind, Result};
 pub use preflight::{Checklist, Finding, Need, NeedKind};
-pub use record::{Header, Origin, Payload, Record, Rejected, TimeFields, TimeKind};
+pub use record::{Annotations, Header, Origin, Payload, Record, Rejected};
 pub use sink::{AnySink, Delivery, Sink, Writer, WriterId, Written};
 pub use source::{
     AnySource, Batch, Budget, Destination, End, EndPoint, ExportedSplit, ImportOptions,
@@ -104,7 +106,7 @@ pub use source::{
 };
 pub use store::{
     CheckpointLog, CheckpointStore, Claim, DeadLetter, Entry, EntryFilter, EntryTable, Holder,
-    Interest, LetterPlace, LetterReader, LogEvent, StoredLetter, TableLog, Transaction,
+    Interest, LetterPlace, LetterReader, LogEvent, Offered, StoredLetter, TableLog, Transaction,
     TransactionalSink,
 };
 pub use transform::{Clock, Fetch, Predicate, Scope, Timer, Transform, Verdict, work};

@@ -34,6 +34,7 @@ mod access;
 mod chain;
 mod endpoint;
 mod explain;
+mod json_service;
 mod login;
 mod partition;
 mod policy;
@@ -47,6 +48,8 @@ pub use crate::access::{Access, check_region};
 pub use crate::chain::load;
 pub use crate::endpoint::configured_endpoint;
 pub use crate::explain::explain;
+#[doc(hidden)]
+pub use crate::json_service::{JsonResponse, JsonService};
 pub use crate::partition::{dns_suffix, partition};
 pub use crate::policy::allow;
 pub use crate::proxy::proxy_advice;

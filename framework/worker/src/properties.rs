@@ -8,7 +8,6 @@ use std::path::Path;
 use serde_json::Value;
 use shardgate_api::Registry;
 
-use crate::config::api_policy;
 use crate::config::document::Document;
 use crate::config::expand::expand;
 use crate::config::{Diagnostic, PipelineFile, WorkerFile};
@@ -47,13 +46,11 @@ pub fn flat_config(config: &BTreeMap<String, String>, registry: &Registry) -> bo
     if !made.diagnostics.is_empty() {
         return false;
     }
-    let built = api_policy::check(&made.tree, &worker).and_then(|()| {
-        PipelineFile::from_tree(made.tree.clone(), Path::new("/nowhere"), true, &worker, registry)
-    });
+    let built =
+        PipelineFile::from_tree(made.tree.clone(), Path::new("/nowhere"), true, &worker, registry);
     let Err(diagnostics) = built else { return true };
-    assert!(
-        !diagnostics.is_empty() && diagnostics.iter().all(|each| !made.locate(each).1.is_empty())
-    );
+    let errors = made.errors(&diagnostics);
+    assert!(!errors.is_empty() && errors.iter().all(|(_, message)| !message.is_empty()));
     false
 }
 

@@ -1,4 +1,4 @@
-//! The `decode` and `encode` transforms, and a Parquet writer for sinks. `docs/formats.md`
+//! The `decode`, `encode` and `debezium` transforms, and a Parquet writer for sinks. `docs/formats.md`
 //! describes them for users.
 //!
 //! The supported API is [`register`] and, with the feature `parquet`, the `parquet` module.
@@ -19,6 +19,8 @@
 )]
 
 mod codec;
+mod debezium;
+mod derive;
 #[cfg(feature = "parquet")]
 pub mod parquet;
 #[cfg(feature = "unstable-fuzzing")]
@@ -30,8 +32,12 @@ mod transform;
 
 use shardgate_api::Registry;
 
-/// Adds `decode` and `encode` to `registry`.
+/// Adds the transforms of this crate to `registry`.
 #[must_use]
 pub fn register(registry: Registry) -> Registry {
-    registry.transform::<transform::DecodeConfig>().transform::<transform::EncodeConfig>()
+    registry
+        .transform::<transform::DecodeConfig>()
+        .transform::<transform::EncodeConfig>()
+        .transform::<debezium::DebeziumConfig>()
+        .transform::<debezium::ExtractNewRecordState>()
 }

@@ -3,7 +3,7 @@
 use shardgate_api::Bytes;
 use shardgate_api::json::Json;
 
-use crate::codec::wire::{frame, unframe};
+use crate::codec::frame::{Framing, SchemaId};
 use crate::codec::{Codec, CodecOptions, Format, Sources};
 use crate::parquet::{Table, row};
 
@@ -25,7 +25,7 @@ impl Known {
         let references = vec![(reference.0.into(), reference.1.into())];
         let usage = CodecOptions {
             message: message.map(Into::into),
-            is_framed: true,
+            framing: Framing::Confluent,
             ..CodecOptions::default()
         };
         let codec = Sources { format, text: text.into(), references }.compile(&usage).unwrap();
@@ -35,12 +35,14 @@ impl Known {
 
     pub fn encode(&self, id: u32, json: &Json) -> Option<Vec<u8>> {
         let mut out = Vec::new();
-        frame(id, &mut out);
+        Framing::Confluent.begin(SchemaId::Number(id), &mut out);
         self.0[id as usize].0.encode(json, &mut out).ok().map(|()| out)
     }
 
     fn decode(&self, record: Bytes) -> Option<(u32, Json)> {
-        let (id, body) = unframe(&record).ok()?;
+        let (SchemaId::Number(id), body) = Framing::Confluent.read(&record).ok()? else {
+            return None;
+        };
         let mut payload = self.0.get(id as usize)?.0.decode(&body).ok()?;
         Some((id, Json::parse(payload.bytes().ok()?).unwrap()))
     }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::json::{Json, Object, Text};
+use shardgate_api::schema::Schema;
 use shardgate_api::{Bytes, Error, Header, Payload, Result};
 
 pub(crate) type Record = shardgate_api::Record<Payload>;
@@ -55,31 +56,61 @@ impl Part {
         Error::reject(format!("the {part} is {}, and must be a JSON object", found.kind()))
     }
 
-    /// Changes the part if it is an object. A null is left unchanged.
+    /// The part's schema, if it has one.
+    pub(crate) fn schema(self, record: &Record) -> Option<Schema> {
+        let part = if matches!(self, Self::Key) { &record.key } else { &record.value };
+        part.as_ref()?.schema().cloned()
+    }
+
+    /// Changes the part and its schema, if the part is an object. A null is left unchanged.
     pub(crate) fn edit(
         self,
         record: &mut Record,
-        edit: impl FnOnce(Object) -> Result<Object>,
+        edit: impl FnOnce(Object, &mut Option<Schema>) -> Result<Object>,
     ) -> Result<()> {
         if let Some(object) = self.object(record)? {
-            self.set(record, edit(object)?.into());
+            let mut schema = self.schema(record);
+            let object = edit(object, &mut schema)?;
+            self.set_typed(record, object.into(), schema);
         }
         Ok(())
     }
 
-    /// Sets the part. Null removes the part, so a null value makes a tombstone.
+    /// Sets the part. Null removes the part, so a null value makes a tombstone. Untouched fields keep
+    /// their types.
     pub(crate) fn set(self, record: &mut Record, json: Json) {
-        let part = match self {
-            Self::Key => &mut record.key,
-            Self::Value => &mut record.value,
-        };
-        match (self, json, &mut *part) {
-            (_, Json::Null, _) => *part = None,
-            (Self::Key, Json::String(text), _) => *part = Some(text.into_bytes().into()),
-            (_, json, Some(payload)) => payload.set(json),
-            (_, json, None) => *part = Some(json.into()),
+        match (self, &json, self.of(record)) {
+            (_, Json::Null, _) | (Self::Key, Json::String(_), _) | (_, _, None) => {
+                self.set_typed(record, json, None);
+            }
+            (_, _, Some(payload)) => payload.set(json),
         }
     }
+
+    /// Like [`set`](Self::set), with the new schema.
+    pub(crate) fn set_typed(self, record: &mut Record, json: Json, schema: Option<Schema>) {
+        let part = self.of(record);
+        match (self, json, &mut *part) {
+            (_, Json::Null, _) => *part = None,
+            (Self::Key, Json::String(text), _) => {
+                *part = Some(Payload::from(text.into_bytes()).with_schema(schema));
+            }
+            (_, json, Some(payload)) => payload.set_typed(json, schema),
+            (_, json, None) => *part = Some(Payload::from(json).with_schema(schema)),
+        }
+    }
+
+    fn of(self, record: &mut Record) -> &mut Option<Payload> {
+        match self {
+            Self::Key => &mut record.key,
+            Self::Value => &mut record.value,
+        }
+    }
+}
+
+/// The schema of the field `name`, which is unknown unless `schema` declares it.
+pub(crate) fn field_schema<'a>(schema: Option<&'a Schema>, name: &str) -> &'a Schema {
+    schema.and_then(|schema| schema.field(name)).unwrap_or(Schema::unknown())
 }
 
 pub(crate) fn text(bytes: Bytes) -> Result<Text> {

@@ -2,8 +2,11 @@
 
 mod contexts;
 mod converters;
+mod derived;
 mod edge_values;
 mod faults;
+mod glue;
+mod headers;
 mod peers;
 mod through;
 

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use shardgate_kinesis_fake::STREAM;
-use shardgate_test_rig::Running;
+use shardgate_test_rig::{Running, fetch_jars};
 
 const KCL: &str = "software.amazon.kinesis:amazon-kinesis-client:3.5.1";
 
@@ -21,15 +21,7 @@ impl Application {
     /// Fetches the KCL and compiles the application. Returns the class path.
     pub(super) fn compile(folder: &Path) -> String {
         let root = env!("CARGO_MANIFEST_DIR");
-        let jars = [KCL, LOGGER].map(|artifact| {
-            let fetch = Command::new(format!("{root}/tests/servers/fetch-jars"))
-                .arg(artifact)
-                .output()
-                .unwrap();
-            assert!(fetch.status.success(), "{}", String::from_utf8_lossy(&fetch.stderr));
-            format!("{}/*", String::from_utf8(fetch.stdout).unwrap().trim())
-        });
-        let jars = jars.join(":");
+        let jars = [KCL, LOGGER].map(fetch_jars).join(":");
         let mut javac = Command::new("javac");
         javac.args(["-proc:none", "-cp", &jars, "-d"]).arg(folder);
         javac.arg(format!("{root}/tests/e2e/kcl/java/Application.java"));

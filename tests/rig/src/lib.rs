@@ -6,6 +6,7 @@ mod connect;
 #[cfg(target_os = "linux")]
 mod hang;
 mod http;
+mod jars;
 mod kafka;
 mod kafka_policy;
 mod kafka_versions;
@@ -30,6 +31,7 @@ use std::time::{Duration, Instant};
 pub use command::{Printed, Running};
 pub use connect::Connect;
 pub use http::{Reply, request};
+pub use jars::fetch_jars;
 pub use kafka::{Isolation, Kafka, Message, Tail, consumer_from_start};
 pub use kafka_policy::Service;
 pub use kafka_versions::ZooKeeper;

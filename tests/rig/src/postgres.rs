@@ -5,6 +5,7 @@ use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
+use std::time::Duration;
 
 use rustix::process::{Signal, geteuid};
 use tempfile::TempDir;
@@ -99,6 +100,23 @@ impl Postgres {
             process.signal(Signal::QUIT);
             process.wait();
         }
+    }
+
+    /// The CPU time of the server's processes, including those that have ended.
+    pub fn cpu_time(&self) -> Duration {
+        let id = self.process.as_ref().expect("the server is running").id().to_string();
+        let stats = fs::read_dir("/proc")
+            .unwrap()
+            .flatten()
+            .filter_map(|entry| fs::read_to_string(entry.path().join("stat")).ok());
+        let ticks = stats.filter_map(|stat| {
+            let fields: Vec<_> = stat.rsplit_once(") ")?.1.split(' ').collect();
+            let is_ours = fields[1] == id || stat.split(' ').next() == Some(&id);
+            is_ours.then(|| {
+                fields[11..15].iter().map(|ticks| ticks.parse::<u64>().unwrap()).sum::<u64>()
+            })
+        });
+        Duration::from_millis(10 * ticks.sum::<u64>())
     }
 
     pub fn psql(&self, sql: &str) -> Command {

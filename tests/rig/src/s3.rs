@@ -71,12 +71,17 @@ impl S3 {
 
     /// Calls another of moto's services. `target` is such as `AmazonSSM.PutParameter`.
     #[track_caller]
-    pub fn call_json(&self, target: &str, body: &Value) {
-        let service = if target.starts_with("AmazonSSM") { "/ssm/" } else { "/secretsmanager/" };
+    pub fn call_json(&self, target: &str, body: &Value) -> Value {
+        let service = match target.split('.').next() {
+            Some("AmazonSSM") => "/ssm/",
+            Some("AWSGlue") => "/glue/",
+            _ => "/secretsmanager/",
+        };
         let (login, target) = (LOGIN.replace("/s3/", service), format!("X-Amz-Target: {target}"));
         let headers = [&login, &target, "Content-Type: application/x-amz-json-1.1"];
         let reply = request(&self.address, "POST", "/", &headers, &body.to_string());
         assert!(reply.code < 300, "{target}: {}", reply.text);
+        reply.json()
     }
 
     /// Returns the keys in a listing of `lake`, such as `versions` or `uploads`.

@@ -44,6 +44,9 @@ pub struct KafkaSourceConfig {
     /// What happens when records were deleted before they were read. Default: `fail`.
     #[serde(default)]
     on_data_loss: OnDataLoss,
+    /// Whether records get the headers `kafka.topic` and `kafka.partition`, which say where they were read.
+    #[serde(default)]
+    metadata_headers: bool,
     /// Properties for librdkafka. Properties that would break a guarantee are refused.
     #[serde(default)]
     properties: Properties,
@@ -122,6 +125,7 @@ pub(super) struct Settings {
     /// Whether the pipeline file sets `group_id`. Such a group may belong to another program.
     pub is_group_named: bool,
     pub on_data_loss: OnDataLoss,
+    pub metadata_headers: bool,
     pub context: Context,
 }
 
@@ -174,6 +178,7 @@ impl SourceConfig for KafkaSourceConfig {
             has_group_without_start,
             is_group_named,
             on_data_loss: self.on_data_loss,
+            metadata_headers: self.metadata_headers,
             context: context.clone(),
             group,
         }))

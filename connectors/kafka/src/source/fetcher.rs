@@ -147,13 +147,17 @@ impl Fetcher {
         topic_id: Option<String>,
         offset: i64,
         trusts_timestamps: bool,
+        adds_metadata: bool,
     ) -> Box<dyn Reader<Position>> {
         let (reader, deliveries) = mpsc::unbounded_channel();
         self.topic_partitions().insert(topic_partition.clone(), reader.downgrade());
         if let Some(error) = self.hang.get() {
             let _ = reader.send(Err(error.clone()));
         }
-        let partition = Box::new(Partition::new(topic_id, offset, trusts_timestamps, reader));
+        let mut partition = Box::new(Partition::new(topic_id, offset, trusts_timestamps, reader));
+        if adds_metadata {
+            partition.metadata = super::partition::metadata_headers(&topic_partition);
+        }
         let _ = self.commands.send(Command::Read(topic_partition, offset, partition));
         Box::new(PartitionReader { deliveries, reservation: None, _fetcher: self })
     }

@@ -130,6 +130,7 @@ impl KafkaSource {
             topic.id.clone(),
             offset,
             !self.metadata.settings.context.is_observer,
+            self.metadata.settings.metadata_headers,
         ))
     }
 

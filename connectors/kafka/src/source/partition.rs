@@ -59,6 +59,14 @@ pub(super) struct Partition {
     /// Whether record timestamps count as progress. They are good enough for lag. A replay must be
     /// sure that it has seen every record, though, and the producers' clocks may be ahead.
     trusts_timestamps: bool,
+    /// The headers to add to each record.
+    pub metadata: Vec<Header>,
+}
+
+/// The headers for `metadata_headers`.
+pub(super) fn metadata_headers((topic, partition): &TopicPartition) -> Vec<Header> {
+    let headers = [("kafka.topic", topic.to_string()), ("kafka.partition", partition.to_string())];
+    headers.map(|(name, value)| Header::new(name.into(), Some(value.into()))).into()
 }
 
 impl Partition {
@@ -81,6 +89,7 @@ impl Partition {
             known_end: None,
             caught_up: None,
             trusts_timestamps,
+            metadata: Vec::new(),
         }
     }
 
@@ -150,6 +159,7 @@ impl Partition {
             };
             record.headers.push(Header::new(name, value.map(|value| copy(&[value]))));
         }
+        record.headers.extend_from_slice(&self.metadata);
         let slots = 2 * size_of::<Record>() + record.headers.capacity() * size_of::<Header>();
         if is_intact {
             self.records.push(record);

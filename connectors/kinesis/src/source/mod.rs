@@ -1,6 +1,7 @@
 //! The `kinesis` source: lists the shards of its streams, resolves their starts, and opens readers.
 
 mod config;
+mod connect;
 mod consumer;
 mod context;
 mod counters;
@@ -27,6 +28,7 @@ use std::time::Duration;
 use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
 use shardgate_api::config::{ConfigError, EndSetting};
+use shardgate_api::connect::ConnectClass;
 use shardgate_api::{
     Checklist, Context, EndPoint, Error, Location, Need, OffsetFormat, Origin, Reader, Record,
     Result, Resume, Source, SourceConfig, Split, SplitId, Start, async_trait,
@@ -64,6 +66,7 @@ const MAX_KEY_BYTES: usize = 256 * 4;
 impl SourceConfig for KinesisSourceConfig {
     const TYPE: &'static str = "kinesis";
     const LOCATION: Location = Location::Shared(&["stream", "streams"]);
+    const CONNECT_CLASSES: &'static [ConnectClass] = &[connect::CONFLUENT];
 
     fn build(mut self, context: &Context) -> Result<impl Source, ConfigError> {
         let targets = self.resolve(context)?;

@@ -29,6 +29,7 @@ pub(crate) struct Server {
 impl Server {
     pub(crate) fn new(
         url: &str,
+        user: Option<String>,
         password: Option<Secret>,
         tls: Option<Shorthand<bool, TlsFiles>>,
         context: &Context,
@@ -55,6 +56,9 @@ impl Server {
                 verification = Verification::IssuerAndName;
                 config.ssl_mode(SslMode::Require);
             }
+        }
+        if let Some(user) = user {
+            config.user(user);
         }
         if let Some(password) = password {
             config.password(password.expose());

@@ -3,6 +3,7 @@
 use std::error::Error as _;
 
 use shardgate_api::Error;
+use tokio_postgres::error::SqlState;
 
 /// This error would affect every row, so it is not a reason to reject one.
 const SEQUENCE_EXHAUSTED: &str = "2200H";
@@ -18,35 +19,48 @@ pub(crate) fn describe(error: &tokio_postgres::Error) -> String {
     }
 }
 
-/// Returns the reason if the error is the server's refusal of a row. A row can be refused for its
-/// data, a constraint, a limit on its size or depth, a view's check option, or by a trigger's
-/// `RAISE`.
-pub(crate) fn refusal(error: &tokio_postgres::Error) -> Option<String> {
-    let response = error.as_db_error()?;
-    let is_in =
-        |classes: &[&str]| classes.iter().any(|class| response.code().code().starts_with(class));
-    // For example: `COPY orders, line 1, column total: "x"`.
-    let place = response.where_().unwrap_or_default();
-    let column = place
-        .lines()
-        .find_map(|line| line.strip_prefix("COPY ")?.split_once(", column ")?.1.split(':').next());
-    // A type's input function, or a trigger, can raise any error code.
-    let is_value_error = column.is_some()
-        || place.contains("portal parameter $")
-        || response.routine() == Some("exec_stmt_raise");
-    let is_server_error =
-        is_in(&["08", "25", "40", "42501", "53", "55", "57", "58", "XX001", "XX002"]);
-    let column = column.map(|column| format!(" in the column {column}")).unwrap_or_default();
-    let is_row_error = is_in(&["22", "23", "44", "54", "P0"]) && !is_in(&[SEQUENCE_EXHAUSTED]);
-    (is_row_error || is_value_error && !is_server_error)
-        .then(|| format!("PostgreSQL refuses it{column}: {}", describe(error)))
+/// The beginnings of the codes that say nothing about a row.
+pub(crate) const SERVER_ERRORS: [&str; 10] =
+    ["08", "25", "40", "42501", "53", "55", "57", "58", "XX001", "XX002"];
+
+/// Whether a row may have caused the error. A type's input function, or a trigger, can raise any code.
+pub(crate) fn may_be_of_row(error: &tokio_postgres::Error) -> bool {
+    error
+        .code()
+        .is_some_and(|code| !SERVER_ERRORS.iter().any(|class| code.code().starts_with(class)))
+}
+
+/// Whether the code refuses a row: for its data, a constraint, a limit on its size or depth, a view's check
+/// option, or by a trigger's `RAISE`.
+pub(crate) fn is_row_error(code: &str) -> bool {
+    ["22", "23", "44", "54", "P0"].iter().any(|class| code.starts_with(class))
+        && code != SEQUENCE_EXHAUSTED
+}
+
+/// Whether the statement met a lock or a new table of another transaction.
+pub(crate) fn is_conflict(error: &Error) -> bool {
+    let source = error.source().and_then(|source| source.downcast_ref::<tokio_postgres::Error>());
+    source.and_then(|source| source.as_db_error()).is_some_and(|response| {
+        [
+            SqlState::LOCK_NOT_AVAILABLE,
+            SqlState::T_R_DEADLOCK_DETECTED,
+            SqlState::DUPLICATE_TABLE,
+            SqlState::DUPLICATE_OBJECT,
+        ]
+        .contains(response.code())
+            || *response.code() == SqlState::UNIQUE_VIOLATION
+                && response.schema() == Some("pg_catalog")
+    })
 }
 
 /// An error is retried if it may be transient, or if an administrator can fix it while the task
 /// waits.
 pub(crate) fn classify(error: &tokio_postgres::Error) -> Error {
-    let cause = describe(error);
-    match error.code().map(|code| code.code()) {
+    classify_code(error.code().map(|code| code.code()), &describe(error))
+}
+
+pub(crate) fn classify_code(code: Option<&str>, cause: &str) -> Error {
+    match code {
         Some("42P10") => Error::fail(format!(
             "{cause}. `key` must be the columns of a primary key or a unique index"
         )),

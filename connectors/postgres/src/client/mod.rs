@@ -2,6 +2,7 @@
 
 pub(crate) mod connection;
 pub(crate) mod errors;
+mod jdbc;
 pub(crate) mod statement_size;
 pub(crate) mod tls;
 pub(crate) mod url;

@@ -44,6 +44,9 @@ pub(crate) struct Url {
 }
 
 pub(crate) fn parse(url: &str, context: &Context) -> Result<Url, ConfigError> {
+    if let Some(jdbc) = url.strip_prefix("jdbc:postgresql://") {
+        return parse(&super::jdbc::to_libpq(jdbc)?, context);
+    }
     let expected = || ConfigError::new(EXPECTED);
     let (base, query) = url.split_once('?').unwrap_or((url, ""));
     let rest = base.strip_prefix("postgres://").or(base.strip_prefix("postgresql://"));
@@ -123,7 +126,7 @@ mod tests {
             "postgres://u:se@cret@h/db",
             "postgres://u:1/cret@h/db",
             "postgres://u:1?cret@h/db",
-            "jdbc:postgresql://h/db",
+            "jdbc:mysql://h/db",
         ] {
             assert!(parse(url, &context).is_err(), "{url}");
         }

@@ -1,13 +1,17 @@
 //! Normalizes row keys, so that keys which the server treats as equal have the same bytes. A
 //! dead-letter replay compares rows by these keys.
 
+use std::collections::HashMap;
+
 use shardgate_api::{Record, Result};
 use tokio_postgres::types::{ToSql, Type};
 
 use crate::client::connection::Connection;
 use crate::rows::mapper::RowMapper;
-use crate::rows::table::{Kind, Table};
-use crate::settings::Settings;
+use crate::settings::{OnTruncate, Settings};
+use crate::table::name::TableName;
+use crate::table::sql_type::Scalar;
+use crate::table::{Kind, Table};
 
 /// Returns two values for a key column. The first says whether its values are equal only if their
 /// bytes are equal. The second is an expression that normalizes `$1` to a text with that property.
@@ -24,16 +28,20 @@ const NORMALIZERS: &str = "
 
 pub(crate) struct RowKeys {
     connection: Connection,
+    /// The schema of a template's tables.
+    schema: String,
+    tables: HashMap<TableName, KeyedTable>,
+}
+
+struct KeyedTable {
     table: Table,
     /// The normalizing query for each key column. `None` if the column's text needs no change.
     queries: Vec<Option<String>>,
 }
 
-impl RowKeys {
-    pub(crate) async fn new(settings: &Settings) -> Result<Self> {
-        let connection = settings.server.connect().await?;
-        let table = Table::read(&connection, settings).await?;
-        let (name, mut queries) = (settings.table.to_string(), Vec::new());
+impl KeyedTable {
+    async fn new(connection: &Connection, table: Table) -> Result<Self> {
+        let (name, mut queries) = (table.name.to_string(), Vec::new());
         for &column in &table.key {
             let parameters: [&(dyn ToSql + Sync); 2] = [&name, &table.columns[column].name];
             let lookup = connection.client.query_one(NORMALIZERS, &parameters);
@@ -45,7 +53,13 @@ impl RowKeys {
             );
             queries.push((row.get::<_, Option<bool>>(0) != Some(true)).then_some(query));
         }
-        Ok(Self { connection, table, queries })
+        Ok(Self { table, queries })
+    }
+}
+
+impl RowKeys {
+    pub(crate) fn new(connection: Connection, schema: String) -> Self {
+        Self { connection, schema, tables: HashMap::new() }
     }
 
     pub(crate) fn is_closed(&self) -> bool {
@@ -54,16 +68,34 @@ impl RowKeys {
 
     /// The normalized key of the row that `record` upserts or deletes. `None` if the record has no
     /// valid key.
-    pub(crate) async fn of(&self, record: &Record, settings: &Settings) -> Result<Option<Vec<u8>>> {
-        let Some(texts) = RowMapper::new(&self.table, settings, None).key_texts(record) else {
+    pub(crate) async fn of(
+        &mut self,
+        record: &Record,
+        settings: &Settings,
+    ) -> Result<Option<Vec<u8>>> {
+        let Ok(name) =
+            settings.table_for(record.topic.as_deref().unwrap_or_default(), &self.schema)
+        else {
             return Ok(None);
         };
-        let mut key = Vec::new();
-        for ((text, query), column) in texts.into_iter().zip(&self.queries).zip(&self.table.key) {
-            let column = &self.table.columns[*column];
-            let is_integer = [Type::INT2, Type::INT4, Type::INT8]
-                .iter()
-                .any(|each| each.oid() == column.type_id);
+        let mut key = format!("{name}\0").into_bytes();
+        if record.annotations.is_truncate() {
+            return Ok((settings.on_truncate == OnTruncate::Truncate).then_some(key));
+        }
+        if !self.tables.contains_key(&name) {
+            // A table that is yet to be created has no newer row.
+            let Some(table) = Table::read(&self.connection, settings, &name).await? else {
+                return Ok(None);
+            };
+            self.tables.insert(name.clone(), KeyedTable::new(&self.connection, table).await?);
+        }
+        let KeyedTable { table, queries } = &self.tables[&name];
+        let Some(texts) = RowMapper::new(table, settings, None).key_texts(record) else {
+            return Ok(None);
+        };
+        for ((text, query), column) in texts.into_iter().zip(queries).zip(&table.key) {
+            let column = &table.columns[*column];
+            let is_integer = matches!(column.sql_type.scalar, Scalar::Integer(_));
             let mut normalized = match (query, text.parse::<i64>()) {
                 (None, _) => text,
                 (_, Ok(number)) if is_integer => number.to_string(),

@@ -1,40 +1,18 @@
 //! Maps a record to the cells of a row, as text. No I/O.
 
-use std::borrow::Cow;
-use std::fmt;
-
-use serde::Deserialize;
-use serde::de::{Deserializer as _, MapAccess, Visitor};
 use serde_json::value::RawValue;
 use shardgate_api::json::Json;
-use shardgate_api::{Record, TimeFields, Timestamp};
+use shardgate_api::schema::{Schema, Type};
+use shardgate_api::{Record, Timestamp};
 
-use crate::rows::table::{Kind, Table};
+use crate::rows::cell::{self, Cell};
+use crate::rows::fields::{declared, each_field, without_bom};
 use crate::settings::{OnTombstone, OnUnknownField, Part, Settings};
-use crate::table_name::quote;
+use crate::table::name::quote;
+use crate::table::plan::MAX_COLUMNS;
+use crate::table::sql_type::{Fit, Scalar, SqlType, digits};
+use crate::table::{Column, Kind, Table};
 
-/// PostgreSQL's limit.
-const MAX_DIMENSIONS: usize = 6;
-
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Cell<'a> {
-    /// The record has no value for the column, which gets its default or null.
-    Absent,
-    Null,
-    Text(Cow<'a, [u8]>),
-}
-
-impl Cell<'_> {
-    fn into_owned(self) -> Cell<'static> {
-        match self {
-            Self::Absent => Cell::Absent,
-            Self::Null => Cell::Null,
-            Self::Text(text) => Cell::Text(text.into_owned().into()),
-        }
-    }
-}
-
-#[derive(Clone)]
 pub(crate) struct Row<'a> {
     /// The index of the row's record.
     pub index: usize,
@@ -47,6 +25,10 @@ pub(crate) struct RowMapper<'a> {
     pub table: &'a Table,
     pub on_tombstone: OnTombstone,
     pub on_unknown_field: OnUnknownField,
+    evolves: bool,
+    infers_columns: bool,
+    /// Set once a field needed a new or a wider column, if the table evolves.
+    pub needs_change: bool,
     /// Set once a field had no column. The column may have been added since the table was read.
     pub saw_unknown_field: bool,
     /// Set if the key of the last record with a key and a value did not match its row's key
@@ -66,15 +48,25 @@ impl<'t> RowMapper<'t> {
         settings: &Settings,
         mismatched_key: Option<KeyForm>,
     ) -> Self {
-        let Settings { on_tombstone, on_unknown_field, .. } = *settings;
-        Self { table, on_tombstone, on_unknown_field, saw_unknown_field: false, mismatched_key }
+        let Settings { on_tombstone, on_unknown_field, evolves, .. } = *settings;
+        let infers_columns = evolves || settings.creates_tables && !settings.lists_columns;
+        Self {
+            evolves,
+            infers_columns,
+            needs_change: false,
+            table,
+            on_tombstone,
+            on_unknown_field,
+            saw_unknown_field: false,
+            mismatched_key,
+        }
     }
 
     /// The text of each key column of the row that the record upserts or deletes. `None` if the
     /// record has no valid row.
     pub(crate) fn key_texts(mut self, record: &Record) -> Option<Vec<String>> {
         // The column of an unknown field may have existed when the record was written.
-        self.on_unknown_field = OnUnknownField::Ignore;
+        (self.on_unknown_field, self.evolves) = (OnUnknownField::Ignore, false);
         let row = self.row(0, record).ok()??;
         let text = |column: &usize| match &row.cells[*column] {
             Cell::Text(text) => Some(String::from_utf8_lossy(text).into_owned()),
@@ -83,13 +75,15 @@ impl<'t> RowMapper<'t> {
         self.table.key.iter().map(text).collect()
     }
 
-    /// Maps the records to rows. A record that is rejected goes to `rejections`, with the reason.
+    /// Maps the records at `indexes` to rows. A record that is rejected goes to `rejections`, with the
+    /// reason.
     pub(crate) fn rows<'a>(
         &mut self,
         records: &'a [Record],
+        indexes: &[usize],
         rejections: &mut Vec<(usize, String)>,
     ) -> impl Iterator<Item = Row<'a>> {
-        (0..records.len()).filter_map(|index| {
+        indexes.iter().filter_map(|&index| {
             self.row(index, &records[index])
                 .map_err(|reason| rejections.push((index, reason)))
                 .ok()?
@@ -168,33 +162,72 @@ impl<'t> RowMapper<'t> {
         if let Some(value) = &record.value
             && table.parts.iter().all(|(part, _)| *part != Part::Value)
         {
-            self.fill(&mut cells, value, &record.times)?;
+            self.fill(&mut cells, value, record.annotations.value_schema())?;
         }
         Ok(cells)
+    }
+
+    fn cell<'a>(
+        &mut self,
+        column: &Column,
+        json: &'a str,
+        field: &Schema,
+    ) -> Result<Cell<'a>, String> {
+        if field.is_unchanged() {
+            return Ok(if self.table.key.is_empty() { Cell::Absent } else { Cell::Unchanged });
+        }
+        self.needs_change |= self.evolves && column.sql_type.fit(json, field.kind()) != Fit::Fits;
+        if let (Type::Decimal { .. }, Scalar::Numeric(Some((_, scale)))) =
+            (field.kind(), column.sql_type.scalar)
+            && !column.sql_type.is_array
+            && json != "null"
+            && digits(json).1 > scale.into()
+        {
+            return Err(format!(
+                "has more than the {scale} digits after the point that its column keeps"
+            ));
+        }
+        cell::from_json(json, column.kind, field.kind())
+    }
+
+    /// Handles a field that has no column.
+    fn skip_unknown(&mut self, name: &str, json: &str, field: &Schema) -> Result<(), String> {
+        self.saw_unknown_field = true;
+        let has_value = json != "null" && !field.is_unchanged();
+        self.needs_change |=
+            self.evolves && (has_value || SqlType::of_declared(field.kind()).is_some());
+        // A column is created once a value shows its type.
+        if self.on_unknown_field == OnUnknownField::Ignore || self.infers_columns && !has_value {
+            return Ok(());
+        }
+        Err(if self.evolves {
+            format!(
+                "the sink cannot add a column for the field {name:?}: the name is not valid, or the table has {MAX_COLUMNS} columns"
+            )
+        } else {
+            format!(
+                "the table has no column that takes the field {name:?}; see `on_unknown_field` and `evolve`"
+            )
+        })
     }
 
     fn fill<'a>(
         &mut self,
         cells: &mut [Cell<'a>],
         value: &'a [u8],
-        times: &TimeFields,
+        schema: Option<&Schema>,
     ) -> Result<(), String> {
         let (table, mut guess) = (self.table, 0);
         let filled = each_field(value, |name, json| {
             // Fields usually come in the order of their columns.
             let guessed =
                 table.columns.get(guess).filter(|column| column.name == name).map(|_| guess);
+            let field = declared(schema, name);
             let Some(column) = guessed.or_else(|| table.find(name)) else {
                 if table.is_generated(name) {
                     return Ok(());
                 }
-                self.saw_unknown_field = true;
-                return match self.on_unknown_field {
-                    OnUnknownField::Ignore => Ok(()),
-                    OnUnknownField::Reject => Err(format!(
-                        "the table has no column that takes the field {name:?}; see `on_unknown_field`"
-                    )),
-                };
+                return self.skip_unknown(name, json, field);
             };
             if cells[column] != Cell::Absent {
                 return Err(format!(
@@ -202,13 +235,9 @@ impl<'t> RowMapper<'t> {
                     quote(&table.columns[column].name)
                 ));
             }
-            let kind = table.columns[column].kind;
-            let time = times.get(name).filter(|_| matches!(kind, Kind::Time(_)));
-            cells[column] = match time.and_then(|time| time.to_text(json.parse().ok()?)) {
-                Some(time) => text(time.into_bytes().into(), kind),
-                None => cell(json, kind),
-            }
-            .map_err(|cause| format!("the field {name:?} {cause}"))?;
+            cells[column] = self
+                .cell(&table.columns[column], json, field)
+                .map_err(|cause| format!("the field {name:?} {cause}"))?;
             guess = column + 1;
             Ok(())
         });
@@ -248,7 +277,7 @@ fn fill_key<'a>(table: &Table, cells: &mut [Cell<'a>], key: &'a [u8]) -> Result<
     let missing: Vec<_> =
         table.key.iter().copied().filter(|column| cells[*column] == Cell::Absent).collect();
     let mut set = |column: usize, json| {
-        cells[column] = cell(json, table.columns[column].kind)
+        cells[column] = cell::from_json(json, table.columns[column].kind, &Type::Unknown)
             .map_err(|cause| format!("the record's key {cause}"))?;
         Ok(())
     };
@@ -264,7 +293,7 @@ fn fill_key<'a>(table: &Table, cells: &mut [Cell<'a>], key: &'a [u8]) -> Result<
         }
         (Ok(json), &[column]) if json.starts_with('"') => set(column, json),
         (_, &[column]) if !key.is_empty() => {
-            cells[column] = bytes(Some(key), table.columns[column].kind)
+            cells[column] = cell::from_bytes(Some(key), table.columns[column].kind)
                 .map_err(|cause| format!("the record's key {cause}"))?;
             Ok(())
         }
@@ -275,7 +304,7 @@ fn fill_key<'a>(table: &Table, cells: &mut [Cell<'a>], key: &'a [u8]) -> Result<
 fn whole(part: Part, record: &Record, kind: Kind) -> Result<Cell<'_>, String> {
     let owned = |text: String| Cell::Text(text.into_bytes().into());
     let bytes = |name: &str, part| {
-        bytes(part, kind).map_err(|cause| format!("the record's {name} {cause}"))
+        cell::from_bytes(part, kind).map_err(|cause| format!("the record's {name} {cause}"))
     };
     Ok(match (part, record.timestamp) {
         (Part::Key, _) => bytes("key", record.key.as_deref())?,
@@ -292,133 +321,4 @@ fn whole(part: Part, record: &Record, kind: Kind) -> Result<Cell<'_>, String> {
                 .to_string(),
         ),
     })
-}
-
-fn bytes(bytes: Option<&[u8]>, kind: Kind) -> Result<Cell<'_>, String> {
-    match (bytes, kind) {
-        (None, _) => Ok(Cell::Null),
-        (Some(bytes), Kind::Bytes) => Ok(hex(bytes)),
-        (Some(bytes), _) => text(bytes.into(), kind),
-    }
-}
-
-fn text(text: Cow<'_, [u8]>, kind: Kind) -> Result<Cell<'_>, String> {
-    match kind {
-        Kind::Time(time_type) => {
-            match time_type.check(str::from_utf8(&text).map_err(|_| "is not UTF-8")?)? {
-                Cow::Owned(converted) => Ok(Cell::Text(converted.into_bytes().into())),
-                Cow::Borrowed(_) => Ok(Cell::Text(text)),
-            }
-        }
-        // An array literal in text would bypass the check of its items.
-        Kind::TimeArray(_) => {
-            Err("is no JSON array, which a column of dates or times needs".into())
-        }
-        _ => Ok(Cell::Text(text)),
-    }
-}
-
-fn hex(bytes: &[u8]) -> Cell<'static> {
-    let digit = |half: u8| b"0123456789abcdef"[usize::from(half)];
-    let digits = bytes.iter().flat_map(|byte| [digit(byte >> 4), digit(byte & 15)]);
-    Cell::Text(b"\\x".iter().copied().chain(digits).collect())
-}
-
-fn without_bom(json: &[u8]) -> &[u8] {
-    json.strip_prefix(b"\xef\xbb\xbf").unwrap_or(json)
-}
-
-/// Converts valid JSON to a cell. Numbers keep their digits, and objects keep their text.
-fn cell(json: &str, kind: Kind) -> Result<Cell<'_>, String> {
-    Ok(match (json.as_bytes().first(), kind) {
-        (Some(b'n'), _) => Cell::Null,
-        (_, Kind::Json) => Cell::Text(json.as_bytes().into()),
-        (Some(b'"'), Kind::Bytes) => {
-            let decoded = base64_simd::forgiving_decode_to_vec(&string(json)?)
-                .map_err(|_| "is not base64, which a bytea column needs")?;
-            hex(&decoded)
-        }
-        (Some(b'"'), _) => text(string(json)?, kind)?,
-        (Some(b'['), Kind::Array | Kind::BytesArray | Kind::JsonArray | Kind::TimeArray(_)) => {
-            let mut text = Vec::new();
-            array(json, kind, 1, &mut text).map(|()| Cell::Text(text.into()))?
-        }
-        _ => text(json.as_bytes().into(), kind)?,
-    })
-}
-
-fn string(json: &str) -> Result<Cow<'_, [u8]>, String> {
-    if !json.contains('\\') {
-        return Ok(json.as_bytes()[1..json.len() - 1].into());
-    }
-    let text =
-        serde_json::from_str::<String>(json).map_err(|error| format!("is not valid text: {error}"));
-    Ok(text?.into_bytes().into())
-}
-
-fn array(json: &str, kind: Kind, depth: usize, text: &mut Vec<u8>) -> Result<(), String> {
-    if depth > MAX_DIMENSIONS {
-        return Err(format!("has more than {MAX_DIMENSIONS} dimensions"));
-    }
-    let items: Vec<&RawValue> = serde_json::from_str(json).map_err(|error| error.to_string())?;
-    let of_items = match kind {
-        Kind::JsonArray => Kind::Json,
-        Kind::BytesArray => Kind::Bytes,
-        Kind::TimeArray(time_type) => Kind::Time(time_type),
-        _ => Kind::Other,
-    };
-    text.push(b'{');
-    for (index, item) in items.into_iter().map(RawValue::get).enumerate() {
-        text.extend((index > 0).then_some(b','));
-        if kind != Kind::JsonArray && item.starts_with('[') {
-            array(item, kind, depth + 1, text)?;
-        } else if let Cell::Text(item) = cell(item, of_items)? {
-            let escaped = item.iter().flat_map(|byte| {
-                matches!(byte, b'"' | b'\\').then_some(b'\\').into_iter().chain([*byte])
-            });
-            text.extend([b'"'].into_iter().chain(escaped).chain([b'"']));
-        } else {
-            text.extend(b"NULL");
-        }
-    }
-    text.push(b'}');
-    Ok(())
-}
-
-#[derive(Deserialize)]
-struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
-
-/// Calls `visit` with each field's name and JSON, until `visit` fails. The outer error means that
-/// `json` is not an object.
-fn each_field<'a>(
-    json: &'a [u8],
-    visit: impl FnMut(&str, &'a str) -> Result<(), String>,
-) -> Result<Result<(), String>, String> {
-    struct Fields<F>(F);
-
-    impl<'a, F: FnMut(&str, &'a str) -> Result<(), String>> Visitor<'a> for Fields<F> {
-        type Value = Result<(), String>;
-
-        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-            f.write_str("an object")
-        }
-
-        fn visit_map<A: MapAccess<'a>>(mut self, mut map: A) -> Result<Self::Value, A::Error> {
-            let mut visited = Ok(());
-            while let Some((Name(name), json)) = map.next_entry::<Name<'a>, &RawValue>()? {
-                visited = visited.and_then(|()| self.0(&name, json.get()));
-            }
-            Ok(visited)
-        }
-    }
-
-    let text = str::from_utf8(without_bom(json)).map_err(|_| "it is not UTF-8")?;
-    // The parser's own message would quote a string whole.
-    if !text.trim_start().starts_with('{') {
-        return Err("it does not begin with `{`".into());
-    }
-    let mut parser = serde_json::Deserializer::from_str(text);
-    let visited =
-        parser.deserialize_map(Fields(visit)).and_then(|visited| parser.end().map(|()| visited));
-    visited.map_err(|error| error.to_string())
 }

@@ -1,7 +1,7 @@
-//! Turns records into rows of the user's table, and writes them.
+//! Turns records into rows of the user's tables.
 
+pub(crate) mod cell;
+pub(crate) mod fields;
 pub(crate) mod keys;
 pub(crate) mod mapper;
-pub(crate) mod table;
 pub(crate) mod time;
-pub(crate) mod writer;

@@ -17,7 +17,7 @@ use tokio_postgres::error::SqlState;
 
 use crate::client::connection::{Connection, DEADLINE};
 use crate::client::statement_size::StatementSize;
-use crate::table_name::{TableName, quote};
+use crate::table::name::{TableName, quote};
 
 const SCHEMA: &str = include_str!("../../schema-1.sql");
 
@@ -34,9 +34,9 @@ const COUNTER: &str = "entries";
 /// then unlikely to equal the epoch of a writer from before the restore.
 const MAX_EPOCH_STEP: i64 = 1 << 24;
 
-/// The second key of the advisory lock that keeps tasks and a replay apart. The keys of holders are
-/// never negative.
-const REPLAY_LOCK: i32 = -1;
+/// The second key of the advisory lock with which writers take turns. The keys of holders are never
+/// negative.
+const TURN_LOCK: i32 = -1;
 
 fn step() -> i64 {
     fastrand::i64(1..=MAX_EPOCH_STEP)
@@ -68,7 +68,7 @@ impl CheckpointTables {
     }
 
     pub(crate) async fn create(&self, connection: &Connection) -> Result<()> {
-        let schema = quote(self.epochs.schema.as_deref().unwrap_or_default());
+        let schema = quote(&self.schema());
         self.checkpoints.ensure(connection, &SCHEMA.replace("{schema}", &schema)).await
     }
 
@@ -106,33 +106,34 @@ impl CheckpointTables {
         connection.run(&action, end_sessions()).await.map(|()| raised.get(0))
     }
 
-    /// Begins a transaction, and checks the epoch. If the sink `deletes` rows, a replay's
-    /// transaction and the tasks' transactions exclude each other.
+    /// The schema of the checkpoint tables.
+    pub(crate) fn schema(&self) -> String {
+        self.epochs.schema.clone().unwrap_or_default()
+    }
+
+    /// The statement that a transaction runs before it writes rows. With `is_exclusive`, it waits for
+    /// the pipeline's other transactions that have written rows, and keeps new ones waiting.
+    pub(crate) fn take_turn(&self, is_exclusive: bool) -> String {
+        let ([class, _], mode) =
+            (self.lock(Holder::Replay), if is_exclusive { "" } else { "_shared" });
+        format!("SELECT pg_advisory_xact_lock{mode}({class}, {TURN_LOCK})")
+    }
+
+    /// Begins a transaction, and checks the epoch.
     pub(crate) async fn begin(
         &self,
         connection: &Connection,
         holder: Holder,
         epoch: i64,
-        deletes: bool,
     ) -> Result<()> {
         let ([class, object], idle_millis) = (self.lock(holder), self.idle_limit.as_millis());
         // A deferred constraint would fail at the commit, where the error does not identify the
         // row.
-        let mut begin = format!(
+        let begin = format!(
             "BEGIN ISOLATION LEVEL READ COMMITTED; SET CONSTRAINTS ALL IMMEDIATE; SET LOCAL timezone = 'UTC'; \
              SET LOCAL idle_in_transaction_session_timeout = {idle_millis}; \
              SELECT pg_advisory_xact_lock_shared({class}, {object})"
         );
-        // A task's DELETE would not wait for a row that a replay has inserted and not yet committed.
-        match holder {
-            Holder::Task(_) if deletes => {
-                begin += &format!(", pg_advisory_xact_lock_shared({class}, {REPLAY_LOCK})");
-            }
-            Holder::Replay if deletes => {
-                begin += &format!(", pg_advisory_xact_lock({class}, {REPLAY_LOCK})");
-            }
-            _ => {}
-        }
         connection.run("begin a transaction", connection.client.batch_execute(&begin)).await?;
         self.advance(connection, holder, epoch, None).await
     }

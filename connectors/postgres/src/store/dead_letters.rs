@@ -9,7 +9,7 @@ use tokio_postgres::Row;
 
 use crate::client::connection::Connection;
 use crate::client::statement_size::StatementSize;
-use crate::table_name::TableName;
+use crate::table::name::TableName;
 
 pub(crate) async fn create(connection: &Connection, table: &TableName) -> Result<()> {
     let create = format!(

@@ -9,6 +9,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::config::{self, ConfigError};
+use crate::connect::ConnectClass;
 use crate::source::erased::ErasedSource;
 use crate::{AnySink, AnySource, Context, Predicate, Sink, Source, TransactionalSink, Transform};
 
@@ -23,6 +24,9 @@ pub trait SourceConfig: DeserializeOwned + JsonSchema {
     /// The keys that name what the source reads.
     const LOCATION: Location = Location::Unknown;
 
+    /// The Kafka Connect connectors whose configs this type accepts.
+    const CONNECT_CLASSES: &'static [ConnectClass] = &[];
+
     /// Validates the keys and builds the source. Called before any other method of the source.
     /// `validate` calls this too, so it must not connect.
     fn build(self, context: &Context) -> Result<impl Source, ConfigError>;
@@ -36,6 +40,9 @@ pub trait SinkConfig: DeserializeOwned + JsonSchema {
     /// The keys that name what the sink writes to.
     const LOCATION: Location = Location::Unknown;
 
+    /// The Kafka Connect connectors whose configs this type accepts.
+    const CONNECT_CLASSES: &'static [ConnectClass] = &[];
+
     /// Validates the keys and builds the sink. Called before any other method of the sink.
     /// `validate` calls this too, so it must not connect.
     fn build(self, context: &Context) -> Result<impl Sink, ConfigError>;
@@ -48,6 +55,9 @@ pub trait TransactionalSinkConfig: DeserializeOwned + JsonSchema {
 
     /// The keys that name what the sink writes to.
     const LOCATION: Location = Location::Unknown;
+
+    /// The Kafka Connect connectors whose configs this type accepts.
+    const CONNECT_CLASSES: &'static [ConnectClass] = &[];
 
     /// Validates the keys and builds the sink. Called before any other method of the sink.
     /// `validate` calls this too, so it must not connect.
@@ -112,6 +122,7 @@ pub enum Role {
 pub struct Registry {
     schemas: BTreeMap<(Role, &'static str), fn() -> Value>,
     locations: BTreeMap<(Role, &'static str), Location>,
+    connect_classes: BTreeMap<(Role, &'static str), &'static [ConnectClass]>,
     sources: BTreeMap<&'static str, Build<AnySource>>,
     sinks: BTreeMap<&'static str, Build<AnySink>>,
     transforms: BTreeMap<&'static str, Build<Box<dyn Transform>>>,
@@ -124,6 +135,7 @@ impl Registry {
     pub fn source<C: SourceConfig + 'static>(mut self) -> Self {
         self.schemas.insert((Role::Source, C::TYPE), schema::<C>);
         self.locations.insert((Role::Source, C::TYPE), C::LOCATION);
+        self.connect_classes.insert((Role::Source, C::TYPE), C::CONNECT_CLASSES);
         self.sources.insert(C::TYPE, |keys, context| {
             Ok(Arc::new(ErasedSource {
                 source: config::parse::<C>(keys)?.build(context)?,
@@ -138,6 +150,7 @@ impl Registry {
     pub fn sink<C: SinkConfig + 'static>(mut self) -> Self {
         self.schemas.insert((Role::Sink, C::TYPE), schema::<C>);
         self.locations.insert((Role::Sink, C::TYPE), C::LOCATION);
+        self.connect_classes.insert((Role::Sink, C::TYPE), C::CONNECT_CLASSES);
         self.sinks.insert(C::TYPE, |keys, context| {
             Ok(AnySink::Separate(Arc::new(config::parse::<C>(keys)?.build(context)?)))
         });
@@ -149,6 +162,7 @@ impl Registry {
     pub fn transactional_sink<C: TransactionalSinkConfig + 'static>(mut self) -> Self {
         self.schemas.insert((Role::Sink, C::TYPE), schema::<C>);
         self.locations.insert((Role::Sink, C::TYPE), C::LOCATION);
+        self.connect_classes.insert((Role::Sink, C::TYPE), C::CONNECT_CLASSES);
         self.sinks.insert(C::TYPE, |keys, context| {
             Ok(AnySink::Transactional(Arc::new(config::parse::<C>(keys)?.build(context)?)))
         });
@@ -179,6 +193,17 @@ impl Registry {
     #[doc(hidden)]
     pub fn types(&self) -> impl Iterator<Item = (Role, &'static str)> {
         self.schemas.keys().copied()
+    }
+
+    /// Each Kafka Connect class that a connector replaces, with the connector's role and type.
+    #[doc(hidden)]
+    pub fn connect_classes(
+        &self,
+    ) -> impl Iterator<Item = (Role, &'static str, &'static ConnectClass)> {
+        let all = self.connect_classes.iter();
+        all.flat_map(|(&(role, name), classes)| {
+            classes.iter().map(move |class| (role, name, class))
+        })
     }
 
     /// The JSON Schema of a type's keys, without references.

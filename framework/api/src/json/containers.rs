@@ -110,6 +110,23 @@ impl Array {
     }
 }
 
+impl Json {
+    /// Whether both values share their memory. Small numbers, booleans and null never do.
+    pub(crate) fn is_clone_of(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Array(one), Self::Array(other)) => one.0.is_clone_of(&other.0),
+            (Self::Object(one), Self::Object(other)) => one.0.is_clone_of(&other.0),
+            (Self::String(one), Self::String(other)) => {
+                !one.is_empty() && std::ptr::eq(one.as_str(), other.as_str())
+            }
+            (Self::Number(one), Self::Number(other)) => {
+                one.as_written().zip(other.as_written()).is_some_and(|(a, b)| std::ptr::eq(a, b))
+            }
+            _ => false,
+        }
+    }
+}
+
 impl Deref for Array {
     type Target = Vec<Json>;
 

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::{Json, Text};
-use crate::TimeKind;
+use crate::schema::TimeKind;
 
 /// A JSON number of any size and precision.
 #[derive(Clone, Debug, PartialEq)]

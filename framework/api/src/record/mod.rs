@@ -1,14 +1,14 @@
 //! Records, which flow from a source through the transforms to a sink.
 
+mod annotations;
 mod payload;
-mod time_fields;
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 
+pub use self::annotations::Annotations;
 pub use self::payload::Payload;
-pub use self::time_fields::{TimeFields, TimeKind};
 
 /// One record. Its parts may be slices of the page that the source fetched. In a transform, the key
 /// and the value are [`Payload`]s.
@@ -29,8 +29,8 @@ pub struct Record<V = Bytes> {
     pub topic: Option<Arc<str>>,
     /// Where the record lies in its split.
     pub origin: Origin,
-    /// For a sink: the numbers in the value that are known to be times.
-    pub times: TimeFields,
+    /// The schemas of the key and the value. In a transform, each [`Payload`] has its own instead.
+    pub annotations: Annotations,
 }
 
 impl<V> Record<V> {
@@ -44,19 +44,31 @@ impl<V> Record<V> {
             partition: None,
             topic: None,
             origin: Origin::default(),
-            times: TimeFields::default(),
+            annotations: Annotations::default(),
         }
     }
 
     /// The same record, with `convert` applied to its key and its value.
     pub fn map<W>(self, convert: impl Fn(V) -> W) -> Record<W> {
-        let Self { key, value, headers, timestamp, partition, topic, origin, times } = self;
+        let Self { key, value, headers, timestamp, partition, topic, origin, annotations } = self;
         let (key, value) = (key.map(&convert), value.map(&convert));
-        Record { key, value, headers, timestamp, partition, topic, origin, times }
+        Record { key, value, headers, timestamp, partition, topic, origin, annotations }
     }
 }
 
 impl Record {
+    /// The record as a transform sees it.
+    pub fn into_payloads(self) -> Record<Payload> {
+        let mut record = self.map(Payload::from);
+        if !record.annotations.is_empty() {
+            let schemas = [record.annotations.key_schema(), record.annotations.value_schema()];
+            for (part, schema) in [&mut record.key, &mut record.value].into_iter().zip(schemas) {
+                part.iter_mut().for_each(|payload| payload.restore_schema(schema));
+            }
+        }
+        record
+    }
+
     /// The total size of the key, the value and the headers, in bytes.
     pub fn size(&self) -> usize {
         let len = |part: &Option<Bytes>| part.as_ref().map_or(0, Bytes::len);

@@ -2,13 +2,14 @@
 
 use bytes::Bytes;
 
+use crate::Result;
 use crate::json::Json;
-use crate::{Result, TimeFields};
+use crate::schema::{Schema, Type};
 
-/// A key or value as bytes, as JSON, or as both. Parsing and serializing are lazy, and each happens
-/// at most once.
+/// A key or value as bytes, as JSON, or as both, and optionally its [`Schema`]. Parsing and
+/// serializing are lazy, and each happens at most once.
 #[derive(Clone, Debug)]
-pub struct Payload(Form);
+pub struct Payload(Form, Option<Schema>);
 
 #[derive(Clone, Debug)]
 enum Form {
@@ -34,7 +35,16 @@ impl Payload {
     }
 
     /// Replaces the JSON. If the new JSON equals the old, the original bytes are kept.
+    ///
+    /// In the schema, parts that are untouched or have only moved keep their types.
     pub fn set(&mut self, json: Json) {
+        let schema = self.1.take().and_then(|old| Some(old.after_change(self.json().ok()?, &json)));
+        self.set_typed(json, schema.filter(|schema| *schema.kind() != Type::Unknown));
+    }
+
+    /// Like [`set`](Self::set), for a transform that knows the new schema.
+    pub fn set_typed(&mut self, json: Json, schema: Option<Schema>) {
+        self.1 = schema;
         let capacity = match &self.0 {
             Form::Both(_, old, false) if *old == json => return,
             Form::Bytes(bytes) | Form::Both(bytes, ..) => (bytes.len() + 128).min(1 << 16),
@@ -61,11 +71,25 @@ impl Payload {
         }
     }
 
-    /// The fields that are known to be times, although they are serialized as plain numbers.
-    pub fn times(&self) -> TimeFields {
-        match &self.0 {
-            Form::Json(json, _) | Form::Both(_, json, _) => TimeFields::of(json),
-            Form::Bytes(_) => TimeFields::default(),
+    /// The schema, if a decoder or a transform has attached one.
+    pub fn schema(&self) -> Option<&Schema> {
+        self.1.as_ref()
+    }
+
+    /// Replaces the schema.
+    #[must_use]
+    pub fn with_schema(self, schema: Option<Schema>) -> Self {
+        Self(self.0, schema)
+    }
+
+    /// Attaches the schema of bytes that were serialized earlier.
+    pub(super) fn restore_schema(&mut self, schema: Option<&Schema>) {
+        self.1 = schema.cloned();
+        if let Some(schema) = schema
+            && self.json().is_ok()
+            && let Form::Both(_, json, _) = &mut self.0
+        {
+            schema.mark_times(json);
         }
     }
 
@@ -81,12 +105,12 @@ impl Payload {
 
 impl From<Bytes> for Payload {
     fn from(bytes: Bytes) -> Self {
-        Self(Form::Bytes(bytes))
+        Self(Form::Bytes(bytes), None)
     }
 }
 
 impl From<Json> for Payload {
     fn from(json: Json) -> Self {
-        Self(Form::Json(json, 256))
+        Self(Form::Json(json, 256), None)
     }
 }

@@ -169,6 +169,14 @@ impl Claim {
     }
 }
 
+/// The result of [`Transaction::offer`].
+pub enum Offered {
+    /// The result of a write.
+    Written(Vec<(usize, Rejected)>),
+    /// The transaction has taken none of these records, and must commit before it can.
+    CommitFirst(Vec<Record>),
+}
+
 /// A sequence of transactions. The next transaction begins with the first call after a commit.
 ///
 /// Each transaction is any number of calls to [`write`](Self::write),
@@ -183,6 +191,20 @@ pub trait Transaction: Send {
     async fn write(&mut self, records: Vec<Record>) -> Result<Vec<(usize, Rejected)>> {
         let _ = records;
         Err(Error::fail("the sink's transactions do not implement `write`"))
+    }
+
+    /// Like [`write`](Self::write), for a caller that can commit and then offer the records again.
+    /// Tasks call this method.
+    ///
+    /// A sink that must wait for another task's locks can ask for a commit first, so that it waits
+    /// while it holds no locks itself. It must accept the first records of a transaction.
+    async fn offer(&mut self, records: Vec<Record>) -> Result<Offered> {
+        self.write(records).await.map(Offered::Written)
+    }
+
+    /// Whether to commit without waiting for the commit interval. Called after a write.
+    fn wants_commit(&self) -> bool {
+        false
     }
 
     /// Adds dead letters to the transaction. Called only for a store with a

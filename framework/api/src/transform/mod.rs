@@ -6,7 +6,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::{Error, Payload, Record, Result};
+use crate::{Error, Need, Payload, Record, Result};
 
 /// Maps one record to zero, one or many records.
 ///
@@ -74,6 +74,11 @@ pub trait Transform: Send + Sync + 'static {
     fn check(&self, topic: Option<&str>) -> Option<Fetch> {
         let _ = topic;
         None
+    }
+
+    /// Lists the required permissions for `shardgate resources`. Must not connect.
+    fn needs(&self) -> Vec<Need> {
+        Vec::new()
     }
 }
 

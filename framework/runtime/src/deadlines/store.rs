@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use shardgate_api::{
     Checklist, CheckpointStore, Claim, DeadLetter, Entry, Holder, LetterPlace, LetterReader, Need,
-    Record, Rejected, Result, StoredLetter, Transaction, TransactionalSink, async_trait,
+    Offered, Record, Rejected, Result, StoredLetter, Transaction, TransactionalSink, async_trait,
 };
 use tokio::time::timeout;
 
@@ -89,6 +89,14 @@ impl TransactionalSink for Timed<Arc<dyn TransactionalSink>> {
 impl Transaction for Timed<Box<dyn Transaction>> {
     async fn write(&mut self, records: Vec<Record>) -> Result<Vec<(usize, Rejected)>> {
         self.limits.run("a write to the sink", self.inner.write(records)).await
+    }
+
+    async fn offer(&mut self, records: Vec<Record>) -> Result<Offered> {
+        self.limits.run("a write to the sink", self.inner.offer(records)).await
+    }
+
+    fn wants_commit(&self) -> bool {
+        self.inner.wants_commit()
     }
 
     async fn set_aside(&mut self, letters: Vec<DeadLetter>) -> Result<()> {

@@ -54,8 +54,8 @@ pub(crate) mod start_positions;
 use std::sync::Arc;
 
 use shardgate_api::{
-    AnySink, CheckpointLog, Claim, DeadLetter, Entry, Error, Holder, Record, Rejected, Result,
-    Transaction, WriterId,
+    AnySink, CheckpointLog, Claim, DeadLetter, Entry, Error, Holder, Offered, Record, Rejected,
+    Result, Transaction, WriterId,
 };
 
 use self::history::{History, Past};
@@ -201,6 +201,20 @@ impl Committer {
         self.transaction.write(records).await
     }
 
+    /// Like [`write`](Self::write), but the sink may ask for a commit first.
+    pub(crate) async fn offer(
+        &mut self,
+        records: Vec<Record>,
+        bytes: usize,
+        keeps_dead_letters: bool,
+    ) -> Result<Offered> {
+        if self.separate.is_some() {
+            return self.write(records, bytes, keeps_dead_letters).await.map(Offered::Written);
+        }
+        self.transaction_bytes += bytes;
+        self.transaction.offer(records).await
+    }
+
     pub(crate) async fn write_dead_letters(&mut self, letters: Vec<DeadLetter>) -> Result<()> {
         if let Some(separate) = &mut self.separate {
             separate.hold_dead_letters(letters);
@@ -213,6 +227,7 @@ impl Committer {
     /// Whether so much was written that the commit should not wait for the interval.
     pub(crate) fn wants_commit(&self) -> bool {
         self.transaction_bytes >= TRANSACTION_BYTES
+            || self.transaction.wants_commit()
             || self.separate.as_ref().is_some_and(SeparateSink::wants_commit)
     }
 

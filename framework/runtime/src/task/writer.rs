@@ -3,7 +3,7 @@
 use std::sync::PoisonError;
 use std::time::Duration;
 
-use shardgate_api::{Error, Rejected, Result, SplitId};
+use shardgate_api::{Error, Offered, Rejected, Result, SplitId};
 use tokio::time::Instant;
 use tracing::{info, warn};
 
@@ -91,10 +91,20 @@ impl Task<'_> {
         if records.is_empty() {
             return Ok(());
         }
-        self.uncommitted.records += records.len();
+        let count = records.len();
         self.status.note_topics(&records);
         let keeps_letters = self.context.pipeline.keeps_dead_letters;
-        let refused = self.committer.write(records, bytes, keeps_letters).await?;
+        let refused = loop {
+            match self.committer.offer(records, bytes, keeps_letters).await? {
+                Offered::Written(refused) => break refused,
+                Offered::CommitFirst(returned) => records = returned,
+            }
+            // These bundles are not in the pending checkpoint yet, and their memory stays in use.
+            let unflushed = std::mem::take(&mut self.unflushed);
+            self.commit().await?;
+            self.unflushed = unflushed;
+        };
+        self.uncommitted.records += count;
         for (index, Rejected { record, reason, .. }) in refused {
             let which = starts.partition_point(|start| *start <= index) - 1;
             let Bundle { split, output, .. } = &mut bundles[which];

@@ -54,8 +54,9 @@ pub(crate) fn to_dead_letter(
         ("shardgate.default_topic", (made_by.is_some() && !is_routed).then(|| "true".into())),
         ("shardgate.timestamp", record.timestamp.map(|time| time.to_string())),
         (
-            "shardgate.times",
-            (!record.times.is_empty()).then(|| serde_json::json!(record.times).to_string()),
+            "shardgate.types",
+            (!record.annotations.is_empty())
+                .then(|| serde_json::json!(record.annotations).to_string()),
         ),
     ];
     let header = |(name, value): (&str, Option<String>)| {
@@ -73,7 +74,7 @@ fn writes_to_kafka(pipeline: &Pipeline) -> bool {
 
 /// The approximate memory of a dead letter that shares no buffer.
 pub(crate) fn memory(letter: &DeadLetter) -> usize {
-    letter.record.size() + ENVELOPE_BYTES
+    letter.record.size() + letter.record.annotations.memory() + ENVELOPE_BYTES
 }
 
 /// Copies the dead letter's bytes. A rejected record may be a slice that would keep a whole page in

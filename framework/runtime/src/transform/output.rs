@@ -2,12 +2,15 @@
 
 use std::sync::Arc;
 
-use shardgate_api::{Bytes, Header, Origin, Payload, Record, Result};
+use shardgate_api::{Annotations, Bytes, Header, Origin, Payload, Record, Result};
 
 use crate::transform::arena::Arena;
 
 /// The approximate size of the headers that a dead letter adds.
 pub(crate) const ENVELOPE_BYTES: usize = 1536;
+
+/// How many different annotations the records of one output can share.
+const SHARED_ANNOTATIONS: usize = 16;
 
 /// What a dead letter is made from.
 #[derive(Clone)]
@@ -53,6 +56,8 @@ pub(crate) struct Output {
     pub bytes: usize,
     /// The memory of `originals`.
     pub original_bytes: usize,
+    /// The latest different annotations, whose memory is counted already.
+    annotations: Vec<Annotations>,
 }
 
 /// A point to which an [`Output`] can be rolled back.
@@ -76,27 +81,47 @@ impl Output {
         self.bytes + self.original_bytes
     }
 
-    pub(crate) fn deliver(&mut self, record: Record, original: Option<&Original>) {
+    /// Makes equal schemas share their memory, and counts that memory once.
+    fn share(&mut self, annotations: &mut Annotations) {
+        if annotations.is_empty() {
+            return;
+        }
+        if let Some(known) = self.annotations.iter().rev().find(|known| *known == annotations) {
+            return annotations.clone_from(known);
+        }
+        if self.annotations.len() == SHARED_ANNOTATIONS {
+            self.annotations.remove(0);
+        }
+        self.bytes += annotations.memory();
+        self.annotations.push(annotations.clone());
+    }
+
+    pub(crate) fn deliver(&mut self, mut record: Record, original: Option<&Original>) {
+        self.share(&mut record.annotations);
         self.bytes += memory(&record);
         self.records.push(record);
         if let Some(original) = original {
             self.original_bytes += memory(&original.record);
-            self.originals.push(original.clone());
+            let mut original = original.clone();
+            self.share(&mut original.record.annotations);
+            self.originals.push(original);
         }
     }
 
     pub(crate) fn add_dead_letter(&mut self, original: Original, by: Rejecter, reason: String) {
-        self.bytes += memory(&original.record) + ENVELOPE_BYTES;
+        self.bytes +=
+            memory(&original.record) + original.record.annotations.memory() + ENVELOPE_BYTES;
         self.letters.push(RejectedRecord { original, by, reason });
     }
 
     pub(crate) fn mark(&self) -> Mark {
-        let Self { records, originals, letters, passed, bytes, original_bytes } = self;
+        let Self { records, originals, letters, passed, bytes, original_bytes, .. } = self;
         Mark([records.len(), originals.len(), letters.len(), *passed, *bytes, *original_bytes])
     }
 
     pub(crate) fn undo(&mut self, mark: Mark) {
         let Mark([records, originals, letters, passed, bytes, original_bytes]) = mark;
+        self.annotations.clear();
         self.records.truncate(records);
         self.originals.truncate(originals);
         self.letters.truncate(letters);
@@ -139,6 +164,11 @@ pub(super) fn detach_into(record: &mut Record<Payload>, arena: &mut Arena) -> Re
     (detached.timestamp, detached.partition) = (record.timestamp, record.partition);
     detached.topic = record.topic.clone();
     detached.origin = Origin::new(arena.copy(&record.origin.offset), record.origin.part);
-    detached.times = record.value.as_ref().map(Payload::times).unwrap_or_default();
+    let schema = |part: &Option<Payload>| part.as_ref()?.schema().cloned();
+    detached.annotations = if record.annotations.is_truncate() {
+        record.annotations.clone()
+    } else {
+        Annotations::new(schema(&record.key), schema(&record.value))
+    };
     Ok(detached)
 }

@@ -12,7 +12,8 @@ use shardgate_api::Registry;
 
 pub use self::commands::demo::{DemoKafka, DemoSettings};
 use self::commands::{
-    check, client, demo, dlq, init, list, offsets, resources, run, tap, test, validate, verify,
+    check, client, convert, demo, dlq, init, list, offsets, resources, run, tap, test, validate,
+    verify,
 };
 use crate::config;
 use crate::telemetry::{self, LogFormat};
@@ -35,6 +36,8 @@ enum Command {
     Demo(demo::Options),
     /// Writes a commented pipeline file.
     Init(init::Options),
+    /// Prints the pipeline file for the config of a Kafka Connect connector.
+    Convert(convert::Options),
     /// Checks pipeline files without connecting to anything.
     Validate(Files),
     /// Runs the `tests` of pipeline files on their transforms, without any server.
@@ -127,6 +130,7 @@ impl Worker {
                 None => usage_error(&["this worker was built without the demo"]),
             },
             Command::Init(options) => commands::finish(init::run(&options, registry)),
+            Command::Convert(options) => convert::run(&options, registry),
             Command::Validate(files) if files.json => validate::as_json(load_offline(&files)),
             Command::Validate(files) => validate::as_text(load_offline(&files)),
             Command::Test(Files { paths, config: worker_file, json }) => {

@@ -43,6 +43,7 @@ pub(crate) use self::read_only_client::{ReadOnlyClient, kafka_uses};
 use self::rotation::CurrentWorkerFile;
 use self::status_store::StatusStore;
 use crate::config::api_policy;
+use crate::config::expand::each_text;
 use crate::config::secrets::Scrubber;
 use crate::config::{Diagnostic, Loaded, PipelineFile, State, Watch, WorkerFile};
 use crate::history::{self, ClusterView, Journal};
@@ -297,8 +298,15 @@ impl Node {
         let (node, definition) = (Arc::clone(self), definition.clone());
         let build = move || {
             let is_from_api = definition.managed_by == ManagedBy::Api;
-            if is_from_api {
-                api_policy::check(&definition.pipeline, &node.worker)?;
+            // A reference that the policy refuses must not be looked up, not even to scrub its value.
+            let mut allowed = definition.pipeline.clone();
+            if is_from_api && let Err(refused) = api_policy::check(&allowed, &node.worker) {
+                each_text(&mut allowed, &mut Vec::new(), &mut |path, text| {
+                    if refused.iter().any(|diagnostic| diagnostic.keys == path) {
+                        text.clear();
+                    }
+                });
+                api_policy::check(&allowed, &node.worker).map_err(|_| refused)?;
             }
             let folder = node.folder_of(definition.name(), &definition);
             let with_secrets = |scrubber: Scrubber| {
@@ -306,7 +314,7 @@ impl Node {
                 let sections = ["kafka", "connections"].map(|key| &worker.tree()[key]);
                 let scrubber =
                     sections.iter().fold(scrubber, |all, keys| all.with(keys, worker.folder()));
-                scrubber.with(&definition.pipeline, &folder)
+                scrubber.with(&allowed, &folder)
             };
             // A secret can change during the build, so the values from both before and after it count.
             let scrubber = with_secrets(node.scrubber.clone());

@@ -12,7 +12,7 @@ use shardgate_api::config::ConfigError;
 
 use super::document::Document;
 
-const MAX_ROUNDS: usize = 50;
+const MAX_ROUNDS: usize = 100;
 
 /// These keys are never removed, because everything else in their section would then look wrong.
 const NEVER_REMOVED: [&str; 4] = ["source", "sink", "type", "connection"];
@@ -38,6 +38,11 @@ impl Diagnostic {
 
     pub(crate) fn of(error: &ConfigError) -> Self {
         Self::located(Path::new(""), None, error)
+    }
+
+    /// Whether the last key of the path is not a valid key.
+    pub(crate) fn is_unknown_key(&self) -> bool {
+        self.cause.as_deref().is_some_and(ConfigError::is_unknown_key)
     }
 
     pub(super) fn located(file: &Path, line: Option<usize>, error: &ConfigError) -> Self {

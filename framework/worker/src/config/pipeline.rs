@@ -12,7 +12,10 @@ use shardgate_runtime::{NoHistory, Pipeline};
 use super::document::Document;
 use super::pipeline_keys::{Keys, State};
 use super::section::Section;
-use super::{Diagnostic, Identity, WorkerFile, checkpoint_store, test_cases, transforms};
+use super::{
+    Diagnostic, Identity, WorkerFile, api_policy, checkpoint_store, diagnostics, test_cases,
+    transforms,
+};
 use crate::history;
 
 /// A definition must fit into one Kafka message. A definition from the API is stored in that
@@ -48,7 +51,12 @@ impl PipelineFile {
         worker: &WorkerFile,
         registry: &Registry,
     ) -> Result<Self, Vec<Diagnostic>> {
-        Self::build(&Document::stored(tree, folder, is_from_api), worker, registry)
+        diagnostics::find_all(&Document::stored(tree, folder, is_from_api), |document| {
+            if is_from_api {
+                api_policy::check(&document.tree, worker)?;
+            }
+            Self::build(document, worker, registry)
+        })
     }
 
     pub(crate) fn build(

@@ -89,6 +89,9 @@ pub(crate) struct Api {
     pub token: Option<Secret>,
     /// Allows the API to listen on an address other than loopback without a token.
     pub insecure: bool,
+    /// Returns the secrets that were written out in a config from the API, instead of `[hidden]`.
+    /// Terraform's provider needs this, because it waits until it reads back what it sent.
+    pub show_secrets: bool,
     /// Serves the API and the status page over HTTPS.
     pub tls: Option<ApiTls>,
     /// The environment variables that a config from the API may use. `APP_*` allows all variables
@@ -147,7 +150,7 @@ impl Default for WorkerFile {
 }
 
 impl WorkerFile {
-    pub(super) fn read(path: &Path) -> Result<Self, Vec<Diagnostic>> {
+    pub(crate) fn read(path: &Path) -> Result<Self, Vec<Diagnostic>> {
         let documents = Document::read_all(path).map_err(|diagnostic| vec![diagnostic])?;
         let Ok([document]) = <[Document; 1]>::try_from(documents) else {
             return Err(vec![Diagnostic::new(

@@ -53,7 +53,16 @@ impl Api {
             .unwrap_or_else(|| flat::flatten(&definition.pipeline, &self.node.registry))
     }
 
-    pub(super) fn masked(&self, mut config: Config) -> Config {
+    /// The config as a response shows it. Secrets from a file never went through the API, so they stay hidden.
+    pub(super) fn shown(&self, config: Config, managed_by: ManagedBy) -> Config {
+        if self.node.worker.api.show_secrets && managed_by == ManagedBy::Api {
+            config
+        } else {
+            self.masked(config)
+        }
+    }
+
+    fn masked(&self, mut config: Config) -> Config {
         for (key, value) in &mut config {
             if is_literal(key, value)
                 || is_literal("password", value) && plugins::is_secret(key, &self.node.registry)
@@ -91,9 +100,6 @@ impl Api {
     /// Builds the definition for `config`, or returns its errors as pairs of key and message.
     pub(super) async fn check(&self, config: Config) -> Result<Definition, Vec<(String, String)>> {
         let made = Unflattened::new(&config, &self.node.registry);
-        if !made.diagnostics.is_empty() {
-            return Err(made.diagnostics);
-        }
         let definition = Definition {
             managed_by: ManagedBy::Api,
             revision: config::parse(&made.tree["revision"]).unwrap_or(0),
@@ -103,12 +109,8 @@ impl Api {
             config: Some(config),
             pipeline: made.tree.clone(),
         };
-        match self.node.build(&definition).await {
-            Ok(_) => Ok(definition),
-            Err(diagnostics) => {
-                Err(diagnostics.iter().map(|diagnostic| made.locate(diagnostic)).collect())
-            }
-        }
+        let errors = made.errors(&self.node.build(&definition).await.err().unwrap_or_default());
+        if errors.is_empty() { Ok(definition) } else { Err(errors) }
     }
 
     fn describe(&self, definition: &Definition, overview: &Overview) -> Value {
@@ -116,7 +118,7 @@ impl Api {
             .tasks
             .keys()
             .map(|task| json!({ "connector": definition.name(), "task": task }));
-        let config = self.masked(self.unmasked(definition));
+        let config = self.shown(self.unmasked(definition), definition.managed_by);
         json!({ "name": definition.name(), "config": config, "tasks": tasks.collect::<Value>(), "type": flat::kind(&definition.pipeline) })
     }
 
@@ -156,7 +158,7 @@ impl Api {
         let masks = self.unmask(&mut config, stored.as_ref());
         let checked = if masks.is_empty() { self.check(config).await } else { Err(masks) };
         let definition = checked.map_err(|diagnostics| {
-            let lines: Vec<_> = diagnostics.iter().take(50).map(|(key, message)| format!("{}: {message}", quoted(key))).collect();
+            let lines: Vec<_> = diagnostics.iter().take(100).map(|(key, message)| format!("{}: {message}", quoted(key))).collect();
             let lines = lines.join("\n").trim_start_matches(": ").to_owned();
             ApiError::new(400, format!("Connector configuration is invalid and contains the following {} error(s):\n{lines}", diagnostics.len()))
         })?;
@@ -182,6 +184,9 @@ impl Api {
         let config = self.masked(self.unmasked(&definition));
         for (key, _) in config.iter().filter(|(_, value)| *value == MASK) {
             warn!(pipeline = name, key = ?key, "a secret that is written out is stored with the definition; use `${{VAR}}` or `${{file:PATH}}`");
+        }
+        for (key, note) in Unflattened::new(&config, &self.node.registry).notes {
+            info!(pipeline = name, key = ?key, "{note}");
         }
         let state = stored.is_none().then_some(state);
         self.cluster
@@ -298,7 +303,8 @@ pub(super) async fn info(api: Api, Path(name): Path<String>) -> Reply {
 }
 
 pub(super) async fn config(api: Api, Path(name): Path<String>) -> Reply {
-    reply(200, json!(api.masked(api.unmasked(&api.find(&name).await?))))
+    let definition = api.find(&name).await?;
+    reply(200, json!(api.shown(api.unmasked(&definition), definition.managed_by)))
 }
 
 pub(super) async fn tasks(api: Api, Path(name): Path<String>) -> Reply {

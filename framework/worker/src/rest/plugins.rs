@@ -7,13 +7,15 @@ use std::sync::{Arc, OnceLock};
 use axum::extract::{Path, RawQuery, State};
 use serde_json::{Value, json};
 use shardgate_api::config::ConfigError;
+use shardgate_api::connect::ConnectClass;
 use shardgate_api::{Registry, Role};
 
 use super::connectors::{applied, read_config};
-use super::flat::Config;
+use super::flat::{Config, Unflattened};
 use super::reply::{ApiError, Body, Reply, parameter, quoted, reply};
 use super::{Api, VERSION};
 use crate::cluster::Node;
+use crate::cluster::catalog::ManagedBy;
 
 const ROLES: [Role; 4] = [Role::Source, Role::Sink, Role::Transform, Role::Predicate];
 
@@ -76,6 +78,23 @@ pub(super) fn class(role: Role, name: &str) -> String {
         .collect()
 }
 
+/// Finds the Kafka Connect class that a connector replaces, by its full name or else by its own name.
+pub(super) fn connect_class(
+    given: &str,
+    registry: &Registry,
+) -> Option<(Role, &'static str, &'static ConnectClass)> {
+    let given = given.trim();
+    let is_named = |class: &ConnectClass| {
+        class.name == given
+            || class
+                .name
+                .rsplit('.')
+                .next()
+                .is_some_and(|own| own == given || own.strip_suffix("Connector") == Some(given))
+    };
+    registry.connect_classes().find(|(.., class)| is_named(class))
+}
+
 /// Finds a type by its name or class name. `given` may have any Java package and the suffix
 /// `Connector`.
 pub(super) fn find(
@@ -83,6 +102,11 @@ pub(super) fn find(
     roles: &[Role],
     registry: &Registry,
 ) -> Option<(Role, &'static str)> {
+    if let Some((role, name, _)) =
+        connect_class(given, registry).filter(|(role, ..)| roles.contains(role))
+    {
+        return Some((role, name));
+    }
     let letters = |name: &str| name.replace('_', "").to_lowercase();
     let given = letters(given.trim().rsplit('.').next()?.split('$').next()?);
     let given = given.strip_suffix("connector").unwrap_or(&given);
@@ -132,6 +156,18 @@ fn definitions(role: Role, name: &str, registry: &Registry) -> Vec<Value> {
     let prefix =
         if ROLES[..2].contains(&role) { format!("{}.", word(role)) } else { String::new() };
     let mut found = Vec::new();
+    if role == Role::Sink {
+        // Kafka Connect's clients look for these two keys in a sink's form.
+        found.push(definition("topics", "LIST", false, Some(""), "The topics to read.", "Common"));
+        found.push(definition(
+            "topics.regex",
+            "STRING",
+            false,
+            Some(""),
+            "A regular expression for the topics to read.",
+            "Common",
+        ));
+    }
     describe(
         &registry.schema(role, name).unwrap_or_default(),
         &prefix,
@@ -221,8 +257,9 @@ pub(super) async fn validate(api: Api, Path(given): Path<String>, Body(body): Bo
             ),
         ));
     }
+    let notes = Unflattened::new(&config, registry).notes;
     let (shown, stored) = (
-        api.masked(config.clone()),
+        api.shown(config.clone(), ManagedBy::Api),
         config.get("name").and_then(|name| api.cluster.catalog.definition(name)),
     );
     let mut diagnostics = api.unmask(&mut config, stored.as_ref());
@@ -241,11 +278,13 @@ pub(super) async fn validate(api: Api, Path(given): Path<String>, Body(body): Bo
             .concat();
     for key in shown.keys().chain(diagnostics.iter().map(|(key, _)| key)).collect::<BTreeSet<_>>() {
         if !all.iter().take(500).any(|each| each["name"] == **key) {
-            all.push(definition(key, "STRING", false, None, "", "Other"));
+            let note = notes.iter().find(|(noted, _)| noted == key).map_or("", |(_, note)| note);
+            all.push(definition(key, "STRING", false, None, note, "Other"));
         }
     }
     let mut groups: Vec<_> = all.iter().map(|each| each["group"].clone()).collect();
-    groups.dedup();
+    let mut seen = BTreeSet::new();
+    groups.retain(|group| seen.insert(group.to_string()));
     let configs = all.into_iter().map(|definition| {
         let key = definition["name"].as_str().unwrap_or_default();
         let errors: Vec<_> = diagnostics.iter().filter(|(at, _)| at == key).map(|(_, message)| message).collect();

@@ -22,6 +22,8 @@ struct Details {
     /// The rest of a sentence that begins with "the field `a.b`".
     reason: Cow<'static, str>,
     is_limit: bool,
+    /// Whether `reason` is a whole sentence.
+    is_sentence: bool,
 }
 
 #[derive(Debug)]
@@ -32,11 +34,28 @@ enum Step {
 
 impl CodecError {
     pub(crate) fn new(reason: impl Into<Cow<'static, str>>) -> Self {
-        Self(Box::new(Details { path: Vec::new(), reason: reason.into(), is_limit: false }))
+        Self(Box::new(Details {
+            path: Vec::new(),
+            reason: reason.into(),
+            is_limit: false,
+            is_sentence: false,
+        }))
     }
 
     pub(crate) fn limit(reason: impl Into<Cow<'static, str>>) -> Self {
-        Self(Box::new(Details { path: Vec::new(), reason: reason.into(), is_limit: true }))
+        Self(Box::new(Details {
+            path: Vec::new(),
+            reason: reason.into(),
+            is_limit: true,
+            is_sentence: false,
+        }))
+    }
+
+    /// An error that names its field already.
+    pub(crate) fn sentence(error: shardgate_api::Error) -> Self {
+        let mut this = Self::new(error.to_string());
+        this.0.is_sentence = true;
+        this
     }
 
     pub(crate) fn expected(what: &str, found: &Json) -> Self {
@@ -80,7 +99,10 @@ impl From<shardgate_api::Error> for CodecError {
 
 impl fmt::Display for CodecError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Details { path, reason, .. } = &*self.0;
+        let Details { path, reason, is_sentence, .. } = &*self.0;
+        if *is_sentence {
+            return f.write_str(reason);
+        }
         if path.is_empty() {
             return write!(f, "it {reason}");
         }

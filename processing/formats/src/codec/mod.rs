@@ -7,6 +7,7 @@
 mod avro;
 pub(crate) mod connect_json;
 pub(crate) mod error;
+pub(crate) mod frame;
 #[cfg(feature = "json-schema")]
 mod json_schema;
 pub(crate) mod limits;
@@ -21,9 +22,11 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::json::Json;
+use shardgate_api::schema::Schema;
 use shardgate_api::{Bytes, Payload};
 
 use crate::codec::error::CodecResult;
+use crate::codec::frame::Framing;
 use crate::codec::shape::Shape;
 
 /// The maximum size of one schema's text, and of a response from the registry.
@@ -64,19 +67,28 @@ pub(crate) struct CodecOptions {
     /// The Protobuf message type to use when a record does not name one.
     pub message: Option<String>,
     pub ignores_unknown: bool,
-    pub is_framed: bool,
+    pub framing: Framing,
     /// Whether earlier versions of a subject are tried when a record does not match the latest.
     pub tries_earlier: bool,
 }
 
 /// A compiled schema of any format.
 pub(crate) trait Codec: Send + Sync {
-    /// Decodes `body`, which is the record without its schema id.
+    /// Decodes `body`, which is the record without its schema id. The result has its schema.
     fn decode(&self, body: &Bytes) -> CodecResult<Payload>;
 
     fn encode(&self, json: &Json, out: &mut Vec<u8>) -> CodecResult;
 
     fn shape(&self) -> Result<Shape, String>;
+
+    /// The types of the values that [`encode`](Self::encode) takes, unless they are too many.
+    fn schema(&self) -> Option<&Schema>;
+
+    /// How many of the first bytes of an encoded `body` go into a header together with the schema id.
+    fn selector_length(&self, body: &[u8]) -> usize {
+        let _ = body;
+        0
+    }
 
     /// Whether JSON input may give a time as the stored number, as well as in text form.
     fn accepts_numeric_times(&self) -> bool {

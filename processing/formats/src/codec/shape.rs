@@ -1,6 +1,8 @@
-//! A format-independent description of a schema's JSON, from which Parquet columns are derived.
+//! A format-independent description of a schema's JSON, from which Parquet columns and a record's
+//! [`Schema`] are derived.
 
 use shardgate_api::json::{Json, Text};
+use shardgate_api::schema::{Schema, Type};
 
 use crate::codec::scalar::Scalar;
 
@@ -14,6 +16,10 @@ pub(crate) enum Shape {
     Symbol,
     /// Stored as JSON text: a union of several types, a recursive type, or a type without fields.
     Json,
+    /// A type whose only value is null.
+    Null,
+    /// A decimal without a fixed scale.
+    AnyDecimal,
     List(Box<Slot>),
     Map(Box<Slot>),
     Struct(Vec<(Text, Slot)>),
@@ -23,11 +29,32 @@ pub(crate) struct Slot {
     pub shape: Shape,
     pub is_optional: bool,
     pub default: Option<Json>,
+    /// The name and parameters of the type. If its type is known, that is more exact than `shape`.
+    pub label: Option<Schema>,
 }
 
 impl Slot {
     pub(crate) fn new(shape: Shape, is_optional: bool) -> Self {
-        Self { shape, is_optional, default: None }
+        Self { shape, is_optional, default: None, label: None }
+    }
+
+    pub(crate) fn to_schema(&self) -> Schema {
+        let label = self.label.as_ref().unwrap_or(Schema::unknown());
+        let kind = match &self.shape {
+            _ if *label.kind() != Type::Unknown => label.kind().clone(),
+            Shape::Scalar(scalar) => (*scalar).into(),
+            Shape::Symbol => Type::String,
+            Shape::Json => Type::Variant,
+            Shape::Null => Type::Unknown,
+            Shape::AnyDecimal => Type::ANY_DECIMAL,
+            Shape::List(item) => Type::Array(item.to_schema()),
+            Shape::Map(item) => Type::Map(item.to_schema()),
+            Shape::Struct(fields) => Type::Struct(
+                fields.iter().map(|(name, slot)| (&**name, slot.to_schema())).collect(),
+            ),
+        };
+        let schema = label.with_kind(kind).required(!self.is_optional);
+        schema.with_default(self.default.as_ref().unwrap_or(&Json::Null))
     }
 }
 

@@ -1,7 +1,4 @@
-//! Reads and writes varints, lengths, and the frame that Confluent's serializers put before a
-//! record.
-
-use shardgate_api::Bytes;
+//! Reads and writes varints and lengths.
 
 use crate::codec::error::{CodecError, CodecResult};
 
@@ -60,26 +57,4 @@ pub(crate) fn put_varint(mut value: u64, out: &mut Vec<u8>) {
 
 pub(crate) fn put_zigzag(value: i64, out: &mut Vec<u8>) {
     put_varint((value << 1 ^ value >> 63).cast_unsigned(), out);
-}
-
-/// Splits a framed record into its schema id and its body.
-pub(crate) fn unframe(bytes: &Bytes) -> Result<(u32, Bytes), String> {
-    let hint = match **bytes {
-        [0, a @ ..0x80, b, c, d, ..] => {
-            return Ok((u32::from_be_bytes([a, b, c, d]), bytes.slice(5..)));
-        }
-        [0, _, _, _, _, ..] => return Err("has a negative schema id".into()),
-        [] | [0, ..] => return Err("is cut off before the end of its schema id".into()),
-        [b'{' | b'[' | b'"', ..] => "; it looks like plain JSON",
-        [b'O', b'b', b'j', 1, ..] => "; it looks like an Avro container file",
-        [0x1f, 0x8b, ..] => "; it looks like gzip, which `decompress` reads",
-        [3, 0 | 5, ..] => "; it looks like the frame of AWS Glue's registry",
-        _ => "",
-    };
-    Err(format!("has the magic byte {}, where a registry's serializer writes 0{hint}", bytes[0]))
-}
-
-pub(crate) fn frame(id: u32, out: &mut Vec<u8>) {
-    out.push(0);
-    out.extend(id.to_be_bytes());
 }

@@ -66,7 +66,7 @@ impl Table {
 
 /// `next` is the index of the next column.
 fn build(name: &str, slot: Slot, options: Options, next: &mut u16) -> Result<(Node, TypePtr)> {
-    let Slot { shape, is_optional, default } = slot;
+    let Slot { shape, is_optional, default, .. } = slot;
     let (first, repetition) =
         (*next, if is_optional { Repetition::OPTIONAL } else { Repetition::REQUIRED });
     let group = |name, repetition, logical, fields| {
@@ -93,7 +93,10 @@ fn build(name: &str, slot: Slot, options: Options, next: &mut u16) -> Result<(No
             (Kind::String, text(LogicalType::String)?)
         }
         Shape::Symbol => (Kind::Symbol, text(LogicalType::String)?),
-        Shape::Json | Shape::Scalar(Scalar::Decimal { precision: WIDE.., .. }) => {
+        Shape::Json
+        | Shape::Null
+        | Shape::AnyDecimal
+        | Shape::Scalar(Scalar::Decimal { precision: WIDE.., .. }) => {
             (Kind::Json, text(LogicalType::Json)?)
         }
         Shape::Scalar(scalar) if options.types == ColumnTypes::Portable && !is_portable(scalar) => {

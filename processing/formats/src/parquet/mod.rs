@@ -39,11 +39,12 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::ConfigError;
 use shardgate_api::json::Json;
-use shardgate_api::{Checklist, Context, Error, Record, Result};
+use shardgate_api::{Checklist, Context, Error, Need, Record, Result};
 
 pub use self::columns::Table;
 pub use self::file::{Compression, GROUP_BYTES, ParquetFile};
 use crate::codec::Codec;
+use crate::codec::frame::SchemaId;
 use crate::schema::{ConvertError, OnUnknownField, SchemaKeys, Schemas, schema_config};
 
 const MAX_TABLES: usize = 100;
@@ -102,6 +103,11 @@ pub struct Parquet {
 }
 
 impl Parquet {
+    /// The permissions that the schema registry needs, for the sink's own `needs`.
+    pub fn needs(&self) -> Vec<Need> {
+        self.schemas.needs()
+    }
+
     /// Adds a preflight check of the schema registry to `list`, if a registry is configured.
     ///
     /// A subject that depends on the topic is not checked, because a transform may change the
@@ -141,7 +147,7 @@ pub struct Rows {
     parquet: Parquet,
     /// The tables by schema id. Above `MAX_TABLES`, only the tables that the caller still holds are
     /// kept.
-    tables: HashMap<Option<u32>, Arc<Table>>,
+    tables: HashMap<Option<SchemaId>, Arc<Table>>,
 }
 
 impl Rows {
@@ -177,11 +183,13 @@ impl Rows {
                 ));
             }
         };
-        record.times.restore(&mut json);
+        let own = record.annotations.value_schema();
+        own.inspect(|schema| schema.mark_times(&mut json));
         let schemas = Arc::clone(&self.parquet.schemas);
         loop {
             let written = schemas.for_topic(
                 record.topic.as_deref().unwrap_or_default(),
+                own,
                 read_at,
                 |id, codec| match self.table(id, &**codec) {
                     Ok(table) => row::write(&table, &json, row).map(|()| Ok(table)),
@@ -196,14 +204,14 @@ impl Rows {
         }
     }
 
-    fn table(&mut self, id: Option<u32>, codec: &dyn Codec) -> Result<Arc<Table>> {
+    fn table(&mut self, id: Option<SchemaId>, codec: &dyn Codec) -> Result<Arc<Table>> {
         if let Some(table) = self.tables.get(&id) {
             return Ok(Arc::clone(table));
         }
         let table = Table::new(codec, self.parquet.options).map_err(|why| {
             Error::fail(format!(
                 "the schema with the id {} cannot be mapped to Parquet columns: {why}",
-                id.unwrap_or_default()
+                id.unwrap_or(SchemaId::Number(0))
             ))
         })?;
         if self.tables.len() >= MAX_TABLES {

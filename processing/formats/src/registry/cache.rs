@@ -9,14 +9,17 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError, RwLock};
 use std::time::{Duration, Instant};
 
-use shardgate_api::{Error, ErrorKind, Result};
+use shardgate_api::schema::Schema;
+use shardgate_api::{Error, ErrorKind, Need, Result};
 use tokio::sync::Mutex;
 use tokio::time::sleep_until;
 use tracing::warn;
 
-use super::{Connection, RegistrySchema};
+use super::client::{Client, Kind};
+use super::model::{RefusalKind, RegistrySchema, Version};
+use crate::codec::frame::{Framing, SchemaId};
 use crate::codec::shape::Shape;
-use crate::codec::{Codec, CodecOptions, Format};
+use crate::codec::{Codec, CodecOptions, Format, Sources};
 
 /// The pause after a request that returned nothing new. Bad records therefore cause at most 20
 /// requests a second.
@@ -38,23 +41,38 @@ const MAX_BYTES: usize = 16 << 20;
 pub(crate) enum Lookup {
     /// A schema id, and the subject of the records that use it. Each registry context has its own
     /// ids, and the subject selects the context.
-    Id(u32, Option<Arc<str>>),
+    Id(SchemaId, Option<Arc<str>>),
     /// A subject, to find the schema that its records are encoded with.
     Subject(Arc<str>),
+    /// A subject, and the types from which its schema is derived.
+    Derived {
+        subject: Arc<str>,
+        schema: Schema,
+        /// Whether one record's values have shaped the schema, so that a refusal is that record's fault.
+        is_inferred: bool,
+    },
 }
 
 /// How a subject's schema is chosen.
 pub(crate) enum Choice {
-    Version(super::Version),
-    Given { schema: RegistrySchema, may_register: bool },
+    /// Each record names its own.
+    ById,
+    Version(Version),
+    Derived {
+        may_register: bool,
+    },
+    Given {
+        schema: RegistrySchema,
+        may_register: bool,
+    },
 }
 
 #[derive(Clone)]
 pub(crate) struct CacheEntry {
     /// The schema's id and codec, or the reason to reject a record that needs this schema.
-    pub found: Result<(u32, Arc<dyn Codec>), Arc<str>>,
+    pub found: Result<(SchemaId, Arc<dyn Codec>), Arc<str>>,
     /// The earlier versions, newest first. Empty unless [`CodecOptions::tries_earlier`] is set.
-    pub earlier: Arc<[(u32, Arc<dyn Codec>)]>,
+    pub earlier: Arc<[(SchemaId, Arc<dyn Codec>)]>,
     asked_at: Instant,
     refresh_at: Option<Instant>,
     bytes: usize,
@@ -72,7 +90,7 @@ impl CacheEntry {
 }
 
 pub(crate) struct Cache {
-    connection: Connection,
+    client: Client,
     format: Option<Format>,
     choice: Choice,
     usage: CodecOptions,
@@ -86,19 +104,44 @@ pub(crate) struct Cache {
 
 impl Cache {
     pub(crate) fn new(
-        connection: Connection,
+        client: Client,
         format: Option<Format>,
         choice: Choice,
         usage: CodecOptions,
     ) -> Self {
         Self {
-            connection,
+            client,
             format,
             choice,
             usage,
             entries: RwLock::default(),
             next_request_at: Instant::now().into(),
             has_evicted: false.into(),
+        }
+    }
+
+    pub(crate) fn framing(&self) -> Framing {
+        self.usage.framing
+    }
+
+    /// The format of the derived schemas, if schemas are derived.
+    pub(crate) fn derived_format(&self) -> Option<Format> {
+        self.format.filter(|_| matches!(self.choice, Choice::Derived { .. }))
+    }
+
+    fn may_register(&self) -> bool {
+        matches!(
+            self.choice,
+            Choice::Given { may_register: true, .. } | Choice::Derived { may_register: true }
+        )
+    }
+
+    pub(crate) fn needs(&self) -> Vec<Need> {
+        match &self.client.0 {
+            Kind::Glue(glue) => {
+                glue.needs(!matches!(self.choice, Choice::ById), self.may_register())
+            }
+            Kind::Confluent(_) => Vec::new(),
         }
     }
 
@@ -131,7 +174,10 @@ impl Cache {
             fetched = self.fetch(&lookup, None, &mut next).await;
         }
         match fetched {
-            Ok(entry) => {
+            Ok(mut entry) => {
+                if let Lookup::Derived { schema, .. } = &lookup {
+                    entry.bytes += schema.memory();
+                }
                 if old.is_none() && entry.found.is_ok() && !self.has_evicted.load(Relaxed) {
                     *next = entry.asked_at;
                 }
@@ -151,13 +197,13 @@ impl Cache {
 
     /// Checks that the registry responds, without registering any schema.
     pub(crate) async fn check(&self, subject: Option<String>) -> Result<()> {
-        match subject.filter(|_| !matches!(self.choice, Choice::Given { may_register: true, .. })) {
+        match subject.filter(|_| !self.may_register()) {
             Some(subject) => {
                 let entry =
                     self.fetch(&Lookup::Subject(subject.into()), None, &mut Instant::now()).await?;
                 entry.found.map(drop).map_err(Error::fail)
             }
-            None => self.connection.by_id(1, None).await.map(drop),
+            None => self.client.probe().await,
         }
     }
 
@@ -178,7 +224,7 @@ impl Cache {
         };
         let (id, given) = match (lookup, &self.choice) {
             (Lookup::Id(id, subject), _) => {
-                match self.connection.by_id(*id, subject.as_deref()).await? {
+                match self.client.by_id(*id, subject.as_deref()).await? {
                     Some(given) => (*id, given),
                     None => {
                         return Ok(rejection(format!(
@@ -188,31 +234,56 @@ impl Cache {
                 }
             }
             (Lookup::Subject(subject), Choice::Version(version)) => {
-                self.connection.by_subject(subject, *version).await?
+                self.client.by_subject(subject, *version).await?
             }
             (Lookup::Subject(subject), Choice::Given { schema, may_register }) => {
-                let id = self.connection.id_of(subject, schema, *may_register).await?;
-                (id, schema.clone().in_context_of(subject))
+                self.client.id_of(subject, schema.clone(), *may_register).await?
+            }
+            (Lookup::Subject(subject), _) => {
+                match self.client.by_subject(subject, Version::Latest).await {
+                    Err(refusal) if refusal.kind == RefusalKind::NotFound => {
+                        return Ok(rejection(refusal.error.to_string()));
+                    }
+                    found => found?,
+                }
+            }
+            (Lookup::Derived { subject, schema, is_inferred }, _) => {
+                let format = self.format.unwrap_or(Format::Avro);
+                let text = match crate::derive::text(schema, format, self.framing()) {
+                    Ok(text) => text,
+                    Err(why) => return Ok(rejection(why)),
+                };
+                let sources = Sources { format, text, references: Vec::new() };
+                if let Err(why) = sources.compile(&self.usage) {
+                    return Ok(rejection(format!("has types that give no valid schema: {why}")));
+                }
+                let given = RegistrySchema { format, text: sources.text, references: Vec::new() };
+                match self.client.id_of(subject, given, self.may_register()).await {
+                    Err(refusal) if *is_inferred && refusal.kind == RefusalKind::BadSchema => {
+                        return Ok(rejection(format!("needs a new schema, and {}", refusal.error)));
+                    }
+                    found => found?,
+                }
             }
         };
         if let Some(wanted) = self.format.filter(|wanted| *wanted != given.format) {
             let is = format!("is `{}`, and `format` is `{wanted}`", given.format);
             return match lookup {
                 Lookup::Id(..) => Ok(rejection(format!("has the schema id {id}, which {is}"))),
-                Lookup::Subject(subject) => {
+                Lookup::Subject(subject) | Lookup::Derived { subject, .. } => {
                     Err(Error::fail(format!("the subject {subject:?} {is}")))
                 }
             };
         }
         let can_change = matches!(
             (lookup, &self.choice),
-            (Lookup::Subject(_), Choice::Version(super::Version::Latest))
+            (Lookup::Subject(_), Choice::Version(Version::Latest) | Choice::Derived { .. })
         );
         let refresh_at = can_change.then(|| asked_at + REFRESH);
         if let Some(old) = old.filter(|old| matches!(old.found, Ok((known, _)) if known == id)) {
             return Ok(CacheEntry { asked_at, refresh_at, ..old.clone() });
         }
-        let sources = self.connection.complete(given).await?;
+        let sources = self.client.complete(given).await?;
         let codec = sources.compile(&self.usage);
         let codec = codec.map_err(|why| {
             Error::fail(format!("the schema with the id {id} cannot be used: {why}"))
@@ -223,13 +294,16 @@ impl Cache {
             && self.usage.tries_earlier
         {
             for version in
-                self.connection.versions(subject).await?.into_iter().take(1 + MAX_EARLIER_VERSIONS)
+                self.client.versions(subject).await?.into_iter().take(1 + MAX_EARLIER_VERSIONS)
             {
-                let (other, given) = self.connection.by_subject(subject, version).await?;
+                let (other, given) = match self.client.by_subject(subject, version).await {
+                    Err(refusal) if refusal.kind == RefusalKind::NotFound => continue,
+                    found => found?,
+                };
                 if other == id || bytes > MAX_BYTES / 2 {
                     continue;
                 }
-                let sources = self.connection.complete(given).await?;
+                let sources = self.client.complete(given).await?;
                 let codec = sources.compile(&self.usage).ok();
                 let codec = codec.filter(|codec| matches!(codec.shape(), Ok(Shape::Struct(_))));
                 earlier.extend(codec.map(|codec| (other, codec.into())));
@@ -251,6 +325,10 @@ impl Cache {
             let mut ranks: Vec<_> = entries.values().map(rank).collect();
             ranks.sort();
             entries.retain(|_, entry| rank(entry) > ranks[ranks.len() / 2]);
+        }
+        if let (Lookup::Derived { subject, .. }, Ok(_)) = (&lookup, &entry.found) {
+            // The subject may have a new latest version now.
+            entries.remove(&Lookup::Subject(Arc::clone(subject)));
         }
         entries.insert(lookup, entry);
     }

@@ -58,8 +58,22 @@ macro_rules! schema_config {
     };
     (@key register $state:tt) => {
         schema_config!(@add $state
-            /// Whether to register the configured schema if the subject lacks it. Default: true.
+            /// Whether to register the given or derived schema if the subject lacks it. Default: true.
             Option<bool>
+        );
+    };
+    (@key derive $state:tt) => {
+        schema_config!(@add $state
+            /// Whether to derive the schema from each record's types, and register it. Needs a `registry` and a `format`.
+            #[serde(default)]
+            bool
+        );
+    };
+    (@key id_in $state:tt) => {
+        schema_config!(@add $state
+            /// Where a record names its schema in Confluent's registry. Default: `prefix`.
+            #[serde(default)]
+            $crate::schema::IdIn
         );
     };
     (@key message $state:tt) => {

@@ -11,11 +11,10 @@ use shardgate_api::Context;
 use shardgate_api::config::{self, ConfigError, Template};
 
 use crate::codec::connect_json::Envelope;
+use crate::codec::frame::Framing;
 use crate::codec::{CodecOptions, Format, MAX_SCHEMA_BYTES, Sources};
-use crate::registry::{
-    Cache, Choice, Connection, Reference, RegistryKeys, RegistrySchema, Version,
-};
-use crate::schema::{Part, Schemas, is_subject};
+use crate::registry::{Cache, Choice, Reference, RegistryKeys, RegistrySchema, Version};
+use crate::schema::{Part, Schemas, Subject};
 
 pub(crate) const MAX_REFERENCES: usize = 100;
 
@@ -28,6 +27,17 @@ pub(crate) enum OnUnknownField {
     Reject,
     /// Drop the field.
     Ignore,
+}
+
+/// Where `encode` puts a schema's id.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum IdIn {
+    /// Before the encoded key or value.
+    #[default]
+    Prefix,
+    /// In the header `__value_schema_id` or `__key_schema_id`.
+    Header,
 }
 
 /// Another schema that the configured schema references.
@@ -55,6 +65,8 @@ pub(crate) struct SchemaKeys {
     pub schema_file: Option<String>,
     pub references: Vec<ReferenceKeys>,
     pub register: Option<bool>,
+    pub derive: bool,
+    pub id_in: IdIn,
     pub message: Option<String>,
     pub on_unknown_field: OnUnknownField,
     pub apply_to: Part,
@@ -91,15 +103,28 @@ impl SchemaKeys {
         };
         self.format = self.format.or_else(|| format_of(self.schema_file.as_deref()?));
         self.check(key, text.is_some())?;
+        let client =
+            self.registry.take().map(|keys| keys.build(self.id_in == IdIn::Header, context));
+        let client = client.transpose().map_err(|error| error.under("registry"))?;
+        let framing = client.as_ref().map_or(Framing::None, |client| client.framing());
+        let is_glue = matches!(framing, Framing::Glue { .. });
+        refuse(
+            &[("references", is_glue && !self.references.is_empty())],
+            "AWS Glue has no references",
+        )?;
+        let (may_register, mut record_name) =
+            (self.register != Some(false) && !context.is_observer, self.message.clone());
         let usage = CodecOptions {
             message: self.message.take(),
             ignores_unknown: self.on_unknown_field == OnUnknownField::Ignore,
-            is_framed: self.registry.is_some(),
+            framing,
             tries_earlier: self.tries_earlier,
         };
         let unusable = |why| ConfigError::new(format!("cannot be used: {why}")).under(key);
-        let (registry, choice) = match (self.registry.take(), text, self.format) {
-            (_, _, Some(Format::ConnectJson)) => return Ok(Schemas::Local(Arc::new(Envelope))),
+        let (client, choice) = match (client, text, self.format) {
+            (_, _, Some(Format::ConnectJson)) => {
+                return Ok(Schemas::Local(Arc::new(Envelope::default())));
+            }
             (None, None, _) => {
                 return Err(ConfigError::new("needs a `registry`, a `schema_file` or a `schema`"));
             }
@@ -115,34 +140,35 @@ impl SchemaKeys {
             (Some(registry), Some(text), Some(format)) => {
                 let references = self.registered_references()?;
                 if references.is_empty() {
-                    Sources { format, text: text.clone(), references: Vec::new() }
+                    let codec = Sources { format, text: text.clone(), references: Vec::new() }
                         .compile(&usage)
                         .map_err(unusable)?;
+                    record_name =
+                        codec.schema().and_then(|schema| Some(schema.name()?.to_string()));
                 }
                 let schema = RegistrySchema { format, text, references };
-                (
-                    registry,
-                    Choice::Given {
-                        schema,
-                        may_register: self.register != Some(false) && !context.is_observer,
-                    },
-                )
+                (registry, Choice::Given { schema, may_register })
             }
+            (Some(_), None, None) if self.derive => {
+                return invalid("derive", "needs a `format`: avro, protobuf or json_schema");
+            }
+            (Some(registry), None, _) if self.derive => {
+                (registry, Choice::Derived { may_register })
+            }
+            (Some(registry), None, _) if self.only_reads => (registry, Choice::ById),
             (Some(registry), None, _) => {
                 (registry, Choice::Version(self.version.unwrap_or(Version::Latest)))
             }
         };
-        let connection =
-            Connection::new(registry, context).map_err(|error| error.under("registry"))?;
-        let subject = self
-            .subject
-            .map_or_else(|| config::parse(&format!("{{topic}}-{}", self.apply_to).into()), Ok)?;
-        if !is_subject(
-            &subject.render(&[("topic", "topic")]).map_err(|error| error.under("subject"))?,
-        ) {
-            return invalid("subject", "expected a name of up to 512 bytes");
-        }
-        Ok(Schemas::Registry(Arc::new(Cache::new(connection, self.format, choice, usage)), subject))
+        // Glue's serializers name a schema after its topic.
+        let default = match self.apply_to {
+            Part::Value if is_glue => "{topic}".into(),
+            part => format!("{{topic}}-{part}"),
+        };
+        let template = self.subject.map_or_else(|| config::parse(&default.into()), Ok)?;
+        let subject =
+            Subject::new(template, record_name).map_err(|error| error.under("subject"))?;
+        Ok(Schemas::Registry(Arc::new(Cache::new(client, self.format, choice, usage)), subject))
     }
 
     /// Rejects keys that would have no effect. `key` is the key that gave the schema: `schema` or
@@ -152,9 +178,10 @@ impl SchemaKeys {
         let (message, version) =
             (("message", self.message.is_some()), ("version", self.version.is_some()));
         let register = ("register", self.register == Some(true));
+        let (derive, id_in) = (("derive", self.derive), ("id_in", self.id_in == IdIn::Header));
         match self.format {
             Some(Format::ConnectJson) => {
-                refuse(&[schema, registry, message], "has no effect with `connect_json`")?
+                refuse(&[derive, schema, registry, message], "has no effect with `connect_json`")?
             }
             Some(Format::Avro | Format::JsonSchema) => {
                 refuse(&[message], "is only for `protobuf`")?
@@ -169,7 +196,7 @@ impl SchemaKeys {
         }
         if self.registry.is_none() {
             refuse(
-                &[("subject", self.subject.is_some()), version, register],
+                &[("subject", self.subject.is_some()), version, register, derive, id_in],
                 "needs a `registry`",
             )?;
         } else if self.only_reads {
@@ -178,7 +205,13 @@ impl SchemaKeys {
                 "has no effect with a `registry`, where each record names its own schema",
             )?;
         }
-        if has_schema {
+        if self.derive {
+            let references = ("references", !self.references.is_empty());
+            refuse(
+                &[schema, version, message, references],
+                "cannot be combined with `derive`; remove one",
+            )
+        } else if has_schema {
             refuse(&[version], "cannot be combined with a given schema; remove one")
         } else {
             refuse(

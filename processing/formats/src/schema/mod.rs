@@ -1,7 +1,9 @@
 //! Finds the schema for a record, either in the config or in the registry.
 
 mod config_macro;
+mod derived;
 mod keys;
+mod subject;
 
 use std::fmt;
 use std::sync::Arc;
@@ -9,13 +11,19 @@ use std::time::Instant;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use shardgate_api::config::Template;
-use shardgate_api::{Error, Fetch, Payload, Record, Scope};
+use shardgate_api::schema::Schema;
+use shardgate_api::{Error, Fetch, Need, Payload, Record, Scope};
 
 pub(crate) use self::config_macro::schema_config;
-pub(crate) use self::keys::{MAX_REFERENCES, OnUnknownField, ReferenceKeys, SchemaKeys, read_file};
+pub(crate) use self::derived::Derivation;
+pub(crate) use self::keys::{
+    IdIn, MAX_REFERENCES, OnUnknownField, ReferenceKeys, SchemaKeys, read_file,
+};
+use self::subject::NoSubject;
+pub(crate) use self::subject::Subject;
 use crate::codec::Codec;
 use crate::codec::error::CodecResult;
+use crate::codec::frame::SchemaId;
 use crate::registry::{Cache, CacheEntry, Lookup};
 
 /// The part of the record that the transform applies to.
@@ -28,12 +36,14 @@ pub(crate) enum Part {
 }
 
 impl Part {
-    /// Removes the header in which Confluent's serializers can name the part's schema. Their
-    /// deserializers prefer the header to the id in the bytes, so a stale header would mislead
-    /// them.
+    /// The header in which Confluent's serializers can name the part's schema.
+    pub(crate) fn schema_header(self) -> &'static str {
+        if self == Self::Key { "__key_schema_id" } else { "__value_schema_id" }
+    }
+
+    /// Deserializers prefer the header to the id in the bytes, so a stale header would mislead them.
     pub(crate) fn remove_schema_header(self, record: &mut Record<Payload>) {
-        let name = if self == Self::Key { "__key_schema_id" } else { "__value_schema_id" };
-        record.headers.retain(|header| &*header.name != name);
+        record.headers.retain(|header| &*header.name != self.schema_header());
     }
 
     pub(crate) fn of(self, record: &mut Record<Payload>) -> &mut Option<Payload> {
@@ -49,8 +59,8 @@ impl fmt::Display for Part {
 
 pub(crate) enum Schemas {
     Local(Arc<dyn Codec>),
-    /// The registry's cache, and the template that makes a subject from a topic.
-    Registry(Arc<Cache>, Template),
+    /// The registry's cache, and the name of a record's subject.
+    Registry(Arc<Cache>, Subject),
 }
 
 /// Why a record could not be converted.
@@ -62,6 +72,11 @@ pub(crate) enum ConvertError {
 }
 
 impl ConvertError {
+    fn refresh(cache: &Arc<Cache>, lookup: Lookup, read_at: Instant, is_needed: bool) -> Self {
+        let cache = Arc::clone(cache);
+        Self::Wait(Box::pin(async move { cache.refresh(lookup, read_at, is_needed).await }))
+    }
+
     pub(crate) fn into_error(self, part: Part, scope: &mut dyn Scope) -> Error {
         match self {
             Self::Rejected(why) => Error::reject(format!("the {part} {why}")),
@@ -70,48 +85,58 @@ impl ConvertError {
     }
 }
 
+impl From<NoSubject> for ConvertError {
+    fn from(cause: NoSubject) -> Self {
+        match cause {
+            NoSubject::Lacks("topic") => {
+                let why =
+                    "the record has no topic, so the default subject cannot be used; set `subject`";
+                Self::Wait(Box::pin(std::future::ready(Err(Error::fail(why)))))
+            }
+            NoSubject::Lacks(name) => Self::Rejected(format!(
+                "has no schema with a name, which `{{{name}}}` in `subject` needs"
+            )),
+            NoSubject::Invalid => {
+                Self::Rejected("has a topic from which no valid subject name can be made".into())
+            }
+        }
+    }
+}
+
 impl Schemas {
+    pub(crate) fn needs(&self) -> Vec<Need> {
+        if let Self::Registry(cache, _) = self { cache.needs() } else { Vec::new() }
+    }
+
     /// Returns a preflight check of the registry, if there is one. The check includes the subject
     /// of `topic`, if the topic is known.
     pub(crate) fn check(&self, topic: Option<&str>) -> Option<Fetch> {
         let Self::Registry(cache, subject) = self else { return None };
-        let subject =
-            topic.or(subject.as_fixed()).and_then(|topic| subject.render(&[("topic", topic)]).ok());
-        let (cache, subject) = (Arc::clone(cache), subject.filter(|subject| is_subject(subject)));
+        let (cache, subject) = (Arc::clone(cache), subject.of(topic, None).ok());
         Some(Box::pin(async move { cache.check(subject).await }))
     }
 
     /// Calls `work` with the schema for `topic`, and with the schema's id if it comes from a
-    /// registry.
+    /// registry. `own` is the record's own schema.
     pub(crate) fn for_topic<T>(
         &self,
         topic: &str,
+        own: Option<&Schema>,
         read_at: Instant,
-        mut work: impl FnMut(Option<u32>, &Arc<dyn Codec>) -> CodecResult<T>,
+        mut work: impl FnMut(Option<SchemaId>, &Arc<dyn Codec>) -> CodecResult<T>,
     ) -> Result<T, ConvertError> {
         match self {
             Self::Local(codec) => work(None, codec).map_err(|codec_error| {
                 ConvertError::Rejected(format!("does not fit its schema: {codec_error}"))
             }),
-            Self::Registry(_, subject) if topic.is_empty() && subject.as_fixed().is_none() => {
-                let why =
-                    "the record has no topic, so the default subject cannot be used; set `subject`";
-                Err(ConvertError::Wait(Box::pin(std::future::ready(Err(Error::fail(why))))))
-            }
-            Self::Registry(cache, subject) => match subject.render(&[("topic", topic)]) {
-                Ok(subject) if is_subject(&subject) => {
-                    with_registered(cache, Lookup::Subject(subject.into()), read_at, work)
-                }
-                _ => Err(ConvertError::Rejected(
-                    "has a topic from which no valid subject name can be made".into(),
-                )),
-            },
+            Self::Registry(cache, subject) => with_registered(
+                cache,
+                Lookup::Subject(subject.of(Some(topic), own)?.into()),
+                read_at,
+                work,
+            ),
         }
     }
-}
-
-pub(crate) fn is_subject(name: &str) -> bool {
-    !["", ".", ".."].contains(&name) && name.len() <= 512 && !name.contains(char::is_control)
 }
 
 /// Calls `work` with the cached schema for `lookup`, or asks the caller to wait for a fetch.
@@ -119,13 +144,10 @@ pub(crate) fn with_registered<T>(
     cache: &Arc<Cache>,
     lookup: Lookup,
     read_at: Instant,
-    mut work: impl FnMut(Option<u32>, &Arc<dyn Codec>) -> CodecResult<T>,
+    mut work: impl FnMut(Option<SchemaId>, &Arc<dyn Codec>) -> CodecResult<T>,
 ) -> Result<T, ConvertError> {
     let entry = cache.get(&lookup);
-    let wait = |is_needed| {
-        let cache = Arc::clone(cache);
-        ConvertError::Wait(Box::pin(async move { cache.refresh(lookup, read_at, is_needed).await }))
-    };
+    let wait = |is_needed| ConvertError::refresh(cache, lookup, read_at, is_needed);
     let Some(entry): Option<CacheEntry> = entry else { return Err(wait(true)) };
     let why = match &entry.found {
         Ok(_) if entry.is_due(read_at) => return Err(wait(false)),

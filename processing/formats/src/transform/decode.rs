@@ -7,11 +7,12 @@ use serde::Deserialize;
 use shardgate_api::config::ConfigError;
 use shardgate_api::json::Json;
 use shardgate_api::{
-    Bytes, Context, Fetch, Payload, Record, Result, Scope, Transform, TransformConfig, Verdict,
+    Bytes, Context, Fetch, Need, Payload, Record, Result, Scope, Transform, TransformConfig,
+    Verdict,
 };
 
 use crate::codec::Format;
-use crate::codec::wire::unframe;
+use crate::codec::frame::{Framing, read_header};
 use crate::registry::Lookup;
 use crate::schema::{self, ConvertError, Part, SchemaKeys, Schemas, schema_config};
 
@@ -57,10 +58,15 @@ struct Decode {
 }
 
 impl Decode {
-    fn decode(&self, bytes: &Bytes, scope: &dyn Scope) -> Result<Payload, ConvertError> {
+    fn decode(
+        &self,
+        bytes: &Bytes,
+        header: Option<Bytes>,
+        scope: &dyn Scope,
+    ) -> Result<Payload, ConvertError> {
         let Schemas::Registry(cache, subject) = &self.schemas else {
             let decoded =
-                self.schemas.for_topic("", scope.read_at(), |_, codec| codec.decode(bytes));
+                self.schemas.for_topic("", None, scope.read_at(), |_, codec| codec.decode(bytes));
             return decoded.map_err(|error| match error {
                 ConvertError::Rejected(why) if bytes.starts_with(&[0, 0]) => {
                     ConvertError::Rejected(format!(
@@ -70,10 +76,12 @@ impl Decode {
                 other => other,
             });
         };
-        let (id, body) = unframe(bytes).map_err(ConvertError::Rejected)?;
-        let topic = scope.source_name().map(|name| &**name).or(subject.as_fixed());
-        let subject = topic.and_then(|topic| subject.render(&[("topic", topic)]).ok());
-        let subject = subject.filter(|subject| schema::is_subject(subject)).map(Arc::from);
+        let framed = match header.filter(|_| cache.framing() == Framing::Confluent) {
+            Some(header) => read_header(&header, bytes),
+            None => cache.framing().read(bytes),
+        };
+        let (id, body) = framed.map_err(ConvertError::Rejected)?;
+        let subject = subject.of(scope.source_name().map(|name| &**name), None).ok().map(Arc::from);
         schema::with_registered(cache, Lookup::Id(id, subject), scope.read_at(), |_, codec| {
             codec.decode(&body)
         })
@@ -82,8 +90,11 @@ impl Decode {
 
 impl Transform for Decode {
     fn apply(&self, record: &mut Record<Payload>, scope: &mut dyn Scope) -> Result<Verdict> {
+        let header =
+            record.headers.iter().rfind(|header| &*header.name == self.part.schema_header());
+        let header = header.and_then(|header| header.value.clone());
         let Some(payload) = self.part.of(record) else { return Ok(Verdict::Keep) };
-        let decoded = self.decode(payload.bytes()?, scope);
+        let decoded = self.decode(payload.bytes()?, header, scope);
         *payload = decoded.map_err(|error| error.into_error(self.part, scope))?;
         if self.is_envelope && *payload.json()? == Json::Null {
             *self.part.of(record) = None;
@@ -91,7 +102,8 @@ impl Transform for Decode {
         } else if self.part == Part::Key
             && let Json::String(text) = payload.json()?
         {
-            *payload = text.as_bytes().clone().into();
+            *payload =
+                Payload::from(text.as_bytes().clone()).with_schema(payload.schema().cloned());
         }
         self.part.remove_schema_header(record);
         Ok(Verdict::Keep)
@@ -99,5 +111,9 @@ impl Transform for Decode {
 
     fn check(&self, _: Option<&str>) -> Option<Fetch> {
         self.schemas.check(None)
+    }
+
+    fn needs(&self) -> Vec<Need> {
+        self.schemas.needs()
     }
 }

@@ -5,10 +5,11 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::{self, ConfigError};
 use shardgate_api::json::{Json, Number};
+use shardgate_api::schema::{self, Schema};
 use shardgate_api::{Context, Error, Result, Scope, Transform, TransformConfig, Verdict};
 
 use super::{iso_time, require_items};
-use crate::parts::{Part, Record};
+use crate::parts::{Part, Record, field_schema};
 
 /// Casts fields, or the whole value, to another type.
 #[derive(Deserialize, JsonSchema)]
@@ -63,12 +64,19 @@ impl Transform for Cast {
     fn apply(&self, record: &mut Record, _: &mut dyn Scope) -> Result<Verdict> {
         if let [(None, to)] = self.casts[..] {
             let whole = to.cast(&self.part.get(record)?)?;
-            self.part.set(record, whole);
+            let schema = self.part.schema(record).map(|old| old.converted_to(to.into()));
+            self.part.set_typed(record, whole, schema);
             return Ok(Verdict::Keep);
         }
-        self.part.edit(record, |mut object| {
+        self.part.edit(record, |mut object, schema| {
             for (field, to) in &self.casts {
                 let field = field.as_deref().unwrap_or_default();
+                let old = field_schema(schema.as_ref(), field).clone();
+                let retyped = |all: Schema| all.with_field(field, old.converted_to((*to).into()));
+                *schema = schema.take().map(retyped);
+                if old.is_unchanged() {
+                    continue;
+                }
                 let cast = to.cast(object.get(field).unwrap_or(&Json::Null));
                 object
                     .insert(field, cast.map_err(|error| error.context(format_args!("`{field}`")))?);
@@ -76,6 +84,20 @@ impl Transform for Cast {
             Ok(object)
         })?;
         Ok(Verdict::Keep)
+    }
+}
+
+impl From<Type> for schema::Type {
+    fn from(target: Type) -> Self {
+        match target {
+            Type::Int8 | Type::Int16 => Self::Int16,
+            Type::Int32 => Self::Int32,
+            Type::Int64 => Self::Int64,
+            Type::Float32 => Self::Float32,
+            Type::Float64 => Self::Float64,
+            Type::Boolean => Self::Boolean,
+            Type::String => Self::String,
+        }
     }
 }
 

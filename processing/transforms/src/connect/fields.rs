@@ -1,15 +1,17 @@
 //! The `insert_field`, `mask_field` and `replace_field` transforms.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::ConfigError;
 use shardgate_api::json::{Json, Number, Object, Text};
+use shardgate_api::schema::{Schema, TimeKind, Type};
 use shardgate_api::{Context, Error, Result, Scope, Transform, TransformConfig, Verdict};
 
 use super::require_items;
-use crate::parts::{Part, Record};
+use crate::parts::{Part, Record, field_schema};
 
 /// Adds fields with the record's metadata, or with fixed text.
 #[derive(Deserialize, JsonSchema)]
@@ -77,15 +79,22 @@ impl Transform for InsertField {
             &|| record.timestamp.map(Json::from),
             &|| self.static_value.as_deref().map(Json::from),
         ];
-        for (name, value) in self.names().into_iter().zip(values) {
+        let timestamp = TimeKind::Timestamp.into();
+        let kinds = [Type::String, Type::Int32, Type::Unknown, timestamp, Type::String];
+        let mut schema = self.apply_to.schema(record);
+        for ((name, value), kind) in self.names().into_iter().zip(values).zip(kinds) {
             if let Some(name) = name
                 && let Some(value) = value()
             {
                 // In Connect, these suffixes mark a schema's field as required or optional.
-                object.insert(name.strip_suffix(['!', '?']).unwrap_or(name), value);
+                let (is_required, name) =
+                    (name.ends_with('!'), name.strip_suffix(['!', '?']).unwrap_or(name));
+                let field = || Schema::new(kind).required(is_required);
+                schema = schema.map(|all| all.with_field(name, field()));
+                object.insert(name, value);
             }
         }
-        self.apply_to.set(record, object.into());
+        self.apply_to.set_typed(record, object.into(), schema);
         Ok(Verdict::Keep)
     }
 }
@@ -127,11 +136,24 @@ impl TransformConfig for MaskField {
     }
 }
 
+/// The mask of a type for which an empty string is not valid.
+fn empty_text_of(kind: &Type) -> Option<Json> {
+    Some(match kind {
+        Type::Float32 | Type::Float64 => 0.0.into(),
+        Type::Uuid => "00000000-0000-0000-0000-000000000000".into(),
+        Type::Json => "null".into(),
+        Type::ZonedTime => "00:00:00Z".into(),
+        Type::Interval => "PT0S".into(),
+        other => other.time_text(0)?.into(),
+    })
+}
+
 impl MaskField {
-    fn mask(&self, json: &Json) -> Option<Json> {
+    fn mask(&self, json: &Json, kind: &Type) -> Option<Json> {
         let is_float = |number: &Number| number.to_string().contains(['.', 'e', 'E']);
         Some(match (json, self.replacement.as_deref()) {
             (Json::Null, _) => Json::Null,
+            (Json::String(_), None) if let Some(empty) = empty_text_of(kind) => empty,
             (Json::String(_), replacement) => replacement.unwrap_or_default().into(),
             (Json::Number(number), replacement) if is_float(number) => {
                 replacement.unwrap_or("0").parse::<f64>().ok()?.into()
@@ -154,18 +176,27 @@ impl Transform for MaskField {
 
     fn apply(&self, record: &mut Record, _: &mut dyn Scope) -> Result<Verdict> {
         let mut object = self.apply_to.required_object(record)?;
+        let mut schema = self.apply_to.schema(record);
         for field in &self.fields {
+            let own = field_schema(schema.as_ref(), field).clone();
             refuse_path(&object, field)?;
             let old = object.get(field).unwrap_or(&Json::Null);
-            let masked = self.mask(old).ok_or_else(|| {
+            let masked = self.mask(old, own.kind()).ok_or_else(|| {
                 Error::reject(format!(
                     "`{field}` is {}, and `replacement` cannot be converted to that type",
                     old.kind()
                 ))
             })?;
+            let is_text = self.replacement.is_some() && old.as_str().is_some();
+            let kind = if is_text { Type::String } else { own.kind().clone() };
+            // The mask is the same for every value, so it also stands for an unchanged one.
+            schema = schema.map(|all| match own.kind() {
+                Type::Unknown if !own.is_unchanged() => all,
+                _ => all.with_field(field, Schema::new(kind).required(own.is_required())),
+            });
             object.insert(field.as_str(), masked);
         }
-        self.apply_to.set(record, object.into());
+        self.apply_to.set_typed(record, object.into(), schema);
         Ok(Verdict::Keep)
     }
 }
@@ -220,7 +251,14 @@ impl Transform for ReplaceField {
         let is_kept = |name: &str| {
             !self.exclude.contains(name) && (self.include.is_empty() || self.include.contains(name))
         };
-        self.part.edit(record, |object| {
+        self.part.edit(record, |object, schema| {
+            if let Some(all) = schema.as_mut().filter(|all| matches!(all.kind(), Type::Struct(_))) {
+                let kept = all.fields().filter(|(name, _)| is_kept(name)).map(|(name, field)| {
+                    let new = self.renames.get(&**name).map(|new| Arc::from(&**new));
+                    (new.unwrap_or_else(|| Arc::clone(name)), field.clone())
+                });
+                *all = all.with_kind(Type::Struct(kept.collect()));
+            }
             self.exclude.iter().try_for_each(|field| refuse_path(&object, field))?;
             let kept = object.iter().filter(|(name, _)| is_kept(name));
             let renamed = |name: &Text| self.renames.get(&**name).unwrap_or(name).clone();

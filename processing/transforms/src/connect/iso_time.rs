@@ -3,7 +3,7 @@
 
 use jiff::civil::{Date, DateTime, Time};
 use jiff::fmt::temporal::Pieces;
-use shardgate_api::TimeKind;
+use shardgate_api::schema::TimeKind;
 
 const EPOCH: DateTime = Date::constant(1970, 1, 1).at(0, 0, 0, 0);
 pub(super) const NANOS_PER_MILLI: i128 = 1_000_000;

@@ -1,8 +1,7 @@
-//! Kafka Connect's transforms and predicates, with the behaviour that they have for schemaless
-//! JSON.
+//! Kafka Connect's transforms and predicates. As in Connect, each keeps a record's schema right.
 //!
 //! `tests/e2e/connect` compares them with the real classes. `replace_null_with_default` is accepted
-//! wherever Connect accepts it. It has no effect, because only a schema has defaults.
+//! wherever Connect accepts it. It has no effect: a null stays null.
 
 mod cast;
 mod date_format;

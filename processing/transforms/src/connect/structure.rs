@@ -4,10 +4,13 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::ConfigError;
 use shardgate_api::json::{Json, Object};
-use shardgate_api::{Context, Error, Result, Scope, Transform, TransformConfig, Verdict, work};
+use shardgate_api::schema::{Schema, Type};
+use shardgate_api::{
+    Context, Error, Payload, Result, Scope, Transform, TransformConfig, Verdict, work,
+};
 
 use super::require_items;
-use crate::parts::{Part, Record};
+use crate::parts::{Part, Record, field_schema};
 
 /// Limits the total size of flattened names. Each repeats the names of its parents, so together
 /// they can be far larger than the record.
@@ -93,7 +96,9 @@ impl Transform for ExtractField {
                 .ok_or_else(|| Error::reject(format!("it has no field `{name}`"))),
             _ => Err(Error::reject(format!("{} has no field `{name}`", json.kind()))),
         })?;
-        self.part.set(record, field);
+        let inner = |schema: Schema, name: &String| schema.field(name).cloned();
+        let schema = self.part.schema(record).and_then(|all| self.path.iter().try_fold(all, inner));
+        self.part.set_typed(record, field, schema);
         Ok(Verdict::Keep)
     }
 }
@@ -120,8 +125,10 @@ impl TransformConfig for HoistField {
 impl Transform for HoistField {
     fn apply(&self, record: &mut Record, _: &mut dyn Scope) -> Result<Verdict> {
         let mut object = Object::default();
+        let schema = self.apply_to.schema(record);
         object.insert(self.field.as_str(), self.apply_to.get(record)?);
-        self.apply_to.set(record, object.into());
+        let schema = schema.map(|inner| Schema::of_fields([(self.field.as_str(), inner)]));
+        self.apply_to.set_typed(record, object.into(), schema);
         Ok(Verdict::Keep)
     }
 }
@@ -145,26 +152,49 @@ impl TransformConfig for Flatten {
     }
 }
 
+/// The fields that have been flattened so far.
+#[derive(Default)]
+struct Flattened {
+    values: Object,
+    /// Empty if the record has no schema.
+    schemas: Vec<(String, Schema)>,
+    name_bytes: usize,
+}
+
 impl Flatten {
     fn add(
         &self,
         object: &Object,
+        schema: Option<&Schema>,
         prefix: &str,
-        flat: &mut Object,
-        bytes: &mut usize,
+        flat: &mut Flattened,
     ) -> Result<()> {
         let delimiter =
             if prefix.is_empty() { "" } else { self.delimiter.as_deref().unwrap_or(".") };
         for (name, value) in object.iter() {
+            let field = schema.map(|all| {
+                let field = field_schema(Some(all), name);
+                field.required(field.is_required() && (prefix.is_empty() || all.is_required()))
+            });
             let name = [prefix, delimiter, name].concat();
-            *bytes += name.len();
+            flat.name_bytes += name.len();
             work::spend_on_bytes(name.len());
-            if *bytes > MAX_NAME_BYTES {
+            if flat.name_bytes > MAX_NAME_BYTES {
                 return Err(Error::reject("the flattened names take more than 16MiB"));
             }
-            match value {
-                Json::Object(inner) => self.add(inner, &name, flat, bytes)?,
-                _ => flat.insert(name, value.clone()),
+            match (value, &field) {
+                (Json::Object(inner), _) if !field.as_ref().is_some_and(Schema::is_unchanged) => {
+                    self.add(inner, field.as_ref(), &name, flat)?;
+                }
+                // A null struct gives the same fields as any other.
+                (Json::Null, Some(field)) if matches!(field.kind(), Type::Struct(_)) => {
+                    let nulls = field.fields().map(|(name, _)| ((&**name).into(), Json::Null));
+                    self.add(&nulls.collect(), Some(field), &name, flat)?;
+                }
+                _ => {
+                    flat.schemas.extend(field.map(|field| (name.clone(), field)));
+                    flat.values.insert(name, value.clone());
+                }
             }
         }
         Ok(())
@@ -173,9 +203,12 @@ impl Flatten {
 
 impl Transform for Flatten {
     fn apply(&self, record: &mut Record, _: &mut dyn Scope) -> Result<Verdict> {
-        self.apply_to.edit(record, |object| {
-            let mut flat = Object::default();
-            self.add(&object, "", &mut flat, &mut 0).map(|()| flat)
+        self.apply_to.edit(record, |object, schema| {
+            let mut flat = Flattened::default();
+            self.add(&object, schema.as_ref(), "", &mut flat)?;
+            let fields = flat.schemas.into_iter().collect();
+            *schema = schema.take().map(|all| all.with_kind(Type::Struct(fields)));
+            Ok(flat.values)
         })?;
         Ok(Verdict::Keep)
     }
@@ -205,7 +238,12 @@ impl Transform for ValueToKey {
         let value = Part::Value.required_object(record)?;
         let field =
             |name: &String| (name.as_str().into(), value.get(name).cloned().unwrap_or_default());
-        record.key = Some(Json::Object(self.fields.iter().map(field).collect()).into());
+        let schema = Part::Value.schema(record).map(|all| {
+            let fields = self.fields.iter();
+            Schema::of_fields(fields.map(|name| (&**name, field_schema(Some(&all), name).clone())))
+        });
+        let key = Json::Object(self.fields.iter().map(field).collect());
+        record.key = Some(Payload::from(key).with_schema(schema));
         Ok(Verdict::Keep)
     }
 }

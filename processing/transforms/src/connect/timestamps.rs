@@ -4,11 +4,12 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::ConfigError;
 use shardgate_api::json::{Json, Number};
-use shardgate_api::{Context, Error, Result, Scope, TimeKind, Transform, TransformConfig, Verdict};
+use shardgate_api::schema::{Schema, TimeKind, Type};
+use shardgate_api::{Context, Error, Result, Scope, Transform, TransformConfig, Verdict};
 
 use super::date_format::DateFormat;
 use super::iso_time::{self, NANOS_PER_MILLI};
-use crate::parts::{Part, Record};
+use crate::parts::{Part, Record, field_schema};
 
 const DAY: i64 = 86_400_000;
 
@@ -85,6 +86,17 @@ impl TransformConfig for TimestampConverterConfig {
 }
 
 impl TimestampConverter {
+    /// The schema of the converted value.
+    fn retype(&self, old: &Schema) -> Schema {
+        old.converted_to(match self.config.target_type {
+            Target::String => Type::String,
+            Target::Unix => Type::Int64,
+            Target::Date => TimeKind::Date.into(),
+            Target::Time => TimeKind::Time.into(),
+            Target::Timestamp => TimeKind::Timestamp.into(),
+        })
+    }
+
     fn convert(&self, time: &Json) -> Result<Json> {
         let per_second = self.config.unix_precision.per_second();
         let scale = |time: i64, from: i128, to: i128| {
@@ -127,10 +139,18 @@ impl Transform for TimestampConverter {
         let (part, field) = (self.config.apply_to, self.config.field.as_str());
         if field.is_empty() {
             let time = self.convert(&part.get(record)?)?;
-            part.set(record, time);
+            let schema = self.retype(part.schema(record).as_ref().unwrap_or(Schema::unknown()));
+            part.set_typed(record, time, Some(schema));
             return Ok(Verdict::Keep);
         }
-        part.edit(record, |mut object| {
+        part.edit(record, |mut object, schema| {
+            let old = field_schema(schema.as_ref(), field).clone();
+            *schema = Some(
+                schema.as_ref().unwrap_or(Schema::unknown()).with_field(field, self.retype(&old)),
+            );
+            if old.is_unchanged() {
+                return Ok(object);
+            }
             let time = self.convert(object.get(field).unwrap_or(&Json::Null));
             object.insert(field, time.map_err(|error| error.context(format_args!("`{field}`")))?);
             Ok(object)

@@ -1,13 +1,14 @@
 //! The `cloudwatch_logs` transform, which emits a record for each log event from a subscription
 //! filter.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::{ByteSize, ConfigError};
 use shardgate_api::json::{Json, Object};
-use shardgate_api::{Context, Error, Result, Scope, Transform, TransformConfig, Verdict};
+use shardgate_api::schema::{Schema, TimeKind, Type};
+use shardgate_api::{Context, Error, Payload, Result, Scope, Transform, TransformConfig, Verdict};
 
 use super::decompress::{Format, check_max_size};
 use crate::parts::{Record, header, sibling};
@@ -39,6 +40,12 @@ const COMMON_FIELDS: [(&str, &str); 3] = [
     ("logGroup", "cloudwatch.log_group"),
     ("logStream", "cloudwatch.log_stream"),
 ];
+
+static EVENT: LazyLock<Schema> = LazyLock::new(|| {
+    let names = ["owner", "logGroup", "logStream", "id", "timestamp", "message"];
+    let kind = |name| if name == "timestamp" { TimeKind::Timestamp.into() } else { Type::String };
+    Schema::of_fields(names.map(|name| (name, Schema::new(kind(name)))))
+});
 
 impl TransformConfig for CloudWatchLogs {
     const TYPE: &'static str = "cloudwatch_logs";
@@ -85,8 +92,8 @@ impl Transform for CloudWatchLogs {
                 Value::Message => message.as_bytes().clone().into(),
                 Value::Event => {
                     let all = shared.iter().chain(fields.iter());
-                    Json::Object(all.map(|(name, value)| (name.clone(), value.clone())).collect())
-                        .into()
+                    let all = all.map(|(name, value)| (name.clone(), value.clone())).collect();
+                    Payload::from(Json::Object(all)).with_schema(Some(EVENT.clone()))
                 }
             };
             let mut event = sibling(record, Some(value));

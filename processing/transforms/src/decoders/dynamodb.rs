@@ -6,7 +6,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::ConfigError;
 use shardgate_api::json::{Json, Number, Object};
-use shardgate_api::{Context, Error, Result, Scope, Transform, TransformConfig, Verdict};
+use shardgate_api::schema::{Schema, TimeKind, TimeUnit, Type};
+use shardgate_api::{Context, Error, Payload, Result, Scope, Transform, TransformConfig, Verdict};
 
 use crate::parts::{Part, Record, header};
 
@@ -95,10 +96,56 @@ impl Transform for DynamoDb {
             record.headers.push(header(&name.into(), &field(from))?);
         }
         record.timestamp = time.or(record.timestamp);
-        record.key = Some(Json::from(keys).into());
-        Part::Value.set(record, value);
+        let schema_of = |name| change.get(name).map_or(Schema::unknown().clone(), item_schema);
+        let key_schema = schema_of("Keys");
+        let schema = match self.value {
+            Value::Item if !is_removal => schema_of("NewImage"),
+            Value::Item if change.get("OldImage").is_some() => schema_of("OldImage"),
+            Value::Item => key_schema.clone(),
+            Value::Change => Schema::of_fields([
+                ("event", Schema::new(Type::String)),
+                ("event_id", Schema::new(Type::String)),
+                ("table", Schema::new(Type::String)),
+                ("time", Schema::new(TimeKind::Timestamp.into())),
+                ("keys", key_schema.clone()),
+                ("old", schema_of("OldImage")),
+                ("new", schema_of("NewImage")),
+                ("user_identity", Schema::new(Type::Variant)),
+            ]),
+        };
+        let schema = match value.get("time_micros").filter(|_| matches!(self.value, Value::Change))
+        {
+            Some(_) => {
+                schema.with_field("time_micros", Schema::new(Type::Timestamp(TimeUnit::Micros)))
+            }
+            None => schema,
+        };
+        record.key = Some(Payload::from(Json::from(keys)).with_schema(Some(key_schema)));
+        Part::Value.set_typed(record, value, Some(schema));
         Ok(Verdict::Keep)
     }
+}
+
+/// The types of an item's attributes. They are sorted, so that items of one form share a schema.
+fn item_schema(attributes: &Json) -> Schema {
+    let Json::Object(attributes) = attributes else { return Schema::unknown().clone() };
+    let field = |typed: &Json| {
+        let Json::Object(typed) = typed else { return Type::Unknown };
+        match typed.at(0).map(|(kind, _)| &**kind) {
+            Some("S") => Type::String,
+            Some("N") => Type::ANY_DECIMAL,
+            Some("B") => Type::Bytes,
+            Some("BOOL") => Type::Boolean,
+            Some("SS") => Type::Array(Schema::new(Type::String)),
+            Some("NS") => Type::Array(Schema::new(Type::ANY_DECIMAL)),
+            Some("BS") => Type::Array(Schema::new(Type::Bytes)),
+            Some("L" | "M") => Type::Variant,
+            _ => Type::Unknown,
+        }
+    };
+    Schema::of_fields(
+        sorted(attributes).iter().map(|(name, typed)| (&**name, Schema::new(field(typed)))),
+    )
 }
 
 /// Sorts the key's attributes. DynamoDB guarantees no order, and compaction needs the same key

@@ -6,7 +6,8 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use shardgate_api::config::ConfigError;
 use shardgate_api::json::Json;
-use shardgate_api::{Context, Error, Result, Scope, Transform, TransformConfig, Verdict};
+use shardgate_api::schema::{Schema, Type};
+use shardgate_api::{Context, Error, Payload, Result, Scope, Transform, TransformConfig, Verdict};
 
 use crate::parts::{Record, sibling};
 
@@ -62,6 +63,10 @@ impl Transform for Split {
                 }
             }
             Format::JsonArray => {
+                let schema = match value.schema().map(Schema::kind) {
+                    Some(Type::Array(item)) => Some(item.clone()),
+                    _ => None,
+                };
                 let json = value.json()?;
                 let Json::Array(items) = json else {
                     let kind = json.kind();
@@ -70,7 +75,8 @@ impl Transform for Split {
                     )));
                 };
                 for item in items.iter() {
-                    scope.emit(sibling(record, Some(item.clone().into())))?;
+                    let item = Payload::from(item.clone()).with_schema(schema.clone());
+                    scope.emit(sibling(record, Some(item)))?;
                 }
             }
         }

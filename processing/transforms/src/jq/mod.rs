@@ -130,7 +130,9 @@ impl Transform for Jq {
         }
         let Some(values) = values else { return Ok(Verdict::Keep) };
         for value in values {
-            let mut piece = sibling(record, None);
+            // The old value passes its types on.
+            let typed = record.value.as_ref().filter(|value| value.schema().is_some());
+            let mut piece = sibling(record, typed.cloned());
             self.set_value(&mut piece, value)?;
             scope.emit(piece)?;
         }

@@ -6,9 +6,9 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::{ConfigError, Secret};
 use shardgate_aws::AssumeRole;
+use shardgate_oauth::Endpoint;
 
 use super::msk::{self, Signer};
-use super::oauth::Endpoint;
 use super::token::{Issuer, Tokens};
 use super::{Settings, check_readable};
 

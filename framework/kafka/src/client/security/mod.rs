@@ -3,7 +3,6 @@
 mod auth;
 mod login;
 mod msk;
-mod oauth;
 mod pod_identity;
 mod tls;
 mod token;

@@ -14,13 +14,13 @@ use rdkafka::client::Client;
 use rdkafka::types::RDKafkaRespErr;
 use shardgate_api::config::Secret;
 use shardgate_api::{Error, Result};
+use shardgate_oauth::Endpoint;
 use tokio::io::AsyncReadExt;
 use tokio::sync::{OnceCell, watch};
 use tokio::time::timeout;
 use tracing::{Instrument, debug, warn};
 
 use super::msk::Signer;
-use super::oauth::Endpoint;
 
 pub(super) const MAX_TOKEN_BYTES: usize = 64 << 10;
 
@@ -86,7 +86,9 @@ impl Issuer {
             match self {
                 Self::Fixed(token) => Token::new(token.expose(), None),
                 Self::File(path) => Token::new(&read(path).await.map_err(|e| e.to_string())?, None),
-                Self::Endpoint(endpoint) => endpoint.fetch().await,
+                Self::Endpoint(endpoint) => {
+                    endpoint.fetch().await.and_then(|grant| Token::new(&grant.token, grant.expires))
+                }
                 Self::Msk(signer) => signer.fetch().await,
             }
         };

@@ -55,8 +55,10 @@ impl Pipeline {
         record.topic =
             topic.filter(|_| letter.detail("shardgate.default_topic").is_none()).map(Arc::from);
         record.origin = origin_of(letter).unwrap_or_default();
-        let times = json("shardgate.times").and_then(|times| serde_json::from_value(times).ok());
-        record.times = times.unwrap_or_default();
+        match letter.detail("shardgate.types").map(serde_json::from_str).transpose() {
+            Ok(annotations) => record.annotations = annotations.unwrap_or_default(),
+            Err(error) => return Ok(Err(format!("its types cannot be read: {error}"))),
+        }
         let mut opened = LoadedRecord {
             split: SplitId::new(stream, name),
             made_by: self.maker(letter)?,

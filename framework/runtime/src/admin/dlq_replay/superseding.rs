@@ -9,7 +9,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use futures_util::{FutureExt, StreamExt, stream};
 use serde_json::Value;
@@ -33,6 +33,9 @@ type Place = (Order, usize);
 pub(super) struct Replacement {
     pub key: Key,
     value_hash: u64,
+    topic: Option<Arc<str>>,
+    /// Whether it replaces every key of its topic.
+    is_truncate: bool,
 }
 
 pub(super) enum Verdict {
@@ -59,6 +62,8 @@ struct KeyHistory {
 
 type Keys = HashMap<Key, BTreeMap<SplitId, KeyHistory>>;
 
+type Truncations = BTreeMap<Option<Arc<str>>, BTreeMap<SplitId, Place>>;
+
 #[derive(Default)]
 struct Scan {
     /// Where it may begin: at the record before each of these positions. Emptied once it has begun.
@@ -73,6 +78,8 @@ struct Scan {
 pub(super) struct Superseding<'a> {
     pipeline: &'a Pipeline,
     keys: Mutex<Keys>,
+    /// The last truncation of each topic in each split.
+    truncations: Mutex<Truncations>,
     scans: BTreeMap<SplitId, Scan>,
     /// For each split that has dead letters.
     descendants: BTreeMap<SplitId, BTreeSet<SplitId>>,
@@ -88,7 +95,8 @@ impl Pipeline {
         let replacement = |(key, record): (Option<Key>, &Record)| {
             let mut hasher = DefaultHasher::new();
             record.value.hash(&mut hasher);
-            Some(Replacement { key: key?, value_hash: hasher.finish() })
+            let (topic, is_truncate) = (record.topic.clone(), record.annotations.is_truncate());
+            Some(Replacement { key: key?, value_hash: hasher.finish(), topic, is_truncate })
         };
         Ok(sink.replaced_keys(records).await?.into_iter().zip(records).map(replacement).collect())
     }
@@ -116,6 +124,7 @@ impl<'a> Superseding<'a> {
         Self {
             pipeline,
             keys: Mutex::default(),
+            truncations: Mutex::default(),
             scans: BTreeMap::new(),
             descendants: BTreeMap::new(),
         }
@@ -132,7 +141,7 @@ impl<'a> Superseding<'a> {
             return Ok(());
         };
         let outputs = self.pipeline.replacements_of(split, record, *made_by).await?;
-        for Replacement { key, value_hash } in outputs.into_iter().flatten() {
+        for Replacement { key, value_hash, .. } in outputs.into_iter().flatten() {
             let scan = self.scans.entry(split.clone()).or_default();
             scan.beginnings.insert(order.clone(), position.clone());
             self.descendants.entry(split.clone()).or_default();
@@ -228,7 +237,13 @@ impl<'a> Superseding<'a> {
     fn note(&self, split: &SplitId, order: &Order, outputs: Vec<Option<Replacement>>) {
         let mut keys = self.keys();
         for (index, output) in outputs.into_iter().enumerate() {
-            let Some(Replacement { key, value_hash }) = output else { continue };
+            let Some(Replacement { key, value_hash, topic, is_truncate }) = output else {
+                continue;
+            };
+            if is_truncate {
+                let place = (order.clone(), index);
+                self.truncations().entry(topic).or_default().insert(split.clone(), place);
+            }
             let Some(splits) = keys.get_mut(&key) else { continue };
             let seen = splits.entry(split.clone()).or_default();
             let mut letters = seen.letters.get_mut(order).into_iter().flatten();
@@ -255,7 +270,7 @@ impl<'a> Superseding<'a> {
             return Verdict::Unknown("it has no place in the source".into());
         };
         let Some(place) = self.place_of(split, order, output) else { return Verdict::TooNew };
-        if self.is_overtaken(split, &place, &output.key, true) {
+        if self.is_overtaken(split, &place, output, true) {
             return Verdict::Superseded;
         }
         if place.1 == usize::MAX && self.has_unknown_siblings(split, order, &output.key) {
@@ -292,7 +307,7 @@ impl<'a> Superseding<'a> {
         output: &Replacement,
     ) -> bool {
         self.place_of(split, order, output)
-            .is_some_and(|place| self.is_overtaken(split, &place, &output.key, false))
+            .is_some_and(|place| self.is_overtaken(split, &place, output, false))
     }
 
     /// Whether the record at `order` has more outputs with `key` than its waiting dead letters account for.
@@ -318,19 +333,27 @@ impl<'a> Superseding<'a> {
         &self,
         split: &SplitId,
         place: &Place,
-        key: &Key,
+        output: &Replacement,
         counts_replayed: bool,
     ) -> bool {
-        let keys = self.keys();
-        keys.get(key).into_iter().flatten().any(|(other, seen)| {
-            let replayed = seen.replayed.as_ref().filter(|_| counts_replayed);
-            let Some(last) = seen.in_source.as_ref().max(replayed) else { return false };
+        let is_later = |other: &SplitId, last: &Place| {
             if other == split {
                 last > place
             } else {
                 self.descendants.get(split).is_some_and(|later| later.contains(other))
             }
-        })
+        };
+        let (keys, truncations) = (self.keys(), self.truncations());
+        let is_replaced = keys.get(&output.key).into_iter().flatten().any(|(other, seen)| {
+            let replayed = seen.replayed.as_ref().filter(|_| counts_replayed);
+            seen.in_source.as_ref().max(replayed).is_some_and(|last| is_later(other, last))
+        });
+        let mut truncations = truncations.get(&output.topic).into_iter().flatten();
+        is_replaced || truncations.any(|(other, last)| is_later(other, last))
+    }
+
+    fn truncations(&self) -> MutexGuard<'_, Truncations> {
+        self.truncations.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn keys(&self) -> MutexGuard<'_, Keys> {

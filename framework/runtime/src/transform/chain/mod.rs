@@ -247,12 +247,7 @@ impl Chain {
     /// it.
     pub(crate) fn feed_after(&mut self, record: Record, made_by: Option<usize>) -> Result<()> {
         self.cause.clone_from(&record.origin);
-        let mut record = record.map(Payload::from);
-        if let Some(value) = record.value.as_mut().filter(|_| !record.times.is_empty()) {
-            let mut json = value.json()?.clone();
-            record.times.restore(&mut json);
-            value.set(json);
-        }
+        let record = record.into_payloads();
         self.atomically(|chain| chain.enter_alone(record, made_by))
     }
 

@@ -2,6 +2,7 @@
 
 pub(crate) mod check;
 pub(crate) mod client;
+pub(crate) mod convert;
 pub(crate) mod demo;
 pub(crate) mod dlq;
 pub(crate) mod init;

@@ -17,6 +17,7 @@ pub(crate) fn run(loaded: Result<Loaded, Vec<Diagnostic>>, json: bool) -> Result
     for file in &pipelines {
         let pipeline = &file.pipeline;
         all.extend(pipeline.source.needs().into_iter().chain(pipeline.store.needs()));
+        all.extend(pipeline.transforms.iter().flat_map(|step| step.transform.needs()));
         match &pipeline.sink {
             AnySink::Separate(sink) => all.extend(sink.needs()),
             _ if config::is_kafka(&file.tree["sink"])

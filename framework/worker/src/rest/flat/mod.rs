@@ -1,14 +1,17 @@
 //! Converts between a pipeline's tree and Kafka Connect's flat config, including Connect's own key
 //! names.
 
+mod common;
 mod converters;
 mod steps;
 
 use std::collections::BTreeMap;
 
 use serde_json::{Map, Value, json};
+use shardgate_api::connect::{ConnectClass, Setting, Translation};
 use shardgate_api::{Registry, Role};
 
+use self::common::DEAD_LETTERS;
 use super::plugins;
 use crate::config::expand::each_text;
 use crate::config::{Diagnostic, is_kafka};
@@ -38,19 +41,11 @@ const SECTIONS: [&str; 13] = [
 /// Below these keys, a dot is part of a key's name and does not mean nesting.
 const MAPS: [&str; 4] = ["properties", "topic_config", "headers", "columns"];
 
-/// Kafka Connect's keys that have no effect here: failures are always retried and logged, and dead
-/// letters always have context headers.
-const IGNORED: [&str; 7] = [
-    "errors.retry.timeout",
-    "errors.retry.delay.max.ms",
-    "errors.log.enable",
-    "errors.log.include.messages",
-    "errors.deadletterqueue.topic.replication.factor",
-    "errors.deadletterqueue.context.headers.enable",
-    "config.action.reload",
-];
+/// Redpanda Console's form sends this as `topics.regex` when it has no field for the topics.
+const CONSOLE_PLACEHOLDER: &str = "__TOPICS_REGEX_PLACEHOLDER";
 
-const DEAD_LETTERS: &str = "errors.deadletterqueue.topic.name";
+/// For these keys, Kafka Connect's -1 asks for the brokers' default.
+const BROKER_DEFAULTS: [&str; 2] = ["sink.partitions", "sink.replication_factor"];
 
 /// A pipeline's tree, built from a flat config.
 pub(crate) struct Unflattened {
@@ -59,70 +54,43 @@ pub(crate) struct Unflattened {
     keys: BTreeMap<Vec<String>, String>,
     /// Pairs of a flat key and an error message.
     pub diagnostics: Vec<(String, String)>,
+    /// Pairs of a flat key and an explanation, mostly of why the key is ignored.
+    pub notes: Vec<(String, String)>,
 }
 
 impl Unflattened {
     pub(crate) fn new(config: &Config, registry: &Registry) -> Self {
-        let mut this = Self { tree: json!({}), keys: BTreeMap::new(), diagnostics: Vec::new() };
-        let side =
-            config.get("connector.class").and_then(|class| this.set_class(class, config, registry));
-        for (key, value) in config {
-            let lower = value.trim().to_lowercase();
-            let (place, value) = match &**key {
-                "connector.class" | "transforms" | "predicates" | "errors.tolerance" => continue,
-                key if IGNORED.contains(&key)
-                    || converters::is_converter_key(key)
-                    || ["transforms.", "predicates."]
-                        .iter()
-                        .any(|prefix| key.starts_with(prefix)) =>
-                {
-                    continue;
-                }
-                "tasks.max" => ("tasks".into(), value.clone()),
-                DEAD_LETTERS if value.is_empty() => continue,
-                DEAD_LETTERS => ("errors.dead_letter_topic".into(), value.clone()),
-                "topics" if is_kafka(&this.tree["source"]) => {
-                    ("source.topics".into(), value.clone())
-                }
-                "topics.regex" => ("source.pattern".into(), value.clone()),
-                "topic" | "topics" | "kafka.topic" if side != Some("sink") => {
-                    ("sink.topic".into(), value.clone())
-                }
-                "topics" => ("source.topics".into(), value.clone()),
-                "exactly.once.support" if lower == "required" => {
-                    ("delivery".into(), "exactly_once".into())
-                }
-                "exactly.once.support" if lower == "requested" => continue,
-                "transaction.boundary" if lower == "poll" || lower == "interval" => continue,
-                "transaction.boundary.interval.ms" => {
-                    ("commit.interval".into(), format!("{value}ms"))
-                }
-                "exactly.once.support"
-                | "transaction.boundary"
-                | "offsets.storage.topic"
-                | "state" => {
-                    this.refuse(key, match &**key {
-                        "state" => "use `initial_state` beside `config`, or the routes that pause, stop and resume",
-                        "offsets.storage.topic" => "each pipeline has a checkpoint topic, named by the worker file's `names`",
-                        "transaction.boundary" => "expected `poll` or `interval`",
-                        _ => "expected `requested` or `required`",
-                    });
-                    continue;
-                }
-                key if key.starts_with("header.converter") => {
-                    this.refuse(key, "headers keep their bytes; remove this key");
-                    continue;
-                }
-                key => match side
-                    .filter(|_| !SECTIONS.contains(&key.split('.').next().unwrap_or(key)))
-                {
-                    Some(side) => (format!("{side}.{key}"), value.clone()),
-                    None => (key.to_owned(), value.clone()),
-                },
-            };
-            this.set(key, split(&place), &value);
+        let mut this = Self {
+            tree: json!({}),
+            keys: BTreeMap::new(),
+            diagnostics: Vec::new(),
+            notes: Vec::new(),
+        };
+        let mut translation = Translation::new(config);
+        let side = config.get("connector.class").map(|class| {
+            plugins::connect_class(class, registry)
+                .inspect(|(.., class): &(_, _, &ConnectClass)| translation.apply(class));
+            this.set_class(class, config, registry)
+        });
+        translation.apply_rules(common::RULES);
+        for Setting { key, path, value, .. } in &translation.settings {
+            if !(BROKER_DEFAULTS.contains(&&**path) && value.trim() == "-1") {
+                this.set(key, split(path), value);
+            }
         }
-        this.set_steps(config, side.unwrap_or_else(|| kind(&this.tree)) == "source", registry);
+        for (key, value) in
+            config.iter().filter(|(key, _)| !translation.handled.contains(key.as_str()))
+        {
+            this.set_other(key, value, side);
+        }
+        this.set_steps(
+            config,
+            &translation,
+            side.unwrap_or_else(|| kind(&this.tree)) == "source",
+            registry,
+        );
+        this.diagnostics.append(&mut translation.errors);
+        this.notes.append(&mut translation.notes);
         this.set_tolerance(config);
         if !config.contains_key("transforms")
             && let Some(key) = config.keys().find(|key| key.starts_with("transforms."))
@@ -133,14 +101,63 @@ impl Unflattened {
         this
     }
 
-    /// Converts an error in the tree to a flat key and a message.
-    pub(crate) fn locate(&self, diagnostic: &Diagnostic) -> (String, String) {
+    /// Sets a key that no table of rules has.
+    fn set_other(&mut self, key: &str, value: &str, side: Option<&str>) {
+        let is_step = ["transforms.", "predicates."].iter().any(|prefix| key.starts_with(prefix));
+        let place = match key {
+            "connector.class" | "transforms" | "predicates" | "errors.tolerance" => return,
+            _ if is_step || converters::is_converter_key(key) => return,
+            "topics" | "topics.regex" if ["", CONSOLE_PLACEHOLDER].contains(&value.trim()) => {
+                return;
+            }
+            "topics" if is_kafka(&self.tree["source"]) => "source.topics".into(),
+            "topics.regex" => "source.pattern".into(),
+            "topic" | "topics" | "kafka.topic" if side != Some("sink") => "sink.topic".into(),
+            "topics" => "source.topics".into(),
+            "exactly.once.support" => {
+                return match &*value.trim().to_lowercase() {
+                    "required" => self.set(key, split("delivery"), "exactly_once"),
+                    "requested" => {}
+                    _ => self.refuse(key, "expected `requested` or `required`"),
+                };
+            }
+            _ => match side.filter(|_| !SECTIONS.contains(&key.split('.').next().unwrap_or(key))) {
+                Some(side) => format!("{side}.{key}"),
+                None => key.to_owned(),
+            },
+        };
+        self.set(key, split(&place), value);
+    }
+
+    /// All errors by their flat keys: those of the translation, and those that were `found` in the tree.
+    pub(crate) fn errors(&self, found: &[Diagnostic]) -> Vec<(String, String)> {
+        let is_refused = |key: &String| self.diagnostics.iter().any(|(refused, _)| refused == key);
+        // Without a known class, the other keys have no meaning.
+        let found = if is_refused(&"connector.class".into()) { &[] } else { found };
+        let located = found.iter().flat_map(|diagnostic| self.locate(diagnostic));
+        self.diagnostics
+            .iter()
+            .cloned()
+            .chain(located.filter(|(key, _)| !is_refused(key)))
+            .collect()
+    }
+
+    /// Converts an error in the tree to messages for the flat keys that it is about.
+    fn locate(&self, diagnostic: &Diagnostic) -> Vec<(String, String)> {
         let place = diagnostic.keys.join(".");
         let message = diagnostic
             .message
             .strip_prefix(&format!("{}: ", place.escape_debug()))
             .unwrap_or(&diagnostic.message);
-        (self.keys.get(&diagnostic.keys).cloned().unwrap_or(place), message.to_owned())
+        if let Some(key) = self.keys.get(&diagnostic.keys) {
+            return vec![(key.clone(), message.to_owned())];
+        }
+        // A flat key with dots has become a map, and the error is about that map.
+        let below = self.keys.iter().filter(|(path, _)| path.starts_with(&diagnostic.keys));
+        match below.map(|(_, key)| (key.clone(), message.to_owned())).collect::<Vec<_>>() {
+            all if !all.is_empty() && diagnostic.is_unknown_key() => all,
+            _ => vec![(place, message.to_owned())],
+        }
     }
 
     fn refuse(&mut self, key: &str, message: &str) {
@@ -171,12 +188,7 @@ impl Unflattened {
 
     /// `connector.class` sets the type of the source or the sink. The other side is Kafka, unless
     /// the config gives its type.
-    fn set_class(
-        &mut self,
-        class: &str,
-        config: &Config,
-        registry: &Registry,
-    ) -> Option<&'static str> {
+    fn set_class(&mut self, class: &str, config: &Config, registry: &Registry) -> &'static str {
         let (side, other, name) = match plugins::find(class, &[Role::Source, Role::Sink], registry)
         {
             Some((Role::Source, name)) => ("source", "sink", name),
@@ -189,14 +201,14 @@ impl Unflattened {
                         plugins::connector_classes(registry)
                     ),
                 );
-                return Some("source");
+                return "source";
             }
         };
         self.set("connector.class", split(&format!("{side}.type")), name);
         if !config.contains_key(&format!("{other}.type")) {
             self.set("connector.class", split(&format!("{other}.type")), "kafka");
         }
-        Some(side)
+        side
     }
 
     fn set_tolerance(&mut self, config: &Config) {

@@ -1,8 +1,9 @@
 //! Translates the transforms, predicates and converters of a flat config to the `transforms` list.
 
+use shardgate_api::connect::{Setting, Translation};
 use shardgate_api::{Registry, Role};
 
-use super::converters::{self, Setting};
+use super::converters;
 use super::{Config, Unflattened, split};
 use crate::config::MAX_STEPS;
 use crate::rest::plugins;
@@ -10,30 +11,34 @@ use crate::rest::plugins;
 impl Unflattened {
     /// As in Kafka Connect, a source's converters run after its transforms, and a sink's run before
     /// them.
-    pub(super) fn set_steps(&mut self, config: &Config, is_source: bool, registry: &Registry) {
+    pub(super) fn set_steps(
+        &mut self,
+        config: &Config,
+        translation: &Translation<'_>,
+        is_source: bool,
+        registry: &Registry,
+    ) {
         let listed = config.get("transforms").map_or("", String::as_str).split(',');
         let aliases: Vec<_> = listed.map(str::trim).filter(|alias| !alias.is_empty()).collect();
         if aliases.len() > MAX_STEPS {
             return self.refuse("transforms", &format!("may have up to {MAX_STEPS} items"));
         }
-        let mut converters = Vec::new();
-        for part in ["key", "value"] {
-            match converters::transform(config, part, is_source) {
-                Ok(settings) => converters.extend(settings),
-                Err((key, message)) => self.refuse(&key, message),
-            }
+        let converters =
+            ["key", "value"].map(|part| converters::transform(config, part, is_source, self));
+        let converters: Vec<_> = converters.into_iter().flatten().collect();
+        let (before, after) =
+            if is_source { (&[][..], &converters[..]) } else { (&converters[..], &[][..]) };
+        self.set_transforms(config, before.len(), &aliases, registry);
+        let later =
+            (before.len() + aliases.len()..).zip(translation.transforms.iter().chain(after));
+        for (index, settings) in before.iter().enumerate().chain(later) {
+            self.set_step(index, settings);
         }
-        let (first_own, first_converter) =
-            if is_source { (0, aliases.len()) } else { (converters.len(), 0) };
-        self.set_transforms(config, first_own, &aliases, registry);
-        (first_converter..)
-            .zip(converters)
-            .for_each(|(index, settings)| self.set_converter(index, &settings));
     }
 
-    fn set_converter(&mut self, index: usize, settings: &[Setting]) {
-        for (key, place, value) in settings {
-            let place = split(&format!("transforms.{index}.{place}"));
+    fn set_step(&mut self, index: usize, settings: &[Setting]) {
+        for Setting { key, path, value, .. } in settings {
+            let place = split(&format!("transforms.{index}.{path}"));
             // An error can refer to the whole transform or its whole registry, so map those paths
             // too.
             self.keys.extend((2..place.len()).map(|depth| (place[..depth].to_vec(), key.clone())));
@@ -97,9 +102,9 @@ impl Unflattened {
         let options = config.iter().filter_map(|(key, value)| {
             Some((key, key.strip_prefix(prefix)?.strip_prefix('.')?, value))
         });
-        for (key, option, value) in
-            options.filter(|(_, option, _)| !["type", "predicate", "negate"].contains(option))
-        {
+        for (key, option, value) in options.filter(|(_, option, _)| {
+            !["type", "predicate", "negate", "plugin.version"].contains(option)
+        }) {
             let joined = option.replace('.', "_");
             let is_nested = option.split_once('.').is_some_and(|(first, _)| {
                 first == "when" || schema["properties"].get(first).is_some()

@@ -1,13 +1,18 @@
 //! The Avro codec, and the table of types that its reader and writer share.
 
+mod labels;
 mod read;
 mod schema;
 mod write;
 
+use std::collections::HashMap;
+
 use shardgate_api::json::{Json, Text};
+use shardgate_api::schema::Schema;
 use shardgate_api::{Bytes, Payload};
 
 use crate::codec::error::CodecResult;
+use crate::codec::frame::Framing;
 use crate::codec::scalar::Scalar;
 use crate::codec::shape::{Expansion, Shape, Slot};
 use crate::codec::wire::Input;
@@ -16,9 +21,14 @@ use crate::codec::{Codec, CodecOptions, Sources};
 /// An index into [`Avro::types`].
 type Id = usize;
 
+/// See [`Slot::label`].
+type Labels = HashMap<Id, Schema>;
+
 pub(crate) struct Avro {
     types: Vec<Type>,
     root: Id,
+    labels: Labels,
+    schema: Option<Schema>,
     ignores_unknown: bool,
     /// Whether a record is plain bytes without a length prefix. Confluent's serializers write a
     /// framed record that way if its whole schema is `bytes`.
@@ -64,13 +74,16 @@ struct Field {
 
 impl Avro {
     pub(crate) fn new(sources: &Sources, usage: &CodecOptions) -> Result<Self, String> {
-        let (types, root) = schema::parse(sources)?;
+        let (types, root, labels) = schema::parse(sources)?;
         let is_bytes = match types[root] {
             Type::Scalar(scalar, Stored::Bytes) => scalar != Scalar::String,
             ref other => matches!(other, Type::BigDecimal),
         };
-        let omits_length = is_bytes && usage.is_framed;
-        Ok(Self { types, root, ignores_unknown: usage.ignores_unknown, omits_length })
+        let omits_length = is_bytes && usage.framing == Framing::Confluent;
+        let ignores_unknown = usage.ignores_unknown;
+        let avro = Self { types, root, labels, schema: None, ignores_unknown, omits_length };
+        let schema = avro.slot(root, &mut Expansion::new()).ok().map(|slot| slot.to_schema());
+        Ok(Self { schema, ..avro })
     }
 
     fn is_nullable(&self, id: Id) -> bool {
@@ -85,13 +98,18 @@ impl Avro {
             && let [only] =
                 branches.iter().filter(|id| !self.is_nullable(**id)).collect::<Vec<_>>()[..]
         {
-            return Ok(Slot::new(self.slot(*only, expansion)?.shape, self.is_nullable(id)));
+            return Ok(Slot { is_optional: self.is_nullable(id), ..self.slot(*only, expansion)? });
         }
         let shape = expansion.enter(id, |expansion| {
             Ok(match &self.types[id] {
                 Type::Scalar(scalar, _) => Shape::Scalar(*scalar),
                 Type::Enum(_) => Shape::Scalar(Scalar::String),
-                Type::Null | Type::BigDecimal | Type::Union(_) => Shape::Json,
+                Type::Null => Shape::Null,
+                Type::Union(union) if union.branches.iter().all(|id| self.is_nullable(*id)) => {
+                    Shape::Null
+                }
+                Type::Union(_) => Shape::Json,
+                Type::BigDecimal => Shape::AnyDecimal,
                 Type::Array(id) => Shape::List(self.slot(*id, expansion)?.into()),
                 Type::Map(id) => Shape::Map(self.slot(*id, expansion)?.into()),
                 Type::Record(fields) => {
@@ -103,18 +121,19 @@ impl Avro {
                 }
             })
         })?;
-        Ok(Slot::new(shape, self.is_nullable(id)))
+        Ok(Slot { label: self.labels.get(&id).cloned(), ..Slot::new(shape, self.is_nullable(id)) })
     }
 }
 
 impl Codec for Avro {
     fn decode(&self, body: &Bytes) -> CodecResult<Payload> {
+        let typed = |json| Payload::from(json).with_schema(self.schema.clone());
         if self.omits_length {
             let mut sized = Vec::new();
             write::put_bytes(body, &mut sized);
-            return read::whole(self, &sized.into()).map(Payload::from);
+            return read::whole(self, &sized.into()).map(typed);
         }
-        read::whole(self, body).map(Payload::from)
+        read::whole(self, body).map(typed)
     }
 
     fn encode(&self, json: &Json, out: &mut Vec<u8>) -> CodecResult {
@@ -125,6 +144,10 @@ impl Codec for Avro {
             out.drain(start..out.len() - length);
         }
         Ok(())
+    }
+
+    fn schema(&self) -> Option<&Schema> {
+        self.schema.as_ref()
     }
 
     fn accepts_numeric_times(&self) -> bool {

@@ -11,7 +11,7 @@ use apache_avro::{AvroResult, Schema};
 use serde_json::{Value, json};
 use shardgate_api::json::{Json, Object};
 
-use super::{Field, Id, Stored, Type, Union};
+use super::{Field, Id, Labels, Stored, Type, Union, labels};
 use crate::codec::Sources;
 use crate::codec::scalar::decimal::MAX_DIGITS;
 use crate::codec::scalar::time::Unit::{Micros, Millis, Nanos};
@@ -19,8 +19,8 @@ use crate::codec::scalar::{Raw, Scalar};
 
 const HIDDEN_DEFAULT: &str = "_shardgate_default";
 
-/// Returns the table of types and the id of the root type.
-pub(super) fn parse(sources: &Sources) -> Result<(Vec<Type>, Id), String> {
+/// Returns the table of types, the id of the root type, and the labels of the types that have one.
+pub(super) fn parse(sources: &Sources) -> Result<(Vec<Type>, Id, Labels), String> {
     // Each validator can be set only once per process, so later calls fail harmlessly.
     let _ = validator::set_schema_name_validator(Box::new(AnyName));
     let _ = validator::set_schema_namespace_validator(Box::new(AnyName));
@@ -37,8 +37,8 @@ pub(super) fn parse(sources: &Sources) -> Result<(Vec<Type>, Id), String> {
         Ok(json!({ "name": format!("_{index}"), "type": schema }))
     });
     let fields = fields.collect::<Result<Vec<_>, String>>()?;
-    let all = json!({ "type": "record", "name": "_shardgate_all", "fields": fields });
-    let all = Schema::parse(all).map_err(|error| error.to_string())?;
+    let source = json!({ "type": "record", "name": "_shardgate_all", "fields": fields });
+    let all = Schema::parse(source.clone()).map_err(|error| error.to_string())?;
 
     let mut table = Table::default();
     let all = table.add(&all)?;
@@ -56,7 +56,9 @@ pub(super) fn parse(sources: &Sources) -> Result<(Vec<Type>, Id), String> {
         Type::Record(fields) => fields.last().map(|field| field.id),
         _ => None,
     };
-    Ok((types, root.ok_or("it defines no type")?))
+    let mut labels = Labels::new();
+    labels::collect(&types, all, &source, &mut labels);
+    Ok((types, root.ok_or("it defines no type")?, labels))
 }
 
 /// Removes everything that does not affect the binary encoding. The parser is stricter than Java's,

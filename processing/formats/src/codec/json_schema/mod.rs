@@ -13,6 +13,7 @@ use jsonschema::{Draft, PatternOptions, Retrieve, Uri, ValidationError, Validato
 use serde::de::IgnoredAny;
 use serde_json::Value;
 use shardgate_api::json::Json;
+use shardgate_api::schema::{Schema, Type};
 use shardgate_api::{Bytes, Payload};
 
 use self::costs::SchemaCosts;
@@ -31,6 +32,7 @@ pub(crate) struct JsonSchemaCodec {
     root: Value,
     references: References,
     max_levels: usize,
+    schema: Option<Schema>,
 }
 
 /// The only documents that a `$ref` can reach. Nothing is read from a file or a URL.
@@ -93,7 +95,12 @@ impl JsonSchemaCodec {
             if root.get("$schema").is_none() { options.with_draft(Draft::Draft7) } else { options };
         let validator = options.build(&root).map_err(|error| shortened(&error))?;
         let costs = SchemaCosts::of(references.0.iter().map(|(_, schema)| schema).chain([&root]));
-        Ok(Self { validator, costs, root, references, max_levels })
+        let codec = Self { validator, costs, root, references, max_levels, schema: None };
+        let schema = codec.shape().ok().map(|shape| {
+            let schema = Slot::new(shape, false).to_schema();
+            codec.root["title"].as_str().map_or_else(|| schema.clone(), |title| schema.named(title))
+        });
+        Ok(Self { schema, ..codec })
     }
 
     fn check(&self, json: &Json) -> CodecResult {
@@ -140,7 +147,11 @@ impl JsonSchemaCodec {
                 };
             }
             let mut slot = |schema| {
-                self.shape_of(schema, document, expansion).map(|shape| Slot::new(shape, true))
+                let shape = self.shape_of(schema, document, expansion)?;
+                // A JSON Schema does not limit a number's digits.
+                let is_number = matches!(shape, Shape::Scalar(Scalar::Double));
+                let label = is_number.then(|| Schema::new(Type::ANY_DECIMAL));
+                Ok::<_, String>(Slot { label, ..Slot::new(shape, true) })
             };
             let choices =
                 ["oneOf", "anyOf"].iter().filter_map(|key| schema[key].as_array()).flatten();
@@ -189,7 +200,7 @@ impl JsonSchemaCodec {
 
 impl Codec for JsonSchemaCodec {
     fn decode(&self, body: &Bytes) -> CodecResult<Payload> {
-        let mut payload = Payload::from(body.clone());
+        let mut payload = Payload::from(body.clone()).with_schema(self.schema.clone());
         self.check(payload.json()?).map(|()| payload)
     }
 
@@ -197,6 +208,10 @@ impl Codec for JsonSchemaCodec {
         // Serialize first, because this rejects JSON that is nested too deeply to traverse.
         out.extend_from_slice(&json.to_bytes()?);
         self.check(json)
+    }
+
+    fn schema(&self) -> Option<&Schema> {
+        self.schema.as_ref()
     }
 
     fn shape(&self) -> Result<Shape, String> {

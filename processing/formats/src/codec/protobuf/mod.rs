@@ -7,16 +7,21 @@ mod read;
 mod well_known;
 mod write;
 
+use std::collections::HashMap;
+use std::sync::OnceLock;
+
 use protox::prost_reflect::{FieldDescriptor, FileDescriptor, Kind, MessageDescriptor};
 use shardgate_api::json::Json;
+use shardgate_api::schema::Schema;
 use shardgate_api::{Bytes, Payload};
 
 pub(crate) use self::compile::imports;
 use self::well_known::WellKnown;
 use crate::codec::error::{CodecError, CodecResult};
+use crate::codec::frame::Framing;
 use crate::codec::scalar::Scalar;
 use crate::codec::shape::{Expansion, Shape, Slot};
-use crate::codec::wire::{Input, put_zigzag};
+use crate::codec::wire::{Input, put_varint, put_zigzag};
 use crate::codec::{Codec, CodecOptions, Sources};
 
 const VARINT: u64 = 0;
@@ -31,7 +36,11 @@ pub(crate) struct Protobuf {
     file: FileDescriptor,
     /// The message type for encoding, and for decoding records without a frame.
     message: MessageDescriptor,
-    is_framed: bool,
+    framing: Framing,
+    /// The file's message types, sorted by their full names. Glue's frame has an index into this list.
+    sorted: Vec<MessageDescriptor>,
+    /// The schema of each of those types by its full name, once a record has needed it.
+    schemas: HashMap<String, OnceLock<Option<Schema>>>,
     /// Whether map entries count in the indexes. As in Confluent's Java serializer, only messages
     /// that the schema text declares are counted.
     counts_entries: bool,
@@ -52,10 +61,15 @@ impl Protobuf {
                     format!("it has no such `message`, only {}", all.join(", "))
                 })?,
         };
+        let all = file.parent_pool().all_messages();
+        let mut sorted: Vec<_> = all.filter(|each| each.parent_file() == file).collect();
+        sorted.sort_by(|one, other| one.full_name().cmp(other.full_name()));
         Ok(Self {
+            schemas: sorted.iter().map(|each| (each.full_name().into(), OnceLock::new())).collect(),
+            sorted,
             file,
             message,
-            is_framed: usage.is_framed,
+            framing: usage.framing,
             counts_entries: compile::declares_entries(&sources.text),
             ignores_unknown: usage.ignores_unknown,
         })
@@ -79,6 +93,14 @@ impl Protobuf {
         find(self.counts_entries).or_else(|| find(!self.counts_entries)).ok_or_else(|| {
             CodecError::new("has message indexes that match no message type of its schema")
         })
+    }
+
+    fn schema_of(&self, message: &MessageDescriptor) -> Option<&Schema> {
+        let derive = || {
+            let shape = shape(Kind::Message(message.clone()), &mut Expansion::new()).ok()?;
+            Some(Slot::new(shape, false).to_schema().named(message.full_name()))
+        };
+        self.schemas.get(message.full_name())?.get_or_init(derive).as_ref()
     }
 
     /// Returns the index list of `message`, outermost index first.
@@ -105,21 +127,45 @@ fn children(
 impl Codec for Protobuf {
     fn decode(&self, body: &Bytes) -> CodecResult<Payload> {
         let mut input = Input(body);
-        let message =
-            if self.is_framed { self.named_by(&mut input)? } else { self.message.clone() };
-        read::whole(&message, input, self.ignores_unknown).map(Payload::from)
+        let message = match self.framing {
+            Framing::None => self.message.clone(),
+            Framing::Confluent => self.named_by(&mut input)?,
+            Framing::Glue { .. } => {
+                let found =
+                    input.varint()?.try_into().ok().and_then(|index: usize| self.sorted.get(index));
+                let unknown = || CodecError::new("has a message index that its schema lacks");
+                found.ok_or_else(unknown)?.clone()
+            }
+        };
+        let json = read::whole(&message, input, self.ignores_unknown)?;
+        Ok(Payload::from(json).with_schema(self.schema_of(&message).cloned()))
     }
 
     fn encode(&self, json: &Json, out: &mut Vec<u8>) -> CodecResult {
-        match &self.is_framed.then(|| self.indexes(&self.message)) {
-            None => {}
-            Some(indexes) if *indexes == [0] => out.push(0),
-            Some(indexes) => {
-                put_zigzag(indexes.len() as i64, out);
-                indexes.iter().for_each(|index| put_zigzag(*index as i64, out));
+        match self.framing {
+            Framing::None => {}
+            Framing::Confluent => match &self.indexes(&self.message)[..] {
+                [0] => out.push(0),
+                indexes => {
+                    put_zigzag(indexes.len() as i64, out);
+                    indexes.iter().for_each(|index| put_zigzag(*index as i64, out));
+                }
+            },
+            Framing::Glue { .. } => {
+                let index = self.sorted.iter().position(|each| *each == self.message);
+                put_varint(index.unwrap_or_default() as u64, out);
             }
         }
         write::whole(&self.message, json, self.ignores_unknown, out)
+    }
+
+    fn schema(&self) -> Option<&Schema> {
+        self.schema_of(&self.message)
+    }
+
+    fn selector_length(&self, body: &[u8]) -> usize {
+        let mut input = Input(body);
+        self.named_by(&mut input).map_or(0, |_| body.len() - input.0.len())
     }
 
     fn shape(&self) -> Result<Shape, String> {
@@ -176,5 +222,5 @@ fn slot(field: &FieldDescriptor, expansion: &mut Expansion<Kind>) -> Result<Slot
         kind => item(kind)?.shape,
     };
     let default = read::when_unset(field).ok().flatten();
-    Ok(Slot { shape, is_optional: field.supports_presence(), default })
+    Ok(Slot { shape, is_optional: field.supports_presence(), default, label: None })
 }

@@ -159,6 +159,7 @@ impl WellKnown {
         match (self, message.get_field_by_name("value")) {
             (Self::Timestamp, _) => Shape::Scalar(TIMESTAMP),
             (Self::Duration, _) => Shape::Scalar(Scalar::String),
+            (Self::Decimal, _) => Shape::AnyDecimal,
             (Self::Date, _) => Shape::Scalar(Scalar::Date),
             (Self::TimeOfDay, _) => Shape::Scalar(TIME),
             (Self::Wrapper(_), Some(field)) => Shape::Scalar(super::scalar(&field.kind())),

@@ -6,6 +6,7 @@ pub(crate) mod time;
 use std::borrow::Cow;
 
 use shardgate_api::json::{Json, Number};
+use shardgate_api::schema::Type;
 use uuid::Uuid;
 
 use self::time::Unit;
@@ -46,6 +47,30 @@ pub(crate) enum Raw<'a> {
     Bytes(Cow<'a, [u8]>),
 }
 
+impl From<Scalar> for Type {
+    fn from(scalar: Scalar) -> Self {
+        match scalar {
+            Scalar::Bool => Self::Boolean,
+            Scalar::Int32 => Self::Int32,
+            Scalar::Int64 | Scalar::Uint32 => Self::Int64,
+            Scalar::Uint64 => Self::Decimal { precision: Some(20), scale: Some(0) },
+            Scalar::Float => Self::Float32,
+            Scalar::Double => Self::Float64,
+            Scalar::String => Self::String,
+            Scalar::Bytes(_) => Self::Bytes,
+            Scalar::Decimal { precision, scale } => {
+                Self::Decimal { precision: precision.try_into().ok(), scale: scale.try_into().ok() }
+            }
+            Scalar::Date => Self::Date,
+            Scalar::Time(unit) => Self::Time(unit),
+            Scalar::Timestamp(unit) => Self::Timestamp(unit),
+            Scalar::LocalTimestamp(unit) => Self::LocalTimestamp(unit),
+            Scalar::Uuid => Self::Uuid,
+            Scalar::Duration => Self::Interval,
+        }
+    }
+}
+
 impl Scalar {
     pub(crate) fn to_json(self, raw: Raw<'_>) -> CodecResult<Json> {
         Ok(match (self, raw) {
@@ -82,9 +107,9 @@ impl Scalar {
                 if self.is_time()
                     && let Some((count, kind)) = number.as_time() =>
             {
-                let text = kind
-                    .to_text(count)
-                    .ok_or_else(|| CodecError::new("is not in the years 1 to 9999"))?;
+                let text =
+                    Type::from(kind).time_text(count).filter(|text| !text.starts_with(['+', '-']));
+                let text = text.ok_or_else(|| CodecError::new("is not in the years 1 to 9999"))?;
                 let is_local = matches!(self, Self::LocalTimestamp(_));
                 Raw::Int(time::read(
                     self,

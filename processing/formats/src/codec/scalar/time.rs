@@ -4,6 +4,8 @@ use jiff::civil::{DateTime, Time, datetime};
 use jiff::fmt::temporal::Pieces;
 use jiff::{SignedDuration, Span};
 
+pub(crate) use shardgate_api::schema::TimeUnit as Unit;
+
 use super::Scalar;
 use crate::codec::error::{CodecError, CodecResult};
 
@@ -12,13 +14,6 @@ use crate::codec::error::{CodecError, CodecResult};
 const EPOCH: DateTime = datetime(1970, 1, 1, 0, 0, 0, 0);
 const SECOND: i128 = 1_000_000_000;
 const DAY: i128 = 86_400 * SECOND;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Unit {
-    Millis,
-    Micros,
-    Nanos,
-}
 
 /// Returns the length of the type's unit in nanoseconds, and the unit's name.
 fn step(scalar: Scalar) -> Option<(i128, &'static str)> {

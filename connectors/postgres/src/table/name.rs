@@ -10,6 +10,8 @@ use crate::client::connection::Connection;
 
 pub(crate) const MAX_NAME_BYTES: usize = 63;
 
+pub(crate) const CHECKPOINT_TABLES: [&str; 2] = ["shardgate_checkpoints", "shardgate_epochs"];
+
 /// Rejects a name that PostgreSQL would truncate.
 pub(crate) fn check_identifier(name: &str) -> Result<(), ConfigError> {
     if (1..=MAX_NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control) {
@@ -22,12 +24,17 @@ pub(crate) fn quote(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
 }
 
+/// A string constant, whatever the server's settings for backslashes.
+pub(crate) fn literal(text: &str) -> String {
+    format!("E'{}'", text.replace('\\', "\\\\").replace('\'', "''"))
+}
+
 pub(crate) fn quote_all<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
     names.into_iter().map(|name| quote(name)).collect::<Vec<_>>().join(", ")
 }
 
 /// A table's name. `Display` gives the quoted form for SQL.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct TableName {
     pub schema: Option<String>,
     pub name: String,
@@ -43,7 +50,7 @@ impl TableName {
         let (schema, name) =
             text.split_once('.').map_or((None, text), |(schema, name)| (Some(schema), name));
         schema.into_iter().chain([name]).try_for_each(check_identifier)?;
-        if ["shardgate_checkpoints", "shardgate_epochs"].contains(&name) {
+        if CHECKPOINT_TABLES.contains(&name) {
             return Err(ConfigError::new("this table holds the checkpoints; choose another"));
         }
         Ok(Self { schema: schema.map(Into::into), name: name.into() })

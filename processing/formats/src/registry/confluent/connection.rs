@@ -1,4 +1,4 @@
-//! The `registry` config key, and the HTTP client that sends requests to the registry.
+//! The HTTP client that sends requests to the registry.
 
 use std::error::Error as _;
 use std::sync::OnceLock;
@@ -10,58 +10,20 @@ use reqwest::{Certificate, Client, Identity, Method, Url};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
-use shardgate_api::config::{ConfigError, Secret, Shorthand};
+use shardgate_api::config::ConfigError;
 use shardgate_api::{Context, Error, Result};
 
+use super::login::{Auth, Login};
 use crate::codec::MAX_SCHEMA_BYTES;
+use crate::registry::model::{Refusal, RefusalKind};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const MEDIA_TYPE: &str = "application/vnd.schemaregistry.v1+json";
 const SHOWN_CHARS: usize = 300;
 
-/// A URL, or a map with `url`, `auth` and `tls`.
-#[derive(Debug, Deserialize, JsonSchema)]
-#[serde(transparent)]
-pub(crate) struct RegistryKeys(Shorthand<String, Keys>);
-
-#[derive(Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct Keys {
-    /// The URL of a registry with Confluent's API. Separate several URLs with commas for failover.
-    url: String,
-    /// The credentials for the registry.
-    auth: Option<Auth>,
-    /// Certificates for an `https` URL.
-    #[serde(default)]
-    tls: Tls,
-}
-
-#[derive(Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct Auth {
-    /// The authentication method. Default: inferred from the other keys.
-    #[serde(rename = "type")]
-    kind: Option<Kind>,
-    /// The user name, for `basic`.
-    username: Option<String>,
-    /// The password, for `basic`.
-    password: Option<Secret>,
-    /// The user name and password together as `USERNAME:PASSWORD`, for `basic`.
-    credentials: Option<Secret>,
-    /// The token, for `bearer`.
-    token: Option<Secret>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-enum Kind {
-    Basic,
-    Bearer,
-}
-
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Tls {
+pub(in crate::registry) struct Tls {
     /// The certificates to trust, as PEM. Default: the system's.
     ca_file: Option<String>,
     /// The client certificate and its chain, as PEM, for mutual TLS.
@@ -70,32 +32,11 @@ struct Tls {
     key_file: Option<String>,
 }
 
-enum Login {
-    Basic(String, String),
-    Bearer(String),
-}
-
-impl Auth {
-    fn login(self) -> Result<Login, ConfigError> {
-        let both = self.credentials.as_ref().map(|both| both.expose().split_once(':'));
-        match (self.kind, self.username, &self.password, both, &self.token) {
-            (None | Some(Kind::Basic), Some(name), Some(password), None, None) => {
-                Ok(Login::Basic(name, password.expose().into()))
-            }
-            (None | Some(Kind::Basic), None, None, Some(Some((name, password))), None) => {
-                Ok(Login::Basic(name.into(), password.into()))
-            }
-            (None | Some(Kind::Bearer), None, None, None, Some(token)) => {
-                Ok(Login::Bearer(token.expose().into()))
-            }
-            _ => Err(ConfigError::new(
-                "`basic` needs `username` and `password`, or `credentials` as `USERNAME:PASSWORD`; `bearer` needs `token`",
-            )),
-        }
-    }
-}
-
-pub(crate) struct Connection {
+pub(in crate::registry) struct Connection {
+    /// Whether the registry should normalize a schema before it compares or stores it.
+    pub normalizes: bool,
+    /// Whether subjects' schemas are identified by their GUIDs, as in a header.
+    pub uses_guids: bool,
     urls: Vec<Url>,
     /// The index of the URL that responded last.
     current: AtomicUsize,
@@ -115,11 +56,12 @@ pub(super) struct Reply {
 }
 
 impl Connection {
-    pub(crate) fn new(keys: RegistryKeys, context: &Context) -> Result<Self, ConfigError> {
-        let Keys { url, auth, tls } = match keys.0 {
-            Shorthand::Short(url) => Keys { url, auth: None, tls: Tls::default() },
-            Shorthand::Long(keys) => keys,
-        };
+    pub(in crate::registry) fn new(
+        url: &str,
+        auth: Option<Auth>,
+        tls: Tls,
+        context: &Context,
+    ) -> Result<Self, ConfigError> {
         let is_usable =
             |url: &Url| matches!(url.scheme(), "http" | "https") && url.query().is_none();
         let urls = url.split(',').map(|url| Url::parse(url.trim()).ok().filter(is_usable));
@@ -135,7 +77,16 @@ impl Connection {
         }
         let login = auth.map(Auth::login).transpose().map_err(|error| error.under("auth"))?;
         let (roots, identity) = tls.read(context).map_err(|error| error.under("tls"))?;
-        Ok(Self { urls, current: 0.into(), login, roots, identity, client: OnceLock::new() })
+        Ok(Self {
+            normalizes: false,
+            uses_guids: false,
+            urls,
+            current: 0.into(),
+            login,
+            roots,
+            identity,
+            client: OnceLock::new(),
+        })
     }
 
     /// Sends a request, with each item of `path` as one URL segment. The call fails only if no node
@@ -183,8 +134,7 @@ impl Connection {
         let request =
             self.client()?.request(if body.is_some() { Method::POST } else { Method::GET }, url);
         let request = match &self.login {
-            Some(Login::Basic(name, password)) => request.basic_auth(name, Some(password)),
-            Some(Login::Bearer(token)) => request.bearer_auth(token),
+            Some(login) => login.sign(request).await?,
             None => request,
         };
         let request = match body {
@@ -198,6 +148,9 @@ impl Connection {
             if body.len() > MAX_SCHEMA_BYTES {
                 return Err(format!("its response is larger than {}MiB", MAX_SCHEMA_BYTES >> 20));
             }
+        }
+        if let Some(login) = self.login.as_ref().filter(|_| response.status() == 401) {
+            login.refused().await;
         }
         Ok((response.status().as_u16(), serde_json::from_slice(&body).unwrap_or_default()))
     }
@@ -255,9 +208,7 @@ impl Reply {
         self.status == 404 && self.body["error_code"].as_u64().is_some_and(|code| code / 100 == 404)
     }
 
-    /// Converts a refusal to an error. The error is always retried, because no refusal is a
-    /// record's fault.
-    pub(super) fn refusal(&self, action: &str) -> Error {
+    pub(super) fn refusal(&self, action: &str) -> Refusal {
         let message = self.body["message"].as_str().unwrap_or_default();
         let cause: String = match self.status {
             // Do not show the registry's message, which could quote the credentials.
@@ -268,10 +219,16 @@ impl Reply {
             }
             _ => message.chars().filter(|each| !each.is_control()).take(SHOWN_CHARS).collect(),
         };
-        Error::retry(format!(
+        let kind = match self.status {
+            409 | 422 => RefusalKind::BadSchema,
+            _ if self.is_unknown() => RefusalKind::NotFound,
+            _ => RefusalKind::Other,
+        };
+        let error = Error::retry(format!(
             "the schema registry at {} would not {action} (HTTP {}): {cause}",
             self.from, self.status
-        ))
+        ));
+        Refusal { kind, error }
     }
 }
 

@@ -1,16 +1,27 @@
 //! Fetches tokens with the OAuth client credentials grant.
 
+#![warn(missing_docs)]
+
+use std::error::Error as _;
 use std::time::{Duration, SystemTime};
 
 use reqwest::redirect::Policy;
 use reqwest::{Client, Url};
 use serde_json::Value;
 use shardgate_api::config::ConfigError;
-use shardgate_aws::explain;
 
-use super::token::{MAX_TOKEN_BYTES, Token};
+const MAX_RESPONSE_BYTES: usize = 256 << 10;
 
-pub(super) struct Endpoint {
+/// An access token.
+pub struct Grant {
+    /// The token, which is a secret.
+    pub token: String,
+    /// When the token expires, if the endpoint says so.
+    pub expires: Option<SystemTime>,
+}
+
+/// A token endpoint, and a client's credentials for it.
+pub struct Endpoint {
     url: Url,
     client_id: String,
     client_secret: String,
@@ -18,7 +29,8 @@ pub(super) struct Endpoint {
 }
 
 impl Endpoint {
-    pub(super) fn new(
+    /// Validates `url`. The error names the key `token_endpoint`.
+    pub fn new(
         url: &str,
         client_id: String,
         client_secret: String,
@@ -36,8 +48,13 @@ impl Endpoint {
         }
     }
 
-    pub(super) async fn fetch(&self) -> Result<Token, String> {
-        let failed = |error: reqwest::Error| explain(&error.without_url());
+    /// Requests a token. The caller sets the deadline. An error holds no secret.
+    pub async fn fetch(&self) -> Result<Grant, String> {
+        let failed = |error: reqwest::Error| {
+            let error = error.without_url();
+            let causes = std::iter::successors(error.source(), |&cause| cause.source());
+            causes.last().map_or_else(|| error.to_string(), ToString::to_string)
+        };
         let mut form = vec![("grant_type", "client_credentials")];
         form.extend(self.scope.as_deref().map(|scope| ("scope", scope)));
         let asked_at = SystemTime::now();
@@ -50,7 +67,7 @@ impl Endpoint {
         let mut body = Vec::new();
         while let Some(piece) = response.chunk().await.map_err(failed)? {
             body.extend_from_slice(&piece);
-            if body.len() > 4 * MAX_TOKEN_BYTES {
+            if body.len() > MAX_RESPONSE_BYTES {
                 return Err("the response is larger than 256KiB".into());
             }
         }
@@ -59,10 +76,8 @@ impl Endpoint {
             Some(token) if response.status().is_success() => {
                 let seconds = &json["expires_in"];
                 let seconds = seconds.as_u64().or_else(|| seconds.as_str()?.parse().ok());
-                Token::new(
-                    token,
-                    seconds.and_then(|s| asked_at.checked_add(Duration::from_secs(s))),
-                )
+                let expires = seconds.and_then(|s| asked_at.checked_add(Duration::from_secs(s)));
+                Ok(Grant { token: token.into(), expires })
             }
             _ => Err(format!(
                 "the endpoint responded with {} without a token{}. Check `client_id`, `client_secret` and `scope`",

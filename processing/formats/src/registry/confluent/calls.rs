@@ -1,61 +1,15 @@
 //! The calls to the registry's REST API.
 
-use std::fmt;
-
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde::Deserialize;
+use serde_json::{Value, json};
 use shardgate_api::{Error, Result};
 
 use super::Connection;
-use crate::codec::{Format, MAX_SCHEMA_BYTES, Sources};
+use super::connection::Reply;
+use crate::codec::frame::SchemaId;
+use crate::codec::{MAX_SCHEMA_BYTES, Sources};
+use crate::registry::model::{Reference, Refusal, RegistrySchema, TYPES, Version};
 use crate::schema::MAX_REFERENCES;
-
-/// `latest`, or a number from 1.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
-#[serde(try_from = "String")]
-#[schemars(with = "String")]
-pub(crate) enum Version {
-    Latest,
-    Pinned(u32),
-}
-
-impl TryFrom<String> for Version {
-    type Error = &'static str;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        match text.trim().parse() {
-            Ok(number @ 1..) => Ok(Self::Pinned(number)),
-            _ if text.trim().eq_ignore_ascii_case("latest") => Ok(Self::Latest),
-            _ => Err("expected `latest`, or a number from 1"),
-        }
-    }
-}
-
-impl fmt::Display for Version {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Latest => f.write_str("latest"),
-            Self::Pinned(number) => number.fmt(f),
-        }
-    }
-}
-
-/// A schema that another schema references as `name`.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Reference {
-    pub name: String,
-    pub subject: String,
-    pub version: i64,
-}
-
-/// A schema in the form that the registry stores.
-#[derive(Clone)]
-pub(crate) struct RegistrySchema {
-    pub format: Format,
-    pub text: String,
-    pub references: Vec<Reference>,
-}
 
 /// Returns the `:.CONTEXT:` prefix of a qualified subject.
 fn context_of(subject: &str) -> Option<&str> {
@@ -65,7 +19,7 @@ fn context_of(subject: &str) -> Option<&str> {
 
 impl RegistrySchema {
     /// A reference without a context inherits the context of the schema that contains it.
-    pub(super) fn in_context_of(mut self, subject: &str) -> Self {
+    pub(in crate::registry) fn in_context_of(mut self, subject: &str) -> Self {
         let unqualified =
             self.references.iter_mut().filter(|each| context_of(&each.subject).is_none());
         for reference in unqualified {
@@ -79,14 +33,10 @@ impl RegistrySchema {
 #[serde(rename_all = "camelCase")]
 struct Stored {
     subject: Option<String>,
-    id: Option<u32>,
     schema: String,
     schema_type: Option<String>,
     references: Option<Vec<Reference>>,
 }
-
-const TYPES: [(Format, &str); 3] =
-    [(Format::Avro, "AVRO"), (Format::Protobuf, "PROTOBUF"), (Format::JsonSchema, "JSON")];
 
 impl Stored {
     fn given(self) -> Option<RegistrySchema> {
@@ -102,29 +52,30 @@ impl Stored {
 
 impl Connection {
     /// Fetches a schema by id. Returns `None` if the registry reports that the id is unknown.
-    pub(super) async fn by_id(
+    pub(in crate::registry) async fn by_id(
         &self,
-        id: u32,
+        id: SchemaId,
         subject: Option<&str>,
     ) -> Result<Option<RegistrySchema>> {
         let (number, action) = (id.to_string(), format!("return the schema with the id {id}"));
         let query = subject.map(|subject| {
             form_urlencoded::Serializer::new(String::new()).append_pair("subject", subject).finish()
         });
-        let mut reply = self.call(&["schemas", "ids", &number], query.as_deref(), None).await?;
+        let folder = if matches!(id, SchemaId::Uuid(_)) { "guids" } else { "ids" };
+        let mut reply = self.call(&["schemas", folder, &number], query.as_deref(), None).await?;
         // The subject is only a guess from the topic's name. Some registries refuse a wrong
         // subject, and we may lack permission to read it.
         if [403, 404].contains(&reply.status)
             && subject.is_some_and(|subject| context_of(subject).is_none())
         {
-            reply = self.call(&["schemas", "ids", &number], None, None).await?;
+            reply = self.call(&["schemas", folder, &number], None, None).await?;
         }
         let stored = Stored::deserialize(&reply.body).ok().filter(|_| reply.status == 200);
         let mut owner = stored.as_ref().and_then(|stored| stored.subject.clone());
         let given = match stored.and_then(Stored::given) {
             Some(given) => given,
             None if reply.is_unknown() => return Ok(None),
-            None => return Err(reply.refusal(&action)),
+            None => return Err(reply.refusal(&action).into()),
         };
         let asked = subject.filter(|subject| context_of(subject).is_some());
         if owner.is_none() && asked.is_none() && query.is_some() && !given.references.is_empty() {
@@ -136,16 +87,33 @@ impl Connection {
         Ok(Some(given.in_context_of(asked.or(owner.as_deref()).unwrap_or_default())))
     }
 
-    pub(super) async fn by_subject(
+    pub(in crate::registry) async fn by_subject(
         &self,
         subject: &str,
         version: Version,
-    ) -> Result<(u32, RegistrySchema)> {
-        self.version(subject, &version.to_string(), None).await
+    ) -> Result<(SchemaId, RegistrySchema), Refusal> {
+        let (reply, schema) = self.version(subject, &version.to_string(), None).await?;
+        Ok((self.id_in(&reply, "return the schema's id")?, schema))
+    }
+
+    fn id_in(&self, reply: &Reply, action: &str) -> Result<SchemaId, Refusal> {
+        let number = reply.body["id"].as_u64().and_then(|id| id.try_into().ok());
+        let number = number.filter(|_| reply.status == 200).ok_or_else(|| reply.refusal(action))?;
+        if !self.uses_guids {
+            return Ok(SchemaId::Number(number));
+        }
+        let guid =
+            reply.body.get("guid").and_then(Value::as_str).and_then(|guid| guid.parse().ok());
+        guid.map(SchemaId::Uuid).ok_or_else(|| {
+            Error::fail(
+                "the schema registry gives its schemas no GUIDs, which `id_in: header` needs",
+            )
+            .into()
+        })
     }
 
     /// Lists the versions of a subject, newest first.
-    pub(super) async fn versions(&self, subject: &str) -> Result<Vec<Version>> {
+    pub(in crate::registry) async fn versions(&self, subject: &str) -> Result<Vec<Version>> {
         let reply = self.call(&["subjects", subject, "versions"], None, None).await?;
         let mut numbers = Vec::<u32>::deserialize(&reply.body)
             .map_err(|_| reply.refusal(&format!("list the versions of the subject {subject:?}")))?;
@@ -158,44 +126,42 @@ impl Connection {
         subject: &str,
         version: &str,
         query: Option<&str>,
-    ) -> Result<(u32, RegistrySchema)> {
+    ) -> Result<(Reply, RegistrySchema), Refusal> {
         let reply = self.call(&["subjects", subject, "versions", version], query, None).await?;
         let stored = Stored::deserialize(&reply.body).ok().filter(|_| reply.status == 200);
-        stored
-            .and_then(|stored| Some((stored.id?, stored.given()?.in_context_of(subject))))
-            .ok_or_else(|| {
-                reply.refusal(&format!("return version {version} of the subject {subject:?}"))
-            })
+        match stored.and_then(Stored::given) {
+            Some(schema) => Ok((reply, schema.in_context_of(subject))),
+            None => {
+                Err(reply.refusal(&format!("return version {version} of the subject {subject:?}")))
+            }
+        }
     }
 
     /// Returns the id of `given` in `subject`. The schema is looked up before it is registered,
     /// because a lookup needs no write permission.
-    pub(super) async fn id_of(
+    pub(in crate::registry) async fn id_of(
         &self,
         subject: &str,
         given: &RegistrySchema,
         may_register: bool,
-    ) -> Result<u32> {
+    ) -> Result<SchemaId, Refusal> {
         let name = TYPES.iter().find(|(format, _)| *format == given.format).map(|(_, name)| name);
         let body =
             json!({ "schema": given.text, "schemaType": name, "references": given.references });
+        let query = self.normalizes.then_some("normalize=true");
         let (mut reply, mut action) =
-            (self.call(&["subjects", subject], None, Some(&body)).await?, "find");
+            (self.call(&["subjects", subject], query, Some(&body)).await?, "find");
         if reply.status != 200 && may_register {
             (reply, action) = (
-                self.call(&["subjects", subject, "versions"], None, Some(&body)).await?,
+                self.call(&["subjects", subject, "versions"], query, Some(&body)).await?,
                 "register",
             );
         }
-        let id = reply.body["id"]
-            .as_u64()
-            .and_then(|id| id.try_into().ok())
-            .filter(|_| reply.status == 200);
-        id.ok_or_else(|| reply.refusal(&format!("{action} the schema in the subject {subject:?}")))
+        self.id_in(&reply, &format!("{action} the schema in the subject {subject:?}"))
     }
 
     /// Fetches all schemas that `given` references, directly or indirectly.
-    pub(super) async fn complete(&self, given: RegistrySchema) -> Result<Sources> {
+    pub(in crate::registry) async fn complete(&self, given: RegistrySchema) -> Result<Sources> {
         let mut sources =
             Sources { format: given.format, text: given.text, references: Vec::new() };
         let (mut seen, mut bytes) = (Vec::new(), sources.text.len());

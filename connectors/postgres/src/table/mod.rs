@@ -1,40 +1,20 @@
-//! Creates the sink's table, and reads its columns from the catalog.
+//! The user's tables: their names, their columns as the catalog has them, and changes to them.
+
+pub(crate) mod ddl;
+pub(crate) mod name;
+pub(crate) mod plan;
+pub(crate) mod sql_type;
+pub(crate) mod target;
 
 use std::collections::HashMap;
 
 use shardgate_api::{Error, Result};
 
+use self::name::{MAX_NAME_BYTES, TableName, quote};
+use self::sql_type::{Scalar, SqlType};
 use crate::client::connection::Connection;
 use crate::rows::time::TimeType;
 use crate::settings::{Part, Settings};
-use crate::table_name::{MAX_NAME_BYTES, quote, quote_all};
-
-pub(crate) async fn create(
-    connection: &Connection,
-    settings: &Settings,
-    columns: &[(String, String)],
-) -> Result<()> {
-    let mut parts = Vec::new();
-    for (name, kind) in columns {
-        let check = async { connection.client.execute("SELECT $1::text::regtype", &[kind]).await };
-        match connection.attempt("check a type", check).await? {
-            Err(error) if error.code().is_some_and(|code| code.code().starts_with("42")) => {
-                return Err(Error::fail(format!(
-                    "`columns.{name}` is not a type that the server knows"
-                )));
-            }
-            checked => checked.map_err(|error| connection.failed("check a type", error))?,
-        };
-        parts.push(format!("{} {kind}", quote(name)));
-    }
-    parts.extend(
-        (!settings.key.is_empty()).then(|| format!("PRIMARY KEY ({})", quote_all(&settings.key))),
-    );
-    settings
-        .table
-        .ensure(connection, &format!("CREATE TABLE {} ({})", settings.table, parts.join(", ")))
-        .await
-}
 
 /// The category of a column's type, which decides how a value is converted to text.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -50,6 +30,25 @@ pub(crate) enum Kind {
     Other,
 }
 
+impl From<SqlType> for Kind {
+    fn from(SqlType { scalar, is_array }: SqlType) -> Self {
+        let time =
+            |time_type| if is_array { Self::TimeArray(time_type) } else { Self::Time(time_type) };
+        match scalar {
+            Scalar::Date => time(TimeType::Date),
+            Scalar::Time { has_zone, .. } => time(TimeType::Time { has_zone }),
+            Scalar::Timestamp { has_zone, .. } => time(TimeType::Timestamp { has_zone }),
+            Scalar::Interval => time(TimeType::Interval),
+            Scalar::Json if is_array => Self::JsonArray,
+            Scalar::Bytes if is_array => Self::BytesArray,
+            _ if is_array => Self::Array,
+            Scalar::Json => Self::Json,
+            Scalar::Bytes => Self::Bytes,
+            _ => Self::Other,
+        }
+    }
+}
+
 #[derive(Debug, PartialEq)]
 pub(crate) struct Column {
     pub name: String,
@@ -61,12 +60,21 @@ pub(crate) struct Column {
     pub serial_index: Option<String>,
     /// An expression that computes the column's default and casts it to the column's type.
     pub default_expression: Option<String>,
-    /// Prepared statements depend on the type, so a changed type must count as a changed table.
-    pub type_id: u32,
+    pub sql_type: SqlType,
+    /// The type below any domains, without a length or a precision. A cast to the column's own type would
+    /// cut off a value that is too long, where an assignment refuses it.
+    pub base_type: String,
+    /// The same with its length or precision.
+    pub limited_type: String,
+    /// Whether the collation treats only identical strings as equal.
+    pub is_deterministic: bool,
 }
 
 #[derive(PartialEq)]
 pub(crate) struct Table {
+    pub name: TableName,
+    /// Whether a trigger or a foreign key could depend on the order of rows with different keys.
+    pub has_triggers: bool,
     /// All columns except the generated ones.
     pub columns: Vec<Column>,
     /// Column indexes by name, and by lower-case name where that is unambiguous.
@@ -79,22 +87,35 @@ pub(crate) struct Table {
 
 /// Reads a table's columns. A domain has the output function and the category of its base type.
 const COLUMNS: &str = "
-    SELECT attname::text, atthasdef OR attidentity <> '' OR t.typdefaultbin IS NOT NULL, t.oid,
+    SELECT attname::text, atthasdef OR attidentity <> '' OR t.typdefaultbin IS NOT NULL, t.typtype = 'd',
            t.typoutput::text, t.typcategory = 'N', coalesce(item.typoutput::text, ''), attidentity = 'a', attgenerated <> '',
            (SELECT relname::text FROM pg_index JOIN pg_class ON pg_class.oid = indexrelid
             WHERE indrelid = attrelid AND indisunique AND indnkeyatts = 1 AND indkey[0] = attnum
               AND pg_get_serial_sequence($1, attname) IS NOT NULL LIMIT 1),
            (SELECT format('(%s)::%s', pg_get_expr(adbin, adrelid), format_type(atttypid, atttypmod))
-            FROM pg_attrdef WHERE adrelid = attrelid AND adnum = attnum)
-    FROM pg_attribute JOIN pg_type t ON t.oid = atttypid LEFT JOIN pg_type item ON item.oid = t.typelem
+            FROM pg_attrdef WHERE adrelid = attrelid AND adnum = attnum),
+           format_type(base.id, -1), format_type(base.id, base.modifier),
+           coalesce((SELECT collisdeterministic FROM pg_collation WHERE oid = attcollation), true),
+           EXISTS (SELECT FROM pg_constraint WHERE conrelid = attrelid AND contype = 'p' AND attnum = ANY (conkey)),
+           EXISTS (SELECT FROM pg_trigger WHERE tgrelid = attrelid OR tgrelid IN (SELECT relid FROM pg_partition_tree(to_regclass($1))))
+    FROM pg_attribute JOIN pg_type t ON t.oid = atttypid LEFT JOIN pg_type item ON item.oid = t.typelem,
+         LATERAL (WITH RECURSIVE chain (id, modifier, depth) AS (
+                    SELECT atttypid, atttypmod, 0 UNION ALL
+                    SELECT typbasetype, typtypmod, depth + 1 FROM chain JOIN pg_type d ON d.oid = id AND d.typtype = 'd')
+                  SELECT * FROM chain ORDER BY depth DESC LIMIT 1) base
     WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped
     ORDER BY attnum";
 
 impl Table {
-    pub(crate) async fn read(connection: &Connection, settings: &Settings) -> Result<Self> {
-        let (name, action) =
-            (settings.table.to_string(), format!("look up the table {}", settings.table));
-        let rows = connection.run(&action, connection.client.query(COLUMNS, &[&name])).await?;
+    /// Returns `None` if the table does not exist.
+    pub(crate) async fn read(
+        connection: &Connection,
+        settings: &Settings,
+        name: &TableName,
+    ) -> Result<Option<Self>> {
+        let (text, action) = (name.to_string(), format!("look up the table {name}"));
+        let rows = connection.run(&action, connection.client.query(COLUMNS, &[&text])).await?;
+        let Some(first) = rows.first() else { return Ok(None) };
         let (generated, written): (Vec<_>, Vec<_>) = rows.iter().partition(|row| row.get(7));
         let columns = written.iter().map(|row| {
             let kind = match (row.get(3), row.get(4), row.get(5)) {
@@ -114,24 +135,37 @@ impl Table {
                 is_fixed: row.get(6),
                 serial_index: row.get(8),
                 default_expression: row.get(9),
-                type_id: row.get(2),
+                sql_type: if row.get(2) {
+                    Scalar::Other.into()
+                } else {
+                    SqlType::parse(row.get(11))
+                },
+                base_type: row.get(10),
+                limited_type: row.get(11),
+                is_deterministic: row.get(12),
                 kind,
             }
         });
-        if rows.is_empty() {
-            return Err(settings.table.missing());
+        let mut key = settings.key.clone();
+        if settings.is_upsert && key.is_empty() {
+            key = rows.iter().filter(|row| row.get(13)).map(|row| row.get(0)).collect();
+            if key.is_empty() {
+                return Err(Error::retry(format!(
+                    "the table {name} has no primary key, which `upsert` needs. Add one, or set `key`"
+                )));
+            }
         }
-        let table =
-            Self::new(columns.collect(), &settings.key, &settings.parts).map_err(|name| {
-                Error::retry(format!("the table {} has no column {}", settings.table, quote(name)))
-            })?;
+        let table = Self::new(name.clone(), columns.collect(), &key, &settings.parts).map_err(
+            |column| Error::retry(format!("the table {name} has no column {}", quote(column))),
+        )?;
         let generated = generated.iter().map(|row| row.get::<_, &str>(0).to_lowercase()).collect();
-        Ok(Self { generated, ..table })
+        Ok(Some(Self { generated, has_triggers: first.get(14), ..table }))
     }
 
     /// Returns the offending name as the error if `key` or `parts` names a column that does not
     /// exist.
-    pub(crate) fn new<'a>(
+    fn new<'a>(
+        name: TableName,
         columns: Vec<Column>,
         key: &'a [String],
         parts: &'a [(Part, String)],
@@ -144,8 +178,15 @@ impl Table {
             }
             by_name.insert(column.name.clone(), index);
         }
-        let mut table =
-            Self { columns, by_name, generated: Vec::new(), key: Vec::new(), parts: Vec::new() };
+        let mut table = Self {
+            name,
+            has_triggers: true,
+            columns,
+            by_name,
+            generated: Vec::new(),
+            key: Vec::new(),
+            parts: Vec::new(),
+        };
         let find = |name: &'a String| table.find(name).ok_or(name.as_str());
         let key = key.iter().map(find).collect::<Result<_, _>>()?;
         let parts = parts

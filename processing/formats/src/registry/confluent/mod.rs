@@ -1,0 +1,8 @@
+//! The client for registries with Confluent's API.
+
+mod calls;
+mod connection;
+mod login;
+
+pub(super) use self::connection::{Connection, Tls};
+pub(super) use self::login::Auth;

@@ -1,0 +1,63 @@
+//! `shardgate convert`.
+
+use serde_json::{Value, json};
+
+use crate::{shardgate, validate};
+
+fn convert(config: &Value) -> (i32, String, String) {
+    let file = format!("\u{feff}{:#}", json!({ "name": "orders", "config": config }))
+        .replace('\n', "\r\n");
+    shardgate(&["convert", "c.json"], &[("c.json", file.as_bytes())])
+}
+
+#[test]
+fn the_printed_pipeline_is_valid_and_notes_each_ignored_key() {
+    let (code, stdout, stderr) = convert(&json!({
+        "connector.class": "io.confluent.connect.s3.S3SinkConnector", "tasks.max": 2, "topics": "orders",
+        "s3.bucket.name": "lake", "format.class": "io.confluent.connect.s3.format.json.JsonFormat", "flush.size": 1000,
+        "s3.compression.type": "gzip", "partitioner.class": "io.confluent.connect.storage.partitioner.FieldPartitioner",
+        "partition.field.name": "region, shop", "behavior.on.null.values": "ignore", "s3.region": "${env:UNSET:-eu-west-1}",
+        "value.converter": "com.amazonaws.services.schemaregistry.kafkaconnect.AWSKafkaAvroConverter",
+        "value.converter.region": "eu-west-1", "value.converter.avroRecordType": "GENERIC_RECORD",
+    }));
+    assert_eq!((code, &*stderr), (0, ""));
+    assert!(
+        stdout.contains("# flush.size: ignored") && stdout.contains("group_id: connect-orders"),
+        "{stdout}"
+    );
+    assert_eq!(
+        serde_yaml::from_str::<Value>(&stdout).unwrap(),
+        json!({
+            "name": "orders", "tasks": 2,
+            "source": { "type": "kafka", "topics": "orders", "brokers": "${KAFKA_BROKERS:-127.0.0.1:9092}" },
+            "transforms": [
+                { "type": "decode", "id": "value-converter", "format": "avro", "apply_to": "value", "registry": { "type": "glue", "region": "eu-west-1" } },
+                { "type": "filter", "when": { "type": "record_is_tombstone" } },
+            ],
+            "sink": {
+                "type": "s3", "url": "s3://lake/topics", "region": "${env:UNSET:-eu-west-1}", "format": "jsonl", "compression": "gzip",
+                "path": "{topic}/region={field:region}/shop={field:shop}",
+            },
+        })
+    );
+    assert_eq!(validate(&stdout).0, 0, "{}", validate(&stdout).2);
+}
+
+#[test]
+fn a_key_that_changes_the_output_is_refused_with_its_alternative() {
+    let (code, stdout, stderr) = convert(&json!({
+        "connector.class": "io.confluent.connect.s3.S3SinkConnector", "topics": "orders", "s3.bucket.name": "lake",
+        "format.class": "io.confluent.connect.s3.format.avro.AvroFormat", "aws.secret.access.key": "hunter2",
+        "partitioner.class": "io.confluent.connect.storage.partitioner.TimeBasedPartitioner", "path.format": "YYYY/MM/dd/HH/mm",
+        "partition.duration.ms": "600000", "timezone": "Mars/Olympus", "s3.region": "${file:/nowhere:region}",
+    }));
+    assert_eq!((code, &*stdout, stderr.lines().count()), (2, "", 4), "{stderr}");
+    for part in [
+        "format.class: expected",
+        "aws.secret.access.key: the sink uses",
+        "partition.duration.ms: must divide",
+        "timezone: expected",
+    ] {
+        assert!(stderr.contains(part) && !stderr.contains("hunter2"), "{stderr}");
+    }
+}

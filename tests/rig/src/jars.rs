@@ -1,0 +1,11 @@
+//! Java libraries that only some tests need.
+
+use std::process::Command;
+
+/// Fetches a Maven artifact with its dependencies, once. Returns the class path.
+pub fn fetch_jars(artifact: &str) -> String {
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../servers/fetch-jars");
+    let fetch = Command::new(script).arg(artifact).output().unwrap();
+    assert!(fetch.status.success(), "{}", String::from_utf8_lossy(&fetch.stderr));
+    format!("{}/*", String::from_utf8(fetch.stdout).unwrap().trim())
+}
