@@ -81,7 +81,7 @@ fn the_reference_explains_each_shared_block_once_and_links_to_it() {
         let (start, end) = (format!("| `{key}` |"), format!(" See [{title}](#{anchor}). |"));
         assert!(page.lines().any(|row| row.starts_with(&start) && row.ends_with(&end)), "{key}");
     }
-    for key in ["key_password", "token_endpoint", "external_id"] {
+    for key in ["key_password", "identity_pool_id", "external_id"] {
         assert_eq!(page.matches(&format!("{key}` |")).count(), 1, "{key}");
     }
 }
