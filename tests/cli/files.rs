@@ -252,7 +252,10 @@ fn a_source_a_sink_and_a_store_that_do_not_fit_are_refused() {
         ),
         (into(table, local), ":4: checkpoints: this sink commits the checkpoints"),
         (into(table, "errors: { dead_letter_topic: a }"), "use `errors.dead_letter_table`"),
-        (into(&format!("{table}, mode: upsert, create_table: true, value_column: v"), ""), "needs a `key`"),
+        (
+            into(&format!("{table}, mode: upsert, create_table: true, value_column: v"), ""),
+            "needs a `key`",
+        ),
         (
             into(&format!("{table}, create_table: true, columns: {{ a: 'int); --' }}"), ""),
             "sink.columns.a: expected a type",

@@ -87,6 +87,6 @@ fn behind_pgbouncer_rows_arrive_once_or_the_error_names_the_pooler() {
             });
         }
         assert!(mode == "transaction" || !is_refused(), "{}", worker.log());
-        assert_eq!(postgres.count("t"), postgres.count("(SELECT DISTINCT id FROM t) ids"));
+        assert_eq!(postgres.query("SELECT count(*) - count(DISTINCT id) FROM t"), ["0"]);
     }
 }

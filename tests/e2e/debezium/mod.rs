@@ -44,7 +44,7 @@ fn start_debezium(rig: &Rig, origin: &Postgres, time_mode: &str) -> Connect {
 /// Every value as text, by its column's name. Returns nothing if the table does not exist yet.
 fn contents(postgres: &Postgres, table: &str) -> Vec<String> {
     let columns = postgres.query(&format!(
-        "SELECT format('%L, %I::text', attname, attname) FROM pg_attribute \
+        "SELECT format('%1$L, CASE WHEN %1$I IS NOT NULL THEN concat(%1$I) END', attname) FROM pg_attribute \
          WHERE attrelid = to_regclass('\"{table}\"') AND attnum > 0 ORDER BY attname"
     ));
     if columns.is_empty() {

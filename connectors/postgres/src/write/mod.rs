@@ -93,7 +93,8 @@ pub(crate) struct RowWriter {
     mismatched_keys: HashMap<TableName, Option<KeyForm>>,
     statements: Statements,
     size: Arc<StatementSize>,
-    has_missed_deletion: bool,
+    /// Whether a deletion was seen. If the first ones match no row, their keys may have the wrong form.
+    has_seen_deletion: bool,
 }
 
 impl RowWriter {
@@ -112,7 +113,7 @@ impl RowWriter {
             mismatched_keys: HashMap::new(),
             statements: Statements::default(),
             size,
-            has_missed_deletion: false,
+            has_seen_deletion: false,
         };
         if let Some(name) = settings.table.fixed() {
             writer.table(connection, name).await?;
@@ -290,7 +291,7 @@ impl RowWriter {
             size: &self.size,
             action,
         };
-        let (mut unmapped, mut has_missed_deletion) = (Vec::new(), false);
+        let (mut unmapped, mut has_deleted) = (Vec::new(), None);
         if method == Method::RowByRow {
             let rows: Vec<_> = mapper.rows(records, indexes, &mut unmapped).collect();
             written.rejections.extend(session.write_row_by_row(&rows).await?);
@@ -298,7 +299,9 @@ impl RowWriter {
             session.copy(&mut mapper.rows(records, indexes, &mut unmapped)).await?;
         } else {
             let rows: Vec<_> = mapper.rows(records, indexes, &mut unmapped).collect();
-            has_missed_deletion = !mapper.needs_change && session.upsert(rows).await?;
+            if !mapper.needs_change {
+                has_deleted = session.upsert(rows).await?;
+            }
         }
         // Before a field is dropped or a record is rejected, look whether someone has changed the table.
         let may_be_stale = mapper.saw_unknown_field || !unmapped.is_empty();
@@ -312,7 +315,10 @@ impl RowWriter {
         }
         written.mismatched_keys.insert(table.name.clone(), mapper.mismatched_key);
         written.rejections.append(&mut unmapped);
-        if has_missed_deletion && !std::mem::replace(&mut self.has_missed_deletion, true) {
+        if has_deleted.is_some()
+            && !std::mem::replace(&mut self.has_seen_deletion, true)
+            && has_deleted == Some(false)
+        {
             warn!(
                 table = %table.name,
                 "a tombstone matches no row. If that is unexpected, check that the records' keys are \

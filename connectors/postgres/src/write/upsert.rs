@@ -25,8 +25,8 @@ struct Batch<'a> {
 }
 
 impl Session<'_> {
-    /// Returns whether a deletion has matched no row.
-    pub(super) async fn upsert(&mut self, mut rows: Vec<Row<'_>>) -> Result<bool, Stop> {
+    /// Returns whether any deletion has matched a row, if there was one.
+    pub(super) async fn upsert(&mut self, mut rows: Vec<Row<'_>>) -> Result<Option<bool>, Stop> {
         let table = self.table;
         // Debezium follows each deletion with a tombstone.
         rows.dedup_by(|next, row| next.is_deletion && row.is_deletion && next.cells == row.cells);
@@ -41,7 +41,7 @@ impl Session<'_> {
                 |column: usize| format!("new.c{column}::{}", table.columns[column].base_type);
             statements.push(self.prepare(shape.sql(table, value, Some(&source))).await?);
         }
-        let mut has_missed_deletion = false;
+        let mut has_deleted = None;
         for window in batches.chunks(PIPELINE_DEPTH) {
             let mut calls = Vec::new();
             for Batch { shape, rows } in window {
@@ -60,15 +60,15 @@ impl Session<'_> {
                 let outcome = self.connection.attempt(&self.action, &mut call).await;
                 let outcome = outcome.map(|()| call.as_mut().take_output().unwrap_or(Ok(0)));
                 self.size.observe(&self.action, rows.len(), started.elapsed(), &outcome);
-                let has_missed = outcome?.map_err(|error| self.stop(error))? < rows.len() as u64;
+                let count = outcome?.map_err(|error| self.stop(error))?;
                 match shapes[*shape].verb {
-                    Verb::Update if has_missed => return Err(Stop::NeedsRowByRow),
-                    Verb::Delete => has_missed_deletion |= has_missed,
+                    Verb::Update if count < rows.len() as u64 => return Err(Stop::NeedsRowByRow),
+                    Verb::Delete => has_deleted = has_deleted.max(Some(count > 0)),
                     Verb::Update | Verb::Write => {}
                 }
             }
         }
-        Ok(has_missed_deletion)
+        Ok(has_deleted)
     }
 }
 

@@ -14,7 +14,8 @@ pub(super) fn text(schema: &Schema) -> String {
 
 fn describe(schema: &Schema) -> Value {
     let mut own = match schema.kind() {
-        Type::Unknown | Type::Variant => return json!({}),
+        Type::Unknown => return json!({ "type": "null" }),
+        Type::Variant => return json!({}),
         Type::Boolean => json!({ "type": "boolean" }),
         Type::Int16 | Type::Int32 | Type::Int64 => json!({ "type": "integer" }),
         Type::Float32 | Type::Float64 | Type::Decimal { .. } => json!({ "type": "number" }),

@@ -175,6 +175,7 @@ impl JsonSchemaCodec {
                 {
                     Shape::List(slot(&schema["items"])?.into())
                 }
+                ([], [], None) if schema["type"] == "null" => Shape::Null,
                 (["boolean"], ..) => Shape::Scalar(Scalar::Bool),
                 (["integer"], ..) => Shape::Scalar(Scalar::Int64),
                 (["number"], ..) => Shape::Scalar(Scalar::Double),
@@ -248,7 +249,7 @@ fn both(first: Shape, second: Shape) -> Shape {
             }
             Shape::Struct(fields)
         }
-        (Shape::Json, shape) | (shape, _) => shape,
+        (Shape::Json | Shape::Null, shape) | (shape, _) => shape,
     }
 }
 
