@@ -61,3 +61,18 @@ fn a_key_that_changes_the_output_is_refused_with_its_alternative() {
         assert!(stderr.contains(part) && !stderr.contains("hunter2"), "{stderr}");
     }
 }
+
+#[test]
+fn a_key_whose_meaning_would_change_is_refused() {
+    let (code, _, stderr) = convert(&json!({
+        "connector.class": "io.debezium.connector.jdbc.JdbcSinkConnector", "topics": "orders",
+        "connection.url": "jdbc:postgresql://db/shop", "insert.mode": "upsert", "primary.key.mode": "record_value",
+        "consumer.override.auto.offset.reset": "latest", "collection.name.format": "${topic}_${source.table}",
+    }));
+    assert_eq!((code, stderr.lines().count()), (2, 3), "{stderr}");
+    for part in
+        ["primary.key.fields: is required", "reset: `latest` would skip", "format: expected"]
+    {
+        assert!(stderr.contains(part), "{stderr}");
+    }
+}

@@ -46,6 +46,7 @@ mod pasted;
 mod polling;
 mod postgres;
 mod postgres_connections;
+mod postgres_evolution;
 mod postgres_history;
 mod postgres_replica;
 mod postgres_timeouts;

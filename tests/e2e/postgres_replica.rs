@@ -9,11 +9,11 @@ use shardgate_test_rig::{Kafka, Postgres, Rig, wait_until};
 use crate::local::append;
 use crate::postgres::into_table;
 
-const COLUMNS: &str = "SELECT attname || ' ' || format_type(atttypid, atttypmod) FROM pg_attribute \
+pub const COLUMNS: &str = "SELECT attname || ' ' || format_type(atttypid, atttypmod) FROM pg_attribute \
                        WHERE attrelid = 't'::regclass AND attnum > 0 ORDER BY attnum";
 
 /// Reads a topic of this many partitions through `debezium`, and upserts into `t`.
-fn replica(postgres: &Postgres, partitions: i32) -> (Rig, String) {
+pub fn replica(postgres: &Postgres, partitions: i32) -> (Rig, String) {
     let mut rig = into_table(postgres, &[]);
     let topic = rig.read_from_kafka(&Kafka::shared(), partitions);
     rig.pipeline["transforms"] = json!([{ "type": "debezium" }]);
@@ -21,12 +21,12 @@ fn replica(postgres: &Postgres, partitions: i32) -> (Rig, String) {
     (rig, topic)
 }
 
-fn event(operation: &str, after: Value) -> String {
+pub fn event(operation: &str, after: Value) -> String {
     json!({ "op": operation, "source": {}, "after": after }).to_string()
 }
 
 /// JsonConverter's envelope for a row with an `id` and a field `n` of this type.
-fn typed(kind: &Value, id: u32, n: Value) -> String {
+pub fn typed(kind: &Value, id: u32, n: Value) -> String {
     let mut field = kind.clone();
     (field["field"], field["optional"]) = (json!("n"), json!(true));
     let schema = json!({ "type": "struct", "fields": [{ "field": "id", "type": "int32" }, field] });
@@ -65,7 +65,7 @@ fn plain_json_creates_a_table_and_then_adds_and_widens_its_columns() {
     assert_eq!((columns.len(), &*columns[1], &*columns[4]), (1000, "price numeric", "later text"));
     assert!(columns[5].starts_with("x\" int); DROP"), "{}", columns[5]);
     let reasons = postgres.query("SELECT reason FROM letters ORDER BY id");
-    for (reason, part) in reasons.iter().zip(["in the column id", "\"xmin\"", "1000 columns"]) {
+    for (reason, part) in reasons.iter().zip(["its bigint column", "\"xmin\"", "1000 columns"]) {
         assert!(reason.contains(part) && reasons.len() == 3, "{reasons:?}");
     }
 }

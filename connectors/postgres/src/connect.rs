@@ -139,7 +139,7 @@ const DEBEZIUM: &[(&str, Rule)] = &[
 fn finish_confluent(config: &mut Translation<'_>) {
     finish_common(config, "pk.mode", "pk.fields");
     let format = config.get("table.name.format").unwrap_or("${topic}");
-    set_table(config, "table.name.format", format, &[("${topic}", "{topic}")]);
+    set_table(config, "table.name.format", format, ("${topic}", "{topic}"));
     if format.contains("${topic}")
         && config.get("transforms").is_none()
         && config.get("topics").is_some_and(|topics| topics.contains('.'))
@@ -171,8 +171,14 @@ fn finish_debezium(config: &mut Translation<'_>) {
     } else {
         "collection.name.format"
     };
-    let placeholders = [("${topic}", "{topic_underscored}"), ("${source.table}", "{table}")];
-    set_table(config, key, config.get(key).unwrap_or("${topic}"), &placeholders);
+    let format = config.get(key).unwrap_or("${topic}");
+    let routes_by_table = format.contains("${source.table}");
+    let placeholder = if routes_by_table {
+        ("${source.table}", "{topic}")
+    } else {
+        ("${topic}", "{topic_underscored}")
+    };
+    set_table(config, key, format, placeholder);
     config.set(
         "quote.identifiers",
         "sink.lowercase_names",
@@ -190,7 +196,11 @@ fn finish_debezium(config: &mut Translation<'_>) {
         None | Some("none" | "validate-only") => {}
         Some(_) => config.refuse("schema.evolution", "expected `none` or `basic`"),
     }
-    config.add_transform("connector.class", &[("type", "debezium")]);
+    let route = routes_by_table.then_some(("route_by_table", "true"));
+    config.add_transform(
+        "connector.class",
+        &Vec::from_iter([("type", "debezium")].into_iter().chain(route)),
+    );
     for (key, list) in [("field.include.list", "include"), ("field.exclude.list", "exclude")] {
         match config.get(key) {
             Some(fields) if fields.contains(':') => {
@@ -209,6 +219,9 @@ fn finish_common(config: &mut Translation<'_>, mode_key: &str, fields_key: &str)
     match config.get(mode_key).unwrap_or("none").to_lowercase().as_str() {
         "none" if is_upsert => config.refuse(mode_key, "`upsert` needs `record_key` or `record_value`"),
         "none" => {}
+        "record_value" if is_upsert && config.get(fields_key).is_none() => {
+            config.refuse(fields_key, "is required with `record_value`. List the fields that identify a row");
+        }
         "record_key" | "record_value" if is_upsert => {
             config.get(fields_key).inspect(|fields| config.set(fields_key, "sink.key", *fields));
         }
@@ -239,14 +252,12 @@ fn finish_common(config: &mut Translation<'_>, mode_key: &str, fields_key: &str)
     }
 }
 
-fn set_table(config: &mut Translation<'_>, key: &str, format: &str, placeholders: &[(&str, &str)]) {
-    let mut table = placeholders
-        .iter()
-        .fold(format.to_owned(), |table, (theirs, ours)| table.replace(theirs, ours));
-    if table.contains("${source.") || table.matches('.').count() > 1 {
+fn set_table(config: &mut Translation<'_>, key: &str, format: &str, (theirs, ours): (&str, &str)) {
+    let mut table = format.replace(theirs, ours);
+    if table.contains("${source.") || table.contains("${topic}") || table.matches('.').count() > 1 {
         config.refuse(
             key,
-            "expected `NAME` or `SCHEMA.NAME` with a fixed schema. Use a pipeline for each schema",
+            "expected `NAME` or `SCHEMA.NAME` with a fixed schema, and one kind of placeholder. Use a pipeline for each schema",
         );
         table = "refused".into();
     }

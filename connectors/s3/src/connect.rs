@@ -11,6 +11,7 @@ pub(crate) const CONFLUENT: ConnectClass = ConnectClass {
 };
 
 const TUNING: Rule = Ignored("the sink sizes and retries its own uploads");
+const DATA_MODEL: Rule = Ignored("it tunes Kafka Connect's own data model");
 const CREDENTIALS: Rule = Refused(
     "the sink uses the worker's AWS credentials, such as AWS_ACCESS_KEY_ID, or a role in `sink.assume_role.arn`",
 );
@@ -80,7 +81,9 @@ const KEYS: &[(&str, Rule)] = &[
     ),
     (
         "s3.acl.canned",
-        Refused("objects get no ACL. Set the bucket's Object Ownership to `BucketOwnerEnforced`"),
+        Refused(
+            "objects get no ACL. Remove this key, and set the bucket's Object Ownership to `BucketOwnerEnforced`",
+        ),
     ),
     ("s3.object.tagging", Only(&["false"], "objects get no tags")),
     ("aws.access.key.id", CREDENTIALS),
@@ -111,6 +114,8 @@ const KEYS: &[(&str, Rule)] = &[
         "s3.path.style.access.enabled",
         Ignored("the sink picks the style from the endpoint and the bucket's name"),
     ),
+    ("connect.meta.data", DATA_MODEL),
+    ("enhanced.avro.schema.support", DATA_MODEL),
     ("schemas.cache.config", Ignored("the sink sizes its own cache")),
 ];
 

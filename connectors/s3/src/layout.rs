@@ -123,7 +123,13 @@ impl Layout {
         };
         let time = match (&self.time_field, self.clock) {
             (Some(name), _) => field(name).and_then(|(json, kind)| {
-                self.millis(&json, kind).ok_or(format!("the field {name:?} is {}, and must be a time in ISO 8601 or in milliseconds (not seconds)", json.kind()))
+                self.millis(&json, kind).ok_or_else(|| match json {
+                    Json::Null => format!("the field {name:?} is missing or null, and must be a time"),
+                    _ => format!(
+                        "the field {name:?} is neither text in ISO 8601 nor a number of milliseconds (not seconds or microseconds). \
+                         Convert it with `timestamp_converter`"
+                    ),
+                })
             })?,
             (None, Clock::Record) => record.timestamp.unwrap_or(now),
             (None, Clock::Wall) => now,
@@ -192,8 +198,14 @@ impl Layout {
                     .map_or(NULL_FOLDER.into(), escape),
             )
         });
-        let values: Vec<_> =
-            times.into_iter().chain([("topic", escape(topic))]).chain(looked_up).collect();
+        // The error for an unknown placeholder lists these.
+        let patterns = ["field:NAME", "header:NAME"].map(|name| (name, String::new()));
+        let values: Vec<_> = times
+            .into_iter()
+            .chain([("topic", escape(topic))])
+            .chain(looked_up)
+            .chain(patterns)
+            .collect();
         let rendered = self.template.render(&values)?;
         let mut folder = String::new();
         for part in rendered.split('/').filter(|part| !part.is_empty()) {

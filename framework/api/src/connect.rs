@@ -187,7 +187,7 @@ impl<'a> Translation<'a> {
             }
             Rule::Ignored(reason) => self.note(key, format!("ignored: {reason}")),
             Rule::Only(values, _) if values.iter().any(|known| is(known)) => {
-                self.note(key, "ignored: Shardgate does this anyway");
+                self.note(key, "needs no setting, because Shardgate has only this behaviour");
             }
             Rule::Only(_, reason) | Rule::Refused(reason) => self.refuse(key, reason),
             Rule::Combined => {}

@@ -55,6 +55,26 @@ fn plain_json_grows_one_schema_and_a_field_of_another_kind_rejects_its_record() 
 }
 
 #[test]
+fn an_empty_object_can_gain_fields_and_arrays_can_be_nested() {
+    let registry = Registry::start();
+    for format in ["avro", "protobuf", "json_schema"] {
+        let mut rig = rig(1);
+        for value in [r#"{"b":{},"m":[[1,2]]}"#, r#"{"b":{"x":1},"m":[[3]]}"#] {
+            rig.kinesis.stream(|stream| stream.put("key", value.as_bytes()));
+        }
+        rig.pipeline["transforms"] = json!([
+            { "type": "encode", "registry": registry.url, "format": format, "derive": true },
+            { "type": "decode", "registry": registry.url },
+            { "type": "jq", "value": "[.b.x, (.m[0] | fromjson? // .)]" },
+        ]);
+        let _worker = rig.start();
+        let mut tail = rig.tail(Isolation::Committed);
+        let found: Vec<_> = tail.wait_for(2).iter().map(|message| &*message.value).collect();
+        assert_eq!(found, ["[null,[1,2]]", "[1,[3]]"], "{format}");
+    }
+}
+
+#[test]
 fn types_survive_transforms_and_a_derived_schema_and_make_a_table_s_columns() {
     let (registry, postgres, mut rig) = (Registry::start(), Postgres::started(), rig(1));
     let place = json!({ "type": "record", "name": "Place", "fields": [{ "name": "since", "type": { "type": "int", "logicalType": "date" } }] });

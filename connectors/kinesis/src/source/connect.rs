@@ -64,6 +64,17 @@ fn finish(config: &mut Translation<'_>) {
         "at_timestamp" => set_start_time(config),
         _ => config.refuse(POSITION, "expected `TRIM_HORIZON`, `LATEST` or `AT_TIMESTAMP`. `shardgate offsets import` takes sequence numbers"),
     }
+    config.note(
+        "kinesis.stream",
+        "the connector's offsets are not taken over. To continue where it stopped, use `shardgate offsets import` before the first start",
+    );
+    let converter = config.get("value.converter").unwrap_or_default();
+    if converter.ends_with("StringConverter")
+        || converter.ends_with("JsonConverter")
+            && config.is("value.converter.schemas.enable", "false")
+    {
+        config.note("value.converter", "values keep their bytes, where this converter would write them as text. Check the topic's consumers");
+    }
     const AGGREGATES: &str = "kinesis.record.deaggregation.enable";
     if !config.has("source.deaggregate") {
         config.set(AGGREGATES, "source.deaggregate", config.get(AGGREGATES).unwrap_or("false"));

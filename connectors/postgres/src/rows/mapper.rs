@@ -27,6 +27,8 @@ pub(crate) struct RowMapper<'a> {
     pub on_unknown_field: OnUnknownField,
     evolves: bool,
     infers_columns: bool,
+    /// Whether records' keys have chosen the primary key.
+    infers_key: bool,
     /// Set once a field needed a new or a wider column, if the table evolves.
     pub needs_change: bool,
     /// Set once a field had no column. The column may have been added since the table was read.
@@ -53,6 +55,10 @@ impl<'t> RowMapper<'t> {
         Self {
             evolves,
             infers_columns,
+            infers_key: settings.creates_tables
+                && !settings.lists_columns
+                && settings.is_upsert
+                && settings.key.is_empty(),
             needs_change: false,
             table,
             on_tombstone,
@@ -98,6 +104,10 @@ impl<'t> RowMapper<'t> {
                 return Err("the record is a tombstone; see `on_tombstone`".into());
             }
             _ => {}
+        }
+        if self.infers_key && record.key.as_deref().is_some_and(|key| is_wider(key, table)) {
+            return Err("the record's key has more fields than the table's primary key, so it could replace another key's row. \
+                        Change the primary key, or set `key`".into());
         }
         let mut cells = self.cells(record)?;
         if let Some(key) =
@@ -176,7 +186,25 @@ impl<'t> RowMapper<'t> {
         if field.is_unchanged() {
             return Ok(if self.table.key.is_empty() { Cell::Absent } else { Cell::Unchanged });
         }
-        self.needs_change |= self.evolves && column.sql_type.fit(json, field.kind()) != Fit::Fits;
+        if self.evolves && column.sql_type.fit(json, field.kind()) != Fit::Fits {
+            self.needs_change = true;
+            return Err(format!(
+                "does not fit its {} column, which the server refuses to widen",
+                column.sql_type
+            ));
+        }
+        if self.infers_columns
+            && column.sql_type.scalar.changes_text(json)
+            && !column.sql_type.is_array
+        {
+            return Err(format!(
+                "is a string that its {} column would not keep as it is. Alter the column to `text`",
+                column.sql_type
+            ));
+        }
+        if column.kind == Kind::Json && field.may_be_json_text() {
+            return cell::from_json(json, column.kind, &Type::Json);
+        }
         if let (Type::Decimal { .. }, Scalar::Numeric(Some((_, scale)))) =
             (field.kind(), column.sql_type.scalar)
             && !column.sql_type.is_array
@@ -200,10 +228,12 @@ impl<'t> RowMapper<'t> {
         if self.on_unknown_field == OnUnknownField::Ignore || self.infers_columns && !has_value {
             return Ok(());
         }
-        Err(if self.evolves {
+        Err(if self.evolves && self.table.columns.len() >= MAX_COLUMNS {
             format!(
-                "the sink cannot add a column for the field {name:?}: the name is not valid, or the table has {MAX_COLUMNS} columns"
+                "the sink adds no column for the field {name:?}, because the table has {MAX_COLUMNS} columns"
             )
+        } else if self.evolves {
+            format!("the field {name:?} has a name that no new column can have")
         } else {
             format!(
                 "the table has no column that takes the field {name:?}; see `on_unknown_field` and `evolve`"
@@ -247,6 +277,16 @@ impl<'t> RowMapper<'t> {
             ))
         })
     }
+}
+
+/// Whether `key` is an object with more fields than the table has key columns.
+fn is_wider(key: &[u8], table: &Table) -> bool {
+    let (mut fields, commas) = (0, key.iter().filter(|byte| **byte == b',').count());
+    let count = |_: &str, _| {
+        fields += 1;
+        Ok(())
+    };
+    commas >= table.key.len() && each_field(key, count).is_ok() && fields > table.key.len()
 }
 
 fn has_surrogate(json: &[u8]) -> bool {

@@ -1,18 +1,27 @@
 //! Creates and alters the user's tables.
 
 use shardgate_api::{Error, Record, Result, without_deadline};
-use tracing::info;
+use tokio_postgres::types::ToSql;
+use tracing::{info, warn};
 
 use super::Table;
-use super::name::{TableName, quote, quote_all};
+use super::name::{TableName, literal, quote, quote_all};
 use super::plan::{Change, Plan};
 use super::sql_type::Scalar;
 use crate::client::connection::Connection;
+use crate::client::errors::{describe, may_be_of_row};
 use crate::rows::cell::{self, Cell};
 use crate::settings::Settings;
 
 /// Records can create tables until their schema has this many.
 const MAX_TABLES: i64 = 1000;
+
+/// Counts the tables in the schema `$1`, and says whether something other than a table has the name `$2`.
+const SCHEMA: &str = "
+    SELECT (SELECT count(*) FROM pg_class WHERE relnamespace = n.oid AND relkind IN ('r', 'p') AND NOT relispartition),
+           EXISTS (SELECT FROM pg_class WHERE relnamespace = n.oid AND relname = $2 AND relkind NOT IN ('r', 'p', 'v', 'f'))
+           OR EXISTS (SELECT FROM pg_type WHERE typnamespace = n.oid AND typname = $2 AND typrelid = 0 AND typelem = 0)
+    FROM (SELECT (SELECT oid FROM pg_namespace WHERE nspname = $1)) n (oid)";
 
 /// The definitions of the columns that the settings list.
 async fn configured_columns(connection: &Connection, settings: &Settings) -> Result<Vec<String>> {
@@ -57,13 +66,16 @@ pub(crate) async fn create(
 ) -> Result<Result<(), String>> {
     let action = format!("create the table {name}");
     if settings.table.fixed().is_none() {
-        let select = "SELECT count(*) FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace \
-            WHERE nspname = $1 AND relkind IN ('r', 'p') AND NOT relispartition";
-        let row =
-            connection.run(&action, connection.client.query_one(select, &[&name.schema])).await?;
+        let parameters: [&(dyn ToSql + Sync); 2] = [&name.schema, &name.name];
+        let row = connection.run(&action, connection.client.query_one(SCHEMA, &parameters)).await?;
         if row.get::<_, i64>(0) >= MAX_TABLES {
             return Ok(Err(format!(
                 "its table {name} does not exist, and the sink creates none in a schema that has {MAX_TABLES}"
+            )));
+        }
+        if row.get(1) {
+            return Ok(Err(format!(
+                "its table {name} cannot be created, because an index, a sequence or a type has that name"
             )));
         }
     }
@@ -78,21 +90,21 @@ pub(crate) async fn create(
             )));
         }
         if settings.is_upsert {
-            let with_key = records.iter().find(|record| record.key.is_some());
-            key = with_key.map_or(key, |record| plan.primary_key(record));
-            let exists = |column: &String| {
-                plan.has(column) || settings.columns.iter().any(|(own, _)| own == column)
-            };
-            if key.is_empty() || !key.iter().all(exists) {
+            let Some(found) = records.iter().find_map(|record| plan.primary_key(record)) else {
                 return Ok(Err(format!(
                     "its table {name} does not exist, and the record has no columns for a primary key. Set `key` to fields that it has, or give it a key that is a JSON object"
                 )));
-            }
+            };
+            key = found;
         }
-        parts.splice(
-            0..0,
-            plan.changes.iter().map(|new| format!("{} {}", quote(&new.name), new.sql_type)),
-        );
+        let mut inferred = Vec::new();
+        for change in &plan.changes {
+            let is_key = key.contains(&change.name);
+            let default =
+                if is_key { String::new() } else { default(connection, change, &action).await? };
+            inferred.push(format!("{} {}{default}", quote(&change.name), change.sql_type));
+        }
+        parts.splice(0..0, inferred);
     }
     connection
         .run(&action, connection.client.batch_execute(&create_statement(name, parts, &key)))
@@ -123,9 +135,12 @@ pub(crate) async fn evolve(
     let table = Table::read(connection, settings, name).await?.ok_or_else(|| name.missing())?;
     for change in changes_for(&table)? {
         if change.field.is_some() {
-            add_column(connection, name, &change, &action).await?;
-        } else {
-            widen_column(connection, &table, &change, &action).await?;
+            let (column, default) =
+                (quote(&change.name), default(connection, &change, &action).await?);
+            let add = format!("ALTER TABLE {name} ADD {column} {}{default}", change.sql_type);
+            connection.run(&action, client.batch_execute(&add)).await?;
+        } else if !widen_column(connection, &table, &change, &action).await? {
+            continue;
         }
         let verb = if change.field.is_some() { "adding" } else { "widening" };
         info!(table = %name, column = ?change.name, r#type = %change.sql_type, "{verb} a column");
@@ -133,38 +148,46 @@ pub(crate) async fn evolve(
     Ok(true)
 }
 
-/// The existing rows get the field's default, as they did at the origin.
-async fn add_column(
-    connection: &Connection,
-    table: &TableName,
-    change: &Change,
-    action: &str,
-) -> Result<()> {
-    let (client, column, sql_type) = (&connection.client, quote(&change.name), change.sql_type);
-    let add = format!("ALTER TABLE {table} ADD {column} {sql_type}");
+/// The `DEFAULT` clause of a new column. It is empty if the field has no default that the server can read.
+///
+/// At the origin, every older row got this value. The column keeps it as its default, because records
+/// from before the field existed can still arrive from other partitions.
+async fn default(connection: &Connection, change: &Change, action: &str) -> Result<String> {
     let default =
         change.field.as_ref().and_then(|field| Some((field.default_value()?.to_string(), field)));
-    let default = default
+    let cell = default
         .as_ref()
-        .and_then(|(json, field)| cell::from_json(json, sql_type.into(), field.kind()).ok());
-    let Some(default @ Cell::Text(_)) = default else {
-        return connection.run(action, client.batch_execute(&add)).await;
+        .and_then(|(json, field)| cell::from_json(json, change.sql_type.into(), field.kind()).ok());
+    let Some(Cell::Text(text)) =
+        cell.filter(|cell| !matches!(cell, Cell::Text(text) if text.contains(&0)))
+    else {
+        return Ok(String::new());
     };
-    // A DDL statement takes no parameters, so the value travels in a setting.
-    let set = "SELECT set_config('shardgate.default', $1, true)";
-    connection.run(action, client.execute(set, &[&default])).await?;
-    let add = format!(
-        "{add} DEFAULT current_setting('shardgate.default')::{sql_type}; ALTER TABLE {table} ALTER {column} DROP DEFAULT"
-    );
-    connection.run(action, client.batch_execute(&add)).await
+    let value = format!("{}::{}", literal(&String::from_utf8_lossy(&text)), change.sql_type);
+    let probe = format!("SAVEPOINT change; SELECT {value}; RELEASE change");
+    match connection.attempt(action, connection.client.batch_execute(&probe)).await? {
+        Ok(()) => Ok(format!(" DEFAULT {value}")),
+        Err(error) => undo(connection, action, error).await.map(|()| String::new()),
+    }
 }
 
+/// Returns to the savepoint `change`, or fails if `error` is not about that change.
+async fn undo(connection: &Connection, action: &str, error: tokio_postgres::Error) -> Result<()> {
+    if !may_be_of_row(&error) {
+        return Err(connection.failed(action, error));
+    }
+    let undo = connection.client.batch_execute("ROLLBACK TO change; RELEASE change");
+    connection.run(action, undo).await
+}
+
+/// Returns false if the server refuses a change that only undeclared values need, as it does for a column
+/// that a view uses. Their records are then rejected.
 async fn widen_column(
     connection: &Connection,
     table: &Table,
     change: &Change,
     action: &str,
-) -> Result<()> {
+) -> Result<bool> {
     let (column, new) = (quote(&change.name), change.sql_type);
     let old = table.find(&change.name).map(|index| table.columns[index].sql_type.scalar);
     // The direct cast from a float to `numeric` drops digits.
@@ -173,10 +196,20 @@ async fn widen_column(
     let using = if is_exact { format!(" USING {column}::text::{new}") } else { String::new() };
     // The server rewrites the table, which takes as long as the table is large.
     let alter = format!(
-        "SET LOCAL statement_timeout = 0; ALTER TABLE {} ALTER {column} TYPE {new}{using}; SET LOCAL statement_timeout TO DEFAULT",
+        "SAVEPOINT change; SET LOCAL statement_timeout = 0; ALTER TABLE {} ALTER {column} TYPE {new}{using}; \
+         SET LOCAL statement_timeout TO DEFAULT; RELEASE change",
         table.name
     );
-    without_deadline(connection.client.batch_execute(&alter))
-        .await
-        .map_err(|error| connection.failed(action, error))
+    match without_deadline(connection.client.batch_execute(&alter)).await {
+        Ok(()) => Ok(true),
+        Err(error) if change.is_declared => {
+            Err(connection.failed(&format!("widen the column {column} of {}", table.name), error))
+        }
+        Err(error) => {
+            let cause = describe(&error);
+            undo(connection, action, error).await?;
+            warn!(table = %table.name, column = ?change.name, r#type = %new, "cannot widen a column: {cause}");
+            Ok(false)
+        }
+    }
 }

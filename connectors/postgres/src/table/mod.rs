@@ -104,6 +104,7 @@ const COLUMNS: &str = "
                     SELECT typbasetype, typtypmod, depth + 1 FROM chain JOIN pg_type d ON d.oid = id AND d.typtype = 'd')
                   SELECT * FROM chain ORDER BY depth DESC LIMIT 1) base
     WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped
+      AND (SELECT relkind FROM pg_class WHERE oid = attrelid) IN ('r', 'p', 'v', 'f')
     ORDER BY attnum";
 
 impl Table {
@@ -199,8 +200,10 @@ impl Table {
 
     /// The column with this name, or else the column whose name differs only in letter case.
     pub(crate) fn find(&self, name: &str) -> Option<usize> {
-        let name = as_in_catalog(name);
-        self.by_name.get(name).or_else(|| self.by_name.get(&name.to_lowercase())).copied()
+        let cut = as_in_catalog(name);
+        let found = self.by_name.get(cut).or_else(|| self.by_name.get(&cut.to_lowercase()));
+        // A letter can be longer in lower case.
+        found.or_else(|| self.by_name.get(as_in_catalog(&name.to_lowercase()))).copied()
     }
 
     /// Whether the server computes the column of this name.

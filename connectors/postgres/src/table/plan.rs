@@ -1,6 +1,6 @@
 //! Finds the columns that records need. No I/O.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use shardgate_api::schema::{Schema, Type};
 use shardgate_api::{Error, Record, Result};
@@ -14,17 +14,24 @@ use crate::settings::{Part, Settings};
 /// Records can add columns until a table has this many. PostgreSQL allows 1,600.
 pub(crate) const MAX_COLUMNS: usize = 1000;
 
+/// PostgreSQL's limit.
+const MAX_KEY_COLUMNS: usize = 32;
+
 /// Every table has these already.
 const SYSTEM_COLUMNS: [&str; 6] = ["tableoid", "xmin", "cmin", "xmax", "cmax", "ctid"];
 
 /// A column to add, or to give a wider type.
+#[derive(Clone)]
 pub(crate) struct Change {
     pub name: String,
     pub sql_type: SqlType,
     /// The field of a new column. `None` if the column exists.
     pub field: Option<Schema>,
+    /// Whether a declared type needs the change, and not only an undeclared value.
+    pub is_declared: bool,
 }
 
+#[derive(Clone)]
 pub(crate) struct Plan<'a> {
     settings: &'a Settings,
     /// `None` if the table does not exist yet.
@@ -58,12 +65,12 @@ impl<'a> Plan<'a> {
         Ok(plan)
     }
 
-    pub(crate) fn has(&self, name: &str) -> bool {
+    fn has(&self, name: &str) -> bool {
         self.by_name.contains_key(&as_in_catalog(name).to_lowercase())
     }
 
     /// Takes account of one field.
-    pub(crate) fn note(&mut self, name: &str, json: &str, field: &Schema) -> Result<(), String> {
+    fn note(&mut self, name: &str, json: &str, field: &Schema) -> Result<(), String> {
         let column = self.table.and_then(|table| Some(&table.columns[table.find(name)?]));
         let name = column.map_or_else(
             || as_in_catalog(&self.settings.folded(name)).to_owned(),
@@ -75,16 +82,22 @@ impl<'a> Plan<'a> {
             .or(column.map(|column| column.sql_type));
         // A placeholder shows only the type that is declared.
         let json = if field.is_unchanged() { "null" } else { json };
+        let is_declared = *field.kind() != Type::Unknown;
         let Some(current) = current else {
             let needed = SqlType::of_declared(field.kind()).or_else(|| SqlType::of_json(json));
             if let Some(sql_type) = needed.filter(|_| self.may_add(&name)) {
-                self.push(Change { name, sql_type, field: Some(field.clone()) });
+                self.push(Change { name, sql_type, field: Some(field.clone()), is_declared });
             }
             return Ok(());
         };
         match (current.fit(json, field.kind()), planned) {
-            (Fit::Widen(wider), Some(index)) => self.changes[index].sql_type = wider,
-            (Fit::Widen(sql_type), None) => self.push(Change { name, sql_type, field: None }),
+            (Fit::Widen(wider), Some(index)) => {
+                self.changes[index].sql_type = wider;
+                self.changes[index].is_declared |= is_declared;
+            }
+            (Fit::Widen(sql_type), None) => {
+                self.push(Change { name, sql_type, field: None, is_declared })
+            }
             (Fit::Conflict, _) if self.settings.evolves => {
                 return Err(format!(
                     "the column {} has the type {current}, and its field has become {}. Changing the column could lose data, \
@@ -112,8 +125,24 @@ impl<'a> Plan<'a> {
         self.changes.push(change);
     }
 
-    /// Returns the primary key of a new table, and adds the columns that only the key of `record` has.
-    pub(crate) fn primary_key(&mut self, record: &Record) -> Vec<String> {
+    /// Returns the primary key of a new table, and adds the columns that only the key of `record` has. If
+    /// the record gives no usable key, the plan stays as it is.
+    pub(crate) fn primary_key(&mut self, record: &Record) -> Option<Vec<String>> {
+        let mut extended = self.clone();
+        let key = extended.add_key(record);
+        let exists = |column: &String| {
+            extended.has(column) || self.settings.columns.iter().any(|(own, _)| own == column)
+        };
+        let is_usable = (1..=MAX_KEY_COLUMNS).contains(&key.len())
+            && key.iter().all(exists)
+            && HashSet::<&String>::from_iter(&key).len() == key.len();
+        is_usable.then(|| {
+            *self = extended;
+            key
+        })
+    }
+
+    fn add_key(&mut self, record: &Record) -> Vec<String> {
         let (mut key, schema) = (self.settings.key.clone(), record.annotations.key_schema());
         let (is_given, bytes) = (!key.is_empty(), record.key.as_deref().unwrap_or_default());
         let _ = each_field(bytes, |name, json| {

@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use shardgate_api::schema::{TimeUnit, Type};
+use shardgate_api::json::Json;
+use shardgate_api::schema::{Schema, TimeUnit, Type};
 
 /// PostgreSQL's limits.
 const MAX_PRECISION: u32 = 1000;
@@ -177,6 +178,8 @@ impl SqlType {
             Scalar::Integer(19) if json.parse::<i64>().is_ok() => return Fit::Fits,
             Scalar::Integer(_) if json.parse::<i64>().is_ok() => Scalar::Integer(19),
             Scalar::Integer(_) => Scalar::Numeric(None),
+            Scalar::Real if !keeps_digits(json, Type::Float32) => Scalar::Numeric(None),
+            Scalar::Double if !keeps_digits(json, Type::Float64) => Scalar::Numeric(None),
             Scalar::Numeric(Some((whole, scale))) => match digits(json) {
                 (before, after) if before <= whole.into() && after <= scale.into() => {
                     return Fit::Fits;
@@ -187,6 +190,17 @@ impl SqlType {
         };
         Fit::Widen(scalar.into())
     }
+}
+
+/// Whether a float of the type `float` keeps all digits of a JSON number.
+fn keeps_digits(number: &str, float: Type) -> bool {
+    let safe_length = if float == Type::Float32 { 6 } else { 15 };
+    if number.len() <= safe_length && !number.contains(['e', 'E']) {
+        return true;
+    }
+    let schema = Schema::new(float);
+    let fitted = Json::parse(&number.to_owned().into()).and_then(|json| schema.fit(&json));
+    fitted.is_ok_and(|fitted| fitted == schema)
 }
 
 /// How many digits a JSON number needs before and after its point.
@@ -204,6 +218,20 @@ pub(crate) fn digits(number: &str) -> (i64, i64) {
 }
 
 impl Scalar {
+    /// Whether the server would change the JSON string `json` to fit this type, as in `"007"` or `"no"`.
+    pub(crate) fn changes_text(self, json: &str) -> bool {
+        let text = json.trim_matches('"');
+        match self {
+            _ if !json.starts_with('"') => false,
+            Self::Boolean => !["true", "false"].contains(&text),
+            _ if self.is_number() => {
+                !["NaN", "Infinity", "-Infinity"].contains(&text)
+                    && serde_json::from_str::<serde_json::Number>(text).is_err()
+            }
+            _ => false,
+        }
+    }
+
     fn is_number(self) -> bool {
         matches!(self, Self::Integer(_) | Self::Real | Self::Double | Self::Numeric(_))
     }
@@ -273,8 +301,6 @@ impl fmt::Display for SqlType {
 
 #[cfg(test)]
 mod tests {
-    use shardgate_api::schema::Schema;
-
     use super::*;
 
     #[test]

@@ -12,6 +12,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use shardgate_api::{Error, Record, Result};
+use tokio_postgres::error::SqlState;
 use tracing::{info, warn};
 
 use self::statements::Statements;
@@ -362,7 +363,17 @@ impl RowWriter {
             // TRUNCATE refuses a table that a foreign key refers to.
             None => {
                 let verb = if table.has_triggers { "DELETE FROM" } else { "TRUNCATE" };
-                connection.run(&action, client.batch_execute(&format!("{verb} {name}"))).await?;
+                let statement = format!("{verb} {name}");
+                let done = connection.attempt(&action, client.batch_execute(&statement)).await?;
+                done.map_err(|error| {
+                    let is_referred_to = error.code() == Some(&SqlState::FOREIGN_KEY_VIOLATION);
+                    let advice = if is_referred_to {
+                        " until you drop the foreign key or give it ON DELETE CASCADE"
+                    } else {
+                        ""
+                    };
+                    connection.failed(&format!("{action}{advice}"), error)
+                })?;
             }
         }
         info!(table = %name, "truncating a table");

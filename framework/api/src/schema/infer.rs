@@ -1,5 +1,6 @@
 //! Infers the types that a schema does not declare.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use super::{Fields, Schema, Type};
@@ -9,6 +10,9 @@ use crate::{Error, Result};
 /// The limits of an inferred schema.
 const MAX_DEPTH: usize = 24;
 const MAX_FIELDS: usize = 2000;
+
+/// Each object is compared with every field of its type. One value may need this many comparisons.
+const MAX_COMPARISONS: usize = 8_000_000;
 
 /// A double keeps every decimal number with this many significant digits.
 const FLOAT_DIGITS: usize = 15;
@@ -30,9 +34,10 @@ impl Schema {
     /// - Null leaves the type unknown. No inferred field is required.
     ///
     /// Rejects a value of another kind than its type, such as a string for a number. Also rejects a
-    /// value that is nested more than 24 levels deep, or has more than 2,000 fields in one object.
+    /// value that is nested more than 24 levels deep, has more than 2,000 fields in one object, or whose
+    /// objects have more than 8 million fields, counting those that each lacks.
     pub fn fit(&self, json: &Json) -> Result<Self> {
-        self.fit_at(json, 0).map_err(|Misfit { mut path, reason }| {
+        self.fit_at(json, 0, &Cell::new(0)).map_err(|Misfit { mut path, reason }| {
             path.reverse();
             match path.join(".") {
                 path if path.is_empty() => Error::reject(format!("it {reason}")),
@@ -41,7 +46,7 @@ impl Schema {
         })
     }
 
-    fn fit_at(&self, json: &Json, depth: usize) -> Result<Self, Misfit> {
+    fn fit_at(&self, json: &Json, depth: usize, comparisons: &Cell<usize>) -> Result<Self, Misfit> {
         let misfit = |reason| Err(Misfit { path: Vec::new(), reason });
         let fit_all = |item: &Self, values: &mut dyn Iterator<Item = &Json>| {
             let mut item = item.clone();
@@ -50,7 +55,7 @@ impl Schema {
             for _ in 0..2 {
                 let before = item.clone();
                 for value in &values {
-                    item = item.fit_at(value, depth + 1)?;
+                    item = item.fit_at(value, depth + 1, comparisons)?;
                 }
                 if item == before {
                     break;
@@ -77,11 +82,11 @@ impl Schema {
             (Type::Map(item), Json::Object(entries)) => {
                 Type::Map(fit_all(item, &mut entries.iter().map(|(_, value)| value))?)
             }
-            (Type::Unknown, Json::Object(object)) => {
-                Type::Struct(fit_fields(&Fields::default(), object, depth)?.unwrap_or_default())
-            }
+            (Type::Unknown, Json::Object(object)) => Type::Struct(
+                fit_fields(&Fields::default(), object, depth, comparisons)?.unwrap_or_default(),
+            ),
             (Type::Struct(fields), Json::Object(object)) => {
-                match fit_fields(fields, object, depth)? {
+                match fit_fields(fields, object, depth, comparisons)? {
                     Some(fields) => Type::Struct(fields),
                     None => return Ok(self.clone()),
                 }
@@ -99,13 +104,25 @@ impl Schema {
 }
 
 /// Returns `None` if the fields need no change.
-fn fit_fields(fields: &Fields, object: &Object, depth: usize) -> Result<Option<Fields>, Misfit> {
+fn fit_fields(
+    fields: &Fields,
+    object: &Object,
+    depth: usize,
+    comparisons: &Cell<usize>,
+) -> Result<Option<Fields>, Misfit> {
     crate::work::spend(fields.iter().len());
+    comparisons.update(|count| count + fields.iter().len());
+    if comparisons.get() > MAX_COMPARISONS {
+        let reason = "has too many objects with too many different fields".into();
+        return Err(Misfit { path: Vec::new(), reason });
+    }
     let fit = |name: &str, field: &Schema| {
-        field.fit_at(object.get(name).unwrap_or(&Json::Null), depth + 1).map_err(|mut misfit| {
-            misfit.path.push(name.chars().take(80).collect());
-            misfit
-        })
+        field.fit_at(object.get(name).unwrap_or(&Json::Null), depth + 1, comparisons).map_err(
+            |mut misfit| {
+                misfit.path.push(name.chars().take(80).collect());
+                misfit
+            },
+        )
     };
     let mut changed = Vec::new();
     for (name, field) in fields.iter() {
@@ -181,4 +198,17 @@ fn keeps_digits(number: &Number, float: impl std::fmt::LowerExp) -> bool {
 fn significant(number: &str) -> String {
     let mantissa = number.split(['e', 'E']).next().unwrap_or_default();
     mantissa.replace(['-', '.'], "").trim_matches('0').to_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn many_objects_that_lack_many_fields_are_rejected() {
+        let wide: Vec<_> = (0..2000).map(|index| format!("\"f{index}\":1")).collect();
+        let text = format!("[{{{}}}{}]", wide.join(","), ",{}".repeat(5000));
+        let error = Schema::unknown().fit(&Json::parse(&text.into()).unwrap()).unwrap_err();
+        assert!(error.to_string().contains("too many objects"), "{error}");
+    }
 }

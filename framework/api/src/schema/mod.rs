@@ -116,6 +116,8 @@ impl Type {
     }
 }
 
+const POSSIBLE_JSON_TEXT: &str = "shardgate.possible_json_text";
+
 /// A [`Type`] with its attributes. Clones share their contents, and hashing takes constant time.
 #[derive(Clone, Debug)]
 pub struct Schema(Arc<Node>);
@@ -210,6 +212,19 @@ impl Schema {
     /// that updates rows must keep what the row has.
     pub fn is_unchanged(&self) -> bool {
         self.0.definition.is_unchanged
+    }
+
+    /// The schema of a string from a source that sends JSON as text, and declares no types. A sink
+    /// parses the string only if its destination holds JSON.
+    pub fn possible_json_text() -> &'static Self {
+        static TEXT: LazyLock<Schema> =
+            LazyLock::new(|| Schema::unknown().with_parameter(POSSIBLE_JSON_TEXT, "true"));
+        &TEXT
+    }
+
+    /// Whether this schema stems from [`possible_json_text`](Self::possible_json_text).
+    pub fn may_be_json_text(&self) -> bool {
+        self.parameter(POSSIBLE_JSON_TEXT).is_some()
     }
 
     /// Whether no part has the type [`Type::Unknown`].

@@ -14,7 +14,7 @@ pub(crate) enum Shape {
     Scalar(Scalar),
     /// An enum symbol, or an enum number that has no symbol.
     Symbol,
-    /// Stored as JSON text: a union of several types, a recursive type, or a type without fields.
+    /// Stored as JSON text: a union of several types, or a recursive type.
     Json,
     /// A type whose only value is null.
     Null,
@@ -23,6 +23,13 @@ pub(crate) enum Shape {
     List(Box<Slot>),
     Map(Box<Slot>),
     Struct(Vec<(Text, Slot)>),
+}
+
+impl Shape {
+    /// Parquet has no group without fields, so there such a struct is JSON text.
+    pub(crate) fn without_empty_struct(self) -> Self {
+        if matches!(&self, Self::Struct(fields) if fields.is_empty()) { Self::Json } else { self }
+    }
 }
 
 pub(crate) struct Slot {
@@ -86,10 +93,6 @@ impl<T: PartialEq> Expansion<T> {
         self.within.push(id);
         let shape = expand(self)?;
         self.within.pop();
-        Ok(if matches!(&shape, Shape::Struct(fields) if fields.is_empty()) {
-            Shape::Json
-        } else {
-            shape
-        })
+        Ok(shape)
     }
 }

@@ -10,6 +10,7 @@ use shardgate_api::{Error, Result};
 
 use super::{Typed, geometry, times};
 use crate::codec::error::{CodecError, CodecResult};
+use crate::codec::limits::Meter;
 use crate::codec::scalar::decimal;
 
 /// The cache is emptied once its schemas take this much memory.
@@ -18,6 +19,9 @@ const MAX_CACHED_BYTES: usize = 4 << 20;
 /// Debezium gives a bit string of varying length this length.
 const VARYING: usize = i32::MAX as usize;
 const MAX_BITS: usize = 1 << 20;
+
+/// A longer default is left out. A few bytes of a schema can otherwise become `MAX_BITS` for each field.
+const MAX_DEFAULT_BITS: usize = 4096;
 
 /// Converts a value that is not null, from its old schema to its new type. `None` if it is malformed.
 type Convert = fn(&Json, &Schema, &Type) -> Option<Json>;
@@ -83,7 +87,8 @@ impl LogicalTypes {
             cache.0.insert(schema.clone(), new.clone());
             new
         });
-        let json = convert_value(json, schema, &new).map_err(Error::reject)?;
+        let json =
+            convert_value(json, schema, &new, &mut Meter::default()).map_err(Error::reject)?;
         Ok((json, new))
     }
 }
@@ -108,34 +113,39 @@ fn convert_schema(schema: &Schema) -> Schema {
         })
     };
     let default = schema.default_value().and_then(|default| convert(&default, schema, &kind));
+    let is_short = |default: &Json| {
+        kind != Type::String || default.as_str().is_none_or(|text| text.len() <= MAX_DEFAULT_BITS)
+    };
+    let default = default.filter(is_short);
     schema
         .converted_to(kind)
         .with_default(&default.filter(|default| !is_zero(default)).unwrap_or_default())
 }
 
-fn convert_value(json: &Json, old: &Schema, new: &Schema) -> CodecResult<Json> {
+fn convert_value(json: &Json, old: &Schema, new: &Schema, meter: &mut Meter) -> CodecResult<Json> {
     if old == new || old.is_unchanged() || *json == Json::Null {
         return Ok(json.clone());
     }
     if let Some((kind, convert)) = logical(old) {
         let name = old.name().map_or("", |name| name);
-        return convert(json, old, &kind)
-            .ok_or_else(|| CodecError::new(format!("is not a valid {name}")));
+        let converted = convert(json, old, &kind);
+        return meter.take_text(
+            converted.ok_or_else(|| CodecError::new(format!("is not a valid {name}")))?,
+        );
     }
     match (json, old.kind(), new.kind()) {
         (Json::Array(items), Type::Array(old), Type::Array(new)) => {
             let items = items.iter().enumerate();
             let items = items.map(|(index, item)| {
-                convert_value(item, old, new).map_err(|error| error.in_item(index))
+                convert_value(item, old, new, meter).map_err(|error| error.in_item(index))
             });
             items.collect::<CodecResult<Vec<_>>>().map(Json::from)
         }
         (Json::Object(object), ..) => {
             let fields = object.iter().map(|(name, value)| {
                 let value = match old.field(name).zip(new.field(name)) {
-                    Some((old, new)) => {
-                        convert_value(value, old, new).map_err(|error| error.in_field(name))?
-                    }
+                    Some((old, new)) => convert_value(value, old, new, meter)
+                        .map_err(|error| error.in_field(name))?,
                     None => value.clone(),
                 };
                 Ok((name.clone(), value))
@@ -177,4 +187,17 @@ fn sparse_vector(json: &Json, _: &Schema, _: &Type) -> Option<Json> {
     let Json::Array(entries) = json.get("vector")? else { return None };
     let entries = entries.iter().map(entry).collect::<Option<Vec<_>>>()?;
     Some(format!("{{{}}}/{}", entries.join(","), whole(json.get("dimensions")?)?).into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn short_values_that_become_long_bit_strings_are_limited() {
+        let bits = Schema::new(Type::Bytes).named("io.debezium.data.Bits");
+        let schema = Schema::new(Type::Array(bits.with_parameter("length", "1048576")));
+        let converted = LogicalTypes::default().convert(&vec![Json::from(""); 40].into(), &schema);
+        assert!(converted.err().unwrap().to_string().contains("32MiB"));
+    }
 }

@@ -6,6 +6,8 @@ mod metadata;
 mod placeholder;
 mod times;
 
+use std::sync::Once;
+
 use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::ConfigError;
@@ -15,6 +17,7 @@ use shardgate_api::{
     Annotations, Context, Error, Header, Payload, Record, Result, Scope, Transform,
     TransformConfig, Verdict,
 };
+use tracing::warn;
 
 use self::logical::LogicalTypes;
 use self::metadata::Metadata;
@@ -45,6 +48,9 @@ pub(crate) struct DebeziumConfig {
     add_headers_prefix: Option<String>,
     /// A field of the row whose value becomes the record's topic.
     route_by_field: Option<String>,
+    /// Whether the event's `source.table` becomes the record's topic. The tombstone after a delete event names no table, so it is dropped.
+    #[serde(default)]
+    route_by_table: bool,
     /// Debezium 2's key, which replaces `delete_tombstone_handling_mode` together with `drop_tombstones`.
     delete_handling_mode: Option<OldDeletes>,
     /// Debezium 2's key for dropping the tombstone that follows a delete event.
@@ -134,6 +140,12 @@ impl TransformConfig for DebeziumConfig {
                 return Err(error.under("delete_tombstone_handling_mode"));
             }
         };
+        let route_by_field = self.route_by_field.filter(|field| !field.is_empty());
+        if self.route_by_table && route_by_field.is_some() {
+            return Err(ConfigError::new("does not go with `route_by_field`; remove one")
+                .under("route_by_table"));
+        }
+        let drops_tombstones = drops_tombstones || self.route_by_table;
         let deletes_rows = deletes == OldDeletes::None || !drops_tombstones;
         let placeholder = Placeholder::new(self.unavailable_value_placeholder.as_deref());
         Ok(Debezium {
@@ -144,7 +156,9 @@ impl TransformConfig for DebeziumConfig {
                 .map_err(|error| error.under("unavailable_value_placeholder"))?,
             fields: Metadata::list(&self.add_fields, self.add_fields_prefix.as_deref()),
             headers: Metadata::list(&self.add_headers, self.add_headers_prefix.as_deref()),
-            route_by_field: self.route_by_field.filter(|field| !field.is_empty()),
+            route_by_field,
+            route_by_table: self.route_by_table,
+            schemaless_warning: Once::new(),
             envelope: Envelope::default(),
             types: LogicalTypes::default(),
         })
@@ -159,6 +173,8 @@ struct Debezium {
     fields: Vec<Metadata>,
     headers: Vec<Metadata>,
     route_by_field: Option<String>,
+    route_by_table: bool,
+    schemaless_warning: Once,
     envelope: Envelope,
     types: LogicalTypes,
 }
@@ -232,6 +248,11 @@ impl Debezium {
                 event.1.field(name).unwrap_or(Schema::unknown()),
             )
         };
+        if self.route_by_table && operation != "m" {
+            let table = part("source").0.get("table").and_then(Json::as_str);
+            record.topic =
+                Some(table.ok_or_else(|| Error::reject("the event has no `source.table`"))?.into());
+        }
         let (json, schema) = match (operation, self.deletes) {
             ("c" | "r" | "u", _) => part("after"),
             ("d", OldDeletes::None | OldDeletes::Rewrite) => part("before"),
@@ -264,6 +285,13 @@ impl Debezium {
             return Ok(Verdict::Keep);
         }
         let (mut row, mut schema) = self.row(json, schema)?;
+        if *event.1.kind() == Type::Unknown {
+            self.schemaless_warning.call_once(|| warn!(
+                "Debezium's events have no schemas, so its default encodings of decimals and times cannot be read. \
+                 Enable schemas, or set `decimal.handling.mode=string` and `time.precision.mode=isostring`"
+            ));
+            schema = mark_json_texts(&row, &schema);
+        }
         let deleted = (self.deletes == OldDeletes::Rewrite).then(|| {
             ("__deleted", ((operation == "d").to_string().into(), Schema::new(Type::String)))
         });
@@ -275,6 +303,16 @@ impl Debezium {
         record.value = Some(Payload::from(Json::from(row)).with_schema(Some(schema)));
         Ok(Verdict::Keep)
     }
+}
+
+/// Debezium sends a JSON column as text. Without a schema, any string of `row` may be one.
+fn mark_json_texts(row: &Object, schema: &Schema) -> Schema {
+    let fields = row.iter().map(|(name, value)| {
+        let field = schema.field(name).unwrap_or(Schema::unknown());
+        let is_text = value.as_str().is_some() && !field.is_unchanged();
+        (&**name, if is_text { Schema::possible_json_text() } else { field }.clone())
+    });
+    schema.with_kind(Type::Struct(fields.collect()))
 }
 
 impl Transform for Debezium {
@@ -294,6 +332,9 @@ impl Transform for Debezium {
         };
         match (event.0.get("op").and_then(Json::as_str), event.0.get("source")) {
             (Some(operation), Some(Json::Object(_))) => self.apply_event(record, operation, &event),
+            _ if self.route_by_table => {
+                Err(Error::reject("the value is no change event, which `route_by_table` needs"))
+            }
             // The connector may have unwrapped the event already.
             _ => {
                 let (row, schema) = self.row(&event.0, &event.1)?;

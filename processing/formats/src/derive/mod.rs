@@ -59,6 +59,29 @@ pub(crate) fn prepare(json: &Json, schema: &Schema, format: Format, framing: Fra
     }
 }
 
+/// A registered Protobuf schema says `string` where [`prepare`] stores a nested array or a decimal as
+/// text. This converts such parts of `json`, so that they fit `schema`, which was read from a registry.
+pub(crate) fn as_in_protobuf(json: &Json, schema: &Schema, framing: Framing) -> Json {
+    let item = |json: &Json, schema: &Schema| match json {
+        Json::Array(_) if *schema.kind() == Type::String => json.to_string().into(),
+        _ => as_in_protobuf(json, schema, framing),
+    };
+    match (schema.kind(), json) {
+        (Type::String, Json::Number(_)) if framing != Framing::Confluent => json.to_string().into(),
+        (Type::Array(schema), Json::Array(items)) => {
+            items.iter().map(|each| item(each, schema)).collect::<Vec<_>>().into()
+        }
+        (Type::Struct(fields), Json::Object(object)) => {
+            let converted = object.iter().map(|(name, value)| {
+                let field = fields.get(name).unwrap_or(Schema::unknown());
+                (name.clone(), as_in_protobuf(value, field, framing))
+            });
+            Json::Object(converted.collect())
+        }
+        _ => json.clone(),
+    }
+}
+
 /// A time that is a number becomes text. Any other value stays as it is.
 pub(crate) fn time_as_text(kind: &Type, json: &Json) -> Json {
     let count = if let Json::Number(number) = json { number.as_i64() } else { None };

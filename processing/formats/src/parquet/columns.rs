@@ -52,7 +52,7 @@ pub(super) enum Kind {
 
 impl Table {
     pub(crate) fn new(codec: &dyn Codec, options: Options) -> Result<Self, String> {
-        let shape @ Shape::Struct(_) = codec.shape()? else {
+        let shape @ Shape::Struct(_) = codec.shape()?.without_empty_struct() else {
             return Err("it must describe a record, message or object with fields".into());
         };
         let (root, group) = build("schema", Slot::new(shape, false), options, &mut 0)
@@ -88,7 +88,7 @@ fn build(name: &str, slot: Slot, options: Options, next: &mut u16) -> Result<(No
         let column = Type::primitive_type_builder(name, Physical::BYTE_ARRAY);
         column.with_repetition(repetition).with_logical_type(Some(logical)).build()
     };
-    let (kind, column) = match shape {
+    let (kind, column) = match shape.without_empty_struct() {
         Shape::Scalar(Scalar::Duration | Scalar::String) => {
             (Kind::String, text(LogicalType::String)?)
         }

@@ -305,7 +305,7 @@ impl Cache {
                 }
                 let sources = self.client.complete(given).await?;
                 let codec = sources.compile(&self.usage).ok();
-                let codec = codec.filter(|codec| matches!(codec.shape(), Ok(Shape::Struct(_))));
+                let codec = codec.filter(|codec| matches!(codec.shape(), Ok(Shape::Struct(fields)) if !fields.is_empty()));
                 earlier.extend(codec.map(|codec| (other, codec.into())));
                 bytes += sources.bytes();
             }

@@ -10,7 +10,7 @@ use super::{ConvertError, with_registered};
 use crate::codec::error::CodecResult;
 use crate::codec::frame::SchemaId;
 use crate::codec::{Codec, Format};
-use crate::derive::prepare;
+use crate::derive::{as_in_protobuf, prepare};
 use crate::registry::{Cache, Lookup};
 
 pub(crate) struct Derivation<'a> {
@@ -33,19 +33,20 @@ impl Derivation<'_> {
         work: impl Fn(Option<SchemaId>, &Arc<dyn Codec>, &Json) -> CodecResult<T>,
     ) -> Result<T, ConvertError> {
         let Self { cache, format, subject, read_at } = self;
-        let fit = |schema: &Schema| {
+        let fit = |schema: &Schema, json| {
             schema
                 .fit(json)
                 .map_err(|error| ConvertError::Rejected(format!("does not fit its types: {error}")))
         };
-        let with = |lookup, schema: &Schema| {
+        let with = |lookup, schema: &Schema, json| {
             let json = prepare(json, schema, format, cache.framing());
             with_registered(cache, lookup, read_at, |id, codec| work(id, codec, &json))
         };
-        if declared.is_complete() && fit(declared)? == *declared {
+        if declared.is_complete() && fit(declared, json)? == *declared {
             return with(
                 Lookup::Derived { subject, schema: declared.clone(), is_inferred: false },
                 declared,
+                json,
             );
         }
         let lookup = Lookup::Subject(Arc::clone(&subject));
@@ -53,17 +54,20 @@ impl Derivation<'_> {
             return Err(ConvertError::refresh(cache, lookup, read_at, false));
         };
         let latest = entry.found.as_ref().ok().and_then(|(_, codec)| codec.schema());
-        let schema =
-            fit(&latest.map_or_else(|| declared.clone(), |latest| overlay(latest, declared)))?;
+        let known = latest.map_or_else(|| declared.clone(), |latest| overlay(latest, declared));
+        let converted =
+            (format == Format::Protobuf).then(|| as_in_protobuf(json, &known, cache.framing()));
+        let json = converted.as_ref().unwrap_or(json);
+        let schema = fit(&known, json)?;
         if latest == Some(&schema) {
-            return with(lookup, &schema);
+            return with(lookup, &schema, json);
         }
         let derived = Lookup::Derived { subject, schema: schema.clone(), is_inferred: true };
         // Another worker may have widened the schema in the meantime.
         if cache.get(&derived).is_none() && entry.may_be_stale(read_at) {
             return Err(ConvertError::refresh(cache, lookup, read_at, true));
         }
-        with(derived, &schema)
+        with(derived, &schema, json)
     }
 }
 

@@ -59,7 +59,9 @@ pub(crate) fn run(options: &Options, registry: &Registry) -> ExitCode {
         ));
     }
 
-    if is_kafka(&made.tree["source"]) && made.tree["source"].get("start").is_none() {
+    if is_kafka(&made.tree["source"])
+        && made.tree["source"].get("start").is_none_or(|start| start == "earliest")
+    {
         let group = format!("connect-{}", config["name"]);
         let note = format!(
             "the pipeline reads its topics from the beginning. To continue where the connector stopped, give the source `start: group_offsets` and `group_id: {group}`"

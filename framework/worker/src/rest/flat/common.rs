@@ -86,8 +86,9 @@ pub(super) const RULES: &[(&str, Rule)] = &[
         "consumer.override.auto.offset.reset",
         Choice(
             "source.start",
-            &[("earliest", "earliest"), ("latest", "latest"), ("none", "stored")],
-            "expected `earliest`, `latest` or `none`",
+            &[("earliest", "earliest"), ("none", "stored")],
+            "`latest` would skip the records that the connector has not read yet. Replace this key with \
+             `source.start=group_offsets` and `source.group_id=connect-NAME` to continue, or with `source.start=latest` for a new connector",
         ),
     ),
     (

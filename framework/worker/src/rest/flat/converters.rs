@@ -250,7 +250,10 @@ fn translate(
         let key =
             if package == GLUE { "schemaAutoRegistrationEnabled" } else { "auto.register.schemas" };
         translation.get(key).inspect(|value| translation.set(key, "register", *value));
-        if translation.is(key, "true") && !has_schema && !translation.has("derive") {
+        let has_choice = has_schema
+            || translation.is("use.latest.version", "true")
+            || ["derive", "version", "on_unknown_field"].iter().any(|key| translation.has(key));
+        if translation.is(key, "true") && !has_choice {
             translation.set(key, "derive", "true");
         }
     }

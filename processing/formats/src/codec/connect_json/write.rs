@@ -127,17 +127,18 @@ fn convert_fields(
 ) -> CodecResult<Vec<Json>> {
     let (mut fields, mut converted) =
         (Vec::new(), structs.iter().copied().cloned().collect::<Vec<_>>());
+    let mut objects: Vec<_> = converted
+        .iter_mut()
+        .filter_map(|each| if let Json::Object(object) = each { Some(object) } else { None })
+        .collect();
     for (name, field) in schema.fields() {
-        shardgate_api::work::spend(structs.len());
-        let values: Vec<_> = structs.iter().filter_map(|each| each.get(name)).collect();
+        shardgate_api::work::spend(objects.len());
+        let values: Vec<_> = objects.iter().filter_map(|object| object.get(name)).collect();
         let (mut field, values) =
             convert(field, &values).map_err(|error: CodecError| error.in_field(name))?;
         field.insert("field", &**name);
         fields.push(field.into());
-        let slots = converted.iter_mut().filter_map(|each| match each {
-            Json::Object(object) => object.get_mut(name),
-            _ => None,
-        });
+        let slots = objects.iter_mut().filter_map(|object| object.get_mut(name));
         slots.zip(values).for_each(|(slot, value)| *slot = value);
     }
     described.insert("fields", fields);

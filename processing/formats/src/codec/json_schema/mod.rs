@@ -237,7 +237,7 @@ fn is_json(text: &str) -> bool {
 
 /// The shape of values that match both schemas.
 fn both(first: Shape, second: Shape) -> Shape {
-    match (first, second) {
+    match (first.without_empty_struct(), second) {
         (Shape::Struct(mut fields), Shape::Struct(more)) => {
             for (name, slot) in more {
                 match fields.iter_mut().find(|(known, _)| *known == name) {
