@@ -81,11 +81,16 @@ pub fn run() {
         rig.pipeline["errors"] = json!({ "dead_letter_table": "letters" });
         let create = format!("DROP TABLE IF EXISTS t; CREATE TABLE t (id bigint {key}, {COLUMNS})");
         let rounds = [(); ROUNDS].map(|()| {
+            // A pipeline that has run before refuses to start without its checkpoints.
+            let mut fresh = Rig::new(PROGRAM, Kafka::shared(), 1);
+            for section in ["source", "sink", "errors"] {
+                fresh.pipeline[section] = rig.pipeline[section].clone();
+            }
             postgres.query(&format!("DROP TABLE IF EXISTS letters, shardgate_epochs, shardgate_checkpoints; {create}; CHECKPOINT"));
             let of_psql = rate(|| drop(postgres.query(&format!("\\copy t FROM '{}'", file.display()))));
             let expected = postgres.query(DIGEST);
             postgres.query(&format!("{}; CHECKPOINT", if load == Load::Updates { "SELECT" } else { &create }));
-            let (before, worker) = (postgres.cpu_time(), rig.start());
+            let (before, worker) = (postgres.cpu_time(), fresh.start());
             worker.wait_for_log("task is running");
             let of_worker = rate(|| (1..=4).for_each(|part| worker.wait_for_metric("records_committed_total", good_rows * part / 4)));
             let cpu = worker.process.cpu_time() + postgres.cpu_time() - before;

@@ -98,6 +98,8 @@ def main():
     if sys.argv[1:] == ["--check"]:
         return
     if "SHARDGATE_BROKERS" not in os.environ:
+        # Brokers that start again and again spend most of their time in the slower of Java's compilers.
+        os.environ["KAFKA_OPTS"] = "-XX:TieredStopAtLevel=1"
         with_kafka = ROOT / "tests/servers/with-kafka"
         os.execv(with_kafka, [with_kafka, sys.executable, *sys.argv])
     programs = build(broken)
@@ -106,10 +108,15 @@ def main():
     # A test that fails anyway shows nothing.
     trials = [(NOTHING, test) for test in sorted({test for _, test in trials})] + trials
     gaps = 0
-    with ThreadPoolExecutor(int(os.environ.get("RUST_TEST_THREADS", "4"))) as pool:
-        for (name, test), result in zip(trials, pool.map(lambda t: outcome(programs, *t), trials)):
-            print(f"{name}: {test} {result}", flush=True)
-            gaps += not result.startswith("passes" if name == NOTHING else "fails")
+    # A chaos test starts three brokers and three workers, so other tests would time out beside it.
+    alone = [trial for trial in trials if trial[1].startswith("chaos ")]
+    shared = [trial for trial in trials if trial not in alone]
+    for group, threads in [(shared, int(os.environ.get("RUST_TEST_THREADS", "4"))), (alone, 1)]:
+        with ThreadPoolExecutor(threads) as pool:
+            results = pool.map(lambda trial: outcome(programs, *trial), group)
+            for (name, test), result in zip(group, results):
+                print(f"{name}: {test} {result}", flush=True)
+                gaps += not result.startswith("passes" if name == NOTHING else "fails")
     if gaps:
         sys.exit(f"{gaps} of {len(trials)} results are wrong")
 

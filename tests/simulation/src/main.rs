@@ -23,14 +23,13 @@ mod world;
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::process::ExitCode;
 use std::sync::{Mutex, Once};
 use std::thread;
 
 use world::Report;
 
-/// A sweep stops after this many.
+/// A sweep from the command line stops after this many.
 const MAX_FAILURES: usize = 10;
 
 fn run(seed: u64, is_traced: bool) -> Report {
@@ -65,11 +64,11 @@ struct Sweep {
     failures: BTreeMap<u64, String>,
 }
 
-fn sweep(seeds: Range<u64>) -> Sweep {
+fn sweep(seeds: impl Iterator<Item = u64> + Send, max_failures: usize) -> Sweep {
     let shared = Mutex::new((seeds, Sweep::default()));
     let next = || {
         let (seeds, sweep) = &mut *shared.lock().unwrap();
-        seeds.next().filter(|_| sweep.failures.len() < MAX_FAILURES)
+        seeds.next().filter(|_| sweep.failures.len() < max_failures)
     };
     thread::scope(|scope| {
         for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
@@ -97,7 +96,7 @@ fn main() -> ExitCode {
                 run(seed, true).violation.map(|violation| (seed, violation)).into_iter().collect()
             }
             Ok(&[first, end]) => {
-                let Sweep { events, failures } = sweep(first..end);
+                let Sweep { events, failures } = sweep(first..end, MAX_FAILURES);
                 events.iter().for_each(|(name, count)| println!("{count:>12} {name}"));
                 failures
             }
@@ -116,7 +115,9 @@ mod tests {
 
     #[test]
     fn the_guarantees_hold_for_a_fixed_set_of_seeds() {
-        let Sweep { events, failures } = sweep(0..1500);
+        // These have found a bug that the others miss.
+        let once_failed = [8349, 8622, 10004, 42820, 63581, 82566];
+        let Sweep { events, failures } = sweep(once_failed.into_iter().chain(0..1500), 1);
         assert!(failures.is_empty(), "{failures:#?}");
         for event in [
             "a task refuses old checkpoints",
@@ -144,14 +145,6 @@ mod tests {
             "G4: a page is read during a commit",
         ] {
             assert!(events.get(event).is_some_and(|count| *count >= 20), "too seldom: {event}");
-        }
-    }
-
-    /// These have found a bug, which the others miss.
-    #[test]
-    fn the_guarantees_hold_for_seeds_that_once_failed() {
-        for seed in [8349, 8622, 10004, 42820, 63581, 82566] {
-            assert_eq!(run(seed, false).violation, None, "seed {seed}");
         }
     }
 
