@@ -157,6 +157,35 @@ fn upserts_and_tombstones_apply_in_order_to_a_table_that_is_created() {
 }
 
 #[test]
+fn a_backlog_of_upserts_is_right_whether_its_keys_are_new_or_not() {
+    let (postgres, kafka) = (Postgres::started(), Kafka::shared());
+    let mut rig = into_table(&postgres, &[]);
+    let topic = rig.read_from_kafka(&kafka, 1);
+    rig.sink(json!({ "table": "rows", "mode": "upsert", "key": ["id"] }));
+    postgres.query(
+        "CREATE TABLE rows (id int PRIMARY KEY, version int, note text DEFAULT 'default');
+         INSERT INTO rows VALUES (4500, 0, 'old')",
+    );
+    let mut run = |ids: Vec<usize>, version: usize| {
+        let records: Vec<_> = ids
+            .iter()
+            .map(|id| (id.to_string(), json!({ "id": id, "version": version }).to_string()))
+            .collect();
+        kafka.send(
+            records.iter().map(|(key, value)| BaseRecord::to(&topic).key(key).payload(value)),
+        );
+        kafka.send([BaseRecord::<_, str>::to(&topic).key(&records[0].0)]);
+        rig.start().wait_for_metric("records_committed_total", ids.len() + 1);
+        postgres.query("SELECT version, note, count(*) FROM rows GROUP BY 1, 2 ORDER BY 1, 2")
+    };
+    // Each run ends with the deletion of its first key.
+    assert_eq!(run((0..3000).collect(), 1), ["0|old|1", "1|default|2999"]);
+    assert_eq!(run((3000..6000).collect(), 2), ["1|default|2999", "2|default|2998", "2|old|1"]);
+    let repeated = (6000..7000).chain(6001..7000).collect();
+    assert_eq!(run(repeated, 3)[3..], ["3|default|999"]);
+}
+
+#[test]
 fn a_missing_table_and_a_full_disk_are_named_and_a_new_column_is_noticed() {
     let postgres = Postgres::started();
     let mut rig = into_table(&postgres, &[r#"{"id":1}"#]);

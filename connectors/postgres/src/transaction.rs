@@ -128,6 +128,7 @@ impl PostgresTransaction {
             execute("ROLLBACK TO batch; RELEASE batch").await?;
             row_writer.forget_tables();
             match stop {
+                Stop::NeedsUpsert => {}
                 Stop::NeedsRowByRow => method = Method::RowByRow,
                 Stop::Failed(_) => {
                     state.note_conflict();

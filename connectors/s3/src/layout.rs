@@ -84,17 +84,22 @@ impl Layout {
             ConfigError::new("expected a time zone such as `UTC` or `Europe/Oslo`")
                 .under("timezone")
         })?;
-        let path = path.unwrap_or("{topic}/{date}");
-        let names = path.split('{').skip(1).filter_map(|rest| Some(rest.split_once('}')?.0.trim()));
-        let lookups =
-            names.filter(|name| name.starts_with("field:") || name.starts_with("header:"));
+        let template: Template = config::parse(&path.unwrap_or("{topic}/{date}").into())?;
+        let is_lookup = |name: &&str| name.starts_with("field:") || name.starts_with("header:");
         let layout = Self {
-            template: config::parse(&path.into())?,
-            lookups: lookups.map(Into::into).collect(),
+            lookups: template.placeholders().filter(is_lookup).map(Into::into).collect(),
+            template,
             clock: clock.unwrap_or(Clock::Record),
             zone,
             time_field,
         };
+        // Only here can a placeholder be unknown. The error lists all that are allowed.
+        let fixed = TIME_PARTS.map(|(name, _)| name).into_iter().chain(["topic"]);
+        let names = fixed
+            .chain(["field:NAME", "header:NAME"])
+            .chain(layout.lookups.iter().map(|name| &**name));
+        let examples: Vec<_> = names.map(|name| (name, String::new())).collect();
+        layout.template.render(&examples).map_err(|error| error.under("path"))?;
         let values = vec![Some("value".into()); layout.lookups.len()];
         layout
             .folder(&Place { topic: "topic".into(), minute: 0, values })
@@ -198,14 +203,8 @@ impl Layout {
                     .map_or(NULL_FOLDER.into(), escape),
             )
         });
-        // The error for an unknown placeholder lists these.
-        let patterns = ["field:NAME", "header:NAME"].map(|name| (name, String::new()));
-        let values: Vec<_> = times
-            .into_iter()
-            .chain([("topic", escape(topic))])
-            .chain(looked_up)
-            .chain(patterns)
-            .collect();
+        let values: Vec<_> =
+            times.into_iter().chain([("topic", escape(topic))]).chain(looked_up).collect();
         let rendered = self.template.render(&values)?;
         let mut folder = String::new();
         for part in rendered.split('/').filter(|part| !part.is_empty()) {

@@ -108,11 +108,6 @@ impl Part {
     }
 }
 
-/// The schema of the field `name`, which is unknown unless `schema` declares it.
-pub(crate) fn field_schema<'a>(schema: Option<&'a Schema>, name: &str) -> &'a Schema {
-    schema.and_then(|schema| schema.field(name)).unwrap_or(Schema::unknown())
-}
-
 pub(crate) fn text(bytes: Bytes) -> Result<Text> {
     Text::try_from(bytes)
         .map_err(|error| Error::reject(format!("invalid UTF-8 at byte {}", error.valid_up_to())))

@@ -17,6 +17,8 @@ mod scenario;
 mod source;
 mod store;
 mod stream;
+#[cfg(test)]
+mod takeover;
 mod transforms;
 mod worker;
 mod world;
@@ -116,7 +118,7 @@ mod tests {
     #[test]
     fn the_guarantees_hold_for_a_fixed_set_of_seeds() {
         // These have found a bug that the others miss.
-        let once_failed = [8349, 8622, 10004, 42820, 63581, 82566];
+        let once_failed = [8349, 8622, 10004, 42820, 63581, 64690, 82566];
         let Sweep { events, failures } = sweep(once_failed.into_iter().chain(0..1500), 1);
         assert!(failures.is_empty(), "{failures:#?}");
         for event in [

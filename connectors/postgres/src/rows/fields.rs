@@ -6,12 +6,6 @@ use std::fmt;
 use serde::Deserialize;
 use serde::de::{Deserializer as _, MapAccess, Visitor};
 use serde_json::value::RawValue;
-use shardgate_api::schema::Schema;
-
-/// The schema of the field `name`, which is unknown unless `schema` declares it.
-pub(crate) fn declared<'a>(schema: Option<&'a Schema>, name: &str) -> &'a Schema {
-    schema.and_then(|schema| schema.field(name)).unwrap_or(Schema::unknown())
-}
 
 pub(crate) fn without_bom(json: &[u8]) -> &[u8] {
     json.strip_prefix(b"\xef\xbb\xbf").unwrap_or(json)

@@ -6,7 +6,7 @@ use shardgate_api::schema::{Schema, Type};
 use shardgate_api::{Record, Timestamp};
 
 use crate::rows::cell::{self, Cell};
-use crate::rows::fields::{declared, each_field, without_bom};
+use crate::rows::fields::{each_field, without_bom};
 use crate::settings::{OnTombstone, OnUnknownField, Part, Settings};
 use crate::table::name::quote;
 use crate::table::plan::MAX_COLUMNS;
@@ -252,7 +252,7 @@ impl<'t> RowMapper<'t> {
             // Fields usually come in the order of their columns.
             let guessed =
                 table.columns.get(guess).filter(|column| column.name == name).map(|_| guess);
-            let field = declared(schema, name);
+            let field = Schema::field_or_unknown(schema, name);
             let Some(column) = guessed.or_else(|| table.find(name)) else {
                 if table.is_generated(name) {
                     return Ok(());

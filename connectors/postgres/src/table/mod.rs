@@ -9,6 +9,7 @@ pub(crate) mod target;
 use std::collections::HashMap;
 
 use shardgate_api::{Error, Result};
+use tokio_postgres::types::ToSql;
 
 use self::name::{MAX_NAME_BYTES, TableName, quote};
 use self::sql_type::{Scalar, SqlType};
@@ -75,6 +76,8 @@ pub(crate) struct Table {
     pub name: TableName,
     /// Whether a trigger or a foreign key could depend on the order of rows with different keys.
     pub has_triggers: bool,
+    /// Whether COPY has the same effect as an upsert if all keys are new, and fails otherwise.
+    pub copy_detects_old_keys: bool,
     /// All columns except the generated ones.
     pub columns: Vec<Column>,
     /// Column indexes by name, and by lower-case name where that is unambiguous.
@@ -106,6 +109,16 @@ const COLUMNS: &str = "
     WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped
       AND (SELECT relkind FROM pg_class WHERE oid = attrelid) IN ('r', 'p', 'v', 'f')
     ORDER BY attnum";
+
+/// Whether a table without rules or row security has a unique index on exactly the columns `$2`.
+const HAS_UNIQUE_KEY: &str = "
+    SELECT EXISTS (
+      SELECT FROM pg_index JOIN pg_class ON pg_class.oid = indrelid
+      WHERE indrelid = to_regclass($1) AND NOT relhasrules AND NOT relrowsecurity
+        AND indisunique AND indisvalid AND indimmediate AND indpred IS NULL AND indexprs IS NULL
+        AND indnkeyatts = cardinality($2::text[])
+        AND $2 <@ ARRAY(SELECT attname::text FROM pg_attribute
+                        WHERE attrelid = indrelid AND attnum = ANY (indkey[0:indnkeyatts - 1])))";
 
 impl Table {
     /// Returns `None` if the table does not exist.
@@ -160,7 +173,14 @@ impl Table {
             |column| Error::retry(format!("the table {name} has no column {}", quote(column))),
         )?;
         let generated = generated.iter().map(|row| row.get::<_, &str>(0).to_lowercase()).collect();
-        Ok(Some(Self { generated, has_triggers: first.get(14), ..table }))
+        let has_triggers: bool = first.get(14);
+        let key: Vec<_> = table.key.iter().map(|column| &table.columns[*column].name).collect();
+        let copy_detects_old_keys = !has_triggers && !key.is_empty() && {
+            let parameters: [&(dyn ToSql + Sync); 2] = [&text, &key];
+            let query = connection.client.query_one(HAS_UNIQUE_KEY, &parameters);
+            connection.run(&action, query).await?.get(0)
+        };
+        Ok(Some(Self { generated, has_triggers, copy_detects_old_keys, ..table }))
     }
 
     /// Returns the offending name as the error if `key` or `parts` names a column that does not
@@ -182,6 +202,7 @@ impl Table {
         let mut table = Self {
             name,
             has_triggers: true,
+            copy_detects_old_keys: false,
             columns,
             by_name,
             generated: Vec::new(),

@@ -8,7 +8,7 @@ use shardgate_api::{Error, Record, Result};
 use super::name::{check_identifier, quote};
 use super::sql_type::{Fit, Scalar, SqlType};
 use super::{Table, as_in_catalog};
-use crate::rows::fields::{declared, each_field};
+use crate::rows::fields::each_field;
 use crate::settings::{Part, Settings};
 
 /// Records can add columns until a table has this many. PostgreSQL allows 1,600.
@@ -56,9 +56,9 @@ impl<'a> Plan<'a> {
             let Some(value) = &record.value else { continue };
             let schema = record.annotations.value_schema();
             // A value that is no object is rejected later.
-            if let Ok(Err(conflict)) =
-                each_field(value, |name, json| plan.note(name, json, declared(schema, name)))
-            {
+            if let Ok(Err(conflict)) = each_field(value, |name, json| {
+                plan.note(name, json, Schema::field_or_unknown(schema, name))
+            }) {
                 return Err(Error::fail(conflict));
             }
         }
@@ -149,7 +149,7 @@ impl<'a> Plan<'a> {
             let is_key = !is_given || key.iter().any(|column| column.eq_ignore_ascii_case(name));
             key.extend((!is_given).then(|| name.to_owned()));
             if is_key && !self.has(name) {
-                self.note(name, json, declared(schema, name))
+                self.note(name, json, Schema::field_or_unknown(schema, name))
             } else {
                 Ok(())
             }

@@ -4,6 +4,7 @@
 //! attempt. The next attempt goes row by row, and finds the refused rows.
 
 mod copy;
+mod new_keys;
 mod row_by_row;
 mod statements;
 mod upsert;
@@ -15,6 +16,7 @@ use shardgate_api::{Error, Record, Result};
 use tokio_postgres::error::SqlState;
 use tracing::{info, warn};
 
+use self::new_keys::CopyBackoff;
 use self::statements::Statements;
 use crate::client::connection::Connection;
 use crate::client::errors::may_be_of_row;
@@ -43,6 +45,8 @@ pub(crate) enum Method {
 
 /// Why an attempt has ended early. The caller must undo what it has written.
 pub(crate) enum Stop {
+    /// COPY was refused, so the next bulk attempt upserts.
+    NeedsUpsert,
     NeedsRowByRow,
     Failed(Error),
 }
@@ -92,6 +96,7 @@ pub(crate) struct RowWriter {
     is_replay: bool,
     tables: HashMap<TableName, Arc<Table>>,
     mismatched_keys: HashMap<TableName, Option<KeyForm>>,
+    copy_backoffs: HashMap<TableName, CopyBackoff>,
     statements: Statements,
     size: Arc<StatementSize>,
     /// Whether a deletion was seen. If the first ones match no row, their keys may have the wrong form.
@@ -112,6 +117,7 @@ impl RowWriter {
             is_replay,
             tables: HashMap::new(),
             mismatched_keys: HashMap::new(),
+            copy_backoffs: HashMap::new(),
             statements: Statements::default(),
             size,
             has_seen_deletion: false,
@@ -299,7 +305,12 @@ impl RowWriter {
         } else if table.key.is_empty() {
             session.copy(&mut mapper.rows(records, indexes, &mut unmapped)).await?;
         } else {
-            let rows: Vec<_> = mapper.rows(records, indexes, &mut unmapped).collect();
+            let backoff = self.copy_backoffs.entry(table.name.clone()).or_default();
+            let (mut mapped, mut rows) = (mapper.rows(records, indexes, &mut unmapped), Vec::new());
+            if table.copy_detects_old_keys && backoff.allows(indexes.len()) {
+                rows.extend(session.copy_new_keys(&mut mapped, backoff).await?);
+            }
+            rows.extend(mapped);
             if !mapper.needs_change {
                 has_deleted = session.upsert(rows).await?;
             }

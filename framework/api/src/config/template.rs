@@ -28,6 +28,11 @@ impl Template {
         Ok(rendered + rest)
     }
 
+    /// The names of the placeholders, in order.
+    pub fn placeholders(&self) -> impl Iterator<Item = &str> {
+        self.0.split('{').skip(1).filter_map(|rest| Some(rest.split_once('}')?.0.trim()))
+    }
+
     /// The text, if it has no placeholder.
     pub fn as_fixed(&self) -> Option<&str> {
         (!self.0.contains('{')).then_some(&self.0)

@@ -194,6 +194,11 @@ impl Schema {
         fields.into_iter().flat_map(Fields::iter)
     }
 
+    /// The schema of the field `name`, which is unknown unless `object` declares it.
+    pub fn field_or_unknown<'a>(object: Option<&'a Self>, name: &str) -> &'a Self {
+        object.and_then(|object| object.field(name)).unwrap_or(Self::unknown())
+    }
+
     /// The schema of an object's field, if this struct or map declares it.
     pub fn field(&self, name: &str) -> Option<&Self> {
         match self.kind() {

@@ -27,8 +27,8 @@ impl Entry {
 pub enum LogEvent {
     /// A committed entry. It may come from any holder, including the one that reads the log.
     Entry(Entry),
-    /// The log has yielded every entry that was committed before the claim, or a newer entry with
-    /// the same key. This event occurs once.
+    /// The log has yielded every entry that was committed before the claim, except those that a later
+    /// entry has replaced. That entry may still follow. This event occurs once.
     Loaded,
 }
 

@@ -89,7 +89,7 @@ impl Pipeline {
         let checkpoints = Checkpoints::observe(&*self.store).await?;
         if let Some(former) = self.decide_start(&past, &checkpoints).await? {
             let past = former.history.recall().await?;
-            self.check_former(former, &past, &Checkpoints::observe(&*former.store).await?)?;
+            self.check_former(former, &past, &Checkpoints::observe(&*former.store).await?).await?;
         }
         match checkpoints.newest() {
             Some((.., newest)) if self.matches(newest) => self.check_expansion(newest),
@@ -115,7 +115,7 @@ impl Pipeline {
                         former.name
                     )))
                 }
-                (None, _) => self.check_epochs(past, checkpoints).map(|()| None),
+                (None, _) => self.check_epochs(past, checkpoints).await.map(|()| None),
                 (Some(new), Some(former)) if former.name == *new || former.is_in_use().await? => {
                     Ok(Some(former))
                 }
@@ -170,11 +170,17 @@ impl Pipeline {
     }
 
     /// Fails if the store lacks a commit that is known to have been made.
-    pub(crate) fn check_epochs(&self, past: &Past, checkpoints: &Checkpoints) -> Result<()> {
-        let Some(task) =
+    pub(crate) async fn check_epochs(&self, past: &Past, checkpoints: &Checkpoints) -> Result<()> {
+        let task_with_lost_commit = |checkpoints: &Checkpoints| {
             past.epochs.keys().find(|task| self.lacks_commit(**task, past, checkpoints))
-        else {
+        };
+        if task_with_lost_commit(checkpoints).is_none() {
             return Ok(());
+        }
+        // Another task may have committed after our claim, and compaction may then have removed its
+        // older epoch before the load came to it. A load after a new claim shows the newer one.
+        let Some(task) = task_with_lost_commit(&Checkpoints::observe(&*self.store).await?) else {
+            return Err(Error::retry("the checkpoints were compacted while they were loaded"));
         };
         let (name, arguments) = (&self.name, self.history.arguments());
         Err(Error::fail(format!(

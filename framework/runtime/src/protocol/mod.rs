@@ -11,7 +11,8 @@
 //!   If the store is also the sink, that includes the records.
 //! - **S2, fencing.** A claim settles the open transaction of the task's previous writer, one way or
 //!   the other. That writer can never commit again.
-//! - **S3, complete load.** A load after a claim shows every commit that was made before the claim.
+//! - **S3, complete load.** A load after a claim shows every entry that was committed before the claim,
+//!   unless a later commit has replaced it. By S2, that leaves none of the task's own entries out.
 //! - **S4, no silent rollback.** A commit fails if the store has lost the writer's claim or one of its
 //!   earlier commits. A later writer notices such a loss if the pipeline's history has recorded it.
 //! - **A separate sink** keeps prepared output through a crash. Publishing a token again changes
@@ -123,7 +124,7 @@ impl Claimed {
             if let Err(error) = pipeline.check_expansion(newest) {
                 return Ok(Err(Refused::WrongVariables(error)));
             }
-            pipeline.check_epochs(&past, &checkpoints)?;
+            pipeline.check_epochs(&past, &checkpoints).await?;
         }
         if checkpoints.newest().is_some() {
             record_run.await?;

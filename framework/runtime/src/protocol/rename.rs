@@ -37,7 +37,7 @@ impl Pipeline {
     }
 
     /// Fails unless this pipeline may take over from `former`, whose checkpoints are `checkpoints`.
-    pub(crate) fn check_former(
+    pub(crate) async fn check_former(
         &self,
         former: &Self,
         past: &Past,
@@ -57,7 +57,12 @@ impl Pipeline {
                     "`renamed_from` names `{old}`, but it is still set to run. Remove or stop it"
                 )));
             }
-            _ => return former.check_epochs(past, checkpoints).map_err(|error| error.context(old)),
+            _ => {
+                return former
+                    .check_epochs(past, checkpoints)
+                    .await
+                    .map_err(|error| error.context(old));
+            }
         };
         Err(Error::fail(format!("`renamed_from` names `{old}`, but {cause}")))
     }
@@ -70,7 +75,7 @@ impl Pipeline {
         still_wanted: &StillWanted,
     ) -> Result<(Checkpoints, Writes)> {
         let past = former.history.recall().await?;
-        self.check_former(former, &past, &Checkpoints::observe(&*former.store).await?)?;
+        self.check_former(former, &past, &Checkpoints::observe(&*former.store).await?).await?;
         former.halt(&Edit::RenameTo(self.name.clone()), still_wanted).await?;
 
         let Change { log, checkpoints, .. } = Change::claim(former).await?;

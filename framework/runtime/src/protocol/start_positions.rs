@@ -31,7 +31,7 @@ pub(crate) async fn add_missing(pipeline: &Pipeline) -> Result<()> {
     {
         return Ok(());
     }
-    pipeline.check_epochs(&past, &checkpoints)?;
+    pipeline.check_epochs(&past, &checkpoints).await?;
     let entries = missing(pipeline, &checkpoints).await?;
     if !entries.is_empty() {
         let streams = entries.len();

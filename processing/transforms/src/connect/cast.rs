@@ -9,7 +9,7 @@ use shardgate_api::schema::{self, Schema};
 use shardgate_api::{Context, Error, Result, Scope, Transform, TransformConfig, Verdict};
 
 use super::{iso_time, require_items};
-use crate::parts::{Part, Record, field_schema};
+use crate::parts::{Part, Record};
 
 /// Casts fields, or the whole value, to another type.
 #[derive(Deserialize, JsonSchema)]
@@ -71,7 +71,7 @@ impl Transform for Cast {
         self.part.edit(record, |mut object, schema| {
             for (field, to) in &self.casts {
                 let field = field.as_deref().unwrap_or_default();
-                let old = field_schema(schema.as_ref(), field).clone();
+                let old = Schema::field_or_unknown(schema.as_ref(), field).clone();
                 let retyped = |all: Schema| all.with_field(field, old.converted_to((*to).into()));
                 *schema = schema.take().map(retyped);
                 if old.is_unchanged() {

@@ -11,7 +11,7 @@ use shardgate_api::schema::{Schema, TimeKind, Type};
 use shardgate_api::{Context, Error, Result, Scope, Transform, TransformConfig, Verdict};
 
 use super::require_items;
-use crate::parts::{Part, Record, field_schema};
+use crate::parts::{Part, Record};
 
 /// Adds fields with the record's metadata, or with fixed text.
 #[derive(Deserialize, JsonSchema)]
@@ -178,7 +178,7 @@ impl Transform for MaskField {
         let mut object = self.apply_to.required_object(record)?;
         let mut schema = self.apply_to.schema(record);
         for field in &self.fields {
-            let own = field_schema(schema.as_ref(), field).clone();
+            let own = Schema::field_or_unknown(schema.as_ref(), field).clone();
             refuse_path(&object, field)?;
             let old = object.get(field).unwrap_or(&Json::Null);
             let masked = self.mask(old, own.kind()).ok_or_else(|| {

@@ -10,7 +10,7 @@ use shardgate_api::{
 };
 
 use super::require_items;
-use crate::parts::{Part, Record, field_schema};
+use crate::parts::{Part, Record};
 
 /// Limits the total size of flattened names. Each repeats the names of its parents, so together
 /// they can be far larger than the record.
@@ -173,7 +173,7 @@ impl Flatten {
             if prefix.is_empty() { "" } else { self.delimiter.as_deref().unwrap_or(".") };
         for (name, value) in object.iter() {
             let field = schema.map(|all| {
-                let field = field_schema(Some(all), name);
+                let field = Schema::field_or_unknown(Some(all), name);
                 field.required(field.is_required() && (prefix.is_empty() || all.is_required()))
             });
             let name = [prefix, delimiter, name].concat();
@@ -240,7 +240,9 @@ impl Transform for ValueToKey {
             |name: &String| (name.as_str().into(), value.get(name).cloned().unwrap_or_default());
         let schema = Part::Value.schema(record).map(|all| {
             let fields = self.fields.iter();
-            Schema::of_fields(fields.map(|name| (&**name, field_schema(Some(&all), name).clone())))
+            Schema::of_fields(
+                fields.map(|name| (&**name, Schema::field_or_unknown(Some(&all), name).clone())),
+            )
         });
         let key = Json::Object(self.fields.iter().map(field).collect());
         record.key = Some(Payload::from(key).with_schema(schema));

@@ -9,7 +9,7 @@ use shardgate_api::{Context, Error, Result, Scope, Transform, TransformConfig, V
 
 use super::date_format::DateFormat;
 use super::iso_time::{self, NANOS_PER_MILLI};
-use crate::parts::{Part, Record, field_schema};
+use crate::parts::{Part, Record};
 
 const DAY: i64 = 86_400_000;
 
@@ -144,7 +144,7 @@ impl Transform for TimestampConverter {
             return Ok(Verdict::Keep);
         }
         part.edit(record, |mut object, schema| {
-            let old = field_schema(schema.as_ref(), field).clone();
+            let old = Schema::field_or_unknown(schema.as_ref(), field).clone();
             *schema = Some(
                 schema.as_ref().unwrap_or(Schema::unknown()).with_field(field, self.retype(&old)),
             );
