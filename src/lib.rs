@@ -21,6 +21,10 @@ pub fn builtin_registry() -> Registry {
         .sink::<shardgate_connector_file::FileSinkConfig>();
     #[cfg(feature = "generate")]
     let registry = registry.source::<shardgate_connector_generate::GenerateConfig>();
+    #[cfg(feature = "http")]
+    let registry = registry.sink::<shardgate_connector_http::HttpSinkConfig>();
+    #[cfg(feature = "iceberg")]
+    let registry = registry.sink::<shardgate_connector_iceberg::IcebergSinkConfig>();
     #[cfg(feature = "kafka")]
     let registry = registry
         .source::<shardgate_connector_kafka::KafkaSourceConfig>()
@@ -29,6 +33,8 @@ pub fn builtin_registry() -> Registry {
     let registry = registry
         .source::<shardgate_connector_kinesis::KinesisSourceConfig>()
         .sink::<shardgate_connector_kinesis::KinesisSinkConfig>();
+    #[cfg(feature = "opensearch")]
+    let registry = registry.sink::<shardgate_connector_opensearch::OpenSearchSinkConfig>();
     #[cfg(feature = "postgres")]
     let registry =
         registry.transactional_sink::<shardgate_connector_postgres::PostgresSinkConfig>();

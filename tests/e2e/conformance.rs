@@ -14,7 +14,7 @@ use shardgate_connector_kafka::{KafkaSinkConfig, KafkaSourceConfig};
 use shardgate_connector_kinesis::{KinesisSinkConfig, KinesisSourceConfig};
 use shardgate_folder::FolderStore;
 use shardgate_kinesis_fake::AWS_ENV;
-use shardgate_test_rig::{Isolation, Kafka, Postgres, S3};
+use shardgate_test_rig::{IcebergCatalog, Isolation, Kafka, Postgres, S3};
 use shardgate_testkit::{
     Failure, check_sink, check_sink_restore, check_source, check_store, check_store_restore,
     check_transform,
@@ -37,6 +37,7 @@ fn registry() -> Registry {
         .source::<KinesisSourceConfig>()
         .source::<shardgate_connector_generate::GenerateConfig>()
         .sink::<FileSinkConfig>()
+        .sink::<shardgate_connector_iceberg::IcebergSinkConfig>()
         .sink::<KinesisSinkConfig>()
         .sink::<shardgate_connector_s3::S3SinkConfig>()
         .sink::<shardgate_connector_stdout::StdoutConfig>()
@@ -130,6 +131,24 @@ fn the_s3_sink_on_a_folder() -> Checked {
     let folder = TempDir::new().unwrap();
     let section = json!({ "type": "s3", "url": format!("file://{}", folder.path().display()) });
     check_sink(&registry(), section, || text_below(folder.path()))
+}
+
+#[test]
+fn the_iceberg_sink() -> Checked {
+    let catalog = IcebergCatalog::start(None);
+    for (table, keys) in
+        [("kit.added", json!({})), ("kit.replaced", json!({ "mode": "upsert", "key": ["id"] }))]
+    {
+        let mut section = catalog.sink(table);
+        section.as_object_mut().unwrap().extend(keys.as_object().unwrap().clone());
+        let visible = || {
+            let mut rows = catalog.rows(table);
+            rows.sort_by_key(|row| row["id"].as_i64());
+            rows.iter().map(Value::to_string).collect()
+        };
+        check_sink(&registry(), section, visible)?;
+    }
+    Ok(())
 }
 
 #[test]

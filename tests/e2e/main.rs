@@ -23,6 +23,7 @@ mod files;
 mod fixtures;
 mod formats;
 mod history;
+mod iceberg;
 mod incidents;
 mod kafka_backlogs;
 mod kafka_source;

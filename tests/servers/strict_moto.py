@@ -19,7 +19,7 @@ from werkzeug.serving import run_simple
 from werkzeug.wrappers import Request, Response
 
 DEFAULT_RULES = {
-    # "required" as under Object Lock, or "unsupported" as on some S3-compatible servers.
+    # "required" as under Object Lock, "optional", or "unsupported" as on some S3-compatible servers.
     "checksums": "required",
     # The headers that the bucket's policy demands of each request that creates an object.
     "encryption": {},
@@ -122,6 +122,8 @@ class StrictMoto:
             raise Refusal(400, "InvalidArgument", f"{ENCRYPTION} is not supported for this operation.")
 
     def check_checksum(self, request, operation, body):
+        if self.rules["checksums"] == "optional":
+            return
         if self.rules["checksums"] == "unsupported":
             if any(name.lower().startswith("x-amz-checksum-") for name, _ in request.headers):
                 raise Refusal(501, "NotImplemented", "A header is not implemented.")

@@ -4,9 +4,8 @@ use std::path::PathBuf;
 
 use shardgate_api::config::ConfigError;
 use shardgate_api::{Context, Need, NeedKind};
-use shardgate_aws::{allow, partition};
+use shardgate_objects::S3Settings;
 
-use crate::client::ClientSettings;
 use crate::layout::check_part;
 
 const MAX_PREFIX_BYTES: usize = 300;
@@ -18,20 +17,17 @@ pub(crate) struct Address {
 }
 
 pub(crate) enum Kind {
-    S3 { bucket: String, prefix: String, client: Box<ClientSettings> },
+    S3 { bucket: String, prefix: String, client: Box<S3Settings> },
     Local(PathBuf),
 }
 
 impl Address {
     pub(crate) fn new(
         url: &str,
-        client: ClientSettings,
+        client: S3Settings,
         context: &Context,
     ) -> Result<Self, ConfigError> {
-        client.access.check()?;
-        if let Some(encryption) = &client.encryption {
-            encryption.check().map_err(|error| error.under("encryption"))?;
-        }
+        client.check()?;
         let url = url.trim().trim_end_matches('/');
         let kind = Self::kind(url, client, context).map_err(|error| error.under("url"))?;
         Ok(Self { url: url.to_owned(), kind })
@@ -53,20 +49,10 @@ impl Address {
                 &["read", "write"],
             )];
         };
-        let access = &client.access;
-        let arn = format!(
-            "arn:{}:s3:::{bucket}",
-            partition(access.region.as_deref().unwrap_or_default())
-        );
-        let objects = format!("{arn}/{}*", prefix.trim_start_matches('/'));
-        let on_objects =
-            vec!["s3:GetObject", "s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload"];
-        let mut needs = allow(access.role(), [(vec!["s3:ListBucket"], arn), (on_objects, objects)]);
-        needs.extend(client.encryption.iter().flat_map(|encryption| encryption.needs(access)));
-        needs
+        client.needs(bucket, prefix)
     }
 
-    fn kind(url: &str, client: ClientSettings, context: &Context) -> Result<Kind, ConfigError> {
+    fn kind(url: &str, client: S3Settings, context: &Context) -> Result<Kind, ConfigError> {
         let (scheme, rest) = url.split_once("://").unwrap_or_default();
         let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
         let is_legal = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);

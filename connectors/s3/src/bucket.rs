@@ -10,10 +10,9 @@ use object_store::multipart::{MultipartStore, PartId};
 use object_store::path::Path;
 use object_store::{MultipartUpload, ObjectStore, ObjectStoreExt};
 use shardgate_api::{Error, Progress, Result};
+use shardgate_objects::{Action, S3Client};
 
 use crate::address::{Address, Kind};
-use crate::client::Client;
-use crate::failure::{self, Action};
 
 /// The suffix of the marker object that records a multipart upload and its id. Unfinished uploads
 /// do not appear in a listing, and S3 would bill for them forever.
@@ -26,7 +25,7 @@ pub(crate) struct Bucket {
 }
 
 enum Backend {
-    S3(Client),
+    S3(S3Client),
     Local(LocalFileSystem, PathBuf),
 }
 
@@ -40,7 +39,7 @@ impl Bucket {
     pub(crate) async fn connect(address: &Address) -> Result<Self> {
         let (prefix, backend) = match &address.kind {
             Kind::S3 { bucket, prefix, client } => {
-                (prefix.clone(), Backend::S3(Client::connect(bucket, client).await?))
+                (prefix.clone(), Backend::S3(S3Client::connect(bucket, client, None).await?))
             }
             Kind::Local(folder) => {
                 let failed = |error: &dyn std::error::Error| {
@@ -68,7 +67,7 @@ impl Bucket {
 
     fn failed(&self, action: Action, error: &object_store::Error) -> Error {
         let cause = match &self.backend {
-            Backend::S3(client) => failure::describe(action, error, &client.url),
+            Backend::S3(client) => client.describe(action, error),
             Backend::Local(..) => shardgate_aws::explain(error),
         };
         Error::retry(format!("cannot {} {}: {cause}", action.verb(), self.url))
@@ -103,7 +102,7 @@ impl Bucket {
     pub(crate) async fn begin(&self, name: &str) -> Result<Upload<'_>> {
         let (path, failed) = (self.path(name)?, |error| self.failed(Action::Write, &error));
         match &self.backend {
-            Backend::S3(Client { store, .. }) => {
+            Backend::S3(S3Client { store, .. }) => {
                 let id = store.create_multipart(&path).await.map_err(failed)?;
                 self.put(&format!("{name}{UPLOAD_SUFFIX}"), id.clone().into_bytes()).await?;
                 Ok(Upload::S3 { store, path, id, parts: Vec::new() })
@@ -193,7 +192,7 @@ impl Bucket {
     }
 
     /// Aborts the upload that `marker` records. Does nothing if the object is not an upload marker.
-    async fn abort(&self, client: &Client, marker: &Path) -> Result<()> {
+    async fn abort(&self, client: &S3Client, marker: &Path) -> Result<()> {
         let Some(name) = marker.as_ref().strip_suffix(UPLOAD_SUFFIX) else { return Ok(()) };
         let abort = async {
             let id = client.store.get(marker).await?.bytes().await?;

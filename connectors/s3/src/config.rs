@@ -12,11 +12,10 @@ use shardgate_api::{Context, Location, Sink, SinkConfig};
 use shardgate_aws::{Access, AssumeRole};
 #[cfg(feature = "parquet")]
 use shardgate_formats::parquet::ParquetConfig;
+use shardgate_objects::{Checksum, Encryption, S3Settings};
 
 use crate::address::Address;
-use crate::client::{Checksum, ClientSettings};
 use crate::encoding::{Compression, Encoding, Format};
-use crate::encryption::Encryption;
 use crate::layout::{Clock, Layout};
 use crate::sink::S3Sink;
 
@@ -45,7 +44,7 @@ pub struct S3SinkConfig {
     /// The format of the objects. Default: `jsonl`.
     #[serde(default)]
     format: Format,
-    /// For `format: parquet`: the schema that defines the columns.
+    /// For `format: parquet`: the schema that defines the columns. Default: each record's own types.
     #[cfg(feature = "parquet")]
     parquet: Option<ParquetConfig>,
     /// How objects are compressed. Default: `snappy` for Parquet, otherwise `none`.
@@ -140,10 +139,7 @@ impl SinkConfig for S3SinkConfig {
             Format::Envelope => lines(shardgate_lines::Format::Envelope),
             #[cfg(feature = "parquet")]
             Format::Parquet => {
-                let missing = ConfigError::new(
-                    "needs the key `parquet`, with a `schema_file` or a `registry`",
-                );
-                let keys = self.parquet.ok_or(missing.under("format"))?;
+                let keys = self.parquet.unwrap_or_default();
                 (
                     Encoding::Parquet(keys.build(context).map_err(|error| error.under("parquet"))?),
                     Compression::Snappy,
@@ -157,8 +153,7 @@ impl SinkConfig for S3SinkConfig {
         }
         let access =
             Access { region: self.region, endpoint: self.endpoint, assume_role: self.assume_role };
-        let client =
-            ClientSettings { access, encryption: self.encryption, checksum: self.checksum };
+        let client = S3Settings { access, encryption: self.encryption, checksum: self.checksum };
         Ok(S3Sink::new(Settings {
             address: Address::new(&self.url, client, context)?,
             layout: Layout::new(

@@ -6,18 +6,11 @@
 
 mod address;
 mod bucket;
-mod client;
 mod config;
 mod connect;
-mod credentials;
 mod encoding;
-mod encryption;
-mod endpoint;
-mod failure;
 mod layout;
-mod packer;
 mod sink;
-mod spool;
 mod writer;
 
 pub use config::S3SinkConfig;

@@ -10,11 +10,11 @@ use shardgate_api::{
     Budget, Checklist, Delivery, Error, Need, Progress, Result, Sink, Value, Writer, WriterId,
     async_trait,
 };
+use shardgate_objects::BUFFER_BYTES;
 use tokio::sync::OnceCell;
 
 use crate::bucket::Bucket;
 use crate::config::Settings;
-use crate::spool::BUFFER_BYTES;
 use crate::writer::S3Writer;
 
 pub(crate) const MAX_CONCURRENT_CALLS: usize = 16;

@@ -1,7 +1,6 @@
 //! The writer, which groups a task's records into objects and uploads them to the staging folder.
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -11,14 +10,13 @@ use shardgate_api::{
     Budget, Error, Progress, Record, Result, Value, Writer, Written, async_trait, with_deadline,
     without_deadline,
 };
+use shardgate_objects::{PART_BYTES, Spool, Spooled};
 
 use crate::bucket::Bucket;
 use crate::config::Settings;
 use crate::encoding::{Content, Encoder};
 use crate::layout::Place;
-use crate::packer::{PART_BYTES, Packer};
 use crate::sink::{MAX_CONCURRENT_CALLS, Token};
-use crate::spool::{OpenObject, Spool, on_disk};
 
 /// A task commits when it has this many objects open.
 const MAX_OBJECTS: usize = 10_000;
@@ -31,7 +29,8 @@ const PART_DEADLINE: Duration = Duration::from_mins(3);
 pub(crate) struct S3Writer {
     uploader: Uploader,
     task: u32,
-    spool: Spool,
+    /// Each object's label is its folder and its format.
+    spool: Spool<(String, Content)>,
     encoder: Encoder,
     /// When the current records were first passed to `write`. The time is kept for the records that
     /// follow a rejected one.
@@ -88,7 +87,7 @@ impl S3Writer {
         let index = *self
             .objects
             .entry((folder, content.id()))
-            .or_insert_with_key(|(folder, _)| self.spool.add(folder.clone(), content));
+            .or_insert_with_key(|(folder, _)| self.spool.add((folder.clone(), content)));
         if self.index_cache.len() >= MAX_CACHED_INDEXES {
             self.index_cache.clear();
         }
@@ -135,9 +134,10 @@ impl Writer for S3Writer {
             self.task,
             fastrand::u32(..)
         );
-        let uploads = self.spool.take().into_iter().enumerate().map(|(index, object)| {
-            let name = format!("{stem}-{index:05}.{}", object.content.extension(*compression));
-            self.uploader.upload(Arc::clone(&self.spool.file), object, name)
+        let objects = self.spool.take().into_iter().enumerate();
+        let uploads = objects.map(|(index, ((folder, content), object))| {
+            let name = format!("{stem}-{index:05}.{}", content.extension(*compression));
+            self.uploader.upload(object, content, folder, name)
         });
         let uploads: Vec<_> = uploads.collect();
         let tokens =
@@ -153,20 +153,26 @@ impl Writer for S3Writer {
 }
 
 impl Uploader {
-    async fn upload(&self, file: Arc<File>, object: OpenObject, name: String) -> Result<Value> {
+    async fn upload(
+        &self,
+        object: Spooled,
+        content: Content,
+        folder: String,
+        name: String,
+    ) -> Result<Value> {
         let Self { settings, budget, staging_folder, .. } = self;
         let token = Token {
             url: settings.address.url.clone(),
             // Remove the extension, because readers such as DuckDB would otherwise find the files
             // below `_shardgate/`.
             hidden: format!("{staging_folder}/{}", name.replace('.', "_")),
-            object: format!("{}{name}", object.folder),
+            object: format!("{folder}{name}"),
         };
-        let packing = object.content.packing_memory(object.bytes);
+        let packing = content.packing_memory(object.bytes);
         // This wait always ends, because the uploads that hold the budget have their own deadlines.
         let memory = budget.reserve(object.bytes.min(PART_BYTES) as usize + packing);
         let _memory = without_deadline(memory).await;
-        let sent = with_deadline(PART_DEADLINE, self.send(file, object, &token)).await;
+        let sent = with_deadline(PART_DEADLINE, self.send(object, content, &token)).await;
         sent.ok_or_else(|| {
             let (url, seconds) = (&token.url, PART_DEADLINE.as_secs());
             Error::retry(format!(
@@ -176,24 +182,20 @@ impl Uploader {
         serde_json::to_value(token).map_err(Error::fail)
     }
 
-    async fn send(&self, file: Arc<File>, object: OpenObject, token: &Token) -> Result<()> {
+    async fn send(&self, object: Spooled, content: Content, token: &Token) -> Result<()> {
         let Self { settings, bucket, .. } = self;
-        let next = |mut packer: Packer| {
-            on_disk(&settings.spool_folder, move || Ok((packer.next_part()?, packer)))
-        };
-        let compression = settings.compression;
-        let packer =
-            on_disk(&settings.spool_folder, move || Packer::new(file, object, compression)).await?;
-        let (mut part, mut packer) = next(packer).await?;
+        let (bytes, compression) = (object.bytes, settings.compression);
+        let parts = object.into_parts(move |spooled| content.pack(spooled, bytes, compression));
+        let (mut part, mut parts) = parts.await?.next().await?;
         if (part.len() as u64) < PART_BYTES {
-            drop(packer);
+            drop(parts);
             bucket.put(&token.hidden, part).await?;
         } else {
             let mut upload = bucket.begin(&token.hidden).await?;
             while !part.is_empty() {
                 bucket.put_part(&mut upload, part).await?;
                 Progress::current().report();
-                (part, packer) = next(packer).await?;
+                (part, parts) = parts.next().await?;
             }
             bucket.finish(&token.hidden, upload).await?;
         }

@@ -59,6 +59,13 @@ pub enum Rule {
     Combined,
 }
 
+/// For [`Rule::Converted`]: turns a number of milliseconds into an interval.
+pub fn millis(text: &str) -> Result<String, &'static str> {
+    text.parse::<u32>()
+        .map(|millis| format!("{millis}ms"))
+        .map_err(|_| "expected a number of milliseconds")
+}
+
 /// One value of the pipeline.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -115,6 +122,12 @@ impl<'a> Translation<'a> {
     /// Whether the config has `key`, even with an empty value.
     pub fn has(&self, key: &str) -> bool {
         self.config.contains_key(key)
+    }
+
+    /// Each key that begins with `prefix`, with the rest of the key and its value.
+    pub fn with_prefix(&self, prefix: &str) -> Vec<(&'a str, &'a str, &'a str)> {
+        let all = self.config.iter();
+        all.filter_map(|(key, value)| Some((&**key, key.strip_prefix(prefix)?, &**value))).collect()
     }
 
     /// Whether `key` has this value, in any letter case.

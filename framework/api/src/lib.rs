@@ -62,6 +62,7 @@
 //! | Change or drop records | [`Transform`] | [`TransformConfig`] |
 //! | Choose the records that a transform sees | [`Predicate`] | [`PredicateConfig`] |
 //! | Write records | [`Sink`], and a [`Writer`] for each task | [`SinkConfig`] |
+//! | Send records over the network | [`Sink`], and a [`batching::BatchClient`] for each task | [`SinkConfig`] |
 //! | Commit records together with their checkpoint | [`TransactionalSink`], [`CheckpointStore`] and [`Transaction`] | [`TransactionalSinkConfig`] |
 //!
 //! The runtime handles retries, ordering, backpressure and metrics. The crate `shardgate-testkit` has
@@ -71,11 +72,13 @@
 
 #![warn(missing_docs)]
 
+pub mod batching;
 pub mod config;
 pub mod connect;
 mod deadline;
 mod error;
 pub mod json;
+pub mod metrics;
 mod preflight;
 mod record;
 pub mod schema;
@@ -97,8 +100,8 @@ pub use config::registry::{
 pub use deadline::{Progress, with_deadline, without_deadline};
 pub use error::{Error, ErrorKind, Result};
 pub use preflight::{Checklist, Finding, Need, NeedKind};
-pub use record::{Annotations, Header, Origin, Payload, Record, Rejected};
-pub use sink::{AnySink, Delivery, Sink, Writer, WriterId, Written};
+pub use record::{Annotations, Header, Identity, Origin, Payload, Record, RecordId, Rejected};
+pub use sink::{AnySink, Delivery, Sink, WriteSize, Writer, WriterId, Written};
 pub use source::{
     AnySource, Batch, Budget, Destination, End, EndPoint, ExportedSplit, ImportOptions,
     ImportedOffsets, Offset, OffsetFormat, Place, Reader, Reservation, Resume, Source, Split,

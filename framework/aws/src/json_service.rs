@@ -1,16 +1,12 @@
 //! Signs and sends a call to an AWS service that has a JSON API. The SDK's clients for services such as
 //! Systems Manager and Glue would add minutes to every build.
 
-use std::time::SystemTime;
-
 use aws_config::SdkConfig;
-use aws_credential_types::provider::ProvideCredentials;
-use aws_sigv4::http_request::{SignableBody, SignableRequest, SigningSettings, sign};
-use aws_sigv4::sign::v4::SigningParams;
+use http::{HeaderMap, HeaderValue};
 use serde_json::Value;
 use shardgate_api::{Error, Result};
 
-use crate::{configured_endpoint, dns_suffix, explain, proxy_advice};
+use crate::{Signer, configured_endpoint, dns_suffix, explain, proxy_advice};
 
 /// A secret or a schema has at most 170,000 characters, which JSON can make six times as long.
 const MAX_RESPONSE_BYTES: usize = 1 << 20;
@@ -62,24 +58,13 @@ impl JsonService {
             Some(url) => url.to_owned(),
             None => self.url(aws, &region).await?,
         };
-        let provider = aws.credentials_provider().ok_or(Error::fail("no AWS credentials"))?;
-        let credentials = provider.provide_credentials().await;
-        let identity = credentials.map_err(|error| Error::fail(explain(&error)))?.into();
-
-        let body = request.to_string();
-        let headers = [("content-type", "application/x-amz-json-1.1"), ("x-amz-target", target)];
-        let signable = SignableBody::Bytes(body.as_bytes());
-        let signable = SignableRequest::new("POST", &url, headers.into_iter(), signable)
-            .map_err(Error::fail)?;
-        let params = SigningParams::builder()
-            .identity(&identity)
-            .region(&region)
-            .name(self.name)
-            .time(SystemTime::now())
-            .settings(SigningSettings::default())
-            .build()
-            .map_err(Error::fail)?;
-        let (signature, _) = sign(signable, &params.into()).map_err(Error::fail)?.into_parts();
+        let (body, mut headers) = (request.to_string(), HeaderMap::new());
+        headers.insert("content-type", HeaderValue::from_static("application/x-amz-json-1.1"));
+        headers.insert("x-amz-target", target.parse().map_err(Error::fail)?);
+        let signed = async {
+            Signer::new(aws)?.sign(self.name, "POST", &url, &mut headers, body.as_bytes()).await
+        };
+        signed.await.map_err(Error::fail)?;
 
         let unreachable = |error: reqwest::Error| {
             let advice = proxy_advice(&url).map(|advice| format!(". {advice}"));
@@ -88,10 +73,7 @@ impl JsonService {
         let client = reqwest::Client::builder().redirect(reqwest::redirect::Policy::none());
         // Loading the system's certificates fails on a machine that has none.
         let client = if url.starts_with("http:") { client.tls_certs_only([]) } else { client };
-        let mut request = client.build().map_err(unreachable)?.post(&url).body(body.clone());
-        for (name, value) in headers.into_iter().chain(signature.headers()) {
-            request = request.header(name, value);
-        }
+        let request = client.build().map_err(unreachable)?.post(&url).headers(headers).body(body);
         let (mut response, mut bytes) = (request.send().await.map_err(unreachable)?, Vec::new());
         while let Some(chunk) = response.chunk().await.map_err(unreachable)? {
             bytes.extend(chunk);

@@ -26,7 +26,7 @@
 //! | Validate settings and load the SDK's configuration | [`Access`], [`AssumeRole`], [`check_region`], [`load`] |
 //! | Declare IAM permissions | [`allow`], [`partition()`] |
 //! | Report errors | [`explain()`], [`proxy_advice`] |
-//! | Find endpoints for a client other than the SDK's | [`configured_endpoint`], [`dns_suffix`] |
+//! | Use a client other than the SDK's | [`configured_endpoint`], [`dns_suffix`], [`Signer`] |
 
 #![warn(missing_docs)]
 
@@ -42,6 +42,7 @@ mod profile;
 mod proxy;
 mod role;
 mod secrets;
+mod signer;
 mod web_identity;
 
 pub use crate::access::{Access, check_region};
@@ -56,6 +57,7 @@ pub use crate::proxy::proxy_advice;
 pub use crate::role::AssumeRole;
 #[doc(hidden)]
 pub use crate::secrets::SecretStore;
+pub use crate::signer::Signer;
 
 /// The default name of a role session.
 ///

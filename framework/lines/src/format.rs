@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
-use shardgate_api::{Record, Written};
+use shardgate_api::{Bytes, Record, Written};
 
 use crate::BYTE_ORDER_MARK;
 use crate::fields::{headers_as_json, text_field};
@@ -62,6 +62,13 @@ impl Format {
             |(index, record)| self.write(record, lines).err().map(|why| Written::Until(index, why));
         records.iter().enumerate().find_map(failed).unwrap_or(Written::All)
     }
+}
+
+/// Returns JSON as one line, without a line break at its end. The error says why it is not JSON.
+pub fn json_line(json: &Bytes) -> Result<Bytes, String> {
+    let mut line = Vec::with_capacity(json.len());
+    write_json(json, &mut line)?;
+    Ok(if line.len() == json.len() { json.clone() } else { line.into() })
 }
 
 /// Copies JSON unchanged, except for its line breaks. Removing them is safe, because a line break

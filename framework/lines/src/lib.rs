@@ -15,7 +15,7 @@
 //!
 //! | Goal | Use |
 //! |---|---|
-//! | Write records as lines | [`Format`] |
+//! | Write records as lines | [`Format`], or [`json_line`] for one value |
 //! | Store a dead letter as one line | [`write_letter`] or [`letter_as_json`], and [`read_letter`] |
 //! | Store a dead letter's headers and details in JSON columns | [`headers_as_json`] and [`details_as_json`], [`headers_from_json`] and [`details_from_json`] |
 //! | Check a local path for `shardgate check` | [`try_writing`] |
@@ -32,6 +32,6 @@ pub use self::dead_letter::{
     details_as_json, details_from_json, letter_as_json, read_letter, write_letter,
 };
 pub use self::fields::{headers_as_json, headers_from_json};
-pub use self::format::Format;
+pub use self::format::{Format, json_line};
 
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";

@@ -77,6 +77,39 @@ pub fn check_sink(
     store::check(&driver, &build, Some(marks))
 }
 
+/// What a test's server should do to its next requests. See [`check_sink_faults`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// Refuse the next few requests as the destination does when it is overloaded.
+    Throttling,
+    /// Store only some records of the next few requests, not including the first, and report a transient
+    /// failure for the others. If the destination has no results for single records, store the first
+    /// half and report a failure of the request.
+    PartialFailure,
+}
+
+/// Checks that a network sink retries in place, loses nothing and keeps each key's order when its
+/// destination throttles or fails in part.
+///
+/// `inject` must make the test's server show a fault. The other arguments are those of [`check_sink`].
+pub fn check_sink_faults(
+    registry: &Registry,
+    section: Value,
+    mut visible: impl FnMut() -> String,
+    mut inject: impl FnMut(Fault),
+) -> Result<(), Failure> {
+    let (driver, context) = (Driver::new(), context());
+    let _inside = driver.enter();
+    let build = || match registry.build_sink(&section, &context).map_err(build_failure)? {
+        AnySink::Separate(sink) => Ok(sink),
+        AnySink::Transactional(_) => {
+            failure::fail("this sink has transactions", "Only `check_sink` applies to it.")
+        }
+    };
+    let marks = Marks::new(&mut visible, build()?.delivery());
+    sink::check_faults(&driver, &build, marks, &mut inject)
+}
+
 /// Checks a checkpoint store that takes no records. For a transactional sink, [`check_sink`]
 /// includes these checks.
 pub fn check_store<S: CheckpointStore>(

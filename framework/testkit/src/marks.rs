@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use shardgate_api::{Bytes, Delivery, Header, Origin, Record, Timestamp};
+use shardgate_api::{Bytes, Delivery, Header, Identity, Origin, Record, RecordId, Timestamp};
 
 use crate::driver::TIMEOUT;
 use crate::failure::{Checked, fail};
@@ -19,6 +19,7 @@ const DIGITS: usize = 6;
 pub(crate) struct Marks<'a> {
     visible: &'a mut dyn FnMut() -> String,
     delivery: Delivery,
+    run: u32,
     prefix: String,
     pub topic: Arc<str>,
     /// The records with ids below this are committed.
@@ -29,8 +30,9 @@ pub(crate) struct Marks<'a> {
 
 impl<'a> Marks<'a> {
     pub(crate) fn new(visible: &'a mut dyn FnMut() -> String, delivery: Delivery) -> Self {
-        let prefix = format!("mark{:08x}n", fastrand::u32(..));
-        Self { visible, delivery, prefix, topic: STREAM.into(), committed: 0, foreign: None }
+        let run = fastrand::u32(..);
+        let prefix = format!("mark{run:08x}n");
+        Self { visible, delivery, run, prefix, topic: STREAM.into(), committed: 0, foreign: None }
     }
 
     pub(crate) fn is_exactly_once(&self) -> bool {
@@ -46,14 +48,23 @@ impl<'a> Marks<'a> {
             (record.topic, record.timestamp) =
                 (Some(Arc::clone(&self.topic)), Some(Timestamp::now().as_millisecond()));
             record.origin = Origin::new(id.to_string().into(), None);
+            record.identity = self.identity(2 * id);
             record
         };
         range.map(|index| record(self.committed + index)).collect()
     }
 
+    fn identity(&self, number: usize) -> Option<Box<Identity>> {
+        let id = RecordId(u128::from(self.run) << 64 | number as u128);
+        Some(Box::new(Identity::new(id, number as u64 + 1)))
+    }
+
     /// Marked records that alternate with the [`odd_records`]. The first and the last are marked.
     pub(crate) fn next_among_odd(&self) -> Vec<Record> {
+        let mut number = 2 * self.committed + 1;
         let odd = odd_records().map(|mut record| {
+            record.identity = self.identity(number);
+            number += 2;
             record.topic = Some(Arc::clone(&self.topic));
             record
         });

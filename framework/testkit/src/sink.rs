@@ -1,9 +1,11 @@
 //! The suite for sinks with a separate checkpoint store. The suite plays the part of that store.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use shardgate_api::{Record, Sink, Value, Writer, WriterId, Written};
 
+use crate::Fault;
 use crate::driver::{CANCELLED_WAITS, Driver, succeeded};
 use crate::failure::{Checked, during, fail};
 use crate::marks::Marks;
@@ -64,6 +66,44 @@ pub(crate) fn check<'a>(
     Ok(())
 }
 
+/// Checks that a writer gets through each fault by itself.
+pub(crate) fn check_faults<'a>(
+    driver: &'a Driver,
+    build: &'a dyn Fn() -> Checked<Arc<dyn Sink>>,
+    marks: Marks<'a>,
+    inject: &mut dyn FnMut(Fault),
+) -> Checked {
+    let mut suite = Suite { driver, build, marks, epoch: 0, tokens: Vec::new() };
+    let mut instance = suite.start(0)?;
+    for (fault, name) in [
+        (Fault::Throttling, "while the destination throttles"),
+        (Fault::PartialFailure, "when a request fails in part"),
+    ] {
+        inject(fault);
+        during(name, || {
+            let records = suite.marks.next(0..30);
+            let Instance { writer, .. } = &mut instance;
+            let send = async {
+                let written = writer.write(&records).await?;
+                writer.flush().await.map(|()| written)
+            };
+            match driver.attempt("Writer::write", send)? {
+                Ok(Written::All) => suite.finish(&mut instance, records.len()),
+                Ok(_) => fail(
+                    "the sink rejects a valid record",
+                    "A fault that passes must make no dead letter. Send the record again.",
+                ),
+                Err(error) => fail(
+                    format!("the sink fails: {error}"),
+                    "After an error the task returns to its checkpoint, and sends more than before to a busy \
+                     destination. Retry in place, for example with `shardgate_api::batching`.",
+                ),
+            }
+        })?;
+    }
+    Ok(())
+}
+
 impl Suite<'_> {
     fn start(&mut self, task: u32) -> Checked<Instance> {
         self.epoch += 1;
@@ -72,7 +112,8 @@ impl Suite<'_> {
 
     fn recover(&mut self, sink: Arc<dyn Sink>, id: WriterId) -> Checked<Instance> {
         self.publish(&*sink)?;
-        let writer = self.driver.call_with_retries("Sink::open", || sink.open(id))?;
+        let mut writer = self.driver.call_with_retries("Sink::open", || sink.open(id))?;
+        self.driver.call("Writer::restore", writer.restore(&BTreeMap::new()))?;
         self.driver.call_with_retries("Sink::discard_before", || sink.discard_before(id))?;
         Ok(Instance { sink, writer, id })
     }

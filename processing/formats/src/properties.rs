@@ -5,11 +5,12 @@ use shardgate_api::json::Json;
 
 use crate::codec::frame::{Framing, SchemaId};
 use crate::codec::{Codec, CodecOptions, Format, Sources};
-use crate::parquet::{Table, row};
+use crate::parquet::columns::Columns;
+use crate::parquet::row;
 
 /// A stand-in for a registry. A schema's id is its index.
 #[derive(Default)]
-pub struct Known(Vec<(Box<dyn Codec>, Table)>);
+pub struct Known(Vec<(Box<dyn Codec>, Columns)>);
 
 impl Known {
     /// Adds a schema. `format` is spelled as in a pipeline file, and `reference` is a name and a
@@ -29,7 +30,7 @@ impl Known {
             ..CodecOptions::default()
         };
         let codec = Sources { format, text: text.into(), references }.compile(&usage).unwrap();
-        let table = Table::new(&*codec, Default::default()).unwrap();
+        let table = Columns::of_codec(&*codec, Default::default()).unwrap();
         self.0.push((codec, table));
     }
 
@@ -51,7 +52,7 @@ impl Known {
     /// must give the same bytes.
     pub fn check(&self, input: &[u8]) -> bool {
         let Some((id, json)) = self.decode(Bytes::copy_from_slice(input)) else { return false };
-        let _ = row::write(&self.0[id as usize].1, &json, &mut Vec::new());
+        let _ = row::write(&self.0[id as usize].1, &json, None, &mut Vec::new());
         // Encoding can fail: the input may be another message type of the schema file, or have a
         // longer decimal than the schema declares.
         let Some(encoded) = self.encode(id, &json) else { return true };

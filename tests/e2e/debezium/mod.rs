@@ -14,7 +14,7 @@ const CONNECTOR: &str = "io.debezium.connector.postgresql.PostgresConnector";
 const TABLES: [(&str, &str); 3] =
     [("numbers", "numbers"), ("times", "times"), ("Big Documents", "Big_Documents")];
 
-fn start_debezium(rig: &Rig, origin: &Postgres, time_mode: &str) -> Connect {
+pub(crate) fn start_debezium(rig: &Rig, origin: &Postgres, time_mode: &str) -> Connect {
     let servers = std::env::var("SHARDGATE_SERVERS").unwrap();
     let folder = rig.folder().join("connect");
     std::fs::create_dir(&folder).unwrap();

@@ -6,6 +6,7 @@ mod connect;
 #[cfg(target_os = "linux")]
 mod hang;
 mod http;
+mod iceberg;
 mod jars;
 mod kafka;
 mod kafka_policy;
@@ -31,6 +32,7 @@ use std::time::{Duration, Instant};
 pub use command::{Printed, Running};
 pub use connect::Connect;
 pub use http::{Reply, request};
+pub use iceberg::{IcebergCatalog, fetch_iceberg};
 pub use jars::fetch_jars;
 pub use kafka::{Isolation, Kafka, Message, Tail, consumer_from_start};
 pub use kafka_policy::Service;

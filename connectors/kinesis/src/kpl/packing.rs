@@ -4,8 +4,6 @@
 //! the shard that stores it, even during a reshard.
 //! The KCL would drop an aggregate that has a record of another shard.
 
-use std::borrow::Cow;
-
 use md5::{Digest, Md5};
 
 use crate::kpl::aggregate::{DIGEST_BYTES, MAGIC};
@@ -17,41 +15,29 @@ const MAX_AGGREGATE_BYTES: usize = 50 << 10;
 /// The field that points a sub-record at the first key of the key table.
 const FIRST_KEY: [u8; 2] = [1 << 3, 0];
 
-/// Returns the data of the Kinesis records that hold `values`, in order. No aggregate exceeds
-/// `max_record_bytes` together with its key. A value that shares no aggregate is left as it is.
-pub(crate) fn pack<'a>(
-    key: &str,
-    mut values: &[&'a [u8]],
-    max_record_bytes: usize,
-) -> Vec<Cow<'a, [u8]>> {
-    let limit = MAX_AGGREGATE_BYTES.min(max_record_bytes);
-    let mut packed = Vec::new();
-    while let [first, ..] = values {
-        let mut size = key.len() + MAGIC.len() + field_size(key.len()) + DIGEST_BYTES;
-        // Readers unpack only one level, so a value that is an aggregate itself must stay alone.
-        let fits = |value: &&&[u8]| {
-            size += field_size(entry_size(value));
-            size <= limit && !value.starts_with(&MAGIC)
-        };
-        let count = values.iter().take_while(fits).count().max(1);
-        packed.push(if count == 1 {
-            Cow::from(*first)
-        } else {
-            aggregate(key, &values[..count]).into()
-        });
-        values = &values[count..];
-    }
-    packed
+/// The bytes for the key's field in an aggregate, beyond the key itself.
+const KEY_FIELD_BYTES: usize = 3;
+
+/// Values fit into one aggregate if their [`packed_size`]s add up to no more than this.
+pub(crate) fn capacity(max_record_bytes: usize) -> usize {
+    MAX_AGGREGATE_BYTES.min(max_record_bytes) - MAGIC.len() - KEY_FIELD_BYTES - DIGEST_BYTES
+}
+
+/// A value's share of an aggregate. An aggregate has its key twice, and at least two values.
+pub(crate) fn packed_size(key: &[u8], value: &[u8]) -> usize {
+    let size = key.len() + field_size(entry_size(value));
+    // Readers unpack only one level, so a value that is an aggregate itself must stay alone.
+    if value.starts_with(&MAGIC) { size.max(MAX_AGGREGATE_BYTES) } else { size }
 }
 
 fn entry_size(value: &[u8]) -> usize {
     FIRST_KEY.len() + field_size(value.len())
 }
 
-fn aggregate(key: &str, values: &[&[u8]]) -> Vec<u8> {
+pub(crate) fn aggregate(key: &[u8], values: &[&[u8]]) -> Vec<u8> {
     let mut data = MAGIC.to_vec();
     begin_field(&mut data, 1, key.len());
-    data.extend_from_slice(key.as_bytes());
+    data.extend_from_slice(key);
     for value in values {
         begin_field(&mut data, 3, entry_size(value));
         data.extend_from_slice(&FIRST_KEY);
@@ -79,23 +65,23 @@ mod tests {
     }
 
     #[test]
-    fn values_of_every_size_come_back_in_order_from_records_within_the_limit() {
-        let sizes = (0..300).chain(16_370..16_390).chain([60_000, 0, 0]);
-        let values: Vec<_> = sizes.map(|size| vec![size as u8; size]).collect();
-        let values: Vec<_> = values.iter().map(Vec::as_slice).collect();
-        for limit in (1024..1100).chain([1 << 20]) {
-            let packed = pack("é", &values, limit);
-            assert!(packed.iter().flat_map(|data| values_in(data)).eq(values.iter().copied()));
-            assert!(packed.len() < values.len() / 3);
-            let mut aggregates = packed.iter().filter(|data| data.starts_with(&MAGIC));
-            assert!(aggregates.all(|data| "é".len() + data.len() <= limit.min(50 << 10)));
+    fn values_that_are_said_to_fit_come_back_from_an_aggregate_within_the_limit() {
+        for (key, limit) in [("é".repeat(3), 1024), ("k".repeat(256), 1100), ("k".into(), 1 << 20)]
+        {
+            for size in (0..300).chain(16_370..16_390) {
+                let value = vec![size as u8; size];
+                let count = capacity(limit) / packed_size(key.as_bytes(), &value);
+                if count > 1 {
+                    let data = aggregate(key.as_bytes(), &vec![&value[..]; count]);
+                    assert!(key.len() + data.len() <= limit.min(50 << 10));
+                    assert_eq!(values_in(&data), vec![value; count]);
+                }
+            }
         }
     }
 
     #[test]
     fn a_value_that_is_an_aggregate_is_not_packed_again() {
-        let inner = aggregate("other", &[b"b", b"c"]);
-        let values: [&[u8]; 3] = [b"a", &inner, b"d"];
-        assert_eq!(pack("key", &values, 1 << 20), values);
+        assert!(packed_size(b"key", &aggregate(b"other", &[b"b", b"c"])) > capacity(1 << 20));
     }
 }

@@ -1,14 +1,16 @@
 //! The `kinesis` sink and its configuration. It writes with PutRecords, at least once.
 
+mod client;
 mod distribution;
 mod preflight;
-mod writer;
 
 use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
+use shardgate_api::batching::Batcher;
 use shardgate_api::config::{ByteSize, ConfigError};
+use shardgate_api::metrics::Metrics;
 use shardgate_api::{
     Checklist, Context, Location, Need, Result, Sink, SinkConfig, Writer, WriterId, async_trait,
 };
@@ -18,8 +20,8 @@ use tokio::sync::OnceCell;
 use crate::client::access::resolve_access;
 use crate::client::service::ServiceClient;
 use crate::client::stream::StreamClient;
+use crate::sink::client::PutClient;
 use crate::sink::distribution::DistributionCheck;
-use crate::sink::writer::KinesisWriter;
 
 /// Writes to an Amazon Kinesis data stream, at least once. Credentials come from the default AWS
 /// provider chain.
@@ -47,7 +49,7 @@ impl SinkConfig for KinesisSinkConfig {
     const TYPE: &'static str = "kinesis";
     const LOCATION: Location = Location::Shared(&["stream"]);
 
-    fn build(self, _: &Context) -> Result<impl Sink, ConfigError> {
+    fn build(self, context: &Context) -> Result<impl Sink, ConfigError> {
         let Self { stream, region, endpoint, assume_role, max_record_size, aggregate } = self;
         let max_record_bytes = max_record_size.map_or(1 << 20, |size| size.0);
         if !(1 << 10..=10 << 20).contains(&max_record_bytes) {
@@ -56,7 +58,14 @@ impl SinkConfig for KinesisSinkConfig {
         let own = Access { region, endpoint, assume_role };
         let access = resolve_access(&stream, own, &Access::default())?;
         let aggregation = aggregate.then(Arc::default);
-        Ok(KinesisSink { stream, access, max_record_bytes, aggregation, service: OnceCell::new() })
+        Ok(KinesisSink {
+            stream,
+            access,
+            max_record_bytes,
+            aggregation,
+            metrics: context.metrics(),
+            service: OnceCell::new(),
+        })
     }
 }
 
@@ -66,6 +75,7 @@ struct KinesisSink {
     max_record_bytes: usize,
     /// `None` without `aggregate`.
     aggregation: Option<Arc<DistributionCheck>>,
+    metrics: Metrics,
     service: OnceCell<Arc<ServiceClient>>,
 }
 
@@ -74,12 +84,14 @@ impl Sink for KinesisSink {
     async fn open(&self, _: WriterId) -> Result<Box<dyn Writer>> {
         let connect = || async { ServiceClient::connect(&self.access).await.map(Arc::new) };
         let service = Arc::clone(self.service.get_or_try_init(connect).await?);
-        Ok(Box::new(KinesisWriter {
-            client: StreamClient::new(service, &self.stream),
-            stream: self.stream.clone(),
-            max_record_bytes: self.max_record_bytes,
-            aggregation: self.aggregation.clone(),
-        }))
+        let client = StreamClient::new(service, &self.stream);
+        let client = PutClient::new(
+            client,
+            self.stream.clone(),
+            self.max_record_bytes,
+            self.aggregation.clone(),
+        );
+        Ok(Box::new(Batcher::new(client, &self.metrics)))
     }
 
     async fn check(&self, list: &mut Checklist) {

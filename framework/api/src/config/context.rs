@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::fs::File;
+use std::io::Read;
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
@@ -9,6 +11,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::config::ConfigError;
+use crate::metrics::Metrics;
 use crate::{AnySource, Destination, Error};
 
 /// The settings outside a connector's own section that affect the connector.
@@ -21,6 +24,8 @@ pub struct Context {
     pub pipeline: String,
     /// The pipeline's former names, from `renamed_from`. Older dead letters carry those names.
     pub former_names: Vec<String>,
+    /// The pipeline's number of tasks, in all workers together.
+    pub tasks: u32,
     /// The commit interval, if the pipeline sets one.
     pub commit_interval: Option<Duration>,
     /// The names of the cluster's internal topics and ids.
@@ -66,6 +71,7 @@ impl Context {
             names: Names::new(&cluster),
             pipeline: pipeline.into(),
             former_names: Vec::new(),
+            tasks: 1,
             commit_interval: None,
             create_topics: true,
             internal_topics: InternalTopics::default(),
@@ -80,6 +86,11 @@ impl Context {
             source: SourceHandle(None),
             cluster,
         }
+    }
+
+    /// Makes the connector's own metrics.
+    pub fn metrics(&self) -> Metrics {
+        Metrics { pipeline: self.pipeline.clone() }
     }
 
     /// Tells a sink or a store about the pipeline's source.
@@ -129,6 +140,26 @@ impl Context {
     /// certificate. Also accepts [`allowed_files`](Self::allowed_files).
     pub fn file(&self, given: &str) -> Result<PathBuf, ConfigError> {
         self.allowed(given, &self.allowed_files, "api.allowed_files")
+    }
+
+    /// Reads a [`file`](Self::file) of UTF-8 text, without its byte order mark.
+    pub fn read_text(&self, given: &str, max_mebibytes: usize) -> Result<String, ConfigError> {
+        let (path, max_bytes, mut bytes) = (self.file(given)?, max_mebibytes << 20, Vec::new());
+        let unreadable = |error| ConfigError::new(format!("cannot be read: {error}"));
+        // Opening a named pipe could block forever.
+        if !path.metadata().map_err(unreadable)?.is_file() {
+            return Err(ConfigError::new("is not a plain file"));
+        }
+        File::open(path)
+            .and_then(|file| file.take(max_bytes as u64 + 1).read_to_end(&mut bytes))
+            .map_err(unreadable)?;
+        match str::from_utf8(&bytes) {
+            _ if bytes.len() > max_bytes => {
+                Err(ConfigError::new(format!("is larger than {max_mebibytes}MiB")))
+            }
+            Ok(text) => Ok(text.trim_start_matches('\u{feff}').to_owned()),
+            Err(_) => Err(ConfigError::new("is not UTF-8; save it in that encoding")),
+        }
     }
 
     fn allowed(&self, given: &str, more: &[PathBuf], key: &str) -> Result<PathBuf, ConfigError> {

@@ -1,6 +1,7 @@
 //! Records, which flow from a source through the transforms to a sink.
 
 mod annotations;
+mod identity;
 mod payload;
 
 use std::sync::Arc;
@@ -8,6 +9,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 pub use self::annotations::Annotations;
+pub use self::identity::{Identity, RecordId};
 pub use self::payload::Payload;
 
 /// One record. Its parts may be slices of the page that the source fetched. In a transform, the key
@@ -31,6 +33,8 @@ pub struct Record<V = Bytes> {
     pub origin: Origin,
     /// The schemas of the key and the value. In a transform, each [`Payload`] has its own instead.
     pub annotations: Annotations,
+    /// Set on the records that reach a sink that [needs it](crate::Sink::needs_identity).
+    pub identity: Option<Box<Identity>>,
 }
 
 impl<V> Record<V> {
@@ -45,14 +49,25 @@ impl<V> Record<V> {
             topic: None,
             origin: Origin::default(),
             annotations: Annotations::default(),
+            identity: None,
         }
     }
 
     /// The same record, with `convert` applied to its key and its value.
     pub fn map<W>(self, convert: impl Fn(V) -> W) -> Record<W> {
-        let Self { key, value, headers, timestamp, partition, topic, origin, annotations } = self;
+        let Self {
+            key,
+            value,
+            headers,
+            timestamp,
+            partition,
+            topic,
+            origin,
+            annotations,
+            identity,
+        } = self;
         let (key, value) = (key.map(&convert), value.map(&convert));
-        Record { key, value, headers, timestamp, partition, topic, origin, annotations }
+        Record { key, value, headers, timestamp, partition, topic, origin, annotations, identity }
     }
 }
 
@@ -67,6 +82,14 @@ impl Record {
             }
         }
         record
+    }
+
+    /// The record's [`identity`](Self::identity). The error is for a sink that has not asked for one.
+    pub fn require_identity(&self) -> Result<Identity, String> {
+        self.identity
+            .as_deref()
+            .copied()
+            .ok_or_else(|| "it has no id, because the sink's `needs_identity` is false".into())
     }
 
     /// The total size of the key, the value and the headers, in bytes.

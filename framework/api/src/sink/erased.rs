@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::{Delivery, Sink, TransactionalSink};
+use crate::{Delivery, Record, Result, Sink, TransactionalSink};
 
 /// A sink of either kind.
 #[derive(Clone)]
@@ -21,6 +21,24 @@ impl AnySink {
         match self {
             Self::Transactional(_) => Delivery::ExactlyOnce,
             Self::Separate(sink) => sink.delivery(),
+        }
+    }
+
+    /// See [`Sink::delivery_details`].
+    pub fn delivery_details(&self) -> Option<String> {
+        if let Self::Separate(sink) = self { sink.delivery_details() } else { None }
+    }
+
+    /// See [`Sink::needs_identity`].
+    pub fn needs_identity(&self) -> bool {
+        matches!(self, Self::Separate(sink) if sink.needs_identity())
+    }
+
+    /// For each record, the key of the row that it would replace.
+    pub async fn replaced_keys(&self, records: &[Record]) -> Result<Vec<Option<Vec<u8>>>> {
+        match self {
+            Self::Transactional(sink) => sink.replaced_keys(records).await,
+            Self::Separate(sink) => sink.replaced_keys(records).await,
         }
     }
 

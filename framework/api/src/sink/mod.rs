@@ -3,6 +3,7 @@
 
 mod erased;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
@@ -39,6 +40,16 @@ pub trait Sink: Send + Sync + 'static {
         Delivery::AtLeastOnce
     }
 
+    /// What the sink does beyond its [`delivery`](Self::delivery), in a sentence for `shardgate validate`.
+    fn delivery_details(&self) -> Option<String> {
+        None
+    }
+
+    /// Whether each record must have its [`identity`](Record::identity). That costs a hash of each record.
+    fn needs_identity(&self) -> bool {
+        false
+    }
+
     /// The commit interval of a pipeline that sets none.
     fn default_commit_interval(&self) -> Duration {
         Duration::from_secs(1)
@@ -66,6 +77,15 @@ pub trait Sink: Send + Sync + 'static {
     async fn discard_before(&self, id: WriterId) -> Result<()> {
         let _ = id;
         Ok(())
+    }
+
+    /// Returns, for each record, the key of the row that the record would replace, as in an upsert.
+    /// The key is `None` for a record that only adds data.
+    ///
+    /// A dead-letter replay uses this to keep an old record from replacing a newer one. Must change
+    /// nothing.
+    async fn replaced_keys(&self, records: &[Record]) -> Result<Vec<Option<Vec<u8>>>> {
+        Ok(vec![None; records.len()])
     }
 
     /// The maximum number of bytes that one task's writer holds in addition to its unflushed
@@ -115,10 +135,49 @@ pub trait Writer: Send {
         Ok(Vec::new())
     }
 
+    /// A value of up to 256 KiB to store with each commit, such as the id of the destination. Called
+    /// after [`prepare`](Self::prepare). Later versions of the sink must still be able to read it.
+    fn state(&self) -> Option<Value> {
+        None
+    }
+
+    /// Receives the last committed [`state`](Self::state) of each task, before the first write.
+    ///
+    /// A state may come from a sink of another type. There are none after an operator has reset,
+    /// imported or accepted the pipeline's offsets.
+    async fn restore(&mut self, states: &BTreeMap<u32, Value>) -> Result<()> {
+        let _ = states;
+        Ok(())
+    }
+
     /// Whether to commit without waiting for the commit interval, for example to roll a file.
     /// Called after a write.
     fn wants_commit(&self) -> bool {
         false
+    }
+
+    /// How many records the runtime should collect for the next write.
+    fn write_size(&self) -> WriteSize {
+        WriteSize::default()
+    }
+}
+
+/// How the runtime collects the records for one [`Writer::write`]. Sizes are those in memory. A page from
+/// the source is never divided, so a write can be larger.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct WriteSize {
+    /// Records that are already waiting are added up to this size. Default: 1 MiB. At most 8 MiB count.
+    pub max_bytes: usize,
+    /// Below this size, the runtime waits for more records. Default: 0.
+    pub enough_bytes: usize,
+    /// How long it waits for them. Default: not at all.
+    pub linger: Duration,
+}
+
+impl Default for WriteSize {
+    fn default() -> Self {
+        Self { max_bytes: 1 << 20, enough_bytes: 0, linger: Duration::ZERO }
     }
 }
 
@@ -145,9 +204,17 @@ pub struct WriterId {
 }
 
 impl WriterId {
+    #[doc(hidden)]
+    pub const REPLAY_TASK: u32 = 256;
+
     /// An id from its parts.
     pub fn new(task: u32, epoch: u64) -> Self {
         Self { task, epoch }
+    }
+
+    /// Whether the writer replays dead letters, which are older than what the tasks have written.
+    pub fn is_replay(self) -> bool {
+        self.task == Self::REPLAY_TASK
     }
 }
 

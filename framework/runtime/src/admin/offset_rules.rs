@@ -77,6 +77,8 @@ impl Pipeline {
 fn placed(old: &Checkpoint, place: &Place) -> Result<Checkpoint> {
     let mut new = Checkpoint::new(old.placement, old.parents.clone());
     new.unlisted_parents.clone_from(&old.unlisted_parents);
+    // The records from here on must replace what the destination has.
+    new.version = old.version;
     let with_state =
         Checkpoint { has_state: old.has_state, inherited: old.inherited, ..new.clone() };
     match place {

@@ -29,6 +29,8 @@ pub(crate) struct Checkpoints {
     pub generations: BTreeMap<(u32, Phase), Generation>,
     /// By task: the epoch of its last commit.
     pub epochs: BTreeMap<u32, u64>,
+    /// By task: the state of a separate sink's writer.
+    pub sink_states: BTreeMap<u32, Value>,
     /// By task and index: output that is committed, and may not be published.
     pub prepared: BTreeMap<(u32, u32), Prepared>,
     pub bookmarks: BTreeMap<String, Bookmark>,
@@ -208,6 +210,7 @@ impl FromIterator<Stored> for Checkpoints {
                 }
                 Stored::Writer(task, writer) => {
                     checkpoints.epochs.insert(task, writer.epoch);
+                    checkpoints.sink_states.extend(writer.sink.map(|state| (task, state)));
                 }
                 Stored::Prepared(place, prepared) => {
                     checkpoints.prepared.insert(place, prepared);

@@ -1,12 +1,14 @@
 //! Deadlines for a sink that does not hold the checkpoints, and for its writers.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use serde_json::Value;
 use shardgate_api::{
-    Checklist, Delivery, Need, Record, Result, Sink, Writer, WriterId, Written, async_trait,
+    Checklist, Delivery, Need, Record, Result, Sink, WriteSize, Writer, WriterId, Written,
+    async_trait,
 };
 
 use super::{Timed, note_unfinished_check};
@@ -22,6 +24,14 @@ impl Sink for Timed<Arc<dyn Sink>> {
         self.inner.delivery()
     }
 
+    fn delivery_details(&self) -> Option<String> {
+        self.inner.delivery_details()
+    }
+
+    fn needs_identity(&self) -> bool {
+        self.inner.needs_identity()
+    }
+
     fn default_commit_interval(&self) -> Duration {
         self.inner.default_commit_interval()
     }
@@ -32,6 +42,10 @@ impl Sink for Timed<Arc<dyn Sink>> {
 
     async fn discard_before(&self, id: WriterId) -> Result<()> {
         self.limits.run("deleting unfinished output", self.inner.discard_before(id)).await
+    }
+
+    async fn replaced_keys(&self, records: &[Record]) -> Result<Vec<Option<Vec<u8>>>> {
+        self.limits.run("looking up the sink's keys", self.inner.replaced_keys(records)).await
     }
 
     fn task_memory(&self) -> usize {
@@ -60,6 +74,18 @@ impl Writer for Timed<Box<dyn Writer>> {
 
     async fn prepare(&mut self) -> Result<Vec<Value>> {
         self.limits.run("preparing the sink's output", self.inner.prepare()).await
+    }
+
+    fn state(&self) -> Option<Value> {
+        self.inner.state()
+    }
+
+    async fn restore(&mut self, states: &BTreeMap<u32, Value>) -> Result<()> {
+        self.limits.run("opening the sink", self.inner.restore(states)).await
+    }
+
+    fn write_size(&self) -> WriteSize {
+        self.inner.write_size()
     }
 
     fn wants_commit(&self) -> bool {

@@ -213,7 +213,7 @@ impl Pipeline {
             let highest = epochs.entry(*task).or_insert(now);
             *highest = (*highest).max(*epoch);
         }
-        let entry = |(task, epoch)| Stored::Writer(task, LastWriter { epoch }).encode();
+        let entry = |(task, epoch)| Stored::Writer(task, LastWriter { epoch, sink: None }).encode();
         epochs.into_iter().map(entry).collect()
     }
 

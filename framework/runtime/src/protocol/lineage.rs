@@ -38,12 +38,14 @@ pub(crate) struct Released {
     /// Whether its stream was removed from the pipeline. Such a split is released only to emit the
     /// records in its state.
     pub is_dormant: bool,
+    /// The highest version of a record of this split or of its parents.
+    pub version: Option<u64>,
 }
 
 /// What the log says of a split of any task.
 enum Logged {
     Unfinished,
-    Ended { read_through: Option<Timestamp>, has_state: bool },
+    Ended { read_through: Option<Timestamp>, has_state: bool, version: Option<u64> },
 }
 
 pub(crate) struct Lineage {
@@ -121,6 +123,7 @@ impl Lineage {
             Stage::Ended => Logged::Ended {
                 read_through: checkpoint.read_through,
                 has_state: checkpoint.has_state,
+                version: checkpoint.version,
             },
             Stage::Open | Stage::Drained => Logged::Unfinished,
         };
@@ -292,7 +295,17 @@ impl Lineage {
             !checkpoint.inherited
                 && matches!(self.logged.get(parent), Some(Logged::Ended { has_state: true, .. }))
         });
+        let of_parent = |parent| match self.logged.get(&sibling(id, parent)) {
+            Some(Logged::Ended { version, .. }) => *version,
+            _ => None,
+        };
         Released {
+            version: checkpoint
+                .parents
+                .iter()
+                .filter_map(of_parent)
+                .chain(checkpoint.version)
+                .max(),
             id: id.clone(),
             position,
             read_through,

@@ -56,7 +56,7 @@ use std::sync::Arc;
 
 use shardgate_api::{
     AnySink, CheckpointLog, Claim, DeadLetter, Entry, Error, Holder, Offered, Record, Rejected,
-    Result, Transaction, WriterId,
+    Result, Transaction, WriteSize, WriterId,
 };
 
 use self::history::{History, Past};
@@ -173,12 +173,14 @@ impl Committer {
                 |other: u32| other == task || other != REPLAY && other % pipeline.tasks == task;
             let published = checkpoints.prepared.keys().filter(|(owner, _)| is_ours(*owner));
             let mut entries: Vec<_> = published.map(|place| Stored::unprepared(*place)).collect();
-            entries.push(Stored::Writer(task, LastWriter { epoch }).encode());
+            let states = &checkpoints.sink_states;
+            let writer = LastWriter { epoch, sink: states.get(&task).cloned() };
+            entries.push(Stored::Writer(task, writer).encode());
             transaction.commit(entries).await?;
 
             // That commit proves that our claim holds. So whatever earlier epochs still hide was never
             // committed, and never can be.
-            separate = Some(SeparateSink::open(sink, WriterId::new(task, epoch)).await?);
+            separate = Some(SeparateSink::open(sink, WriterId::new(task, epoch), states).await?);
             for &other in checkpoints.epochs.keys().filter(|other| is_ours(**other)) {
                 discard_before(&**sink, WriterId::new(other, checkpoints.next_epoch(other))).await;
             }
@@ -223,6 +225,10 @@ impl Committer {
         }
         self.transaction_bytes += letters.iter().map(dead_letter::memory).sum::<usize>();
         self.transaction.set_aside(letters).await
+    }
+
+    pub(crate) fn write_size(&self) -> WriteSize {
+        self.separate.as_ref().map(|separate| separate.writer.write_size()).unwrap_or_default()
     }
 
     /// Whether so much was written that the commit should not wait for the interval.
@@ -275,7 +281,8 @@ impl Flushed<'_> {
         }
         if history.is_some() {
             *epoch = epoch.saturating_add(1);
-            checkpoint.push(Stored::Writer(*task, LastWriter { epoch: *epoch }).encode());
+            let sink = separate.as_ref().and_then(|separate| separate.writer.state());
+            checkpoint.push(Stored::Writer(*task, LastWriter { epoch: *epoch, sink }).encode());
         }
 
         // The commit point. Before it, recovery undoes everything. After it, recovery finishes everything.

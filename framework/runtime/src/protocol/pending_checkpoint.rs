@@ -51,6 +51,8 @@ pub(crate) struct Progress {
     pub has_state: Option<bool>,
     /// Whether the bundle completes the copy of the parents' state.
     pub inherited: bool,
+    /// See [`Checkpoint::version`].
+    pub version: Option<u64>,
 }
 
 /// A commit in progress. It borrows the pending checkpoint, so no bundle can be added before it ends.
@@ -150,6 +152,7 @@ impl PendingCheckpoint {
             self.splits.get_mut(&id).filter(|split| split.stage == Stage::Open || !is_output);
         let split =
             split.expect("a reader starts on an open split and sends nothing after its end");
+        split.version = progress.version.or(split.version);
         if let Some(through) = progress.read_through {
             if split
                 .read_through

@@ -1,5 +1,6 @@
 //! Calls to a sink that does not hold the checkpoints. The parent module decides their order.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde_json::Value;
@@ -24,8 +25,13 @@ pub(super) struct SeparateSink {
 }
 
 impl SeparateSink {
-    pub(super) async fn open(sink: &Arc<dyn Sink>, id: WriterId) -> Result<Self> {
-        let writer = sink.open(id).await?;
+    pub(super) async fn open(
+        sink: &Arc<dyn Sink>,
+        id: WriterId,
+        states: &BTreeMap<u32, Value>,
+    ) -> Result<Self> {
+        let mut writer = sink.open(id).await?;
+        writer.restore(states).await?;
         Ok(Self {
             sink: Arc::clone(sink),
             id,

@@ -122,6 +122,8 @@ impl Bundler {
         if self.context.pipeline.transforms.is_empty() {
             self.open.last = records.last().map(|record| record.origin.clone());
             self.open.records_read += records.len();
+            let now = (self.context.pipeline.clock)().as_millisecond();
+            self.chain().set_wall_clock(now);
             self.chain().pass(records, batch.retained);
         } else {
             self.chain().read_at = std::time::Instant::now();
@@ -222,6 +224,7 @@ impl Bundler {
         self.at.read_through = progress.read_through.or(self.at.read_through);
         let chain = self.chain.as_mut().expect(CHAIN_IS_HERE);
         let (output, changes) = chain.take(&self.at.id);
+        progress.version = chain.identifier.as_ref().map(|identifier| identifier.version);
         progress.has_output = !output.is_empty();
         progress.has_state = (!changes.is_empty()).then(|| chain.state().bytes() > 0);
         progress.changes = changes;

@@ -14,6 +14,7 @@ use crate::task::buffer::BufferSender;
 use crate::task::bundler::{Bundler, OpenBundle, SinkRejection};
 use crate::task::context::PipelineContext;
 use crate::transform::chain::Chain;
+use crate::transform::identity::Identifier;
 
 pub(crate) struct SplitReader {
     pub task: u32,
@@ -40,6 +41,8 @@ impl SplitReader {
             state,
             at.behind_since.map(|time| time.as_millisecond()),
         );
+        let identifier = || Identifier::new(&pipeline.name, &at.id, at.version.unwrap_or(0));
+        chain.identifier = pipeline.sink.needs_identity().then(identifier);
         chain.source_name = Some(pipeline.source_name(&at.id));
         let (id, chain, open) = (at.id.clone(), Some(Box::new(chain)), OpenBundle::default());
         let mut bundler = Bundler {

@@ -4,7 +4,7 @@ use std::sync::PoisonError;
 use std::time::Duration;
 
 use shardgate_api::{Error, Offered, Rejected, Result, SplitId};
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 use tracing::{info, warn};
 
 use crate::status::dead_letters::DeadLetterCounts;
@@ -17,9 +17,6 @@ use crate::transform::output::{Original, RejectedRecord, Rejecter};
 /// Written records count against the buffer's memory budget until they are flushed. This limit and
 /// [`FLUSH_BYTES`] free that memory early when the commit interval is long.
 const FLUSH_AFTER: Duration = Duration::from_millis(250);
-
-/// Small bundles are written together, up to this size, because each write may cost a round trip.
-const WRITE_BYTES: usize = 1 << 20;
 
 #[derive(Default)]
 pub(super) struct Unflushed {
@@ -35,10 +32,12 @@ pub(super) struct Counts {
 }
 
 impl Task<'_> {
-    /// Writes a bundle, together with the bundles that are waiting behind it.
+    /// Writes a bundle, together with the bundles that are waiting behind it. Each write may cost a round
+    /// trip.
     pub(super) async fn write(&mut self, first: (Bundle, Held)) -> Result<()> {
         let (mut bytes, mut bundles) = (0, Vec::new());
-        let mut next = Some(first);
+        let (mut next, size) = (Some(first), self.committer.write_size());
+        let (mut has_records, linger_until) = (false, Instant::now() + size.linger);
         while let Some((bundle, held)) = next {
             bytes += held.bytes;
             if !bundle.output.is_empty() {
@@ -46,8 +45,15 @@ impl Task<'_> {
                 self.unflushed.due.get_or_insert(Instant::now() + FLUSH_AFTER);
                 self.unflushed.held.push(held);
             }
+            has_records |= !bundle.output.records.is_empty();
             bundles.push(bundle);
-            next = if bytes < WRITE_BYTES { self.buffered.try_recv().ok() } else { None };
+            next = if bytes >= size.max_bytes.min(FLUSH_BYTES) {
+                None
+            } else if has_records && bytes < size.enough_bytes && Instant::now() < linger_until {
+                timeout_at(linger_until, self.buffered.recv()).await.ok().flatten()
+            } else {
+                self.buffered.try_recv().ok()
+            };
         }
         self.deliver(&mut bundles, bytes).await?;
 

@@ -3,6 +3,7 @@
 use shardgate_api::{AnySink, Bytes, DeadLetter, Header, LetterPlace, Record, SplitId};
 
 use crate::Pipeline;
+use crate::transform::identity;
 use crate::transform::output::{ENVELOPE_BYTES, Original, RejectedRecord, Rejecter};
 
 const MAX_REASON_BYTES: usize = 1000;
@@ -53,6 +54,7 @@ pub(crate) fn to_dead_letter(
         ),
         ("shardgate.default_topic", (made_by.is_some() && !is_routed).then(|| "true".into())),
         ("shardgate.timestamp", record.timestamp.map(|time| time.to_string())),
+        ("shardgate.identity", record.identity.as_deref().map(identity::to_text)),
         (
             "shardgate.types",
             (!record.annotations.is_empty())

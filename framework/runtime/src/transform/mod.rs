@@ -4,6 +4,7 @@ mod arena;
 pub(crate) mod chain;
 pub(crate) mod dead_letter;
 pub(crate) mod error_rate;
+pub(crate) mod identity;
 pub(crate) mod output;
 pub(crate) mod scheduler;
 pub(crate) mod step;

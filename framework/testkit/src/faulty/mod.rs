@@ -1,6 +1,7 @@
 //! In-memory connectors that test the suites. Each passes its suite, and fails it once a fault is
 //! switched on.
 
+mod network_sink;
 mod sink;
 mod source;
 mod store;

@@ -29,7 +29,7 @@ pub(crate) fn check(tree: &Value, worker: &WorkerFile) -> Result<(), Vec<Diagnos
 
 fn check_reference(path: &[String], reference: &str, worker: &WorkerFile) -> Result<(), String> {
     // Under any other key, the value could end up in records or in a topic's name.
-    let is_harmless = matches!(path, [side, key, ..] if SECTIONS.contains(&&**side) && !["topic", "topic_config", "type", "path", "table", "columns", "group_id", "parquet"].contains(&&**key));
+    let is_harmless = matches!(path, [side, key, ..] if SECTIONS.contains(&&**side) && !["topic", "topic_config", "type", "path", "table", "index", "id_field", "columns", "partition_by", "properties", "group_id", "parquet"].contains(&&**key));
     let is_of_registry = matches!(path, [first, second, key, ..] if key == "registry" && (first == "transforms" || second == "parquet"));
     if !is_harmless && !is_of_registry {
         return Err("through the API, `${...}` works only in the keys that connect a source, a sink or a schema registry; write `$${` for a literal `${`".into());

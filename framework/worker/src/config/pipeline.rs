@@ -70,6 +70,7 @@ impl PipelineFile {
         let mut context = Context::new(&worker.cluster, &keys.name);
         context.former_names =
             keys.renamed_from.iter().chain(&document.earlier_names).cloned().collect();
+        context.tasks = keys.tasks.unwrap_or(1).max(1);
         context.commit_interval = keys.commit.interval.map(|interval| interval.0);
         context.dead_letter_topic.clone_from(&keys.errors.dead_letter_topic);
         context.dead_letter_table.clone_from(&keys.errors.dead_letter_table);

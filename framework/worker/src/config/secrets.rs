@@ -15,7 +15,12 @@ const MIN_SECRET_BYTES: usize = 4;
 
 /// Whether the unexpanded `value` contains a literal secret. `key` is the last part of its key.
 pub(crate) fn is_literal(key: &str, value: &str) -> bool {
-    const PARTS: [&str; 8] = [
+    const PARTS: [&str; 13] = [
+        "authorization",
+        "api-key",
+        "apikey",
+        "cookie",
+        "signature",
         "password",
         "secret",
         "credential",

@@ -24,12 +24,17 @@
 //! }
 //! ```
 //!
+//! A sink whose destination dictates the columns makes its own [`Table`] instead of steps 1 and 2.
+//!
 //! Enable the feature `parquet`, and `avro`, `protobuf` or `json-schema` for each kind of schema
 //! that the sink should accept. [`Compression`] is re-exported from the `parquet` crate.
 
-mod columns;
+mod arrays;
+pub(crate) mod columns;
 mod file;
+mod inferred;
 pub(crate) mod row;
+mod table;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -41,8 +46,10 @@ use shardgate_api::config::ConfigError;
 use shardgate_api::json::Json;
 use shardgate_api::{Checklist, Context, Error, Need, Record, Result};
 
-pub use self::columns::Table;
+use self::columns::Columns;
 pub use self::file::{Compression, GROUP_BYTES, ParquetFile};
+use self::inferred::Inference;
+pub use self::table::{FIELD_ID, FIXED_LENGTH, KEY_ID, Table};
 use crate::codec::Codec;
 use crate::codec::frame::SchemaId;
 use crate::schema::{ConvertError, OnUnknownField, SchemaKeys, Schemas, schema_config};
@@ -50,8 +57,8 @@ use crate::schema::{ConvertError, OnUnknownField, SchemaKeys, Schemas, schema_co
 const MAX_TABLES: usize = 100;
 
 schema_config! {
-    /// The schema that defines the Parquet columns.
-    #[derive(Debug, Deserialize, JsonSchema)]
+    /// The schema that defines the Parquet columns. Without one, each record's own types do.
+    #[derive(Debug, Default, Deserialize, JsonSchema)]
     #[serde(deny_unknown_fields)]
     pub struct ParquetConfig {
         format,
@@ -77,35 +84,45 @@ schema_config! {
     }
 }
 
+/// The column types of times of day, nanosecond timestamps and UUIDs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum ColumnTypes {
+#[non_exhaustive]
+pub enum ColumnTypes {
     /// Strings, which every query engine can read.
     #[default]
     Portable,
     /// Parquet's native types, which Spark 3 cannot read.
     Native,
+    /// The types and field ids of Apache Iceberg. Fields match columns in any letter case, and a string
+    /// column takes any value as its JSON text.
+    #[serde(skip)]
+    Iceberg,
 }
 
 /// Settings for converting values to columns.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Options {
+pub struct Options {
+    /// The column types.
     pub types: ColumnTypes,
+    /// Whether to truncate a time that is finer than its column, instead of rejecting it.
     pub truncates_times: bool,
+    /// Whether to drop a field that has no column, instead of rejecting it.
     pub ignores_unknown: bool,
 }
 
 /// The validated Parquet settings of a sink. Clones are cheap and share one schema cache.
 #[derive(Clone)]
 pub struct Parquet {
-    schemas: Arc<Schemas>,
+    /// `None` if the records' own types define the columns.
+    schemas: Option<Arc<Schemas>>,
     options: Options,
 }
 
 impl Parquet {
     /// The permissions that the schema registry needs, for the sink's own `needs`.
     pub fn needs(&self) -> Vec<Need> {
-        self.schemas.needs()
+        self.schemas.iter().flat_map(|schemas| schemas.needs()).collect()
     }
 
     /// Adds a preflight check of the schema registry to `list`, if a registry is configured.
@@ -113,7 +130,7 @@ impl Parquet {
     /// A subject that depends on the topic is not checked, because a transform may change the
     /// topic.
     pub async fn check(&self, list: &mut Checklist) {
-        if let Some(fetch) = self.schemas.check(None) {
+        if let Some(fetch) = self.schemas.as_ref().and_then(|schemas| schemas.check(None)) {
             list.tried("ask the schema registry", fetch.await);
         }
     }
@@ -132,13 +149,25 @@ impl ParquetConfig {
             return Err(ConfigError::new("cannot be combined with a given schema; remove one")
                 .under("registry"));
         }
+        let describes_schema = keys.format.is_some()
+            || keys.subject.is_some()
+            || keys.version.is_some()
+            || keys.message.is_some()
+            || !keys.references.is_empty();
+        if keys.registry.is_none()
+            && keys.schema.is_none()
+            && keys.schema_file.is_none()
+            && !describes_schema
+        {
+            return Ok(Parquet { schemas: None, options });
+        }
         let schemas = keys.build(context)?;
         if let Schemas::Local(codec) = &schemas {
-            Table::new(&**codec, options).map_err(|why| {
+            Columns::of_codec(&**codec, options).map_err(|why| {
                 ConfigError::new(format!("the schema cannot be mapped to Parquet columns: {why}"))
             })?;
         }
-        Ok(Parquet { schemas: schemas.into(), options })
+        Ok(Parquet { schemas: Some(schemas.into()), options })
     }
 }
 
@@ -148,12 +177,13 @@ pub struct Rows {
     /// The tables by schema id. Above `MAX_TABLES`, only the tables that the caller still holds are
     /// kept.
     tables: HashMap<Option<SchemaId>, Arc<Table>>,
+    inference: Inference,
 }
 
 impl Rows {
     /// Creates a converter with the sink's settings.
     pub fn new(parquet: Parquet) -> Self {
-        Self { parquet, tables: HashMap::new() }
+        Self { parquet, tables: HashMap::new(), inference: Inference::default() }
     }
 
     /// Replaces the contents of `row` with the row for `record`, and returns the row's table.
@@ -170,7 +200,7 @@ impl Rows {
         read_at: Instant,
         row: &mut Vec<u8>,
     ) -> Result<Result<Arc<Table>, String>> {
-        let mut json = match record.value.as_ref().map(Json::parse) {
+        let json = match record.value.as_ref().map(Json::parse) {
             Some(Ok(json)) => json,
             Some(Err(error)) => {
                 return Ok(Err(format!(
@@ -184,15 +214,24 @@ impl Rows {
             }
         };
         let own = record.annotations.value_schema();
-        own.inspect(|schema| schema.mark_times(&mut json));
-        let schemas = Arc::clone(&self.parquet.schemas);
+        let Some(schemas) = self.parquet.schemas.clone() else {
+            let source = (record.topic.clone(), own.cloned());
+            return Ok(self.inference.table_for(source, &json, self.parquet.options).and_then(
+                |table| {
+                    table
+                        .write(&json, own, row)
+                        .map_err(|why| format!("its value does not fit its columns: {why}"))?;
+                    Ok(table)
+                },
+            ));
+        };
         loop {
             let written = schemas.for_topic(
                 record.topic.as_deref().unwrap_or_default(),
                 own,
                 read_at,
                 |id, codec| match self.table(id, &**codec) {
-                    Ok(table) => row::write(&table, &json, row).map(|()| Ok(table)),
+                    Ok(table) => row::write(&table.columns(), &json, own, row).map(|()| Ok(table)),
                     failed => Ok(failed),
                 },
             );
@@ -208,7 +247,7 @@ impl Rows {
         if let Some(table) = self.tables.get(&id) {
             return Ok(Arc::clone(table));
         }
-        let table = Table::new(codec, self.parquet.options).map_err(|why| {
+        let table = Columns::of_codec(codec, self.parquet.options).map_err(|why| {
             Error::fail(format!(
                 "the schema with the id {} cannot be mapped to Parquet columns: {why}",
                 id.unwrap_or(SchemaId::Number(0))
@@ -217,6 +256,6 @@ impl Rows {
         if self.tables.len() >= MAX_TABLES {
             self.tables.retain(|_, table| Arc::strong_count(table) > 1);
         }
-        Ok(Arc::clone(self.tables.entry(id).or_insert(table.into())))
+        Ok(Arc::clone(self.tables.entry(id).or_insert(Arc::new(table.into()))))
     }
 }

@@ -1,194 +1,332 @@
-//! Splits a record into one row of column entries.
+//! Validates a value against its columns, and converts it to a row.
 //!
-//! A row is its length followed by its entries. An entry is a column index, the definition and
-//! repetition levels, and the value unless it is null. Rows never outlive the process, so this
-//! layout is not a stored format.
+//! A row is its length followed by one cell. A cell begins with a count, which is absent for null. The
+//! count is that of a primitive's bytes, of a list's items, or of a struct's fields, which follow as
+//! cells. A map is a list of structs. Rows never outlive the process, so this is not a stored format.
 
-use parquet::basic::Type as Physical;
-use shardgate_api::json::{Json, Object, Text};
+use std::ops::Range;
 
-use super::Options;
-use super::columns::{Kind, Node, Table};
+use shardgate_api::json::{Json, Number, Object};
+use shardgate_api::schema::{Schema, Type};
+
+use super::ColumnTypes;
+use super::columns::{Columns, Fields, Kind, Node};
 use crate::codec::error::{CodecError, CodecResult};
 use crate::codec::limits::Meter;
-use crate::codec::scalar::{Raw, Scalar, decimal, time};
+use crate::codec::scalar::time::{self, Unit};
+use crate::codec::scalar::{Raw, Scalar, decimal, is_past_floats};
+use crate::codec::wire::Input;
 
-/// The memory of an entry in a row group, excluding its value: the levels alone, or the levels and
-/// a slice.
-pub(super) const ENTRY_BYTES: usize = 4;
-pub(super) const SLICE_BYTES: usize = 32;
+/// The memory of a cell while a file is written, excluding a string's text.
+pub(super) const CELL_BYTES: usize = 12;
+const STRING_BYTES: usize = 28;
 
-pub(crate) fn write(table: &Table, json: &Json, out: &mut Vec<u8>) -> CodecResult {
+/// A first byte that says that the count follows in four more.
+const LONG_COUNT: u8 = u8::MAX;
+
+/// The milliseconds of the years 1973 to 5138. Seconds and microseconds of our time lie outside.
+const PLAUSIBLE_MILLIS: Range<i64> = 100_000_000_000..100_000_000_000_000;
+
+pub(crate) fn write(
+    columns: &Columns,
+    json: &Json,
+    declared: Option<&Schema>,
+    out: &mut Vec<u8>,
+) -> CodecResult {
     out.clear();
     out.extend([0; 4]);
-    RowWriter {
-        out,
-        meter: Meter::default(),
-        options: table.options,
-        accepts_numeric_times: table.accepts_numeric_times,
-    }
-    .node(&table.root, json, Levels::default())?;
+    let is_iceberg = columns.options.types == ColumnTypes::Iceberg;
+    RowWriter { out, meter: Meter::default(), columns, is_iceberg }.node(
+        &columns.root,
+        json,
+        declared,
+    )?;
     let length = out.len() as u32 - 4;
     out[..4].copy_from_slice(&length.to_le_bytes());
     Ok(())
 }
 
-#[derive(Clone, Copy, Default)]
-struct Levels {
-    definition: u8,
-    repetition: u8,
-    /// The number of enclosing lists and maps.
-    lists: u8,
+/// Reads the count at the beginning of a cell. Returns `None` for null.
+pub(super) fn read_count(input: &mut Input<'_>) -> CodecResult<Option<usize>> {
+    Ok(match input.array()? {
+        [LONG_COUNT] => Some(u32::from_le_bytes(input.array()?) as usize),
+        [first] => usize::from(first).checked_sub(1),
+    })
 }
 
-impl Levels {
-    fn of_item(self, index: usize) -> Self {
-        let lists = self.lists + 1;
-        Self {
-            definition: self.definition + 1,
-            repetition: if index == 0 { self.repetition } else { lists },
-            lists,
+/// The bytes of the primitive that `path` leads to, through the indexes of struct fields.
+pub(super) fn find<'a>(root: &Node, row: &'a [u8], path: &[usize]) -> Option<&'a [u8]> {
+    let (mut input, mut node) = (Input(row.get(4..)?), root);
+    for index in path {
+        let Kind::Struct(Fields { nodes, .. }) = &node.kind else { return None };
+        read_count(&mut input).ok()??;
+        nodes.get(..*index)?.iter().try_for_each(|(_, before)| skip(before, &mut input)).ok()?;
+        node = &nodes.get(*index)?.1;
+    }
+    let length = read_count(&mut input).ok()??;
+    input.take(length).ok()
+}
+
+fn skip(node: &Node, input: &mut Input<'_>) -> CodecResult {
+    let count = read_count(input)?.unwrap_or(0);
+    match &node.kind {
+        Kind::Struct(fields) => {
+            fields.nodes[..count].iter().try_for_each(|(_, field)| skip(field, input))
         }
+        Kind::List(item) => (0..count).try_for_each(|_| skip(item, input)),
+        Kind::Map(value) => (0..count).try_for_each(|_| {
+            read_count(input)?;
+            let key_length = read_count(input)?.unwrap_or(0);
+            input.take(key_length).and_then(|_| skip(value, input))
+        }),
+        _ => input.take(count).map(drop),
+    }
+}
+
+/// Whether `json` is more than null, or containers of nothing but null.
+fn has_value(json: &Json) -> bool {
+    match json {
+        Json::Null => false,
+        Json::Array(items) => items.iter().any(has_value),
+        Json::Object(fields) => fields.iter().any(|(_, value)| has_value(value)),
+        _ => true,
     }
 }
 
 struct RowWriter<'a> {
     out: &'a mut Vec<u8>,
     meter: Meter,
-    options: Options,
-    accepts_numeric_times: bool,
+    columns: &'a Columns,
+    is_iceberg: bool,
 }
 
 impl RowWriter<'_> {
-    fn node(&mut self, node: &Node, json: &Json, mut at: Levels) -> CodecResult {
-        if node.is_optional {
-            if *json == Json::Null {
-                return self.nulls(node, at);
-            }
-            at.definition += 1;
+    fn node(&mut self, node: &Node, json: &Json, declared: Option<&Schema>) -> CodecResult {
+        let is_unchanged = self.is_iceberg && declared.is_some_and(Schema::is_unchanged);
+        if node.is_optional && (matches!(json, Json::Null) || is_unchanged) {
+            return self.null(node);
         }
-        let column = node.columns.start;
+        let kind = declared.map_or(&Type::Unknown, Schema::kind);
+        let item = if let Type::Array(item) | Type::Map(item) = kind { Some(item) } else { None };
         match (&node.kind, json) {
-            (Kind::String | Kind::Symbol, Json::String(text)) => {
-                self.bytes(column, at, text.as_bytes())
-            }
-            (Kind::Json, _) | (Kind::Symbol, Json::Number(_)) => {
-                self.bytes(column, at, &json.to_bytes()?)
-            }
+            (Kind::String, _) if self.is_iceberg => self.any_as_text(json, kind),
+            (Kind::String | Kind::Symbol, Json::String(text)) => self.string(text.as_bytes()),
+            (Kind::Json, _) | (Kind::Symbol, Json::Number(_)) => self.string(&json.to_bytes()?),
             (Kind::String | Kind::Symbol, _) => Err(CodecError::expected("a string", json)),
-            (Kind::Scalar(scalar, ..) | Kind::Text(scalar), Json::Number(number))
-                if scalar.is_time()
-                    && !self.accepts_numeric_times
-                    && number.as_time().is_none() =>
-            {
-                Err(CodecError::expected(scalar.form(), json))
-            }
-            (Kind::Text(scalar), _) => match scalar.to_json(self.raw(*scalar, json)?)? {
-                Json::String(text) => self.bytes(column, at, text.as_bytes()),
+            (Kind::Text(scalar), _) => match scalar.to_json(self.raw(*scalar, json, kind)?)? {
+                Json::String(text) => self.string(text.as_bytes()),
                 _ => Err(CodecError::expected(scalar.form(), json)),
             },
-            (Kind::Scalar(scalar, physical, length), _) => match self.raw(*scalar, json)? {
-                Raw::Bool(flag) => self.entry(column, at, &[flag.into()]),
-                Raw::Int(int) if *physical == Physical::INT32 => {
-                    self.entry(column, at, &(int as i32).to_le_bytes())
+            (Kind::Scalar(scalar), _) => match self.raw(*scalar, json, kind)? {
+                Raw::Bool(flag) => self.primitive(&[flag.into()]),
+                Raw::Int(int) => self.primitive(&int.to_le_bytes()),
+                Raw::Float(float) => self.primitive(&float.to_le_bytes()),
+                Raw::Double(float) => self.primitive(&float.to_le_bytes()),
+                Raw::Bytes(bytes) if matches!(scalar, Scalar::Decimal { .. }) => {
+                    let mut unscaled = decimal::widened(&bytes, size_of::<i128>())?;
+                    unscaled.reverse();
+                    self.primitive(&unscaled)
                 }
-                Raw::Int(int) => self.entry(column, at, &int.to_le_bytes()),
-                Raw::Float(float) => self.entry(column, at, &float.to_le_bytes()),
-                Raw::Double(float) => self.entry(column, at, &float.to_le_bytes()),
-                Raw::Bytes(bytes) if *length > 0 => {
-                    self.bytes(column, at, &decimal::widened(&bytes, *length)?)
-                }
-                Raw::Bytes(bytes) => self.bytes(column, at, &bytes),
+                Raw::Bytes(bytes) => self.string(&bytes),
             },
-            (Kind::List(_), Json::Array(items)) if items.is_empty() => self.nulls(node, at),
             (Kind::List(inner), Json::Array(items)) => {
-                items.iter().enumerate().try_for_each(|(index, item)| {
-                    self.node(inner, item, at.of_item(index))
-                        .map_err(|codec_error| codec_error.in_item(index))
+                self.container(inner, items.len())?;
+                items.iter().enumerate().try_for_each(|(index, json)| {
+                    self.node(inner, json, item).map_err(|error| error.in_item(index))
                 })
             }
             (Kind::List(_), _) => Err(CodecError::expected("an array", json)),
-            (Kind::Map(_), Json::Object(entries)) if entries.is_empty() => self.nulls(node, at),
             (Kind::Map(inner), Json::Object(entries)) => {
-                entries.iter().enumerate().try_for_each(|(index, (key, value))| {
-                    self.bytes(column, at.of_item(index), key.as_bytes())?;
-                    self.node(inner, value, at.of_item(index))
-                        .map_err(|codec_error| codec_error.in_field(key))
+                self.container(inner, entries.len())?;
+                entries.iter().try_for_each(|(key, value)| {
+                    self.count(2);
+                    self.string(key.as_bytes())?;
+                    let declared = declared.and_then(|declared| declared.field(key));
+                    self.node(inner, value, declared).map_err(|error| error.in_field(key))
                 })
             }
-            (Kind::Struct(fields), Json::Object(object)) => self.fields(fields, object, at),
+            (Kind::Struct(fields), Json::Object(object)) => self.fields(fields, object, declared),
             (Kind::Map(_) | Kind::Struct(_), _) => Err(CodecError::expected("an object", json)),
         }
     }
 
-    fn raw<'j>(&self, scalar: Scalar, json: &'j Json) -> CodecResult<Raw<'j>> {
-        scalar.to_raw(json).or_else(|codec_error| {
-            let text = json.as_str().filter(|_| scalar.is_time() && scalar != Scalar::Date);
-            match text
-                .and_then(|text| time::truncate(scalar, text))
-                .map(|cut| time::read(scalar, &cut))
+    /// Iceberg has no type for JSON or for a decimal without a scale, so its strings hold those too.
+    fn any_as_text(&mut self, json: &Json, kind: &Type) -> CodecResult {
+        match json {
+            Json::Null => Err(CodecError::expected("a string", json)),
+            Json::String(text) if *kind != Type::Variant => self.string(text.as_bytes()),
+            Json::Number(number)
+                if let Some(time) = number.as_i64().and_then(|count| kind.time_text(count)) =>
             {
-                Some(Ok(count)) if self.options.truncates_times => Ok(Raw::Int(count)),
-                Some(Ok(_)) => Err(CodecError::new(
-                    "is finer than its column. `truncate_times: true` truncates it",
-                )),
-                _ => Err(codec_error),
+                self.string(time.as_bytes())
             }
-        })
+            _ => self.string(&json.to_bytes()?),
+        }
     }
 
-    fn fields(&mut self, fields: &[(Text, Node)], object: &Object, at: Levels) -> CodecResult {
-        let mut found = 0;
-        for (name, node) in fields {
-            let given = object.get(name);
-            found += usize::from(given.is_some());
-            let written = match given.or(node.default.as_ref()) {
-                Some(value) => self.node(node, value, at),
-                None if node.is_optional => self.nulls(node, at),
-                None => Err(CodecError::missing()),
+    fn raw<'j>(&self, scalar: Scalar, json: &'j Json, kind: &Type) -> CodecResult<Raw<'j>> {
+        let nanos = match json {
+            Json::Number(number) if scalar.is_time() => self.nanos(scalar, number, kind),
+            Json::String(text) if scalar.is_time() => Some(match scalar {
+                // Many tables keep UTC in such a column.
+                Scalar::LocalTimestamp(unit) if self.is_iceberg => {
+                    time::read_nanos(Scalar::Timestamp(unit), text)
+                        .or_else(|_| time::read_nanos(scalar, text))?
+                }
+                _ => time::read_nanos(scalar, text)?,
+            }),
+            Json::Number(number)
+                if self.is_iceberg && scalar == Scalar::Double && is_rounded(number, kind) =>
+            {
+                return Err(CodecError::new(
+                    "is a whole number that its `double` column would round",
+                ));
+            }
+            _ => None,
+        };
+        let Some(nanos) = nanos else {
+            return match json {
+                Json::Number(_) if scalar.is_time() && !self.columns.accepts_numeric_times => {
+                    Err(CodecError::expected(scalar.form(), json))
+                }
+                _ => scalar.to_raw(json),
             };
-            written.map_err(|codec_error| codec_error.in_field(name))?;
+        };
+        let step = time::step_nanos(scalar);
+        let count = match scalar {
+            Scalar::Date => time::count(scalar, nanos)?,
+            Scalar::Time(_) if !(0..time::DAY).contains(&nanos) => {
+                return Err(CodecError::new("is not within a day"));
+            }
+            _ if nanos % step != 0 && !self.columns.options.truncates_times => {
+                return Err(CodecError::new(
+                    "is finer than its column. `truncate_times: true` truncates it",
+                ));
+            }
+            _ => time::count(scalar, nanos - nanos.rem_euclid(step))?,
+        };
+        if scalar == Scalar::Date && i32::try_from(count).is_err() {
+            return Err(CodecError::new("is too far from 1970"));
         }
-        if found == object.len() || self.options.ignores_unknown {
-            return Ok(());
-        }
-        let unknown =
-            object.iter().find(|(name, _)| fields.iter().all(|(known, _)| known != *name));
-        unknown.map_or(Ok(()), |(name, _)| Err(CodecError::unknown(name)))
+        Ok(Raw::Int(count))
     }
 
-    fn nulls(&mut self, node: &Node, at: Levels) -> CodecResult {
-        node.columns.clone().try_for_each(|column| self.entry(column, at, &[]))
+    /// The nanoseconds that a number stands for in a time column, if its unit is known.
+    fn nanos(&self, scalar: Scalar, number: &Number, kind: &Type) -> Option<i128> {
+        let count = number.as_i64()?;
+        let step = match (kind, scalar) {
+            (Type::Time(unit), Scalar::Time(_)) => unit.nanos(),
+            (_, Scalar::Time(_)) => return None,
+            (Type::Date, _) => time::DAY,
+            (Type::Timestamp(unit) | Type::LocalTimestamp(unit), _) => unit.nanos(),
+            _ if self.is_iceberg && PLAUSIBLE_MILLIS.contains(&count) => Unit::Millis.nanos(),
+            _ => return None,
+        };
+        Some(i128::from(count) * step)
     }
 
-    fn bytes(&mut self, column: u16, at: Levels, bytes: &[u8]) -> CodecResult {
-        self.meter.take(SLICE_BYTES + bytes.len())?;
-        self.entry(column, at, &(bytes.len() as u32).to_le_bytes())?;
+    fn fields(
+        &mut self,
+        fields: &Fields,
+        object: &Object,
+        declared: Option<&Schema>,
+    ) -> CodecResult {
+        let (mut given, mut next, mut unknown) = (vec![None; fields.nodes.len()], 0, None);
+        for (name, value) in object.iter() {
+            // Fields usually come in the order of their columns.
+            let guess = fields.nodes.get(next).filter(|(own, _)| own == name).map(|_| &next);
+            let in_lower_case =
+                || self.is_iceberg.then(|| fields.indexes.get(&name.to_lowercase()))?;
+            match guess.or_else(|| fields.indexes.get(&**name)).or_else(in_lower_case).copied() {
+                Some(index) if given[index].replace((name, value)).is_some() => {
+                    return Err(CodecError::new("differs from another field only in letter case")
+                        .in_field(name));
+                }
+                Some(index) => next = index + 1,
+                None if self.columns.options.ignores_unknown => {}
+                None if self.columns.is_inferred && !has_value(value) => {}
+                None => unknown = unknown.or(Some(name)),
+            }
+        }
+        self.count(given.len());
+        for ((name, node), given) in fields.nodes.iter().zip(given) {
+            let written = match (given, &node.default) {
+                (Some((own, value)), _) => {
+                    self.node(node, value, declared.and_then(|all| all.field(own)))
+                }
+                (None, Some(default)) => self.node(node, default, None),
+                (None, None) if node.is_optional => self.null(node),
+                (None, None) => Err(CodecError::missing()),
+            };
+            written.map_err(|error| error.in_field(name))?;
+        }
+        match unknown {
+            Some(name) if self.is_iceberg => {
+                Err(CodecError::new("has no column; see `evolve` and `on_unknown_field`")
+                    .in_field(name))
+            }
+            Some(name) => Err(CodecError::unknown(name)),
+            None => Ok(()),
+        }
+    }
+
+    fn null(&mut self, node: &Node) -> CodecResult {
+        self.out.push(0);
+        self.meter.take(CELL_BYTES * node.leaves)
+    }
+
+    fn container(&mut self, item: &Node, length: usize) -> CodecResult {
+        self.count(length);
+        self.meter.take(if length == 0 { CELL_BYTES * item.leaves } else { CELL_BYTES })
+    }
+
+    fn string(&mut self, bytes: &[u8]) -> CodecResult {
+        self.meter.take(STRING_BYTES + bytes.len())?;
+        self.primitive(bytes)
+    }
+
+    fn primitive(&mut self, bytes: &[u8]) -> CodecResult {
+        self.meter.take(CELL_BYTES)?;
+        self.count(bytes.len());
         self.out.extend_from_slice(bytes);
         Ok(())
     }
 
-    fn entry(&mut self, column: u16, at: Levels, value: &[u8]) -> CodecResult {
-        self.meter.take(ENTRY_BYTES + value.len())?;
-        self.out.extend(column.to_le_bytes());
-        self.out.extend([at.definition, at.repetition]);
-        self.out.extend_from_slice(value);
-        Ok(())
+    fn count(&mut self, count: usize) {
+        match u8::try_from(count + 1) {
+            Ok(short) if short != LONG_COUNT => self.out.push(short),
+            _ => {
+                self.out.push(LONG_COUNT);
+                self.out.extend((count as u32).to_le_bytes());
+            }
+        }
     }
+}
+
+/// Whether `number` is not a float, and is a whole number that a double cannot hold.
+fn is_rounded(number: &Number, kind: &Type) -> bool {
+    let is_long = match number.as_i64() {
+        Some(whole) => whole.unsigned_abs() > 1 << f64::MANTISSA_DIGITS,
+        None => number.as_written().is_some_and(|text| !text.contains('.')),
+    };
+    is_long && !matches!(kind, Type::Float32 | Type::Float64) && is_past_floats(number)
 }
 
 #[cfg(all(test, feature = "json-schema", feature = "protobuf"))]
 mod tests {
     use super::*;
     use crate::codec::{CodecOptions, Format, Sources};
+    use crate::parquet::Options;
 
     fn row(format: Format, schema: &str, json: &'static str) -> Vec<u8> {
         let sources = Sources { format, text: schema.into(), references: Vec::new() };
-        let table =
-            Table::new(&*sources.compile(&CodecOptions::default()).unwrap(), Options::default())
-                .unwrap();
+        let table = Columns::of_codec(
+            &*sources.compile(&CodecOptions::default()).unwrap(),
+            Options::default(),
+        )
+        .unwrap();
         let mut row = Vec::new();
-        write(&table, &Json::parse(&json.into()).unwrap(), &mut row).unwrap();
+        write(&table, &Json::parse(&json.into()).unwrap(), None, &mut row).unwrap();
         row
     }
 

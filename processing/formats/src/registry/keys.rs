@@ -5,9 +5,10 @@ use serde::Deserialize;
 use shardgate_api::Context;
 use shardgate_api::config::{ConfigError, Shorthand};
 use shardgate_aws::{Access, AssumeRole};
+use shardgate_http::Tls;
 
 use super::client::{self, Client};
-use super::confluent::{Auth, Connection, Tls};
+use super::confluent::{Auth, Connection};
 use super::glue::{Compatibility, Glue};
 
 /// A URL, or a map with `url` or with `type: glue`.
@@ -107,8 +108,7 @@ impl RegistryKeys {
             return Ok(Client(client::Kind::Glue(glue.into())));
         }
         let url = keys.url.ok_or_else(|| ConfigError::missing("url"))?;
-        let mut connection =
-            Connection::new(&url, keys.auth, keys.tls.unwrap_or_default(), context)?;
+        let mut connection = Connection::new(&url, keys.auth, keys.tls, context)?;
         (connection.normalizes, connection.uses_guids) = (keys.normalize, uses_guids);
         Ok(Client(client::Kind::Confluent(connection.into())))
     }

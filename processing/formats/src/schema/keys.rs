@@ -1,7 +1,5 @@
 //! Validates the schema keys of `decode`, `encode` and Parquet, and builds [`Schemas`] from them.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -308,21 +306,6 @@ fn format_of(file: &str) -> Option<Format> {
     }
 }
 
-pub(crate) fn read_file(given: &str, context: &Context) -> Result<String, ConfigError> {
-    let (path, mut bytes) = (context.file(given)?, Vec::new());
-    let unreadable = |error| ConfigError::new(format!("cannot be read: {error}"));
-    // Opening a named pipe could block forever.
-    if !path.metadata().map_err(unreadable)?.is_file() {
-        return Err(ConfigError::new("is not a plain file"));
-    }
-    File::open(path)
-        .and_then(|file| file.take(MAX_SCHEMA_BYTES as u64 + 1).read_to_end(&mut bytes))
-        .map_err(unreadable)?;
-    match str::from_utf8(&bytes) {
-        _ if bytes.len() > MAX_SCHEMA_BYTES => {
-            Err(ConfigError::new(format!("is larger than {}MiB", MAX_SCHEMA_BYTES >> 20)))
-        }
-        Ok(text) => Ok(text.trim_start_matches('\u{feff}').to_owned()),
-        Err(_) => Err(ConfigError::new("is not UTF-8; save it in that encoding")),
-    }
+fn read_file(given: &str, context: &Context) -> Result<String, ConfigError> {
+    context.read_text(given, MAX_SCHEMA_BYTES >> 20)
 }

@@ -16,9 +16,7 @@ use shardgate_api::{Error, Fetch, Need, Payload, Record, Scope};
 
 pub(crate) use self::config_macro::schema_config;
 pub(crate) use self::derived::Derivation;
-pub(crate) use self::keys::{
-    IdIn, MAX_REFERENCES, OnUnknownField, ReferenceKeys, SchemaKeys, read_file,
-};
+pub(crate) use self::keys::{IdIn, MAX_REFERENCES, OnUnknownField, ReferenceKeys, SchemaKeys};
 use self::subject::NoSubject;
 pub(crate) use self::subject::Subject;
 use crate::codec::Codec;

@@ -13,6 +13,7 @@ use crate::Pipeline;
 use crate::admin::source_scan::{Order, SourceScanner};
 use crate::state::split_state::{State, Usage};
 use crate::transform::chain::Chain;
+use crate::transform::identity::{self, Identifier};
 
 /// How long the source may take to give one record again.
 const REFETCH_DEADLINE: Duration = Duration::from_secs(60);
@@ -55,6 +56,7 @@ impl Pipeline {
         record.topic =
             topic.filter(|_| letter.detail("shardgate.default_topic").is_none()).map(Arc::from);
         record.origin = origin_of(letter).unwrap_or_default();
+        record.identity = letter.detail("shardgate.identity").and_then(identity::from_text);
         match letter.detail("shardgate.types").map(serde_json::from_str).transpose() {
             Ok(annotations) => record.annotations = annotations.unwrap_or_default(),
             Err(error) => return Ok(Err(format!("its types cannot be read: {error}"))),
@@ -140,6 +142,8 @@ impl Pipeline {
         let usage = Usage::new(self.state_limit, Gauge::noop());
         let state = State::new(self.transforms.len(), usage);
         let mut chain = Chain::new(Arc::clone(&self.transforms), true, state, None);
+        chain.identifier =
+            self.sink.needs_identity().then(|| Identifier::for_replay(&self.name, split));
         chain.topic = Some(self.topic_for(split).await?);
         chain.source_name = Some(self.source_name(split));
         chain.set_wall_clock((self.clock)().as_millisecond());

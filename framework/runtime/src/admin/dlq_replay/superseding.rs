@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use futures_util::{FutureExt, StreamExt, stream};
 use serde_json::Value;
-use shardgate_api::{AnySink, Error, Record, Result, SplitId};
+use shardgate_api::{Error, Record, Result, SplitId};
 
 use super::load_record::LoadedRecord;
 use crate::Pipeline;
@@ -91,14 +91,20 @@ impl Pipeline {
         &self,
         records: &[Record],
     ) -> Result<Vec<Option<Replacement>>> {
-        let AnySink::Transactional(sink) = &self.sink else { return Ok(vec![None; records.len()]) };
         let replacement = |(key, record): (Option<Key>, &Record)| {
             let mut hasher = DefaultHasher::new();
             record.value.hash(&mut hasher);
             let (topic, is_truncate) = (record.topic.clone(), record.annotations.is_truncate());
             Some(Replacement { key: key?, value_hash: hasher.finish(), topic, is_truncate })
         };
-        Ok(sink.replaced_keys(records).await?.into_iter().zip(records).map(replacement).collect())
+        Ok(self
+            .sink
+            .replaced_keys(records)
+            .await?
+            .into_iter()
+            .zip(records)
+            .map(replacement)
+            .collect())
     }
 
     /// What each output of a record replaces, if the record passes the transforms alone.
@@ -108,9 +114,6 @@ impl Pipeline {
         record: &Record,
         made_by: Option<usize>,
     ) -> Result<Vec<Option<Replacement>>> {
-        if matches!(self.sink, AnySink::Separate(_)) {
-            return Ok(Vec::new());
-        }
         let (mut chain, mut cursor) = (self.chain_for(split).await?, None);
         chain.expect(record);
         chain.retry_after_fetches(|chain| chain.feed_after(record.clone(), made_by)).await?;

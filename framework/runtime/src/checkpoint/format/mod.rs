@@ -31,7 +31,7 @@ const KINDS: [&str; 8] =
 pub(crate) const MAX_TASKS: u32 = 256;
 
 /// The task number under which a replay of dead letters writes.
-pub(crate) const REPLAY: u32 = 256;
+pub(crate) const REPLAY: u32 = shardgate_api::WriterId::REPLAY_TASK;
 
 /// How far a split has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -72,6 +72,10 @@ pub(crate) struct Checkpoint {
     /// format 2.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub finished_at: Option<Timestamp>,
+    /// The [version](shardgate_api::Identity::version) of its last record, if the sink needs those. Only
+    /// in format 2.
+    #[serde(default, rename = "record_version", skip_serializing_if = "Option::is_none")]
+    pub version: Option<u64>,
 }
 
 impl Checkpoint {
@@ -88,6 +92,7 @@ impl Checkpoint {
             has_state: false,
             inherited: false,
             finished_at: None,
+            version: None,
         }
     }
 }
@@ -158,6 +163,9 @@ pub(crate) enum Phase {
 #[serde(deny_unknown_fields)]
 pub(crate) struct LastWriter {
     pub epoch: u64,
+    /// See [`Writer::state`](shardgate_api::Writer::state).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sink: Option<Value>,
 }
 
 /// Output that a separate sink has prepared, and may not have published yet.
@@ -227,7 +235,9 @@ impl Stored {
         }
         match self {
             Self::Split(id, checkpoint) => {
-                let version = if checkpoint.finished_at.is_none() { VERSION_1 } else { VERSION_2 };
+                let is_of_format_1 =
+                    checkpoint.finished_at.is_none() && checkpoint.version.is_none();
+                let version = if is_of_format_1 { VERSION_1 } else { VERSION_2 };
                 entry(json!(["split", id.stream, id.name]), version, checkpoint)
             }
             Self::End(end) => entry(json!(["end"]), VERSION_2, end),
@@ -239,7 +249,10 @@ impl Stored {
                 let version = if bookmark.undelivered.is_empty() { VERSION_1 } else { VERSION_2 };
                 entry(json!(["replay", shelf]), version, bookmark)
             }
-            Self::Writer(task, writer) => entry(json!(["writer", task]), VERSION_1, writer),
+            Self::Writer(task, writer) => {
+                let version = if writer.sink.is_none() { VERSION_1 } else { VERSION_2 };
+                entry(json!(["writer", task]), version, writer)
+            }
             Self::Prepared((task, index), output) => {
                 entry(json!(["prepared", task, index]), VERSION_1, output)
             }
@@ -285,9 +298,10 @@ impl Stored {
             Some([kind, Value::String(shelf)]) if kind == "replay" => {
                 Ok(Self::Replay(shelf.clone(), versioned_body(value, VERSION_1..=VERSION_2)?.1))
             }
-            Some([kind, task]) if kind == "writer" => {
-                Ok(Self::Writer(u32::deserialize(task)?, body(value)?))
-            }
+            Some([kind, task]) if kind == "writer" => Ok(Self::Writer(
+                u32::deserialize(task)?,
+                versioned_body(value, VERSION_1..=VERSION_2)?.1,
+            )),
             Some([kind, task, index]) if kind == "prepared" => Ok(Self::Prepared(
                 (u32::deserialize(task)?, u32::deserialize(index)?),
                 body(value)?,
@@ -418,7 +432,7 @@ mod tests {
     fn a_field_that_a_later_release_marks_as_optional_is_ignored_and_any_other_is_refused() {
         let key = br#"["writer",0]"#;
         let decoded = Stored::decode(key, br#"{"version":1,"epoch":3,"_since":{"a":1}}"#);
-        assert_eq!(decoded.unwrap(), Stored::Writer(0, LastWriter { epoch: 3 }));
+        assert_eq!(decoded.unwrap(), Stored::Writer(0, LastWriter { epoch: 3, sink: None }));
         assert!(Stored::decode(key, br#"{"version":1,"epoch":3,"since":1}"#).is_err());
     }
 

@@ -24,6 +24,7 @@ pub(crate) use self::turn::{BUNDLE_BYTES, Job, TurnEnd};
 use crate::checkpoint::format::state::Slot;
 use crate::state::split_state::{Change, State, TimerEntry};
 use crate::transform::arena::Arena;
+use crate::transform::identity::{Cause, Identifier};
 use crate::transform::output::{self, Original, Output, Rejecter, detach, detach_into};
 use crate::transform::step::Step;
 
@@ -76,6 +77,10 @@ pub(crate) struct Chain {
     pub end: usize,
     /// When the latest batch was read.
     pub read_at: Instant,
+    /// Set if the sink needs each record's identity.
+    pub identifier: Option<Identifier>,
+    /// Whether the current record comes out of a transform's state.
+    is_from_state: bool,
     /// What a step waits for, if that was the cause of the last error.
     wanted: Option<(usize, Fetch)>,
     steps: Arc<[Step]>,
@@ -141,6 +146,8 @@ impl Chain {
             source_name: None,
             end: steps.len(),
             read_at: Instant::now(),
+            identifier: None,
+            is_from_state: false,
             wanted: None,
             output: Output::default(),
             arena: Arena::default(),
@@ -222,7 +229,18 @@ impl Chain {
         for record in records.iter_mut().filter(|record| record.topic.is_none()) {
             record.topic.clone_from(&self.topic);
         }
-        self.output = Output::untouched(records, retained);
+        let Some(identifier) = &mut self.identifier else {
+            self.output = Output::untouched(records, retained);
+            return;
+        };
+        let mut identified = Output::default();
+        for (index, record) in records.into_iter().enumerate() {
+            let cause = identifier.record(&record, self.now.wall);
+            identified.records.push(record);
+            identifier.assign(&cause, &mut identified, (index, 0));
+        }
+        self.output = Output::untouched(identified.records, retained);
+        self.output.bytes += identified.bytes;
     }
 
     /// Makes a dead letter of a record that the source has rejected. Fails if the pipeline keeps no
@@ -231,11 +249,18 @@ impl Chain {
         if !self.keeps_letters {
             return Err(Error::reject(rejected.reason));
         }
+        let cause = self.cause_of(&rejected.record);
         let mut record = rejected.record.map(Payload::from);
         record.topic = record.topic.or_else(|| self.topic.clone());
         let original = Original::of_source(detach(&mut record)?);
-        self.output.add_dead_letter(original, Rejecter::Source, rejected.reason);
-        Ok(())
+        self.atomically(cause, |chain| {
+            chain.output.add_dead_letter(original, Rejecter::Source, rejected.reason);
+            Ok(())
+        })
+    }
+
+    fn cause_of(&self, record: &Record) -> Option<Cause> {
+        self.identifier.as_ref().map(|identifier| identifier.record(record, self.now.wall))
     }
 
     /// Handles a record of the source. After an error it has had no effect.
@@ -247,18 +272,19 @@ impl Chain {
     /// it.
     pub(crate) fn feed_after(&mut self, record: Record, made_by: Option<usize>) -> Result<()> {
         self.cause.clone_from(&record.origin);
-        let record = record.into_payloads();
-        self.atomically(|chain| chain.enter_alone(record, made_by))
+        self.is_from_state = false;
+        let (cause, record) = (self.cause_of(&record), record.into_payloads());
+        self.atomically(cause, |chain| chain.enter_alone(record, made_by))
     }
 
     /// Fires one timer that is due. Returns whether there was one.
     pub(crate) fn fire(&mut self) -> Result<bool> {
         let by_source = || self.state.due(Clock::Source, self.now.source?);
-        let Some((step, _, key)) = self.state.due(Clock::Wall, self.now.wall).or_else(by_source)
-        else {
+        let Some(timer) = self.state.due(Clock::Wall, self.now.wall).or_else(by_source) else {
             return Ok(false);
         };
-        self.wake(step, |transform, scope| {
+        let (step, key) = (timer.0, timer.2.clone());
+        self.wake(&timer, |transform, scope| {
             let cleared = scope.state.get(step, &key).map(|s| Slot { timer: None, ..s }.to_owned());
             scope.state.change(step, &key, cleared.as_ref().map(Slot::borrowed));
             transform.on_timer(&key, scope)
@@ -273,8 +299,9 @@ impl Chain {
         let Some(entry_with_timer) = self.state.timer_after(cursor.as_ref()) else {
             return Ok(false);
         };
-        let (step, _, key) = &entry_with_timer;
-        self.wake(*step, |transform, scope| transform.drain(key, scope))?;
+        self.wake(&entry_with_timer, |transform, scope| {
+            transform.drain(&entry_with_timer.2, scope)
+        })?;
         *cursor = Some(entry_with_timer);
         Ok(true)
     }
@@ -282,23 +309,35 @@ impl Chain {
     /// Calls a transform without a record.
     fn wake(
         &mut self,
-        step: usize,
+        &(step, timer, ref key): &TimerEntry,
         call: impl FnOnce(&dyn Transform, &mut CallScope<'_>) -> Result<()>,
     ) -> Result<()> {
         (self.cause, self.expansion) = Default::default();
-        self.atomically(|chain| {
+        self.is_from_state = true;
+        let cause =
+            self.identifier.as_ref().map(|identifier| identifier.timer(timer.at, key.as_bytes()));
+        self.atomically(cause, |chain| {
             let ((), emitted) = chain.call(step, |step, scope| call(&*step.transform, scope))?;
             emitted.into_iter().try_for_each(|record| chain.enter_alone(record, Some(step)))
         })
     }
 
-    fn atomically(&mut self, work: impl FnOnce(&mut Self) -> Flow) -> Result<()> {
+    fn atomically(
+        &mut self,
+        cause: Option<Cause>,
+        work: impl FnOnce(&mut Self) -> Flow,
+    ) -> Result<()> {
         self.wanted = None;
         let (mark, state_before) = (self.mark(), self.state.bytes());
+        let counts = (self.output.records.len(), self.output.letters.len());
         let done = work(self).map_err(|StepError(step, error)| error.context(&self.steps[step]));
         let has_grown = self.state.bytes() > state_before;
         done.and_then(|()| if has_grown { self.state.usage().check(1) } else { Ok(()) })
-            .inspect_err(|_| self.undo(mark))
+            .inspect_err(|_| self.undo(mark))?;
+        if let Some((identifier, cause)) = self.identifier.as_mut().zip(cause) {
+            identifier.assign(&cause, &mut self.output, counts);
+        }
+        Ok(())
     }
 
     /// Runs a record through the chain, with limits on output and work that apply to it alone.
@@ -376,7 +415,11 @@ impl Chain {
                     .as_ref()
                     .filter(|_| !self.steps[index].transform.is_stateful());
                 let place = parent.map(|parent| parent.record.origin.clone()).unwrap_or_default();
-                self.enter(record, Some(index), place, false)?;
+                let was_from_state = self.is_from_state;
+                self.is_from_state |= self.steps[index].transform.is_stateful();
+                let entered = self.enter(record, Some(index), place, false);
+                self.is_from_state = was_from_state;
+                entered?;
                 self.check_growth(index)?;
             }
             if verdict == Verdict::Drop {
@@ -400,10 +443,10 @@ impl Chain {
         }
         let last = self.steps.len().saturating_sub(1);
         self.complete(&mut record);
-        self.output.deliver(
-            detach_into(&mut record, &mut self.arena).map_err(|error| StepError(last, error))?,
-            fallback.original.as_ref(),
-        );
+        let mut detached =
+            detach_into(&mut record, &mut self.arena).map_err(|error| StepError(last, error))?;
+        detached.identity = (self.is_from_state && self.identifier.is_some()).then(Box::default);
+        self.output.deliver(detached, fallback.original.as_ref());
         self.output.passed += 1;
         self.check_growth(last)
     }

@@ -14,10 +14,15 @@ pub(crate) fn as_text(loaded: Result<Loaded, Vec<Diagnostic>>) -> ExitCode {
         Ok(loaded) => {
             for file in &loaded.pipelines {
                 print(format_args!(
-                    "{}: the pipeline {} is valid, and delivers {}",
+                    "{}: the pipeline {} is valid, and delivers {}{}",
                     file.path.display(),
                     file.pipeline.name,
-                    file.pipeline.sink.delivery()
+                    file.pipeline.sink.delivery(),
+                    file.pipeline
+                        .sink
+                        .delivery_details()
+                        .map(|details| format!(". {details}"))
+                        .unwrap_or_default()
                 ));
             }
             let trees =

@@ -13,7 +13,7 @@ use crate::codec::error::{CodecError, CodecResult};
 /// 9999-12-31. Many tables use that date for "never".
 const EPOCH: DateTime = datetime(1970, 1, 1, 0, 0, 0, 0);
 const SECOND: i128 = 1_000_000_000;
-const DAY: i128 = 86_400 * SECOND;
+pub(crate) const DAY: i128 = 86_400 * SECOND;
 
 /// Returns the length of the type's unit in nanoseconds, and the unit's name.
 fn step(scalar: Scalar) -> Option<(i128, &'static str)> {
@@ -48,19 +48,23 @@ pub(crate) fn show_nanos(scalar: Scalar, nanos: i128) -> Option<String> {
 }
 
 pub(crate) fn read(scalar: Scalar, text: &str) -> CodecResult<i64> {
-    let (nanos, (step, unit)) = (read_nanos(scalar, text)?, step(scalar).unwrap_or((1, "")));
+    count(scalar, read_nanos(scalar, text)?)
+}
+
+/// The length of the type's unit in nanoseconds.
+pub(crate) fn step_nanos(scalar: Scalar) -> i128 {
+    step(scalar).map_or(1, |(nanos, _)| nanos)
+}
+
+/// Converts nanoseconds to the type's units, without rounding.
+pub(crate) fn count(scalar: Scalar, nanos: i128) -> CodecResult<i64> {
+    let (step, unit) = step(scalar).unwrap_or((1, ""));
     if nanos % step != 0 {
         return Err(CodecError::new(format!("is finer than the {unit} that its type counts")));
     }
     (nanos / step)
         .try_into()
         .map_err(|_| CodecError::new(format!("is too far from 1970 to count in {unit}")))
-}
-
-/// Removes the digits of a time that are finer than the unit of `scalar`.
-pub(crate) fn truncate(scalar: Scalar, text: &str) -> Option<String> {
-    let (nanos, (step, _)) = (read_nanos(scalar, text).ok()?, step(scalar)?);
-    show_nanos(scalar, nanos - nanos.rem_euclid(step))
 }
 
 pub(crate) fn read_nanos(scalar: Scalar, text: &str) -> CodecResult<i128> {

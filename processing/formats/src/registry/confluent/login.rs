@@ -1,19 +1,9 @@
-//! The `registry.auth` key, and the headers that it adds to a request.
+//! The `registry.auth` key.
 
-use std::time::{Duration, Instant, SystemTime};
-
-use reqwest::RequestBuilder;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::{ConfigError, Secret};
-use shardgate_oauth::Endpoint;
-use tokio::sync::Mutex;
-use tokio::time::timeout;
-
-const TOKEN_TIMEOUT: Duration = Duration::from_secs(10);
-
-/// A token is used for half of its lifetime, and at most this long.
-const MAX_TOKEN_USE: Duration = Duration::from_secs(300);
+use shardgate_http::{AuthKind, HeaderMap};
 
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -51,94 +41,30 @@ enum Kind {
     Oauth,
 }
 
-pub(super) struct Login {
-    method: Method,
-    headers: Vec<(&'static str, String)>,
-}
-
-enum Method {
-    Basic(String, String),
-    Bearer(String),
-    /// The endpoint, and its last token with the time to replace it.
-    Oauth(Box<Endpoint>, Mutex<Option<(String, Instant)>>),
-}
-
 impl Auth {
-    pub(super) fn login(self) -> Result<Login, ConfigError> {
-        let both = self.credentials.as_ref().map(|both| both.expose().split_once(':'));
-        let client = match (self.token_endpoint, self.client_id, self.client_secret, self.scope) {
-            (None, None, None, None) => None,
-            (Some(url), Some(id), Some(secret), scope) => {
-                Some(Endpoint::new(&url, id, secret.expose().into(), scope)?)
-            }
-            _ => {
-                return Err(ConfigError::new(
-                    "`oauth` needs `token_endpoint`, `client_id` and `client_secret`",
-                ));
-            }
-        };
-        let method = match (self.kind, self.username, &self.password, both, &self.token, client) {
-            (None | Some(Kind::Basic), Some(name), Some(password), None, None, None) => {
-                Method::Basic(name, password.expose().into())
-            }
-            (None | Some(Kind::Basic), None, None, Some(Some((name, password))), None, None) => {
-                Method::Basic(name.into(), password.into())
-            }
-            (None | Some(Kind::Bearer), None, None, None, Some(token), None) => {
-                Method::Bearer(token.expose().into())
-            }
-            (None | Some(Kind::Oauth), None, None, None, None, Some(endpoint)) => {
-                Method::Oauth(endpoint.into(), Mutex::default())
-            }
-            _ => {
-                return Err(ConfigError::new(
-                    "`basic` needs `username` and `password`, or `credentials` as `USERNAME:PASSWORD`; `bearer` needs `token`; `oauth` needs `token_endpoint`",
-                ));
-            }
-        };
-        let headers = [
-            ("target-sr-cluster", self.logical_cluster),
-            ("Confluent-Identity-Pool-Id", self.identity_pool_id),
-        ];
-        let headers =
-            headers.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
-        Ok(Login { method, headers })
-    }
-}
+    /// Returns the login, and the headers that Confluent Cloud needs in addition.
+    pub(super) fn split(self) -> Result<(shardgate_http::Auth, HeaderMap), ConfigError> {
+        let mut auth = shardgate_http::Auth::default();
+        auth.kind = self.kind.map(|kind| match kind {
+            Kind::Basic => AuthKind::Basic,
+            Kind::Bearer => AuthKind::Bearer,
+            Kind::Oauth => AuthKind::Oauth,
+        });
+        (auth.username, auth.password) = (self.username, self.password);
+        (auth.credentials, auth.token) = (self.credentials, self.token);
+        (auth.token_endpoint, auth.scope) = (self.token_endpoint, self.scope);
+        (auth.client_id, auth.client_secret) = (self.client_id, self.client_secret);
 
-impl Login {
-    pub(super) async fn sign(&self, request: RequestBuilder) -> Result<RequestBuilder, String> {
-        let request = self
-            .headers
-            .iter()
-            .fold(request, |request, (name, value)| request.header(*name, value));
-        Ok(match &self.method {
-            Method::Basic(name, password) => request.basic_auth(name, Some(password)),
-            Method::Bearer(token) => request.bearer_auth(token),
-            Method::Oauth(endpoint, last) => {
-                let mut last = last.lock().await;
-                let (token, _) = match last.take().filter(|(_, until)| Instant::now() < *until) {
-                    Some(current) => last.insert(current),
-                    None => last.insert(fetch(endpoint).await?),
-                };
-                request.bearer_auth(token)
-            }
-        })
-    }
-
-    /// Forgets a token that the registry has refused.
-    pub(super) async fn refused(&self) {
-        if let Method::Oauth(_, last) = &self.method {
-            last.lock().await.take();
+        let mut headers = HeaderMap::new();
+        for (key, name, value) in [
+            ("logical_cluster", "target-sr-cluster", self.logical_cluster),
+            ("identity_pool_id", "confluent-identity-pool-id", self.identity_pool_id),
+        ] {
+            let Some(value) = value else { continue };
+            let invalid =
+                |_| ConfigError::new("has a character that a header cannot have").under(key);
+            headers.insert(name, value.parse().map_err(invalid)?);
         }
+        Ok((auth, headers))
     }
-}
-
-async fn fetch(endpoint: &Endpoint) -> Result<(String, Instant), String> {
-    let grant = timeout(TOKEN_TIMEOUT, endpoint.fetch()).await.unwrap_or(Err("no response".into()));
-    let grant =
-        grant.map_err(|cause| format!("cannot get a token from `auth.token_endpoint`: {cause}"))?;
-    let half_life =
-        grant.expires.map(|end| end.duration_since(SystemTime::now()).unwrap_or_default() / 2);
-    Ok((grant.token, Instant::now() + half_life.unwrap_or(MAX_TOKEN_USE).min(MAX_TOKEN_USE)))
 }

@@ -4,5 +4,5 @@ mod calls;
 mod connection;
 mod login;
 
-pub(super) use self::connection::{Connection, Tls};
+pub(super) use self::connection::Connection;
 pub(super) use self::login::Auth;

@@ -10,9 +10,10 @@ use shardgate_aws::{Access, allow, partition};
 /// Every write needs the first action. Multipart uploads and copies also need the second.
 const KMS_ACTIONS: [&str; 2] = ["kms:GenerateDataKey", "kms:Decrypt"];
 
+/// The server-side encryption of new objects.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Encryption {
+pub struct Encryption {
     /// The kind of encryption. Default: `sse_kms`.
     #[serde(rename = "type", default)]
     kind: Kind,

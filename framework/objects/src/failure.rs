@@ -7,18 +7,25 @@ use shardgate_aws::{explain, proxy_advice};
 
 /// What the sink was doing.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Action {
+#[non_exhaustive]
+pub enum Action {
+    /// Listing objects.
     List,
+    /// Reading an object.
     Read,
+    /// Creating an object.
     Write,
+    /// Moving an object.
     Publish,
+    /// Deleting an object.
     Delete,
+    /// Aborting a multipart upload.
     Abort,
 }
 
 impl Action {
     /// The words between "cannot" and the sink's URL.
-    pub(crate) fn verb(self) -> &'static str {
+    pub fn verb(self) -> &'static str {
         match self {
             Self::List => "list",
             Self::Read => "read",

@@ -3,29 +3,37 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use object_store::aws::{AmazonS3, AmazonS3Builder};
+use object_store::aws::{AmazonS3, AmazonS3Builder, AwsCredential, AwsCredentialProvider};
 use object_store::multipart::MultipartStore;
 use object_store::path::Path;
-use object_store::{ClientOptions, MultipartId, RetryConfig};
+use object_store::{ClientOptions, MultipartId, RetryConfig, StaticCredentialProvider};
 use schemars::JsonSchema;
 use serde::Deserialize;
-use shardgate_api::{Error, Result};
-use shardgate_aws::Access;
+use shardgate_api::config::ConfigError;
+use shardgate_api::{Error, Need, Result};
+use shardgate_aws::{Access, Signer, allow, partition};
 
 use crate::credentials::Chain;
 use crate::encryption::Encryption;
 use crate::endpoint::bucket_url;
+use crate::failure::{Action, describe};
 
-/// The sink's keys that apply to a bucket, and not to a local folder.
-pub(crate) struct ClientSettings {
+/// The config keys that apply to a bucket.
+#[derive(Clone, Default)]
+pub struct S3Settings {
+    /// `region`, `endpoint` and `assume_role`.
     pub access: Access,
+    /// `encryption`.
     pub encryption: Option<Encryption>,
+    /// `checksum`.
     pub checksum: Option<Checksum>,
 }
 
+/// The checksum that is sent with each write.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Checksum {
+#[non_exhaustive]
+pub enum Checksum {
     /// SHA-256, which the request signature needs anyway.
     #[default]
     Sha256,
@@ -33,27 +41,58 @@ pub(crate) enum Checksum {
     None,
 }
 
-impl ClientSettings {
-    pub(crate) fn is_default(&self) -> bool {
+impl S3Settings {
+    /// Whether no key is set.
+    pub fn is_default(&self) -> bool {
         self.access == Access::default() && self.encryption.is_none() && self.checksum.is_none()
+    }
+
+    /// Validates the keys without any network call. The error names the invalid key.
+    pub fn check(&self) -> Result<(), ConfigError> {
+        self.access.check()?;
+        let encryption = self.encryption.as_ref().map_or(Ok(()), Encryption::check);
+        encryption.map_err(|error| error.under("encryption"))
+    }
+
+    /// The permissions to list `bucket`, and to read, write and delete the objects below `prefix`.
+    pub fn needs(&self, bucket: &str, prefix: &str) -> Vec<Need> {
+        let access = &self.access;
+        let arn = format!(
+            "arn:{}:s3:::{bucket}",
+            partition(access.region.as_deref().unwrap_or_default())
+        );
+        let objects = format!("{arn}/{}*", prefix.trim_start_matches('/'));
+        let on_objects =
+            vec!["s3:GetObject", "s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload"];
+        let mut needs = allow(access.role(), [(vec!["s3:ListBucket"], arn), (on_objects, objects)]);
+        needs.extend(self.encryption.iter().flat_map(|encryption| encryption.needs(access)));
+        needs
     }
 }
 
-pub(crate) struct Client {
+/// A client for one bucket.
+pub struct S3Client {
+    /// The bucket's objects.
     pub store: AmazonS3,
     /// The URL that requests for the bucket are sent to.
-    pub url: String,
+    url: String,
     /// The client for aborting uploads. `object_store` sends the encryption headers with an abort
     /// too, but S3 accepts them only on requests that create an object.
     store_without_encryption: AmazonS3,
 }
 
-impl Client {
-    pub(crate) async fn connect(bucket: &str, settings: &ClientSettings) -> Result<Self> {
+impl S3Client {
+    /// Uses `credentials` if they are given, and otherwise the AWS provider chain.
+    pub async fn connect(
+        bucket: &str,
+        settings: &S3Settings,
+        credentials: Option<AwsCredential>,
+    ) -> Result<Self> {
         let aws = settings.access.load().await?;
-        let provider = aws
-            .credentials_provider()
-            .ok_or_else(|| Error::retry("there are no AWS credentials"))?;
+        let credentials: AwsCredentialProvider = match credentials {
+            Some(fixed) => Arc::new(StaticCredentialProvider::new(fixed)),
+            None => Arc::new(Chain(Signer::new(&aws)?)),
+        };
         let url = bucket_url(bucket, settings.access.endpoint.as_deref(), &aws).await?;
         let options = ClientOptions::new()
             .with_timeout(Duration::from_mins(2))
@@ -69,7 +108,7 @@ impl Client {
             .with_endpoint(&url)
             // This only keeps `object_store` from appending the bucket, which the URL already has.
             .with_virtual_hosted_style_request(true)
-            .with_credentials(Arc::new(Chain::new(provider)))
+            .with_credentials(credentials)
             .with_client_options(options)
             .with_disable_bulk_delete(true)
             .with_retry(retries);
@@ -89,11 +128,13 @@ impl Client {
         Ok(Self { store, url, store_without_encryption })
     }
 
-    pub(crate) async fn abort_upload(
-        &self,
-        path: &Path,
-        id: &MultipartId,
-    ) -> object_store::Result<()> {
+    /// Describes the cause of a failed call in one line, with advice if there is any.
+    pub fn describe(&self, action: Action, error: &object_store::Error) -> String {
+        describe(action, error, &self.url)
+    }
+
+    /// Aborts a multipart upload.
+    pub async fn abort_upload(&self, path: &Path, id: &MultipartId) -> object_store::Result<()> {
         self.store_without_encryption.abort_multipart(path, id).await
     }
 }
