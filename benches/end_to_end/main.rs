@@ -10,6 +10,8 @@ mod compressed_topic;
 mod connections;
 mod dedupe;
 mod ended_shards;
+mod http;
+mod iceberg;
 mod isolation;
 mod kinesis_sink;
 mod latency;
@@ -25,11 +27,15 @@ const PROGRAM: &str = env!("CARGO_BIN_EXE_shardgate");
 const PARTITIONS: i32 = 12;
 const MODES: [&str; 2] = ["polling", "fan_out"];
 
-const BENCHMARKS: [(&str, fn()); 20] = [
+const BENCHMARKS: [(&str, fn()); 24] = [
     ("dedupe", dedupe::run),
     ("dedupe-tasks", dedupe::by_tasks),
     ("ended-shards", ended_shards::run),
     ("bad-input", bad_input::run),
+    ("http", http::run),
+    ("iceberg", iceberg::beside_connect),
+    ("iceberg-partitions", iceberg::many_partitions),
+    ("iceberg-commits", iceberg::many_commits),
     ("isolation", isolation::run),
     ("kinesis-sink", kinesis_sink::one_key),
     ("commit", latency::small_commits),

@@ -76,3 +76,60 @@ fn a_key_whose_meaning_would_change_is_refused() {
         assert!(stderr.contains(part), "{stderr}");
     }
 }
+
+/// Converts a sink's config that reads the topic `orders`, and returns the valid pipeline's `sink`.
+fn converted_sink(mut config: Value) -> Value {
+    config["topics"] = json!("orders");
+    let (code, stdout, stderr) = convert(&config);
+    assert_eq!((code, &*stderr), (0, ""));
+    assert_eq!(validate(&stdout).0, 0, "{}", validate(&stdout).2);
+    serde_yaml::from_str::<Value>(&stdout).unwrap()["sink"].take()
+}
+
+#[test]
+fn iceberg_s_own_sink_converts() {
+    let sink = converted_sink(json!({
+        "connector.class": "org.apache.iceberg.connect.IcebergSinkConnector", "iceberg.tables": "shop.orders",
+        "iceberg.catalog.type": "rest", "iceberg.catalog.uri": "https://catalog.example", "iceberg.catalog.warehouse": "lake",
+        "iceberg.catalog.credential": "app:${env:UNSET:-x}", "iceberg.control.commit.interval-ms": "120000",
+        "iceberg.tables.auto-create-enabled": "true", "iceberg.tables.evolve-schema-enabled": "true",
+        "iceberg.tables.default-partition-by": "day(at), bucket(id, 16)",
+        "iceberg.tables.auto-create-props.write.parquet.compression-codec": "snappy",
+    }));
+    let auth = json!({
+        "client_id": "app", "client_secret": "${env:UNSET:-x}", "scope": "catalog", "token_endpoint": "https://catalog.example/v1/oauth/tokens",
+    });
+    assert_eq!(
+        sink,
+        json!({
+            "type": "iceberg", "table": "shop.orders", "create_table": true, "evolve": true,
+            "catalog": { "url": "https://catalog.example", "warehouse": "lake", "auth": auth },
+            "partition_by": ["day(at)", "bucket(id, 16)"], "properties": { "write.parquet.compression-codec": "snappy" },
+        })
+    );
+}
+
+#[test]
+fn confluent_s_http_and_elasticsearch_sinks_convert() {
+    let http = converted_sink(json!({
+        "connector.class": "io.confluent.connect.http.HttpSinkConnector", "http.api.url": "https://hooks.example/${topic}",
+        "headers": "X-Source:kafka|Accept:text/plain", "request.body.format": "json", "batch.max.size": "50",
+        "auth.type": "BASIC", "connection.user": "me", "connection.password": "${env:UNSET:-x}", "max.retries": "3",
+        "confluent.topic.bootstrap.servers": "kafka:9092", "reporter.bootstrap.servers": "kafka:9092",
+    }));
+    assert_eq!(
+        http,
+        json!({
+            "type": "http", "url": "https://hooks.example/{topic}", "headers": { "X-Source": "kafka", "Accept": "text/plain" },
+            "format": "json_array", "batch": { "max_records": 50 }, "auth": { "type": "basic", "username": "me", "password": "${env:UNSET:-x}" },
+        })
+    );
+    let search = converted_sink(json!({
+        "connector.class": "io.confluent.connect.elasticsearch.ElasticsearchSinkConnector", "connection.url": "https://search.example:9200",
+        "key.ignore": "false", "schema.ignore": "true", "behavior.on.null.values": "delete", "type.name": "_doc", "linger.ms": "100",
+    }));
+    assert_eq!(
+        search,
+        json!({ "type": "opensearch", "url": "https://search.example:9200", "index": "{topic}", "mode": "upsert", "batch": { "linger": "100ms" } })
+    );
+}

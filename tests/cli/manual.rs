@@ -51,7 +51,10 @@ fn every_yaml_block_is_valid() {
                 }
                 keys => pipeline.as_object_mut().unwrap().extend(keys.as_object().unwrap().clone()),
             }
-            if pipeline["sink"]["type"] == "s3" {
+            if ["s3", "iceberg", "http", "opensearch"]
+                .iter()
+                .any(|kind| pipeline["sink"]["type"] == *kind)
+            {
                 pipeline["checkpoints"] = json!({ "path": "." });
             }
             save("p.json", &pipeline.to_string());
@@ -127,6 +130,15 @@ fn every_link_leads_somewhere() {
             );
         }
     }
+}
+
+#[test]
+fn the_authors_guide_shows_the_example_s_network_sink() {
+    let guide = include_str!("../../docs/writing-a-connector.md");
+    assert_eq!(
+        blocks(guide, "rust"),
+        [include_str!("../../examples/custom-connector/src/splunk.rs")]
+    );
 }
 
 #[test]

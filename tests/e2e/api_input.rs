@@ -131,6 +131,7 @@ fn a_definition_from_the_api_reads_only_the_variables_and_files_that_are_allowed
     worker.wait_until_ready();
 
     let own = |key: &str, value: &str| json!({ "sink.brokers": "127.0.0.1:1", key: value });
+    let network = |kind: &str, key: &str, value: &str| json!({ "topic": null, "sink.type": kind, "sink.url": "https://127.0.0.1:1", key: value });
     for (changes, cause) in [
         (json!({ "source.stream": "${PRIVATE}" }), "`api.allowed_variables`"),
         (json!({ "source.stream": "${env:PRIVATE:-x}" }), "`api.allowed_variables`"),
@@ -148,6 +149,10 @@ fn a_definition_from_the_api_reads_only_the_variables_and_files_that_are_allowed
         ),
         (json!({ "sink.properties.security.protocol": "plaintext" }), "could send elsewhere"),
         (json!({ "topic": "${APP_SECRET}" }), "only in the keys that connect"),
+        (network("http", "sink.headers.X-Key", "${PRIVATE}"), "`api.allowed_variables`"),
+        (network("http", "sink.tls.ca_file", "private"), "`api.allowed_files`"),
+        (network("opensearch", "sink.api_key", "${file:private}"), "`api.allowed_files`"),
+        (network("opensearch", "sink.index", "${APP_SECRET}"), "only in the keys that connect"),
         (
             json!({ "transforms": "a", "transforms.a.type": "jq", "transforms.a.value": "\"${APP_SECRET}\"" }),
             "only in the keys that connect",

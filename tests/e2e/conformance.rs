@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::Write;
 use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 
 use flate2::write::GzEncoder;
 use rdkafka::producer::Producer;
@@ -13,11 +15,11 @@ use shardgate_connector_file::{FileSinkConfig, FileSourceConfig};
 use shardgate_connector_kafka::{KafkaSinkConfig, KafkaSourceConfig};
 use shardgate_connector_kinesis::{KinesisSinkConfig, KinesisSourceConfig};
 use shardgate_folder::FolderStore;
-use shardgate_kinesis_fake::AWS_ENV;
-use shardgate_test_rig::{IcebergCatalog, Isolation, Kafka, Postgres, S3};
+use shardgate_kinesis_fake::{AWS_ENV, Call, Fault as KinesisFault};
+use shardgate_test_rig::{IcebergCatalog, Isolation, Kafka, Postgres, Respond, S3, Webhook};
 use shardgate_testkit::{
-    Failure, check_sink, check_sink_restore, check_source, check_store, check_store_restore,
-    check_transform,
+    Failure, Fault, check_sink, check_sink_faults, check_sink_restore, check_source, check_store,
+    check_store_restore, check_transform,
 };
 use tempfile::TempDir;
 
@@ -38,6 +40,7 @@ fn registry() -> Registry {
         .source::<shardgate_connector_generate::GenerateConfig>()
         .sink::<FileSinkConfig>()
         .sink::<shardgate_connector_iceberg::IcebergSinkConfig>()
+        .sink::<shardgate_connector_http::HttpSinkConfig>()
         .sink::<KinesisSinkConfig>()
         .sink::<shardgate_connector_s3::S3SinkConfig>()
         .sink::<shardgate_connector_stdout::StdoutConfig>()
@@ -158,7 +161,37 @@ fn the_kinesis_sink() -> Checked {
         let contents = rig.kinesis.stream(|stream| stream.contents());
         contents.iter().map(|(_, data)| String::from_utf8_lossy(data)).collect()
     };
-    check_sink(&registry(), rig.pipeline["source"].clone(), visible)
+    check_sink(&registry(), rig.pipeline["source"].clone(), visible)?;
+    check_sink_faults(&registry(), rig.pipeline["source"].clone(), visible, |fault| {
+        let fault = match fault {
+            Fault::Throttling => KinesisFault::Exception("ProvisionedThroughputExceededException"),
+            Fault::PartialFailure => KinesisFault::SomeEntries,
+        };
+        rig.kinesis.inject(Call::PutRecords, None, fault, 3);
+    })
+}
+
+#[test]
+fn the_http_sink() -> Checked {
+    let (server, stored) = (Webhook::start(), Arc::new(Mutex::new(String::new())));
+    let respond = |fault: Option<Fault>| {
+        let (stored, calls) = (Arc::clone(&stored), AtomicUsize::new(0));
+        server.respond(move |request| {
+            let text = request.text();
+            let (lines, status) = match fault.filter(|_| calls.fetch_add(1, Ordering::SeqCst) < 3) {
+                Some(Fault::Throttling) => (0, 429),
+                Some(Fault::PartialFailure) => (text.lines().count() / 2, 500),
+                None => (usize::MAX, 200),
+            };
+            stored.lock().unwrap().extend(text.lines().take(lines));
+            Respond::Status(status)
+        });
+    };
+    let (section, visible) =
+        (json!({ "type": "http", "url": server.url() }), || stored.lock().unwrap().clone());
+    respond(None);
+    check_sink(&registry(), section.clone(), visible)?;
+    check_sink_faults(&registry(), section, visible, |fault| respond(Some(fault)))
 }
 
 #[test]

@@ -49,13 +49,7 @@ impl Encoder {
                 );
             }
         };
-        let index = self
-            .index
-            .render(record, |text| Some(text.to_lowercase()))
-            .map_err(|why| format!("it has no index: {why}"))?;
-        if !is_index_name(&index) {
-            return Err("it has no index: its text makes no valid name".into());
-        }
+        let index = self.index_of(record)?;
         let identity = record.require_identity()?;
         let command = if self.is_upsert {
             let key = record.key.as_deref().and_then(|key| str::from_utf8(key).ok());
@@ -70,6 +64,20 @@ impl Encoder {
             json!({ "create": { "_index": index, "_id": identity.id.to_string() } })
         };
         Ok(Action { command: command.to_string(), document })
+    }
+
+    /// The index and the id of the document that an upsert replaces.
+    pub(crate) fn replaced_key(&self, record: &Record) -> Option<Vec<u8>> {
+        let key = record.key.as_deref().filter(|_| self.is_upsert)?;
+        Some([self.index_of(record).ok()?.as_bytes(), b"/", key].concat())
+    }
+
+    fn index_of(&self, record: &Record) -> Result<String, String> {
+        match self.index.render(record, |text| Some(text.to_lowercase())) {
+            Ok(index) if is_index_name(&index) => Ok(index),
+            Ok(_) => Err("it has no index: its text makes no valid name".into()),
+            Err(why) => Err(format!("it has no index: {why}")),
+        }
     }
 
     fn document(&self, value: &Bytes, timestamp: Option<i64>) -> Result<Bytes, String> {

@@ -10,7 +10,7 @@ use shardgate_api::config::{ConfigError, RecordTemplate, Secret};
 use shardgate_api::connect::ConnectClass;
 use shardgate_api::metrics::Metrics;
 use shardgate_api::{
-    Checklist, Context, Error, Location, Need, Result, Sink, SinkConfig, Writer, WriterId,
+    Checklist, Context, Error, Location, Need, Record, Result, Sink, SinkConfig, Writer, WriterId,
     async_trait,
 };
 use shardgate_http::{
@@ -189,6 +189,11 @@ impl Sink for OpenSearchSink {
 
     fn needs_identity(&self) -> bool {
         true
+    }
+
+    /// The server forgets a deletion, so a version alone would not stop a replay from undoing one.
+    async fn replaced_keys(&self, records: &[Record]) -> Result<Vec<Option<Vec<u8>>>> {
+        Ok(records.iter().map(|record| self.0.encoder.replaced_key(record)).collect())
     }
 
     fn delivery_details(&self) -> Option<String> {

@@ -182,16 +182,6 @@ fn set_format(config: &mut Translation<'_>) {
     if format == "jsonl" && config.get("value.converter.schema.registry.url").is_some() {
         config.note(KEY, "dates and times are written in ISO 8601, and decimals as numbers");
     }
-    if format == "parquet" {
-        for (option, path) in
-            [("schema.registry.url", "url"), ("basic.auth.user.info", "auth.credentials")]
-        {
-            let key = format!("value.converter.{option}");
-            config.get(&key).inspect(|value| {
-                config.set(&key, &format!("sink.parquet.registry.{path}"), *value)
-            });
-        }
-    }
 }
 
 fn set_path(config: &mut Translation<'_>) {

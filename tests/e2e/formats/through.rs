@@ -131,3 +131,42 @@ fn records_reach_postgres_and_parquet_unchanged_through_crashes_and_a_new_schema
     };
     assert_eq!(rows, all().map(row).collect());
 }
+
+#[test]
+fn parquet_without_a_schema_takes_the_record_s_types_or_infers_them() {
+    let (s3, mut rig) = (S3::start(), rig(1));
+    rig.pipeline["sink"] = s3.sink("s3://lake/out");
+    rig.sink(json!({ "format": "parquet", "roll": { "age": "200ms" } }));
+    rig.worker_file["kafka"] = json!({ "brokers": rig.kafka.brokers });
+    let put = |rig: &Rig, value: Value| {
+        rig.kinesis.stream(|stream| stream.put("a", value.to_string().into_bytes()))
+    };
+    let plain = [json!({ "id": FIRST_ID, "to": { "tags": ["a"] } }), json!({ "id": "text" })];
+    plain.iter().for_each(|value| drop(put(&rig, value.clone())));
+    let worker = rig.start();
+    worker.wait_for_metric("records_committed_total", 2);
+    worker.stop();
+
+    rig.pipeline["transforms"] = json!([{ "type": "decode", "format": "connect_json" }]);
+    let day =
+        json!({ "field": "day", "type": "int32", "name": "org.apache.kafka.connect.data.Date" });
+    put(&rig, json!({ "schema": { "type": "struct", "fields": [day] }, "payload": { "day": 1 } }));
+    let worker = rig.start();
+    worker.wait_for_metric("records_committed_total", 1);
+    worker.stop();
+
+    let save = |key: &String| {
+        let path = rig.folder().join(key.rsplit('/').next().unwrap());
+        fs::write(&path, s3.get(key)).map(|()| path.into_os_string()).unwrap()
+    };
+    let files =
+        peer(Vec::from_iter(["rows".into()].into_iter().chain(s3.visible().iter().map(save))));
+    let rows: Vec<_> = files
+        .iter()
+        .flat_map(|line| serde_json::from_str::<(String, Vec<Value>)>(line).unwrap().1)
+        .collect();
+    assert_eq!(rows.len(), 3);
+    for expected in plain.into_iter().chain([json!({ "day": "1970-01-02" })]) {
+        assert!(rows.contains(&expected), "{rows:?}");
+    }
+}

@@ -3,7 +3,7 @@
 mod auto_streams;
 mod permissions;
 mod proxies;
-mod proxy_server;
+pub(crate) mod proxy_server;
 mod quiet_shards;
 mod throttling;
 mod trim_horizon;

@@ -42,7 +42,8 @@ fn serve(mut client: TcpStream, backend: &str, seen: &Mutex<Vec<String>>) -> io:
     let lines = (&mut from_client).lines().map_while(Result::ok);
     let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
     seen.lock().unwrap().extend(head.first().cloned());
-    if !head.contains(&format!("Proxy-Authorization: Basic {ENCODED_LOGIN}")) {
+    let login = format!("Proxy-Authorization: Basic {ENCODED_LOGIN}");
+    if !head.iter().any(|line| line.eq_ignore_ascii_case(&login)) {
         return client.write_all(b"HTTP/1.1 407 Proxy Authentication Required\r\n\r\n");
     }
     let mut server = TcpStream::connect(backend)?;

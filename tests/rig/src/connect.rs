@@ -32,7 +32,7 @@ impl Connect {
         Self::launch(java, &kafka.brokers, folder, "OneRecord", &settings)
     }
 
-    /// Starts a worker. The class path of `java` must contain Connect, the source `connector` and
+    /// Starts a worker. The class path of `java` must contain Connect, `connector` and
     /// `folder`.
     pub fn launch(
         mut java: Command,
@@ -56,7 +56,8 @@ impl Connect {
             (folder.join("connect.properties"), folder.join("META-INF/services"));
         fs::write(&file, all + &settings.join("\n")).unwrap();
         fs::create_dir_all(&services).unwrap();
-        fs::write(services.join("org.apache.kafka.connect.source.SourceConnector"), connector)
+        let kind = if connector.contains("Sink") { "sink.Sink" } else { "source.Source" };
+        fs::write(services.join(format!("org.apache.kafka.connect.{kind}Connector")), connector)
             .unwrap();
         let log = File::create(folder.join("log")).unwrap();
         java.arg("org.apache.kafka.connect.cli.ConnectDistributed").arg(file);

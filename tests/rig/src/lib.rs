@@ -13,8 +13,10 @@ mod kafka_policy;
 mod kafka_versions;
 mod kinesis;
 mod ledger;
+mod nginx;
 mod oauth;
 mod old_logs;
+mod opensearch;
 mod postgres;
 mod process;
 mod proxy;
@@ -24,6 +26,7 @@ mod rig;
 mod s3;
 mod secured;
 mod tls;
+mod webhook;
 mod worker;
 
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -39,8 +42,10 @@ pub use kafka_policy::Service;
 pub use kafka_versions::ZooKeeper;
 pub use kinesis::{KinesisLocal, kinesis_client};
 pub use ledger::Ledger;
+pub use nginx::Nginx;
 pub use oauth::{TokenEndpoint, unsecured_token};
 pub use old_logs::{NO_COMPACTION, commits_in};
+pub use opensearch::OpenSearch;
 pub use postgres::Postgres;
 pub use process::{Process, free_port};
 pub use proxy::{END_TXN, Keep, Link, Proxy, Tap};
@@ -50,6 +55,7 @@ pub use rig::{Checkpoint, Gate, Rig};
 pub use s3::S3;
 pub use secured::{Acl, PASSWORD, Secured};
 pub use tls::{TlsFront, self_signed};
+pub use webhook::{Received, Respond, Webhook};
 pub use worker::Worker;
 
 /// The timeout of every wait. It is long enough for a loaded machine, and no passing test reaches

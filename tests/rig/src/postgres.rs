@@ -10,11 +10,8 @@ use std::time::Duration;
 use rustix::process::{Signal, geteuid};
 use tempfile::TempDir;
 
-use crate::process::free_port;
+use crate::process::{NOBODY, free_port};
 use crate::{Process, wait_until};
-
-/// The user that the server runs as if the test is root. PostgreSQL refuses to run as root.
-const NOBODY: u32 = 65534;
 
 pub struct Postgres {
     /// The superuser's connection URL, which needs no password.

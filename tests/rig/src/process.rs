@@ -12,6 +12,9 @@ use shardgate_kinesis_fake::AWS_ENV;
 
 use crate::wait_until;
 
+/// If the test runs as root, a server that refuses root runs as this user.
+pub(crate) const NOBODY: u32 = 65534;
+
 pub struct Process(Child);
 
 impl Process {

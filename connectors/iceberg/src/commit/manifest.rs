@@ -239,8 +239,8 @@ fn avro_type(kind: &PrimitiveType, id: i32) -> Value {
         PrimitiveType::Uuid => {
             json!({ "type": "fixed", "name": name, "size": 16, "logicalType": "uuid" })
         }
-        PrimitiveType::Fixed(size) => json!({ "type": "fixed", "name": name, "size": size }),
-        PrimitiveType::Binary => json!("bytes"),
+        // Iceberg's Java library expects a length before a value of Avro's type `fixed`, unlike other readers.
+        PrimitiveType::Fixed(_) | PrimitiveType::Binary => json!("bytes"),
         PrimitiveType::Decimal { precision, scale } => json!({
             "type": "fixed", "name": name, "size": decimal_bytes(*precision), "logicalType": "decimal", "precision": precision, "scale": scale,
         }),
@@ -258,11 +258,11 @@ fn put_datum(out: &mut Vec<u8>, value: &Datum) {
         (PrimitiveLiteral::Int(int), _) => put_long(out, (*int).into()),
         (PrimitiveLiteral::Long(long), _) => put_long(out, *long),
         (PrimitiveLiteral::String(text), _) => put_bytes(out, text.as_bytes()),
-        (PrimitiveLiteral::Binary(bytes), PrimitiveType::Binary) => put_bytes(out, bytes),
+        (PrimitiveLiteral::Binary(bytes), _) => put_bytes(out, bytes),
         (PrimitiveLiteral::Int128(unscaled), PrimitiveType::Decimal { precision, .. }) => {
             out.extend(&unscaled.to_be_bytes()[size_of::<i128>() - decimal_bytes(*precision)..]);
         }
-        // For booleans, floats, UUIDs and fixed bytes, Avro's form is Iceberg's own.
+        // For booleans, floats and UUIDs, Avro's form is Iceberg's own.
         _ => out.extend(value.to_bytes().unwrap_or_default()),
     }
 }

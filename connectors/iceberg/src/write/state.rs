@@ -127,3 +127,22 @@ impl WriterState {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::commit::staging::StagingRecord;
+
+    #[test]
+    fn the_stored_forms_are_read_and_written_unchanged() {
+        let fixture: Value =
+            serde_json::from_str(include_str!("../../fixtures/stored-2.json")).unwrap();
+        let again = serde_json::json!({
+            "state": Stored::deserialize(&fixture["state"]).unwrap(),
+            "token": Token::deserialize(&fixture["token"]).unwrap(),
+            "marker": Marker::deserialize(&fixture["marker"]).unwrap(),
+            "staging": StagingRecord::deserialize(&fixture["staging"]).unwrap(),
+        });
+        assert_eq!(again, fixture);
+    }
+}

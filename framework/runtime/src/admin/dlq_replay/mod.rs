@@ -186,7 +186,7 @@ impl Pipeline {
         tell: &mut (dyn FnMut(ReplayEvent<'_>) + Send),
     ) -> Result<Superseding<'_>> {
         let mut superseding = Superseding::new(self);
-        if options.discards_all || matches!(self.sink, AnySink::Separate(_)) {
+        if options.discards_all {
             return Ok(superseding);
         }
         let mut letters = self.letters_as_of(checkpoints).await?;
