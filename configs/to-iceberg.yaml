@@ -11,5 +11,7 @@ sink:
   create_table: true
   evolve: true
   partition_by: ["day(created_at)", "bucket(16, customer_id)"]
+checkpoints:
+  brokers: ${KAFKA_BROKERS:-127.0.0.1:9092}
 errors:
   dead_letter_topic: orders-to-iceberg.dlq

@@ -7,5 +7,7 @@ sink:
   type: http
   url: ${WEBHOOK_URL:-http://127.0.0.1:8000/orders}
   id_field: delivery_id
+checkpoints:
+  brokers: ${KAFKA_BROKERS:-127.0.0.1:9092}
 errors:
   dead_letter_topic: orders-to-webhook.dlq

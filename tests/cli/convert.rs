@@ -91,13 +91,13 @@ fn iceberg_s_own_sink_converts() {
     let sink = converted_sink(json!({
         "connector.class": "org.apache.iceberg.connect.IcebergSinkConnector", "iceberg.tables": "shop.orders",
         "iceberg.catalog.type": "rest", "iceberg.catalog.uri": "https://catalog.example", "iceberg.catalog.warehouse": "lake",
-        "iceberg.catalog.credential": "app:${env:UNSET:-x}", "iceberg.control.commit.interval-ms": "120000",
+        "iceberg.catalog.credential": "app:${env:PATH}", "iceberg.control.commit.interval-ms": "120000",
         "iceberg.tables.auto-create-enabled": "true", "iceberg.tables.evolve-schema-enabled": "true",
         "iceberg.tables.default-partition-by": "day(at), bucket(id, 16)",
         "iceberg.tables.auto-create-props.write.parquet.compression-codec": "snappy",
     }));
     let auth = json!({
-        "client_id": "app", "client_secret": "${env:UNSET:-x}", "scope": "catalog", "token_endpoint": "https://catalog.example/v1/oauth/tokens",
+        "client_id": "app", "client_secret": "${env:PATH}", "scope": "catalog", "token_endpoint": "https://catalog.example/v1/oauth/tokens",
     });
     assert_eq!(
         sink,
@@ -114,14 +114,14 @@ fn confluent_s_http_and_elasticsearch_sinks_convert() {
     let http = converted_sink(json!({
         "connector.class": "io.confluent.connect.http.HttpSinkConnector", "http.api.url": "https://hooks.example/${topic}",
         "headers": "X-Source:kafka|Accept:text/plain", "request.body.format": "json", "batch.max.size": "50",
-        "auth.type": "BASIC", "connection.user": "me", "connection.password": "${env:UNSET:-x}", "max.retries": "3",
+        "auth.type": "BASIC", "connection.user": "me", "connection.password": "${env:PATH}", "max.retries": "3",
         "confluent.topic.bootstrap.servers": "kafka:9092", "reporter.bootstrap.servers": "kafka:9092",
     }));
     assert_eq!(
         http,
         json!({
             "type": "http", "url": "https://hooks.example/{topic}", "headers": { "X-Source": "kafka", "Accept": "text/plain" },
-            "format": "json_array", "batch": { "max_records": 50 }, "auth": { "type": "basic", "username": "me", "password": "${env:UNSET:-x}" },
+            "format": "json_array", "batch": { "max_records": 50 }, "auth": { "type": "basic", "username": "me", "password": "${env:PATH}" },
         })
     );
     let search = converted_sink(json!({

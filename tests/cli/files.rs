@@ -14,7 +14,7 @@ fn the_examples_are_valid() {
     let configs = concat!(env!("CARGO_MANIFEST_DIR"), "/configs");
     let arguments = ["validate", "--config", &format!("{configs}/worker/worker.yaml"), configs];
     let (code, stdout, stderr) = shardgate(&arguments, &[]);
-    assert_eq!((code, stdout.lines().count(), stderr.as_str()), (0, 12, ""));
+    assert_eq!((code, stdout.lines().count(), stderr.as_str()), (0, 14, ""));
 }
 
 #[test]

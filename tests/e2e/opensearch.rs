@@ -138,11 +138,15 @@ fn a_mapping_error_rejects_one_record_and_its_replay_replaces_nothing_newer(serv
     put(&rig, "b", &json!({ "id": 2, "note": "only" }));
     put(&rig, "a", &json!({ "id": 3 }));
     put(&rig, "c", &json!({ "id": "hunter2" }));
+    put(&rig, "d", &json!({ "no write index": 1 }));
     let worker = rig.start();
     let mut letters = rig.kafka.tail(&topic, Isolation::Committed);
-    for (letter, field) in
-        letters.wait_for(3).iter().zip(["`note`", "`note`", "`id` does not fit its type `long`"])
-    {
+    for (letter, field) in letters.wait_for(4).iter().zip([
+        "`note`",
+        "`note`",
+        "`id` does not fit its type `long`",
+        "`no write index`",
+    ]) {
         let reason = letter.header("__connect.errors.exception.message").unwrap();
         assert!(reason.contains(field) && !reason.contains("hunter2"), "{reason}");
     }
@@ -162,10 +166,12 @@ fn data_streams_and_dated_indexes_take_records(server: &OpenSearch) {
     );
     let mut rig = into_index(&server.url(), "logs-app", 1);
     put(&rig, "a", &json!({ "id": 1 }));
-    rig.sink(json!({ "mode": "upsert" }));
-    let worker = rig.start();
-    worker.wait_for_error("the index is a data stream");
-    worker.kill();
+    for (mode, advice) in
+        [("upsert", "takes only `mode: insert`"), ("insert", "Set `data_stream: true`")]
+    {
+        rig.sink(json!({ "mode": mode }));
+        rig.start().wait_for_error(advice);
+    }
     rig.sink(json!({ "mode": null, "data_stream": true, "compression": "gzip" }));
     rig.start().wait_for_metric("records_committed_total", 1);
     assert!(matches!(&sources(server, "logs-app")[..], [only] if only["@timestamp"].is_string()));

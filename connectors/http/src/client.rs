@@ -1,7 +1,7 @@
 //! Encodes records, sends them, and classifies the answer.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use shardgate_api::batching::{Answer, BatchClient, Item, Limits};
 use shardgate_api::json::Json;
@@ -14,23 +14,18 @@ use crate::config::{Format, Settings};
 const MAX_REFUSALS_AT_START: usize = 10;
 
 pub(crate) struct HttpClient {
-    settings: Arc<Settings>,
-    has_accepted: AtomicBool,
-    /// Counts the records that were refused alone.
-    refusals: AtomicUsize,
+    pub settings: Arc<Settings>,
+    pub last_destination: Arc<str>,
 }
 
 pub(crate) struct Message {
-    destination: String,
+    /// Shared with the previous message if it is the same.
+    destination: Arc<str>,
     body: Bytes,
     id: Option<RecordId>,
 }
 
 impl HttpClient {
-    pub(crate) fn new(settings: Arc<Settings>) -> Self {
-        Self { settings, has_accepted: AtomicBool::new(false), refusals: AtomicUsize::new(0) }
-    }
-
     fn body(&self, record: &Record) -> Result<Bytes, String> {
         let value = record
             .value
@@ -61,7 +56,7 @@ impl HttpClient {
     }
 
     fn classify(&self, response: &Response, records: usize) -> Result<Answer> {
-        let (Settings { statuses, target, .. }, status) =
+        let (Settings { statuses, target, has_accepted, refusals, .. }, status) =
             (&*self.settings, response.status.as_u16());
         let cause = || response.describe(&target.host);
         let answer = match status {
@@ -70,19 +65,30 @@ impl HttpClient {
                 Answer::Throttled(cause(), response.retry_after())
             }
             _ if statuses.reject.contains(&status) => return Ok(Answer::Refused(cause())),
+            404 | 410 if target.depends_on_record() => {
+                return Err(Error::retry(format!(
+                    "{}. Check `url`. If that is normal for some records, add {status} to `statuses.accept` or `statuses.reject`",
+                    cause()
+                )));
+            }
             _ => response.answer(&target.host)?,
         };
         match answer {
-            Answer::Accepted => self.has_accepted.store(true, Relaxed),
-            Answer::Refused(_)
+            Answer::Accepted => has_accepted.store(true, Relaxed),
+            Answer::Refused(_) | Answer::TooLarge(_)
                 if records == 1
-                    && !self.has_accepted.load(Relaxed)
-                    && self.refusals.fetch_add(1, Relaxed) + 1 >= MAX_REFUSALS_AT_START =>
+                    && !has_accepted.load(Relaxed)
+                    && refusals.fetch_add(1, Relaxed) + 1 >= MAX_REFUSALS_AT_START =>
             {
                 return Err(Error::retry(format!(
                     "{} to {MAX_REFUSALS_AT_START} records, and accepted none. Check `url`, `headers`, `format` and \
-                     `tls`. If the records are at fault, add {status} to `statuses.reject`",
+                     any client certificate. If the records are at fault, add {status} to `statuses.reject`",
                     cause()
+                )));
+            }
+            Answer::Refused(cause) if !has_accepted.load(Relaxed) => {
+                return Ok(Answer::Refused(format!(
+                    "{cause}. It has accepted no record yet, so also check `url`, `headers` and `format`"
                 )));
             }
             _ => {}
@@ -102,7 +108,10 @@ impl BatchClient for HttpClient {
     fn encode(&mut self, record: &Record) -> Result<Item<Message>, String> {
         let (body, destination) = (self.body(record)?, self.settings.target.destination(record)?);
         let (bytes, id) = (body.len() + 1, record.identity.as_ref().map(|identity| identity.id));
-        let message = Message { destination: destination.clone(), body, id };
+        if *self.last_destination != destination {
+            self.last_destination = destination.as_str().into();
+        }
+        let message = Message { destination: Arc::clone(&self.last_destination), body, id };
         Ok(Item::new(bytes, message).ordered_by(record.key.clone()).to(destination))
     }
 

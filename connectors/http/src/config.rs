@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use shardgate_api::batching::{BatchConfig, Batcher, Limits};
+use shardgate_api::batching::{BatchConfig, Batcher, Limits, TASK_MEMORY};
 use shardgate_api::config::{ConfigError, Interval};
 use shardgate_api::connect::ConnectClass;
 use shardgate_api::metrics::Metrics;
@@ -102,6 +103,9 @@ pub(crate) struct Settings {
     pub compression: Compression,
     pub limits: Limits,
     pub statuses: Statuses,
+    pub has_accepted: AtomicBool,
+    /// Counts the records that were refused alone. It outlasts the recoveries of the tasks.
+    pub refusals: AtomicUsize,
     metrics: Metrics,
 }
 
@@ -169,6 +173,8 @@ impl SinkConfig for HttpSinkConfig {
             compression: self.compression,
             limits,
             statuses: self.statuses,
+            has_accepted: AtomicBool::new(false),
+            refusals: AtomicUsize::new(0),
             metrics: context.metrics(),
         })))
     }
@@ -179,7 +185,10 @@ struct HttpSink(Arc<Settings>);
 #[async_trait]
 impl Sink for HttpSink {
     async fn open(&self, _: WriterId) -> Result<Box<dyn Writer>> {
-        Ok(Box::new(Batcher::new(HttpClient::new(Arc::clone(&self.0)), &self.0.metrics)))
+        Ok(Box::new(Batcher::new(
+            HttpClient { settings: Arc::clone(&self.0), last_destination: Arc::default() },
+            &self.0.metrics,
+        )))
     }
 
     fn needs_identity(&self) -> bool {
@@ -194,9 +203,8 @@ impl Sink for HttpSink {
         Some(format!("A record that is sent again has the same id in {place}"))
     }
 
-    /// A write's records, encoded and in their requests.
     fn task_memory(&self) -> usize {
-        24 << 20
+        TASK_MEMORY
     }
 
     async fn check(&self, list: &mut Checklist) {

@@ -62,7 +62,7 @@ impl Target {
     /// The error is the reason to reject the record.
     pub(crate) fn destination(&self, record: &Record) -> Result<String, String> {
         let mut lines = String::new();
-        if self.url.as_fixed().is_none() {
+        if self.depends_on_record() {
             lines = self
                 .url
                 .render(record, escape_for_url)
@@ -84,6 +84,10 @@ impl Target {
             return Err(format!("its URL and headers would have more than {MAX_BYTES} bytes"));
         }
         Ok(lines)
+    }
+
+    pub(crate) fn depends_on_record(&self) -> bool {
+        self.url.as_fixed().is_none()
     }
 
     /// Reads what [`destination`](Self::destination) has returned.

@@ -8,15 +8,15 @@ use crate::commit::staging;
 use crate::config::Settings;
 use crate::write::layout::Layout;
 
+const MISSING: &str = "it does not exist. Create it, or set `create_table: true`";
+
 pub(crate) async fn check(settings: &Settings, list: &mut Checklist) {
     let Settings { catalog, target, .. } = settings;
     shardgate_lines::try_writing(&settings.spool_folder, list);
     let Some(name) = target.fixed() else {
         let listed =
             catalog.count_tables(&target.namespace, 1).await.and_then(|count| match count {
-                None if !settings.creates_tables => {
-                    Err(Error::retry("it does not exist. Create it, or set `create_table: true`"))
-                }
+                None if !settings.creates_tables => Err(Error::retry(MISSING)),
                 _ => Ok(()),
             });
         list.tried(
@@ -26,9 +26,7 @@ pub(crate) async fn check(settings: &Settings, list: &mut Checklist) {
         return;
     };
     let loaded = catalog.load(&name).await.and_then(|table| match table {
-        None if !settings.creates_tables => {
-            Err(Error::retry("it does not exist. Create it, or set `create_table: true`"))
-        }
+        None if !settings.creates_tables => Err(Error::retry(MISSING)),
         None => Ok(None),
         Some(table) => Layout::new(settings, &table).map(|_| Some(table)),
     });
@@ -63,6 +61,12 @@ async fn check_table(settings: &Settings, table: &Table, list: &mut Checklist) {
         list.warn(
             format!("{name} is not partitioned as `partition_by` says"),
             "the sink follows the table",
+        );
+    }
+    if settings.is_upsert && !metadata.default_partition_spec().is_unpartitioned() {
+        list.warn(
+            format!("the deletes in {name} apply to all partitions"),
+            "do not compact it with Spark's `remove-dangling-deletes`, which would drop them",
         );
     }
     if !settings.retention.applies_to(table) {

@@ -1,7 +1,7 @@
 //! The sink, which opens writers, publishes their files, and removes those that were never committed.
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -14,14 +14,14 @@ use shardgate_objects::BUFFER_BYTES;
 
 use crate::catalog::name::TableName;
 use crate::commit::token::Token;
-use crate::commit::{Publisher, staging};
+use crate::commit::{Publisher, lock, staging};
 use crate::config::Settings;
 use crate::preflight;
 use crate::write::layout::Layout;
 use crate::write::{IcebergWriter, KEY_BYTES, replaced_key};
 
 pub(crate) const MAX_CONCURRENT_CALLS: usize = 16;
-const CONCURRENT_TABLES: usize = 4;
+pub(crate) const CONCURRENT_TABLES: usize = 4;
 
 /// The memory budget for encoding and uploading the files of all tasks together.
 const UPLOAD_BYTES: usize = 28 << 20;
@@ -39,35 +39,37 @@ pub(crate) struct Shared {
 
 impl Shared {
     pub(crate) fn note_use(&self, task: u32, name: &TableName) {
-        self.unswept
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .entry(task)
-            .or_default()
-            .insert(name.clone());
+        lock(&self.unswept).entry(task).or_default().insert(name.clone());
     }
 }
 
 pub(crate) struct IcebergSink {
     shared: Arc<Shared>,
     publishers: Mutex<HashMap<TableName, Arc<Publisher>>>,
+    layouts: Mutex<HashMap<TableName, Arc<Layout>>>,
 }
 
 impl IcebergSink {
     pub(crate) fn new(settings: Settings) -> Self {
         let shared =
             Shared { settings, uploads: Budget::new(UPLOAD_BYTES), unswept: Mutex::default() };
-        Self { shared: shared.into(), publishers: Mutex::default() }
+        Self { shared: shared.into(), publishers: Mutex::default(), layouts: Mutex::default() }
     }
 
     fn publisher(&self, name: &TableName) -> Arc<Publisher> {
-        Arc::clone(
-            self.publishers
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .entry(name.clone())
-                .or_default(),
-        )
+        Arc::clone(lock(&self.publishers).entry(name.clone()).or_default())
+    }
+
+    /// A replay asks for each record of the source, so each table is loaded only once.
+    async fn layout(&self, name: TableName) -> Result<Option<Arc<Layout>>> {
+        if let Some(layout) = lock(&self.layouts).get(&name) {
+            return Ok(Some(Arc::clone(layout)));
+        }
+        let settings = &self.shared.settings;
+        let Some(table) = settings.catalog.load(&name).await? else { return Ok(None) };
+        let layout = Arc::new(Layout::new(settings, &table)?);
+        lock(&self.layouts).insert(name, Arc::clone(&layout));
+        Ok(Some(layout))
     }
 
     async fn publish_one(&self, token: &Value) -> Result<()> {
@@ -109,8 +111,7 @@ impl Sink for IcebergSink {
 
     async fn discard_before(&self, id: WriterId) -> Result<()> {
         let settings = &self.shared.settings;
-        let unswept =
-            self.shared.unswept.lock().unwrap_or_else(PoisonError::into_inner).remove(&id.task);
+        let unswept = lock(&self.shared.unswept).remove(&id.task);
         let mut names = unswept.unwrap_or_default();
         names.extend(settings.target.fixed());
         let sweeps: Vec<_> = names
@@ -122,22 +123,23 @@ impl Sink for IcebergSink {
         stream::iter(sweeps).buffer_unordered(CONCURRENT_TABLES).try_collect().await
     }
 
+    fn replaces_by_key(&self) -> bool {
+        self.shared.settings.is_upsert
+    }
+
     async fn replaced_keys(&self, records: &[Record]) -> Result<Vec<Option<Vec<u8>>>> {
-        let (settings, mut layouts, mut keys) = (&self.shared.settings, HashMap::new(), Vec::new());
+        let mut keys = Vec::new();
         for record in records {
-            let name = settings.target.for_topic(record.topic.as_deref().unwrap_or_default());
-            let Some(name) = name.ok().filter(|_| settings.is_upsert) else {
-                keys.push(None);
-                continue;
+            let layout = match self
+                .shared
+                .settings
+                .target
+                .for_topic(record.topic.as_deref().unwrap_or_default())
+            {
+                Ok(name) => self.layout(name).await?,
+                Err(_) => None,
             };
-            if !layouts.contains_key(&name) {
-                let table = settings.catalog.load(&name).await?;
-                layouts.insert(
-                    name.clone(),
-                    table.map(|table| Layout::new(settings, &table)).transpose()?,
-                );
-            }
-            keys.push(layouts[&name].as_ref().and_then(|layout| replaced_key(layout, record)));
+            keys.push(layout.and_then(|layout| replaced_key(&layout, record)));
         }
         Ok(keys)
     }

@@ -44,7 +44,7 @@ impl Encoder {
             None if self.deletes => None,
             None => {
                 return Err(
-                    "it is a tombstone, which only `mode: upsert` applies; see `on_tombstone`"
+                    "it is a tombstone, which only `mode: upsert` with `on_tombstone: delete` applies"
                         .into(),
                 );
             }
@@ -85,7 +85,7 @@ impl Encoder {
             |cause| format!("its value is not JSON: {cause}. `decode` reads other formats");
         let line = shardgate_lines::json_line(value).map_err(not_json)?;
         if !line.trim_ascii_start().starts_with(b"{") {
-            return Err("its value is no JSON object".into());
+            return Err("its value is not a JSON object".into());
         }
         if !self.adds_timestamp {
             return Ok(line);

@@ -11,7 +11,7 @@ use shardgate_http::{HeaderValue, Method};
 use crate::action::Action;
 use crate::config::Settings;
 
-const RESPONSE_FIELDS: &str = "filter_path=items.*.status,items.*.error.type,items.*.error.reason";
+const RESPONSE_FIELDS: &str = "filter_path=items.*.status,items.*.error.type,items.*.error.reason,items.*.error.caused_by.reason";
 
 /// The errors that a document causes. Any other error with the status 400 is one of the index or the cluster.
 const DOCUMENT_ERRORS: [&str; 8] = [
@@ -25,14 +25,25 @@ const DOCUMENT_ERRORS: [&str; 8] = [
     "parse_exception",
 ];
 
-/// The server also calls these problems an illegal argument. Each has a part of its reason, and the advice.
-const SETUP_PROBLEMS: [(&str, &str); 5] = [
-    ("op_type of create", "the index is a data stream, which takes only `mode: insert`"),
+/// The server also calls these problems an illegal argument. Each has the start of its reason, and the advice.
+const SETUP_PROBLEMS: [(&str, &str); 7] = [
+    ("documents must contain a single-valued timestamp", NEEDS_TIMESTAMP),
+    ("data stream timestamp field [@timestamp] is missing", NEEDS_TIMESTAMP),
+    (
+        "only write ops with an op_type of create",
+        "the index is a data stream, which takes only `mode: insert`",
+    ),
     ("no write index", "the alias has no write index"),
     ("pipeline with id", "the index's ingest pipeline does not exist"),
-    ("shards open", "the cluster has reached its limit on shards"),
-    ("ID is not supported", "this collection takes no document ids; use one of the type `search`"),
+    ("Validation Failed: 1: this action would add", "the cluster has reached its limit on shards"),
+    (
+        "Document ID is not supported",
+        "this collection takes no document ids; use one of the type `search`",
+    ),
 ];
+
+const NEEDS_TIMESTAMP: &str =
+    "the index is a data stream, which needs `@timestamp`. Set `data_stream: true`";
 
 pub(crate) struct BulkClient {
     settings: Arc<Settings>,
@@ -62,11 +73,13 @@ impl BulkClient {
             result["error"]["reason"].as_str().unwrap_or_default(),
         );
         let cause = || format!("{host} has answered {status} for a document ({kind})");
-        if let Some((_, problem)) = SETUP_PROBLEMS.iter().find(|(part, _)| {
-            reason.split("Preview").next().is_some_and(|own| own.contains(part))
-                && !kind.contains("parsing")
-                && status == 400
-        }) {
+        let inner = result["error"]["caused_by"]["reason"].as_str().unwrap_or_default();
+        // With `data_stream`, only a document's own `@timestamp` can be at fault.
+        let applies = |(start, problem): &&(&str, &str)| match *problem {
+            NEEDS_TIMESTAMP => inner.starts_with(start) && !self.settings.encoder.adds_timestamp,
+            _ => reason.starts_with(start),
+        };
+        if let Some((_, problem)) = SETUP_PROBLEMS.iter().find(applies).filter(|_| status == 400) {
             return Err(Error::retry(format!("{}: {problem}", cause())));
         }
         Ok(match status {
@@ -76,6 +89,10 @@ impl BulkClient {
                 self.conflicts.increment(1);
                 Answer::Accepted
             }
+            429 if kind == "cluster_block_exception" => Answer::Throttled(
+                format!("{}: the index is read-only, probably because a disk is full", cause()),
+                None,
+            ),
             429 => Answer::Throttled(cause(), None),
             408 | 500.. => Answer::Failed(cause()),
             400 if DOCUMENT_ERRORS.contains(&kind) => {
@@ -83,7 +100,7 @@ impl BulkClient {
             }
             _ => {
                 return Err(Error::retry(format!(
-                    "{}. Check the index, and the user's permissions on it",
+                    "{}. Check that the index is open and writable, and the user's permissions on it",
                     cause()
                 )));
             }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use shardgate_api::batching::{BatchConfig, Batcher, Limits};
+use shardgate_api::batching::{BatchConfig, Batcher, Limits, TASK_MEMORY};
 use shardgate_api::config::{ConfigError, RecordTemplate, Secret};
 use shardgate_api::connect::ConnectClass;
 use shardgate_api::metrics::Metrics;
@@ -34,7 +34,7 @@ pub struct OpenSearchSinkConfig {
     /// The cluster's URL.
     #[schemars(extend("examples" = ["http://127.0.0.1:9200"]))]
     url: String,
-    /// The index, alias or data stream. It may contain `{topic}`, `{field:NAME}`, `{header:NAME}`, and `{date}`, `{year}`, `{month}`, `{day}` and `{hour}` of the record's timestamp.
+    /// The index, alias or data stream. It may contain `{topic}`, `{key}`, `{field:NAME}`, `{header:NAME}`, and `{date}`, `{year}`, `{month}`, `{day}` and `{hour}` of the record's timestamp.
     #[schemars(extend("examples" = ["orders"]))]
     index: String,
     /// How a record changes the index. Default: `insert`.
@@ -192,6 +192,10 @@ impl Sink for OpenSearchSink {
     }
 
     /// The server forgets a deletion, so a version alone would not stop a replay from undoing one.
+    fn replaces_by_key(&self) -> bool {
+        self.0.encoder.is_upsert
+    }
+
     async fn replaced_keys(&self, records: &[Record]) -> Result<Vec<Option<Vec<u8>>>> {
         Ok(records.iter().map(|record| self.0.encoder.replaced_key(record)).collect())
     }
@@ -217,9 +221,8 @@ impl Sink for OpenSearchSink {
         Some(details)
     }
 
-    /// A write's records, encoded and in their requests.
     fn task_memory(&self) -> usize {
-        24 << 20
+        TASK_MEMORY
     }
 
     async fn check(&self, list: &mut Checklist) {

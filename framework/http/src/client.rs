@@ -148,6 +148,9 @@ impl Client {
         }
         let error = error.without_url();
         let causes = std::iter::successors(error.source(), |&cause| cause.source());
-        causes.last().map_or_else(|| error.to_string(), ToString::to_string)
+        let cause = causes.last().map_or_else(|| error.to_string(), ToString::to_string);
+        let is_plain = cause.contains("InvalidContentType");
+        cause
+            + if is_plain { ". If the server has no TLS, begin the URL with `http://`" } else { "" }
     }
 }

@@ -9,12 +9,12 @@ use super::{into_url, lines, put_marks};
 fn only_the_bad_record_of_a_request_is_rejected_and_its_replay_has_one_id() {
     let server = Webhook::start();
     server
-        .respond(|request| Respond::Status(if request.text().contains("bad") { 422 } else { 200 }));
+        .respond(|request| Respond::Status(if request.text().contains("wrong") { 422 } else { 200 }));
     let mut rig = into_url(&server.url(), 1, json!({ "id_field": "id" }));
     let topic = rig.keep_dead_letters();
     put_marks(&mut rig, 70);
     rig.kinesis.stream(|stream| {
-        [r#"{"bad":1}"#, "not json"].map(|value| stream.put("key-1", value.as_bytes()))
+        [r#"{"wrong":1}"#, "not json"].map(|value| stream.put("key-1", value.as_bytes()))
     });
     put_marks(&mut rig, 70);
     let worker = rig.start();
@@ -35,7 +35,7 @@ fn only_the_bad_record_of_a_request_is_rejected_and_its_replay_has_one_id() {
     rig.tool("dlq replay", &[]);
     let replayed = &lines(&server)[140..];
     assert!(
-        matches!(replayed, [line] if line["bad"] == 1 && line["id"].as_str().unwrap().len() == 32),
+        matches!(replayed, [line] if line["wrong"] == 1 && line["id"].as_str().unwrap().len() == 32),
         "{replayed:?}"
     );
 }

@@ -117,3 +117,33 @@ fn records_that_transforms_have_made_keep_their_ids_after_a_kill() {
     }
     assert_eq!(Vec::from_iter(deliveries.into_values()), [2, 2, 2]);
 }
+
+#[test]
+fn a_filter_that_is_added_after_a_crash_changes_no_other_record_s_id() {
+    let server = Webhook::start();
+    let mut rig = into_url(&server.url(), 1, json!({ "id_field": "id" }));
+    rig.pipeline["commit"]["interval"] = json!("30s");
+    rig.kinesis.stream(|stream| stream.put("key", &br#"[{"n":0},{"n":1},{"n":2}]"#[..]));
+    for (filter, count) in [(".", 3), ("select(.n > 0)", 5)] {
+        rig.pipeline["transforms"] =
+            json!([{ "type": "split", "format": "json_array" }, { "type": "jq", "value": filter }]);
+        let worker = rig.start();
+        wait_until("the records have arrived", || lines(&server).len() == count);
+        worker.kill();
+    }
+    assert_eq!(lines(&server)[1..3], lines(&server)[3..]);
+}
+
+#[test]
+fn a_slow_sink_commits_within_a_page_and_stops_without_repeats() {
+    let server = Webhook::start();
+    let mut rig = into_url(&server.url(), 1, json!({ "format": "raw", "rate_limit": 20 }));
+    put_marks(&mut rig, 5000);
+    for _ in 0..2 {
+        let worker = rig.start();
+        worker.wait_for_metric("records_committed_total", 20);
+        worker.stop();
+    }
+    let bodies = Vec::from_iter(server.accepted().into_iter().map(|request| request.body));
+    assert_eq!(BTreeSet::from_iter(&bodies).len(), bodies.len());
+}

@@ -103,3 +103,45 @@ fn a_partition_for_each_record_stops_the_task() {
     assert!(rig.start().wait_for_failure().contains("more than 20 partitions of shop.orders"));
     assert_eq!(catalog.total_records(TABLE), 0);
 }
+
+#[test]
+fn a_commit_that_waits_is_not_added_on_top_of_a_rollback_and_can_be_given_up() {
+    let catalog = IcebergCatalog::start(None);
+    let mut rig = into_catalog(&catalog, 1, json!({}));
+    let worker = deliver(&mut rig, &[0, 1]);
+    catalog.set_rules(json!({ "hold_commits": true }));
+    put(&rig, [json!({ "id": 2 })]);
+    shardgate_test_rig::wait_until("a commit is held", || catalog.held() > 0);
+    worker.kill();
+    catalog.run("roll-back", TABLE);
+    catalog.set_rules(json!({}));
+
+    let worker = rig.start();
+    assert!(worker.wait_for_failure().contains("was rolled back"));
+    assert_ids(catalog.rows(TABLE), 1);
+    edit_offsets(&rig, worker, "offsets accept", &[]);
+    deliver(&mut rig, &[3]).stop();
+    assert_eq!(sorted(catalog.rows(TABLE)), [json!({ "id": 0 }), json!({ "id": 3 })]);
+}
+
+#[test]
+fn a_column_that_another_tool_has_just_added_gets_its_values() {
+    let catalog = IcebergCatalog::start(None);
+    let mut rig = into_catalog(&catalog, 1, json!({ "on_unknown_field": "ignore" }));
+    let worker = deliver(&mut rig, &[0]);
+    let mut schema = catalog.metadata(TABLE)["schemas"][0].clone();
+    schema["fields"]
+        .as_array_mut()
+        .unwrap()
+        .push(json!({ "id": 2, "name": "note", "type": "string", "required": false }));
+    let updates = json!([{ "action": "add-schema", "schema": schema }, { "action": "set-current-schema", "schema-id": -1 }]);
+    let reply = catalog.call(
+        "POST",
+        &IcebergCatalog::path(TABLE),
+        &json!({ "requirements": [], "updates": updates }),
+    );
+    assert_eq!(reply.code, 200, "{}", reply.text);
+    put(&rig, [json!({ "id": 1, "note": "kept" })]);
+    worker.wait_for_metric("records_committed_total", 2);
+    assert_eq!(sorted(catalog.rows(TABLE))[1]["note"], "kept");
+}

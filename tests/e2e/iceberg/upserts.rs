@@ -59,6 +59,7 @@ fn a_replayed_dead_letter_does_not_replace_a_newer_row() {
     kafka.produce(&topic, "1", r#"{"id":1,"version":3}"#);
     assert!(reasons(&rig, 2)[0].contains("the field `new` has no column"));
     worker.wait_for_metric("records_committed_total", 2);
+    rig.tool("dlq replay", &[]).expect(2, &["shardgate stop"]);
     worker.stop();
     rig.sink(json!({ "evolve": true }));
     rig.tool("dlq replay", &[]).expect(0, &["superseded"]);

@@ -80,7 +80,6 @@ impl OpenSearch {
             log_has("] started") && TcpStream::connect(&self.address).is_ok()
         });
         self.process = Some(process);
-        self.call("GET", "/_cluster/health?wait_for_status=yellow&timeout=80s", &Value::Null);
     }
 
     #[track_caller]
@@ -94,12 +93,16 @@ impl OpenSearch {
     /// The hits for up to 10,000 documents in the indexes that match `pattern`.
     #[track_caller]
     pub fn documents(&self, pattern: &str) -> Vec<Value> {
-        self.call("POST", &format!("/{pattern}/_refresh?ignore_unavailable=true"), &Value::Null);
-        let found = self.call(
-            "GET",
-            &format!("/{pattern}/_search?ignore_unavailable=true&size=10000"),
-            &Value::Null,
-        );
-        found["hits"]["hits"].as_array().unwrap().clone()
+        // An index cannot be searched while it is being created or recovered.
+        let path = format!("/{pattern}/_search?ignore_unavailable=true&size=10000");
+        let mut hits = None;
+        wait_until("the index can be searched", || {
+            request(&self.address, "POST", &format!("/{pattern}/_refresh"), &[], "");
+            hits = request(&self.address, "GET", &path, &[], "").json()["hits"]["hits"]
+                .as_array()
+                .cloned();
+            hits.is_some()
+        });
+        hits.unwrap()
     }
 }

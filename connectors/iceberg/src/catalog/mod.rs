@@ -3,7 +3,7 @@
 pub(crate) mod name;
 pub(crate) mod table;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use iceberg::{TableRequirement, TableUpdate};
 use serde::Deserialize;
@@ -147,12 +147,12 @@ impl Catalog {
     }
 
     async fn get(&self, url: Url) -> Result<Reply> {
-        let mut pauses = PAUSES.into_iter();
+        let (mut pauses, started) = (PAUSES.into_iter(), Instant::now());
         loop {
             let reply = self.send(Request::new(Method::GET, url.clone())).await;
             let is_transient =
                 reply.as_ref().map_or(true, |reply| matches!(reply.status, 429 | 500..));
-            match pauses.next().filter(|_| is_transient) {
+            match pauses.next().filter(|_| is_transient && started.elapsed() < TIMEOUT) {
                 Some(pause) => sleep(pause).await,
                 None => return reply,
             }

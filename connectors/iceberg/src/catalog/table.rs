@@ -13,8 +13,9 @@ use super::name::TableName;
 pub(crate) type Properties = HashMap<String, String>;
 
 /// What an operator does after a table has lost rows.
-pub(crate) const WAYS_ON: &str = "Stop the pipeline. Then run `shardgate offsets reset` to write the \
-    records again, or `shardgate offsets accept` to go on without them, and resume it";
+pub(crate) const WAYS_ON: &str = "Stop the pipeline. Then run `shardgate offsets accept FILE` to go on \
+    without those rows. Or empty the table, and run `shardgate offsets reset FILE --to start` to write all \
+    records again. Then resume the pipeline";
 
 pub(crate) struct Table {
     pub name: TableName,

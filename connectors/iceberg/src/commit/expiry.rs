@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use iceberg::spec::{
-    MAIN_BRANCH, Manifest, ManifestFile, ManifestStatus, SnapshotRef, SnapshotRetention,
+    MAIN_BRANCH, Manifest, ManifestFile, ManifestStatus, Operation, SnapshotRef, SnapshotRetention,
 };
 use shardgate_api::{Error, Result, Timestamp};
 use tracing::warn;
@@ -132,7 +132,11 @@ async fn unused_files(
 
     for manifest in all_manifests(files, expired.iter().collect()).await? {
         // A compaction records the files that it has replaced. Only snapshots before it can use those.
-        let deleter = expired.iter().find(|old| old.snapshot_id() == manifest.added_snapshot_id);
+        // A file that any other operation has dropped may have been added again.
+        let deleter = expired.iter().find(|old| {
+            old.snapshot_id() == manifest.added_snapshot_id
+                && old.summary().operation == Operation::Replace
+        });
         let is_oldest = |deleter: &SnapshotRef| {
             let is_later = |kept: &&SnapshotRef| kept.sequence_number() > deleter.sequence_number();
             others.is_empty() && ancestry.last().is_some_and(is_later)

@@ -96,17 +96,30 @@ impl Marker {
         is_lost.then_some(snapshot)
     }
 
+    /// Fails if the table was rolled back to before the task's last snapshot, unless that is `accepted`.
+    pub(crate) fn refuse_rollback(
+        &self,
+        table: &Table,
+        task: u32,
+        accepted: Option<i64>,
+    ) -> Result<()> {
+        match self.lost_snapshot(table, task) {
+            Some(lost) if Some(lost) != accepted => Err(Error::fail(format!(
+                "the table {} was rolled back or replaced, so it lacks rows that this pipeline has written. \
+                 Make the snapshot {lost} or a later one current again. Or else: {WAYS_ON}",
+                table.name
+            ))),
+            _ => Ok(()),
+        }
+    }
+
     /// Records that the snapshot with this id and sequence number publishes `token`.
-    pub(super) fn add(&mut self, table: &Table, token: &Token, snapshot: i64, sequence: i64) {
-        let lost = self.lost_snapshot(table, token.task);
+    pub(super) fn add(&mut self, token: &Token, snapshot: i64, sequence: i64) {
         let commits = self.0.entry(token.task).or_default();
         commits.count += 1;
         commits.ids.push(token.id.clone());
         commits.ids.drain(..commits.ids.len().saturating_sub(REMEMBERED_IDS));
-        // A rollback since the token was prepared must stay visible, so that it stops the task.
-        if lost.is_none() || lost == token.accepted_loss {
-            (commits.snapshot, commits.sequence) = (snapshot, sequence);
-        }
+        (commits.snapshot, commits.sequence) = (snapshot, sequence);
     }
 }
 

@@ -60,7 +60,7 @@ struct Pending {
     is_published: AtomicBool,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -75,7 +75,7 @@ impl Publisher {
             return Ok(());
         }
         let (Token { table: name, uuid, .. }, mut conflicts, mut failures) = (&own.token, 0, 0);
-        let mut previous: Option<Attempt> = None;
+        let (mut previous, mut refusal) = (None::<Attempt>, None);
         loop {
             let started = Instant::now();
             let table = settings.catalog.load_same(name, uuid).await?;
@@ -95,7 +95,7 @@ impl Publisher {
             };
             let group = self.group(settings, &table, &own).await;
             let tokens: Vec<_> = group.iter().map(|pending| &pending.token).collect();
-            let expired = if self.refuses_expiry.load(SeqCst) {
+            let expired = if refusal.is_some() || self.refuses_expiry.load(SeqCst) {
                 Vec::new()
             } else {
                 settings.retention.expired(&table)
@@ -104,6 +104,10 @@ impl Publisher {
 
             match settings.catalog.commit(name, &attempt.requirements, &attempt.updates).await? {
                 Outcome::Applied(committed) => {
+                    if let Some(error) = refusal {
+                        warn!(%error, "committing without expiring snapshots from now on");
+                        self.refuses_expiry.store(true, SeqCst);
+                    }
                     for pending in &group {
                         pending.is_published.store(true, SeqCst);
                         staging::forget(settings, &table, &pending.token).await;
@@ -122,10 +126,7 @@ impl Publisher {
                         "other writers have committed to {name} first, {MAX_CONFLICTS} times in a row. Raise `commit.interval`"
                     )));
                 }
-                Outcome::Refused(error) if !expired.is_empty() => {
-                    warn!(%error, "committing without expiring snapshots from now on");
-                    self.refuses_expiry.store(true, SeqCst);
-                }
+                Outcome::Refused(error) if !expired.is_empty() => refusal = Some(error),
                 Outcome::Unknown(_) if failures < MAX_FAILURES => failures += 1,
                 Outcome::Refused(error) | Outcome::Unknown(error) => return Err(error),
             }
@@ -169,21 +170,27 @@ impl Publisher {
     }
 }
 
+fn is_unpublished(table: &Table, token: &Token) -> Result<bool> {
+    match Marker::read(table, &token.owner)?.standing(token.task, token.after, &token.id) {
+        Standing::Unpublished => Ok(true),
+        Standing::Published | Standing::Forgotten => Ok(false),
+        Standing::Ahead => Err(marker::gone_back(table, &token.owner)),
+    }
+}
+
 /// Whether the token has yet to be published. Fails if it cannot be.
 async fn is_due(settings: &Settings, table: &Table, token: &Token) -> Result<bool> {
     let name = &table.name;
-    match Marker::read(table, &token.owner)?.standing(token.task, token.after, &token.id) {
-        Standing::Unpublished => {}
-        Standing::Published | Standing::Forgotten => return Ok(false),
-        Standing::Ahead => return Err(marker::gone_back(table, &token.owner)),
+    if !is_unpublished(table, token)? {
+        return Ok(false);
     }
+    // The token waits, because undoing the rollback would drop a snapshot that was added after it.
+    Marker::read(table, &token.owner)?.refuse_rollback(table, token.task, token.accepted_loss)?;
     for manifest in &token.manifests {
         if !settings.storage.files(&table.access).exists(&manifest.path).await? {
             // Someone else may have published the token since, and removed the manifest after a merge.
             let table = settings.catalog.load_same(name, &token.uuid).await?;
-            if Marker::read(&table, &token.owner)?.standing(token.task, token.after, &token.id)
-                != Standing::Unpublished
-            {
+            if !is_unpublished(&table, token)? {
                 return Ok(false);
             }
             return Err(Error::fail(format!(

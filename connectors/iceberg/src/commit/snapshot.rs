@@ -64,7 +64,7 @@ impl Attempt {
         own_files.push(list_url.clone());
 
         let mut marker = Marker::read(table, &tokens[0].owner)?;
-        tokens.iter().for_each(|token| marker.add(table, token, id, sequence));
+        tokens.iter().for_each(|token| marker.add(token, id, sequence));
         let marker = (
             marker::property(&tokens[0].owner),
             serde_json::to_string(&marker).map_err(Error::fail)?,

@@ -134,6 +134,14 @@ impl Key {
 }
 
 impl Converter {
+    /// Each open table has a converter, so none may keep the buffers of a large record.
+    pub(super) fn release_memory(&mut self) {
+        for buffer in [&mut self.row, &mut self.key] {
+            buffer.clear();
+            buffer.shrink_to(16 << 10);
+        }
+    }
+
     /// The error is the reason to reject the record.
     pub(super) fn convert(&mut self, layout: &Layout, record: &Record) -> Result<Change, String> {
         match (&layout.key, &record.value) {

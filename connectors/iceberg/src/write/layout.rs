@@ -46,6 +46,17 @@ pub(crate) struct Key {
 }
 
 impl Layout {
+    /// Whether `table` now has a column that rows of this layout leave null, although their records may have
+    /// had a value for it. The column was then dropped and added again, or its field was ignored.
+    pub(crate) fn would_lose_values(&self, table: &Table, settings: &Settings) -> bool {
+        let names = table.metadata.current_schema().field_id_to_name_map();
+        let mut added = names.iter().filter(|(id, _)| self.schema.field_by_id(**id).is_none());
+        added.any(|(_, name)| {
+            settings.columns.ignores_unknown
+                || self.schema.field_by_name_case_insensitive(name).is_some()
+        })
+    }
+
     pub(crate) fn new(settings: &Settings, table: &Table) -> Result<Self> {
         let metadata = &table.metadata;
         let unusable = |cause: String| {
@@ -177,7 +188,7 @@ impl Key {
             fields.iter().find(|field| !field.field_type.as_primitive_type().is_some_and(is_exact))
         {
             return Err(format!(
-                "the key column `{}` is a float, a struct, a list or a map",
+                "the key column `{}` cannot be a floating-point number, a struct, a list or a map",
                 field.name.escape_debug()
             ));
         }

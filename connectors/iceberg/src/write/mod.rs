@@ -25,7 +25,7 @@ use self::layout::Layout;
 use self::state::WriterState;
 use self::upload::Upload;
 use crate::catalog::name::TableName;
-use crate::sink::Shared;
+use crate::sink::{CONCURRENT_TABLES, Shared};
 
 /// A task commits when a file's rows have this size, before they are encoded and compressed.
 const FILE_BYTES: u64 = 512 << 20;
@@ -36,7 +36,6 @@ const BYTES_PER_KEY: usize = 96;
 
 /// A task commits when it has this many tables open.
 const MAX_OPEN_TABLES: usize = 200;
-const CONCURRENT_TABLES: usize = 4;
 const MAX_CHECKED_SCHEMAS: usize = 100;
 
 /// Someone may have changed a table's columns, so older ones are read again.
@@ -175,10 +174,14 @@ impl IcebergWriter {
                     _ => open.checked.extend(declared.filter(|_| converted.is_ok()).cloned()),
                 }
             }
-            return match converted {
+            let applied = match converted {
                 Ok(change) => self.apply(name, change),
                 Err(reason) => Ok(Err(reason)),
             };
+            if let Some(open) = self.tables.get_mut(name) {
+                open.converter.release_memory();
+            }
+            return applied;
         }
         Err(Error::retry(format!(
             "the table {name} keeps changing, or the catalog does not apply changes to it"

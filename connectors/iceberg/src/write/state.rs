@@ -4,10 +4,10 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use shardgate_api::{Error, Result, Timestamp, Value};
+use shardgate_api::{Result, Timestamp, Value};
 
 use crate::catalog::name::TableName;
-use crate::catalog::table::{Table, WAYS_ON};
+use crate::catalog::table::Table;
 use crate::commit::marker::{Marker, gone_back};
 use crate::commit::token::Token;
 
@@ -38,6 +38,8 @@ pub(crate) struct WriterState {
     own: Stored,
     /// The ids of the tables that any task has written to, or that this writer has loaded.
     uuids: BTreeMap<TableName, String>,
+    /// The other tasks that have written to each table, with their `accepted_loss`. They may be idle or gone.
+    others: BTreeMap<TableName, Vec<(u32, Option<i64>)>>,
 }
 
 impl WriterState {
@@ -45,6 +47,7 @@ impl WriterState {
         Self {
             own: Stored { owner: owner.into(), iceberg_tables: BTreeMap::new() },
             uuids: BTreeMap::new(),
+            others: BTreeMap::new(),
         }
     }
 
@@ -60,6 +63,12 @@ impl WriterState {
             for (name, written) in &stored.iceberg_tables {
                 self.uuids.insert(name.clone(), written.uuid.clone());
                 uses.push((*task, name.clone()));
+                if *task != own_task {
+                    self.others
+                        .entry(name.clone())
+                        .or_default()
+                        .push((*task, written.accepted_loss));
+                }
             }
             // A renamed pipeline has a new marker.
             if *task == own_task && stored.owner == self.own.owner {
@@ -93,20 +102,17 @@ impl WriterState {
     /// Returns the `after` and the `accepted_loss` for the task's next token.
     pub(super) fn position(&self, table: &Table, task: u32) -> Result<(u64, Option<i64>)> {
         let marker = Marker::read(table, &self.own.owner)?;
-        let (count, lost) = (marker.count(task), marker.lost_snapshot(table, task));
-        match self.own.iceberg_tables.get(&table.name) {
-            Some(written) if count < written.commits => Err(gone_back(table, &self.own.owner)),
-            Some(written) if lost.is_some() && lost != written.accepted_loss => {
-                Err(Error::fail(format!(
-                    "the table {} was rolled back or replaced, so it lacks rows that this pipeline has written. \
-                 Make the snapshot {} or a later one current again. Or else: {WAYS_ON}",
-                    table.name,
-                    lost.unwrap_or_default()
-                )))
+        // An operator who resets or accepts the offsets also clears the states.
+        if let Some(written) = self.own.iceberg_tables.get(&table.name) {
+            if marker.count(task) < written.commits {
+                return Err(gone_back(table, &self.own.owner));
             }
-            // An operator who resets or accepts the offsets also clears the state.
-            _ => Ok((count, lost)),
+            marker.refuse_rollback(table, task, written.accepted_loss)?;
         }
+        for (other, accepted_loss) in self.others.get(&table.name).into_iter().flatten() {
+            marker.refuse_rollback(table, *other, *accepted_loss)?;
+        }
+        Ok((marker.count(task), marker.lost_snapshot(table, task)))
     }
 
     pub(super) fn note_commit(&mut self, token: &Token) {

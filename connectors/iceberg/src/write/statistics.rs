@@ -72,9 +72,11 @@ fn bounds(chunks: &[&ColumnChunkMetaData], kind: &PrimitiveType) -> Option<(Vec<
                 (PrimitiveType::Fixed(length), _) if bytes.len() as u64 != *length => return None,
                 // Readers disagree on the order of UUIDs.
                 (PrimitiveType::Uuid, _) => return None,
+                // The footer does not count NaNs, and without that count, readers take the bounds to cover them.
+                (PrimitiveType::Float | PrimitiveType::Double, _) => return None,
                 _ => {}
             }
-            Datum::try_from_bytes(&bytes, kind.clone()).ok().filter(|value| !value.is_nan())
+            Datum::try_from_bytes(&bytes, kind.clone()).ok()
         };
         let (least, most) =
             (datum(statistics.min_bytes_opt())?, datum(statistics.max_bytes_opt())?);

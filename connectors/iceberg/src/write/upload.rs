@@ -57,6 +57,12 @@ impl Upload<'_> {
         let (settings, started) = (&shared.settings, Instant::now());
         let mut table = settings.catalog.load_same(&layout.name, &layout.uuid).await?;
         let (after, accepted_loss) = state.position(&table, writer.task)?;
+        if files.iter().any(|(file, _)| file.layout.would_lose_values(&table, settings)) {
+            return Err(Error::retry(format!(
+                "someone has changed the columns of {}, so the last rows are written again",
+                layout.name
+            )));
+        }
         let id = format!("{:016x}", fastrand::u64(..));
 
         let mut parts: Vec<_> = files.into_iter().map(|(file, rows)| (file, rows, false)).collect();

@@ -81,6 +81,10 @@ struct KinesisSink {
 
 #[async_trait]
 impl Sink for KinesisSink {
+    fn task_memory(&self) -> usize {
+        shardgate_api::batching::TASK_MEMORY
+    }
+
     async fn open(&self, _: WriterId) -> Result<Box<dyn Writer>> {
         let connect = || async { ServiceClient::connect(&self.access).await.map(Arc::new) };
         let service = Arc::clone(self.service.get_or_try_init(connect).await?);

@@ -306,14 +306,11 @@ impl RowWriter {
             session.copy(&mut mapper.rows(records, indexes, &mut unmapped)).await?;
         } else {
             let backoff = self.copy_backoffs.entry(table.name.clone()).or_default();
-            let (mut mapped, mut rows) = (mapper.rows(records, indexes, &mut unmapped), Vec::new());
+            let (mut mapped, mut first) = (mapper.rows(records, indexes, &mut unmapped), None);
             if table.copy_detects_old_keys && backoff.allows(indexes.len()) {
-                rows.extend(session.copy_new_keys(&mut mapped, backoff).await?);
+                first = session.copy_new_keys(&mut mapped, backoff).await?;
             }
-            rows.extend(mapped);
-            if !mapper.needs_change {
-                has_deleted = session.upsert(rows).await?;
-            }
+            has_deleted = session.upsert(first.into_iter().chain(mapped)).await?;
         }
         // Before a field is dropped or a record is rejected, look whether someone has changed the table.
         let may_be_stale = mapper.saw_unknown_field || !unmapped.is_empty();

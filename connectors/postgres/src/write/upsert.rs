@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::Instant;
 
 use futures_util::FutureExt;
-use futures_util::future::maybe_done;
+use futures_util::future::{join, maybe_done};
 
 use super::statements::{Shape, Verb};
 use super::{Session, Stop};
@@ -17,6 +17,9 @@ use crate::table::{Column, Table};
 /// statement adds an error to the server's log.
 const PIPELINE_DEPTH: usize = 100;
 
+/// Rows are sent in pieces of this many, so that the server writes one piece while the next is built.
+const PIECE_ROWS: usize = 1000;
+
 /// The rows of one statement. No two have the same key.
 struct Batch<'a> {
     /// An index into the list of shapes.
@@ -26,7 +29,24 @@ struct Batch<'a> {
 
 impl Session<'_> {
     /// Returns whether any deletion has matched a row, if there was one.
-    pub(super) async fn upsert(&mut self, mut rows: Vec<Row<'_>>) -> Result<Option<bool>, Stop> {
+    pub(super) async fn upsert(
+        &mut self,
+        mut rows: impl Iterator<Item = Row<'_>> + Send,
+    ) -> Result<Option<bool>, Stop> {
+        let (mut piece, mut has_deleted) = (Vec::from_iter(rows.by_ref().take(PIECE_ROWS)), None);
+        while !piece.is_empty() {
+            let next = async {
+                // This lets the connection send its statements first.
+                tokio::task::yield_now().await;
+                Vec::from_iter(rows.by_ref().take(PIECE_ROWS))
+            };
+            let (outcome, next) = join(self.upsert_piece(piece), next).await;
+            (has_deleted, piece) = (has_deleted.max(outcome?), next);
+        }
+        Ok(has_deleted)
+    }
+
+    async fn upsert_piece(&mut self, mut rows: Vec<Row<'_>>) -> Result<Option<bool>, Stop> {
         let table = self.table;
         // Debezium follows each deletion with a tombstone.
         rows.dedup_by(|next, row| next.is_deletion && row.is_deletion && next.cells == row.cells);

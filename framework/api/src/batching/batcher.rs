@@ -26,6 +26,9 @@ const LOG_INTERVAL: Duration = Duration::from_secs(30);
 /// The assumed memory of a record, for the size of a write.
 const RECORD_BYTES: usize = 1024;
 
+/// A write has about this many times the requests that can be in flight at once.
+const ROUNDS_IN_A_WRITE: usize = 4;
+
 /// The [`Writer`] for a [`BatchClient`]. A write returns once its records are accepted.
 pub struct Batcher<C: BatchClient> {
     client: C,
@@ -138,15 +141,26 @@ impl<C: BatchClient> Writer for Batcher<C> {
     }
 
     fn write_size(&self) -> WriteSize {
-        let Limits { max_items, max_bytes, concurrency, linger, spacing, .. } = self.sender.limits;
-        let request = max_bytes.min(max_items.saturating_mul(RECORD_BYTES));
-        // Nothing is committed during a write, so a write should not last long.
-        let at_once = if spacing.is_zero() { concurrency } else { 1 };
-        let linger = if max_items > 1 { linger } else { Duration::ZERO };
-        WriteSize {
-            max_bytes: (2 * request).saturating_mul(at_once),
-            enough_bytes: request,
+        let Limits {
+            max_items,
+            max_bytes,
+            max_keys,
+            max_key_bytes,
+            concurrency,
             linger,
+            spacing,
+            ..
+        } = self.sender.limits;
+        let items = if max_key_bytes == 0 { max_items.min(max_keys) } else { max_items };
+        let request = max_bytes.min(items.saturating_mul(RECORD_BYTES));
+        // Nothing is committed during a write, so a write should not last long.
+        let in_a_second = Duration::from_secs(1).div_duration_f64(spacing) as usize;
+        let requests = concurrency.saturating_mul(ROUNDS_IN_A_WRITE).min(in_a_second).max(1);
+        WriteSize {
+            max_bytes: request.saturating_mul(requests),
+            max_records: items.saturating_mul(requests),
+            enough_bytes: request,
+            linger: if items > 1 { linger } else { Duration::ZERO },
         }
     }
 }

@@ -45,6 +45,10 @@ pub use self::batcher::Batcher;
 use crate::config::{ByteSize, ConfigError, Interval};
 use crate::{Bytes, Record, Result};
 
+/// The most memory that a [`Batcher`] needs for a write's payloads and requests, if each payload is about as
+/// large as its record. Return it from [`Sink::task_memory`](crate::Sink::task_memory).
+pub const TASK_MEMORY: usize = 24 << 20;
+
 /// The part of a network sink that knows its destination. Each task has its own.
 #[async_trait]
 pub trait BatchClient: Send + Sync + 'static {
@@ -112,8 +116,8 @@ pub enum Answer {
     Refused(String),
     /// Like `Refused`, and later requests are smaller too.
     TooLarge(String),
-    /// An answer for each item, in order. If items of one key can get different answers, set
-    /// [`Limits::max_key_bytes`] to 0, or a retry could reorder them.
+    /// An answer for each item, in order. An item that is sent again is followed by the later items of its
+    /// key, even if those were accepted. If they must not arrive before it, set [`Limits::max_key_bytes`] to 0.
     Items(Vec<Answer>),
 }
 

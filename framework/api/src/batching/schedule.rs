@@ -158,8 +158,16 @@ impl Schedule {
         }
     }
 
-    /// Ends a request. Its items that are still open will be sent again.
+    /// Ends a request. Its items that are still open will be sent again, and so will those that follow them
+    /// in their chains. An item is thus never the last of its key to arrive, unless it is the newest.
     pub(super) fn finish(&mut self, request: Request) {
+        for &index in &request.items {
+            if let Slot { state: State::Open, next: Some(next), .. } = self.slots[index]
+                && self.slots[next].state == State::Accepted
+            {
+                self.slots[next].state = State::Open;
+            }
+        }
         request.heads.into_iter().for_each(|head| self.resume_chain(head));
     }
 

@@ -169,3 +169,26 @@ async fn a_worker_that_was_frozen_sends_nothing_more() {
     sleep(Duration::from_secs(5)).await;
     assert!(writer.write(&records(1, 1)).await.unwrap_err().to_string().contains("was frozen"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_newest_item_of_a_key_arrives_last() {
+    let arrived = Arc::<Mutex<Vec<usize>>>::default();
+    let shared = Arc::clone(&arrived);
+    let mut writer = batcher(Limits::default(), move |messages| {
+        let mut arrived = shared.lock().unwrap();
+        let is_first = arrived.is_empty();
+        arrived.extend(messages.iter().map(|message| message.1));
+        let answer = |message: &&Message| {
+            if is_first && message.1 == 1 {
+                Answer::Throttled("busy".into(), None)
+            } else {
+                Answer::Accepted
+            }
+        };
+        Answer::Items(messages.iter().map(answer).collect())
+    });
+    let mut records = records(4, 1);
+    records.iter_mut().for_each(|record| record.key = Some("k".into()));
+    assert_eq!(writer.write(&records).await.unwrap(), Written::All);
+    assert_eq!(*arrived.lock().unwrap(), [0, 1, 2, 3, 1, 2, 3]);
+}

@@ -100,7 +100,7 @@ impl RecordTemplate {
             values.push((
                 &**name,
                 escape(&value)
-                    .ok_or_else(|| format!("`{{{name}}}` has text that cannot stand there"))?,
+                    .ok_or_else(|| format!("`{{{name}}}` has a value that is not allowed there"))?,
             ));
         }
         self.template.render(&values).map_err(|error| error.to_string())

@@ -11,7 +11,7 @@ pub struct Identity {
     /// transform has made of the same one.
     ///
     /// What a transform has collected, such as a `batch`, keeps its id only if a recovery collects the
-    /// same records again. Different contents never share an id.
+    /// same records again, up to the same place in the source. Different contents never share an id.
     pub id: RecordId,
     /// Higher than the version of every earlier record of the split and of the split's ancestors. Between
     /// other splits, versions follow the source's timestamps. It is below 2⁶³.

@@ -34,6 +34,16 @@ impl AnySink {
         matches!(self, Self::Separate(sink) if sink.needs_identity())
     }
 
+    /// Whether [`replaced_keys`](Self::replaced_keys) can return a key.
+    pub fn may_replace(&self) -> bool {
+        !matches!(self, Self::Separate(sink) if !sink.replaces_by_key())
+    }
+
+    /// Whether rows replace others only when they are published, some time after their commit.
+    pub fn replaces_when_published(&self) -> bool {
+        matches!(self, Self::Separate(sink) if sink.replaces_by_key() && sink.delivery() == Delivery::ExactlyOnce)
+    }
+
     /// For each record, the key of the row that it would replace.
     pub async fn replaced_keys(&self, records: &[Record]) -> Result<Vec<Option<Vec<u8>>>> {
         match self {

@@ -79,8 +79,14 @@ pub trait Sink: Send + Sync + 'static {
         Ok(())
     }
 
-    /// Returns, for each record, the key of the row that the record would replace, as in an upsert.
-    /// The key is `None` for a record that only adds data.
+    /// Whether a record can replace the last one of its key, as in an upsert. If so, implement
+    /// [`replaced_keys`](Self::replaced_keys) too.
+    fn replaces_by_key(&self) -> bool {
+        false
+    }
+
+    /// Returns, for each record, the key of the row that the record would replace. The key is `None` for a
+    /// record that only adds data.
     ///
     /// A dead-letter replay uses this to keep an old record from replacing a newer one. Must change
     /// nothing.
@@ -162,13 +168,15 @@ pub trait Writer: Send {
     }
 }
 
-/// How the runtime collects the records for one [`Writer::write`]. Sizes are those in memory. A page from
-/// the source is never divided, so a write can be larger.
+/// How the runtime collects the records for one [`Writer::write`]. Sizes are those in memory. The limits are
+/// approximate, so a write can be larger.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct WriteSize {
     /// Records that are already waiting are added up to this size. Default: 1 MiB. At most 8 MiB count.
     pub max_bytes: usize,
+    /// Nothing is committed during a write, so a slow sink should take few records at a time. Default: no limit.
+    pub max_records: usize,
     /// Below this size, the runtime waits for more records. Default: 0.
     pub enough_bytes: usize,
     /// How long it waits for them. Default: not at all.
@@ -177,7 +185,12 @@ pub struct WriteSize {
 
 impl Default for WriteSize {
     fn default() -> Self {
-        Self { max_bytes: 1 << 20, enough_bytes: 0, linger: Duration::ZERO }
+        Self {
+            max_bytes: 1 << 20,
+            max_records: usize::MAX,
+            enough_bytes: 0,
+            linger: Duration::ZERO,
+        }
     }
 }
 

@@ -164,7 +164,9 @@ impl Pipeline {
             stateless.extend((!checkpoint.has_state).then(|| id.clone()));
             entries.push(Stored::Split(id, checkpoint).encode());
         }
-        entries.extend(self.publish_rest(prepared, edit.is_reset()).await?);
+        entries.extend(
+            self.publish_rest(prepared, edit.is_reset() || matches!(edit, Edit::Accept)).await?,
+        );
         if !stateless.is_empty() {
             let (mut log, mut keys) = (StateEntries::new(change.log.replay()), BTreeSet::new());
             while let Some((key, entry)) = log.next().await? {
@@ -272,16 +274,16 @@ impl Pipeline {
     }
 
     /// Publishes all committed output, because the pipeline may never run again. Returns the deletions
-    /// of its tokens. A reset also gives up output that can never be published.
+    /// of its tokens. With `gives_up`, it also drops output that can never be published.
     async fn publish_rest(
         &self,
         prepared: &BTreeMap<(u32, u32), Prepared>,
-        is_reset: bool,
+        gives_up: bool,
     ) -> Result<Vec<Entry>> {
         let tokens: Vec<_> = prepared.values().map(|each| each.token.clone()).collect();
         match publish(&self.sink, &tokens).await {
             Ok(()) => {}
-            Err(error) if !is_reset => {
+            Err(error) if !gives_up => {
                 warn!(%error, "committed output stays hidden until the pipeline runs again");
                 return Ok(Vec::new());
             }
@@ -289,7 +291,7 @@ impl Pipeline {
                 for token in tokens.chunks(1) {
                     match publish(&self.sink, token).await {
                         Err(error) if error.kind() == ErrorKind::Fail => {
-                            warn!(%error, "the reset gives up committed output")
+                            warn!(%error, "giving up committed output")
                         }
                         other => other.map_err(|error| {
                             error.context("committed output must be published first")
@@ -298,9 +300,9 @@ impl Pipeline {
                 }
             }
         }
-        // Only a reset has fenced the replay. Otherwise a running replay may have stored new tokens by
-        // now.
-        let fenced = prepared.keys().filter(|(task, _)| is_reset || *task != REPLAY);
+        // An edit that gives up has fenced the replay. Otherwise a running replay may have stored new
+        // tokens by now.
+        let fenced = prepared.keys().filter(|(task, _)| gives_up || *task != REPLAY);
         Ok(fenced.map(|place| Stored::unprepared(*place)).collect())
     }
 }

@@ -62,10 +62,12 @@ impl Checkpoints {
 
     /// The tokens of committed output that must be published before `task` writes. They include those
     /// of all tasks of earlier generations, because any of those may have owned this task's splits.
-    pub(crate) fn tokens_to_publish(&self, task: u32) -> Vec<Value> {
+    /// If a row can replace another, a replay's output and the tasks' must keep their order too.
+    pub(crate) fn tokens_to_publish(&self, task: u32, replaces: bool) -> Vec<Value> {
         let generation = self.newest().map_or(0, |(number, ..)| number);
         let found = self.prepared.iter().filter(|((owner, _), output)| {
-            *owner == task || *owner != REPLAY && task != REPLAY && output.generation < generation
+            let has_replay = *owner == REPLAY || task == REPLAY;
+            *owner == task || if has_replay { replaces } else { output.generation < generation }
         });
         found.map(|(_, output)| output.token.clone()).collect()
     }

@@ -32,6 +32,10 @@ impl Sink for Timed<Arc<dyn Sink>> {
         self.inner.needs_identity()
     }
 
+    fn replaces_by_key(&self) -> bool {
+        self.inner.replaces_by_key()
+    }
+
     fn default_commit_interval(&self) -> Duration {
         self.inner.default_commit_interval()
     }

@@ -158,7 +158,7 @@ impl Committer {
         let generation = checkpoints.newest().map_or(0, |(number, ..)| number);
         // This output precedes ours, so it must become visible first. It includes the output of all
         // tasks of earlier generations, so none of their tokens is deleted below before it is published.
-        let tokens = checkpoints.tokens_to_publish(task);
+        let tokens = checkpoints.tokens_to_publish(task, pipeline.sink.replaces_when_published());
         publish(&pipeline.sink, &tokens).await.map_err(|error| match task {
             REPLAY => error.context(
                 "an interrupted replay must first be finished, by one with the sink that it had",

@@ -257,7 +257,7 @@ impl Task<'_> {
                 Some(first) = self.buffered.recv() => self.write(first).await?,
             }
         };
-        self.commit_what_was_read().await?;
+        self.commit_what_was_read(stop).await?;
         outcome
     }
 
@@ -446,6 +446,7 @@ impl Task<'_> {
                 fetch_budget: self.fetch_budget.clone(),
                 buffer: self.buffer.clone(),
                 metrics: self.metrics.clone(),
+                max_records: self.committer.write_size().max_records.max(1),
                 at,
             };
             self.readers.spawn(reader.run().in_current_span());

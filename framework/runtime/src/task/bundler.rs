@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::Value;
-use shardgate_api::{Batch, Clock, EndPoint, Error, ErrorKind, Origin, Rejected, Result};
+use shardgate_api::{Batch, Clock, EndPoint, Error, ErrorKind, Origin, Record, Rejected, Result};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::sleep;
 
@@ -50,6 +50,8 @@ pub(crate) struct Bundler {
     pub buffer: BufferSender,
     pub metrics: TaskMetrics,
     pub open: OpenBundle,
+    /// See [`WriteSize::max_records`](shardgate_api::WriteSize::max_records).
+    pub max_records: usize,
 }
 
 /// The parts of the next bundle other than the chain's output.
@@ -119,18 +121,16 @@ impl Bundler {
             rejected = records.drain(index..).next().map(|record| Rejected::new(record, reason));
         }
 
-        if self.context.pipeline.transforms.is_empty() {
-            self.open.last = records.last().map(|record| record.origin.clone());
-            self.open.records_read += records.len();
-            let now = (self.context.pipeline.clock)().as_millisecond();
-            self.chain().set_wall_clock(now);
-            self.chain().pass(records, batch.retained);
-        } else {
-            self.chain().read_at = std::time::Instant::now();
-            if !records.is_empty() {
-                self.run(Job::feed(records)).await?;
+        self.chain().read_at = std::time::Instant::now();
+        if records.len() > self.max_records {
+            let mut rest = records.into_iter();
+            while rest.len() > self.max_records {
+                self.feed(rest.by_ref().take(self.max_records).collect(), 0).await?;
+                self.send_bundle().await?;
             }
+            records = rest.collect();
         }
+        self.feed(records, batch.retained).await?;
         if let Some(rejected) = rejected {
             let origin = rejected.record.origin.clone();
             self.chain()
@@ -150,6 +150,20 @@ impl Bundler {
             self.open.progress.finished_at = self.end_point.as_ref().map(|end| end.time);
         }
         self.open.progress.share_done = batch.share_done;
+        Ok(())
+    }
+
+    /// The records keep at least `retained` bytes in memory.
+    async fn feed(&mut self, records: Vec<Record>, retained: usize) -> Result<()> {
+        if self.context.pipeline.transforms.is_empty() {
+            self.open.last = records.last().map(|record| record.origin.clone());
+            self.open.records_read += records.len();
+            let now = (self.context.pipeline.clock)().as_millisecond();
+            self.chain().set_wall_clock(now);
+            self.chain().pass(records, retained);
+        } else if !records.is_empty() {
+            self.run(Job::feed(records)).await?;
+        }
         Ok(())
     }
 

@@ -26,13 +26,24 @@ pub(crate) struct SplitReader {
     pub fetch_budget: Budget,
     pub buffer: BufferSender,
     pub metrics: TaskMetrics,
+    pub max_records: usize,
 }
 
 impl SplitReader {
     /// Returns after the split's last bundle, or with an error that stops the task.
     pub(crate) async fn run(self) -> Result<()> {
-        let Self { task, at, state, rejection, end_point, context, fetch_budget, buffer, metrics } =
-            self;
+        let Self {
+            task,
+            at,
+            state,
+            rejection,
+            end_point,
+            context,
+            fetch_budget,
+            buffer,
+            metrics,
+            max_records,
+        } = self;
         let pipeline = &context.pipeline;
         let state = state.get().await?.reconcile(&at, &pipeline.transforms, &buffer).await;
         let mut chain = Chain::new(
@@ -54,6 +65,7 @@ impl SplitReader {
             buffer,
             metrics,
             open,
+            max_records,
         };
 
         let mut backoff = Backoff::default();

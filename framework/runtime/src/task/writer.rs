@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use shardgate_api::{Error, Offered, Rejected, Result, SplitId};
 use tokio::time::{Instant, timeout_at};
+use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use crate::status::dead_letters::DeadLetterCounts;
@@ -17,6 +18,9 @@ use crate::transform::output::{Original, RejectedRecord, Rejecter};
 /// Written records count against the buffer's memory budget until they are flushed. This limit and
 /// [`FLUSH_BYTES`] free that memory early when the commit interval is long.
 const FLUSH_AFTER: Duration = Duration::from_millis(250);
+
+/// When a task stops, a slow sink gets this long for the records in the buffer. The rest is read again.
+const DRAIN_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Unflushed {
@@ -37,7 +41,7 @@ impl Task<'_> {
     pub(super) async fn write(&mut self, first: (Bundle, Held)) -> Result<()> {
         let (mut bytes, mut bundles) = (0, Vec::new());
         let (mut next, size) = (Some(first), self.committer.write_size());
-        let (mut has_records, linger_until) = (false, Instant::now() + size.linger);
+        let (mut records, linger_until) = (0, Instant::now() + size.linger);
         while let Some((bundle, held)) = next {
             bytes += held.bytes;
             if !bundle.output.is_empty() {
@@ -45,11 +49,11 @@ impl Task<'_> {
                 self.unflushed.due.get_or_insert(Instant::now() + FLUSH_AFTER);
                 self.unflushed.held.push(held);
             }
-            has_records |= !bundle.output.records.is_empty();
+            records += bundle.output.records.len();
             bundles.push(bundle);
-            next = if bytes >= size.max_bytes.min(FLUSH_BYTES) {
+            next = if bytes >= size.max_bytes.min(FLUSH_BYTES) || records >= size.max_records {
                 None
-            } else if has_records && bytes < size.enough_bytes && Instant::now() < linger_until {
+            } else if records > 0 && bytes < size.enough_bytes && Instant::now() < linger_until {
                 timeout_at(linger_until, self.buffered.recv()).await.ok().flatten()
             } else {
                 self.buffered.try_recv().ok()
@@ -179,10 +183,17 @@ impl Task<'_> {
         Ok(())
     }
 
-    pub(super) async fn commit_what_was_read(&mut self) -> Result<()> {
+    pub(super) async fn commit_what_was_read(&mut self, stop: &CancellationToken) -> Result<()> {
         self.readers.shutdown().await;
-        while let Ok(first) = self.buffered.try_recv() {
+        let (started, is_slow) =
+            (Instant::now(), self.committer.write_size().max_records < usize::MAX);
+        while !(is_slow && stop.is_cancelled() && started.elapsed() > DRAIN_TIME)
+            && let Ok(first) = self.buffered.try_recv()
+        {
             self.write(first).await?;
+            if is_slow && self.pending.due().is_some_and(|due| due <= Instant::now()) {
+                self.commit().await?;
+            }
         }
         while self.pending.has_work() {
             self.commit().await?;

@@ -1,36 +1,43 @@
 //! Gives each record of a split its [`Identity`], for a sink that needs that. No I/O; time is passed in.
 //!
-//! An id is a hash of the record's cause and of its number among the outputs of that cause. A cause is a
-//! record of the source, or a timer. Destinations store ids, so the hash is part of the stored format.
+//! An id is a hash of the record's cause and of its path. A cause is a record of the source, or a timer. The
+//! path says which of the emitted records it is, at each level. So dropping or rejecting one record changes
+//! no other's id. Destinations store ids, so the hash is part of the stored format.
 //!
-//! A version is a hybrid logical clock: the source's timestamp in the upper bits, and at least one more
-//! than the split's previous version. The checkpoint keeps the last one, and a split begins after its
-//! parents'. So a recovery finds the same versions, and timestamps that run backwards reorder nothing.
+//! A version is a hybrid logical clock, with the source's timestamp in the upper bits. Each record of the
+//! source moves the clock on by at least one step, whether or not it has any output. Outputs count up within
+//! that step. The checkpoint keeps the clock, and a split begins after its parents'. So a later record has a
+//! higher version after any recovery, even if timestamps run backwards or timers fire differently.
 
 use sha2::{Digest, Sha256};
 use shardgate_api::{Identity, Record, RecordId, SplitId};
 
-use crate::transform::output::Output;
-
 /// The bits below the milliseconds.
 const COUNTER_BITS: u32 = 20;
+const STEP: u64 = 1 << 10;
 
-/// A timestamp that is further ahead than this is taken for a mistake. It would move the clock for good.
-const MAX_MILLIS_AHEAD: i64 = 24 * 3600 * 1000;
+/// A timestamp counts as at most this far ahead, so that a wrong one does not move the clock for good.
+const MAX_MILLIS_AHEAD: i64 = 3600 * 1000;
 
 pub(crate) struct Identifier {
     /// Has hashed the pipeline and the split.
     prefix: Sha256,
-    /// The last version that was given out.
+    /// Has hashed the current cause too.
+    cause: Sha256,
+    is_timer: bool,
+    path: Vec<Branch>,
+    /// The clock.
     pub version: u64,
+    before_cause: u64,
     is_replay: bool,
 }
 
-/// A record of the source, a dead letter or a timer.
-pub(crate) struct Cause {
-    hash: Sha256,
-    /// The least version for its first output.
-    version: u64,
+/// One of the records that the transforms have emitted for another.
+#[derive(Clone, Copy)]
+pub(crate) struct Branch {
+    /// What comes out of state can differ after a recovery, so those records are numbered apart.
+    pub is_from_state: bool,
+    pub number: u32,
 }
 
 /// Each part is preceded by its length, so that no two lists of parts are the same bytes.
@@ -43,87 +50,81 @@ fn hashed(mut hash: Sha256, parts: &[Option<&[u8]>]) -> Sha256 {
 }
 
 impl Identifier {
-    /// `version` is the last one of the split's checkpoint, or else the highest of its parents'.
+    /// `version` is that of the split's checkpoint, or else the highest of its parents'.
     pub(crate) fn new(pipeline: &str, split: &SplitId, version: u64) -> Self {
         let names = [pipeline, &split.stream, &split.name].map(|name| Some(name.as_bytes()));
-        Self { prefix: hashed(Sha256::new(), &names), version, is_replay: false }
+        let prefix = hashed(Sha256::new(), &names);
+        Self {
+            cause: prefix.clone(),
+            prefix,
+            is_timer: false,
+            path: Vec::new(),
+            version,
+            before_cause: version,
+            is_replay: false,
+        }
     }
 
     /// The outputs of a dead letter get the version that it had, so they replace nothing newer.
     pub(crate) fn for_replay(pipeline: &str, split: &SplitId) -> Self {
         let own = Self::new(pipeline, split, 0);
-        Self { prefix: hashed(own.prefix, &[Some(b"replay")]), version: 0, is_replay: true }
+        Self { prefix: hashed(own.prefix.clone(), &[Some(b"replay")]), is_replay: true, ..own }
     }
 
     /// The contents count too, because a file or a topic can be replaced by one with the same offsets.
-    pub(crate) fn record(&self, record: &Record, now: i64) -> Cause {
+    pub(crate) fn begin_record(&mut self, record: &Record, now: i64) {
         let (part, letter) = (record.origin.part.map(u32::to_be_bytes), record.identity.as_deref());
         let letter_id = letter.map(|letter| letter.id.0.to_be_bytes());
-        let place = [
+        let parts = [
             Some(&*record.origin.offset),
             part.as_ref().map(|part| &part[..]),
             letter_id.as_ref().map(|id| &id[..]),
+            record.key.as_deref(),
+            record.value.as_deref(),
         ];
-        let hash = hashed(
-            hashed(self.prefix.clone(), &place),
-            &[record.key.as_deref(), record.value.as_deref()],
-        );
-        let millis = record.timestamp.unwrap_or(now);
-        let millis = if millis > now.saturating_add(MAX_MILLIS_AHEAD) { 0 } else { millis.max(0) };
-        Cause {
-            hash,
-            version: letter.map_or(millis.unsigned_abs() << COUNTER_BITS, |letter| letter.version),
-        }
-    }
-
-    /// The time at which a timer was due tells two batches with the same contents apart.
-    pub(crate) fn timer(&self, due: i64, key: &[u8]) -> Cause {
-        Cause {
-            hash: hashed(self.prefix.clone(), &[None, Some(&due.to_be_bytes()), Some(key)]),
-            version: 0,
-        }
-    }
-
-    /// Identifies what `output` has gained through `cause`: its records from the index `records` on, and
-    /// its dead letters from `letters` on. A record that comes out of a transform's state must already
-    /// have some identity, as a mark.
-    pub(crate) fn assign(
-        &mut self,
-        cause: &Cause,
-        output: &mut Output,
-        (records, letters): (usize, usize),
-    ) {
-        let mut identity = |kind: &[u8], number: usize, contents: [Option<&[u8]>; 2]| {
-            let hash = hashed(
-                hashed(cause.hash.clone(), &[Some(kind), Some(&(number as u64).to_be_bytes())]),
-                &contents,
-            );
-            let id = hash.finalize().first_chunk().copied().map_or(0, u128::from_be_bytes);
-            self.version = if self.is_replay && cause.version > 0 {
-                cause.version
-            } else {
-                cause.version.max(self.version + 1)
-            };
-            Some(Box::new(Identity::new(RecordId(id), self.version)))
+        (self.cause, self.is_timer) = (hashed(self.prefix.clone(), &parts), false);
+        let millis = record.timestamp.unwrap_or(now).min(now.saturating_add(MAX_MILLIS_AHEAD));
+        let by_time = millis.max(0).unsigned_abs() << COUNTER_BITS;
+        self.before_cause = self.version;
+        self.version = match letter {
+            _ if !self.is_replay => by_time.max((self.version + 1).next_multiple_of(STEP)),
+            Some(letter) => letter.version,
+            None => by_time,
         };
-        for (number, letter) in output.letters[letters..].iter_mut().enumerate() {
-            letter.original.record.identity = identity(b"letter", number, [None; 2]);
+    }
+
+    /// Two batches can have the same contents. The clock tells them apart, or in a replay the last cause.
+    pub(crate) fn begin_timer(&mut self, key: &[u8]) {
+        let earlier = if self.is_replay { &self.cause } else { &self.prefix };
+        self.cause = hashed(earlier.clone(), &[None, Some(&self.version.to_be_bytes()), Some(key)]);
+        (self.is_timer, self.before_cause) = (true, self.version);
+    }
+
+    /// Called if the current cause has had no effect. It may be tried again.
+    pub(crate) fn undo_cause(&mut self) {
+        self.version = self.before_cause;
+    }
+
+    pub(crate) fn enter(&mut self, branch: Branch) {
+        self.path.push(branch);
+    }
+
+    pub(crate) fn leave(&mut self) {
+        self.path.pop();
+    }
+
+    /// The identity of `record`, which is the output or the dead letter at the current path.
+    pub(crate) fn identify(&mut self, record: &Record) -> Box<Identity> {
+        let mut hash = self.cause.clone();
+        for Branch { is_from_state, number } in &self.path {
+            hash = hashed(hash, &[Some(&[u8::from(*is_from_state)]), Some(&number.to_be_bytes())]);
         }
-        // What comes out of state can differ after a recovery, and must not shift the other records' numbers.
-        let (mut from_state, mut plain) = (0, 0);
-        for (index, record) in output.records.iter_mut().enumerate().skip(records) {
-            record.identity = if record.identity.is_some() {
-                from_state += 1;
-                identity(b"state", from_state, [record.key.as_deref(), record.value.as_deref()])
-            } else {
-                plain += 1;
-                identity(b"record", plain, [None; 2])
-            };
-            if let Some(original) = output.originals.get_mut(index) {
-                original.record.identity.clone_from(&record.identity);
-            }
-            output.bytes += size_of::<Identity>();
+        if self.is_timer || self.path.iter().any(|branch| branch.is_from_state) {
+            hash = hashed(hash, &[None, record.key.as_deref(), record.value.as_deref()]);
         }
+        let id = hash.finalize().first_chunk().copied().map_or(0, u128::from_be_bytes);
+        self.version += u64::from(!self.is_replay);
+        Box::new(Identity::new(RecordId(id), self.version))
     }
 }
 
@@ -150,13 +151,37 @@ mod tests {
         identifier: &mut Identifier,
         offset: &'static str,
         timestamp: i64,
-        outputs: usize,
+        outputs: u32,
     ) -> Vec<Identity> {
         let mut record = Record::new(None, Some("same".into()));
         (record.origin, record.timestamp) = (Origin::new(offset.into(), None), Some(timestamp));
-        let mut output = Output::untouched(vec![record.clone(); outputs], 0);
-        identifier.assign(&identifier.record(&record, NOW), &mut output, (0, 0));
-        output.records.iter().map(|record| record.require_identity().unwrap()).collect()
+        identifier.begin_record(&record, NOW);
+        let output = |number| {
+            identifier.enter(Branch { is_from_state: false, number });
+            let identity = identifier.identify(&record);
+            identifier.leave();
+            *identity
+        };
+        (0..outputs).map(output).collect()
+    }
+
+    #[test]
+    fn the_hash_stays_as_destinations_have_stored_it() {
+        let mut identifier = Identifier::new("orders", &SplitId::new("stream", "0"), 0);
+        assert_eq!(
+            to_text(&identify(&mut identifier, "1", NOW, 1)[0]),
+            "6c893fe83455bd10d07ce453b0e6d9ad:1855818458726400001"
+        );
+    }
+
+    #[test]
+    fn a_version_does_not_depend_on_the_outputs_of_earlier_records() {
+        let versions = [0, 5].map(|outputs| {
+            let mut identifier = Identifier::new("orders", &SplitId::new("stream", "0"), 0);
+            identify(&mut identifier, "1", NOW, outputs);
+            identify(&mut identifier, "2", NOW, 1)[0].version
+        });
+        assert_eq!(versions[0], versions[1]);
     }
 
     #[test]
@@ -173,6 +198,6 @@ mod tests {
             all.windows(2)
                 .all(|pair| pair[0].version < pair[1].version && pair[0].id != pair[1].id)
         );
-        assert_eq!(first.version >> COUNTER_BITS, NOW.unsigned_abs() + 1);
+        assert_eq!(first.version >> COUNTER_BITS, (NOW + MAX_MILLIS_AHEAD).unsigned_abs());
     }
 }

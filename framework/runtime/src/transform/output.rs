@@ -99,13 +99,14 @@ impl Output {
     pub(crate) fn deliver(&mut self, mut record: Record, original: Option<&Original>) {
         self.share(&mut record.annotations);
         self.bytes += memory(&record);
-        self.records.push(record);
         if let Some(original) = original {
             self.original_bytes += memory(&original.record);
             let mut original = original.clone();
             self.share(&mut original.record.annotations);
+            original.record.identity.clone_from(&record.identity);
             self.originals.push(original);
         }
+        self.records.push(record);
     }
 
     pub(crate) fn add_dead_letter(&mut self, original: Original, by: Rejecter, reason: String) {
@@ -132,7 +133,12 @@ impl Output {
 /// The memory of a record, allowing for a vector that is half empty.
 fn memory(record: &Record) -> usize {
     let parts: usize = record.key.iter().chain(&record.value).map(Bytes::len).sum();
-    parts + metadata_memory(record) + record.origin.offset.len() + 2 * size_of::<Record>()
+    let identity = record.identity.as_deref().map_or(0, size_of_val);
+    parts
+        + identity
+        + metadata_memory(record)
+        + record.origin.offset.len()
+        + 2 * size_of::<Record>()
 }
 
 /// The memory of a record's headers and topic, counted as if they were not shared.

@@ -24,8 +24,8 @@ const STRING_BYTES: usize = 28;
 /// A first byte that says that the count follows in four more.
 const LONG_COUNT: u8 = u8::MAX;
 
-/// The milliseconds of the years 1973 to 5138. Seconds and microseconds of our time lie outside.
-const PLAUSIBLE_MILLIS: Range<i64> = 100_000_000_000..100_000_000_000_000;
+/// The milliseconds of the years 1973 to 2286. Seconds and microseconds of our time lie outside.
+const PLAUSIBLE_MILLIS: Range<i64> = 100_000_000_000..10_000_000_000_000;
 
 pub(crate) fn write(
     columns: &Columns,
@@ -175,17 +175,18 @@ impl RowWriter<'_> {
                 }
                 _ => time::read_nanos(scalar, text)?,
             }),
-            Json::Number(number)
-                if self.is_iceberg && scalar == Scalar::Double && is_rounded(number, kind) =>
-            {
+            Json::Number(number) if self.is_iceberg && is_rounded(number, kind, scalar) => {
                 return Err(CodecError::new(
-                    "is a whole number that its `double` column would round",
+                    "has more digits than its column of floating-point numbers can hold",
                 ));
             }
             _ => None,
         };
         let Some(nanos) = nanos else {
             return match json {
+                Json::Number(_) if scalar.is_time() && self.is_iceberg => Err(CodecError::new(
+                    "is a number, and not the milliseconds since 1970 of a time from 1973 to 2286. Convert it with `timestamp_converter`",
+                )),
                 Json::Number(_) if scalar.is_time() && !self.columns.accepts_numeric_times => {
                     Err(CodecError::expected(scalar.form(), json))
                 }
@@ -303,13 +304,22 @@ impl RowWriter<'_> {
     }
 }
 
-/// Whether `number` is not a float, and is a whole number that a double cannot hold.
-fn is_rounded(number: &Number, kind: &Type) -> bool {
-    let is_long = match number.as_i64() {
-        Some(whole) => whole.unsigned_abs() > 1 << f64::MANTISSA_DIGITS,
-        None => number.as_written().is_some_and(|text| !text.contains('.')),
+/// Whether a column of floats or doubles would change `number` by more than its producer can expect. A
+/// fraction of up to 17 digits may itself be a printed double.
+fn is_rounded(number: &Number, kind: &Type, column: Scalar) -> bool {
+    let stored = match column {
+        _ if matches!(kind, Type::Float32 | Type::Float64) => return false,
+        Scalar::Float => f64::from(number.as_f64() as f32),
+        Scalar::Double => number.as_f64(),
+        _ => return false,
     };
-    is_long && !matches!(kind, Type::Float32 | Type::Float64) && is_past_floats(number)
+    if let Some(whole) = number.as_i64() {
+        return stored as i128 != i128::from(whole);
+    }
+    let Some(text) = number.as_written() else { return stored == 0.0 && number.as_f64() != 0.0 };
+    let mantissa = text.split(['e', 'E']).next().unwrap_or_default();
+    let digits = mantissa.trim_matches(['-', '0', '.']).bytes().filter(u8::is_ascii_digit).count();
+    is_past_floats(number) || digits > 17 && text.contains('.') || digits > 0 && stored == 0.0
 }
 
 #[cfg(all(test, feature = "json-schema", feature = "protobuf"))]

@@ -186,7 +186,7 @@ impl Pipeline {
         tell: &mut (dyn FnMut(ReplayEvent<'_>) + Send),
     ) -> Result<Superseding<'_>> {
         let mut superseding = Superseding::new(self);
-        if options.discards_all {
+        if options.discards_all || !self.sink.may_replace() {
             return Ok(superseding);
         }
         let mut letters = self.letters_as_of(checkpoints).await?;

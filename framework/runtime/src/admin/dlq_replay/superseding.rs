@@ -5,7 +5,8 @@
 //! is read again from the oldest dead letter on, through today's transforms, as are its split's descendants.
 //!
 //! Tasks go on meanwhile. A replay therefore catches up once more after it has written, and before it
-//! commits. A record that arrives even later reaches the destination after the replay's own.
+//! commits. A record that arrives even later reaches the destination after the replay's own. That does not
+//! hold for a sink that publishes after its commit, so there the tasks must be stopped.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -114,6 +115,9 @@ impl Pipeline {
         record: &Record,
         made_by: Option<usize>,
     ) -> Result<Vec<Option<Replacement>>> {
+        if !self.sink.may_replace() {
+            return Ok(Vec::new());
+        }
         let (mut chain, mut cursor) = (self.chain_for(split).await?, None);
         chain.expect(record);
         chain.retry_after_fetches(|chain| chain.feed_after(record.clone(), made_by)).await?;

@@ -15,8 +15,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use shardgate_api::{
-    Clock, Error, ErrorKind, Fetch, Origin, Payload, Record, Rejected, Result, SplitId, Transform,
-    Verdict, work,
+    Clock, Error, ErrorKind, Fetch, Identity, Origin, Payload, Record, Rejected, Result, SplitId,
+    Transform, Verdict, work,
 };
 
 use self::scope::CallScope;
@@ -24,7 +24,7 @@ pub(crate) use self::turn::{BUNDLE_BYTES, Job, TurnEnd};
 use crate::checkpoint::format::state::Slot;
 use crate::state::split_state::{Change, State, TimerEntry};
 use crate::transform::arena::Arena;
-use crate::transform::identity::{Cause, Identifier};
+use crate::transform::identity::{Branch, Identifier};
 use crate::transform::output::{self, Original, Output, Rejecter, detach, detach_into};
 use crate::transform::step::Step;
 
@@ -79,8 +79,6 @@ pub(crate) struct Chain {
     pub read_at: Instant,
     /// Set if the sink needs each record's identity.
     pub identifier: Option<Identifier>,
-    /// Whether the current record comes out of a transform's state.
-    is_from_state: bool,
     /// What a step waits for, if that was the cause of the last error.
     wanted: Option<(usize, Fetch)>,
     steps: Arc<[Step]>,
@@ -147,7 +145,6 @@ impl Chain {
             end: steps.len(),
             read_at: Instant::now(),
             identifier: None,
-            is_from_state: false,
             wanted: None,
             output: Output::default(),
             arena: Arena::default(),
@@ -229,18 +226,16 @@ impl Chain {
         for record in records.iter_mut().filter(|record| record.topic.is_none()) {
             record.topic.clone_from(&self.topic);
         }
-        let Some(identifier) = &mut self.identifier else {
-            self.output = Output::untouched(records, retained);
-            return;
-        };
-        let mut identified = Output::default();
-        for (index, record) in records.into_iter().enumerate() {
-            let cause = identifier.record(&record, self.now.wall);
-            identified.records.push(record);
-            identifier.assign(&cause, &mut identified, (index, 0));
+        let mut identity_bytes = 0;
+        if let Some(identifier) = &mut self.identifier {
+            for record in &mut records {
+                identifier.begin_record(record, self.now.wall);
+                record.identity = Some(identifier.identify(record));
+            }
+            identity_bytes = records.len() * size_of::<Identity>();
         }
-        self.output = Output::untouched(identified.records, retained);
-        self.output.bytes += identified.bytes;
+        self.output = Output::untouched(records, retained);
+        self.output.bytes += identity_bytes;
     }
 
     /// Makes a dead letter of a record that the source has rejected. Fails if the pipeline keeps no
@@ -249,18 +244,35 @@ impl Chain {
         if !self.keeps_letters {
             return Err(Error::reject(rejected.reason));
         }
-        let cause = self.cause_of(&rejected.record);
+        self.begin_record(&rejected.record);
         let mut record = rejected.record.map(Payload::from);
         record.topic = record.topic.or_else(|| self.topic.clone());
         let original = Original::of_source(detach(&mut record)?);
-        self.atomically(cause, |chain| {
-            chain.output.add_dead_letter(original, Rejecter::Source, rejected.reason);
-            Ok(())
-        })
+        self.reject(original, Rejecter::Source, rejected.reason);
+        Ok(())
     }
 
-    fn cause_of(&self, record: &Record) -> Option<Cause> {
-        self.identifier.as_ref().map(|identifier| identifier.record(record, self.now.wall))
+    fn reject(&mut self, mut original: Original, by: Rejecter, reason: String) {
+        original.record.identity = self.identify(&original.record);
+        self.output.add_dead_letter(original, by, reason);
+    }
+
+    fn begin_record(&mut self, record: &Record) {
+        if let Some(identifier) = &mut self.identifier {
+            identifier.begin_record(record, self.now.wall);
+        }
+    }
+
+    fn identify(&mut self, record: &Record) -> Option<Box<Identity>> {
+        self.identifier.as_mut().map(|identifier| identifier.identify(record))
+    }
+
+    /// Runs `work` for one of the records that a transform has emitted.
+    fn on_branch(&mut self, branch: Branch, work: impl FnOnce(&mut Self) -> Flow) -> Flow {
+        self.identifier.iter_mut().for_each(|identifier| identifier.enter(branch));
+        let done = work(self);
+        self.identifier.iter_mut().for_each(Identifier::leave);
+        done
     }
 
     /// Handles a record of the source. After an error it has had no effect.
@@ -272,9 +284,8 @@ impl Chain {
     /// it.
     pub(crate) fn feed_after(&mut self, record: Record, made_by: Option<usize>) -> Result<()> {
         self.cause.clone_from(&record.origin);
-        self.is_from_state = false;
-        let (cause, record) = (self.cause_of(&record), record.into_payloads());
-        self.atomically(cause, |chain| chain.enter_alone(record, made_by))
+        self.begin_record(&record);
+        self.atomically(|chain| chain.enter_alone(record.into_payloads(), made_by))
     }
 
     /// Fires one timer that is due. Returns whether there was one.
@@ -309,35 +320,30 @@ impl Chain {
     /// Calls a transform without a record.
     fn wake(
         &mut self,
-        &(step, timer, ref key): &TimerEntry,
+        &(step, _, ref key): &TimerEntry,
         call: impl FnOnce(&dyn Transform, &mut CallScope<'_>) -> Result<()>,
     ) -> Result<()> {
         (self.cause, self.expansion) = Default::default();
-        self.is_from_state = true;
-        let cause =
-            self.identifier.as_ref().map(|identifier| identifier.timer(timer.at, key.as_bytes()));
-        self.atomically(cause, |chain| {
+        self.identifier.iter_mut().for_each(|identifier| identifier.begin_timer(key.as_bytes()));
+        self.atomically(|chain| {
             let ((), emitted) = chain.call(step, |step, scope| call(&*step.transform, scope))?;
-            emitted.into_iter().try_for_each(|record| chain.enter_alone(record, Some(step)))
+            (0..).zip(emitted).try_for_each(|(number, record)| {
+                let branch = Branch { is_from_state: true, number };
+                chain.on_branch(branch, |chain| chain.enter_alone(record, Some(step)))
+            })
         })
     }
 
-    fn atomically(
-        &mut self,
-        cause: Option<Cause>,
-        work: impl FnOnce(&mut Self) -> Flow,
-    ) -> Result<()> {
+    fn atomically(&mut self, work: impl FnOnce(&mut Self) -> Flow) -> Result<()> {
         self.wanted = None;
         let (mark, state_before) = (self.mark(), self.state.bytes());
-        let counts = (self.output.records.len(), self.output.letters.len());
         let done = work(self).map_err(|StepError(step, error)| error.context(&self.steps[step]));
         let has_grown = self.state.bytes() > state_before;
         done.and_then(|()| if has_grown { self.state.usage().check(1) } else { Ok(()) })
-            .inspect_err(|_| self.undo(mark))?;
-        if let Some((identifier, cause)) = self.identifier.as_mut().zip(cause) {
-            identifier.assign(&cause, &mut self.output, counts);
-        }
-        Ok(())
+            .inspect_err(|_| {
+                self.undo(mark);
+                self.identifier.iter_mut().for_each(Identifier::undo_cause);
+            })
     }
 
     /// Runs a record through the chain, with limits on output and work that apply to it alone.
@@ -364,7 +370,7 @@ impl Chain {
                     && (is_alone || !self.expansion.is_exceeded) =>
             {
                 self.undo(fallback.mark);
-                self.output.add_dead_letter(original, Rejecter::Step(step), error.to_string());
+                self.reject(original, Rejecter::Step(step), error.to_string());
                 Ok(())
             }
             (done, _) => done,
@@ -397,7 +403,8 @@ impl Chain {
     }
 
     fn flow(&mut self, mut record: Record<Payload>, from: usize, fallback: &mut Fallback) -> Flow {
-        let mut has_emitted = false;
+        // How many records the steps without state, and those with state, have emitted for this one.
+        let mut emitted_counts = [0, 0];
         for index in from..self.end {
             let mut has_redacted = false;
             let (verdict, emitted) = self.call(index, |step, scope| match &step.when {
@@ -408,18 +415,13 @@ impl Chain {
                 }
             })?;
             let is_divided = !emitted.is_empty();
-            has_emitted |= is_divided;
+            let is_from_state = is_divided && self.steps[index].transform.is_stateful();
             for record in emitted {
-                let parent = fallback
-                    .original
-                    .as_ref()
-                    .filter(|_| !self.steps[index].transform.is_stateful());
+                let parent = fallback.original.as_ref().filter(|_| !is_from_state);
                 let place = parent.map(|parent| parent.record.origin.clone()).unwrap_or_default();
-                let was_from_state = self.is_from_state;
-                self.is_from_state |= self.steps[index].transform.is_stateful();
-                let entered = self.enter(record, Some(index), place, false);
-                self.is_from_state = was_from_state;
-                entered?;
+                let count = &mut emitted_counts[usize::from(is_from_state)];
+                let branch = Branch { is_from_state, number: std::mem::replace(count, *count + 1) };
+                self.on_branch(branch, |chain| chain.enter(record, Some(index), place, false))?;
                 self.check_growth(index)?;
             }
             if verdict == Verdict::Drop {
@@ -436,7 +438,7 @@ impl Chain {
                     is_routed,
                 )?;
                 // A replay begins after this step, so it would not make those records again.
-                if has_emitted {
+                if emitted_counts != [0, 0] {
                     fallback.mark = self.mark();
                 }
             }
@@ -445,7 +447,7 @@ impl Chain {
         self.complete(&mut record);
         let mut detached =
             detach_into(&mut record, &mut self.arena).map_err(|error| StepError(last, error))?;
-        detached.identity = (self.is_from_state && self.identifier.is_some()).then(Box::default);
+        detached.identity = self.identify(&detached);
         self.output.deliver(detached, fallback.original.as_ref());
         self.output.passed += 1;
         self.check_growth(last)

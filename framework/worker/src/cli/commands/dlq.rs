@@ -135,6 +135,16 @@ pub(crate) async fn run(command: Command, registry: &Registry) -> Result<()> {
     if client.is_none() {
         client = ReadOnlyClient::connect(&selected.worker).await?.map(Arc::new);
     }
+    if let Some(client) = &client
+        && !options.discards_all
+        && pipeline.sink.replaces_when_published()
+        && client.is_running(&pipeline.name).await
+    {
+        return Err(Error::reject(format!(
+            "with this sink, a replay could overwrite what a task writes meanwhile. First run: shardgate stop {}",
+            pipeline.name
+        )));
+    }
     let actor = selected.actor(client)?;
     // Use the observer's source, which takes no subscription away from a running task.
     replay(&Pipeline { source: pipeline.source, ..actor }, &options, json).await

@@ -230,5 +230,5 @@ fn whole<T: TryFrom<i128>>(number: &Number, size: &str) -> CodecResult<T> {
         None => decimal::Digits::parse(&number.to_string()).and_then(|digits| digits.whole()),
     };
     wide.and_then(|wide: i128| wide.try_into().ok())
-        .ok_or_else(|| CodecError::new(format!("is no whole number of {size}")))
+        .ok_or_else(|| CodecError::new(format!("is not a whole number of {size}")))
 }

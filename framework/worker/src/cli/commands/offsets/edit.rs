@@ -135,8 +135,7 @@ pub(super) async fn reset(options: &Reset, registry: &Registry) -> Result<()> {
 
 pub(super) async fn accept(change: &Change, registry: &Registry) -> Result<()> {
     let selected = SelectedPipeline::find(&change.pipeline_args, registry).await?;
-    let summary =
-        "the stored offsets as the newest. What was delivered after them is delivered again";
+    let summary = "the stored offsets as the newest. What was delivered after them is delivered again, and what the destination has lost before them is not";
     change.apply(&selected, &Edit::Accept, json!({}), ["accepted", "would accept"], summary).await
 }
 

@@ -21,7 +21,8 @@ pub(crate) enum Command {
     Show(PipelineArgs),
     /// Deletes all offsets and the transforms' state, so that the pipeline starts over.
     Reset(edit::Reset),
-    /// Lets a pipeline continue from offsets that have gone back in time, as after a restore.
+    /// Lets a pipeline continue from offsets that have gone back in time, as after a restore, or with
+    /// an Iceberg table that has lost rows.
     Accept(edit::Change),
     /// Drops the next record of one shard, after printing it.
     Skip(edit::Skip),
