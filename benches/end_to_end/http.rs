@@ -22,7 +22,7 @@ pub fn run() {
         Respond::Status(204)
     });
     let value = json!({ "text": "x".repeat(1013) }).to_string();
-    for keys in [10_000, 100, 1] {
+    for keys in [10_000, 100] {
         let (kafka, mut rig) = (Kafka::shared(), Rig::new(PROGRAM, Kafka::shared(), 1));
         let (topic, names) = (
             rig.read_from_kafka(&kafka, 4),
@@ -32,9 +32,11 @@ pub fn run() {
             (0..RECORDS)
                 .map(|index| BaseRecord::to(&topic).key(&names[index % keys]).payload(&value)),
         );
-        for (run, sink) in [json!({}), json!({ "id_field": "id" })].into_iter().enumerate() {
+        for sink in [json!({}), json!({ "id_field": "id" })] {
+            let (source, mut rig) =
+                (rig.pipeline["source"].clone(), Rig::new(PROGRAM, Kafka::shared(), 1));
+            rig.pipeline["source"] = source;
             rig.pipeline["sink"] = json!({ "type": "http", "url": server.url() });
-            rig.pipeline["checkpoints"] = json!({ "path": rig.folder().join(run.to_string()) });
             rig.sink(sink.clone());
             let (worker, started) = (rig.start(), Instant::now());
             worker.wait_for_metric("records_committed_total", RECORDS);

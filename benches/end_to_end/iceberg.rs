@@ -12,6 +12,8 @@ use shardgate_test_rig::{
 use crate::{PROGRAM, median};
 
 const CONNECTOR: &str = "org.apache.iceberg.connect.IcebergSinkConnector";
+/// The sink needs a class that Kafka 4.4 has moved.
+const RUNTIME: &str = "org.apache.kafka:connect-runtime:3.9.1";
 const JARS: &str = "org.apache.iceberg:iceberg-kafka-connect:1.12.0 org.apache.iceberg:iceberg-parquet:1.12.0 \
     org.apache.iceberg:iceberg-orc:1.12.0 org.apache.hadoop:hadoop-client-api:3.5.0 org.apache.hadoop:hadoop-client-runtime:3.5.0";
 const ROWS: usize = 2_000_000;
@@ -41,7 +43,7 @@ fn from_topic(catalog: &IcebergCatalog, table: &str, interval: &str) -> (Rig, St
 }
 
 fn wait_for_rows(catalog: &IcebergCatalog, table: &str, rows: usize) {
-    let deadline = Instant::now() + Duration::from_mins(5);
+    let deadline = Instant::now() + Duration::from_mins(2);
     while catalog.total_records(table) < rows {
         assert!(Instant::now() < deadline, "{table} has {} rows", catalog.total_records(table));
         std::thread::sleep(Duration::from_millis(500));
@@ -49,14 +51,13 @@ fn wait_for_rows(catalog: &IcebergCatalog, table: &str, rows: usize) {
 }
 
 fn start_connect(rig: &Rig, catalog: &IcebergCatalog, topic: &str) -> Connect {
-    let (servers, folder) =
-        (std::env::var("SHARDGATE_SERVERS").unwrap(), rig.folder().join("connect"));
+    let folder = rig.folder().join("connect");
     std::fs::create_dir(&folder).unwrap();
     let mut java = Command::new("java");
     java.args([
         "-Xmx1g",
         "-cp",
-        &format!("{servers}/connect/*:{}:{}", fetch_jars(JARS), folder.display()),
+        &format!("{}:{}:{}", fetch_jars(RUNTIME), fetch_jars(JARS), folder.display()),
     ]);
     let settings = [
         "key.converter=org.apache.kafka.connect.storage.StringConverter",

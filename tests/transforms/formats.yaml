@@ -49,8 +49,8 @@ tests:
       - value: { <<: *order, colour: red }
       - value: { <<: *order, token: hello world }
     output:
-      - rejected: the field `id` is no whole number of 64 bits
-      - rejected: the field `id` is no whole number of 64 bits
+      - rejected: the field `id` is not a whole number of 64 bits
+      - rejected: the field `id` is not a whole number of 64 bits
       - rejected: the field `fee` has more than 2 digits after its point
       - rejected: the field `fee` has more than 6 digits
       - rejected: the field `at` is finer than the microseconds
@@ -78,7 +78,7 @@ tests:
       - value: { items: [null] }
     output:
       - rejected: the field `account` cannot be set together with `voucher`
-      - rejected: the field `mask` is no whole number of 32 bits without a sign
+      - rejected: the field `mask` is not a whole number of 32 bits without a sign
       - rejected: the field `labels.one`
       - rejected: the field `items[0]` is null
 ---

@@ -8,8 +8,9 @@ use super::{into_url, lines, put_marks};
 #[test]
 fn only_the_bad_record_of_a_request_is_rejected_and_its_replay_has_one_id() {
     let server = Webhook::start();
-    server
-        .respond(|request| Respond::Status(if request.text().contains("wrong") { 422 } else { 200 }));
+    server.respond(|request| {
+        Respond::Status(if request.text().contains("wrong") { 422 } else { 200 })
+    });
     let mut rig = into_url(&server.url(), 1, json!({ "id_field": "id" }));
     let topic = rig.keep_dead_letters();
     put_marks(&mut rig, 70);
