@@ -72,7 +72,7 @@ fn an_oauth_token_is_reused_until_it_is_refused() {
 
     server.respond(|_| Respond::Status(401));
     put_marks(&mut rig, 1);
-    worker.wait_for_error("401");
+    worker.wait_for_error("401 Unauthorized");
     server.respond(|_| Respond::Status(200));
     worker.wait_for_metric("records_committed_total", 11);
     assert!(tokens.issued() > 1);

@@ -50,7 +50,7 @@ fn a_wrong_url_or_login_holds_the_task_and_makes_no_dead_letter() {
     let worker = rig.start();
     for (status, advice) in [
         (401, "Check `auth`"),
-        (403, "403"),
+        (403, "403 Forbidden"),
         (404, "Check `url`"),
         (307, "Redirects are not followed"),
     ] {
