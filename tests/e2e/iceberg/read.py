@@ -19,7 +19,7 @@ reader, url, table, *endpoint = sys.argv[1:]
 def with_pyiceberg():
     from pyiceberg.catalog.rest import RestCatalog
 
-    settings = {"s3.region": "us-east-1"} | {"s3.endpoint": each for each in endpoint}
+    settings = {"s3.region": "us-east-1"} | ({"s3.endpoint": endpoint[0]} if endpoint else {})
     rows = RestCatalog("test", uri=url, **settings).load_table(table).scan().to_arrow()
     return rows.to_pylist(maps_as_pydicts="strict")
 
