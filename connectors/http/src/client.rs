@@ -109,9 +109,10 @@ impl BatchClient for HttpClient {
         let (body, destination) = (self.body(record)?, self.settings.target.destination(record)?);
         let (bytes, id) = (body.len() + 1, record.identity.as_ref().map(|identity| identity.id));
         if *self.last_destination != destination {
-            self.last_destination = destination.as_str().into();
+            self.last_destination = destination.into();
         }
-        let message = Message { destination: Arc::clone(&self.last_destination), body, id };
+        let destination = Arc::clone(&self.last_destination);
+        let message = Message { destination: Arc::clone(&destination), body, id };
         Ok(Item::new(bytes, message).ordered_by(record.key.clone()).to(destination))
     }
 
@@ -140,7 +141,7 @@ impl BatchClient for HttpClient {
         request.body = body.into();
         match client.send(request.compressed(*compression).await?).await {
             Ok(response) => self.classify(&response, messages.len()),
-            Err(cause) => Ok(Answer::Failed(format!("cannot reach {}: {cause}", target.host))),
+            Err(failure) => Ok(failure.answer()),
         }
     }
 }

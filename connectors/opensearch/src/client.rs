@@ -164,7 +164,7 @@ impl BatchClient for BulkClient {
         request.body = body.into();
         let response = match client.send(request.compressed(*compression).await?).await {
             Ok(response) => response,
-            Err(cause) => return Ok(Answer::Failed(format!("cannot reach {host}: {cause}"))),
+            Err(failure) => return Ok(failure.answer()),
         };
         let body = match (response.answer(host)?, &response.body) {
             (Answer::Accepted, Ok(body)) => {

@@ -1,10 +1,62 @@
-//! Classifies a response for the batching layer.
+//! Classifies a response, or the lack of one, for the batching layer.
+
+use std::fmt;
+use std::time::Duration;
 
 use shardgate_api::batching::Answer;
 use shardgate_api::{Error, Need, NeedKind, Result};
 use shardgate_aws::allow;
+use shardgate_oauth::Failure;
 
-use crate::{Client, Request, Response, host_of};
+use crate::message::retry_after;
+use crate::{Client, HeaderMap, Request, Response, StatusCode, Url, host_of};
+
+/// Why a request has no response. It displays as the cause, which holds no URL and no secret.
+#[derive(Debug)]
+pub struct NoResponse {
+    host: String,
+    cause: String,
+    /// Set if the request was never sent, because the token endpoint has asked for less load.
+    throttling: Option<Throttling>,
+}
+
+#[derive(Debug)]
+struct Throttling {
+    retry_after: Option<Duration>,
+}
+
+impl Throttling {
+    fn of(status: StatusCode, headers: &HeaderMap) -> Option<Self> {
+        let retry_after = retry_after(headers);
+        (status == StatusCode::TOO_MANY_REQUESTS || status.as_u16() >= 500 && retry_after.is_some())
+            .then_some(Self { retry_after })
+    }
+}
+
+impl NoResponse {
+    pub(crate) fn new(url: &Url, failure: impl Into<Failure>) -> Self {
+        let Failure { cause, response } = failure.into();
+        let throttling = response.and_then(|response| Throttling::of(response.0, &response.1));
+        Self { host: host_of(url), cause, throttling }
+    }
+
+    /// The answer that makes the batching layer send the request again.
+    pub fn answer(self) -> Answer {
+        let cause = format!("cannot reach {}: {}", self.host, self.cause);
+        match self.throttling {
+            Some(Throttling { retry_after }) => Answer::Throttled(cause, retry_after),
+            None => Answer::Failed(cause),
+        }
+    }
+}
+
+impl fmt::Display for NoResponse {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.cause)
+    }
+}
+
+impl std::error::Error for NoResponse {}
 
 impl Client {
     /// Sends a request of a [`BatchClient`](shardgate_api::batching::BatchClient), and classifies the
@@ -13,7 +65,7 @@ impl Client {
         let host = host_of(&request.url);
         match self.send(request).await {
             Ok(response) => response.answer(&host),
-            Err(cause) => Ok(Answer::Failed(format!("cannot reach {host}: {cause}"))),
+            Err(failure) => Ok(failure.answer()),
         }
     }
 
@@ -38,11 +90,12 @@ impl Response {
     /// The usual meaning of the status. One that is neither success, nor transient, nor about the request's
     /// content is an error, so a wrong URL or login makes no dead letters.
     pub fn answer(&self, host: &str) -> Result<Answer> {
-        let (cause, retry_after) = (self.describe(host), self.retry_after());
+        let cause = self.describe(host);
+        if let Some(Throttling { retry_after }) = Throttling::of(self.status, &self.headers) {
+            return Ok(Answer::Throttled(cause, retry_after));
+        }
         let advice = match self.status.as_u16() {
             200..300 => return Ok(Answer::Accepted),
-            429 => return Ok(Answer::Throttled(cause, retry_after)),
-            500.. if retry_after.is_some() => return Ok(Answer::Throttled(cause, retry_after)),
             408 | 500.. => return Ok(Answer::Failed(cause)),
             413 => return Ok(Answer::TooLarge(cause)),
             400 | 414 | 422 | 431 => return Ok(Answer::Refused(cause)),

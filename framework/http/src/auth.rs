@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use shardgate_api::config::{ConfigError, Secret};
 use shardgate_aws::{Access, AssumeRole, Signer};
-use shardgate_oauth::Endpoint;
+use shardgate_oauth::{Endpoint, Failure};
 use tokio::sync::{Mutex, OnceCell};
 use tokio::time::timeout;
 
@@ -162,7 +162,7 @@ fn authorization(scheme: &str, text: &str) -> Option<HeaderValue> {
 }
 
 impl Login {
-    pub(crate) async fn sign(&self, request: &mut Request) -> Result<(), String> {
+    pub(crate) async fn sign(&self, request: &mut Request) -> Result<(), Failure> {
         let header = match self {
             Self::Header(header) => header.clone(),
             Self::Oauth(endpoint, last) => {
@@ -181,7 +181,8 @@ impl Login {
                     let signer = signer.get_or_try_init(load).await?;
                     signer.sign(service, method.as_str(), url.as_str(), headers, body).await
                 };
-                return signed.await.map_err(|error| format!("cannot sign the request: {error}"));
+                let failed = |error| format!("cannot sign the request: {error}").into();
+                return signed.await.map_err(failed);
             }
         };
         request.headers.insert(AUTHORIZATION, header);
@@ -196,12 +197,16 @@ impl Login {
     }
 }
 
-async fn fetch(endpoint: &Endpoint) -> Result<(HeaderValue, Instant), String> {
-    let failed = |cause| format!("cannot get a token from `auth.token_endpoint`: {cause}");
-    let grant = timeout(TOKEN_TIMEOUT, endpoint.fetch()).await.unwrap_or(Err("no response".into()));
-    let grant = grant.map_err(failed)?;
+async fn fetch(endpoint: &Endpoint) -> Result<(HeaderValue, Instant), Failure> {
+    let failed = |failure: Failure| Failure {
+        cause: format!("cannot get a token from `auth.token_endpoint`: {}", failure.cause),
+        ..failure
+    };
+    let because = |cause: &str| failed(cause.to_owned().into());
+    let fetched = timeout(TOKEN_TIMEOUT, endpoint.fetch()).await;
+    let grant = fetched.map_err(|_| because("no response"))?.map_err(failed)?;
     let header = authorization("Bearer", &grant.token);
-    let header = header.ok_or_else(|| failed("the token cannot be sent in a header".into()))?;
+    let header = header.ok_or_else(|| because("the token cannot be sent in a header"))?;
     let half_life =
         grant.expires.map(|end| end.duration_since(SystemTime::now()).unwrap_or_default() / 2);
     Ok((header, Instant::now() + half_life.unwrap_or(MAX_TOKEN_USE).min(MAX_TOKEN_USE)))

@@ -11,7 +11,7 @@ use shardgate_aws::{Access, proxy_advice};
 
 use crate::auth::Login;
 use crate::tls::Certificates;
-use crate::{Auth, Request, Response, StatusCode, Tls, Url};
+use crate::{Auth, NoResponse, Request, Response, StatusCode, Tls, Url};
 
 /// Servers commonly close an idle connection after 5 s or more. A request that meets the close fails.
 const MAX_IDLE_TIME: Duration = Duration::from_secs(4);
@@ -84,16 +84,19 @@ impl Client {
         }
     }
 
-    /// Sends `request` once. The error says why there is no response, and holds no secret.
-    pub async fn send(&self, mut request: Request) -> Result<Response, String> {
+    /// Sends `request` once.
+    pub async fn send(&self, mut request: Request) -> Result<Response, NoResponse> {
         if let Some(login) = &self.login {
-            login.sign(&mut request).await?;
+            let signed = login.sign(&mut request).await;
+            signed.map_err(|failure| NoResponse::new(&request.url, failure))?;
         }
         let Request { method, url, headers, body } = request;
-        let call = self.inner()?.request(method, url.clone()).headers(headers).body(body);
+        let client = self.inner().map_err(|cause| NoResponse::new(&url, cause))?;
+        let call = client.request(method, url.clone()).headers(headers).body(body);
         let mut response = call.send().await.map_err(|error| {
             let advice = proxy_advice(url.as_str()).filter(|_| self.uses_proxy);
-            self.explain(error) + &advice.map(|advice| format!(". {advice}")).unwrap_or_default()
+            let advice = advice.map(|advice| format!(". {advice}")).unwrap_or_default();
+            NoResponse::new(&url, self.explain(error) + &advice)
         })?;
         let (status, headers) = (response.status(), std::mem::take(response.headers_mut()));
         if let Some(login) = self.login.as_ref().filter(|_| status == StatusCode::UNAUTHORIZED) {

@@ -28,6 +28,7 @@ mod tls;
 pub use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 pub use reqwest::{Method, StatusCode, Url};
 
+pub use self::answer::NoResponse;
 pub use self::auth::{Auth, AuthKind};
 pub use self::client::{Client, Settings};
 pub use self::message::{Compression, Request, Response, escape_for_url, host_of, parse_url};

@@ -106,9 +106,13 @@ pub struct Response {
 impl Response {
     /// How long the `Retry-After` header asks to wait.
     pub fn retry_after(&self) -> Option<Duration> {
-        let text = self.headers.get(RETRY_AFTER)?.to_str().ok()?.trim();
-        let until = || DateTimeParser::new().parse_timestamp(text).ok();
-        let seconds = text.parse().ok().map(Duration::from_secs);
-        seconds.or_else(|| until()?.duration_since(Timestamp::now()).try_into().ok())
+        retry_after(&self.headers)
     }
+}
+
+pub(crate) fn retry_after(headers: &HeaderMap) -> Option<Duration> {
+    let text = headers.get(RETRY_AFTER)?.to_str().ok()?.trim();
+    let until = || DateTimeParser::new().parse_timestamp(text).ok();
+    let seconds = text.parse().ok().map(Duration::from_secs);
+    seconds.or_else(|| until()?.duration_since(Timestamp::now()).try_into().ok())
 }

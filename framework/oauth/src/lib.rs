@@ -5,8 +5,9 @@
 use std::error::Error as _;
 use std::time::{Duration, SystemTime};
 
+use reqwest::header::HeaderMap;
 use reqwest::redirect::Policy;
-use reqwest::{Client, Url};
+use reqwest::{Client, StatusCode, Url};
 use serde_json::Value;
 use shardgate_api::config::ConfigError;
 
@@ -18,6 +19,20 @@ pub struct Grant {
     pub token: String,
     /// When the token expires, if the endpoint says so.
     pub expires: Option<SystemTime>,
+}
+
+/// Why an endpoint has given no token.
+pub struct Failure {
+    /// The cause, which holds no secret.
+    pub cause: String,
+    /// The status and the headers, if the endpoint has responded.
+    pub response: Option<Box<(StatusCode, HeaderMap)>>,
+}
+
+impl From<String> for Failure {
+    fn from(cause: String) -> Self {
+        Self { cause, response: None }
+    }
 }
 
 /// A token endpoint, and a client's credentials for it.
@@ -48,8 +63,8 @@ impl Endpoint {
         }
     }
 
-    /// Requests a token. The caller sets the deadline. An error holds no secret.
-    pub async fn fetch(&self) -> Result<Grant, String> {
+    /// Requests a token. The caller sets the deadline.
+    pub async fn fetch(&self) -> Result<Grant, Failure> {
         let failed = |error: reqwest::Error| {
             let error = error.without_url();
             let causes = std::iter::successors(error.source(), |&cause| cause.source());
@@ -68,7 +83,7 @@ impl Endpoint {
         while let Some(piece) = response.chunk().await.map_err(failed)? {
             body.extend_from_slice(&piece);
             if body.len() > MAX_RESPONSE_BYTES {
-                return Err("the response is larger than 256KiB".into());
+                return Err("the response is larger than 256KiB".to_owned().into());
             }
         }
         let json: Value = serde_json::from_slice(&body).unwrap_or_default();
@@ -79,11 +94,18 @@ impl Endpoint {
                 let expires = seconds.and_then(|s| asked_at.checked_add(Duration::from_secs(s)));
                 Ok(Grant { token: token.into(), expires })
             }
-            _ => Err(format!(
-                "the endpoint responded with {} without a token{}. Check `client_id`, `client_secret` and `scope`",
-                response.status(),
-                self.error_code(&json).map(|code| format!(" ({code})")).unwrap_or_default(),
-            )),
+            _ => Err(Failure {
+                cause: format!(
+                    "the endpoint responded with {} without a token{}{}",
+                    response.status(),
+                    self.error_code(&json).map(|code| format!(" ({code})")).unwrap_or_default(),
+                    match response.status().as_u16() {
+                        429 | 500.. => "",
+                        _ => ". Check `client_id`, `client_secret` and `scope`",
+                    },
+                ),
+                response: Some(Box::new((response.status(), response.headers().clone()))),
+            }),
         }
     }
 

@@ -78,6 +78,22 @@ fn an_oauth_token_is_reused_until_it_is_refused() {
     assert!(tokens.issued() > 1);
 }
 
+#[test]
+fn a_token_endpoint_that_throttles_is_waited_for() {
+    let (server, tokens) = (Webhook::start(), TokenEndpoint::start(Duration::from_secs(600)));
+    let auth = json!({ "token_endpoint": tokens.url, "client_id": "app", "client_secret": PASSWORD, "scope": "kafka" });
+    let mut rig = into_url(&server.url(), 1, json!({ "auth": auth }));
+    tokens.set_throttling(true);
+    put_marks(&mut rig, 10);
+    let worker = rig.start();
+    worker.wait_for_log("429 Too Many Requests without a token (slow_down)");
+    worker.wait_for_metric("sink_requests_total", 3);
+    tokens.set_throttling(false);
+    worker.wait_for_metric("records_committed_total", 10);
+    // Only failed requests can send the task back to its checkpoint.
+    assert_eq!(worker.metric_where("sink_requests_total", r#"outcome="failed""#), 0.0);
+}
+
 /// The fake Kinesis verifies signatures, so it stands in for any AWS service.
 #[test]
 fn a_signed_request_is_accepted() {

@@ -31,6 +31,7 @@ pub struct TokenEndpoint {
 struct State {
     issued: AtomicUsize,
     is_down: AtomicBool,
+    is_throttling: AtomicBool,
 }
 
 impl TokenEndpoint {
@@ -51,6 +52,10 @@ impl TokenEndpoint {
         self.state.issued.load(Ordering::Relaxed)
     }
 
+    pub fn set_throttling(&self, is_throttling: bool) {
+        self.state.is_throttling.store(is_throttling, Ordering::Relaxed);
+    }
+
     pub fn set_down(&self, is_down: bool) {
         self.state.is_down.store(is_down, Ordering::Relaxed);
     }
@@ -69,6 +74,8 @@ fn serve(mut socket: &TcpStream, state: &State, life: Duration) -> std::io::Resu
     let credentials = String::from_utf8_lossy(&credentials);
     let (status, body) = if state.is_down.load(Ordering::Relaxed) {
         (503, json!("try later"))
+    } else if state.is_throttling.load(Ordering::Relaxed) {
+        (429, json!({ "error": "slow_down" }))
     } else if credentials == format!("app:{PASSWORD}")
         && form == b"grant_type=client_credentials&scope=kafka"
     {

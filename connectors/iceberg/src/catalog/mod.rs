@@ -142,7 +142,8 @@ impl Catalog {
         request.headers.insert("x-iceberg-access-delegation", delegation);
         let unreachable =
             |cause| Error::retry(format!("cannot reach the catalog at {}: {cause}", self.host()));
-        let response = self.client.send(request).await.map_err(unreachable)?;
+        let response = self.client.send(request).await;
+        let response = response.map_err(|failure| unreachable(failure.to_string()))?;
         Ok(Reply { status: response.status.as_u16(), body: response.body.map_err(unreachable)? })
     }
 

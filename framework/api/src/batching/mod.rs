@@ -35,6 +35,7 @@ mod schedule;
 #[cfg(test)]
 mod tests;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -76,13 +77,13 @@ pub struct Item<P> {
     payload: P,
     bytes: usize,
     key: Option<Bytes>,
-    destination: String,
+    destination: Option<Arc<str>>,
 }
 
 impl<P> Item<P> {
     /// `bytes` counts towards [`Limits::max_bytes`].
     pub fn new(bytes: usize, payload: P) -> Self {
-        Self { payload, bytes, key: None, destination: String::new() }
+        Self { payload, bytes, key: None, destination: None }
     }
 
     /// Items with the same key are first accepted in their order. Items without a key have no order.
@@ -93,8 +94,8 @@ impl<P> Item<P> {
 
     /// Only items with the same destination, such as a URL, share a request.
     #[must_use]
-    pub fn to(self, destination: impl Into<String>) -> Self {
-        Self { destination: destination.into(), ..self }
+    pub fn to(self, destination: impl Into<Arc<str>>) -> Self {
+        Self { destination: Some(destination.into()), ..self }
     }
 }
 

@@ -70,7 +70,7 @@ impl Schedule {
                 Ok(Item { payload, bytes, key, destination }) => {
                     (State::Open, bytes, key, destination, Some(payload))
                 }
-                Err((key, reason)) => (State::Rejected(reason), 0, key, String::new(), None),
+                Err((key, reason)) => (State::Rejected(reason), 0, key, None, None),
             };
             let count = destinations.len();
             let destination = *destinations.entry(destination).or_insert(count);

@@ -87,7 +87,8 @@ impl Issuer {
                 Self::Fixed(token) => Token::new(token.expose(), None),
                 Self::File(path) => Token::new(&read(path).await.map_err(|e| e.to_string())?, None),
                 Self::Endpoint(endpoint) => {
-                    endpoint.fetch().await.and_then(|grant| Token::new(&grant.token, grant.expires))
+                    let grant = endpoint.fetch().await.map_err(|failure| failure.cause)?;
+                    Token::new(&grant.token, grant.expires)
                 }
                 Self::Msk(signer) => signer.fetch().await,
             }

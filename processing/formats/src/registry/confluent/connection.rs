@@ -111,7 +111,7 @@ impl Connection {
             (request.method, request.body) = (Method::POST, body.to_string().into());
             request.headers.insert("content-type", HeaderValue::from_static(MEDIA_TYPE));
         }
-        let response = self.client.send(request).await?;
+        let response = self.client.send(request).await.map_err(|failure| failure.to_string())?;
         Ok((response.status.as_u16(), serde_json::from_slice(&response.body?).unwrap_or_default()))
     }
 }
