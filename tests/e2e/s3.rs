@@ -129,6 +129,25 @@ fn a_reset_of_the_offsets_publishes_what_is_committed_or_is_refused() {
 }
 
 #[test]
+fn a_committed_object_that_is_gone_stops_the_task_until_its_loss_is_accepted() {
+    let s3 = S3::start();
+    let mut rig = into_bucket(&s3, "1\n", json!({}));
+    rig.pipeline["checkpoints"] = json!({ "path": rig.folder().join("state") });
+    rig.worker_file.as_object_mut().unwrap().remove("kafka");
+    s3.cut(Some("x-amz-copy-source"));
+    rig.start().wait_for_log("cannot publish");
+    s3.cut(None);
+    s3.call("DELETE", &format!("/lake/{}", s3.hidden()[0]), "");
+    assert!(rig.start().wait_for_failure().contains("is gone"));
+
+    rig.tool("offsets accept", &[]).expect(0, &["giving up committed output"]);
+    let worker = rig.start();
+    worker.wait_for_state(&rig.name, "RUNNING", 1);
+    worker.stop();
+    assert_eq!(s3.text(), "");
+}
+
+#[test]
 fn a_large_object_goes_in_parts_and_an_upload_that_a_crash_has_left_is_aborted() {
     let (s3, lines) = (S3::start(), noise(20));
     let mut rig = into_bucket(&s3, &lines, json!({ "roll": { "size": "17MiB", "age": "24h" } }));

@@ -101,9 +101,7 @@ fn finish(config: &mut Translation<'_>) {
     }
     const NULLS: &str = "behavior.on.null.values";
     match config.get(NULLS).map(str::to_lowercase).as_deref() {
-        None | Some("ignore" | "log") => {
-            config.add_transform(NULLS, &[("type", "filter"), ("when.type", "record_is_tombstone")])
-        }
+        None | Some("ignore" | "log") => config.drop_tombstones(NULLS),
         Some("fail") => {}
         Some(_) => config.refuse(
             NULLS,

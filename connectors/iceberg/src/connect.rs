@@ -120,7 +120,7 @@ fn finish(config: &mut Translation<'_>) {
     set_columns(config);
     set_login(config);
     // Kafka Connect's sink skips tombstones.
-    config.add_transform(TABLES, &[("type", "filter"), ("when.type", "record_is_tombstone")]);
+    config.drop_tombstones(TABLES);
 }
 
 fn set_columns(config: &mut Translation<'_>) {

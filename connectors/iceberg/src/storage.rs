@@ -5,13 +5,13 @@ use std::io::Read;
 use std::sync::Arc;
 
 use futures_util::TryStreamExt;
+use object_store::ObjectStoreExt;
 use object_store::aws::AwsCredential;
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
-use object_store::{ObjectStore, ObjectStoreExt};
-use shardgate_api::{Bytes, Context, Error, Progress, Result};
+use shardgate_api::{Bytes, Context, Error, Result};
 use shardgate_aws::Access;
-use shardgate_objects::{Action, PART_BYTES, Parts, S3Client, S3Settings};
+use shardgate_objects::{Action, Parts, S3Client, S3Settings, Store};
 use tokio::sync::Mutex;
 
 use crate::catalog::table::StorageAccess;
@@ -136,8 +136,9 @@ impl<'a> Files<'a> {
     /// Returns `None` if the file does not exist.
     pub(crate) async fn find(self, url: &'a str) -> Result<Option<Bytes>> {
         let object = self.object(url).await?;
-        let read = async { object.store().get(&object.path).await?.bytes().await };
-        object.found(Action::Read, read.await)
+        let store = object.store();
+        let read = async { store.objects().get(&object.path).await?.bytes().await };
+        store.found(Action::Read, read.await)
     }
 
     pub(crate) async fn read(self, url: &'a str) -> Result<Bytes> {
@@ -146,14 +147,13 @@ impl<'a> Files<'a> {
 
     pub(crate) async fn exists(self, url: &'a str) -> Result<bool> {
         let object = self.object(url).await?;
-        Ok(object.found(Action::Read, object.store().head(&object.path).await)?.is_some())
+        let store = object.store();
+        Ok(store.found(Action::Read, store.objects().head(&object.path).await)?.is_some())
     }
 
-    pub(crate) async fn write(self, url: &'a str, bytes: impl Into<Bytes>) -> Result<()> {
+    pub(crate) async fn write(self, url: &'a str, bytes: impl Into<Vec<u8>>) -> Result<()> {
         let (bytes, object) = (bytes.into(), self.object(url).await?);
-        let written = object.store().put(&object.path, bytes.into()).await;
-        Progress::current().report();
-        written.map(drop).map_err(|error| object.failed(Action::Write, &error))
+        object.store().put(&object.path, bytes).await
     }
 
     /// Writes a file of any size. Returns that size, and the reader that has produced the file.
@@ -162,67 +162,33 @@ impl<'a> Files<'a> {
         url: &'a str,
         parts: Parts<R>,
     ) -> Result<(u64, R)> {
-        let (mut part, mut parts) = parts.next().await?;
-        let mut size = part.len() as u64;
-        if size < PART_BYTES {
-            return self.write(url, part).await.map(|()| (size, parts.packed));
-        }
         let object = self.object(url).await?;
-        let failed = |error| object.failed(Action::Write, &error);
-        let mut upload = object.store().put_multipart(&object.path).await.map_err(failed)?;
-        let send = async {
-            while !part.is_empty() {
-                upload.put_part(part.into()).await.map_err(failed)?;
-                Progress::current().report();
-                (part, parts) = parts.next().await?;
-                size += part.len() as u64;
-            }
-            upload.complete().await.map_err(failed)?;
-            Ok((size, parts.packed))
-        };
-        let sent = send.await;
-        if sent.is_err() {
-            let _ = upload.abort().await;
-        }
-        sent
+        object.store().upload(&object.path, parts, None).await
     }
 
     pub(crate) async fn delete(self, url: &'a str) -> Result<()> {
         let object = self.object(url).await?;
-        let deleted = object.found(Action::Delete, object.store().delete(&object.path).await);
-        Progress::current().report();
-        deleted.map(drop)
+        object.store().delete(&object.path).await
     }
 
     /// The names of the files in `folder`.
     pub(crate) async fn list(self, folder: &'a str) -> Result<Vec<String>> {
         let object = self.object(folder).await?;
+        let store = object.store();
         let listed: object_store::Result<Vec<_>> =
-            object.store().list(Some(&object.path)).try_collect().await;
-        let listed = listed.map_err(|error| object.failed(Action::List, &error))?;
+            store.objects().list(Some(&object.path)).try_collect().await;
+        let listed = listed.map_err(|error| store.failed(Action::List, &error))?;
         Ok(listed.iter().filter_map(|each| each.location.filename().map(Into::into)).collect())
     }
 }
 
 impl Object<'_> {
-    fn store(&self) -> &dyn ObjectStore {
-        self.bucket.as_ref().map_or(self.local, |bucket| &bucket.store)
-    }
-
-    fn failed(&self, action: Action, error: &object_store::Error) -> Error {
-        let cause = match &self.bucket {
-            Some(bucket) => bucket.describe(action, error),
-            None => shardgate_aws::explain(error),
-        };
-        // The file's own name would make the error differ between attempts.
+    fn store(&self) -> Store<'_> {
+        // The file's own name would make an error differ between attempts.
         let folder = self.url.rsplit_once('/').unwrap_or_default().0;
-        Error::retry(format!("cannot {} {folder}: {cause}", action.verb()))
-    }
-
-    fn found<T>(&self, action: Action, result: object_store::Result<T>) -> Result<Option<T>> {
-        match result {
-            Err(object_store::Error::NotFound { .. }) => Ok(None),
-            other => other.map(Some).map_err(|error| self.failed(action, &error)),
+        match &self.bucket {
+            Some(client) => Store::s3(client, folder),
+            None => Store::local(self.local, folder),
         }
     }
 }

@@ -120,9 +120,7 @@ fn finish(config: &mut Translation<'_>) {
     const NULLS: &str = "behavior.on.null.values";
     match config.get(NULLS).map(str::to_lowercase).as_deref() {
         Some("delete") if is_upsert => {}
-        Some("ignore" | "delete") => {
-            config.add_transform(NULLS, &[("type", "filter"), ("when.type", "record_is_tombstone")])
-        }
+        Some("ignore" | "delete") => config.drop_tombstones(NULLS),
         None | Some("fail") if is_upsert => config.set(NULLS, "sink.on_tombstone", "reject"),
         None | Some("fail") => {}
         Some(_) => config.refuse(NULLS, "expected `delete`, `ignore` or `fail`"),

@@ -1,21 +1,19 @@
 //! The storage operations on a bucket or a local folder. Names are relative to the sink's URL.
 
-use std::io;
+use std::io::{self, Read};
 use std::path::PathBuf;
 
 use futures_util::TryStreamExt;
-use object_store::aws::AmazonS3;
 use object_store::local::LocalFileSystem;
-use object_store::multipart::{MultipartStore, PartId};
+use object_store::multipart::MultipartStore;
 use object_store::path::Path;
-use object_store::{MultipartUpload, ObjectStore, ObjectStoreExt};
-use shardgate_api::{Error, Progress, Result};
-use shardgate_objects::{Action, S3Client};
+use object_store::{ObjectStore, ObjectStoreExt};
+use shardgate_api::{Error, Result};
+use shardgate_objects::{Action, Parts, S3Client, Store};
 
 use crate::address::{Address, Kind};
 
-/// The suffix of the marker object that records a multipart upload and its id. Unfinished uploads
-/// do not appear in a listing, and S3 would bill for them forever.
+/// The suffix of the marker object that holds the id of an unfinished upload.
 const UPLOAD_SUFFIX: &str = ".upload";
 
 pub(crate) struct Bucket {
@@ -27,12 +25,6 @@ pub(crate) struct Bucket {
 enum Backend {
     S3(S3Client),
     Local(LocalFileSystem, PathBuf),
-}
-
-/// A multipart upload in progress.
-pub(crate) enum Upload<'a> {
-    S3 { store: &'a AmazonS3, path: Path, id: String, parts: Vec<PartId> },
-    Local(Box<dyn MultipartUpload>),
 }
 
 impl Bucket {
@@ -54,10 +46,10 @@ impl Bucket {
         Ok(Self { url: address.url.clone(), prefix, backend })
     }
 
-    fn store(&self) -> &dyn ObjectStore {
+    fn store(&self) -> Store<'_> {
         match &self.backend {
-            Backend::S3(client) => &client.store,
-            Backend::Local(store, _) => store,
+            Backend::S3(client) => Store::s3(client, &self.url),
+            Backend::Local(folder, _) => Store::local(folder, &self.url),
         }
     }
 
@@ -65,18 +57,10 @@ impl Bucket {
         Path::parse(format!("{}{name}", self.prefix)).map_err(Error::fail)
     }
 
-    fn failed(&self, action: Action, error: &object_store::Error) -> Error {
-        let cause = match &self.backend {
-            Backend::S3(client) => client.describe(action, error),
-            Backend::Local(..) => shardgate_aws::explain(error),
-        };
-        Error::retry(format!("cannot {} {}: {cause}", action.verb(), self.url))
-    }
-
     /// Fails unless the bucket or folder exists and can be listed.
     pub(crate) async fn check(&self, folder: &str) -> Result<()> {
-        let listed = self.store().list_with_delimiter(Some(&self.path(folder)?)).await;
-        listed.map(drop).map_err(|error| self.failed(Action::List, &error))
+        let listed = self.store().objects().list_with_delimiter(Some(&self.path(folder)?)).await;
+        listed.map(drop).map_err(|error| self.store().failed(Action::List, &error))
     }
 
     /// Tests the permissions on `name`, which must not exist, without creating an object.
@@ -86,89 +70,52 @@ impl Bucket {
     pub(crate) async fn check_permissions(&self, name: &str) -> Result<()> {
         let (Backend::S3(client), path) = (&self.backend, self.path(name)?) else { return Ok(()) };
         self.found(Action::Read, client.store.head(&path).await)?;
-        let failed = |error| self.failed(Action::Write, &error);
+        let failed = |error| self.store().failed(Action::Write, &error);
         let id = client.store.create_multipart(&path).await.map_err(failed)?;
         let written = client.store.put_part(&path, &id, 0, "check".into()).await;
         let aborted = client.abort_upload(&path, &id).await;
         written.map_err(failed)?;
-        aborted.map_err(|error| self.failed(Action::Abort, &error))
+        aborted.map_err(|error| self.store().failed(Action::Abort, &error))
     }
 
-    pub(crate) async fn put(&self, name: &str, bytes: Vec<u8>) -> Result<()> {
-        let put = self.store().put(&self.path(name)?, bytes.into()).await;
-        put.map(drop).map_err(|error| self.failed(Action::Write, &error))
-    }
-
-    pub(crate) async fn begin(&self, name: &str) -> Result<Upload<'_>> {
-        let (path, failed) = (self.path(name)?, |error| self.failed(Action::Write, &error));
-        match &self.backend {
-            Backend::S3(S3Client { store, .. }) => {
-                let id = store.create_multipart(&path).await.map_err(failed)?;
-                self.put(&format!("{name}{UPLOAD_SUFFIX}"), id.clone().into_bytes()).await?;
-                Ok(Upload::S3 { store, path, id, parts: Vec::new() })
-            }
-            Backend::Local(store, _) => {
-                store.put_multipart(&path).await.map(Upload::Local).map_err(failed)
-            }
-        }
-    }
-
-    pub(crate) async fn put_part(&self, upload: &mut Upload<'_>, part: Vec<u8>) -> Result<()> {
-        let put = match upload {
-            Upload::S3 { store, path, id, parts } => store
-                .put_part(path, id, parts.len(), part.into())
-                .await
-                .map(|part| parts.push(part)),
-            Upload::Local(upload) => upload.put_part(part.into()).await,
-        };
-        put.map_err(|error| self.failed(Action::Write, &error))
-    }
-
-    pub(crate) async fn finish(&self, name: &str, upload: Upload<'_>) -> Result<()> {
-        let failed = |error| self.failed(Action::Write, &error);
-        match upload {
-            Upload::S3 { store, path, id, parts } => {
-                store.complete_multipart(&path, &id, parts).await.map_err(failed)?;
-                self.delete(&self.path(&format!("{name}{UPLOAD_SUFFIX}"))?).await
-            }
-            Upload::Local(mut upload) => upload.complete().await.map(drop).map_err(failed),
-        }
+    pub(crate) async fn upload(
+        &self,
+        name: &str,
+        parts: Parts<impl Read + Send + 'static>,
+    ) -> Result<()> {
+        let marker = self.path(&format!("{name}{UPLOAD_SUFFIX}"))?;
+        self.store().upload(&self.path(name)?, parts, Some(&marker)).await.map(drop)
     }
 
     /// Moves an object, unless it was already moved. Returns false if neither `from` nor `to`
     /// exists.
     pub(crate) async fn publish(&self, from: &str, to: &str) -> Result<bool> {
         let (from, to) = (self.path(from)?, self.path(to)?);
-        let is_published = async || self.found(Action::Read, self.store().head(&to).await);
+        let is_published =
+            async || self.found(Action::Read, self.store().objects().head(&to).await);
         // Copying again would create a second object version and a second event notification.
         if is_published().await? {
-            return self.delete(&from).await.map(|()| true);
+            return self.store().delete(&from).await.map(|()| true);
         }
-        Ok(self.found(Action::Publish, self.store().rename(&from, &to).await)?
+        Ok(self.found(Action::Publish, self.store().objects().rename(&from, &to).await)?
             || is_published().await?)
     }
 
     fn found<T>(&self, action: Action, result: object_store::Result<T>) -> Result<bool> {
-        match result {
-            Ok(_) => Ok(true),
-            Err(error @ object_store::Error::NotFound { .. })
-                if !error.to_string().contains("<Code>NoSuchBucket<") =>
-            {
-                Ok(false)
-            }
-            Err(error) => Err(self.failed(action, &error)),
-        }
-    }
-
-    async fn delete(&self, path: &Path) -> Result<()> {
-        self.found(Action::Delete, self.store().delete(path).await).map(drop)
+        Ok(self.store().found(action, result)?.is_some())
     }
 
     /// Deletes the subfolders of `folder` whose names are numbers below `bound`.
     pub(crate) async fn discard(&self, folder: &str, bound: u64) -> Result<()> {
-        let (path, failed) = (self.path(folder)?, |error| self.failed(Action::List, &error));
-        let subfolders =
-            self.store().list_with_delimiter(Some(&path)).await.map_err(failed)?.common_prefixes;
+        let (path, failed) =
+            (self.path(folder)?, |error| self.store().failed(Action::List, &error));
+        let subfolders = self
+            .store()
+            .objects()
+            .list_with_delimiter(Some(&path))
+            .await
+            .map_err(failed)?
+            .common_prefixes;
         let number = |subfolder: &Path| subfolder.filename()?.parse::<u64>().ok();
         for subfolder in
             subfolders.iter().filter(|each| number(each).is_some_and(|number| number < bound))
@@ -182,8 +129,7 @@ impl Bucket {
                         client.store.list(Some(subfolder)).try_collect().await.map_err(failed)?;
                     for object in objects {
                         self.abort(client, &object.location).await?;
-                        self.delete(&object.location).await?;
-                        Progress::current().report();
+                        self.store().delete(&object.location).await?;
                     }
                 }
             }

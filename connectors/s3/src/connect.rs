@@ -159,7 +159,7 @@ fn finish(config: &mut Translation<'_>) {
 
     const NULLS: &str = "behavior.on.null.values";
     if config.is(NULLS, "ignore") {
-        config.add_transform(NULLS, &[("type", "filter"), ("when.type", "record_is_tombstone")]);
+        config.drop_tombstones(NULLS);
     } else if config.get(NULLS).is_some() && !config.is(NULLS, "fail") {
         config
             .refuse(NULLS, "expected `ignore` or `fail`. `sink.format=envelope` keeps tombstones");

@@ -85,21 +85,10 @@ impl Layout {
                 .under("timezone")
         })?;
         let template: Template = config::parse(&path.unwrap_or("{topic}/{date}").into())?;
-        let is_lookup = |name: &&str| name.starts_with("field:") || name.starts_with("header:");
-        let layout = Self {
-            lookups: template.placeholders().filter(is_lookup).map(Into::into).collect(),
-            template,
-            clock: clock.unwrap_or(Clock::Record),
-            zone,
-            time_field,
-        };
-        // Only here can a placeholder be unknown. The error lists all that are allowed.
-        let fixed = TIME_PARTS.map(|(name, _)| name).into_iter().chain(["topic"]);
-        let names = fixed
-            .chain(["field:NAME", "header:NAME"])
-            .chain(layout.lookups.iter().map(|name| &**name));
-        let examples: Vec<_> = names.map(|name| (name, String::new())).collect();
-        layout.template.render(&examples).map_err(|error| error.under("path"))?;
+        let names = TIME_PARTS.map(|(name, _)| name).into_iter().chain(["topic"]);
+        let lookups = template.lookups_beside(names).map_err(|error| error.under("path"))?;
+        let clock = clock.unwrap_or(Clock::Record);
+        let layout = Self { template, lookups, zone, time_field, clock };
         let values = vec![Some("value".into()); layout.lookups.len()];
         layout
             .folder(&Place { topic: "topic".into(), minute: 0, values })

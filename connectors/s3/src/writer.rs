@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use shardgate_api::{
-    Budget, Error, Progress, Record, Result, Value, Writer, Written, async_trait, with_deadline,
+    Budget, Error, Record, Result, Value, Writer, Written, async_trait, with_deadline,
     without_deadline,
 };
 use shardgate_objects::{PART_BYTES, Spool, Spooled};
@@ -186,19 +186,6 @@ impl Uploader {
         let Self { settings, bucket, .. } = self;
         let (bytes, compression) = (object.bytes, settings.compression);
         let parts = object.into_parts(move |spooled| content.pack(spooled, bytes, compression));
-        let (mut part, mut parts) = parts.await?.next().await?;
-        if (part.len() as u64) < PART_BYTES {
-            drop(parts);
-            bucket.put(&token.hidden, part).await?;
-        } else {
-            let mut upload = bucket.begin(&token.hidden).await?;
-            while !part.is_empty() {
-                bucket.put_part(&mut upload, part).await?;
-                Progress::current().report();
-                (part, parts) = parts.next().await?;
-            }
-            bucket.finish(&token.hidden, upload).await?;
-        }
-        Ok(())
+        bucket.upload(&token.hidden, parts.await?).await
     }
 }

@@ -146,6 +146,11 @@ impl<'a> Translation<'a> {
         self.transforms.push(settings.collect());
     }
 
+    /// Adds a transform that drops tombstones, because of `key`.
+    pub fn drop_tombstones(&mut self, key: &str) {
+        self.add_transform(key, &[("type", "filter"), ("when.type", "record_is_tombstone")]);
+    }
+
     /// Refuses `key`. The reason should name the alternative.
     pub fn refuse(&mut self, key: &str, reason: impl Into<String>) {
         self.errors.push((key.into(), reason.into()));

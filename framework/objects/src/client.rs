@@ -129,7 +129,7 @@ impl S3Client {
     }
 
     /// Describes the cause of a failed call in one line, with advice if there is any.
-    pub fn describe(&self, action: Action, error: &object_store::Error) -> String {
+    pub(crate) fn describe(&self, action: Action, error: &object_store::Error) -> String {
         describe(action, error, &self.url)
     }
 

@@ -25,7 +25,7 @@ pub enum Action {
 
 impl Action {
     /// The words between "cannot" and the sink's URL.
-    pub fn verb(self) -> &'static str {
+    pub(crate) fn verb(self) -> &'static str {
         match self {
             Self::List => "list",
             Self::Read => "read",

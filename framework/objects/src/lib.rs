@@ -4,7 +4,7 @@
 //! | Goal | Use |
 //! |---|---|
 //! | Reach a bucket as the AWS SDK would, through `object_store` | [`S3Client`] and [`S3Settings`] |
-//! | Explain a failed call, with the permission or the key to change | [`S3Client::describe`] |
+//! | Upload a file of any size to a bucket or a folder, and explain a failed call | [`Store`] |
 //! | Buffer the records of many files until a commit | [`Spool`] |
 
 #![warn(missing_docs)]
@@ -15,8 +15,10 @@ mod encryption;
 mod endpoint;
 mod failure;
 mod spool;
+mod store;
 
 pub use self::client::{Checksum, S3Client, S3Settings};
 pub use self::encryption::Encryption;
 pub use self::failure::Action;
 pub use self::spool::{BUFFER_BYTES, PART_BYTES, Parts, Spool, Spooled, SpooledBytes};
+pub use self::store::Store;

@@ -186,17 +186,16 @@ impl Read for SpooledBytes {
 }
 
 /// Cuts a file into upload parts, which it produces on a blocking thread.
-#[non_exhaustive]
 pub struct Parts<R> {
     /// The rest of the file.
-    pub packed: R,
+    pub(crate) packed: R,
     folder: Arc<Path>,
     size_hint: usize,
 }
 
 impl<R: Read + Send + 'static> Parts<R> {
     /// Returns the next part. A part shorter than [`PART_BYTES`] is the last, and may be empty.
-    pub async fn next(mut self) -> Result<(Vec<u8>, Self)> {
+    pub(crate) async fn next(mut self) -> Result<(Vec<u8>, Self)> {
         on_disk(&Arc::clone(&self.folder), move || {
             let mut part = Vec::with_capacity(self.size_hint);
             (&mut self.packed).take(PART_BYTES).read_to_end(&mut part)?;

@@ -22,14 +22,8 @@ impl RecordTemplate {
     pub fn new(text: &str) -> Result<Self, ConfigError> {
         let template: Template = super::parse(&text.into())?;
         let placeholders: Vec<String> = template.placeholders().map(Into::into).collect();
-        let lookups = placeholders
-            .iter()
-            .map(String::as_str)
-            .filter(|name| name.starts_with("field:") || name.starts_with("header:"));
-        let fixed = ["topic", "key", "field:NAME", "header:NAME"]
-            .into_iter()
-            .chain(TIME_PARTS.map(|(name, _)| name));
-        template.render(&Vec::from_iter(fixed.chain(lookups).map(|name| (name, ""))))?;
+        template
+            .lookups_beside(["topic", "key"].into_iter().chain(TIME_PARTS.map(|(name, _)| name)))?;
         Ok(Self { template, placeholders })
     }
 

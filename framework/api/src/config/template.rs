@@ -33,6 +33,19 @@ impl Template {
         self.0.split('{').skip(1).filter_map(|rest| Some(rest.split_once('}')?.0.trim()))
     }
 
+    /// Fails unless each placeholder is one of `names`, or is `field:NAME` or `header:NAME`. Returns those of
+    /// the last two kinds.
+    pub fn lookups_beside<'a>(
+        &'a self,
+        names: impl IntoIterator<Item = &'a str>,
+    ) -> Result<Vec<String>, ConfigError> {
+        let is_lookup = |name: &&str| name.starts_with("field:") || name.starts_with("header:");
+        let lookups = || self.placeholders().filter(is_lookup);
+        let allowed = names.into_iter().chain(["field:NAME", "header:NAME"]).chain(lookups());
+        self.render(&Vec::from_iter(allowed.map(|name| (name, ""))))?;
+        Ok(lookups().map(Into::into).collect())
+    }
+
     /// The text, if it has no placeholder.
     pub fn as_fixed(&self) -> Option<&str> {
         (!self.0.contains('{')).then_some(&self.0)
