@@ -96,7 +96,7 @@ struct Plan {
 impl Pipeline {
     /// The offsets of all splits that have one. It disturbs no task.
     pub async fn offsets(&self) -> Result<Vec<Offset>> {
-        let splits = self.observe().await?.splits.into_iter();
+        let splits = self.observe_splits().await?.splits.into_iter();
         let offsets = splits.filter_map(|(split, checkpoint)| {
             let place = if checkpoint.stage == Stage::Ended {
                 Place::End

@@ -10,6 +10,7 @@ use shardgate_api::{Budget, Record, Result, Resume, Split, SplitId, Timestamp};
 
 use crate::Pipeline;
 use crate::checkpoint::format::{Checkpoint, Stage, owner};
+use crate::checkpoint::loader::Checkpoints;
 
 /// What a running pipeline does with a split.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -60,9 +61,19 @@ impl SplitStatus {
 }
 
 impl Pipeline {
+    /// The committed checkpoints. While tasks commit, compaction can remove a split's checkpoint before a
+    /// load has read it, so they are loaded twice unless the pipeline is halted.
+    pub(super) async fn observe_splits(&self) -> Result<Checkpoints> {
+        let first = self.observe().await?;
+        if first.newest().is_none_or(|(.., newest)| newest.definition.is_none()) {
+            return Ok(first);
+        }
+        Ok(self.observe().await?.with_splits_of(first))
+    }
+
     /// The splits that are stored or in `listing`, in the order of their ids.
     pub async fn standings(&self, listing: &[Split]) -> Result<Vec<SplitStatus>> {
-        let checkpoints = self.observe().await?;
+        let checkpoints = self.observe_splits().await?;
         let listed: BTreeMap<_, _> = listing.iter().map(|split| (&split.id, split)).collect();
         let mut all = checkpoints.splits.clone();
         for Split { id, placement, parents, .. } in listing {

@@ -50,6 +50,14 @@ impl Checkpoints {
         Loader::load(&mut *store.claim(Holder::Observer).await?.log).await
     }
 
+    /// Adds the splits that only an `earlier` load has, unless an edit may have deleted them since.
+    pub(crate) fn with_splits_of(mut self, earlier: Self) -> Self {
+        if self.generations.keys().last() == earlier.generations.keys().last() {
+            self.splits = earlier.splits.into_iter().chain(self.splits).collect();
+        }
+        self
+    }
+
     /// Whether it has a generation, and no other name has taken it over.
     pub(crate) fn is_in_use(&self) -> bool {
         self.newest().is_some_and(|(.., newest)| newest.renamed_to.is_none())
@@ -227,5 +235,30 @@ impl FromIterator<Stored> for Checkpoints {
             checkpoints.starts.entry(stream).or_insert(pin);
         }
         checkpoints
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn load(generation: u32, positions: &[(&str, u32)]) -> Checkpoints {
+        let splits = positions.iter().map(|&(name, position)| {
+            let checkpoint =
+                Checkpoint { position: Some(position.into()), ..Checkpoint::new(0, Vec::new()) };
+            Stored::Split(SplitId::new("stream", name), checkpoint)
+        });
+        let stored = r#"{"definition":"a","tasks":1,"fencing_scope":""}"#;
+        let newest =
+            Stored::Generation(generation, Phase::Ready, serde_json::from_str(stored).unwrap());
+        splits.chain([newest]).collect()
+    }
+
+    #[test]
+    fn an_earlier_load_adds_the_splits_that_a_later_one_lacks_unless_an_edit_came_between() {
+        let earlier = || load(1, &[("a", 1), ("b", 1)]);
+        let merged = load(1, &[("b", 2), ("c", 2)]).with_splits_of(earlier());
+        assert_eq!(merged.splits, load(1, &[("a", 1), ("b", 2), ("c", 2)]).splits);
+        assert!(load(2, &[]).with_splits_of(earlier()).splits.is_empty());
     }
 }
