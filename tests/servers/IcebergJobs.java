@@ -46,6 +46,11 @@ class IcebergJobs {
       }
       case "audit" -> audit(table);
       case "rewrite" -> rewrite(table, current);
+      case "drop-and-add-again" -> {
+        DataFile file = all(table.newScan().includeColumnStats().planFiles()).get(0).file();
+        table.newDelete().deleteFile(file).commit();
+        table.newAppend().appendFile(file).commit();
+      }
       case "expire" -> table.expireSnapshots().expireOlderThan(Long.MAX_VALUE).retainLast(1).commit();
       case "roll-back" -> table.manageSnapshots().rollbackTo(current.parentId()).commit();
       case "tag" -> table.manageSnapshots().createTag("kept", current.snapshotId()).commit();

@@ -7,6 +7,8 @@ mod database;
 mod dead_letter_files;
 mod dead_letter_reader;
 
+use std::fs::{File, TryLockError};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -54,6 +56,12 @@ impl StoreState {
         self.file.parent().into_iter().chain(self.letters.as_deref())
     }
 
+    /// The file on which each running task holds a shared lock. It cannot be the database, because closing
+    /// that would release SQLite's own locks.
+    fn lock_file(&self) -> PathBuf {
+        self.file.with_extension("lock")
+    }
+
     /// Runs `work` on a blocking thread. `work` continues even if this future is dropped.
     async fn run<T: Send + 'static>(
         self: &Arc<Self>,
@@ -87,12 +95,18 @@ impl CheckpointStore for FolderStore {
             if matches!(holder, Holder::Task(_) | Holder::Replay) {
                 database.write_dead_letters(this.letters.as_deref())?;
             }
-            Ok(epoch)
+            if !matches!(holder, Holder::Task(_)) {
+                return Ok((epoch, None));
+            }
+            let opened = File::options().append(true).create(true).open(this.lock_file());
+            let lock = opened.and_then(|file| file.lock_shared().map(|()| file));
+            let failed = |error| Error::retry(error).context("cannot lock its `.lock` file");
+            Ok((epoch, Some(lock.map_err(failed)?)))
         };
-        let (epoch, state) = (self.0.run(claim).await?, Arc::clone(&self.0));
+        let ((epoch, _lock), state) = (self.0.run(claim).await?, Arc::clone(&self.0));
         let log = TableLog::new(Arc::new(Self(Arc::clone(&state))), state.commits.subscribe());
         Ok(Claim::new(
-            Box::new(FolderTransaction { state, holder, epoch, letters: Vec::new() }),
+            Box::new(FolderTransaction { state, holder, epoch, letters: Vec::new(), _lock }),
             Box::new(log),
         ))
     }
@@ -111,6 +125,16 @@ impl CheckpointStore for FolderStore {
 
     async fn exists(&self) -> Result<bool> {
         self.0.file.try_exists().map_err(|error| Error::retry(error).context(self.0.file.display()))
+    }
+
+    async fn has_running_task(&self) -> Result<bool> {
+        let path = self.0.lock_file();
+        match File::open(&path).map_err(TryLockError::Error).and_then(|file| file.try_lock()) {
+            Ok(()) => Ok(false),
+            Err(TryLockError::WouldBlock) => Ok(true),
+            Err(TryLockError::Error(error)) if error.kind() == ErrorKind::NotFound => Ok(false),
+            Err(TryLockError::Error(error)) => Err(Error::retry(error).context(path.display())),
+        }
     }
 
     async fn letters(&self) -> Result<Box<dyn LetterReader>> {
@@ -149,6 +173,8 @@ struct FolderTransaction {
     holder: Holder,
     epoch: i64,
     letters: Vec<u8>,
+    /// Shows other processes that a task runs.
+    _lock: Option<File>,
 }
 
 #[async_trait]

@@ -26,6 +26,7 @@ fn manifests_are_merged_and_old_snapshots_expire_with_their_files() {
     let worker = rig.start();
     commit_one_by_one(&rig, &worker, 0..12);
     catalog.run("rewrite", TABLE);
+    catalog.run("drop-and-add-again", TABLE);
     commit_one_by_one(&rig, &worker, 12..36);
     let stored = || catalog.local_files().into_iter().map(|path| path.display().to_string());
     assert_eq!(orphans(&catalog, stored()), [""; 0]);

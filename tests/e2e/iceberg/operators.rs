@@ -61,6 +61,34 @@ fn a_table_that_was_rolled_back_dropped_or_created_again_stops_the_task() {
 }
 
 #[test]
+fn a_rollback_of_the_commit_of_a_task_that_no_longer_exists_stops_the_pipeline() {
+    let catalog = IcebergCatalog::start(None);
+    let mut rig = into_catalog(&catalog, 2, json!({}));
+    rig.pipeline["tasks"] = json!(2);
+    let worker = rig.start();
+    let is_last_commit_of_task_1 = || {
+        let metadata = catalog.metadata(TABLE);
+        let mut properties = metadata["properties"].as_object().unwrap().iter();
+        let (_, marker) =
+            properties.find(|(name, _)| name.starts_with("shardgate.commits.")).unwrap();
+        let marker: Value = serde_json::from_str(marker.as_str().unwrap()).unwrap();
+        marker["1"]["snapshot"] == metadata["current-snapshot-id"]
+    };
+    for id in 1.. {
+        let row = json!({ "id": id }).to_string().into_bytes();
+        rig.kinesis.stream(|stream| stream.put(&format!("key-{id}"), row));
+        worker.wait_for_metric("records_committed_total", id);
+        if id > 1 && is_last_commit_of_task_1() {
+            break;
+        }
+    }
+    worker.stop();
+    catalog.run("roll-back", TABLE);
+    rig.pipeline["tasks"] = json!(1);
+    assert!(rig.start().wait_for_failure().contains("was rolled back"));
+}
+
+#[test]
 fn a_value_that_does_not_fit_rejects_its_record_and_leaves_no_column() {
     let catalog = IcebergCatalog::start(None);
     let mut rig = into_catalog(&catalog, 1, json!({ "evolve": true, "partition_by": ["day(at)"] }));
@@ -75,10 +103,11 @@ fn a_value_that_does_not_fit_rejects_its_record_and_leaves_no_column() {
         (json!({ "id": 9, "ID": 8 }), "only in letter case"),
         (json!({ "id": 9, "tags": [1, "a"] }), "the field `tags[1]` is a string"),
         (json!({ "id": 9, "": 1 }), "has a name that no column can have"),
+        (json!({ "id": 9, "price": 9_007_199_254_740_993_i64 }), "`price` has more digits"),
         (json!([1]), "must be an object"),
         (flood.into(), "more than 1000 fields"),
     ];
-    put(&rig, [json!({ "id": 0, "at": "2026-01-31T08:00:00+01:00" })]);
+    put(&rig, [json!({ "id": 0, "at": "2026-01-31T08:00:00+01:00", "price": 0.1 })]);
     let worker = rig.start();
     worker.wait_for_metric("records_committed_total", 1);
     put(&rig, bad.iter().map(|(value, _)| value));
@@ -88,8 +117,8 @@ fn a_value_that_does_not_fit_rejects_its_record_and_leaves_no_column() {
     }
     worker.wait_for_metric("records_committed_total", 2);
     let expected = [
-        json!({ "id": 0, "at": "2026-01-31T07:00Z", "Note": null }),
-        json!({ "id": 1, "at": "2026-01-31T08:00Z", "Note": "new" }),
+        json!({ "id": 0, "at": "2026-01-31T07:00Z", "price": 0.1, "Note": null }),
+        json!({ "id": 1, "at": "2026-01-31T08:00Z", "price": null, "Note": "new" }),
     ];
     assert_eq!(sorted(catalog.rows(TABLE)), expected);
 }

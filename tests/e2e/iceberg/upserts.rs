@@ -6,7 +6,7 @@ use rdkafka::producer::BaseRecord;
 use serde_json::{Value, json};
 use shardgate_test_rig::{IcebergCatalog, Kafka, Postgres, wait_until};
 
-use super::{TABLE, into_catalog, read_with, reasons, sorted};
+use super::{TABLE, into_catalog, put, read_with, reasons, sorted};
 use crate::debezium::start_debezium;
 use crate::rig_with_broker;
 
@@ -68,6 +68,25 @@ fn a_replayed_dead_letter_does_not_replace_a_newer_row() {
         json!({ "id": 2, "version": 1, "new": true }),
     ];
     assert_eq!(sorted(catalog.rows(TABLE)), expected);
+}
+
+#[test]
+fn a_replay_is_refused_while_a_worker_without_kafka_runs_the_pipeline() {
+    let catalog = IcebergCatalog::start(None);
+    let mut rig = into_catalog(&catalog, 1, json!({ "mode": "upsert", "key": ["id"] }));
+    rig.worker_file.as_object_mut().unwrap().remove("kafka");
+    rig.pipeline["checkpoints"] = json!({ "path": rig.folder().join("state") });
+    rig.pipeline["errors"] = json!({ "dead_letter_path": rig.folder().join("letters") });
+    put(&rig, [json!({ "id": 1 })]);
+    let worker = rig.start();
+    worker.wait_for_metric("records_committed_total", 1);
+    put(&rig, [json!({ "id": 2, "new": true })]);
+    worker.wait_for_metric("dead_letters_total", 1);
+    rig.sink(json!({ "evolve": true }));
+    rig.tool("dlq replay", &[]).expect(2, &["shardgate stop"]);
+    worker.kill();
+    rig.tool("dlq replay", &[]).expect(0, &[]);
+    assert_eq!(sorted(catalog.rows(TABLE))[1], json!({ "id": 2, "new": true }));
 }
 
 #[test]

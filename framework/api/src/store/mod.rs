@@ -74,6 +74,13 @@ pub trait CheckpointStore: Send + Sync + 'static {
         self.set_up().await.map(|()| true)
     }
 
+    /// Whether a live process holds the claim of a task. A store that cannot tell returns false.
+    ///
+    /// Commands ask this to refuse what is safe only in a stopped pipeline.
+    async fn has_running_task(&self) -> Result<bool> {
+        Ok(false)
+    }
+
     /// Returns a reader of this pipeline's dead letters that are committed at the time of the call.
     async fn letters(&self) -> Result<Box<dyn LetterReader>> {
         Err(Error::fail("this store cannot read its dead letters"))

@@ -51,6 +51,10 @@ impl<S: CheckpointStore + ?Sized> CheckpointStore for Timed<Arc<S>> {
         self.limits.run("looking for the checkpoint store", self.inner.exists()).await
     }
 
+    async fn has_running_task(&self) -> Result<bool> {
+        self.limits.run("looking for running tasks", self.inner.has_running_task()).await
+    }
+
     async fn letters(&self) -> Result<Box<dyn LetterReader>> {
         let reader = self.limits.run("opening the dead letters", self.inner.letters()).await?;
         Ok(Box::new(Timed::new(reader, &self.limits)))

@@ -135,15 +135,17 @@ pub(crate) async fn run(command: Command, registry: &Registry) -> Result<()> {
     if client.is_none() {
         client = ReadOnlyClient::connect(&selected.worker).await?.map(Arc::new);
     }
-    if let Some(client) = &client
-        && !options.discards_all
-        && pipeline.sink.replaces_when_published()
-        && client.is_running(&pipeline.name).await
-    {
-        return Err(Error::reject(format!(
-            "with this sink, a replay could overwrite what a task writes meanwhile. First run: shardgate stop {}",
-            pipeline.name
-        )));
+    if !options.discards_all && pipeline.sink.replaces_when_published() {
+        let is_in_cluster = match &client {
+            Some(client) => client.is_running(&pipeline.name).await,
+            None => false,
+        };
+        if is_in_cluster || pipeline.store.has_running_task().await? {
+            return Err(Error::reject(format!(
+                "with this sink, a replay could overwrite what a task writes meanwhile. First run: shardgate stop {}",
+                pipeline.name
+            )));
+        }
     }
     let actor = selected.actor(client)?;
     // Use the observer's source, which takes no subscription away from a running task.
