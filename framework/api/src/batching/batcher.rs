@@ -33,15 +33,26 @@ const ROUNDS_IN_A_WRITE: usize = 4;
 pub struct Batcher<C: BatchClient> {
     client: C,
     sender: Sender,
-    /// The rest of a write that has returned at a rejected record.
-    unfinished: Option<Unfinished<C::Payload>>,
+    /// If a write has returned at a rejected record: how many records followed it, and the part that holds it.
+    unfinished: Option<(usize, Part<C::Payload>)>,
 }
 
-struct Unfinished<P> {
+/// Consecutive records of a write, encoded. Most writes have one part.
+struct Part<P> {
     schedule: Schedule,
     payloads: Vec<Option<P>>,
-    /// The index after the rejected record.
+    /// The index after the last rejected record that was reported.
     first: usize,
+}
+
+impl<P> Part<P> {
+    /// Takes as many of `records` as one schedule holds.
+    fn encode(client: &mut impl BatchClient<Payload = P>, records: &[Record]) -> Self {
+        let encode =
+            |record: &Record| client.encode(record).map_err(|reason| (record.key.clone(), reason));
+        let (schedule, payloads) = Schedule::new(records.iter().map(encode));
+        Self { schedule, payloads, first: 0 }
+    }
 }
 
 struct Sender {
@@ -107,33 +118,30 @@ impl<C: BatchClient> Writer for Batcher<C> {
 
     async fn write(&mut self, records: &[Record]) -> Result<Written> {
         let Self { client, sender, unfinished } = self;
-        let (mut schedule, payloads, first) = match unfinished.take() {
-            Some(Unfinished { mut schedule, payloads, first })
-                if schedule.len() - first == records.len() =>
-            {
-                schedule.pass_rejected();
-                (schedule, payloads, first)
+        let mut resumed = unfinished.take().filter(|(left, _)| *left == records.len());
+        let mut written = 0;
+        while written < records.len() {
+            let mut part = match resumed.take() {
+                Some((_, mut part)) => {
+                    part.schedule.pass_rejected();
+                    part
+                }
+                None => {
+                    sender.limits = client.limits().await?;
+                    Part::encode(client, &records[written..])
+                }
+            };
+            let standing = sender.run(client, &mut part.schedule, &part.payloads).await?;
+            if let Standing::Rejected(index, reason) = standing {
+                written += index - part.first;
+                part.first = index + 1;
+                let left = records.len() - written - 1;
+                *unfinished = (part.first < part.schedule.len()).then_some((left, part));
+                return Ok(Written::Until(written, reason));
             }
-            _ => {
-                sender.limits = client.limits().await?;
-                let encode = |record: &Record| {
-                    client.encode(record).map_err(|reason| (record.key.clone(), reason))
-                };
-                let (schedule, payloads) = Schedule::new(records.iter().map(encode));
-                (schedule, payloads, 0)
-            }
-        };
-        let Standing::Rejected(index, reason) =
-            sender.run(client, &mut schedule, &payloads).await?
-        else {
-            return Ok(Written::All);
-        };
-        *unfinished = (index + 1 < schedule.len()).then_some(Unfinished {
-            schedule,
-            payloads,
-            first: index + 1,
-        });
-        Ok(Written::Until(index - first, reason))
+            written += part.schedule.len() - part.first;
+        }
+        Ok(Written::All)
     }
 
     async fn flush(&mut self) -> Result<()> {

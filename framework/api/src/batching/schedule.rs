@@ -5,11 +5,15 @@
 //! of its key is accepted, or is in the same request.
 
 use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 
 use foldhash::fast::RandomState;
 
 use super::{Item, Limits};
 use crate::Bytes;
+
+/// G7: a destination can be far larger than its record, so `memory_limit` does not bound these.
+const MAX_DESTINATION_BYTES: usize = 4 << 20;
 
 #[derive(Clone, PartialEq)]
 enum State {
@@ -28,7 +32,7 @@ struct Slot {
     max_items: usize,
 }
 
-/// The items of one write, by the indexes of their records.
+/// The items of consecutive records, by their indexes.
 pub(super) struct Schedule {
     slots: Vec<Slot>,
     /// The destination and the index of each chain's first open item, unless the chain is in flight.
@@ -57,7 +61,7 @@ pub(super) enum Standing {
 
 impl Schedule {
     /// Each item is either encoded, or has its record's key and the reason to reject it. Also returns the
-    /// payloads.
+    /// payloads. Takes no further item once the destinations are too large.
     pub(super) fn new<P>(
         items: impl Iterator<Item = Result<Item<P>, (Option<Bytes>, String)>>,
     ) -> (Self, Vec<Option<P>>) {
@@ -65,6 +69,7 @@ impl Schedule {
         let (mut payloads, mut heads) = (Vec::new(), Vec::new());
         let mut last_of_key = HashMap::<_, usize, RandomState>::default();
         let mut destinations = HashMap::<_, _, RandomState>::default();
+        let (mut last_destination, mut destination_bytes) = (None, 0);
         for (index, item) in items.enumerate() {
             let (state, bytes, key, destination, payload) = match item {
                 Ok(Item { payload, bytes, key, destination }) => {
@@ -72,6 +77,12 @@ impl Schedule {
                 }
                 Err((key, reason)) => (State::Rejected(reason), 0, key, None, None),
             };
+            if let Some(own) = &destination
+                && !last_destination.as_ref().is_some_and(|last| Arc::ptr_eq(last, own))
+            {
+                destination_bytes += own.len();
+                last_destination = Some(Arc::clone(own));
+            }
             let count = destinations.len();
             let destination = *destinations.entry(destination).or_insert(count);
             match key.and_then(|key| last_of_key.insert(key, index)) {
@@ -86,6 +97,9 @@ impl Schedule {
                 max_items: usize::MAX,
             });
             payloads.push(payload);
+            if destination_bytes >= MAX_DESTINATION_BYTES {
+                break;
+            }
         }
         heads.into_iter().for_each(|head| schedule.resume_chain(head));
         (schedule, payloads)

@@ -192,3 +192,41 @@ async fn the_newest_item_of_a_key_arrives_last() {
     assert_eq!(writer.write(&records).await.unwrap(), Written::All);
     assert_eq!(*arrived.lock().unwrap(), [0, 1, 2, 3, 1, 2, 3]);
 }
+
+/// Gives each record a destination of 8 KiB, and refuses every 700th.
+#[derive(Default)]
+struct LongUrls {
+    /// Each payload holds a clone.
+    alive: Arc<()>,
+    stored: Arc<Mutex<Vec<usize>>>,
+}
+
+#[async_trait]
+impl BatchClient for LongUrls {
+    type Payload = (usize, Arc<()>);
+
+    fn encode(&mut self, record: &Record) -> Result<Item<Self::Payload>, String> {
+        assert!(Arc::strong_count(&self.alive) * 8192 < TASK_MEMORY / 4);
+        let number = record.timestamp.unwrap() as usize;
+        let item = Item::new(10, (number, Arc::clone(&self.alive)));
+        Ok(item.ordered_by(record.key.clone()).to(format!("{number:8192}")))
+    }
+
+    async fn send(&self, payloads: &[&Self::Payload]) -> Result<Answer> {
+        if payloads[0].0 % 700 == 511 {
+            return Ok(Answer::Refused("bad".into()));
+        }
+        self.stored.lock().unwrap().push(payloads[0].0);
+        Ok(Answer::Accepted)
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn long_destinations_are_not_all_in_memory_at_once() {
+    let client = LongUrls::default();
+    let stored = Arc::clone(&client.stored);
+    let mut writer = Batcher::new(client, &Context::new("cluster", "pipeline").metrics());
+    let rejected = write_all(&mut writer, &records(4000, 1)).await.unwrap();
+    let (bad, good): (Vec<_>, Vec<_>) = (0..4000).partition(|number| number % 700 == 511);
+    assert_eq!((rejected, &*stored.lock().unwrap()), (bad, &good));
+}
