@@ -95,18 +95,12 @@ impl CheckpointStore for FolderStore {
             if matches!(holder, Holder::Task(_) | Holder::Replay) {
                 database.write_dead_letters(this.letters.as_deref())?;
             }
-            if !matches!(holder, Holder::Task(_)) {
-                return Ok((epoch, None));
-            }
-            let opened = File::options().append(true).create(true).open(this.lock_file());
-            let lock = opened.and_then(|file| file.lock_shared().map(|()| file));
-            let failed = |error| Error::retry(error).context("cannot lock its `.lock` file");
-            Ok((epoch, Some(lock.map_err(failed)?)))
+            Ok(epoch)
         };
-        let ((epoch, _lock), state) = (self.0.run(claim).await?, Arc::clone(&self.0));
+        let (epoch, state) = (self.0.run(claim).await?, Arc::clone(&self.0));
         let log = TableLog::new(Arc::new(Self(Arc::clone(&state))), state.commits.subscribe());
         Ok(Claim::new(
-            Box::new(FolderTransaction { state, holder, epoch, letters: Vec::new(), _lock }),
+            Box::new(FolderTransaction { state, holder, epoch, letters: Vec::new() }),
             Box::new(log),
         ))
     }
@@ -125,6 +119,18 @@ impl CheckpointStore for FolderStore {
 
     async fn exists(&self) -> Result<bool> {
         self.0.file.try_exists().map_err(|error| Error::retry(error).context(self.0.file.display()))
+    }
+
+    async fn mark_running(&self) -> Result<Box<dyn Send + Sync>> {
+        let lock = |_: &mut Database, this: &StoreState| {
+            let path = this.lock_file();
+            // Another user may have created the file, and a lock needs only the permission to read.
+            let create = |_| File::options().append(true).create(true).open(&path);
+            let opened = File::open(&path).or_else(create);
+            let locked = opened.and_then(|file| file.lock_shared().map(|()| file));
+            locked.map_err(|error| Error::retry(error).context("cannot lock its `.lock` file"))
+        };
+        Ok(Box::new(self.0.run(lock).await?))
     }
 
     async fn has_running_task(&self) -> Result<bool> {
@@ -173,8 +179,6 @@ struct FolderTransaction {
     holder: Holder,
     epoch: i64,
     letters: Vec<u8>,
-    /// Shows other processes that a task runs.
-    _lock: Option<File>,
 }
 
 #[async_trait]

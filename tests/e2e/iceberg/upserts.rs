@@ -82,9 +82,18 @@ fn a_replay_is_refused_while_a_worker_without_kafka_runs_the_pipeline() {
     worker.wait_for_metric("records_committed_total", 1);
     put(&rig, [json!({ "id": 2, "new": true })]);
     worker.wait_for_metric("dead_letters_total", 1);
-    rig.sink(json!({ "evolve": true }));
     rig.tool("dlq replay", &[]).expect(2, &["shardgate stop"]);
+
+    // Between its attempts, a task holds no claim.
+    catalog.set_rules(json!({ "down": true }));
+    put(&rig, [json!({ "id": 3 })]);
+    worker.wait_for_error("HTTP 503");
+    rig.tool("dlq replay", &[]).expect(2, &["shardgate stop"]);
+    catalog.set_rules(json!({}));
+    wait_until("the third row is written", || catalog.total_records(TABLE) == 2);
+
     worker.kill();
+    rig.sink(json!({ "evolve": true }));
     rig.tool("dlq replay", &[]).expect(0, &[]);
     assert_eq!(sorted(catalog.rows(TABLE))[1], json!({ "id": 2, "new": true }));
 }

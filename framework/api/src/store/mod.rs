@@ -74,7 +74,13 @@ pub trait CheckpointStore: Send + Sync + 'static {
         self.set_up().await.map(|()| true)
     }
 
-    /// Whether a live process holds the claim of a task. A store that cannot tell returns false.
+    /// Returns a value that makes [`has_running_task`](Self::has_running_task) true until it is dropped. A
+    /// task keeps one until it stops or fails, also between its attempts. Called after `set_up`.
+    async fn mark_running(&self) -> Result<Box<dyn Send + Sync>> {
+        Ok(Box::new(()))
+    }
+
+    /// Whether a live process runs a task. A store that cannot tell returns false.
     ///
     /// Commands ask this to refuse what is safe only in a stopped pipeline.
     async fn has_running_task(&self) -> Result<bool> {

@@ -51,6 +51,10 @@ impl<S: CheckpointStore + ?Sized> CheckpointStore for Timed<Arc<S>> {
         self.limits.run("looking for the checkpoint store", self.inner.exists()).await
     }
 
+    async fn mark_running(&self) -> Result<Box<dyn Send + Sync>> {
+        self.limits.run("marking the task as running", self.inner.mark_running()).await
+    }
+
     async fn has_running_task(&self) -> Result<bool> {
         self.limits.run("looking for running tasks", self.inner.has_running_task()).await
     }

@@ -68,6 +68,7 @@ impl Runner {
         let (mut backoff, mut previous) = (Backoff::default(), PreviousAttempts::default());
         // While `settle_since` is set, the generation must have been checked after that time.
         let (mut settle_since, mut polls) = (None, 0);
+        let mut running_mark = None;
         previous.may_fence_blockers = has_task_zero;
         status.set(TaskState::Starting, None);
         loop {
@@ -82,6 +83,9 @@ impl Runner {
                     return Ok(Outcome::Stopped);
                 }
                 (settle_since, began) = (None, Instant::now());
+                if running_mark.is_none() {
+                    running_mark = Some(self.0.pipeline.store.mark_running().await?);
+                }
                 attempt(&self.0, status, &mut previous, stop).await
             });
             let outcome = outcome.await;
