@@ -47,7 +47,9 @@ class IcebergJobs {
       case "audit" -> audit(table);
       case "rewrite" -> rewrite(table, current);
       case "drop-and-add-again" -> {
-        DataFile file = all(table.newScan().includeColumnStats().planFiles()).get(0).file();
+        // Hadoop spells a rewritten file's URL differently, so the sink would spare that file anyway.
+        DataFile file = all(table.newScan().includeColumnStats().planFiles()).stream().map(FileScanTask::file)
+            .filter(each -> !each.location().contains("rewritten-")).findFirst().orElseThrow();
         table.newDelete().deleteFile(file).commit();
         table.newAppend().appendFile(file).commit();
       }

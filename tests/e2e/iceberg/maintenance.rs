@@ -1,7 +1,7 @@
 //! A table stays small through many commits.
 
 use serde_json::json;
-use shardgate_test_rig::{IcebergCatalog, Rig, Worker};
+use shardgate_test_rig::{IcebergCatalog, Rig, Worker, wait_until};
 
 use super::{TABLE, assert_ids, into_catalog, orphans, put, read_with};
 
@@ -26,8 +26,10 @@ fn manifests_are_merged_and_old_snapshots_expire_with_their_files() {
     let worker = rig.start();
     commit_one_by_one(&rig, &worker, 0..12);
     catalog.run("rewrite", TABLE);
+    commit_one_by_one(&rig, &worker, 12..13);
+    wait_until("the row is in the table", || catalog.total_records(TABLE) == 13);
     catalog.run("drop-and-add-again", TABLE);
-    commit_one_by_one(&rig, &worker, 12..36);
+    commit_one_by_one(&rig, &worker, 13..36);
     let stored = || catalog.local_files().into_iter().map(|path| path.display().to_string());
     assert_eq!(orphans(&catalog, stored()), [""; 0]);
 
