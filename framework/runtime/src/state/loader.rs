@@ -131,8 +131,7 @@ async fn answer(pipeline: &Pipeline, batch: Vec<Waiting>) {
         logs.push(log);
         replies.push(reply);
     }
-    // Among logs that reach equally far this picks the last, which belongs to the newest attempt.
-    let Some(log) = logs.into_iter().max_by_key(|log| log.replay_reach()) else { return };
+    let Some(log) = furthest(logs) else { return };
     while !requests.is_empty() {
         let started = Instant::now();
         let entries = StateEntries::new(log.replay());
@@ -161,6 +160,12 @@ async fn answer(pipeline: &Pipeline, batch: Vec<Waiting>) {
         }
         info!(splits = count - requests.len(), took = ?started.elapsed(), "loaded the transforms' state");
     }
+}
+
+/// The log that holds every task's commits. Among logs that reach equally far it is the last, which belongs
+/// to the newest attempt.
+fn furthest(logs: Vec<Box<dyn CheckpointLog>>) -> Option<Box<dyn CheckpointLog>> {
+    logs.into_iter().max_by_key(|log| log.replay_reach())
 }
 
 #[derive(Clone)]
@@ -277,5 +282,42 @@ impl StateEntries {
                 _ => {}
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use shardgate_api::async_trait;
+
+    use super::*;
+
+    /// Each read fails with the log's name.
+    #[derive(Clone, Copy)]
+    struct Log {
+        name: &'static str,
+        reach: i64,
+    }
+
+    #[async_trait]
+    impl CheckpointLog for Log {
+        async fn next(&mut self) -> Result<LogEvent> {
+            Err(Error::fail(self.name))
+        }
+
+        fn replay(&self) -> Box<dyn CheckpointLog> {
+            Box::new(*self)
+        }
+
+        fn replay_reach(&self) -> Option<i64> {
+            Some(self.reach)
+        }
+    }
+
+    #[tokio::test]
+    async fn a_shared_pass_reads_the_newest_log_that_reaches_furthest() {
+        let logs = [("early", 3), ("replaced", 9), ("newest", 9), ("slow", 5)];
+        let logs = logs.map(|(name, reach)| Log { name, reach }.replay());
+        let error = furthest(logs.into()).unwrap().next().await.err().unwrap();
+        assert_eq!(error.to_string(), "newest");
     }
 }
